@@ -1,0 +1,8 @@
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub async fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("not built yet")
+}
+
+pub use {Args as UndrainArgs, run as undrain};

@@ -1,0 +1,1 @@
+//! Measures a direct connection beside the proxy.

@@ -1,0 +1,1 @@
+//! Drains an API server on every node when its Node is cordoned.

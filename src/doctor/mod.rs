@@ -1,0 +1,1 @@
+//! Examines a cluster from outside, one API server at a time.

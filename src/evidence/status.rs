@@ -1,0 +1,53 @@
+//! What a running proxy says about itself: the JSON of `leasegate status --json`.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::state::{Cause, State};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    /// The user that the proxy serves, such as `system:node:worker-1`.
+    pub client: String,
+    /// The client's own kubeconfig; `None` for a sidecar.
+    pub kubeconfig: Option<std::path::PathBuf>,
+    pub listen: std::net::SocketAddr,
+    pub uptime_seconds: f64,
+    /// How often the serving process has been restarted.
+    pub restarts: u64,
+    pub active: Option<String>,
+    /// Best first.
+    pub backends: Vec<BackendStatus>,
+    /// By the client, through this serving process.
+    pub renewals: u64,
+    pub last_renewal: Option<Renewal>,
+    pub discovery_age_seconds: Option<f64>,
+    pub certificate_expires: Option<Timestamp>,
+    pub dropped_records: u64,
+    /// Each names something that needs an operator.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BackendStatus {
+    pub address: String,
+    pub active: bool,
+    pub state: State,
+    pub cause: Option<Cause>,
+    /// Why it is, or is not, in use.
+    pub reason: String,
+    /// Any of `kubeconfig`, `configured`, `discovered` and `remembered`.
+    pub sources: Vec<String>,
+    pub version: Option<String>,
+    pub watches: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Renewal {
+    pub namespace: String,
+    pub name: String,
+    pub backend: String,
+    pub time: Timestamp,
+    pub age_seconds: f64,
+}

@@ -1,0 +1,30 @@
+//! leasegate keeps a node's Lease fresh, and its watches alive, while API servers fail or are replaced.
+//!
+//! The command line is the interface; this library has no stable items besides [`main`].
+//!
+//! # Glossary
+//! - **client**: the one program whose kubeconfig the proxy serves, usually the kubelet.
+//! - **stranger**: any other caller on the listener. It keeps its own identity.
+//! - **backend**: one API server address. The **active** backend takes new requests.
+//! - **entry**: the kubeconfig's own server, often a floating address that hides one of the others.
+//! - **lease request**: a request about one Lease. A **renewal** is a Lease PUT that succeeded and was no dry run.
+//! - **attempt**: one copy of a request, sent to one backend.
+//! - **hedge**: a further attempt, started while an earlier one is still in flight.
+//! - **witness**: a backend that passes a check while another fails it, which shows that moving would help.
+//! - **canary**: a read that tells whether a backend's watch cache is keeping up.
+//! - **drain**: an order to leave a backend that still works.
+//! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
+
+mod commands;
+mod compare;
+mod coordinator;
+mod doctor;
+mod evidence;
+mod node;
+mod policy;
+mod report;
+#[doc(hidden)]
+pub mod sim;
+mod terminal;
+
+pub use commands::main;

@@ -1,0 +1,1 @@
+//! Gets the proxy onto a host, and off it again.

@@ -1,0 +1,1 @@
+//! Tells from the journal what happened to a Lease.

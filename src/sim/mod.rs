@@ -1,0 +1,1 @@
+//! A simulated API server, for the demo and the tests.

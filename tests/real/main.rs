@@ -1,0 +1,1 @@
+//! Tests against a real control plane. Start them with `tests/real/run`.
