@@ -1,0 +1,234 @@
+//! What a server does with a request.
+
+use std::future::pending;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::{Method, Request, Version};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+use tower::BoxError;
+
+use super::access::{ANONYMOUS, Presented};
+use super::reply::{JSON, Reply, TEXT, failure, full, object, reply};
+use super::server::Flow;
+use super::store::{Refusal, Store, Target};
+use super::{Action, Fault, LOG_LENGTH, PROTOBUF, Seen, Server, from_protobuf, lock, streams, to_protobuf};
+
+const BODY_LIMIT: usize = 3 << 20;
+const ETCD_CHECK: Duration = Duration::from_secs(2);
+const CACHE_WAIT: Duration = Duration::from_secs(3);
+
+pub async fn receive(
+    server: Server,
+    flow: Flow,
+    certificate: Option<Presented>,
+    request: Request<Incoming>,
+) -> Result<Reply, BoxError> {
+    let shared = &server.0.shared;
+    let seen = Seen {
+        at: Instant::now(),
+        server: server.address(),
+        connection: flow.id,
+        user: lock(&shared.access).authenticate(certificate.as_ref(), request.headers()),
+        certificate: certificate.map(|presented| (presented.user, presented.expires)),
+        version: request.version(),
+        method: request.method().clone(),
+        uri: request.uri().clone(),
+        headers: request.headers().clone(),
+        body: Arc::default(),
+        ending: Arc::default(),
+    };
+    {
+        let mut log = lock(&shared.log);
+        if log.len() == LOG_LENGTH {
+            log.pop_front();
+        }
+        log.push_back(seen.clone());
+    }
+    if seen.version == Version::HTTP_2 && seen.user.as_deref().is_none_or(|user| user == ANONYMOUS) {
+        flow.go_away.cancel();
+    }
+    let ending = Ending(seen.ending.clone());
+    let mut reply = follow_script(&server, &flow, &seen, request).await?;
+    if let Some(id) = seen.headers.get("audit-id") {
+        reply.headers_mut().insert("audit-id", id.clone());
+    }
+    reply.headers_mut().insert("x-simulated-server", server.address().to_string().try_into()?);
+    ending.0.get_or_init(|| Some(reply.status().as_u16()));
+    Ok(reply)
+}
+
+/// Marks a request as abandoned unless it was answered.
+struct Ending(Arc<OnceLock<Option<u16>>>);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.0.get_or_init(|| None);
+    }
+}
+
+async fn follow_script(
+    server: &Server,
+    flow: &Flow,
+    seen: &Seen,
+    request: Request<Incoming>,
+) -> Result<Reply, BoxError> {
+    let action = lock(&server.0.shared.scripts).iter_mut().find_map(|script| script.take(seen));
+    let work = route(server, flow, seen, request);
+    match action {
+        None => {}
+        Some(Action::Respond(code, headers)) => {
+            let mut reply = failure(code, "Scripted", &format!("scripted by {}", server.address()));
+            for (name, value) in headers {
+                reply.headers_mut().append(*name, value.parse()?);
+            }
+            return Ok(reply);
+        }
+        Some(Action::Body(body)) => return Ok(reply(200, JSON, full(body))),
+        Some(Action::Hang) => pending().await,
+        Some(Action::Delay(delay)) => sleep(delay).await,
+        Some(Action::Hold(release)) => release.cancelled().await,
+        Some(Action::CommitAndHold(release)) => {
+            let reply = work.await;
+            release.cancelled().await;
+            return Ok(reply);
+        }
+        Some(action @ (Action::CommitAndLoseReply | Action::ResetConnection)) => {
+            if matches!(action, Action::CommitAndLoseReply) {
+                work.await;
+            }
+            flow.reset.cancel();
+            return pending().await;
+        }
+        Some(Action::ResetStream(reason)) => return Err(h2::Error::from(reason).into()),
+        Some(Action::BreakBody(start, reason)) => return Ok(streams::broken(start, reason)),
+    }
+    Ok(work.await)
+}
+
+async fn route(server: &Server, flow: &Flow, seen: &Seen, request: Request<Incoming>) -> Reply {
+    outlast(server, Fault::Hung).await;
+    let Some(user) = &seen.user else { return failure(401, "Unauthorized", "Unauthorized") };
+    let missing = || failure(404, "NotFound", "the server could not find the requested resource");
+    let prefix = lock(&server.0.shared.access).prefix.clone();
+    let Some(path) = seen.uri.path().strip_prefix(&prefix) else { return missing() };
+    if let Some(length) = path.strip_prefix("/sim/bytes/").and_then(|length| length.parse().ok()) {
+        return streams::bytes(server, length);
+    }
+    let target = match path {
+        "/readyz" => return readiness(server).await,
+        "/livez" | "/healthz" => return reply(200, TEXT, full("ok")),
+        "/version" | "/version/" => return version(server),
+        "/sim/echo" => return reply(200, TEXT, request.into_body().map_err(BoxError::from).boxed_unsync()),
+        _ => Target::parse(path, seen.uri.query().unwrap_or_default()),
+    };
+    let Some(target) = target else { return missing() };
+    if server.fault() == Some(Fault::Forbidding) || !lock(&server.0.shared.access).allows(user, &seen.method, &target) {
+        let message = format!("{} is forbidden: User {user:?} cannot {} it", target.resource, seen.method);
+        return failure(403, "Forbidden", &message);
+    }
+    if seen.headers.contains_key("upgrade") {
+        return streams::upgrade(flow, request);
+    } else if target.subresource.as_deref() == Some("log") {
+        return streams::log();
+    } else if target.is_watch() {
+        return streams::watch(server, target, !seen.is_own());
+    }
+    let Ok(body) = Limited::new(request.into_body(), BODY_LIMIT).collect().await else {
+        return failure(413, "RequestEntityTooLarge", "the body is incomplete, or over 3 MiB");
+    };
+    let body = seen.body.get_or_init(|| body.to_bytes());
+    let limit = target.query.get("timeout").and_then(|limit| humantime::parse_duration(limit).ok());
+    let work = async {
+        if seen.method == Method::GET {
+            read(server, &target).await
+        } else {
+            write(server, &seen.method, &target, body).await
+        }
+    };
+    let wants_protobuf =
+        seen.headers.get("accept").is_some_and(|accept| accept.as_bytes().starts_with(PROTOBUF.as_bytes()));
+    let code = if seen.method == Method::POST { 201 } else { 200 };
+    match timeout(limit.unwrap_or(Duration::from_secs(60)), work).await {
+        Ok(Ok(found)) if wants_protobuf && found["kind"] == "Lease" => reply(code, PROTOBUF, full(to_protobuf(&found))),
+        Ok(Ok(found)) => object(code, &found),
+        Ok(Err((code, reason, message))) => failure(code, reason, &message),
+        Err(_) => failure(504, "Timeout", "request did not complete within the allotted timeout"),
+    }
+}
+
+async fn readiness(server: &Server) -> Reply {
+    let failing = match server.fault() {
+        Some(Fault::ShuttingDown) => "shutdown",
+        _ if timeout(ETCD_CHECK, reach_storage(server)).await.is_err() => "etcd",
+        _ => return reply(200, TEXT, full("ok")),
+    };
+    let lines = ["ping", "log", "etcd", "informer-sync", "shutdown"].map(|check| {
+        if check == failing { format!("[-]{check} failed: reason withheld\n") } else { format!("[+]{check} ok\n") }
+    });
+    reply(500, TEXT, full(lines.concat() + "readyz check failed\n"))
+}
+
+fn version(server: &Server) -> Reply {
+    let version = lock(&server.0.version).clone();
+    let info = json!({
+        "major": "1", "minor": version.split('.').nth(1), "gitVersion": version, "gitCommit": "", "gitTreeState": "clean",
+        "buildDate": "", "goVersion": "", "compiler": "", "platform": "simulated",
+    });
+    object(200, &info)
+}
+
+async fn read(server: &Server, target: &Target) -> Result<Value, Refusal> {
+    let find = |store: &Store| match &target.name {
+        Some(name) => {
+            let missing = (404, "NotFound", format!("{} {name:?} not found", target.resource));
+            store.objects.get(&target.path(name)).cloned().ok_or(missing)
+        }
+        None => {
+            let items = store.list(target);
+            let kind = format!("{}List", items.first().and_then(|item| item["kind"].as_str()).unwrap_or_default());
+            let metadata = json!({"resourceVersion": store.revision.to_string()});
+            Ok(json!({"apiVersion": target.api, "kind": kind, "metadata": metadata, "items": items}))
+        }
+    };
+    let Some(wanted) = target.resource_version() else {
+        reach_storage(server).await;
+        return find(&server.0.shared.store.borrow());
+    };
+    let mut cache = streams::Cache::of(server);
+    let found = timeout(CACHE_WAIT, cache.when(|store| (store.revision >= wanted).then(|| find(store)))).await;
+    found.unwrap_or_else(|_| Err((504, "Timeout", format!("Timeout: Too large resource version: {wanted}"))))
+}
+
+async fn write(server: &Server, method: &Method, target: &Target, body: &Bytes) -> Result<Value, Refusal> {
+    let bad = |message: &str| (400, "BadRequest", message.to_owned());
+    let sent = if method == Method::DELETE {
+        Some(json!({}))
+    } else {
+        from_protobuf(body).or_else(|| serde_json::from_slice(body).ok())
+    };
+    let sent = sent.filter(Value::is_object).ok_or_else(|| bad("the body is no object"))?;
+    let name = target.name.as_deref().or(sent["metadata"]["name"].as_str()).ok_or_else(|| bad("a name is required"))?;
+    let path = target.path(name);
+    reach_storage(server).await;
+    let mut result = Ok(Value::Null);
+    let dry_run = target.query.contains_key("dryRun");
+    server.0.shared.store.send_modify(|store| result = store.write(method, &path, sent, dry_run));
+    result
+}
+
+async fn reach_storage(server: &Server) {
+    outlast(server, Fault::StorageLoss).await;
+    if let Some(Fault::Slow(delay)) = server.fault() {
+        sleep(delay).await;
+    }
+}
+
+async fn outlast(server: &Server, fault: Fault) {
+    // The sender is in `server`, so this cannot fail.
+    let _ = server.0.condition.subscribe().wait_for(|condition| condition.fault != Some(fault)).await;
+}

@@ -1,0 +1,166 @@
+//! A stand-in for a kubelet or any other caller: one connection, with no retries.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use serde_json::Value;
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::{Body, Identity, PROTOBUF, from_protobuf, full, lease, lease_path, tls, to_protobuf};
+
+#[derive(Clone, Default)]
+pub struct Login {
+    pub certificate: Option<Identity>,
+    pub token: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http1,
+    Http2,
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    sender: Sender,
+    address: SocketAddr,
+    token: Option<String>,
+}
+
+#[derive(Clone)]
+enum Sender {
+    Http1(Arc<Mutex<http1::SendRequest<Body>>>),
+    Http2(http2::SendRequest<Body>),
+}
+
+impl Login {
+    pub fn certificate(identity: &Identity) -> Self {
+        Self { certificate: Some(identity.clone()), token: None }
+    }
+
+    pub fn token(token: &str) -> Self {
+        Self { certificate: None, token: Some(token.to_owned()) }
+    }
+
+    /// A verified connection to the first cluster in `kubeconfig`, whose own user is ignored.
+    pub async fn handshake(&self, kubeconfig: &Path, protocol: Protocol) -> anyhow::Result<TlsStream<TcpStream>> {
+        let document: Value = serde_saphyr::from_str(&std::fs::read_to_string(kubeconfig)?)?;
+        let field = |key: &str| document["clusters"][0]["cluster"][key].as_str();
+        let server: http::Uri = field("server").context("the kubeconfig has no server")?.parse()?;
+        let address: SocketAddr = server.authority().context("the server has no address")?.as_str().parse()?;
+        anyhow::ensure!(address.ip().is_loopback(), "a simulated caller dials loopback only, not {address}");
+        let ca = BASE64_STANDARD.decode(field("certificate-authority-data").context("the kubeconfig embeds no CA")?)?;
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&ca).flatten());
+        let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots);
+        let mut config = match &self.certificate {
+            Some(identity) => config.with_client_cert_resolver(tls::resolver(identity)?),
+            None => config.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![if protocol == Protocol::Http2 { "h2" } else { "http/1.1" }.into()];
+        let name =
+            field("tls-server-name").map_or(Ok(address.ip().into()), |name| ServerName::try_from(name.to_owned()))?;
+        let socket = TcpStream::connect(address).await?;
+        socket.set_nodelay(true)?;
+        Ok(TlsConnector::from(Arc::new(config)).connect(name, socket).await?)
+    }
+}
+
+impl Caller {
+    pub async fn connect(kubeconfig: &Path, login: &Login, protocol: Protocol) -> anyhow::Result<Self> {
+        let stream = login.handshake(kubeconfig, protocol).await?;
+        let address = stream.get_ref().0.peer_addr()?;
+        let sender = match protocol {
+            Protocol::Http1 => {
+                let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+                tokio::spawn(connection.with_upgrades());
+                Sender::Http1(Arc::new(Mutex::new(sender)))
+            }
+            Protocol::Http2 => {
+                // client-go's windows.
+                let mut builder = http2::Builder::new(TokioExecutor::new());
+                builder.initial_connection_window_size(1 << 30).initial_stream_window_size(4 << 20);
+                let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+                tokio::spawn(connection);
+                Sender::Http2(sender)
+            }
+        };
+        Ok(Self { sender, address, token: login.token.clone() })
+    }
+
+    /// Renews a Lease as a kubelet does: in protobuf, five tries, with a GET first if `version` is empty or stale.
+    /// `version` keeps the resourceVersion between calls.
+    pub async fn renew(&self, namespace: &str, name: &str, version: &mut String) -> anyhow::Result<()> {
+        let path = lease_path(namespace, name) + "?timeout=10s";
+        let request = |method: &str, body: Vec<u8>| {
+            let request = Request::builder().method(method).uri(&path).header("content-type", PROTOBUF);
+            request.header("accept", format!("{PROTOBUF},application/json")).body(full(body))
+        };
+        let version_in = |reply: &Response<Bytes>| {
+            let lease =
+                from_protobuf(reply.body()).with_context(|| format!("{}: {:?}", reply.status(), reply.body()))?;
+            anyhow::Ok(lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned())
+        };
+        for _ in 0..5 {
+            if version.is_empty() {
+                let reply = self.fetch(request("GET", Vec::new())?).await?;
+                if reply.status() != StatusCode::NOT_FOUND {
+                    *version = version_in(&reply)?;
+                }
+            }
+            let reply = self.fetch(request("PUT", to_protobuf(&lease(namespace, name, version)))?).await?;
+            if !matches!(reply.status(), StatusCode::CONFLICT | StatusCode::UNPROCESSABLE_ENTITY) {
+                *version = version_in(&reply)?;
+                return Ok(());
+            }
+            version.clear();
+        }
+        anyhow::bail!("five conflicts in a row")
+    }
+
+    pub async fn get(&self, path: &str) -> anyhow::Result<Response<Bytes>> {
+        self.fetch(Request::get(path).body(full(""))?).await
+    }
+
+    /// Sends `request` and reads the whole answer.
+    pub async fn fetch(&self, request: Request<Body>) -> anyhow::Result<Response<Bytes>> {
+        let (head, body) = self.send(request).await?.into_parts();
+        Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
+    }
+
+    /// Sends `request`, whose URI is a path and query.
+    pub async fn send(&self, mut request: Request<Body>) -> anyhow::Result<Response<Incoming>> {
+        request.headers_mut().entry("user-agent").or_insert(HeaderValue::from_static("simulated-caller"));
+        if let Some(token) = &self.token {
+            request.headers_mut().insert("authorization", format!("Bearer {token}").try_into()?);
+        }
+        match &self.sender {
+            Sender::Http1(sender) => {
+                request.headers_mut().insert("host", self.address.to_string().try_into()?);
+                let mut sender = sender.lock().await;
+                sender.ready().await?;
+                Ok(sender.send_request(request).await?)
+            }
+            Sender::Http2(sender) => {
+                *request.uri_mut() = format!("https://{}{}", self.address, request.uri()).parse()?;
+                Ok(sender.clone().send_request(request).await?)
+            }
+        }
+    }
+}

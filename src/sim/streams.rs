@@ -1,0 +1,137 @@
+//! Answers that take their time: watches, logs, large bodies and upgrades.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{HeaderValue, Request};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::watch::Receiver;
+use tokio::time::sleep;
+
+use super::Server;
+use super::reply::{JSON, Reply, TEXT, full, reply, status, streamed};
+use super::server::{Condition, Flow};
+use super::store::{Store, Target};
+
+/// A server's view of the store, which may be stale.
+pub struct Cache {
+    store: Receiver<Store>,
+    condition: Receiver<Condition>,
+}
+
+impl Cache {
+    pub fn of(server: &Server) -> Self {
+        Self { store: server.0.shared.store.subscribe(), condition: server.0.condition.subscribe() }
+    }
+
+    /// Waits until `look` finds something.
+    pub async fn when<T>(&mut self, mut look: impl FnMut(&Store) -> Option<T>) -> T {
+        loop {
+            {
+                let (store, condition) = (self.store.borrow_and_update(), self.condition.borrow_and_update());
+                if let Some(found) = look(condition.stale.as_ref().unwrap_or(&store)) {
+                    return found;
+                }
+            }
+            tokio::select! {
+                _ = self.store.changed() => {}
+                _ = self.condition.changed() => {}
+            }
+        }
+    }
+}
+
+struct Watch {
+    server: Server,
+    cache: Cache,
+    target: Target,
+    /// What the watcher has heard; `None` before the objects that exist at the start.
+    revision: Option<u64>,
+    counted: bool,
+    expired: bool,
+}
+
+pub fn watch(server: &Server, target: Target, counted: bool) -> Reply {
+    server.0.watches.fetch_add(counted.into(), Ordering::Relaxed);
+    let seconds = target.query.get("timeoutSeconds").and_then(|seconds| seconds.parse().ok()).unwrap_or(3600);
+    let revision = target.resource_version().filter(|revision| *revision > 0);
+    let watch = Watch { server: server.clone(), cache: Cache::of(server), target, revision, counted, expired: false };
+    let events = stream::unfold(watch, |mut watch| async { Some((Ok(watch.next().await?), watch)) });
+    reply(200, JSON, streamed(events.take_until(sleep(Duration::from_secs(seconds)))))
+}
+
+impl Watch {
+    async fn next(&mut self) -> Option<Bytes> {
+        if self.expired {
+            return None;
+        }
+        let events = self.cache.when(|store| {
+            let added = |object| json!({"type": "ADDED", "object": object});
+            let events = match self.revision {
+                Some(revision) => store.events(&self.target, revision),
+                None => Some(store.list(&self.target).into_iter().map(added).collect()),
+            };
+            self.revision = self.revision.max(Some(store.revision));
+            self.expired = events.is_none();
+            let gone = || vec![json!({"type": "ERROR", "object": status(410, "Expired", "too old resource version")})];
+            Some(events.unwrap_or_else(gone)).filter(|events| !events.is_empty())
+        });
+        Some(events.await.iter().map(|event| format!("{event}\n")).collect::<String>().into())
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.server.0.watches.fetch_sub(self.counted.into(), Ordering::Relaxed);
+    }
+}
+
+/// A line every 50 ms, for ever.
+pub fn log() -> Reply {
+    let lines = stream::iter(0_u64..).then(|number| async move {
+        sleep(Duration::from_millis(50)).await;
+        Ok(format!("line {number}\n").into())
+    });
+    reply(200, TEXT, streamed(lines))
+}
+
+/// `length` bytes, made as fast as they are taken. The byte at offset `n` is `n % 251`.
+pub fn bytes(server: &Server, length: usize) -> Reply {
+    const CHUNK: usize = 251 * 256;
+    let (chunk, shared) = ((0..251).cycle().take(CHUNK).collect::<Bytes>(), server.0.shared.clone());
+    let chunks = stream::iter((0..length).step_by(CHUNK)).map(move |offset| {
+        let part = chunk.slice(..CHUNK.min(length - offset));
+        shared.streamed.fetch_add(part.len() as u64, Ordering::Relaxed);
+        Ok(part)
+    });
+    reply(200, TEXT, streamed(chunks))
+}
+
+pub fn broken(start: Bytes, reason: h2::Reason) -> Reply {
+    let reset = stream::once(async move {
+        // A reset discards whatever has not been written yet.
+        sleep(Duration::from_millis(300)).await;
+        Err(h2::Error::from(reason).into())
+    });
+    reply(200, JSON, streamed(stream::iter([Ok(start)]).chain(reset)))
+}
+
+/// Switches to whichever protocol was asked for, and echoes.
+pub fn upgrade(flow: &Flow, request: Request<Incoming>) -> Reply {
+    let mut reply = reply(101, TEXT, full(""));
+    reply.headers_mut().insert("connection", HeaderValue::from_static("Upgrade"));
+    if let Some(protocol) = request.headers().get("upgrade") {
+        reply.headers_mut().insert("upgrade", protocol.clone());
+    }
+    tokio::spawn(flow.reset.clone().run_until_cancelled_owned(async move {
+        let (mut from, mut to) = tokio::io::split(TokioIo::new(hyper::upgrade::on(request).await?));
+        tokio::io::copy(&mut from, &mut to).await?;
+        anyhow::Ok(to.shutdown().await?)
+    }));
+    reply
+}
