@@ -1,1 +1,12 @@
 //! Tests against a real control plane. Start them with `tests/real/run`.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod lab;
+
+mod controllers;
+mod coordinator;
+mod doctor;
+mod evidence;
+mod failover;
+mod node;

@@ -1,0 +1,1 @@
+//! The controller manager and operators behind the proxy.

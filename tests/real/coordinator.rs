@@ -1,0 +1,1 @@
+//! The coordinator, registered in a real API server.

@@ -1,0 +1,1 @@
+//! `leasegate doctor` on a real cluster.

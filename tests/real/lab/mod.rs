@@ -1,0 +1,247 @@
+//! A real control plane in namespaces of its own, with no route out. Any number of labs can run side by side.
+//!
+//! ```ignore
+//! let lab = Lab::start(3);
+//! let node = lab.node("worker");
+//! let proxy = node.start_proxy(&[]);
+//! node.start_kubelet(&proxy.kubeconfig(), &[]);
+//! proxy.wait_for_healthy(3);
+//!
+//! let since = lab.leases.wait_until_due("worker");
+//! lab.strike(Fault::PowerOff, &proxy.ranking(&lab));
+//! lab.leases.wait_for_renewals("worker", 2);
+//! assert!(lab.leases.longest_gap("worker", since) <= secs(11));
+//! ```
+//!
+//! Everything blocks, and panics on failure. A lab that is dropped by a panic prints the end of each log.
+
+// The tests and the benchmark each use a part of it.
+#![allow(dead_code, unused_imports)]
+
+mod api;
+mod audit;
+mod faults;
+mod host;
+mod image;
+mod leases;
+mod node;
+mod pki;
+mod proxy;
+mod sandbox;
+mod server;
+mod storage;
+mod wait;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use serde_json::json;
+
+pub use api::{Api, Reply};
+pub use faults::Fault;
+pub use host::Host;
+pub use image::BUSYBOX;
+pub use leases::Leases;
+pub use node::{KUBELET_CONF, Node};
+pub use pki::{Identity, Pki};
+pub use proxy::{LEASEGATE, Proxy};
+use sandbox::Sandbox;
+pub use sandbox::{Process, Signal, children_of, signal};
+pub use server::Server;
+use storage::Storage;
+pub use wait::{Background, secs, wait_for, wait_until};
+
+/// The address in every kubeconfig. It starts on the first server.
+pub const FLOATING: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 2, 1)), 6443);
+/// The `kubernetes` Service. See [`Lab::route_service`].
+pub const SERVICE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 1, 1)), 443);
+
+pub struct Lab {
+    pub leases: Leases,
+    /// The administrator's workstation.
+    pub desk: Host,
+    cluster: Arc<Cluster>,
+    /// The floating address on its way to another server.
+    failover: Mutex<Option<Background>>,
+}
+
+/// What a lab shares with its nodes and its background threads.
+struct Cluster {
+    sandbox: Arc<Sandbox>,
+    pki: Pki,
+    storage: Storage,
+    desk: Host,
+    admin: Identity,
+    servers: Mutex<Vec<Server>>,
+    floating: Mutex<Option<Server>>,
+}
+
+impl Lab {
+    /// Starts etcd and API servers named `cp-1`, `cp-2` and so on.
+    pub fn start(servers: usize) -> Lab {
+        Lab::new(servers, false)
+    }
+
+    /// The same, with the relays before etcd that [`Fault::SlowStorage`] and [`Fault::WatchStall`] need.
+    pub fn with_relays(servers: usize) -> Lab {
+        Lab::new(servers, true)
+    }
+
+    fn new(servers: usize, relays: bool) -> Lab {
+        let sandbox = Sandbox::open();
+        let pki = Pki::new(&sandbox.dir);
+        let desk = Host::new(&sandbox, "desk");
+        let cluster = Arc::new(Cluster {
+            admin: pki.client("lab-admin", "system:masters"),
+            storage: Storage::start(Host::new(&sandbox, "etcd"), relays),
+            desk: desk.clone(),
+            sandbox,
+            pki,
+            servers: Mutex::default(),
+            floating: Mutex::default(),
+        });
+        let lab = Lab { leases: Leases::observe(cluster.clone()), desk, cluster, failover: Mutex::default() };
+        // Servers that find etcd empty race to fill it, and a loser can exit.
+        lab.float_to(&lab.add_server());
+        lab.add_servers(servers - 1);
+        lab.file("admin.conf", &lab.pki().kubeconfig(&lab.cluster.admin, FLOATING));
+        let account = json!({"metadata": {"name": "default"}});
+        wait_until("the default namespace", secs(30), || {
+            lab.api().send("POST", "/api/v1/namespaces/default/serviceaccounts", &account).status == 201
+        });
+        lab
+    }
+
+    /// A directory that has the same path on every host and in the test. It goes with the lab.
+    pub fn dir(&self) -> &Path {
+        &self.cluster.sandbox.dir
+    }
+
+    /// Writes a file in [`Lab::dir`], and returns its path.
+    pub fn file(&self, name: &str, content: &str) -> String {
+        self.cluster.sandbox.file(name, content)
+    }
+
+    pub fn pki(&self) -> &Pki {
+        &self.cluster.pki
+    }
+
+    /// A bare host at a new address.
+    pub fn host(&self, name: &str) -> Host {
+        Host::new(&self.cluster.sandbox, name)
+    }
+
+    /// A new host with the files of a worker that has joined. Nothing runs on it yet.
+    pub fn node(&self, name: &str) -> Node {
+        self.join(&self.host(name))
+    }
+
+    /// Gives any host, a server's too, the files of a node of the host's name.
+    pub fn join(&self, host: &Host) -> Node {
+        Node::join(self.pki(), host)
+    }
+
+    /// The servers that have not been retired, oldest first.
+    pub fn servers(&self) -> Vec<Server> {
+        self.cluster.servers.lock().unwrap().clone()
+    }
+
+    /// The servers that no fault has struck.
+    pub fn sound_servers(&self) -> Vec<Server> {
+        self.cluster.sound_servers()
+    }
+
+    /// The server that answers at `address`, which may be the floating one.
+    pub fn server_at(&self, address: &str) -> Server {
+        if address == FLOATING.to_string() {
+            return self.floating_server();
+        }
+        let found = self.servers().into_iter().find(|server| server.address().to_string() == address);
+        found.unwrap_or_else(|| panic!("no server has the address {address}"))
+    }
+
+    /// Starts a server at a new address, and waits until it is ready.
+    pub fn add_server(&self) -> Server {
+        self.add_servers(1).remove(0)
+    }
+
+    pub fn add_servers(&self, count: usize) -> Vec<Server> {
+        let first = self.servers().len() + 1;
+        let hosts = (first..first + count).map(|number| self.host(&format!("cp-{number}")));
+        let servers: Vec<_> = hosts.map(|host| Server::new(&self.cluster, host)).collect();
+        server::boot(&servers);
+        self.cluster.servers.lock().unwrap().extend(servers.iter().cloned());
+        servers
+    }
+
+    /// An administrator's client of a sound server. It is far cheaper than kubectl.
+    pub fn api(&self) -> Api {
+        self.sound_servers().first().expect("every server is struck").api()
+    }
+
+    /// Runs kubectl as the administrator against a sound server, and returns what it prints.
+    pub fn kubectl(&self, args: &[&str]) -> String {
+        let server = format!("--server=https://{}", self.api().address);
+        self.desk.run(&[&["kubectl", "--kubeconfig", &self.admin_kubeconfig(), &server], args].concat())
+    }
+
+    /// Applies YAML or JSON.
+    pub fn apply(&self, manifest: &str) {
+        let path = self.file(&format!("manifest-{}.yaml", fastrand::u64(..)), manifest);
+        self.kubectl(&["apply", "--validate=false", "-f", &path]);
+    }
+
+    /// The path of the administrator's kubeconfig, which names the floating address.
+    pub fn admin_kubeconfig(&self) -> String {
+        format!("{}/admin.conf", self.dir().display())
+    }
+
+    /// Writes a kubeconfig with a new certificate, and returns its path. `group` may be empty.
+    pub fn kubeconfig(&self, user: &str, group: &str, server: SocketAddr) -> String {
+        let kubeconfig = self.pki().kubeconfig(&self.pki().client(user, group), server);
+        self.file(&format!("user-{}.conf", fastrand::u64(..)), &kubeconfig)
+    }
+
+    /// Starts a controller manager with kubeadm's keys. Narrow its work with `--controllers=...` in `args`.
+    pub fn start_controller_manager(&self, host: &Host, kubeconfig: &str, args: &[&str]) -> Process {
+        let dir = self.dir().display();
+        let line = format!(
+            "kube-controller-manager --kubeconfig={kubeconfig} --secure-port=0 --use-service-account-credentials \
+             --root-ca-file={dir}/ca.crt --service-account-private-key-file={dir}/sa.key \
+             --cluster-signing-cert-file={dir}/ca.crt --cluster-signing-key-file={dir}/ca.key"
+        );
+        host.spawn("controller-manager", &[&words(&line), args].concat())
+    }
+
+    /// The status of a Node's Ready condition: `True`, `False` or `Unknown`. `None` before it registers.
+    pub fn node_ready(&self, name: &str) -> Option<String> {
+        let node = self.api().get(&format!("/api/v1/nodes/{name}")).json();
+        let ready = node["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == "Ready")?;
+        ready["status"].as_str().map(str::to_owned)
+    }
+
+    pub fn wait_until_ready(&self, node: &str) {
+        wait_until(&format!("{node} to turn Ready"), secs(90), || self.node_ready(node).as_deref() == Some("True"));
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        self.failover = Mutex::default();
+        self.leases.stop();
+        self.cluster.storage.stop_relay();
+        self.cluster.sandbox.close();
+    }
+}
+
+impl Cluster {
+    fn sound_servers(&self) -> Vec<Server> {
+        self.servers.lock().unwrap().iter().filter(|server| server.fault().is_none()).cloned().collect()
+    }
+}
+
+/// Splits a command line that has no quoting.
+pub fn words(line: &str) -> Vec<&str> {
+    line.split_whitespace().collect()
+}

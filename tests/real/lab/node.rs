@@ -1,0 +1,117 @@
+//! A worker, laid out as `kubeadm join` leaves it, with a real kubelet and a containerd of its own.
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::wait::{secs, wait_until};
+use super::{BUSYBOX, FLOATING, Host, Identity, Pki, Process, Proxy, image, words};
+
+/// The kubelet's own kubeconfig, which names the floating address.
+pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
+const CURRENT_PEM: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+const FIRST_PEM: &str = "/var/lib/kubelet/pki/kubelet-client-2020-01-01-00-00-00.pem";
+
+const KUBELET_CONFIG: &str = r#"apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+authentication: {x509: {clientCAFile: /etc/kubernetes/pki/ca.crt}}
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+staticPodPath: /etc/kubernetes/manifests
+rotateCertificates: true
+failSwapOn: false
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+makeIPTablesUtilChains: false
+resolvConf: ""
+evictionHard: {memory.available: 1Mi}
+oomScoreAdj: 0
+"#;
+
+const CONTAINERD_CONFIG: &str = r#"version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "SANDBOX"
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_cgroup = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "/usr/lib/cni"
+[plugins."io.containerd.grpc.v1.cri".containerd]
+snapshotter = "native"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = { BinaryName = "/usr/local/sbin/crun-without-cgroups" }
+"#;
+
+#[derive(Clone)]
+pub struct Node {
+    /// The certificate that it joined with.
+    pub identity: Identity,
+    host: Host,
+    containerd: Arc<OnceLock<Process>>,
+    kubelet: Arc<Mutex<Option<Process>>>,
+}
+
+impl Node {
+    pub(super) fn join(pki: &Pki, host: &Host) -> Node {
+        let identity = pki.node(&host.name);
+        host.write(FIRST_PEM, identity.pem());
+        std::os::unix::fs::symlink(FIRST_PEM, host.path(CURRENT_PEM)).unwrap();
+        let user = [("client-certificate", CURRENT_PEM), ("client-key", CURRENT_PEM)];
+        host.write(KUBELET_CONF, pki.kubeconfig_with(&user, FLOATING));
+        host.write("/etc/kubernetes/pki/ca.crt", pki.ca());
+        host.write("/var/lib/kubelet/config.yaml", KUBELET_CONFIG);
+        host.write("/var/lib/kubelet/kubeadm-flags.env", format!("KUBELET_KUBEADM_ARGS=\"--node-ip={}\"\n", host.ip));
+        std::fs::create_dir_all(host.path("/etc/kubernetes/manifests")).unwrap();
+        Node { identity, host: host.clone(), containerd: Arc::default(), kubelet: Arc::default() }
+    }
+
+    pub fn user(&self) -> String {
+        format!("system:node:{}", self.name)
+    }
+
+    /// Starts `leasegate run` on [`KUBELET_CONF`], and waits until it serves.
+    pub fn start_proxy(&self, args: &[&str]) -> Proxy {
+        Proxy::start(self, "proxy", &[&["--kubeconfig", KUBELET_CONF], args].concat())
+    }
+
+    /// Starts the kubelet, and containerd if need be. A kubelet that is running is killed first.
+    pub fn start_kubelet(&self, kubeconfig: &str, args: &[&str]) -> Process {
+        self.start_containerd();
+        let mut kubelet = self.kubelet.lock().unwrap();
+        kubelet.iter().for_each(Process::kill);
+        let line =
+            format!("kubelet --config=/var/lib/kubelet/config.yaml --node-ip={} --kubeconfig={kubeconfig}", self.ip);
+        kubelet.insert(self.spawn("kubelet", &[&words(&line), args].concat())).clone()
+    }
+
+    pub fn kubelet(&self) -> Process {
+        self.kubelet.lock().unwrap().clone().expect("no kubelet was started")
+    }
+
+    /// Starts containerd at its usual socket, once, with [`BUSYBOX`] loaded. Pods need `hostNetwork`.
+    pub fn start_containerd(&self) -> &Process {
+        self.containerd.get_or_init(|| {
+            self.write("/etc/containerd/config.toml", CONTAINERD_CONFIG.replace("SANDBOX", BUSYBOX));
+            self.write(
+                "/usr/local/sbin/crun-without-cgroups",
+                "#!/bin/sh\nexec crun --cgroup-manager=disabled \"$@\"\n",
+            );
+            let network = r#"{"cniVersion": "0.3.1", "name": "lab", "plugins": [{"type": "loopback"}]}"#;
+            self.write("/etc/cni/net.d/lab.conflist", network);
+            let containerd = self.spawn("containerd", &["containerd"]);
+            wait_until("containerd", secs(60), || containerd.log().contains("successfully booted"));
+            image::load_busybox(self);
+            // Pods' logs are kept with the others if the test fails.
+            let pod_logs = self.sandbox.dir.join(format!("logs/{}-pods", self.name));
+            std::os::unix::fs::symlink(self.path("/var/log/pods"), pod_logs).unwrap();
+            containerd
+        })
+    }
+}
+
+impl Deref for Node {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}

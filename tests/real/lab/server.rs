@@ -1,0 +1,92 @@
+//! One kube-apiserver on a host of its own.
+
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::wait::{secs, wait_until};
+use super::{Api, Cluster, Fault, Host, Process, audit, words};
+
+/// A boot takes both cores, so labs boot one at a time, and below the priority of those that are timing something.
+static BOOTING: Mutex<()> = Mutex::new(());
+const BOOT_NICENESS: i32 = 10;
+
+#[derive(Clone)]
+pub struct Server {
+    host: Host,
+    api: Api,
+    command_line: String,
+    process: Arc<Mutex<Option<Process>>>,
+    pub(super) fault: Arc<Mutex<Option<Fault>>>,
+}
+
+impl Server {
+    pub(super) fn new(cluster: &Cluster, host: Host) -> Server {
+        host.write("/etc/kubernetes/pki/apiserver.pem", cluster.pki.api_server(&host.name, host.ip).pem());
+        host.write("/etc/kubernetes/pki/kubelet-client.pem", cluster.admin.pem());
+        host.write("/etc/kubernetes/audit.yaml", audit::POLICY);
+        let (dir, pki) = (cluster.sandbox.dir.display(), "/etc/kubernetes/pki");
+        let command_line = format!(
+            "kube-apiserver --advertise-address={} --etcd-servers=http://{} --service-cluster-ip-range=10.77.1.0/24 \
+             --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
+             --enable-bootstrap-token-auth --client-ca-file={dir}/ca.crt \
+             --tls-cert-file={pki}/apiserver.pem --tls-private-key-file={pki}/apiserver.pem \
+             --kubelet-client-certificate={pki}/kubelet-client.pem --kubelet-client-key={pki}/kubelet-client.pem \
+             --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://kubernetes.default.svc \
+             --service-account-key-file={dir}/sa.key --service-account-signing-key-file={dir}/sa.key \
+             --audit-policy-file=/etc/kubernetes/audit.yaml --audit-log-maxsize=4000 --audit-log-path={}",
+            host.ip,
+            cluster.storage.endpoint_for(&host),
+            audit::path(&host).display(),
+        );
+        let api = Api::new(&cluster.desk, (host.ip, 6443).into(), &cluster.pki.ca(), Some(&cluster.admin));
+        Server { host, api, command_line, process: Arc::default(), fault: Arc::default() }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.api.address
+    }
+
+    /// An administrator's client of this server.
+    pub fn api(&self) -> Api {
+        self.api.clone()
+    }
+
+    pub fn process(&self) -> Process {
+        self.process.lock().unwrap().clone().unwrap()
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        *self.fault.lock().unwrap()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        let mut api = self.api();
+        api.patience = secs(5);
+        api.try_get("/readyz").is_ok_and(|reply| reply.status == 200)
+    }
+}
+
+impl Deref for Server {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+pub(super) fn boot(servers: &[Server]) {
+    let _turn = BOOTING.lock().unwrap_or_else(PoisonError::into_inner);
+    for server in servers {
+        let process = server.spawn("apiserver", &words(&server.command_line));
+        process.renice(BOOT_NICENESS);
+        *server.process.lock().unwrap() = Some(process);
+    }
+    for server in servers {
+        wait_until(&format!("{} to be ready", server.name), secs(150), || {
+            assert!(server.process().is_running(), "the API server of {} exited", server.name);
+            server.is_ready()
+        });
+    }
+    servers.iter().for_each(|server| server.process().renice(0));
+}

@@ -1,0 +1,1 @@
+//! The proxy installed on a real node.
