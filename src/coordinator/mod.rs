@@ -1,1 +1,67 @@
 //! Drains an API server on every node when its Node is cordoned.
+//!
+//! Replicas need no leader: each write names the version that it replaces, and all of them want the same result.
+
+mod cordons;
+mod identity;
+mod objects;
+pub mod publish;
+mod reconciler;
+mod registration;
+mod webhook;
+
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+pub use registration::Url;
+
+const ROUND: Duration = Duration::from_secs(15);
+const RETRY: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Runs until `stop`. Trouble with the cluster is logged and retried, never fatal.
+pub async fn run(
+    client: kube::Client,
+    listener: TcpListener,
+    url: Option<Url>,
+    certificate_lifetime: Duration,
+    stop: impl Future<Output = ()>,
+) {
+    let (serving, served) = watch::channel(None);
+    let webhook = webhook::Webhook::new(client.clone(), served);
+    let (cordons_changed, never) = (Notify::new(), Notify::new());
+    // Two rounds fit between the steps of a renewal, which are a sixth of a lifetime apart.
+    let renewal_round = ROUND.min(certificate_lifetime / 12);
+    let register = async || registration::refresh(&client, url.as_ref(), certificate_lifetime, &serving).await;
+    tokio::select! {
+        () = webhook.serve(listener, stop) => {}
+        () = repeat("register the webhook", renewal_round, &never, register) => {}
+        () = repeat("reconcile the drains", ROUND, &cordons_changed, async || reconciler::reconcile(&client).await) => {}
+        () = reconciler::watch_cordons(&client, &cordons_changed) => {}
+    }
+}
+
+/// Runs `round` for ever, and logs each new kind of failure once.
+async fn repeat(job: &str, every: Duration, wake: &Notify, round: impl AsyncFn() -> anyhow::Result<()>) {
+    let mut reported = None;
+    loop {
+        let failure = match timeout(PATIENCE, round()).await {
+            Ok(result) => result.err().map(|error| crate::terminal::plain(&format!("{error:#}"))),
+            Err(_) => Some(format!("no API server answered within {PATIENCE:?}")),
+        };
+        match &failure {
+            _ if failure == reported => {}
+            Some(why) if why.contains("forbidden") => {
+                tracing::warn!("cannot {job}: {why}; `kubectl apply -k deploy/coordinator` grants what is needed");
+            }
+            Some(why) => tracing::warn!("cannot {job}, and will keep trying: {why}"),
+            None => tracing::info!("can {job} again"),
+        }
+        let pause = if failure.is_some() { RETRY.min(every) } else { every };
+        reported = failure;
+        timeout(pause, wake.notified()).await.ok();
+    }
+}

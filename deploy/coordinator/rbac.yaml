@@ -1,0 +1,88 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: leasegate-coordinator
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: leasegate-coordinator
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [leasegate-coordinator]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: leasegate-coordinator
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: leasegate-coordinator
+subjects:
+  - kind: ServiceAccount
+    name: leasegate-coordinator
+    namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: leasegate-coordinator
+  namespace: kube-system
+rules:
+  # `list` and `watch` let its own requests leave a drained server, as a proxy's do.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [leasegate-drains]
+    verbs: [get, list, watch, create, patch]
+  # No `create`: whoever may create a Secret here can obtain any service account's token.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [leasegate-coordinator]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: leasegate-coordinator
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: leasegate-coordinator
+subjects:
+  - kind: ServiceAccount
+    name: leasegate-coordinator
+    namespace: kube-system
+---
+# Finding the API servers, so that it outlives the one that is being replaced.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: leasegate-coordinator
+  namespace: default
+rules:
+  - apiGroups: [""]
+    resources: [endpoints]
+    resourceNames: [kubernetes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: leasegate-coordinator
+  namespace: default
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: leasegate-coordinator
+subjects:
+  - kind: ServiceAccount
+    name: leasegate-coordinator
+    namespace: kube-system

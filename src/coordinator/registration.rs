@@ -1,0 +1,161 @@
+//! Keeps the Secret current, and tells the API servers where the webhook is and how to trust it.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::{
+    MatchCondition, RuleWithOperations, ServiceReference, ValidatingWebhook, ValidatingWebhookConfiguration,
+    WebhookClientConfig,
+};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client};
+use rustls::ServerConfig;
+use rustls::pki_types::ServerName;
+use tokio::sync::watch;
+
+use super::cordons::CONTROL_PLANE;
+use super::identity::Identity;
+use super::objects;
+use crate::policy::drain::NAMESPACE;
+
+/// Of the Secret, the Service and the ValidatingWebhookConfiguration.
+const NAME: &str = "leasegate-coordinator";
+const KEY: &str = "identity.json";
+/// The most that a hung coordinator adds to a cordon.
+const TIMEOUT_SECONDS: i32 = 5;
+
+/// What the webhook needs in order to answer.
+#[derive(Clone)]
+pub struct Serving {
+    pub tls: Arc<ServerConfig>,
+    pub token: String,
+}
+
+/// Where the API servers reach a coordinator that runs outside the cluster.
+#[derive(Clone, Debug)]
+pub struct Url {
+    base: String,
+    host: String,
+}
+
+impl FromStr for Url {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        const FORM: &str = "expected https://HOST[:PORT][/PATH]";
+        let uri: http::Uri = text.parse().context(FORM)?;
+        ensure!(uri.scheme_str() == Some("https") && !text.contains(['?', '#', '@']), FORM);
+        let host = uri.host().context(FORM)?;
+        ensure!(uri.port_u16().is_some() || uri.authority().is_some_and(|all| all == host), FORM);
+        let host = host.trim_matches(['[', ']']).to_ascii_lowercase();
+        ServerName::try_from(host.as_str()).context(FORM)?;
+        Ok(Self { base: text.trim_end_matches('/').into(), host })
+    }
+}
+
+/// One round. `serving` is set before the API servers are told, so that they never call too early.
+pub async fn refresh(
+    client: &Client,
+    url: Option<&Url>,
+    lifetime: Duration,
+    serving: &watch::Sender<Option<Serving>>,
+) -> anyhow::Result<()> {
+    let host = url.map_or(format!("{NAME}.{NAMESPACE}.svc"), |url| url.host.clone());
+    let secrets = Api::<Secret>::namespaced(client.clone(), NAMESPACE);
+    let configurations = Api::<ValidatingWebhookConfiguration>::all(client.clone());
+    for _ in 0..10 {
+        // Read first, so that a slow replica cannot put an older bundle over a newer one.
+        let (registered, _) = objects::read(&configurations, NAME).await?;
+        let (secret, now) = objects::read(&secrets, NAME).await?;
+        let stored = secret.as_ref().and_then(|secret| secret.data.as_ref()?.get(KEY)).map_or(&[][..], |data| &data.0);
+        let stored = Identity::load(stored).with_context(|| format!("cannot use the Secret {NAMESPACE}/{NAME}"))?;
+        let mut identity = stored.clone();
+        identity.renew(&host, lifetime, now)?;
+        if identity != stored {
+            let data = [(KEY.to_owned(), ByteString(serde_json::to_vec(&identity)?))];
+            let new = Secret { data: Some(data.into()), ..Secret::default() };
+            if !objects::swap(&secrets, NAME, secret.as_ref(), new).await? {
+                continue;
+            }
+            tracing::info!("stored a new serving certificate for {host}");
+        }
+        serving.send_replace(Some(Serving { tls: identity.server_config(&host, now)?, token: identity.token.clone() }));
+
+        let wanted = webhook(url, &identity);
+        if registered.iter().flat_map(|all| all.webhooks.iter().flatten()).any(|present| agrees(present, &wanted)) {
+            return Ok(());
+        }
+        let new = ValidatingWebhookConfiguration { webhooks: Some(vec![wanted]), ..Default::default() };
+        if objects::swap(&configurations, NAME, registered.as_ref(), new).await? {
+            tracing::info!("registered the webhook at {host}");
+            return Ok(());
+        }
+    }
+    bail!("something else keeps changing the Secret or the ValidatingWebhookConfiguration {NAME}")
+}
+
+/// Selectors and policies that we do not set are the API server's defaults, or a platform's additions.
+fn agrees(present: &ValidatingWebhook, wanted: &ValidatingWebhook) -> bool {
+    let ours =
+        ValidatingWebhook { namespace_selector: None, object_selector: None, match_policy: None, ..present.clone() };
+    ours == *wanted
+}
+
+fn webhook(url: Option<&Url>, identity: &Identity) -> ValidatingWebhook {
+    let path = format!("/{}", identity.token);
+    let cordoned = |node| format!("(has({node}.spec) && has({node}.spec.unschedulable) && {node}.spec.unschedulable)");
+    let conditions = [
+        ("control-plane", format!("has(object.metadata.labels) && '{CONTROL_PLANE}' in object.metadata.labels")),
+        ("cordon-changes", format!("{} != {}", cordoned("object"), cordoned("oldObject"))),
+    ];
+    ValidatingWebhook {
+        name: "cordon.coordinator.leasegate".into(),
+        admission_review_versions: vec!["v1".into()],
+        client_config: WebhookClientConfig {
+            ca_bundle: Some(ByteString(identity.bundle().into_bytes())),
+            url: url.map(|url| format!("{}{path}", url.base)),
+            service: url.is_none().then(|| ServiceReference {
+                namespace: NAMESPACE.into(),
+                name: NAME.into(),
+                path: Some(path),
+                port: Some(443),
+            }),
+        },
+        rules: Some(vec![RuleWithOperations {
+            api_groups: Some(vec![String::new()]),
+            api_versions: Some(vec!["v1".into()]),
+            operations: Some(vec!["UPDATE".into()]),
+            resources: Some(vec!["nodes".into()]),
+            scope: Some("Cluster".into()),
+        }]),
+        match_conditions: Some(
+            conditions.map(|(name, expression)| MatchCondition { name: name.into(), expression }).into(),
+        ),
+        failure_policy: Some("Ignore".into()),
+        side_effects: "NoneOnDryRun".into(),
+        timeout_seconds: Some(TIMEOUT_SECONDS),
+        ..ValidatingWebhook::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_one_that_an_api_server_would_accept() {
+        for (text, base, host) in [
+            ("https://Hook.example/", "https://Hook.example", "hook.example"),
+            ("https://[fd00::1]:9443/a/", "https://[fd00::1]:9443/a", "fd00::1"),
+        ] {
+            let url: Url = text.parse().unwrap();
+            assert_eq!((url.base.as_str(), url.host.as_str()), (base, host));
+        }
+        for bad in ["", "a:1", "http://a", "https://", "https://a?b", "https://a#b", "https://u@a", "https://a:99999"] {
+            assert!(bad.parse::<Url>().is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The admission webhook. It allows everything; its one power is to take its time.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use k8s_openapi::api::core::v1::Node;
+use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
+use kube::{Api, Client};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::cordons::{self, Host};
+use super::registration::Serving;
+use super::{objects, publish};
+
+/// A review holds two copies of a Node.
+const MAX_BODY: usize = 8 << 20;
+const MAX_CONNECTIONS: usize = 512;
+/// A connection carries one review, which the API server gives up on sooner.
+const CONNECTION_LIFE: Duration = Duration::from_secs(6);
+/// With the hold, this stays within the webhook's timeout.
+const PUBLISH_WITHIN: Duration = Duration::from_millis(2500);
+/// Each write to a Node makes the API server ask again, so a cordon whose every review is slow might never land.
+/// After a review that took this long to publish, the next one for that Node passes at once.
+const SLOW: Duration = Duration::from_millis(500);
+const REPEAT_WITHIN: Duration = Duration::from_secs(3);
+
+pub struct Webhook {
+    client: Client,
+    serving: watch::Receiver<Option<Serving>>,
+    /// When a slow review ended, by Node and by whether it was a cordon.
+    slow: RefCell<HashMap<(String, bool), Instant>>,
+}
+
+impl Webhook {
+    pub fn new(client: Client, serving: watch::Receiver<Option<Serving>>) -> Self {
+        Self { client, serving, slow: RefCell::default() }
+    }
+
+    /// Serves until `stop`, then finishes the reviews that it holds.
+    pub async fn serve(&self, listener: TcpListener, stop: impl Future<Output = ()>) {
+        let mut stop = std::pin::pin!(stop);
+        let mut open = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                () = &mut stop => break,
+                Some(_) = open.next() => {}
+                accepted = listener.accept() => match accepted {
+                    // Closing the excess lets a cordon through at once, where a queue would hold it.
+                    Ok(_) if open.len() >= MAX_CONNECTIONS => {}
+                    Ok((stream, _)) => open.push(timeout(CONNECTION_LIFE, self.connection(stream))),
+                    Err(error) => {
+                        tracing::warn!("cannot accept a connection: {error}");
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                },
+            }
+        }
+        drop(listener);
+        open.count().await;
+    }
+
+    async fn connection(&self, stream: TcpStream) -> anyhow::Result<()> {
+        let Some(Serving { tls, token }) = self.serving.borrow().clone() else { return Ok(()) };
+        stream.set_nodelay(true)?;
+        let stream = tokio_rustls::TlsAcceptor::from(tls).accept(stream).await?;
+        let service = hyper::service::service_fn(|request| async {
+            let (status, body) = self
+                .route(request, &token)
+                .await
+                .map_or_else(|status| (status, Vec::new()), |body| (StatusCode::OK, body));
+            let mut response = Response::new(Full::<Bytes>::from(body));
+            *response.status_mut() = status;
+            response
+                .headers_mut()
+                .insert(http::header::CONTENT_TYPE, http::HeaderValue::from_static("application/json"));
+            Ok::<_, Infallible>(response)
+        });
+        let mut server = hyper::server::conn::http1::Builder::new();
+        server.keep_alive(false).max_buf_size(16 << 10);
+        Ok(server.serve_connection(TokioIo::new(stream), service).await?)
+    }
+
+    async fn route(&self, request: Request<Incoming>, token: &str) -> Result<Vec<u8>, StatusCode> {
+        if request.uri().path() == "/healthz" {
+            return Ok(b"{}".into());
+        }
+        let given = request.uri().path().rsplit('/').next().unwrap_or_default();
+        let genuine = aws_lc_rs::constant_time::verify_slices_are_equal(given.as_bytes(), token.as_bytes()).is_ok();
+        if !genuine || request.method() != Method::POST {
+            return Err(StatusCode::NOT_FOUND);
+        }
+        let body =
+            Limited::new(request.into_body(), MAX_BODY).collect().await.or(Err(StatusCode::PAYLOAD_TOO_LARGE))?;
+        let review: AdmissionReview<Node> =
+            serde_json::from_slice(&body.to_bytes()).or(Err(StatusCode::BAD_REQUEST))?;
+        let review: AdmissionRequest<Node> = review.try_into().or(Err(StatusCode::BAD_REQUEST))?;
+        let mut response = AdmissionResponse::from(&review);
+        if let Err(error) = self.review(&review).await {
+            tracing::warn!(node = ?review.name, "let a change through without updating the drains: {error:#}");
+            response.warnings = Some(vec!["leasegate could not update its drains; see the coordinator's log".into()]);
+        }
+        serde_json::to_vec(&response.into_review()).or(Err(StatusCode::INTERNAL_SERVER_ERROR))
+    }
+
+    async fn review(&self, review: &AdmissionRequest<Node>) -> anyhow::Result<()> {
+        let cordoned =
+            |node: &Option<Node>| node.as_ref().and_then(|node| node.spec.as_ref()?.unschedulable) == Some(true);
+        let cordons = cordoned(&review.object);
+        if review.dry_run || cordons == cordoned(&review.old_object) {
+            return Ok(());
+        }
+        let key = (review.name.clone(), cordons);
+        self.slow.borrow_mut().retain(|_, ended| ended.elapsed() < REPEAT_WITHIN);
+        if self.slow.borrow().contains_key(&key) {
+            return Ok(());
+        }
+
+        let began = Instant::now();
+        let published = timeout(PUBLISH_WITHIN, self.publish(&review.name, cordons)).await;
+        let was_slow = began.elapsed() >= SLOW;
+        if let Ok(Ok(release)) = published {
+            sleep_until(release).await;
+        }
+        if was_slow {
+            self.slow.borrow_mut().insert(key, Instant::now());
+        }
+        published.map_err(|_| anyhow::anyhow!("the API server took over {PUBLISH_WITHIN:?}"))?.map(drop)
+    }
+
+    /// Returns when the change may go through. Of the review, only the Node's name is believed.
+    async fn publish(&self, name: &str, cordons: bool) -> anyhow::Result<Instant> {
+        let is_name =
+            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
+        anyhow::ensure!(is_name, "that is not the name of a Node");
+        let (node, _) = objects::read(&Api::<Node>::all(self.client.clone()), name).await?;
+        let Some(host) = node.as_ref().and_then(Host::of) else { return Ok(Instant::now()) };
+        let hold = publish::edit(&self.client, async |drains, now| {
+            if cordons {
+                return Ok(cordons::announce(drains, &host, now));
+            }
+            cordons::lift(drains, name);
+            Ok(Duration::ZERO)
+        })
+        .await?;
+        tracing::info!(node = name, addresses = ?host.addresses, ?hold, "{}", if cordons { "draining" } else { "drain lifted" });
+        Ok(Instant::now() + hold)
+    }
+}
