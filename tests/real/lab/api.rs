@@ -54,6 +54,10 @@ impl Api {
         Api { address, token: None, patience: secs(30), tls: Arc::new(tls), from: from.clone() }
     }
 
+    pub fn with_token(self, token: &str) -> Api {
+        Api { token: Some(token.to_owned()), ..self }
+    }
+
     #[track_caller]
     pub fn get(&self, path: &str) -> Reply {
         self.send("GET", path, &Value::Null)

@@ -26,6 +26,8 @@ pub struct Request {
     pub time: Timestamp,
     /// The name of the server that got it.
     pub server: String,
+    /// The address that it came from.
+    pub source: String,
     pub user: String,
     pub agent: String,
     /// `get`, `list`, `watch`, `update` and so on.
@@ -68,6 +70,7 @@ fn parse(server: &str, line: &str) -> Option<Request> {
     Some(Request {
         time: text(&event["requestReceivedTimestamp"]).parse().ok()?,
         server: server.to_owned(),
+        source: text(event["sourceIPs"].as_array()?.last()?),
         user: text(&event["user"]["username"]),
         agent: text(&event["userAgent"]),
         verb: text(&event["verb"]),

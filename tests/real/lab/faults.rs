@@ -100,6 +100,8 @@ impl Lab {
         self.servers().iter().for_each(|server| self.lift(server));
         for server in self.servers() {
             wait_until(&format!("{} to be ready again", server.name), secs(150), || server.is_ready());
+            // Each resource has its own connection to etcd, which may still be waiting to retransmit.
+            server.api().get("/apis/coordination.k8s.io/v1/namespaces/default/leases/absent");
         }
     }
 

@@ -1,17 +1,5 @@
 //! A real control plane in namespaces of its own, with no route out. Any number of labs can run side by side.
-//!
-//! ```ignore
-//! let lab = Lab::start(3);
-//! let node = lab.node("worker");
-//! let proxy = node.start_proxy(&[]);
-//! node.start_kubelet(&proxy.kubeconfig(), &[]);
-//! proxy.wait_for_healthy(3);
-//!
-//! let since = lab.leases.wait_until_due("worker");
-//! lab.strike(Fault::PowerOff, &proxy.ranking(&lab));
-//! lab.leases.wait_for_renewals("worker", 2);
-//! assert!(lab.leases.longest_gap("worker", since) <= secs(11));
-//! ```
+//! docs/testing.md shows a scenario.
 //!
 //! Everything blocks, and panics on failure. A lab that is dropped by a panic prints the end of each log.
 
@@ -20,6 +8,7 @@
 
 mod api;
 mod audit;
+mod client;
 mod faults;
 mod host;
 mod image;
@@ -39,6 +28,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::json;
 
 pub use api::{Api, Reply};
+pub use client::{Client, Experience, tick};
 pub use faults::Fault;
 pub use host::Host;
 pub use image::BUSYBOX;
@@ -135,6 +125,35 @@ impl Lab {
     /// A new host with the files of a worker that has joined. Nothing runs on it yet.
     pub fn node(&self, name: &str) -> Node {
         self.join(&self.host(name))
+    }
+
+    /// A new node whose kubelet is Ready behind a proxy, and has settled on a healthy backend with its watches open.
+    pub fn proxied_node(&self, name: &str) -> (Node, Proxy) {
+        let node = self.node(name);
+        let proxy = node.start_proxy(&[]);
+        proxy.wait_for_healthy(self.sound_servers().len());
+        node.start_kubelet(&proxy.kubeconfig(), &[]);
+        self.wait_until_settled(&node);
+        (node, proxy)
+    }
+
+    /// A new node whose kubelet is Ready on the floating address, with its watches open.
+    pub fn direct_node(&self, name: &str) -> Node {
+        let node = self.node(name);
+        node.start_kubelet(KUBELET_CONF, &[]);
+        self.wait_until_settled(&node);
+        node
+    }
+
+    /// Pods are the last thing that a starting kubelet lists.
+    pub fn wait_until_settled(&self, node: &Node) {
+        self.wait_until_ready(&node.name);
+        wait_until("the kubelet to watch its pods", secs(60), || {
+            let mut requests = self.requests(jiff::Timestamp::MIN).into_iter();
+            requests.any(|request| {
+                request.user == node.user() && request.verb == "watch" && request.uri.starts_with("/api/v1/pods")
+            })
+        });
     }
 
     /// Gives any host, a server's too, the files of a node of the host's name.

@@ -123,6 +123,15 @@ impl Proxy {
         records.filter(|record| record["kind"] == kind && began(record) >= since).collect()
     }
 
+    /// Asserts that every lease request since then succeeded, and that there were some.
+    #[track_caller]
+    pub fn assert_no_failed_renewal(&self, since: Timestamp) {
+        let requests = self.journal("lease", since);
+        assert!(!requests.is_empty(), "no lease request passed through the proxy");
+        let failed: Vec<_> = requests.iter().filter(|request| request["status"] != 200).collect();
+        assert!(failed.is_empty(), "lease requests failed: {failed:#?}");
+    }
+
     /// A caller on the proxy's host that trusts the proxy as its kubeconfig says to.
     pub fn api(&self, user: Option<&Identity>) -> Api {
         let kubeconfig: Value = serde_saphyr::from_str(&self.host.read(&self.kubeconfig())).unwrap();
