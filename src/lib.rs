@@ -15,16 +15,25 @@
 //! - **drain**: an order to leave a backend that still works.
 //! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
 
+mod backends;
 mod commands;
 mod compare;
+mod config;
 mod coordinator;
+mod credentials;
+mod disk;
 mod doctor;
 mod evidence;
+#[cfg(test)]
+mod fuzz;
 mod node;
 mod policy;
+mod proxy;
 mod report;
 #[doc(hidden)]
 pub mod sim;
+mod supervisor;
+mod sync;
 mod terminal;
 
 pub use commands::main;

@@ -3,6 +3,7 @@
 mod check;
 mod compare;
 mod completions;
+mod config;
 mod coordinator;
 mod demo;
 mod doctor;
@@ -22,6 +23,9 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+/// Where `install` keeps the kubelet's proxy.
+const STATE_DIR: &str = "/var/lib/leasegate";
 
 /// Keeps a Kubernetes node's Lease fresh, and its watches alive, while API servers fail or are replaced.
 #[derive(Parser)]
@@ -50,6 +54,7 @@ enum Command {
     Uninstall(uninstall::Args),
     Image(image::Args),
     Coordinator(coordinator::Args),
+    Config(config::Args),
     Completions(completions::Args),
     Man(man::Args),
     #[command(hide = true)]
@@ -92,6 +97,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Uninstall(args) => uninstall::run(args).await,
             Command::Image(args) => image::run(args).await,
             Command::Coordinator(args) => coordinator::run(args).await,
+            Command::Config(args) => config::run(args).await,
             Command::Completions(args) => completions::run(args).await,
             Command::Man(args) => man::run(args).await,
             Command::Watchdog(args) => watchdog::run(args).await,

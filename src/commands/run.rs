@@ -1,6 +1,103 @@
-#[derive(clap::Args)]
-pub struct Args {}
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-pub async fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+use anyhow::ensure;
+use rustix::process::{Resource, Rlimit};
+
+use crate::backends::HostPort;
+use crate::config::Config;
+use crate::credentials::{SERVICE_ACCOUNT_DIR, Source, serving};
+use crate::proxy::{Options, Proxy, Sockets};
+use crate::supervisor::lifeline::Lifeline;
+use crate::supervisor::{self, Stop, claim};
+
+/// Run the proxy for one client
+///
+/// Writes DIR/kubeconfig: the same user, pointed at the proxy. Give that file to the client. The API servers are
+/// found through the cluster and remembered in DIR. SIGTERM lets requests finish and ends watches cleanly.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  leasegate run --kubeconfig /etc/kubernetes/kubelet.conf --state-dir /var/lib/leasegate"
+)]
+pub struct Args {
+    /// The client's own kubeconfig. It is never written
+    #[arg(long, value_name = "FILE", required_unless_present = "in_cluster", conflicts_with = "in_cluster")]
+    kubeconfig: Option<PathBuf>,
+    /// Serve this pod's service account, as a sidecar
+    #[arg(long)]
+    in_cluster: bool,
+    /// Holds the client's new kubeconfig, the journal and the remembered backends
+    #[arg(long, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// Where the client connects. Port 0 takes a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7443")]
+    listen: SocketAddr,
+    /// An API server, in addition to those that are discovered. May be repeated
+    #[arg(long = "backend", value_name = "HOST:PORT", value_delimiter = ',')]
+    backends: Vec<HostPort>,
+    /// Where to serve /metrics and /livez, in plain HTTP
+    #[arg(long, value_name = "ADDR")]
+    metrics_listen: Option<SocketAddr>,
+    /// Settings in YAML or JSON, applied again whenever they change. `leasegate config` prints the defaults
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The kubelet's certificate directory [default: where the kubeconfig points, else /var/lib/kubelet/pki]
+    #[arg(long, value_name = "DIR", conflicts_with = "in_cluster")]
+    cert_dir: Option<PathBuf>,
+    /// With --in-cluster: where the service account is mounted
+    #[arg(long, value_name = "DIR", default_value = SERVICE_ACCOUNT_DIR, conflicts_with = "kubeconfig")]
+    service_account_dir: PathBuf,
+    /// With --in-cluster: also write the kubeconfig here, readable by any user. It holds no secret
+    #[arg(long, value_name = "FILE", conflicts_with = "kubeconfig")]
+    export_kubeconfig: Option<PathBuf>,
+    /// Marks the serving process, and counts its predecessors
+    #[arg(long, hide = true)]
+    serving: Option<u64>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    match args.serving {
+        None => supervise(args).await,
+        Some(restarts) => serve(args, restarts).await,
+    }
+}
+
+async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.as_deref().map(Config::load).transpose()?.unwrap_or_default().0;
+    let own = args.kubeconfig.as_ref().and_then(|path| path.canonicalize().ok());
+    ensure!(
+        own.is_none() || own != args.state_dir.join(serving::KUBECONFIG).canonicalize().ok(),
+        "--kubeconfig names the file that leasegate writes in --state-dir; name the client's own, or another directory"
+    );
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let _lock = claim::directory(&args.state_dir).await?;
+    let callers = claim::port(args.listen, "--listen").await?;
+    let metrics = match args.metrics_listen {
+        Some(address) => Some(claim::port(address, "--metrics-listen").await?),
+        None => None,
+    };
+    supervisor::supervise(Sockets { callers, metrics }, config.hang_limit).await
+}
+
+async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
+    let (mut stop, (lifeline, sockets)) = (Stop::listen()?, Lifeline::attach()?);
+    let source = match args.kubeconfig {
+        Some(path) => {
+            Source::Kubeconfig { path, cert_dir: args.cert_dir.map(std::path::absolute).transpose()?, root: None }
+        }
+        None => Source::InCluster { dir: args.service_account_dir },
+    };
+    let (dir, backends, config, export) = (args.state_dir, args.backends, args.config, args.export_kubeconfig);
+    let proxy = tokio::select! {
+        started = Proxy::start(Options { source, dir, backends, config, export, restarts }, sockets) => started?,
+        () = stop.requested() => return Ok(ExitCode::SUCCESS),
+    };
+    lifeline.ready();
+    tracing::info!("serving on {}; point the client at {}", proxy.url(), proxy.kubeconfig().display());
+    stop.requested().await;
+    proxy.stop().await;
+    Ok(ExitCode::SUCCESS)
 }

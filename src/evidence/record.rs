@@ -31,14 +31,21 @@ pub enum Event {
         reason: String,
     },
     /// New requests now go to `backend`.
-    Active { backend: String },
+    Active {
+        backend: String,
+    },
     /// A serving process started. After a crash there is no `Stop` before it.
-    Start { version: String, client: String },
+    Start {
+        version: String,
+        client: String,
+    },
     Stop,
     /// Written when nothing else has been for a while, to tell a silent client from a stopped proxy.
     Alive,
     /// This many records could not be written.
-    Dropped { count: u64 },
+    Dropped {
+        count: u64,
+    },
     /// A kind from a later release.
     #[serde(other)]
     Unknown,

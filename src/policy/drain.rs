@@ -43,4 +43,12 @@ impl Drain {
             || self.address.parse::<IpAddr>() == Ok(address.ip())
             || names.iter().any(|name| name.eq_ignore_ascii_case(&self.address))
     }
+
+    pub fn reason(&self) -> String {
+        let short = |text: &str| text.chars().take(253).collect::<String>();
+        match &self.node {
+            Some(node) => format!("its Node {} is cordoned", short(node)),
+            None => format!("drained by the {} until {:.0}", short(&self.source), self.until),
+        }
+    }
 }

@@ -1,4 +1,12 @@
 //! The decisions, as plain functions and state machines that take `now` and do no I/O.
 
+pub mod classify;
+pub mod delay;
 pub mod drain;
+pub mod health;
+pub mod hedge;
+pub mod member;
+pub mod rank;
+pub mod reply;
+pub mod resource_version;
 pub mod state;

@@ -1,0 +1,48 @@
+//! A `kube::Client` that rides on the proxy's own discovery, ranking and failover, so that it outlives a rollout.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use http::{Request, Response};
+use http_body_util::Either;
+use tokio::time::Instant;
+
+use super::routing::{Call, Followed, Trail};
+use super::transport::{Head, Payload};
+use super::{Backends, Download};
+use crate::credentials::{Keeper, Source};
+use crate::policy::classify::{Class, classify};
+
+pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
+    let keeper = Keeper::new(source).await?;
+    if let Some(problem) = &keeper.current().problem {
+        anyhow::bail!("cannot use the credentials: {problem}");
+    }
+    let backends = Backends::start(keeper, crate::config::Live::default(), Vec::new(), None, Box::new(|_| {}));
+    let stops = Arc::new(backends.stopping.clone().drop_guard());
+    let service = tower::service_fn(move |request| {
+        let (backends, _stops) = (backends.clone(), &stops);
+        async move { send(&backends, request).await }
+    });
+    Ok(kube::Client::new(service, "default"))
+}
+
+async fn send(
+    backends: &Backends,
+    request: Request<kube::client::Body>,
+) -> anyhow::Result<Response<Either<Download, Followed>>> {
+    backends.keeper.reload();
+    let (parts, body) = request.into_parts();
+    let kind = classify(&parts.method, &parts.uri, &parts.headers);
+    let head = Head::own(parts, &backends.keeper.current()).await?;
+    let (payload, trail) = (Payload::Whole(body.collect_bytes().await?), Trail::default());
+    let deadline = Some(Instant::now() + backends.config.load().request_deadline);
+    let call =
+        Call { route: &backends.route, head: &head, payload, kind: &kind, deadline, stranger: false, trail: &trail };
+    let answer = backends.forward(call).await.map_err(|error| anyhow!("{error} ({})", trail.describe()))?;
+    Ok(if kind.class == Class::Watch && answer.response.status().is_success() {
+        backends.follow(answer, true).map(Either::Right)
+    } else {
+        answer.response.map(Either::Left)
+    })
+}

@@ -1,0 +1,138 @@
+//! Turns the names that an operator gave into backends, off every request's path.
+
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use hickory_resolver::config::LookupIpStrategy;
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use tokio::time::{sleep, timeout};
+
+use super::{Backends, backoff, jittered};
+use crate::policy::member::{self, Named};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// More than any control plane has. It bounds what a wrong answer can make the proxy dial.
+pub(super) const MAX_ADDRESSES: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub host: String,
+    pub port: u16,
+}
+
+impl FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let bare = text.strip_prefix("https://").unwrap_or(text).trim_end_matches('/');
+        if let Ok(address) = bare.parse::<SocketAddr>() {
+            return Ok(Self { host: address.ip().to_string(), port: address.port() });
+        }
+        let is_name =
+            |host: &str| !host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
+        match bare.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
+            Some((host, Ok(port @ 1..))) if is_name(host) => Ok(Self { host: host.to_ascii_lowercase(), port }),
+            _ => Err("write it as HOST:PORT, such as 10.0.0.1:6443 or [fd00::1]:6443".into()),
+        }
+    }
+}
+
+impl std::fmt::Display for HostPort {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+/// Uses `/etc/hosts` and DNS. glibc's resolver would load the host's NSS modules into a static binary, and can crash.
+pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
+    if let Ok(ip) = host.parse::<IpAddr>() {
+        return Ok(vec![(ip, port).into()]);
+    }
+    // A host with no name server still has its hosts file.
+    let (config, mut options) = hickory_resolver::system_conf::read_system_conf().unwrap_or_default();
+    options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+    let builder = hickory_resolver::Resolver::builder_with_config(config, TokioRuntimeProvider::default());
+    let found =
+        async { anyhow::Ok(timeout(LOOKUP_TIMEOUT, builder.with_options(options).build()?.lookup_ip(host)).await??) };
+    let found = match in_hosts_file(host) {
+        listed if !listed.is_empty() => listed,
+        _ => found.await.with_context(|| format!("cannot resolve {host}; check DNS and /etc/hosts"))?.iter().collect(),
+    };
+    Ok(found.into_iter().take(MAX_ADDRESSES).map(|ip| (ip, port).into()).collect())
+}
+
+/// The resolver would still ask DNS for the family that the file lacks, and wait for it when DNS is down.
+fn in_hosts_file(host: &str) -> Vec<IpAddr> {
+    use hickory_resolver::proto::op::Query;
+    use hickory_resolver::proto::rr::{Name, RecordType};
+    let (Ok(hosts), Ok(name)) = (hickory_resolver::Hosts::from_system(), Name::from_utf8(host)) else {
+        return Vec::new();
+    };
+    let found =
+        [RecordType::A, RecordType::AAAA].map(|kind| hosts.lookup_static_host(&Query::query(name.clone(), kind)));
+    found.iter().flatten().flat_map(|found| found.answers()).filter_map(|record| record.data.ip_addr()).collect()
+}
+
+impl Backends {
+    pub(super) async fn follow_names(self: Arc<Self>, configured: Vec<HostPort>) {
+        let mut failures = 0;
+        loop {
+            let lookups = self.names(&configured).map(|(name, entry)| async move {
+                let found = Box::pin(lookup(&name.host, name.port)).await;
+                let addresses = found
+                    .inspect_err(|error| {
+                        if failures == 0 {
+                            tracing::warn!("{error:#}")
+                        }
+                    })
+                    .ok();
+                Named { name: name.to_string(), entry, addresses }
+            });
+            let named = futures_util::future::join_all(lookups).await;
+            self.edit_members(|members| member::apply_names(members, &named));
+            let config = self.config.load_full();
+            failures = if named.iter().all(|name| name.addresses.is_some()) { 0 } else { failures + 1 };
+            let retry = backoff(config.check_patience, failures, config.discovery_interval);
+            sleep(if failures == 0 { jittered(config.discovery_interval) } else { retry }).await;
+        }
+    }
+
+    /// Each name, and whether it is the kubeconfig's.
+    pub(super) fn names(&self, configured: &[HostPort]) -> impl Iterator<Item = (HostPort, bool)> {
+        let server = &self.keeper.current().server;
+        let entry = HostPort { host: server.host.clone(), port: server.port };
+        std::iter::once((entry, true)).chain(configured.iter().map(|name| (name.clone(), false)))
+    }
+
+    pub(super) fn edit_members(self: &Arc<Self>, edit: impl FnOnce(&mut member::Members)) {
+        let config = self.config.load();
+        self.update(|table| {
+            table.edit_members(tokio::time::Instant::now(), &config, |members| {
+                edit(members);
+                member::forget(members, jiff::Timestamp::now(), config.forget_after, config.max_departed as usize);
+            });
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_read_as_people_write_it() {
+        for (text, clean) in
+            [("https://CP-1.example:6443/", "cp-1.example:6443"), (" [FD00:0::1]:443", "[fd00::1]:443")]
+        {
+            assert_eq!(text.parse::<HostPort>().unwrap().to_string(), clean);
+        }
+        for text in ["10.0.0.1", "fd00::1:6443", ":6443", "cp:0", "cp:70000", "a\nb:1"] {
+            assert!(text.parse::<HostPort>().unwrap_err().contains("HOST:PORT"), "{text}");
+        }
+    }
+}

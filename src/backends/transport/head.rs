@@ -1,0 +1,77 @@
+//! A request's method, path and headers, ready to be addressed to any backend.
+
+use http::header::{self, HeaderName};
+use http::uri::{PathAndQuery, Scheme};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri};
+
+use super::{Failure, Target};
+use crate::credentials::Credentials;
+use crate::policy::state::Cause;
+
+const USER_AGENT: HeaderValue = HeaderValue::from_static(concat!("leasegate/", env!("CARGO_PKG_VERSION")));
+
+pub struct Head {
+    pub method: Method,
+    pub path: PathAndQuery,
+    pub headers: HeaderMap,
+}
+
+impl Head {
+    /// A caller's request. Nothing is added to it.
+    pub fn forwarded(parts: http::request::Parts, upgrade: bool) -> Self {
+        let mut headers = parts.headers;
+        if !upgrade {
+            strip_hop_by_hop(&mut headers);
+        }
+        headers.remove(header::HOST);
+        headers.remove(header::EXPECT);
+        let path = parts.uri.into_parts().path_and_query.unwrap_or(PathAndQuery::from_static("/"));
+        Self { method: parts.method, path, headers }
+    }
+
+    /// A request of the proxy's own, made as the client.
+    pub async fn own(parts: http::request::Parts, credentials: &Credentials) -> Result<Self, Failure> {
+        let mut head = Self::forwarded(parts, false);
+        head.headers.entry(header::USER_AGENT).or_insert(USER_AGENT);
+        let token = credentials.token.header().await.map_err(|error| Failure::never_sent(Cause::Denied, error))?;
+        head.headers.extend(token.map(|token| (header::AUTHORIZATION, token)));
+        Ok(head)
+    }
+
+    pub async fn get(path: &str, credentials: &Credentials) -> Result<Self, Failure> {
+        Self::own(Request::get(path).body(()).map_err(unaddressable)?.into_parts().0, credentials).await
+    }
+
+    pub(super) fn to(&self, target: &Target, http2: bool) -> Result<Request<()>, Failure> {
+        let path = match target.prefix.as_str() {
+            "" => self.path.clone(),
+            prefix => format!("{prefix}{}", self.path).parse().map_err(unaddressable)?,
+        };
+        let mut request = Request::new(());
+        (*request.method_mut(), *request.headers_mut()) = (self.method.clone(), self.headers.clone());
+        let mut uri = http::uri::Parts::default();
+        uri.path_and_query = Some(path);
+        if http2 {
+            (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(target.authority.clone()));
+        } else {
+            request.headers_mut().insert(header::HOST, target.authority.as_str().parse().map_err(unaddressable)?);
+        }
+        *request.uri_mut() = Uri::from_parts(uri).map_err(unaddressable)?;
+        Ok(request)
+    }
+}
+
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let named = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let named: Vec<HeaderName> =
+        named.flat_map(|list| list.split(',')).filter_map(|name| name.trim().parse().ok()).collect();
+    let standard = [header::CONNECTION, header::TE, header::TRANSFER_ENCODING, header::UPGRADE];
+    let old = [const { HeaderName::from_static("keep-alive") }, const { HeaderName::from_static("proxy-connection") }];
+    for name in named.into_iter().chain(standard).chain(old) {
+        headers.remove(name);
+    }
+}
+
+pub(super) fn unaddressable(error: impl std::fmt::Display) -> Failure {
+    Failure::never_sent(Cause::Refused, format!("the request cannot be addressed: {error}"))
+}

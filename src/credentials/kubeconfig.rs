@@ -1,0 +1,249 @@
+//! Reads the part of a kubeconfig that its current context selects.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, anyhow, bail, ensure};
+use base64::Engine;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub struct Kubeconfig {
+    pub server: Server,
+    pub cluster: Cluster,
+    pub user_name: String,
+    /// With its paths made absolute, so that it can be copied to another directory.
+    pub user: User,
+    pub namespace: Option<String>,
+    /// Every path that was read, or tried.
+    pub files: Vec<PathBuf>,
+    root: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Server {
+    pub host: String,
+    pub port: u16,
+    /// Empty, or a path with no slash at its end.
+    pub prefix: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct File {
+    clusters: Option<Vec<Entry>>,
+    users: Option<Vec<Entry>>,
+    contexts: Option<Vec<Entry>>,
+    current_context: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    name: Option<String>,
+    cluster: Option<Cluster>,
+    user: Option<User>,
+    context: Option<Context>,
+}
+
+#[derive(Deserialize)]
+struct Context {
+    cluster: Option<String>,
+    user: Option<String>,
+    namespace: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Cluster {
+    server: Option<String>,
+    pub tls_server_name: Option<String>,
+    certificate_authority: Option<PathBuf>,
+    certificate_authority_data: Option<String>,
+    insecure_skip_tls_verify: Option<bool>,
+    proxy_url: Option<String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct User {
+    pub client_certificate: Option<PathBuf>,
+    pub client_certificate_data: Option<String>,
+    pub client_key: Option<PathBuf>,
+    pub client_key_data: Option<String>,
+    pub token: Option<String>,
+    #[serde(rename = "tokenFile")]
+    pub token_file: Option<PathBuf>,
+    pub exec: Option<Map<String, Value>>,
+    /// The client acts on these itself, as it does on `as`.
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl Kubeconfig {
+    pub fn read(path: &Path, root: Option<&Path>) -> anyhow::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let file: Option<File> = crate::disk::read_yaml(&path)?;
+        let file = file.context("it is empty; name the file that the client itself uses")?;
+        let current = file.current_context.filter(|name| !name.is_empty());
+        let context = pick("context", file.contexts, current.as_deref())?.context;
+        let context = context.context("its context is empty; give it a cluster and a user")?;
+        let mut cluster = pick("cluster", file.clusters, context.cluster.as_deref())?.cluster.unwrap_or_default();
+        let user = pick("user", file.users, context.user.as_deref())?;
+        let (user_name, mut user) = (user.name.unwrap_or_default(), user.user.unwrap_or_default());
+
+        let seen_from_root = root.and_then(|root| path.strip_prefix(std::path::absolute(root).ok()?).ok());
+        let seen_from_root = Path::new("/").join(seen_from_root.unwrap_or(&path));
+        let dir = seen_from_root.parent().unwrap_or(&path);
+        let paths = [&mut cluster.certificate_authority, &mut user.client_certificate, &mut user.client_key];
+        for path in paths.into_iter().chain([&mut user.token_file]) {
+            *path = path.take().filter(|path| !path.as_os_str().is_empty()).map(|path| dir.join(path));
+        }
+        let texts = [&mut cluster.tls_server_name, &mut cluster.proxy_url, &mut cluster.certificate_authority_data];
+        for text in
+            texts.into_iter().chain([&mut user.client_certificate_data, &mut user.client_key_data, &mut user.token])
+        {
+            text.take_if(|text| text.trim().is_empty());
+        }
+        if let Some(Value::String(command)) = user.exec.as_mut().and_then(|exec| exec.get_mut("command"))
+            && command.contains('/')
+        {
+            *command = dir.join(&command).to_string_lossy().into_owned();
+        }
+
+        refuse_unsupported(&cluster, &user)?;
+        let server = Server::parse(cluster.server.as_deref().context("its cluster has no `server`; add one")?)?;
+        let (namespace, root) = (context.namespace, root.map(Path::to_owned));
+        Ok(Self { server, cluster, user_name, user, namespace, files: vec![path], root })
+    }
+
+    pub fn in_cluster(dir: &Path) -> anyhow::Result<Self> {
+        let variable = |name| {
+            let value = std::env::var(name).ok().filter(|value| !value.is_empty());
+            value.with_context(|| format!("{name} is not set, so this is no pod; use --kubeconfig"))
+        };
+        let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+        let port = port.parse().context("KUBERNETES_SERVICE_PORT is not a port number")?;
+        let dir = std::path::absolute(dir)?;
+        Ok(Self {
+            server: Server { host, port, prefix: String::new() },
+            cluster: Cluster { certificate_authority: Some(dir.join("ca.crt")), ..Cluster::default() },
+            user_name: "service-account".into(),
+            user: User { token_file: Some(dir.join("token")), ..User::default() },
+            namespace: std::fs::read_to_string(dir.join("namespace")).ok().map(|name| name.trim().to_owned()),
+            files: Vec::new(),
+            root: None,
+        })
+    }
+
+    /// The CA bundle, as PEM.
+    pub fn authority(&mut self) -> anyhow::Result<Vec<u8>> {
+        let (data, path) =
+            (self.cluster.certificate_authority_data.clone(), self.cluster.certificate_authority.clone());
+        self.material("certificate-authority", data, path)
+    }
+
+    /// The content of a field that is either embedded or a path. Embedded data wins, as it does in client-go.
+    pub fn material(&mut self, field: &str, data: Option<String>, path: Option<PathBuf>) -> anyhow::Result<Vec<u8>> {
+        match (data, path) {
+            (Some(data), _) => {
+                let decoded = base64::prelude::BASE64_STANDARD.decode(data.split_whitespace().collect::<String>());
+                decoded.map_err(|_| anyhow!("its `{field}-data` is not base64; encode the PEM with `base64 -w0`"))
+            }
+            (None, Some(path)) => {
+                self.file(&path).with_context(|| format!("cannot read its `{field}` {}", path.display()))
+            }
+            (None, None) => bail!("it has no `{field}`; add that or `{field}-data`"),
+        }
+    }
+
+    pub fn file(&mut self, path: &Path) -> std::io::Result<Vec<u8>> {
+        let bytes = crate::disk::read(&self.follow(path))?;
+        Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    }
+
+    /// Notes `path` as one to watch for changes, and returns where it is to be read.
+    pub fn follow(&mut self, path: &Path) -> PathBuf {
+        let below = |root: &Path, path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
+        let path = self.root.as_deref().map_or_else(|| path.to_owned(), |root| below(root, path));
+        if !self.files.contains(&path) {
+            self.files.push(path.clone());
+        }
+        // The kubelet's link to its current certificate is absolute, and would lead out of the root.
+        match (&self.root, path.read_link()) {
+            (Some(root), Ok(target)) if target.is_absolute() && !target.starts_with(root) => below(root, &target),
+            _ => path,
+        }
+    }
+}
+
+impl User {
+    pub fn has_certificate(&self) -> bool {
+        self.client_certificate.is_some() || self.client_certificate_data.is_some()
+    }
+}
+
+/// The entry called `name`, or with no name to go by, the only one.
+fn pick(kind: &str, entries: Option<Vec<Entry>>, name: Option<&str>) -> anyhow::Result<Entry> {
+    let mut entries = entries.unwrap_or_default();
+    let found = match name {
+        Some(name) => entries.iter().position(|entry| entry.name.as_deref() == Some(name)),
+        None => (entries.len() == 1).then_some(0),
+    };
+    let names = entries.iter().filter_map(|entry| entry.name.as_deref()).collect::<Vec<_>>().join(", ");
+    found.map(|index| entries.swap_remove(index)).ok_or_else(|| match name {
+        _ if entries.is_empty() => anyhow!("it has no {kind}s; name the kubeconfig that the client itself uses"),
+        Some(name) => anyhow!("it has no {kind} named `{name}`; choose one of: {names}"),
+        None if kind == "context" => anyhow!("it has no `current-context`; set it to one of: {names}"),
+        None => anyhow!("its context names no {kind}; choose one of: {names}"),
+    })
+}
+
+fn refuse_unsupported(cluster: &Cluster, user: &User) -> anyhow::Result<()> {
+    let has = |key| user.rest.get(key).is_some_and(|value| !value.is_null() && value != "");
+    ensure!(
+        cluster.proxy_url.is_none(),
+        "`proxy-url` is not supported, because leasegate must reach each API server itself; remove it"
+    );
+    ensure!(
+        cluster.insecure_skip_tls_verify != Some(true),
+        "`insecure-skip-tls-verify` is not supported, because every API server is verified; \
+         give `certificate-authority` instead"
+    );
+    ensure!(!has("auth-provider"), "`auth-provider` is not supported; use an `exec` plugin that yields a token");
+    ensure!(!has("password"), "`username` and `password` are not supported; use a certificate or a token");
+    Ok(())
+}
+
+impl Server {
+    fn parse(url: &str) -> anyhow::Result<Self> {
+        let url = url.trim();
+        let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
+        // The URL is not quoted, since it can hold a password.
+        let invalid = || anyhow!("its `server` is not a URL; write it as https://HOST:PORT");
+        let uri: http::Uri = url.parse().map_err(|_| invalid())?;
+        ensure!(uri.scheme_str() == Some("https"), "its `server` does not use https; write it as https://HOST:PORT");
+        let (authority, host) = uri.authority().zip(uri.host().filter(|host| !host.is_empty())).ok_or_else(invalid)?;
+        let port = if authority.as_str().ends_with(host) { 443 } else { uri.port_u16().ok_or_else(invalid)? };
+        let prefix = uri.path().trim_end_matches('/').to_owned();
+        Ok(Self { host: host.trim_matches(['[', ']']).to_ascii_lowercase(), port, prefix })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_is_read_in_every_form() {
+        for (url, host, port, prefix) in [
+            ("https://api.example:6443", "api.example", 6443, ""),
+            (" HTTPS://API.example/ ", "api.example", 443, ""),
+            ("api.example:6443", "api.example", 6443, ""),
+            ("https://[2001:db8::1]:16443/k8s/clusters/c-1/", "2001:db8::1", 16443, "/k8s/clusters/c-1"),
+        ] {
+            assert_eq!(Server::parse(url).unwrap(), Server { host: host.into(), port, prefix: prefix.into() });
+        }
+        for url in ["http://api.example", "https://", "https://api.example:99999", "https://a b"] {
+            assert!(Server::parse(url).unwrap_err().to_string().contains("https://HOST:PORT"), "{url}");
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Who the client is, how to act as it upstream, and how to recognise it downstream.
+
+mod callers;
+mod certificate;
+mod keeper;
+mod kubeconfig;
+pub mod serving;
+mod token;
+mod upstream;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use jiff::Timestamp;
+
+pub use self::callers::listener_tls;
+use self::certificate::{Identity, Pin};
+pub use self::keeper::Keeper;
+use self::kubeconfig::Kubeconfig;
+pub use self::kubeconfig::Server;
+pub use self::token::Token;
+pub use self::upstream::{Handshake, Upstream};
+
+pub const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Kubeconfig {
+        path: PathBuf,
+        /// Where the kubelet rotates its certificate, if not in the usual place.
+        cert_dir: Option<PathBuf>,
+        /// Absolute paths in the kubeconfig are read below this directory.
+        root: Option<PathBuf>,
+    },
+    /// A pod's service account.
+    InCluster { dir: PathBuf },
+}
+
+impl Source {
+    pub fn file(path: impl AsRef<Path>) -> Self {
+        Self::Kubeconfig { path: path.as_ref().into(), cert_dir: None, root: None }
+    }
+
+    pub fn in_cluster() -> Self {
+        Self::InCluster { dir: SERVICE_ACCOUNT_DIR.into() }
+    }
+}
+
+/// The credentials as they stood on disk at one moment.
+pub struct Credentials {
+    pub server: Server,
+    /// The user's name, as far as the credentials tell it.
+    pub client: String,
+    pub node: Option<String>,
+    pub expires: Option<Timestamp>,
+    pub warnings: Vec<String>,
+    /// Why the certificate or token cannot be used for now. The proxy stays up and waits for the next.
+    pub problem: Option<String>,
+    /// Every file and directory that they come from.
+    pub files: Vec<PathBuf>,
+    pub runs_plugin: bool,
+    pub upstream: Arc<Upstream>,
+    pub token: Token,
+    /// The kubeconfig names a certificate, whether or not there is one now.
+    pub uses_certificate: bool,
+    pins: Vec<Pin>,
+    kubeconfig: Kubeconfig,
+}
+
+impl Credentials {
+    /// Reads them, and runs their exec plugin, if any, to see what it yields.
+    pub async fn load(source: &Source) -> anyhow::Result<Arc<Self>> {
+        let mut credentials = Self::read(source)?;
+        match credentials.token.header().await {
+            Err(token::Error::YieldsCertificate(command)) => {
+                return Err(token::Error::YieldsCertificate(command).into());
+            }
+            Err(error) => credentials.problem = Some(error.to_string()),
+            Ok(_) => {}
+        }
+        Ok(Arc::new(credentials))
+    }
+
+    fn read(source: &Source) -> anyhow::Result<Self> {
+        match source {
+            Source::Kubeconfig { path, cert_dir, root } => {
+                let read =
+                    Kubeconfig::read(path, root.as_deref()).and_then(|file| Self::new(file, cert_dir.as_deref()));
+                read.with_context(|| format!("cannot use the kubeconfig {}", path.display()))
+            }
+            Source::InCluster { dir } => {
+                let read = Kubeconfig::in_cluster(dir).and_then(|file| Self::new(file, None));
+                read.with_context(|| format!("cannot use the service account in {}", dir.display()))
+            }
+        }
+    }
+
+    fn new(mut kubeconfig: Kubeconfig, cert_dir: Option<&Path>) -> anyhow::Result<Self> {
+        let authority = kubeconfig.authority()?;
+        let Identity { current, pins, warnings, problem } = Identity::find(&mut kubeconfig, cert_dir);
+        let (token, token_problem) = match Token::of(&mut kubeconfig) {
+            Ok(token) => (token, None),
+            Err(error) => (Token::default(), Some(format!("{error:#}"))),
+        };
+        let client = current.as_ref().map(|pair| pair.pin.user.clone()).or_else(|| token.user());
+        let client = client.unwrap_or_else(|| kubeconfig.user_name.clone());
+        Ok(Self {
+            server: kubeconfig.server.clone(),
+            node: client.strip_prefix(certificate::NODE_PREFIX).map(str::to_owned),
+            client,
+            expires: current.as_ref().map(|pair| pair.pin.expires),
+            warnings,
+            problem: problem.or(token_problem),
+            files: kubeconfig.files.clone(),
+            runs_plugin: kubeconfig.user.exec.is_some(),
+            upstream: Arc::new(Upstream::new(&kubeconfig, &authority, current.map(|pair| pair.key))?),
+            token,
+            uses_certificate: kubeconfig.user.has_certificate(),
+            pins,
+            kubeconfig,
+        })
+    }
+
+    /// Whether the holder of this public key is the client. The current key counts even after its certificate has
+    /// expired: that is for the API server's clock to judge.
+    pub fn is_client_key(&self, public_key: &[u8], now: Timestamp) -> bool {
+        self.pins.iter().any(|pin| pin.public_key == public_key && (pin.current || now <= pin.expires))
+    }
+}
+
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}

@@ -1,0 +1,129 @@
+//! The proxy's own certificate, and the kubeconfig that points the client at it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use base64::Engine;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::sign::CertifiedKey;
+use serde_json::{Value, json};
+
+use super::Credentials;
+
+pub const KUBECONFIG: &str = "kubeconfig";
+/// The key, its certificate and the CA's, in one file so that they are replaced together.
+pub const KEY_FILE: &str = "serving.pem";
+const CERTIFICATE_START: &str = "-----BEGIN CERTIFICATE-----";
+
+pub struct Serving {
+    pub ca_pem: String,
+    /// Where a caller on this host reaches the listener.
+    pub address: SocketAddr,
+    pub(super) key: Arc<CertifiedKey>,
+}
+
+/// Writes the serving certificate and the client's kubeconfig into `dir`, unless they are already right.
+pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> anyhow::Result<Serving> {
+    let serving = Serving::load_or_make(dir, listen)?;
+    serving.write_kubeconfig(credentials, &dir.join(KUBECONFIG), 0o600)?;
+    Ok(serving)
+}
+
+impl Serving {
+    pub fn load_or_make(dir: &Path, listen: SocketAddr) -> anyhow::Result<Self> {
+        let address = match listen.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, listen.port()).into(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, listen.port()).into(),
+            _ => listen,
+        };
+        let path = dir.join(KEY_FILE);
+        let unusable =
+            || format!("cannot use {}; check that {} is writable and has room", path.display(), dir.display());
+        // Only a missing or damaged file is replaced: a running client trusts this one and no other.
+        match crate::disk::read(&path).map(|pem| Self::parse(&String::from_utf8_lossy(&pem), address)) {
+            Ok(Some(serving)) => return Ok(serving),
+            Ok(None) => {
+                tracing::warn!("replacing {KEY_FILE}, which is damaged or for another address; restart the client")
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error).with_context(unusable),
+        }
+        let pem = make(address.ip())?;
+        crate::disk::replace(&path, pem.as_bytes(), 0o600).with_context(unusable)?;
+        Self::parse(&pem, address).with_context(unusable)
+    }
+
+    fn parse(pem: &str, address: SocketAddr) -> Option<Self> {
+        let chain: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().ok()?;
+        let [leaf, _ca] = chain.as_slice() else { return None };
+        rustls::client::verify_server_name(&leaf.try_into().ok()?, &ServerName::from(address.ip())).ok()?;
+        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok()?;
+        let key = CertifiedKey::from_der(vec![leaf.clone()], key, &super::provider()).ok()?;
+        Some(Self { ca_pem: pem[pem.rfind(CERTIFICATE_START)?..].to_owned(), address, key: Arc::new(key) })
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{}", self.address)
+    }
+
+    /// For a connection to the proxy's own listener, with no client certificate.
+    pub fn connector(&self) -> anyhow::Result<tokio_rustls::TlsConnector> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(self.ca_pem.as_bytes())?)?;
+        let builder =
+            rustls::ClientConfig::builder_with_provider(super::provider()).with_safe_default_protocol_versions()?;
+        Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+    }
+
+    pub fn write_kubeconfig(&self, credentials: &Credentials, path: &Path, mode: u32) -> anyhow::Result<()> {
+        let source = &credentials.kubeconfig;
+        let present = |mut object: Value| {
+            object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+            object
+        };
+        let ca = base64::prelude::BASE64_STANDARD.encode(&self.ca_pem);
+        let context = json!({ "cluster": "leasegate", "user": source.user_name, "namespace": source.namespace });
+        let wanted = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{ "name": "leasegate", "cluster": { "server": self.url(), "certificate-authority-data": ca } }],
+            "users": [{ "name": source.user_name, "user": present(serde_json::to_value(&source.user)?) }],
+            "contexts": [{ "name": "leasegate", "context": present(context) }],
+            "current-context": "leasegate",
+        });
+        if crate::disk::read_yaml::<Value>(path).is_ok_and(|found| found == wanted) {
+            return Ok(());
+        }
+        crate::disk::replace(path, serde_saphyr::to_string(&wanted)?.as_bytes(), mode).with_context(|| {
+            format!("cannot write {}; check that its directory is writable and has room", path.display())
+        })
+    }
+
+    /// Whether the kubeconfig at `path` names another server: a kubelet that bootstraps again rewrites it so.
+    pub fn is_bypassed_by(&self, path: &Path) -> bool {
+        let names_others = |text: &str| text.contains("server") && !text.contains(&self.url());
+        crate::disk::read(path).is_ok_and(|bytes| names_others(&String::from_utf8_lossy(&bytes)))
+    }
+}
+
+/// Valid from 1970 to 4096, so that neither a wrong clock nor years of uptime matter. The CA's key is thrown away.
+fn make(ip: IpAddr) -> Result<String, rcgen::Error> {
+    let mut ca = CertificateParams::default();
+    ca.not_before = rcgen::date_time_ymd(1970, 1, 1);
+    ca.distinguished_name.push(DnType::CommonName, "leasegate-ca");
+    ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    let mut names = vec!["localhost".to_owned(), Ipv4Addr::LOCALHOST.to_string(), Ipv6Addr::LOCALHOST.to_string()];
+    names.extend(Some(ip.to_string()).filter(|ip| !names.contains(ip)));
+    let mut leaf = CertificateParams::new(names)?;
+    leaf.not_before = ca.not_before;
+    leaf.distinguished_name.push(DnType::CommonName, "leasegate");
+    leaf.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
+    leaf.use_authority_key_identifier_extension = true;
+    let (ca, key) = (CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?, KeyPair::generate()?);
+    Ok([key.serialize_pem(), leaf.signed_by(&key, &ca)?.pem(), ca.pem()].concat())
+}

@@ -1,0 +1,163 @@
+//! The bearer token of the proxy's own requests. A caller's request never gets it.
+
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use base64::Engine;
+use http::HeaderValue;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::kubeconfig::Kubeconfig;
+
+const PLUGIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// For a token that states no expiry.
+const PLUGIN_REFRESH: Duration = Duration::from_secs(300);
+/// The least time between runs, also of a plugin that fails.
+const PLUGIN_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default)]
+pub struct Token {
+    /// As an `Authorization` value. From `token` or `tokenFile`.
+    pub(super) fixed: Option<HeaderValue>,
+    /// Those that the file held before, which the client may still be using.
+    pub(super) earlier: Vec<HeaderValue>,
+    plugin: Option<Arc<Plugin>>,
+}
+
+struct Plugin {
+    exec: Exec,
+    /// The JSON of `KUBERNETES_EXEC_INFO`.
+    info: String,
+    cached: tokio::sync::Mutex<Option<(Result<HeaderValue, Error>, Instant)>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Exec {
+    command: String,
+    api_version: Option<String>,
+    args: Option<Vec<String>>,
+    env: Option<Vec<Variable>>,
+    provide_cluster_info: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Variable {
+    name: String,
+    value: String,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the `exec` plugin `{0}` yields a client certificate, which is not supported; use one that yields a token")]
+    YieldsCertificate(String),
+    #[error("the `exec` plugin `{0}` {1}; run it by hand to see why")]
+    Failed(String, String),
+}
+
+impl Token {
+    pub(super) fn of(kubeconfig: &mut Kubeconfig) -> anyhow::Result<Self> {
+        let text = match kubeconfig.user.token_file.clone().map(|path| (kubeconfig.file(&path), path)) {
+            Some((Ok(bytes), _)) => Some(String::from_utf8_lossy(&bytes).into_owned()),
+            Some((Err(error), path)) if kubeconfig.user.token.is_none() => {
+                return Err(error).with_context(|| format!("cannot read the token file {}", path.display()));
+            }
+            _ => kubeconfig.user.token.clone(),
+        };
+        let fixed = text.map(|text| bearer(&text).context("the token is empty or not one line of text; replace it"));
+        let plugin = match kubeconfig.user.exec.clone().filter(|_| fixed.is_none()) {
+            Some(exec) => Some(Arc::new(Plugin::new(Value::Object(exec), kubeconfig)?)),
+            None => None,
+        };
+        Ok(Self { fixed: fixed.transpose()?, earlier: Vec::new(), plugin })
+    }
+
+    pub async fn header(&self) -> Result<Option<HeaderValue>, Error> {
+        let Some(plugin) = self.plugin.clone() else { return Ok(self.fixed.clone()) };
+        // A plugin can be slower than the check that asks for it, and must finish all the same.
+        let command = plugin.exec.command.clone();
+        let run = tokio::spawn(async move { plugin.header().await }).await;
+        run.map_err(|_| Error::Failed(command, "was interrupted".into()))?.map(Some)
+    }
+
+    /// Whether a caller's `Authorization` is the client's own.
+    pub fn is_own(&self, header: &HeaderValue) -> bool {
+        let same =
+            |own: &HeaderValue| aws_lc_rs::constant_time::verify_slices_are_equal(own.as_bytes(), header.as_bytes());
+        self.fixed.iter().chain(&self.earlier).any(|own| same(own).is_ok())
+    }
+
+    /// The subject of a service account's token.
+    pub(super) fn user(&self) -> Option<String> {
+        let claims = self.fixed.as_ref()?.to_str().ok()?.split('.').nth(1)?;
+        let claims: Value =
+            serde_json::from_slice(&base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(claims).ok()?).ok()?;
+        claims["sub"].as_str().map(str::to_owned)
+    }
+}
+
+impl Plugin {
+    fn new(exec: Value, kubeconfig: &mut Kubeconfig) -> anyhow::Result<Self> {
+        let exec: Exec = serde_json::from_value(exec).map_err(|_| {
+            anyhow!("its `exec` needs a `command`, and text in `args` and `env`; put numbers in quotes")
+        })?;
+        let mut spec = json!({ "interactive": false });
+        if exec.provide_cluster_info == Some(true) {
+            let server = &kubeconfig.server;
+            let host = if server.host.contains(':') { format!("[{}]", server.host) } else { server.host.clone() };
+            spec["cluster"] = json!({
+                "server": format!("https://{host}:{}{}", server.port, server.prefix),
+                "certificate-authority-data": base64::prelude::BASE64_STANDARD.encode(kubeconfig.authority()?),
+            });
+        }
+        let info = json!({ "apiVersion": exec.api_version, "kind": "ExecCredential", "spec": spec }).to_string();
+        Ok(Self { exec, info, cached: tokio::sync::Mutex::default() })
+    }
+
+    async fn header(&self) -> Result<HeaderValue, Error> {
+        let mut cached = self.cached.lock().await;
+        if let Some((result, _)) = cached.as_ref().filter(|(_, stale)| Instant::now() < *stale) {
+            return result.clone();
+        }
+        let run = self.run().await;
+        let lasts = run.as_ref().map_or(PLUGIN_PAUSE, |(_, lasts)| PLUGIN_PAUSE.max(*lasts));
+        cached.insert((run.map(|(header, _)| header), Instant::now() + lasts)).0.clone()
+    }
+
+    async fn run(&self) -> Result<(HeaderValue, Duration), Error> {
+        let Exec { command, args, env, .. } = &self.exec;
+        let failed = |why: String| Error::Failed(command.clone(), why);
+        let mut process = tokio::process::Command::new(command);
+        process
+            .args(args.iter().flatten())
+            .envs(env.iter().flatten().map(|variable| (&variable.name, &variable.value)));
+        process.env("KUBERNETES_EXEC_INFO", &self.info).stdin(Stdio::null()).kill_on_drop(true);
+        let output = tokio::time::timeout(PLUGIN_TIMEOUT, process.output()).await;
+        let output = output.map_err(|_| failed(format!("did not finish in {PLUGIN_TIMEOUT:?}")))?;
+        let output = output.map_err(|error| failed(format!("cannot be started: {error}")))?;
+        if !output.status.success() {
+            return Err(failed(format!("ended with {}", output.status)));
+        }
+        let status = &serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()["status"];
+        if status["clientCertificateData"].as_str().is_some_and(|pem| !pem.is_empty()) {
+            return Err(Error::YieldsCertificate(command.clone()));
+        }
+        let header = status["token"].as_str().and_then(bearer).ok_or_else(|| failed("printed no token".into()))?;
+        let expires = status["expirationTimestamp"].as_str().and_then(|text| text.parse::<Timestamp>().ok());
+        let left =
+            expires.map(|expires| Duration::try_from(expires.duration_since(Timestamp::now())).unwrap_or_default());
+        Ok((header, left.map_or(PLUGIN_REFRESH, |left| (left / 2).min(12 * PLUGIN_REFRESH))))
+    }
+}
+
+fn bearer(token: &str) -> Option<HeaderValue> {
+    let token = Some(token.trim()).filter(|token| !token.is_empty())?;
+    let mut header = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
+    header.set_sensitive(true);
+    Some(header)
+}

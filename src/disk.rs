@@ -1,0 +1,58 @@
+//! Reading and replacing small files.
+
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::anyhow;
+use serde::de::DeserializeOwned;
+
+/// Far above any kubeconfig or CA bundle, and low enough that a wrong path is refused at once.
+const READ_LIMIT: u64 = 8 << 20;
+
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(READ_LIMIT + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > READ_LIMIT {
+        return Err(io::Error::other(format!("it is larger than the limit of {} MiB", READ_LIMIT >> 20)));
+    }
+    Ok(bytes)
+}
+
+/// Reads a YAML or JSON file, in any Unicode encoding that it marks.
+pub fn read_yaml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    serde_saphyr::from_reader(read(path)?.as_slice()).map_err(syntax_error)
+}
+
+pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+    serde_saphyr::from_reader(text.as_bytes()).map_err(syntax_error)
+}
+
+/// Gives the place only: the parser's own message quotes the file, which may hold a key.
+fn syntax_error(error: serde_saphyr::Error) -> anyhow::Error {
+    let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+    anyhow!("it is not valid YAML or JSON of the expected shape{}", place.unwrap_or_default())
+}
+
+/// After a crash at any moment, `path` holds either its old content or `bytes`.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    // The leading dot keeps a kubelet from taking a half-written manifest for a pod.
+    let mut file = tempfile::Builder::new().prefix(".leasegate-").tempfile_in(dir)?;
+    file.write_all(bytes)?;
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(dir)?.sync_all()
+}
+
+/// Changes whenever the file does, at the price of one `stat`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp(Option<(u64, u64, i64, i64)>);
+
+impl Stamp {
+    pub fn of(path: &Path) -> Self {
+        Self(path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec())))
+    }
+}

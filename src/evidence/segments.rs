@@ -1,0 +1,146 @@
+//! One series of journal files: appended to, rotated, and held under a size.
+
+use std::fs::{DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// A series loses this part of itself at each rotation.
+const SEGMENTS: u64 = 16;
+
+/// Strangers have a series of their own, so that no flood of theirs can push the client's records out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Series {
+    Client,
+    Strangers,
+}
+
+impl Series {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Client => "client-",
+            Self::Strangers => "strangers-",
+        }
+    }
+
+    fn share(self, total: u64) -> u64 {
+        match self {
+            Self::Client => total - total / 8,
+            Self::Strangers => total / 8,
+        }
+    }
+}
+
+/// The files of a series in the state directory `dir`, oldest first.
+pub fn files(dir: &Path, series: Series) -> io::Result<Vec<PathBuf>> {
+    Ok(numbered(&dir.join("journal"), series)?.into_iter().map(|(_, path)| path).collect())
+}
+
+fn numbered(journal: &Path, series: Series) -> io::Result<Vec<(u64, PathBuf)>> {
+    let number =
+        |path: &Path| path.file_name()?.to_str()?.strip_prefix(series.prefix())?.strip_suffix(".jsonl")?.parse().ok();
+    let paths = journal.read_dir()?.flatten().map(|entry| entry.path());
+    let mut found: Vec<_> = paths.filter_map(|path| Some((number(&path)?, path))).collect();
+    found.sort_unstable();
+    Ok(found)
+}
+
+pub struct Segments {
+    journal: PathBuf,
+    series: Series,
+    /// The newest file and its length.
+    open: Option<(File, u64)>,
+    unsynced: bool,
+}
+
+impl Segments {
+    pub fn new(dir: &Path, series: Series) -> Self {
+        Self { journal: dir.join("journal"), series, open: None, unsynced: false }
+    }
+
+    /// Writes whole lines or nothing. `total` is the size of all series together.
+    pub fn append(&mut self, lines: &[u8], total: u64) -> io::Result<()> {
+        let (share, size) = (self.series.share(total), lines.len() as u64);
+        let (mut file, length) = match self.open.take() {
+            Some((file, length)) if length + size <= share / SEGMENTS => (file, length),
+            full => {
+                full.iter().for_each(|(file, _)| _ = file.sync_data());
+                self.open(share, size)?
+            }
+        };
+        file.write_all(lines).inspect_err(|_| _ = file.set_len(length))?;
+        (self.open, self.unsynced) = (Some((file, length + size)), true);
+        Ok(())
+    }
+
+    /// How much can be appended at once without overshooting a file by much.
+    pub fn batch_limit(&self, total: u64) -> usize {
+        (self.series.share(total) / SEGMENTS / 2).min(64 << 10) as usize
+    }
+
+    /// Makes what was written survive a power cut, and lets go of a file that somebody deleted.
+    pub fn sync(&mut self) {
+        if std::mem::take(&mut self.unsynced) {
+            self.open
+                .take_if(|(file, _)| file.sync_data().is_err() || file.metadata().is_ok_and(|file| file.nlink() == 0));
+        }
+    }
+
+    fn open(&self, share: u64, size: u64) -> io::Result<(File, u64)> {
+        // If this fails for a reason that matters, so does the listing.
+        let made = DirBuilder::new().mode(0o700).create(&self.journal);
+        let mut old = numbered(&self.journal, self.series).map_err(|error| made.err().unwrap_or(error))?;
+        let length = |path: &Path| path.metadata().map_or(0, |file| file.len());
+        let next = old.last().map_or(1, |(number, _)| number.saturating_add(1));
+        let path = match old.pop_if(|(_, path)| length(path) + size <= share / SEGMENTS || length(path) == 0) {
+            Some((_, path)) => path,
+            None => self.journal.join(format!("{}{next:08}.jsonl", self.series.prefix())),
+        };
+        let mut used = size.max(share / SEGMENTS);
+        for (_, path) in old.iter().rev() {
+            used += length(path);
+            if used > share {
+                std::fs::remove_file(path)?;
+            }
+        }
+        let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)?;
+        // A line that a power cut tore must not swallow the next.
+        let (length, mut last) = (file.metadata()?.len(), [b'\n']);
+        file.read_at(&mut last, length.saturating_sub(1))?;
+        if last != [b'\n'] {
+            file.write_all(b"\n")?;
+        }
+        let length = file.metadata()?.len();
+        Ok((file, length))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn content(dir: &Path, series: Series) -> String {
+        files(dir, series).unwrap().iter().map(|path| std::fs::read_to_string(path).unwrap()).collect()
+    }
+
+    #[test]
+    fn it_stays_under_its_cap_and_keeps_the_newest_lines_in_order() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut segments = Segments::new(dir.path(), Series::Client);
+        for n in 0..1000 {
+            segments.append(format!("{n:099}\n").as_bytes(), 32_000).unwrap();
+            assert!(n % 50 != 0 || content(dir.path(), Series::Client).len() <= 28_000);
+        }
+        let kept: Vec<u32> = content(dir.path(), Series::Client).lines().map(|line| line.parse().unwrap()).collect();
+        assert!(kept.len() > 240);
+        assert_eq!(kept, (1000 - kept.len() as u32..1000).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_torn_last_line_does_not_damage_the_next() {
+        let dir = tempfile::tempdir().unwrap();
+        Segments::new(dir.path(), Series::Client).append(b"whole\nto", 32_000).unwrap();
+        Segments::new(dir.path(), Series::Client).append(b"next\n", 32_000).unwrap();
+        assert_eq!(content(dir.path(), Series::Client), "whole\nto\nnext\n");
+    }
+}

@@ -1,0 +1,98 @@
+//! When to start another attempt, and whose answer to pass on.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::reply::Reply;
+
+#[derive(Debug)]
+pub struct Hedge {
+    candidates: usize,
+    delay: Duration,
+    deadline: Instant,
+    attempts: Vec<Attempt>,
+    /// Attempts to start without waiting: the first, and one for each that failed.
+    owed: usize,
+    /// An answer that ends the race, and how long it waits for a better one.
+    held: Option<(usize, Instant)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Attempt {
+    started: Instant,
+    ended: Option<(Instant, Reply)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Start(usize),
+    /// Until this instant, or until an attempt ends.
+    Wait(Instant),
+    Deliver(usize),
+    TimedOut,
+}
+
+impl Hedge {
+    pub fn new(candidates: usize, delay: Duration, deadline: Instant) -> Self {
+        Self { candidates, delay, deadline, attempts: Vec::new(), owed: 1, held: None }
+    }
+
+    pub fn step(&mut self, now: Instant) -> Step {
+        let in_flight = self.attempts.iter().any(|attempt| attempt.ended.is_none());
+        if let Some((index, until)) = self.held {
+            return if in_flight && now < until { Step::Wait(until) } else { Step::Deliver(index) };
+        }
+        let more = self.attempts.len() < self.candidates;
+        if !(in_flight || (more && self.owed > 0)) {
+            return self.earliest_answer().map_or(Step::TimedOut, Step::Deliver);
+        }
+        if now >= self.deadline {
+            return Step::TimedOut;
+        }
+        let due = self.attempts.last().map_or(now, |last| last.started + self.delay);
+        if more && (self.owed > 0 || now >= due) {
+            self.attempts.push(Attempt { started: now, ended: None });
+            self.owed = self.owed.saturating_sub(1);
+            return Step::Start(self.attempts.len() - 1);
+        }
+        Step::Wait(if more { due.min(self.deadline) } else { self.deadline })
+    }
+
+    pub fn ended(&mut self, index: usize, reply: Reply, now: Instant) {
+        self.attempts[index].ended = Some((now, reply));
+        match reply {
+            Reply::Success => self.held = Some((index, now)),
+            Reply::Conflict | Reply::Definite => {
+                let taken = now - self.attempts[0].started;
+                self.held.get_or_insert((index, (now + taken).min(self.deadline)));
+            }
+            Reply::Refusal | Reply::Broken => self.owed += 1,
+            Reply::Throttled => {}
+        }
+    }
+
+    /// The first backend is now known to be bad, so the second need not wait out the delay.
+    pub fn hurry(&mut self) {
+        if self.attempts.len() == 1 && self.attempts[0].ended.is_none() {
+            self.owed = 1;
+        }
+    }
+
+    /// How long an attempt that has ended took.
+    pub fn latency(&self, index: usize) -> Duration {
+        let Attempt { started, ended } = self.attempts[index];
+        ended.map_or(Duration::ZERO, |(ended, _)| ended - started)
+    }
+
+    /// The attempts that `winner` showed to be worse: begun before it, and still silent or refused.
+    pub fn overtaken(&self, winner: usize) -> impl Iterator<Item = usize> {
+        let decisive = matches!(self.attempts[winner].ended, Some((_, Reply::Success | Reply::Conflict)));
+        (0..winner).filter(move |&i| decisive && matches!(self.attempts[i].ended, None | Some((_, Reply::Refusal))))
+    }
+
+    fn earliest_answer(&self) -> Option<usize> {
+        let answered = |attempt: &Attempt| !matches!(attempt.ended, Some((_, Reply::Broken)));
+        self.attempts.iter().position(answered).or((!self.attempts.is_empty()).then_some(0))
+    }
+}

@@ -1,0 +1,44 @@
+//! What an API server's answer says about trying another.
+
+use http::{HeaderMap, StatusCode, header};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Success,
+    /// 409: storage has spoken, perhaps because our other attempt won.
+    Conflict,
+    /// Any other answer that every server would give.
+    Definite,
+    /// Flow control's 429. Asking elsewhere would defeat it.
+    Throttled,
+    /// This server will not serve it; another might.
+    Refusal,
+    /// No answer at all.
+    Broken,
+}
+
+impl Reply {
+    pub fn of(status: StatusCode, headers: &HeaderMap) -> Self {
+        match status.as_u16() {
+            200..300 => Self::Success,
+            409 => Self::Conflict,
+            429 if passed_flow_control(headers) => Self::Throttled,
+            401 | 403 | 429 | 500.. => Self::Refusal,
+            _ => Self::Definite,
+        }
+    }
+}
+
+/// Whether the body is worth reading for [`is_shutdown_notice`].
+pub fn may_be_shutdown_notice(status: StatusCode, headers: &HeaderMap) -> bool {
+    matches!(status.as_u16(), 429 | 503) && headers.contains_key(header::RETRY_AFTER) && !passed_flow_control(headers)
+}
+
+/// A stopping server says this before any handler runs, so even a write may be sent elsewhere.
+pub fn is_shutdown_notice(body: &[u8]) -> bool {
+    String::from_utf8_lossy(body).contains("apiserver is shutting down")
+}
+
+fn passed_flow_control(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| name.as_str().starts_with("x-kubernetes-pf-"))
+}

@@ -1,0 +1,73 @@
+//! Who is calling, and so which connections may carry the request.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderValue, header};
+
+use super::Proxy;
+use super::admission::{Seat, Trust};
+use super::errors::Refusal;
+use crate::backends::transport::Route;
+
+/// One connection to the listener.
+pub struct Caller {
+    pub seat: Arc<Seat>,
+    /// The key that it proved to hold, which was the client's at the time.
+    pub public_key: Option<Vec<u8>>,
+    /// Connections with no certificate, for this caller alone.
+    pub route: Route,
+    /// Asks it to connect again, once its running requests have finished.
+    pub retired: tokio::sync::Notify,
+}
+
+pub struct Identity<'a> {
+    pub route: &'a Route,
+    pub stranger: bool,
+    /// Its token is one that an API server must accept or refuse; it cannot pass as anonymous.
+    pub has_token: bool,
+}
+
+impl Proxy {
+    pub(super) fn identify<'a>(&'a self, caller: &'a Caller, headers: &HeaderMap) -> Result<Identity<'a>, Refusal> {
+        let credentials = self.backends.keeper.current();
+        let client = Identity { route: &self.backends.route, stranger: false, has_token: false };
+        if let Some(key) = &caller.public_key {
+            // Asked on every request, as an API server does: a connection outlives its certificate.
+            if !credentials.is_client_key(key, jiff::Timestamp::now()) {
+                caller.retired.notify_one();
+                return Err(Refusal::KeyRetired);
+            }
+            return match (&credentials.problem, credentials.expires) {
+                (Some(problem), None) => Err(Refusal::NoCertificate(problem.clone())),
+                _ => Ok(client),
+            };
+        }
+        let token = bearer(headers).filter(|_| !credentials.uses_certificate);
+        if token.is_some_and(|token| credentials.token.is_own(token)) {
+            self.trust(caller, Trust::Client);
+            return Ok(client);
+        }
+        // A plugin gives the client other tokens than it gives us, so any that a server accepts may be the client's.
+        // That decides how it is recorded, never what it may do.
+        let stranger = !(credentials.runs_plugin && token.is_some() && caller.seat.trust() > Trust::Unknown);
+        Ok(Identity { route: &caller.route, stranger, has_token: bearer(headers).is_some() })
+    }
+
+    pub(super) fn trust(&self, caller: &Caller, trust: Trust) {
+        if caller.seat.trust() < trust {
+            self.admission.promote(&caller.seat, trust, self.stranger_limit());
+        }
+    }
+
+    /// Each stranger can cost several descriptors, and most of them must stay free for the client.
+    pub(super) fn stranger_limit(&self) -> usize {
+        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+        self.settings.live.load().max_strangers.min(descriptors / 16).max(1) as usize
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&HeaderValue> {
+    let value = headers.get(header::AUTHORIZATION)?;
+    let (scheme, token) = value.to_str().ok()?.split_once(' ')?;
+    (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty() && !token.contains(' ')).then_some(value)
+}

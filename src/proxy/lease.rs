@@ -1,0 +1,154 @@
+//! Lease requests: hedged, and each put on record.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Response, StatusCode};
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::Proxy;
+use super::errors::Refusal;
+use super::request::Admitted;
+use crate::backends::routing::{LeaseCall, Trace, Trail, Unanswered};
+use crate::evidence::record::{Attempt, Event, LeaseRequest, Outcome};
+use crate::evidence::status::Renewal;
+use crate::policy::classify::{Classified, LeaseName};
+use crate::policy::delay::HedgeDelay;
+use crate::policy::reply::Reply;
+use crate::sync::Lock;
+
+#[derive(Default)]
+pub struct Leases {
+    delay: Lock<HedgeDelay>,
+    pub seen: Lock<Seen>,
+    unrecorded: TaskTracker,
+}
+
+/// Of the client's requests alone.
+#[derive(Clone, Default)]
+pub struct Seen {
+    pub renewals: u64,
+    pub last_renewal: Option<(Instant, Renewal)>,
+    pub last_request: Option<Instant>,
+}
+
+impl Leases {
+    /// Returns when every lease request has its line.
+    pub async fn idle(&self) {
+        self.unrecorded.close();
+        self.unrecorded.wait().await;
+    }
+}
+
+impl Proxy {
+    pub(super) async fn lease(&self, request: Admitted<'_>, body: Bytes) -> Result<Response<Bytes>, Refusal> {
+        let Admitted { identity, head, kind, began, deadline, trail } = request;
+        let (route, stranger) = (identity.route, identity.stranger);
+        let delay = self.leases.delay.lock().get(self.settings.live.load().hedge_delay_min, deadline - began);
+        let call = LeaseCall { route, head: &head, body, delay, deadline, stranger, trail };
+        let (response, latency) = self.backends.hedge(call).await.map_err(|why| Refusal::unanswered(why, trail))?;
+        let reply = Reply::of(response.status(), response.headers());
+        if !stranger && matches!(reply, Reply::Success | Reply::Conflict) {
+            self.leases.delay.lock().observe(latency, Instant::now());
+        }
+        if !stranger && reply == Reply::Success && head.method == Method::PUT && !kind.dry_run {
+            self.backends.renewed(head.path, response.body().clone());
+        }
+        Ok(response)
+    }
+}
+
+/// A lease request's line in the journal, written when this is dropped.
+pub struct Entry<'a> {
+    proxy: &'a Proxy,
+    trail: &'a Trail,
+    began: Instant,
+    timed_out: bool,
+    record: Option<LeaseRequest>,
+    _unrecorded: TaskTrackerToken,
+}
+
+impl<'a> Entry<'a> {
+    pub fn open(
+        proxy: &'a Proxy,
+        kind: &Classified,
+        method: &Method,
+        stranger: bool,
+        trail: &'a Trail,
+    ) -> Option<Self> {
+        let LeaseName { namespace, name } = kind.lease.clone()?;
+        let (method, dry_run) = (method.as_str().chars().take(16).collect(), kind.dry_run);
+        let (status, latency_ms, error, attempts) = Default::default();
+        let record =
+            Some(LeaseRequest { namespace, name, method, status, latency_ms, dry_run, stranger, error, attempts });
+        Some(Self {
+            proxy,
+            trail,
+            began: Instant::now(),
+            timed_out: false,
+            record,
+            _unrecorded: proxy.leases.unrecorded.token(),
+        })
+    }
+
+    pub fn close(&mut self, result: Result<StatusCode, &Refusal>) {
+        self.timed_out = matches!(result, Err(Refusal::Unanswered(Unanswered::TimedOut, _)));
+        if let Some(record) = &mut self.record {
+            record.status = Some(result.unwrap_or_else(|refusal| refusal.status().0).as_u16());
+            // The attempts have fields of their own.
+            record.error = result.err().map(|refusal| match refusal {
+                Refusal::Unanswered(why, _) => why.to_string(),
+                other => other.to_string(),
+            });
+        }
+    }
+
+    fn attempt(&self, trace: &Trace, now: Instant) -> Attempt {
+        let (ended, outcome, status, error) = match &trace.ended {
+            Some((at, Ok(status))) => {
+                (*at, if trace.won { Outcome::Won } else { Outcome::Answered }, Some(status.as_u16()), None)
+            }
+            Some((at, Err(failure))) => (*at, Outcome::Failed, None, Some(failure.to_string())),
+            None => (now, if self.timed_out { Outcome::TimedOut } else { Outcome::Cancelled }, None, None),
+        };
+        let (start_ms, latency_ms) = (millis(trace.started - self.began), millis(ended - trace.started));
+        Attempt { backend: trace.backend.to_string(), start_ms, latency_ms, outcome, status, error }
+    }
+
+    fn count(&self, record: &LeaseRequest, traces: &[Trace], now: Instant) {
+        let Proxy { metrics, leases, .. } = self.proxy;
+        metrics.observe(record);
+        for trace in traces.iter().skip(1).filter(|_| matches!(record.method.as_str(), "GET" | "PUT")) {
+            let labels = [if trace.on_slowness { "slow" } else { "error" }, if trace.won { "won" } else { "lost" }];
+            metrics.hedges.with_label_values(&labels).inc();
+        }
+        let mut seen = leases.seen.lock();
+        seen.last_request = Some(now);
+        if let Some(won) = record.attempts.iter().find(|attempt| attempt.outcome == Outcome::Won && record.is_renewal())
+        {
+            let (namespace, name, backend) = (record.namespace.clone(), record.name.clone(), won.backend.clone());
+            seen.renewals += 1;
+            seen.last_renewal =
+                Some((now, Renewal { namespace, name, backend, time: jiff::Timestamp::now(), age_seconds: 0.0 }));
+        }
+    }
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        let Some(mut record) = self.record.take() else { return };
+        let (now, traces) = (Instant::now(), self.trail.take());
+        record.latency_ms = millis(now - self.began);
+        record.attempts = traces.iter().map(|trace| self.attempt(trace, now)).collect();
+        if !record.stranger {
+            self.count(&record, &traces, now);
+        }
+        self.proxy.journal.write(Event::Lease(record), now - self.began);
+    }
+}
+
+fn millis(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
+}

@@ -1,0 +1,111 @@
+//! Accepts callers' connections, and serves HTTP on each.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
+use tracing::Instrument;
+
+use super::Proxy;
+use super::admission::{Seat, Trust};
+use super::caller::Caller;
+use crate::backends::transport::Route;
+use crate::credentials::Keeper;
+
+/// Time for the connection that was shed to give its descriptor back.
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
+/// client-go opens another connection when it has this many streams on one.
+const MAX_STREAMS: u32 = 4096;
+/// Of a request's body, for each stream.
+const UPLOAD_WINDOW: u32 = 256 << 10;
+const SEND_BUFFER: usize = 128 << 10;
+/// An API server's, for HTTP/1.1.
+const IDLE_LIMIT: Duration = Duration::from_secs(90);
+
+impl Proxy {
+    pub(super) async fn accept(self: Arc<Self>, listener: TcpListener, tls: TlsAcceptor) {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                self.admission.shed();
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let (seat, evicted) = self.admission.seat(self.stranger_limit());
+            if evicted {
+                self.metrics.refused.with_label_values(&["connections"]).inc();
+            }
+            let (this, tls) = (self.clone(), tls.clone());
+            self.connections.spawn(async move {
+                let (closed, seat) = (seat.closed.clone(), Arc::new(seat));
+                closed.run_until_cancelled(this.connection(stream, tls, seat.clone())).await;
+                this.admission.release(&seat);
+            });
+            // In a flood, each connection gets its turn at a handshake before a later one can push it out.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn connection(self: &Arc<Self>, stream: TcpStream, tls: TlsAcceptor, seat: Arc<Seat>) {
+        let (config, stopping) = (self.settings.live.load_full(), &self.backends.stopping);
+        _ = stream.set_nodelay(true);
+        let handshake = Box::pin(stopping.run_until_cancelled(timeout(config.handshake_timeout, tls.accept(stream))));
+        let stream = match handshake.await.map(|ended| ended.unwrap_or_else(|late| Err(late.into()))) {
+            Some(Ok(stream)) => stream,
+            Some(Err(error)) => {
+                self.metrics.refused.with_label_values(&["handshake"]).inc();
+                return tracing::debug!("a caller's handshake failed: {error}");
+            }
+            None => return,
+        };
+        let session = stream.get_ref().1;
+        let public_key = session.peer_certificates().and_then(|chain| Keeper::public_key(chain.first()?));
+        let caller = Arc::new(Caller { seat, public_key, route: Route::new(false), retired: Default::default() });
+        // The connection's window covers all of the client's streams, so that no stalled upload can block a renewal.
+        let (header_limit, window) = if caller.public_key.is_some() {
+            self.trust(&caller, Trust::Client);
+            (config.max_header_bytes, UPLOAD_WINDOW * MAX_STREAMS)
+        } else {
+            (config.max_header_bytes / 8, UPLOAD_WINDOW * 16)
+        };
+
+        let mut server = auto::Builder::new(TokioExecutor::new());
+        server.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT).max_buf_size(header_limit as usize);
+        (server.http2())
+            .max_concurrent_streams(MAX_STREAMS)
+            .initial_stream_window_size(UPLOAD_WINDOW)
+            .initial_connection_window_size(window)
+            .max_send_buf_size(SEND_BUFFER)
+            .max_header_list_size(header_limit as u32)
+            // A kubelet that deletes a pod cancels many watches at once.
+            .max_pending_accept_reset_streams(MAX_STREAMS as usize / 4);
+        let service = tower::ServiceBuilder::new()
+            .layer(SetSensitiveRequestHeadersLayer::new([http::header::AUTHORIZATION]))
+            .service_fn({
+                let (this, caller) = (self.clone(), caller.clone());
+                move |request: http::Request<hyper::body::Incoming>| {
+                    let span = tracing::debug_span!("request", method = %request.method(), path = request.uri().path());
+                    let (this, caller) = (this.clone(), caller.clone());
+                    // Boxed, so that an open watch does not keep the memory that opening it took.
+                    Box::pin(async move { Ok::<_, Infallible>(this.handle(&caller, request).await) }.instrument(span))
+                }
+            });
+        let mut serving =
+            pin!(server.serve_connection_with_upgrades(TokioIo::new(stream), TowerToHyperService::new(service)));
+        tokio::select! {
+            biased;
+            _ = &mut serving => return,
+            () = stopping.cancelled() => {}
+            () = caller.retired.notified() => {}
+        }
+        serving.as_mut().graceful_shutdown();
+        _ = serving.await;
+    }
+}

@@ -1,0 +1,207 @@
+//! What the proxy says about itself: `status`, `/metrics` and `/livez`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode, header};
+use http_body_util::{Empty, Full};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+
+use super::admission::Admission;
+use super::listener::ACCEPT_PAUSE;
+use super::request::PING_PATH;
+use super::{Proxy, VERSION};
+use crate::credentials::Source;
+use crate::evidence::control::{self, Command};
+use crate::evidence::metrics::Readings;
+use crate::evidence::status::{BackendStatus, Renewal, Status};
+use crate::policy::state::State;
+
+const MAX_SCRAPERS: usize = 16;
+const SCRAPE_LIMIT: Duration = Duration::from_secs(10);
+const LIVENESS_LIMIT: Duration = Duration::from_secs(3);
+
+impl Proxy {
+    pub(super) async fn serve_control(self: Arc<Self>) {
+        let (dir, mut warned) = (&self.options.dir, false);
+        let listener = loop {
+            match control::bind(dir) {
+                Ok(listener) => break listener,
+                Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!(
+                    "cannot make a socket in {}: {error}; `status` and `drain` need it writable, with room",
+                    dir.display()
+                ),
+                Err(_) => sleep(self.settings.live.load().reload_interval).await,
+            }
+        };
+        loop {
+            let this = self.clone();
+            match listener.accept().await {
+                Ok((stream, _)) => _ = tokio::spawn(control::answer(stream, move |command| this.obey(command))),
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+
+    fn obey(&self, command: Command) -> anyhow::Result<serde_json::Value> {
+        let parse = |address: String| address.parse().map_err(|error: String| anyhow!(error));
+        Ok(match command {
+            Command::Status => serde_json::to_value(self.status())?,
+            Command::Drain { address, lasts } => self.backends.drain(&parse(address)?, lasts)?.into(),
+            Command::Undrain { address } => self.backends.undrain(&parse(address)?)?.into(),
+        })
+    }
+
+    pub(super) async fn serve_metrics(self: Arc<Self>, listener: TcpListener) {
+        let scrapers = Arc::new(Admission::default());
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let (this, scrapers, (seat, _)) = (self.clone(), scrapers.clone(), scrapers.seat(MAX_SCRAPERS));
+            tokio::spawn(async move {
+                let service = hyper::service::service_fn(|request| this.page(request));
+                let mut server = hyper::server::conn::http1::Builder::new();
+                let serving =
+                    server.keep_alive(false).max_buf_size(16 << 10).serve_connection(TokioIo::new(stream), service);
+                seat.closed.run_until_cancelled(timeout(SCRAPE_LIMIT, serving)).await;
+                scrapers.release(&seat);
+            });
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn page<B>(&self, request: Request<B>) -> http::Result<Response<Full<Bytes>>> {
+        let failed = |error: anyhow::Error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n"));
+        let (status, text) = match request.uri().path() {
+            _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+                (StatusCode::METHOD_NOT_ALLOWED, "this port is read-only\n".into())
+            }
+            "/metrics" => self.scrape().map_or_else(failed, |text| (StatusCode::OK, text)),
+            "/livez" => self.ping_self().await.map_or_else(failed, |()| (StatusCode::OK, "ok\n".into())),
+            _ => (StatusCode::NOT_FOUND, "there are /metrics and /livez\n".into()),
+        };
+        Response::builder()
+            .status(status)
+            .header(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")
+            .body(text.into())
+    }
+
+    /// A request through the real listener and to no backend: a proxy whose servers are all down is not dead.
+    async fn ping_self(&self) -> anyhow::Result<()> {
+        let exchange = async {
+            let (address, connector) = (self.serving.address, self.serving.connector()?);
+            let tls = connector.connect(address.ip().into(), TcpStream::connect(address).await?).await?;
+            let (mut sender, driver) = hyper::client::conn::http1::handshake(TokioIo::new(tls)).await?;
+            let _driver = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(driver));
+            let status = sender.send_request(Request::get(PING_PATH).body(Empty::<Bytes>::new())?).await?.status();
+            anyhow::ensure!(status.is_success(), "the listener answers {status}");
+            Ok(())
+        };
+        timeout(LIVENESS_LIMIT, exchange).await.map_err(|_| anyhow!("the listener does not answer"))?
+    }
+
+    fn scrape(&self) -> anyhow::Result<String> {
+        let readings = Readings {
+            credential_errors: self.backends.keeper.errors().1,
+            config_errors: self.settings.state.lock().errors,
+            own_requests: self.backends.own_requests.load(Relaxed),
+            bypassed: self.bypass().is_some(),
+            started: self.started.1,
+        };
+        Ok(self.metrics.render(&self.status(), &readings)?)
+    }
+
+    fn status(&self) -> Status {
+        let (credentials, seen) = (self.backends.keeper.current(), self.leases.seen.lock().clone());
+        let describe = |(place, backend): (usize, &Arc<crate::backends::Backend>)| {
+            let (standing, active) = (backend.standing(), place == 0);
+            let reason = match (standing.state, active) {
+                (State::Healthy, true) => "takes new requests".into(),
+                (State::Healthy, false) => "standby: this node prefers another".into(),
+                (State::Fallback, false) => "the kubeconfig's server may hide one of the others".into(),
+                (State::Fallback | State::Recovering, true) | (_, false) => standing.reason.clone(),
+                (_, true) => format!("{}; no other is known to be better", standing.reason),
+            };
+            BackendStatus {
+                address: backend.address.to_string(),
+                active,
+                state: standing.state,
+                cause: standing.cause,
+                reason,
+                sources: standing.member.sources(),
+                version: backend.version.lock().clone(),
+                watches: backend.watches.load(Relaxed),
+            }
+        };
+        let backends: Vec<_> = self.backends.ranking().iter().enumerate().map(describe).collect();
+        Status {
+            version: VERSION.into(),
+            client: credentials.client.clone(),
+            kubeconfig: match &self.options.source {
+                Source::Kubeconfig { path, .. } => std::path::absolute(path).ok(),
+                Source::InCluster { .. } => None,
+            },
+            listen: self.serving.address,
+            uptime_seconds: self.started.0.elapsed().as_secs_f64(),
+            restarts: self.options.restarts,
+            active: backends.first().map(|backend| backend.address.clone()),
+            backends,
+            renewals: seen.renewals,
+            last_renewal: seen
+                .last_renewal
+                .map(|(at, renewal)| Renewal { age_seconds: at.elapsed().as_secs_f64(), ..renewal }),
+            discovery_age_seconds: self.backends.discovery_age().map(|age| age.as_secs_f64()),
+            certificate_expires: credentials.expires,
+            dropped_records: self.journal.dropped(),
+            warnings: self.warnings(),
+        }
+    }
+
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let credentials = self.backends.keeper.current();
+        let expired = credentials.expires.filter(|expires| *expires < jiff::Timestamp::now());
+        let mut warnings = [credentials.warnings.clone(), self.settings.state.lock().warnings.clone()].concat();
+        warnings
+            .extend(credentials.problem.as_ref().map(|problem| format!("waiting for usable credentials: {problem}")));
+        warnings.extend(
+            expired.map(|expired| format!("the client certificate expired at {expired:.0}; waiting for the next")),
+        );
+        warnings.extend([self.backends.keeper.errors().0, self.journal.problem(), self.bypass()].into_iter().flatten());
+        warnings.iter().map(|warning| crate::terminal::plain(warning)).collect()
+    }
+
+    /// Why the client seems to have stopped using the proxy.
+    fn bypass(&self) -> Option<String> {
+        let (path, after) = (self.kubeconfig(), self.settings.live.load().bypass_after);
+        let (renewals, last_request) = {
+            let seen = self.leases.seen.lock();
+            (seen.renewals, seen.last_request)
+        };
+        // Only a node must always renew: a controller may have no Lease at all.
+        let is_node = self.backends.keeper.current().node.is_some();
+        let silent = (renewals > 0 || is_node) && last_request.unwrap_or(self.started.0).elapsed() > after;
+        if self.serving.is_bypassed_by(&path) {
+            Some(format!(
+                "the client is bypassing the proxy: {} names another server, as it does after a kubelet bootstraps \
+                 again; run `leasegate install` again",
+                path.display()
+            ))
+        } else {
+            silent.then(|| {
+                format!(
+                    "the client has sent no lease request for over {}: it has stopped, or is bypassing the proxy; \
+                     check that it runs with {}",
+                    humantime::format_duration(after),
+                    path.display()
+                )
+            })
+        }
+    }
+}

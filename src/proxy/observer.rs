@@ -1,0 +1,40 @@
+//! Passes what happens to the backends on to the journal, the metrics and the log.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::backends::{Happening, Observer};
+use crate::evidence::journal::Journal;
+use crate::evidence::metrics::Metrics;
+use crate::evidence::record::Event;
+use crate::policy::classify::Class;
+use crate::policy::state::State;
+
+pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
+    Box::new(move |happening| match happening {
+        Happening::Changed { before, now } => {
+            let (backend, state, reason) = (now.address, now.state.name(), crate::terminal::plain(&now.reason));
+            let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.leaving);
+            match now.state {
+                State::Failed => tracing::warn!("{backend} has failed: {reason}"),
+                _ if was_troubled || now.leaving => tracing::info!("{backend} is {state}: {reason}"),
+                _ => tracing::debug!("{backend} is {state}: {reason}"),
+            }
+            let event = Event::Backend { backend: backend.to_string(), state: now.state, cause: now.cause, reason };
+            journal.write(event, Duration::ZERO);
+        }
+        Happening::Activated(backend) => {
+            tracing::debug!("new requests go to {backend}");
+            journal.write(Event::Active { backend: backend.to_string() }, Duration::ZERO);
+        }
+        Happening::Retried { class, reason, ok } => {
+            let class = match class {
+                Class::Watch => "watch",
+                Class::Read => "read",
+                Class::Write | Class::Lease => "write",
+                Class::Stream | Class::Upgrade => "stream",
+            };
+            metrics.retries.with_label_values(&[class, reason, if ok { "ok" } else { "failed" }]).inc();
+        }
+    })
+}

@@ -1,0 +1,145 @@
+//! One request, from its arrival to its response headers.
+
+use bytes::{Bytes, BytesMut};
+use http::{Method, Request, Response};
+use http_body::Body as _;
+use http_body_util::{BodyExt, Either};
+use hyper::body::Incoming;
+use tokio::time::{Instant, timeout_at};
+
+use super::Proxy;
+use super::admission::Trust;
+use super::caller::{Caller, Identity};
+use super::errors::Refusal;
+use super::lease::Entry;
+use crate::backends::Download;
+use crate::backends::routing::{Call, Followed, Trail};
+use crate::backends::transport::{Head, Payload};
+use crate::policy::classify::{Class, Classified, classify};
+
+pub type Body = Either<Download, Followed>;
+
+/// Answered by the proxy itself, to show that its request path works.
+pub const PING_PATH: &str = "/leasegate/ping";
+/// What a request is taken to cost besides its body.
+const REQUEST_BYTES: u64 = 32 << 10;
+
+/// A request that has been let in.
+pub(super) struct Admitted<'a> {
+    pub identity: Identity<'a>,
+    pub head: Head,
+    pub kind: &'a Classified,
+    pub began: Instant,
+    pub deadline: Instant,
+    pub trail: &'a Trail,
+}
+
+impl Proxy {
+    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<Body> {
+        if request.uri().path() == PING_PATH {
+            return whole(Response::new(Bytes::from_static(b"ok\n")));
+        }
+        let (kind, trail) = (classify(request.method(), request.uri(), request.headers()), Trail::default());
+        let identity = self.identify(caller, request.headers());
+        let (stranger, has_token) = identity.as_ref().map_or((false, false), |it| (it.stranger, it.has_token));
+        // It writes the journal's line when it is dropped, so a request whose caller leaves is on record too.
+        let mut entry = Entry::open(self, &kind, request.method(), stranger, &trail);
+        let result = match identity {
+            Ok(identity) => self.admit(caller, identity, request, &kind, &trail).await,
+            Err(refusal) => Err(refusal),
+        };
+        if has_token && result.as_ref().is_ok_and(|response| response.status().is_success()) {
+            self.trust(caller, Trust::Authenticated);
+        }
+        entry.iter_mut().for_each(|entry| entry.close(result.as_ref().map(Response::status)));
+        result.unwrap_or_else(|refusal| {
+            tracing::debug!("{refusal}");
+            whole(refusal.response())
+        })
+    }
+
+    async fn admit(
+        &self,
+        caller: &Caller,
+        identity: Identity<'_>,
+        mut request: Request<Incoming>,
+        kind: &Classified,
+        trail: &Trail,
+    ) -> Result<Response<Body>, Refusal> {
+        if request.method() == Method::CONNECT {
+            return Err(Refusal::Connect);
+        }
+        let (config, began) = (self.settings.live.load_full(), Instant::now());
+        let is_lease = kind.class == Class::Lease;
+        let default = if is_lease { config.lease_deadline } else { config.request_deadline };
+        // On a watch, `timeout` is how long it may stay open.
+        let budget =
+            kind.timeout.map_or(default, |asked| if kind.class == Class::Watch { asked.min(default) } else { asked });
+        let limit = if is_lease { config.max_lease_body_bytes } else { config.replay_bytes };
+        let declared = if request.body().is_end_stream() { Some(0) } else { request.body().size_hint().exact() };
+        let refuse = |reason, refusal| {
+            self.metrics.refused.with_label_values(&[reason]).inc();
+            refusal
+        };
+        let cost = REQUEST_BYTES + declared.unwrap_or(limit).min(limit);
+        let allowance = self.admission.allow(caller.seat.trust(), cost, config.stranger_bytes);
+        let _allowance = allowance.ok_or_else(|| refuse("requests", Refusal::Busy))?;
+
+        let upgrade = (kind.class == Class::Upgrade).then(|| hyper::upgrade::on(&mut request));
+        let (parts, body) = request.into_parts();
+        let head = Head::forwarded(parts, upgrade.is_some());
+        let admitted = Admitted { identity, head, kind, began, deadline: began + budget, trail };
+        let payload = match declared {
+            Some(0) => Payload::EMPTY,
+            Some(size) if size > limit && is_lease => return Err(refuse("body", Refusal::TooLarge(limit))),
+            _ if is_lease || declared.is_some_and(|size| size <= limit) => {
+                Payload::Whole(timeout_at(admitted.deadline, read(body, limit)).await.map_err(|_| Refusal::BodyLate)??)
+            }
+            _ => Payload::Stream(Some(body)),
+        };
+        match (payload, upgrade) {
+            (Payload::Whole(body), _) if is_lease => self.lease(admitted, body).await.map(whole),
+            (payload, Some(upgrade)) => {
+                Box::pin(self.tunnel(admitted, payload, upgrade, caller.seat.closed.clone())).await
+            }
+            (payload, None) => Box::pin(self.forward(admitted, payload)).await,
+        }
+    }
+
+    async fn forward(&self, request: Admitted<'_>, payload: Payload) -> Result<Response<Body>, Refusal> {
+        let (class, trail) = (request.kind.class, request.trail);
+        match self.backends.forward(request.call(request.identity.route, payload)).await {
+            Ok(answer) if class != Class::Watch => Ok(answer.response.map(Either::Left)),
+            Ok(answer) if answer.response.status().is_success() => {
+                Ok(self.backends.follow(answer, true).map(Either::Right))
+            }
+            Ok(answer) if !answer.response.status().is_server_error() => Ok(answer.response.map(Either::Left)),
+            Err(why) if class != Class::Watch => Err(Refusal::unanswered(why, trail)),
+            _ => Err(Refusal::watch_not_taken(trail)),
+        }
+    }
+}
+
+impl Admitted<'_> {
+    pub fn call<'a>(&'a self, route: &'a crate::backends::transport::Route, payload: Payload) -> Call<'a> {
+        let Self { head, kind, trail, .. } = self;
+        let deadline = (!matches!(kind.class, Class::Stream | Class::Upgrade)).then_some(self.deadline);
+        Call { route, head, payload, kind, deadline, stranger: self.identity.stranger, trail }
+    }
+}
+
+/// Copies frame by frame, so that a body dribbled in single bytes holds no more memory than its size.
+async fn read(mut body: Incoming, limit: u64) -> Result<Bytes, Refusal> {
+    let mut bytes = BytesMut::new();
+    while let Some(frame) = body.frame().await {
+        bytes.extend_from_slice(&frame.map_err(|_| Refusal::BodyBroken)?.into_data().unwrap_or_default());
+        if bytes.len() as u64 > limit {
+            return Err(Refusal::TooLarge(limit));
+        }
+    }
+    Ok(bytes.freeze())
+}
+
+fn whole(response: Response<Bytes>) -> Response<Body> {
+    response.map(|bytes| Either::Left(bytes.into()))
+}
