@@ -1,0 +1,132 @@
+//! What a proxy says about itself: `status`, the journal, the log and the metrics.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::*;
+
+impl Rig {
+    pub async fn try_status(&self) -> Option<Value> {
+        serde_json::from_str(&self.ask(&["status", "--json"]).await.stdout).ok()
+    }
+
+    pub async fn status(&self) -> Value {
+        self.try_status().await.expect("no status")
+    }
+
+    pub async fn until_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        let start = Instant::now();
+        loop {
+            match self.try_status().await {
+                Some(status) if holds(&status) => return status,
+                status => assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}: {}", json!(status)),
+            }
+            sleep((start.elapsed() / 4).clamp(ms(30), ms(250))).await;
+        }
+    }
+
+    /// Waits until every server is healthy and the best one is active.
+    pub async fn settle(&self) {
+        self.until_status("all servers are healthy", |status| {
+            self.cluster.servers.iter().all(|server| entry(status, server)["state"] == "healthy")
+                && status["backends"][0]["active"] == true
+        })
+        .await;
+    }
+
+    /// Waits for `server` to reach `state`, and returns its entry in `status`.
+    pub async fn until_state(&self, server: &Server, state: &str) -> Value {
+        let what = format!("{} is {state}", server.address());
+        entry(&self.until_status(&what, |status| entry(status, server)["state"] == state).await, server)
+    }
+
+    pub async fn until_left(&self, server: &Server) {
+        let address = server.address().to_string();
+        self.until_status("another backend is active", |status| {
+            status["active"].is_string() && status["active"] != address
+        })
+        .await;
+    }
+
+    pub async fn backend(&self, server: &Server) -> Value {
+        entry(&self.status().await, server)
+    }
+
+    pub async fn active(&self) -> Server {
+        self.cluster.server(self.status().await["active"].as_str().unwrap()).unwrap()
+    }
+
+    /// The servers, best first.
+    pub async fn ranked<const N: usize>(&self) -> [Server; N] {
+        let status = self.status().await;
+        std::array::from_fn(|rank| self.cluster.server(status["backends"][rank]["address"].as_str().unwrap()).unwrap())
+    }
+
+    pub async fn listener(&self) -> SocketAddr {
+        self.status().await["listen"].as_str().unwrap().parse().unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        self.read("log")
+    }
+
+    pub fn journal_files(&self, series: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path("state/journal")).into_iter().flatten().flatten();
+        let mut files: Vec<_> = entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(series))
+            .map(|entry| entry.path())
+            .collect();
+        files.sort();
+        files
+    }
+
+    pub fn journal_text(&self, series: &str) -> String {
+        self.journal_files(series).iter().map(|file| fs::read_to_string(file).unwrap_or_default() + "\n").collect()
+    }
+
+    /// The whole lines of this `kind` in the client's series.
+    pub fn records(&self, kind: &str) -> Vec<Value> {
+        self.records_in("client", kind)
+    }
+
+    pub fn records_in(&self, series: &str, kind: &str) -> Vec<Value> {
+        let text = self.journal_text(series);
+        text.lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+            .filter(|record| record["kind"] == kind)
+            .collect()
+    }
+
+    /// Waits for `count` lease records, and insists on no more.
+    pub async fn lease_records(&self, count: usize) -> Vec<Value> {
+        until("the journal has the lease requests", async || self.records("lease").len() >= count).await;
+        let records = self.records("lease");
+        assert_eq!(records.len(), count);
+        records
+    }
+
+    /// The whole HTTP response of the metrics port.
+    pub async fn scrape(&self, method: &str, path: &str) -> String {
+        let mut socket = tokio::net::TcpStream::connect(self.metrics.unwrap()).await.unwrap();
+        let request = format!("{method} {path} HTTP/1.1\r\nHost: node\r\nConnection: close\r\n\r\n");
+        socket.write_all(request.as_bytes()).await.unwrap();
+        let mut text = String::new();
+        soon("the metrics", socket.read_to_string(&mut text)).await.unwrap();
+        text
+    }
+
+    /// The sum of the series that begin with `leasegate_` and `name`.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let (text, name) = (self.scrape("GET", "/metrics").await, format!("leasegate_{name}"));
+        let lines = text.lines().filter(|line| line.starts_with(&name));
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+}
+
+fn entry(status: &Value, server: &Server) -> Value {
+    let mut backends = status["backends"].as_array().unwrap().iter();
+    backends.find(|backend| backend["address"] == server.address().to_string()).cloned().unwrap_or_default()
+}

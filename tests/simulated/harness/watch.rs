@@ -1,0 +1,90 @@
+//! A watch on Services.
+
+use std::net::SocketAddr;
+
+use hyper::body::Incoming;
+
+use super::*;
+
+pub struct Watch {
+    pub server: SocketAddr,
+    pub opened: Instant,
+    body: Incoming,
+    unread: Vec<u8>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Heard {
+    Event(Value),
+    /// client-go resumes.
+    CleanEnd,
+    /// client-go relists.
+    Broken(String),
+}
+
+impl Watch {
+    pub async fn open(caller: &Caller) -> Self {
+        soon("a watch", Self::try_open(caller, "")).await.unwrap()
+    }
+
+    pub async fn try_open(caller: &Caller, query: &str) -> anyhow::Result<Self> {
+        let opened = Instant::now();
+        let answer = caller.send(request("GET", &format!("{SERVICES}?watch=true{query}"), "")).await?;
+        anyhow::ensure!(answer.status() == 200, "{}", answer.status());
+        Ok(Self { server: served_by(&answer), opened, body: answer.into_body(), unread: Vec::new() })
+    }
+
+    pub async fn open_many(caller: &Caller, count: usize) -> Vec<Self> {
+        futures_util::future::join_all((0..count).map(|_| Self::open(caller))).await
+    }
+
+    pub async fn next(&mut self) -> Heard {
+        loop {
+            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
+                return Heard::Event(serde_json::from_slice(self.unread.drain(..=end).as_slice()).unwrap());
+            }
+            match self.body.frame().await {
+                Some(Ok(frame)) => self.unread.extend(frame.into_data().unwrap_or_default()),
+                Some(Err(error)) => return Heard::Broken(format!("{error:?}")),
+                None => return Heard::CleanEnd,
+            }
+        }
+    }
+
+    /// Insists that it is open, and that a new event gets through.
+    pub async fn hears(&mut self, rig: &Rig) {
+        let object = rig.cluster.put(&format!("{SERVICES}/web"), json!({"kind": "Service"}));
+        loop {
+            match soon("an event", self.next()).await {
+                Heard::Event(event) if event["object"] == object => return,
+                Heard::Event(_) => {}
+                ending => panic!("the watch ended: {ending:?}"),
+            }
+        }
+    }
+
+    /// Insists on an ending after which client-go resumes with no relist, and returns the watch's age.
+    pub async fn ends_cleanly(&mut self) -> Duration {
+        loop {
+            match soon("the watch to end", self.next()).await {
+                Heard::Event(event) => assert_ne!(event["type"], "ERROR"),
+                Heard::CleanEnd => break,
+                Heard::Broken(error) => panic!("the watch broke: {error}"),
+            }
+        }
+        let age = self.opened.elapsed();
+        assert!(age > ms(1000), "client-go relists after a watch of {age:?}");
+        age
+    }
+
+    pub async fn stays_open_for(&mut self, time: Duration) {
+        let ending = async {
+            loop {
+                if let ending @ (Heard::CleanEnd | Heard::Broken(_)) = self.next().await {
+                    return ending;
+                }
+            }
+        };
+        assert_eq!(tokio::time::timeout(time, ending).await.ok(), None);
+    }
+}

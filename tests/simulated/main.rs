@@ -1,0 +1,24 @@
+//! The real binary, as a black box, against simulated API servers. One file per behaviour.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod harness;
+
+mod canary;
+mod credentials;
+mod discovery;
+mod drains;
+mod hedging;
+mod identity;
+mod journal;
+mod limits;
+mod network;
+mod operation;
+mod ranking;
+mod reload;
+mod retries;
+mod sidecar;
+mod soak;
+mod streaming;
+mod supervisor;
+mod watches;

@@ -1,0 +1,160 @@
+//! Certificates, authorities and settings change under a running proxy, with no restart and no 401.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use crate::harness::*;
+
+fn expiring(rig: &Rig, expires: SystemTime) -> Identity {
+    rig.cluster.client_ca().client_with(NODE, &rcgen::KeyPair::generate().unwrap(), expires).unwrap()
+}
+
+async fn rotating(first: impl Fn(&Rig) -> Option<Identity>) -> Rig {
+    let mut rig = Rig::new(2, &[]).await;
+    rig.follow_rotation();
+    if let Some(identity) = first(&rig) {
+        rig.rotate_to(&identity);
+        rig.login = Login::certificate(&identity);
+    }
+    rig.start().await;
+    rig
+}
+
+/// Rotates, and returns the kubelet's new connection once the proxy takes it.
+async fn rotate(rig: &mut Rig) -> Caller {
+    let next = rig.cluster.client_ca().client(NODE).unwrap();
+    rig.rotate_to(&next);
+    rig.login = Login::certificate(&next);
+    until("the new key is taken", async || rig.user_with(&rig.login).await.is_some()).await;
+    rig.client().await
+}
+
+#[tokio::test]
+async fn a_kubelet_that_switches_before_the_proxy_has_looked_is_let_in() {
+    let rig = rotating(|rig| Some(rig.identity.clone())).await;
+    let next = rig.cluster.client_ca().client(NODE).unwrap();
+    rig.rotate_to(&next);
+    assert_eq!(rig.user_with(&Login::certificate(&next)).await.as_deref(), Some(NODE));
+    assert_eq!(rig.user_with(&rig.login).await.as_deref(), Some(NODE), "the earlier key has not expired");
+}
+
+#[tokio::test]
+async fn rotation_past_the_first_certificates_expiry_causes_no_401_and_retires_its_key() {
+    let expires = SystemTime::now() + ms(7000);
+    let mut rig = rotating(|rig| Some(expiring(rig, expires))).await;
+    let (old_login, old_connection) = (rig.login.clone(), rig.client().await);
+    rig.renew(&old_connection).await;
+    get(&old_connection, SERVICES).await;
+    let client = rotate(&mut rig).await;
+    let mut watch = Watch::open(&client).await;
+    rig.renew_for(&client, expires.duration_since(SystemTime::now()).unwrap_or_default() + ms(1500)).await;
+    assert_eq!(get(&client, SERVICES).await.status(), 200);
+    watch.hears(&rig).await;
+    assert!(rig.cluster.seen(|seen| seen.user.is_none()).is_empty());
+
+    assert_eq!(rig.user_with(&old_login).await, None);
+    assert_eq!(rig.user_of(&old_connection).await, None, "an open connection outlived its certificate");
+    assert_eq!(rig.status().await["restarts"], 0);
+}
+
+#[tokio::test]
+async fn the_certificate_directory_is_followed_while_the_embedded_key_stays_good() {
+    let (mut rig, _) = Rig::running(1, &[]).await;
+    let embedded = rig.login.clone();
+    assert_mentions(&rig.status().await["warnings"].to_string(), &["kubelet-client-current.pem"]);
+    let client = rotate(&mut rig).await;
+    rig.renew(&client).await;
+    rig.stop().await;
+    rig.start().await;
+    for login in [&embedded, &rig.login] {
+        assert_eq!(rig.user_with(login).await.as_deref(), Some(NODE));
+    }
+}
+
+#[tokio::test]
+async fn an_earlier_key_is_still_good_after_a_crash() {
+    let mut rig = rotating(|rig| Some(rig.identity.clone())).await;
+    let earlier = rig.login.clone();
+    rotate(&mut rig).await;
+    signal(rig.serving(), Signal::KILL);
+    rig.until_status("it has restarted", |status| status["restarts"] == 1).await;
+    assert_eq!(rig.user_with(&earlier).await.as_deref(), Some(NODE));
+}
+
+#[tokio::test]
+async fn with_an_expired_certificate_the_proxy_stays_up_and_takes_the_next() {
+    let mut rig = rotating(|rig| Some(expiring(rig, SystemTime::now() - ms(60_000)))).await;
+    assert_mentions(&rig.status().await["warnings"].to_string(), &["expired"]);
+    let client = rotate(&mut rig).await;
+    rig.renew(&client).await;
+    rig.settle().await;
+}
+
+#[tokio::test]
+async fn with_no_certificate_the_proxy_stays_up_and_takes_the_first() {
+    let mut rig = rotating(|_| None).await;
+    assert_mentions(&rig.status().await["warnings"].to_string(), &["kubelet-client-current.pem"]);
+    let client = rotate(&mut rig).await;
+    rig.renew(&client).await;
+    rig.until_status("the client is known", |status| status["client"] == NODE).await;
+    rig.settle().await;
+}
+
+#[tokio::test]
+async fn a_vanished_certificate_or_a_bad_kubeconfig_keeps_the_last_good_one() {
+    let rig = rotating(|rig| Some(rig.identity.clone())).await;
+    let client = rig.client().await;
+    std::fs::remove_file(rig.path(CURRENT)).unwrap();
+    rig.renew_for(&client, ms(2500)).await;
+    rig.rotate_to(&rig.identity);
+    rig.write("kubelet.conf", "clusters: [");
+    rig.until_status("the edit is reported", |status| status["warnings"].to_string().contains("kubelet.conf")).await;
+    rig.cluster.servers.iter().for_each(Server::go_away);
+    rig.renew(&rig.client().await).await;
+}
+
+#[tokio::test]
+async fn a_new_authority_in_the_bundle_is_trusted_and_a_removed_one_is_not() {
+    let (mut rig, client) = Rig::running(1, &[]).await;
+    let (next, server) = (Authority::new("next").unwrap(), rig.cluster.add().unwrap());
+    server.present(&next.serving(&["kubernetes.default.svc"]).unwrap(), true).unwrap();
+    rig.cluster.advertise(&rig.cluster.addresses());
+    let trust = |bundle: String| {
+        let mut kubeconfig = rig.kubeconfig();
+        kubeconfig.cluster["certificate-authority-data"] = BASE64_STANDARD.encode(bundle).into();
+        rig.write("kubelet.conf", kubeconfig);
+    };
+    trust(rig.cluster.server_ca().pem() + &next.pem());
+    rig.until_state(&server, "healthy").await;
+    trust(next.pem());
+    rig.until_status("the old authority is gone", |status| status["backends"][1]["cause"] == "untrusted").await;
+    assert_eq!(served_by(&get(&client, LEASE).await), server.address());
+}
+
+#[tokio::test]
+async fn a_changed_setting_applies_and_a_bad_edit_keeps_it() {
+    let (mut rig, client) = Rig::running(2, &[]).await;
+    let hedges = async |rig: &Rig| {
+        rig.cluster.script(Script::new("GET", LEASE, Action::Hang));
+        get(&client, &format!("{LEASE}?timeout=1s")).await.status() == 200
+    };
+    assert!(!hedges(&rig).await);
+    rig.configure(&[HEDGING]);
+    until("the setting applies", async || hedges(&rig).await).await;
+    rig.write("config.yaml", "hedge_delay_min: 30s\nping_interval: never\n");
+    let status = rig
+        .until_status("the edit is reported", |status| status["warnings"].to_string().contains("ping_interval"))
+        .await;
+    assert_eq!(status["restarts"], 0);
+    until("the last good setting holds", async || hedges(&rig).await).await;
+}
+
+#[tokio::test]
+async fn a_kubelet_that_bootstraps_past_the_proxy_is_reported() {
+    let (rig, client) = Rig::running(1, &[]).await;
+    rig.renew(&client).await;
+    let before = rig.status().await["warnings"].as_array().unwrap().len();
+    // This is what a kubelet does to the file that `--kubeconfig` names.
+    rig.write("state/kubeconfig", rig.kubeconfig());
+    drop(client);
+    rig.until_status("it is noticed", |status| status["warnings"].as_array().unwrap().len() > before).await;
+}

@@ -1,0 +1,185 @@
+//! Random faults, drains, rotations and membership changes, with the design's promises checked throughout.
+//!
+//! `LEASEGATE_SOAK=1h` sets the length, and `LEASEGATE_SEED=7` the order of events.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+
+use crate::harness::*;
+
+/// A kubelet's own timeout: no renewal may take this long while any server works.
+const LONGEST_GAP: Duration = ms(10_000);
+const FAULTS: [Fault; 8] = [
+    Fault::Terminated,
+    Fault::Silent,
+    Fault::Hung,
+    Fault::StorageLoss,
+    Fault::Slow(ms(300)),
+    Fault::StalledCache,
+    Fault::Forbidding,
+    Fault::ShuttingDown,
+];
+
+struct Soak {
+    rig: Rig,
+    client: RefCell<Caller>,
+    done: CancellationToken,
+    /// The resourceVersion of the last event that the watch heard.
+    heard: Cell<u64>,
+}
+
+#[tokio::test]
+async fn the_promises_hold_through_random_trouble() {
+    let length = std::env::var("LEASEGATE_SOAK").map_or(ms(12_000), |text| humantime::parse_duration(&text).unwrap());
+    let seed = std::env::var("LEASEGATE_SEED").map_or(1, |text| text.parse().unwrap());
+    let mut rig = Rig::new(5, &[HEDGING]).await;
+    rig.follow_rotation();
+    rig.rotate_to(&rig.identity);
+    let client = RefCell::new(rig.start_and_settle().await);
+    let soak = Soak { rig, client, done: CancellationToken::new(), heard: Cell::new(0) };
+    let open = descriptors(soak.rig.serving());
+
+    let run = async {
+        let mut random = fastrand::Rng::with_seed(seed);
+        soak.make_trouble(&mut random, length / 3).await;
+        let warm = memory(soak.rig.serving());
+        soak.make_trouble(&mut random, length * 2 / 3).await;
+        soak.done.cancel();
+        warm
+    };
+    let (warm, renewals, ..) =
+        tokio::join!(run, soak.renew(), soak.write(), soak.done.run_until_cancelled(soak.watch()));
+
+    let Soak { rig, .. } = &soak;
+    until("descriptors are given back", async || descriptors(rig.serving()) <= open + 12).await;
+    let used = memory(rig.serving());
+    assert!(used < warm + 4096, "memory grew from {warm} to {used} KiB");
+    let status = rig.status().await;
+    assert_eq!((&status["restarts"], &status["dropped_records"]), (&json!(0), &json!(0)));
+    assert_eq!(status["renewals"], renewals);
+    println!("{renewals} renewals; memory from {warm} to {used} KiB");
+}
+
+impl Soak {
+    fn client(&self) -> Caller {
+        self.client.borrow().clone()
+    }
+
+    /// Ends with every server well, and the watch caught up.
+    async fn make_trouble(&self, random: &mut fastrand::Rng, length: Duration) {
+        let (rig, start) = (&self.rig, Instant::now());
+        let cluster = &rig.cluster;
+        while start.elapsed() < length {
+            // Mostly strike the server in use. At most two of the five are faulty at a time.
+            let ranked: [Server; 5] = rig.ranked().await;
+            let (target, other) = (&ranked[random.usize(..3) / 2], &ranked[random.usize(2..)]);
+            let address = target.address().to_string();
+            match random.u8(..10) {
+                0 => drop(rig.ask(&["drain", &address, "--for", "2s"]).await),
+                1 => self.rotate().await,
+                2 => cluster.advertise(&cluster.addresses().into_iter().filter(|_| random.bool()).collect::<Vec<_>>()),
+                3 if random.bool() => target.go_away(),
+                3 => target.reset_connections(),
+                4 => cluster.script(Script::new("POST", EVENTS, Action::CommitAndLoseReply)),
+                count => {
+                    rig.heal_all();
+                    for server in [target, other].into_iter().take(1 + usize::from(count > 7)) {
+                        server.fail(FAULTS[random.usize(..FAULTS.len())]);
+                    }
+                }
+            }
+            sleep(ms(random.u64(100..1200))).await;
+        }
+        rig.heal_all();
+        cluster.advertise(&cluster.addresses());
+        rig.settle().await;
+        let latest = version(&cluster.put(&format!("{SERVICES}/last"), json!({})));
+        until("the watch has caught up", async || self.heard.get() >= latest).await;
+    }
+
+    async fn rotate(&self) {
+        let identity = self.rig.cluster.client_ca().client(NODE).unwrap();
+        self.rig.rotate_to(&identity);
+        let login = Login::certificate(&identity);
+        until("the new key is taken", async || match self.rig.connect(&login, Protocol::Http2).await {
+            Ok(client) if client.get("/leasegate/ping").await.is_ok() => {
+                self.client.replace(client);
+                true
+            }
+            _ => false,
+        })
+        .await;
+    }
+
+    async fn renew(&self) -> u64 {
+        let (mut version, mut count) = (String::new(), 0);
+        while !self.done.is_cancelled() {
+            let client = self.client();
+            let renewal = tokio::time::timeout(LONGEST_GAP, client.renew("kube-node-lease", "worker-1", &mut version));
+            renewal.await.expect("a gap while servers worked").unwrap();
+            count += 1;
+            self.rig.cluster.put(&format!("{SERVICES}/counter"), json!({"count": count}));
+            sleep(ms(50)).await;
+        }
+        count
+    }
+
+    /// Each write names a new object, so a second copy would be refused with 409 or show up in the servers' log.
+    async fn write(&self) {
+        let mut sent = HashSet::new();
+        for number in 0_u64.. {
+            let event = request(
+                "POST",
+                &format!("{EVENTS}?timeout=2s&number={number}"),
+                json!({"metadata": {"name": number.to_string()}}),
+            );
+            let Some(answer) = self.done.run_until_cancelled(call(&self.client(), event)).await else { break };
+            let path = format!("{EVENTS}/{number}");
+            assert_ne!(answer.status(), 409, "a write was applied twice");
+            assert!(answer.status() != 201 || self.rig.cluster.get(&path).is_some(), "an answer was invented");
+            self.rig.cluster.delete(&path);
+            for seen in self.rig.seen("POST", EVENTS) {
+                assert!(sent.insert(seen.uri.query().unwrap().to_owned()), "{} reached two handlers", seen.uri);
+            }
+            self.rig.cluster.clear_log();
+            sleep(ms(50)).await;
+        }
+    }
+
+    /// A reflector that may never need a relist, nor miss an event.
+    async fn watch(&self) {
+        self.heard.set(self.rig.lease_version().parse().unwrap());
+        let mut count = 0;
+        loop {
+            let mut watch =
+                match Watch::try_open(&self.client(), &format!("&resourceVersion={}", self.heard.get())).await {
+                    Ok(watch) => watch,
+                    Err(error) => {
+                        // A restarted server's 403 is what a direct connection would get.
+                        assert!(["429", "403"].iter().any(|code| error.to_string().starts_with(code)), "{error}");
+                        sleep(ms(100)).await;
+                        continue;
+                    }
+                };
+            loop {
+                match watch.next().await {
+                    Heard::Event(event) => {
+                        self.heard.set(version(&event["object"]));
+                        if let Some(heard) = event["object"]["count"].as_u64() {
+                            count += 1;
+                            assert_eq!(heard, count, "an event was lost or repeated");
+                        }
+                    }
+                    Heard::CleanEnd => {
+                        break assert!(watch.opened.elapsed() > ms(1000), "a short watch causes a relist");
+                    }
+                    Heard::Broken(error) => panic!("the watch broke: {error}"),
+                }
+            }
+        }
+    }
+}
+
+fn version(object: &Value) -> u64 {
+    object["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
+}
