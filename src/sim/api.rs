@@ -88,6 +88,11 @@ async fn follow_script(
             }
             return Ok(reply);
         }
+        Some(Action::ShutdownNotice) => {
+            let mut reply = reply(503, TEXT, full("The apiserver is shutting down, please try again later.\n"));
+            reply.headers_mut().insert("retry-after", 1.into());
+            return Ok(reply);
+        }
         Some(Action::Body(body)) => return Ok(reply(200, JSON, full(body))),
         Some(Action::Hang) => pending().await,
         Some(Action::Delay(delay)) => sleep(delay).await,

@@ -63,6 +63,8 @@ impl Seen {
 pub enum Action {
     /// Answers with a `Status` of this code, and these headers. The message is `scripted by ADDRESS`.
     Respond(u16, &'static [(&'static str, &'static str)]),
+    /// What a stopping server says to a request that races it, before any handler.
+    ShutdownNotice,
     /// Answers 200 with exactly this body.
     Body(Bytes),
     Hang,

@@ -213,3 +213,15 @@ async fn a_restarted_server_that_still_refuses_takes_no_traffic() {
     first.heal().unwrap();
     rig.until_status("it is back, upgraded", |status| status["backends"][0]["version"] == "v1.35.1").await;
 }
+
+#[tokio::test]
+async fn a_departed_server_ages_out_and_the_kubeconfigs_never_does() {
+    let (rig, _) = Rig::running(3, &[("forget_after", "2s")]).await;
+    let addresses = rig.cluster.addresses();
+    rig.cluster.advertise(&addresses[2..]);
+    rig.cluster.servers[..2].iter().for_each(|server| server.fail(Fault::Terminated));
+    let status = rig.until_status("one is forgotten", |status| status["backends"].as_array().unwrap().len() == 2).await;
+    assert_eq!(status["backends"][1]["address"], json!(addresses[0]));
+    until("the disk forgets it too", async || !rig.read("state/backends.json").contains(&addresses[1].to_string()))
+        .await;
+}

@@ -161,3 +161,24 @@ async fn a_corrupt_expired_or_unknown_drain_changes_nothing() {
     watch.hears(&rig).await;
     assert_eq!(unknown.accepted(), 0);
 }
+
+#[tokio::test]
+async fn a_drain_with_no_sensible_end_is_capped() {
+    let (rig, client) = Rig::running(2, &[("drain_limit", "3s")]).await;
+    let (first, mut watch) = (rig.active().await, Watch::open(&client).await);
+    rig.cluster.publish_drains(&document(first.address(), ms(1 << 40)));
+    watch.ends_cleanly().await;
+    rig.until_state(&first, "healthy").await;
+}
+
+#[tokio::test]
+async fn the_right_to_read_drains_may_be_granted_later() {
+    let mut rig = Rig::new(2, &[("drain_retry_interval", "500ms")]).await;
+    rig.cluster.allow_drains(false);
+    rig.start_and_settle().await;
+    let first = rig.active().await;
+    rig.cluster.publish_drains(&document(first.address(), ms(600_000)));
+    rig.until_asked("configmaps", 1).await;
+    rig.cluster.allow_drains(true);
+    rig.until_state(&first, "draining").await;
+}

@@ -149,3 +149,19 @@ async fn many_watches_and_stalled_readers_hold_up_nothing_and_memory_stays_bound
     assert_eq!(get(&client, "/sim/bytes/3000000").await.body().len(), 3_000_000);
     watches[2499].hears(&rig).await;
 }
+
+#[tokio::test]
+async fn strangers_past_their_share_of_memory_get_429_and_the_client_does_not() {
+    let (rig, client) = Rig::running(1, &[("stranger_bytes", "262144")]).await;
+    rig.cluster.script(Script::new("GET", SERVICES, Action::Hang).always());
+    let stranger = rig.connect(&Login::token("wrong"), Protocol::Http2).await.unwrap();
+    let held: Vec<_> = (0..40).map(|_| in_background(&stranger, request("GET", SERVICES, ""))).collect();
+    let (refused, _, held) = futures_util::future::select_all(held).await;
+    let refused = refused.unwrap();
+    own_error(&refused);
+    assert_eq!(refused.status(), 429);
+    rig.renew(&client).await;
+
+    held.iter().for_each(tokio::task::JoinHandle::abort);
+    until("their share is given back", async || get(&stranger, LEASE).await.status() == 401).await;
+}

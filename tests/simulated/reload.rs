@@ -30,7 +30,10 @@ async fn rotate(rig: &mut Rig) -> Caller {
 
 #[tokio::test]
 async fn a_kubelet_that_switches_before_the_proxy_has_looked_is_let_in() {
-    let rig = rotating(|rig| Some(rig.identity.clone())).await;
+    let mut rig = Rig::new(1, &[("reload_interval", "5m")]).await;
+    rig.follow_rotation();
+    rig.rotate_to(&rig.identity);
+    rig.start_and_settle().await;
     let next = rig.cluster.client_ca().client(NODE).unwrap();
     rig.rotate_to(&next);
     assert_eq!(rig.user_with(&Login::certificate(&next)).await.as_deref(), Some(NODE));
@@ -104,7 +107,7 @@ async fn a_vanished_certificate_or_a_bad_kubeconfig_keeps_the_last_good_one() {
     let rig = rotating(|rig| Some(rig.identity.clone())).await;
     let client = rig.client().await;
     std::fs::remove_file(rig.path(CURRENT)).unwrap();
-    rig.renew_for(&client, ms(2500)).await;
+    rig.renew_for(&client, ms(700)).await;
     rig.rotate_to(&rig.identity);
     rig.write("kubelet.conf", "clusters: [");
     rig.until_status("the edit is reported", |status| status["warnings"].to_string().contains("kubelet.conf")).await;
@@ -149,12 +152,17 @@ async fn a_changed_setting_applies_and_a_bad_edit_keeps_it() {
 }
 
 #[tokio::test]
-async fn a_kubelet_that_bootstraps_past_the_proxy_is_reported() {
-    let (rig, client) = Rig::running(1, &[]).await;
-    rig.renew(&client).await;
+async fn a_kubelet_that_stops_using_the_proxy_is_reported_until_it_returns() {
+    let mut rig = Rig::new(1, &[("bypass_after", "1s")]).await;
+    rig.serve_metrics();
+    let client = rig.start_and_settle().await;
     let before = rig.status().await["warnings"].as_array().unwrap().len();
-    // This is what a kubelet does to the file that `--kubeconfig` names.
-    rig.write("state/kubeconfig", rig.kubeconfig());
-    drop(client);
+    rig.renew(&client).await;
     rig.until_status("it is noticed", |status| status["warnings"].as_array().unwrap().len() > before).await;
+    until("the metric says so", async || rig.metric("client_bypassing").await == 1.0).await;
+    until("the report is withdrawn", async || {
+        rig.renew(&client).await;
+        rig.metric("client_bypassing").await == 0.0
+    })
+    .await;
 }

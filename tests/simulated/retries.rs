@@ -7,8 +7,7 @@ use crate::harness::*;
 #[tokio::test]
 async fn a_read_moves_to_the_next_backend_after_an_error() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let shutdown = Action::Respond(503, &[("retry-after", "1")]);
-    for action in [Action::ResetConnection, Action::ResetStream(Reason::INTERNAL_ERROR), shutdown] {
+    for action in [Action::ResetConnection, Action::ResetStream(Reason::INTERNAL_ERROR), Action::ShutdownNotice] {
         rig.cluster.script(Script::new("GET", SERVICES, action));
         assert_eq!(get(&client, SERVICES).await.status(), 200);
     }
@@ -75,11 +74,13 @@ async fn a_servers_error_to_a_write_is_passed_on() {
 #[tokio::test]
 async fn a_write_that_was_refused_unseen_is_sent_again_whole() {
     let (rig, client) = Rig::running(2, &[]).await;
-    rig.cluster.script(Script::new("POST", EVENTS, Action::ResetStream(Reason::REFUSED_STREAM)));
-    let note = "x".repeat(40_000);
-    let answer = call(&client, request("POST", EVENTS, json!({"metadata": {"name": "a"}, "note": note}))).await;
-    assert_eq!(answer.status(), 201, "{answer:?}");
-    assert_eq!(parsed(&answer)["note"], note);
+    for (name, action) in [("a", Action::ResetStream(Reason::REFUSED_STREAM)), ("b", Action::ShutdownNotice)] {
+        rig.cluster.script(Script::new("POST", EVENTS, action));
+        let note = "x".repeat(40_000);
+        let answer = call(&client, request("POST", EVENTS, json!({"metadata": {"name": name}, "note": note}))).await;
+        assert_eq!(answer.status(), 201, "{answer:?}");
+        assert_eq!(parsed(&answer)["note"], note);
+    }
 }
 
 #[tokio::test]
@@ -134,6 +135,19 @@ async fn reads_and_writes_end_at_their_timeout() {
         own_error(&answer);
         assert_eq!((answer.status().as_u16(), rig.seen(method, EVENTS).len()), (504, 1));
     }
+}
+
+#[tokio::test]
+async fn the_default_deadline_covers_the_headers_only_and_spares_logs_and_proxies() {
+    let (rig, client) = Rig::running(1, &[("request_deadline", "1s")]).await;
+    rig.cluster.put(POD, json!({}));
+    rig.cluster.script(Script::new("GET", POD, Action::Delay(ms(1500))).always());
+    let list = client.send(request("GET", "/sim/bytes/10000000", "")).await.unwrap();
+    let slow = ["log", "proxy/metrics"].map(|part| client.send(request("GET", &format!("{POD}/{part}"), "")));
+    let (answer, slow) = tokio::join!(get(&client, POD), futures_util::future::try_join_all(slow));
+    own_error(&answer);
+    assert!(slow.unwrap().iter().all(|answer| answer.status() == 200));
+    assert_eq!(list.collect().await.unwrap().to_bytes().len(), 10_000_000);
 }
 
 #[tokio::test]

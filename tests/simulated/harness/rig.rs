@@ -21,6 +21,7 @@ const SETTINGS: &[(&str, &str)] = &[
     ("recovery_time", "300ms"),
     ("recovery_spread", "100ms"),
     ("drain_spread", "200ms"),
+    ("reload_interval", "200ms"),
 ];
 pub const HEDGING: (&str, &str) = ("hedge_delay_min", "50ms");
 /// With these two, only requests and pings can tell the proxy that something is wrong.
