@@ -37,3 +37,12 @@ mod sync;
 mod terminal;
 
 pub use commands::main;
+
+/// For the benchmarks. Like `sim`, it is no part of the interface.
+#[doc(hidden)]
+pub mod hot_path {
+    pub use crate::evidence::record::Record;
+    pub use crate::policy::classify::classify;
+    pub use crate::policy::hedge::Hedge;
+    pub use crate::policy::reply::Reply;
+}
