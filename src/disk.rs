@@ -32,7 +32,8 @@ pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
 /// Gives the place only: the parser's own message quotes the file, which may hold a key.
 fn syntax_error(error: serde_saphyr::Error) -> anyhow::Error {
     let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
-    anyhow!("it is not valid YAML or JSON of the expected shape{}", place.unwrap_or_default())
+    let place = place.unwrap_or_default();
+    anyhow!("it is not valid YAML or JSON of the expected shape{place}; look for a tab, a non-breaking space or a missing colon")
 }
 
 /// After a crash at any moment, `path` holds either its old content or `bytes`.

@@ -78,7 +78,8 @@ impl Pulse {
             if self.used.swap(false, Relaxed) || self.streams.load(Relaxed) > 0 {
                 busy_at = now;
             } else if now - busy_at > IDLE_LIMIT || backend.forgotten.is_cancelled() {
-                return;
+                // Now, so that no request takes it before it closes.
+                return self.retired.store(true, Relaxed);
             }
             match &mut ping {
                 Some(_) if !nudged && now < self.heard() + interval => looked = self.heard(),
