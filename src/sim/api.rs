@@ -222,7 +222,11 @@ async fn write(server: &Server, method: &Method, target: &Target, body: &Bytes) 
     reach_storage(server).await;
     let mut result = Ok(Value::Null);
     let dry_run = target.query.contains_key("dryRun");
-    server.0.shared.store.send_modify(|store| result = store.write(method, &path, sent, dry_run));
+    server.0.shared.store.send_modify(|store| {
+        // Only a server-side apply can be forced, and it creates what is missing.
+        let creates = target.query.contains_key("force") && !store.objects.contains_key(&path);
+        result = store.write(if creates { &Method::POST } else { method }, &path, sent, dry_run);
+    });
     result
 }
 

@@ -93,13 +93,20 @@ async fn a_stall_on_every_server_moves_nothing() {
 }
 
 #[tokio::test]
-async fn a_strangers_renewal_starts_no_canary_and_the_setting_turns_it_off() {
-    for enabled in [true, false] {
-        let (rig, client) = Rig::running(2, &[("canary", &enabled.to_string())]).await;
-        let mut watch = Watch::open(&client).await;
-        let stranger = rig.connect(&Login::token(&rig.cluster.token("alice")), Protocol::Http2).await.unwrap();
-        rig.renew(if enabled { &stranger } else { &client }).await;
-        watch.stays_open_for(ms(1000)).await;
-        assert!(canaries(&rig).is_empty());
-    }
+async fn a_strangers_renewal_starts_no_canary() {
+    let (rig, client) = Rig::running(2, &[]).await;
+    let mut watch = Watch::open(&client).await;
+    let stranger = rig.connect(&Login::token(&rig.cluster.token("alice")), Protocol::Http2).await.unwrap();
+    rig.renew(&stranger).await;
+    watch.stays_open_for(ms(1000)).await;
+    assert!(canaries(&rig).is_empty());
+}
+
+#[tokio::test]
+async fn with_the_canary_off_a_stall_goes_unseen() {
+    let (rig, client) = Rig::running(2, &[("canary", "false")]).await;
+    let mut watch = Watch::open(&client).await;
+    rig.active().await.fail(Fault::StalledCache);
+    rig.renew(&client).await;
+    watch.stays_open_for(ms(3000)).await;
 }

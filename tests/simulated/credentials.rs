@@ -217,7 +217,6 @@ async fn what_cannot_work_is_refused_by_name() {
         (with("insecure-skip-tls-verify", json!(true)), &["insecure-skip-tls-verify"]),
         (with("server", json!(format!("http://{address}"))), &["https"]),
         (with("certificate-authority-data", json!("!")), &["certificate-authority-data"]),
-        (rig.kubeconfig().user(plugin(&rig, &certificate)).to_string(), &["plugin", "certificate"]),
         (rig.kubeconfig().user(json!({"auth-provider": {"name": "gcp"}})).to_string(), &["auth-provider"]),
         (rig.kubeconfig().to_string().replace("current-context: default-context", "current-context: gone"), &["gone"]),
         (String::new(), &[]),
@@ -226,6 +225,8 @@ async fn what_cannot_work_is_refused_by_name() {
         rig.write("kubelet.conf", kubeconfig);
         assert_mentions(&rig.refusal().await, &[names, &["kubelet.conf"]].concat());
     }
+    rig.write("kubelet.conf", rig.kubeconfig().user(plugin(&rig, &certificate)));
+    assert_mentions(&rig.refusal().await, &["exec", "plugin", "client certificate"]);
     std::fs::remove_file(rig.path("kubelet.conf")).unwrap();
     assert_mentions(&rig.refusal().await, &[&rig.name("kubelet.conf")]);
     assert_eq!(rig.cluster.servers[0].accepted(), 0);

@@ -66,14 +66,17 @@ async fn the_listener_and_the_kubeconfigs_server_may_be_ipv6() {
 }
 
 #[tokio::test]
-async fn each_address_of_a_name_is_its_own_backend() {
+async fn a_backend_may_be_given_by_name() {
     let mut rig = Rig::new(1, &[]).await;
     let four = rig.cluster.add_at("127.0.0.1:0".parse().unwrap()).unwrap();
     let port = four.address().port();
+    // On some hosts the name leads here as well.
     rig.cluster.add_at(format!("[::1]:{port}").parse().unwrap()).unwrap();
     rig.add_backend(format!("localhost:{port}"));
-    rig.start_and_settle().await;
-    assert!(rig.backend(&four).await["sources"].as_array().unwrap().contains(&json!("configured")));
+    rig.start().await;
+    assert_eq!(rig.until_state(&four, "healthy").await["sources"], json!(["configured"]));
+    assert!(rig.ask(&["drain", &format!("localhost:{port}")]).await.success);
+    rig.until_state(&four, "draining").await;
 }
 
 #[tokio::test]

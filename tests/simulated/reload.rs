@@ -63,8 +63,8 @@ async fn rotation_past_the_first_certificates_expiry_causes_no_401_and_retires_i
 async fn the_certificate_directory_is_followed_while_the_embedded_key_stays_good() {
     let (mut rig, _) = Rig::running(1, &[]).await;
     let embedded = rig.login.clone();
-    assert_mentions(&rig.status().await["warnings"].to_string(), &["kubelet-client-current.pem"]);
     let client = rotate(&mut rig).await;
+    assert_mentions(&rig.status().await["warnings"].to_string(), &["kubelet-client-current.pem"]);
     rig.renew(&client).await;
     rig.stop().await;
     rig.start().await;

@@ -72,7 +72,7 @@ impl Soak {
         while start.elapsed() < length {
             // Mostly strike the server in use. At most two of the five are faulty at a time.
             let ranked: [Server; 5] = rig.ranked().await;
-            let (target, other) = (&ranked[random.usize(..3) / 2], &ranked[random.usize(2..)]);
+            let (target, other) = (&ranked[random.usize(..3) / 2], &ranked[random.usize(2..5)]);
             let address = target.address().to_string();
             match random.u8(..10) {
                 0 => drop(rig.ask(&["drain", &address, "--for", "2s"]).await),

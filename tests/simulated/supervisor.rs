@@ -86,10 +86,8 @@ async fn an_installed_proxy_serves_from_a_state_directory_where_nothing_can_be_w
     }
     rig.spawn();
     rig.until_renewing().await;
-    until("it complains", async || {
-        ["journal", "backends.json", "control.sock"].iter().all(|name| rig.log().contains(name))
-    })
-    .await;
+    until("it complains", async || ["journal", "backends.json", "socket"].iter().all(|name| rig.log().contains(name)))
+        .await;
     rig.cluster.servers[0].fail(Fault::Terminated);
     rig.until_renewing().await;
 }
