@@ -171,7 +171,8 @@ impl Backends {
         verdict: impl FnOnce(&mut crate::policy::rank::Table, &crate::config::Config) -> T,
     ) -> T {
         let (config, now) = (self.config.load(), Timestamp::now());
-        let stale = |seen: Timestamp| now.duration_since(seen).unsigned_abs() > VERIFIED_PRECISION;
+        let precision = VERIFIED_PRECISION.min(config.forget_after / 4);
+        let stale = |seen: Timestamp| now.duration_since(seen).unsigned_abs() > precision;
         let verified = std::mem::take(&mut backend.history.lock().verified);
         self.update(|table| {
             if verified && backend.standing().member.verified.is_none_or(stale) {
