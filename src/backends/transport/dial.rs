@@ -88,6 +88,8 @@ pub async fn dial(
             .initial_connection_window_size(window * MAX_STREAMS as u32)
             .max_frame_size(MAX_FRAME)
             .max_header_list_size(config.max_header_bytes as u32)
+            // Late frames for cancelled hedges count as errors, and enough of them would close the connection.
+            .max_local_error_reset_streams(None)
             .enable_push(false)
             .handshake(io)
             .await
