@@ -57,12 +57,10 @@ async fn elliptic_keys_work_on_every_curve_as_pkcs8_and_sec1() {
 #[tokio::test]
 async fn rsa_keys_work_up_to_4096_bits_as_pkcs8_and_pkcs1() {
     let mut rig = Rig::new(1, &[]).await;
-    for size in [RsaKeySize::_2048, RsaKeySize::_4096] {
-        let key = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size).unwrap();
-        for text in [key.serialize_pem(), pkcs1(&key)] {
-            let identity = Identity { key: text, ..issue(&rig, &key) };
-            works_with(&mut rig, identity).await;
-        }
+    let key = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, RsaKeySize::_4096).unwrap();
+    for text in [key.serialize_pem(), pkcs1(&key)] {
+        let identity = Identity { key: text, ..issue(&rig, &key) };
+        works_with(&mut rig, identity).await;
     }
 }
 

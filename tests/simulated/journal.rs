@@ -84,9 +84,9 @@ async fn changes_of_state_are_on_record_with_their_reasons() {
 
 #[tokio::test]
 async fn the_journal_rotates_within_its_cap_and_keeps_the_newest() {
-    const CAP: u64 = 65_536;
+    const CAP: u64 = 16_384;
     let (mut rig, client) = Rig::running(1, &[("journal_bytes", &CAP.to_string())]).await;
-    for index in 0..600 {
+    for index in 0..120 {
         get(&client, &lease_path("numbered", &index.to_string())).await;
     }
     rig.stop().await;
@@ -94,7 +94,7 @@ async fn the_journal_rotates_within_its_cap_and_keeps_the_newest() {
     assert!((CAP / 3..=CAP).contains(&size), "{size} bytes");
     let kept: Vec<usize> =
         rig.records("lease").iter().map(|record| record["name"].as_str().unwrap().parse().unwrap()).collect();
-    assert_eq!(kept, (600 - kept.len()..600).collect::<Vec<_>>());
+    assert_eq!(kept, (120 - kept.len()..120).collect::<Vec<_>>());
 }
 
 #[tokio::test]

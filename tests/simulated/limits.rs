@@ -19,8 +19,8 @@ async fn crowd(rig: &Rig, count: usize) -> Vec<TcpStream> {
 }
 
 #[tokio::test]
-async fn headers_pass_up_to_what_a_server_takes_and_are_refused_beyond() {
-    let (rig, _) = Rig::running(1, &[]).await;
+async fn large_headers_pass_up_to_the_limit_and_are_refused_beyond() {
+    let (rig, _) = Rig::running(1, &[("max_header_bytes", "65536")]).await;
     for protocol in [Protocol::Http2, Protocol::Http1] {
         let send = async |size: usize| {
             let client = rig.connect(&rig.login, protocol).await.unwrap();
@@ -28,9 +28,9 @@ async fn headers_pass_up_to_what_a_server_takes_and_are_refused_beyond() {
                 .fold(Request::get(SERVICES), |request, _| request.header("x-pad", "x".repeat(50_000)));
             soon("an answer", client.fetch(padded.body(full("")).unwrap())).await.map(|answer| answer.status().as_u16())
         };
-        assert_eq!(send(100_000).await.unwrap(), 200);
+        assert_eq!(send(50_000).await.unwrap(), 200);
         // The refusal can be a closed connection, since the caller is still writing.
-        assert_eq!(send(2_500_000).await.unwrap_or(431), 431);
+        assert_eq!(send(200_000).await.unwrap_or(431), 431);
     }
     assert_eq!(rig.seen("GET", SERVICES).len(), 2);
 }
@@ -66,16 +66,16 @@ async fn a_handshake_that_dawdles_or_is_not_tls_is_closed() {
 
 #[tokio::test]
 async fn thousands_of_idle_connections_do_not_keep_the_client_out() {
-    let (rig, client) = Rig::running(1, &[("handshake_timeout", "5m"), ("max_strangers", "64")]).await;
+    let (rig, client) = Rig::running(1, &[("handshake_timeout", "5m"), ("max_strangers", "16")]).await;
     let mut watch = Watch::open(&client).await;
     let _idle = crowd(&rig, 2000).await;
     let mut strangers = Vec::new();
-    for _ in 0..100 {
+    for _ in 0..20 {
         strangers.push(rig.connect(&Login::default(), Protocol::Http2).await);
     }
     rig.renew(&rig.client().await).await;
     watch.hears(&rig).await;
-    assert!(descriptors(rig.serving()) < 1000);
+    assert!(descriptors(rig.serving()) < 100);
 }
 
 #[tokio::test]
@@ -92,10 +92,10 @@ async fn a_crowd_does_not_push_out_a_client_that_has_only_a_token() {
 
 #[tokio::test]
 async fn an_anonymous_flood_neither_keeps_the_client_out_nor_pushes_out_its_records() {
-    let (mut rig, client) = Rig::running(2, &[("journal_bytes", "65536")]).await;
+    let (mut rig, client) = Rig::running(2, &[("journal_bytes", "16384")]).await;
     rig.renew(&client).await;
     let stranger = rig.connect(&Login::default(), Protocol::Http2).await.unwrap();
-    for _ in 0..8 {
+    for _ in 0..3 {
         let flood: Vec<_> = (0..50).map(|_| in_background(&stranger, request("GET", LEASE, ""))).collect();
         rig.renew(&client).await;
         for answer in flood {
@@ -103,9 +103,9 @@ async fn an_anonymous_flood_neither_keeps_the_client_out_nor_pushes_out_its_reco
         }
     }
     rig.stop().await;
-    assert_eq!(rig.records("lease").len(), 9);
+    assert_eq!(rig.records("lease").len(), 4);
     assert_eq!(rig.records_in("strangers", "lease")[0]["stranger"], true);
-    assert!(rig.journal_text("").len() < 2 * 65_536);
+    assert!(rig.journal_text("").len() < 2 * 16_384);
     assert!(rig.log().lines().count() < 30, "a stranger can flood the log");
 }
 

@@ -24,7 +24,7 @@ impl Rig {
                 Some(status) if holds(&status) => return status,
                 status => assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}: {}", json!(status)),
             }
-            sleep((start.elapsed() / 4).clamp(ms(30), ms(250))).await;
+            sleep((start.elapsed() / 4).clamp(ms(80), ms(300))).await;
         }
     }
 

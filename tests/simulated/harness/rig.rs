@@ -149,7 +149,7 @@ impl Rig {
         self.spawn();
         until("the proxy serves", async || {
             assert!(!self.proxy.as_mut().unwrap().has_exited(), "the proxy exited");
-            self.try_status().await.is_some()
+            self.path("state/control.sock").exists() && self.try_status().await.is_some()
         })
         .await;
     }
