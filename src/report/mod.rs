@@ -1,1 +1,171 @@
 //! Tells from the journal what happened to a Lease.
+//!
+//! One pass, in bounded memory: [`reader`] yields records, [`clock`] puts them on a line that cannot step, and
+//! [`analysis`] hands each to the parts that count it. Trouble with backends gathers in an [`episode`]; time in
+//! which nobody renewed is explained by a [`stretch`]. Both end as an [`incident`].
+
+mod analysis;
+mod backends;
+mod clock;
+pub mod draw;
+mod episode;
+mod html;
+mod incident;
+pub mod latency;
+mod reader;
+mod stretch;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use self::analysis::Analysis;
+use self::draw::chart::Chart;
+pub use self::incident::Incident;
+use self::latency::Percentiles;
+use self::reader::Reader;
+use crate::evidence::journal::{self, Series};
+use crate::evidence::record::State;
+
+/// The JSON of `leasegate report --json`.
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub version: u32,
+    pub client: Option<String>,
+    pub from: Option<Timestamp>,
+    pub to: Option<Timestamp>,
+    pub verdict: Overall,
+    pub summary: String,
+    pub requests: Requests,
+    pub renewals: u64,
+    pub latency: Option<Percentiles>,
+    pub hedges: Hedges,
+    pub backends: Vec<BackendSummary>,
+    /// Longest first.
+    pub longest_gaps: Vec<Gap>,
+    /// Oldest first.
+    pub incidents: Vec<Incident>,
+    /// Earlier incidents that did not fit.
+    pub omitted_incidents: u64,
+    pub restarts: u64,
+    pub clock_steps: u64,
+    pub damaged_lines: u64,
+    pub dropped_records: u64,
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    chart: Chart,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Overall {
+    RenewalsFine,
+    RenewalsLate,
+    #[default]
+    NoRenewals,
+}
+
+/// `total` and `failed` are the client's own, and leave out dry runs.
+#[derive(Default, Serialize)]
+pub struct Requests {
+    pub total: u64,
+    pub failed: u64,
+    pub dry_runs: u64,
+    pub by_strangers: u64,
+}
+
+/// Counts of requests that took more than one attempt.
+#[derive(Default, Serialize)]
+pub struct Hedges {
+    pub total: u64,
+    pub won_by_hedge: u64,
+    pub won_by_first: u64,
+}
+
+#[derive(Serialize)]
+pub struct BackendSummary {
+    pub address: String,
+    /// The last on record.
+    pub state: Option<State>,
+    pub attempts: u64,
+    pub won: u64,
+    pub hedges_won: u64,
+    /// Of the attempts that it answered.
+    pub latency: Option<Percentiles>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Gap {
+    pub start: Timestamp,
+    pub seconds: f64,
+    /// No renewal has ended it.
+    pub ongoing: bool,
+}
+
+impl Report {
+    /// Reads the journal of the state directory `dir`, leaving out what ended before `since`.
+    pub fn read(dir: &Path, since: Option<Timestamp>) -> anyhow::Result<Self> {
+        let advice = || format!("cannot read a journal in {}", dir.display());
+        let files = journal::files(dir, Series::Client)
+            .map_err(|error| anyhow::anyhow!("{error}; name the proxy's --state-dir, as the user who owns it"))
+            .with_context(advice)?;
+        anyhow::ensure!(!files.is_empty(), "{}: there is none; name the --state-dir of `leasegate run`", advice());
+
+        let opening = Reader::new(&files).take(500).map_while(Result::ok).map(|entry| entry.record);
+        let mut analysis = Analysis::new(since, stretch::Pace::learn(opening));
+        let mut reader = Reader::new(&files);
+        reader.visit_all(|entry| analysis.observe(entry))?;
+        let mut report = analysis.finish(clock::Now::read());
+
+        let files = journal::files(dir, Series::Strangers).with_context(advice)?;
+        let mut strangers = Reader::new(&files);
+        for entry in &mut strangers {
+            let record = entry?.record;
+            let is_request = matches!(record.event, crate::evidence::record::Event::Lease(_));
+            report.requests.by_strangers += u64::from(is_request && since.is_none_or(|since| record.time >= since));
+        }
+        report.damaged_lines = reader.damaged + strangers.damaged;
+        report.add_notes(reader.newer + strangers.newer);
+        Ok(report)
+    }
+
+    fn add_notes(&mut self, newer: u64) {
+        let notes = [
+            (self.damaged_lines, "damaged line", "skipped"),
+            (newer, "line", "from a later release skipped; read this journal with that release"),
+            (self.dropped_records, "record", "dropped by the proxy; check that its disk is not full"),
+            (self.restarts, "restart", "of the proxy"),
+            (self.clock_steps, "step", "of the wall clock; durations are not affected"),
+            (self.requests.dry_runs, "dry run", "left out of the figures"),
+            (self.requests.by_strangers, "lease request", "by other callers left out of the figures"),
+            (self.omitted_incidents, "earlier incident", "left out"),
+        ];
+        let notes = notes.into_iter().filter(|(n, ..)| *n > 0);
+        self.notes.extend(notes.map(|(n, noun, rest)| format!("{} {rest}.", count(n, noun))));
+    }
+}
+
+/// `1 renewal`, `2 renewals`.
+pub fn count(n: u64, noun: &str) -> String {
+    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+}
+
+/// [`crate::terminal::span`] for a figure that may have come from a file.
+pub fn seconds(seconds: f64) -> String {
+    crate::terminal::span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+pub fn date(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
+}
+
+/// To three decimals, which keeps JSON free of binary noise.
+pub fn rounded(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}

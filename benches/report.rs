@@ -1,0 +1,51 @@
+//! Time and memory of `leasegate report` on ten times the default journal, beside merely parsing each line.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../tests/evidence/sample.rs"]
+mod sample;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+const MIB: u64 = 1 << 20;
+const TARGET_BYTES: u64 = 10 * 64 * MIB;
+
+fn main() {
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let journal = dir.path().join("journal/client-00000001.jsonl");
+    let size = || fs::metadata(&journal).unwrap().len();
+    sample::write(dir.path(), sample::DAY);
+    let renewals = sample::write(dir.path(), TARGET_BYTES.div_ceil(size()) * sample::DAY);
+
+    let began = Instant::now();
+    for line in BufReader::new(File::open(&journal).unwrap()).lines() {
+        std::hint::black_box(serde_json::from_str::<serde_json::Value>(&line.unwrap()).unwrap());
+    }
+    let parsing = began.elapsed().as_secs_f64();
+
+    let (began, output) = (Instant::now(), dir.path().join("report.json"));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_leasegate"));
+    command.args(["report", "--json", "--state-dir"]).arg(dir.path()).arg("--html").arg(dir.path().join("report.html"));
+    let mut child = command.stdout(File::create(&output).unwrap()).spawn().unwrap();
+    let mut peak_kib = 0;
+    while child.try_wait().unwrap().is_none() {
+        peak_kib = peak_memory(child.id()).unwrap_or(peak_kib);
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    let reporting = began.elapsed().as_secs_f64();
+    let report: serde_json::Value = serde_json::from_slice(&fs::read(output).unwrap()).unwrap();
+    assert_eq!(report["renewals"], renewals);
+
+    println!("journal: {} MiB, {renewals} renewals", size() / MIB);
+    println!("parsing each line as JSON: {parsing:.2} s");
+    println!("report: {reporting:.2} s (target 5 s), {:.2} times the parsing", reporting / parsing);
+    println!("peak memory: {:.1} MiB (target 100 MiB)", peak_kib as f64 / 1024.0);
+}
+
+fn peak_memory(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?.parse().ok()
+}

@@ -1,0 +1,43 @@
+//! The report as a page.
+
+use maud::html;
+
+use super::draw::{self, page};
+use super::{Overall, Report, date};
+
+impl Report {
+    pub fn html(&self) -> String {
+        let body = html! {
+            dl.figures {
+                @for (name, value) in self.figures() {
+                    @let (figure, rest) = value.split_once(' ').unwrap_or((&value, ""));
+                    div { dt { (name) } dd { b { (figure) } " " (rest) } }
+                }
+            }
+            h2 { "Latency of lease requests, and the state of each backend" }
+            (self.chart)
+            h2 { "Incidents" }
+            @if self.incidents.is_empty() { p { "None." } }
+            @for (incident, number) in self.incidents.iter().zip(1..) {
+                article id={ "incident-" (number) } {
+                    h3 { span.number { (number) } (incident.summary) }
+                    time datetime=(incident.start) { (date(incident.start)) }
+                    ul { @for line in &incident.evidence { li { (line) } } }
+                    p.advice { (incident.advice) }
+                }
+            }
+            h2 { "Backends" }
+            (draw::table(self.backend_table()))
+            @if !self.longest_gaps.is_empty() {
+                h2 { "Time between renewals" }
+                (draw::table(self.gap_table()))
+            }
+        };
+        let good = match self.verdict {
+            Overall::RenewalsFine => Some(true),
+            Overall::RenewalsLate => Some(false),
+            Overall::NoRenewals => None,
+        };
+        page("leasegate report", &self.scope(), (&self.summary, good), body, &self.notes)
+    }
+}
