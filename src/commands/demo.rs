@@ -1,6 +1,31 @@
-#[derive(clap::Args)]
-pub struct Args {}
+use std::process::ExitCode;
 
-pub async fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+use anyhow::Context;
+
+use super::compare::interrupted;
+use super::report::Output;
+use crate::compare::{Comparison, demo};
+
+/// See it work in half a minute, with no cluster and no root
+///
+/// Starts three simulated API servers on loopback, renews one Lease directly and one through the real proxy, breaks
+/// the server under them in three ways, and shows both side by side. It leaves nothing behind.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.output.check()?;
+    // The proxy's warnings would scribble over the display, which tells the same story.
+    let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
+    let interrupted = interrupted()?;
+    let dir = tempfile::tempdir().context("cannot make a temporary directory; set TMPDIR to one that is writable")?;
+    let comparison = tokio::select! {
+        comparison = demo::perform(dir.path(), args.output.json) => comparison?,
+        () = interrupted => return Ok(ExitCode::from(130)),
+    };
+    args.output.write(&comparison, Comparison::html)?;
+    Ok(ExitCode::SUCCESS)
 }
