@@ -1,6 +1,23 @@
-#[derive(clap::Args)]
-pub struct Args {}
+use std::io::Write;
+use std::process::ExitCode;
 
-pub async fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+use clap::CommandFactory;
+
+/// Print a shell's completion script
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  leasegate completions bash > /etc/bash_completion.d/leasegate
+  leasegate completions zsh > /usr/local/share/zsh/site-functions/_leasegate
+  leasegate completions fish > ~/.config/fish/completions/leasegate.fish")]
+pub struct Args {
+    /// The shell to complete for
+    shell: clap_complete::Shell,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    // Through a buffer, because the generator panics on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut super::Cli::command(), "leasegate", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,6 +1,25 @@
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-pub async fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+use anyhow::Context;
+use clap::CommandFactory;
+
+/// Print the manual page, or write one for every command
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  leasegate man | man -l -\n  leasegate man --output /usr/local/share/man/man1")]
+pub struct Args {
+    /// Write leasegate.1, leasegate-run.1 and so on into this directory
+    #[arg(long, value_name = "DIR")]
+    output: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let command = super::Cli::command().disable_help_subcommand(true);
+    match args.output {
+        Some(dir) => std::fs::create_dir_all(&dir)
+            .and_then(|()| clap_mangen::generate_to(command, &dir))
+            .with_context(|| format!("cannot write manual pages into {}", dir.display()))?,
+        None => clap_mangen::Man::new(command).render(&mut std::io::stdout())?,
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,0 +1,87 @@
+use crate::*;
+
+const NODES: [&str; 2] = ["plain", "gated"];
+
+/// The simulated servers know no label selectors, so each of these is answered with the node of its name.
+async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
+    let (cluster, dir) = (Cluster::start(servers).await.unwrap(), tempfile::tempdir().unwrap());
+    let kubeconfig = dir.path().join("admin.conf");
+    cluster.write_kubeconfig(&kubeconfig, "admin").unwrap();
+    for (selector, names) in [("plain", &NODES[..1]), ("gated", &NODES[1..]), ("both", &NODES), ("none", &[])] {
+        let items: Vec<_> = names.iter().map(|name| json!({"metadata": {"name": name}})).collect();
+        let list = json!({"apiVersion": "v1", "kind": "NodeList", "metadata": {}, "items": items}).to_string();
+        let asked = move |seen: &Seen| seen.has(&format!("labelSelector={selector}"));
+        cluster.script(Script::when(asked, Action::Body(list.into())).always());
+    }
+    renew(&cluster, &NODES, 1).await;
+    (cluster, dir, kubeconfig.to_str().unwrap().to_owned())
+}
+
+/// Five times a second.
+async fn renew(cluster: &Cluster, nodes: &[&str], times: usize) {
+    for _ in 0..times {
+        for node in nodes {
+            cluster.put(&lease_path("kube-node-lease", node), lease("kube-node-lease", node, ""));
+        }
+        sleep(ms(200)).await;
+    }
+}
+
+fn arguments<'a>(kubeconfig: &'a str, direct: &'a str) -> [&'a str; 9] {
+    ["compare", "--fleet", "--json", "--kubeconfig", kubeconfig, "--direct", direct, "--proxied", "gated"]
+}
+
+#[tokio::test]
+async fn a_stalled_cohort_is_seen_through_a_watch_that_has_gone_deaf() {
+    let (cluster, _dir, kubeconfig) = cluster(1).await;
+    cluster.script(Script::when(|seen| seen.has("/leases") && seen.has("watch=true"), Action::Hang));
+    let mut compare = Running::measuring(&arguments(&kubeconfig, "plain")).await;
+    renew(&cluster, &NODES, 15).await;
+    renew(&cluster, &["gated"], 30).await;
+    compare.interrupt().await;
+
+    let result = compare.json();
+    assert_eq!(
+        (&result["verdict"], &result["direct"]["worst_node"]),
+        (&json!("proxied_better"), &json!("plain")),
+        "{result:#}"
+    );
+    assert!(number(&result["proxied"]["samples"]) > 10.0, "the watch was not replaced: {result:#}");
+}
+
+#[tokio::test]
+async fn time_with_no_server_in_sight_is_blind_and_no_gap() {
+    let (cluster, _dir, kubeconfig) = cluster(1).await;
+    let mut compare = Running::measuring(&arguments(&kubeconfig, "plain")).await;
+    renew(&cluster, &NODES, 3).await;
+    cluster.servers[0].fail(Fault::Terminated);
+    renew(&cluster, &NODES, 30).await;
+    cluster.clear_log();
+    cluster.servers[0].heal().unwrap();
+    until("it watches again", async || !cluster.seen(|seen| seen.has("/leases") && seen.has("watch=true")).is_empty())
+        .await;
+    compare.interrupt().await;
+
+    let result = compare.json();
+    assert!(
+        number(&result["blind_seconds"]) > 5.0 && number(&result["direct"]["worst_gap_seconds"]) < 5.0,
+        "{result:#}"
+    );
+}
+
+#[tokio::test]
+async fn empty_or_overlapping_cohorts_and_a_user_without_rights_are_refused() {
+    let (cluster, dir, admin) = cluster(1).await;
+    let stranger = dir.path().join("stranger.conf");
+    cluster.write_kubeconfig(&stranger, "stranger").unwrap();
+    let denied = |seen: &Seen| seen.user.as_deref() == Some("stranger") && seen.has("/leases");
+    cluster.script(Script::when(denied, Action::Respond(403, &[])).always());
+    for (kubeconfig, direct, words) in [
+        (admin.as_str(), "none", "no node matches `none`"),
+        (admin.as_str(), "both", "gated matches both"),
+        (stranger.to_str().unwrap(), "plain", "administrator's kubeconfig"),
+    ] {
+        let output = leasegate(&arguments(kubeconfig, direct)).await;
+        assert!(!output.success && output.stderr.contains(words), "{}", output.stderr);
+    }
+}
