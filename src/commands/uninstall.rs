@@ -1,6 +1,49 @@
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-pub async fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+use clap::ValueEnum;
+
+use crate::node::client::Client;
+use crate::node::host::{Host, say};
+use crate::node::uninstall;
+
+/// Restore the direct connection, and remove the proxy from this host
+///
+/// Needs no API server and no running proxy, and clears up a half-finished install too. The journal stays in the state
+/// directory, for `leasegate report`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Remove only this program's proxy [default: all]
+    #[arg(long = "for", value_name = "CLIENT")]
+    client: Option<Client>,
+    /// Show what would be removed, changing nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Only change files, of the host whose root is DIR; restart nothing
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let host = Host::new(args.root.as_deref())?;
+    let _lock = if args.dry_run { None } else { host.lock()? };
+    let wanted = Client::value_variants().iter().filter(|&&client| args.client.is_none_or(|only| only == client));
+    let clients: Vec<_> = wanted.copied().filter(|&client| uninstall::finds_traces(&host, client)).collect();
+    if clients.is_empty() {
+        say("Nothing to remove: leasegate is not installed.");
+    }
+    // One client that is stuck must not keep the others behind their proxies.
+    let mut errors = Vec::new();
+    for client in clients {
+        if args.dry_run {
+            uninstall::describe(&host, client);
+            continue;
+        }
+        match uninstall::remove(&host, client).await {
+            Ok(()) => say(format!("The {client} connects directly.")),
+            Err(error) => errors.push(format!("{client}: {error:#}")),
+        }
+    }
+    anyhow::ensure!(errors.is_empty(), "{}\nMend that, and run `leasegate uninstall` again.", errors.join("\n"));
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,6 +1,30 @@
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-pub async fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("not built yet")
+use crate::node::client::Client;
+use crate::node::host::Host;
+use crate::node::{route, watchdog};
+
+/// Send a client direct if its proxy stays away. The units that `install` writes run this
+#[derive(clap::Args)]
+pub struct Args {
+    /// The program whose proxy to watch
+    #[arg(long = "for", value_name = "CLIENT", default_value = "kubelet")]
+    client: Client,
+    /// Only choose the kubeconfig for the kubelet that is about to start
+    #[arg(long, conflicts_with = "client")]
+    choose: bool,
+    /// Choose for the host whose root is DIR
+    #[arg(long, value_name = "DIR", requires = "choose")]
+    root: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let host = Host::new(args.root.as_deref())?;
+    if args.choose {
+        route::choose(&host).await.map_err(|error| error.context("the kubelet starts DIRECT, without the proxy"))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    watchdog::run(&host, args.client).await;
+    Ok(ExitCode::from(watchdog::FELL_BACK))
 }

@@ -1,0 +1,98 @@
+//! The programs that `install` can put behind a proxy, and where each one's files go.
+//!
+//! No two clients share a file, so each is installed, upgraded and removed alone.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+/// Emptied by a reboot, which is what ends a fall-back.
+pub const RUN_DIR: &str = "/run/leasegate";
+pub const UNIT_DIR: &str = "/etc/systemd/system";
+pub const KUBELET_UNIT: &str = "kubelet.service";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Client {
+    Kubelet,
+    ControllerManager,
+    Scheduler,
+}
+
+impl Client {
+    /// The name of its proxy's pod, unit and state directory.
+    pub fn proxy_name(self) -> String {
+        match self {
+            Self::Kubelet => "leasegate".into(),
+            _ => format!("leasegate-{self}"),
+        }
+    }
+
+    pub fn default_state_dir(self) -> PathBuf {
+        format!("/var/lib/{}", self.proxy_name()).into()
+    }
+
+    /// The proxy's address, and that of its metrics.
+    pub fn default_addresses(self) -> (SocketAddr, SocketAddr) {
+        let port = match self {
+            Self::Kubelet => 7443,
+            Self::ControllerManager => 7445,
+            Self::Scheduler => 7447,
+        };
+        ((Ipv4Addr::LOCALHOST, port).into(), (Ipv4Addr::LOCALHOST, port + 1).into())
+    }
+
+    pub fn setup_file(self) -> PathBuf {
+        format!("/etc/leasegate/{self}.json").into()
+    }
+
+    /// Under /opt, because /usr is read-only on some node images.
+    pub fn binary(self) -> PathBuf {
+        format!("/opt/leasegate/{self}/leasegate").into()
+    }
+
+    pub fn manifest_name(self) -> String {
+        format!("{}.yaml", self.proxy_name())
+    }
+
+    pub fn proxy_unit(self) -> String {
+        format!("{}.service", self.proxy_name())
+    }
+
+    pub fn watchdog_unit(self) -> String {
+        format!("{}-watchdog.service", self.proxy_name())
+    }
+
+    /// Sorts last, even after `override.conf`: the last `EnvironmentFile` wins.
+    pub fn drop_in(self) -> PathBuf {
+        format!("{UNIT_DIR}/{KUBELET_UNIT}.d/zz-{}.conf", self.proxy_name()).into()
+    }
+
+    /// Exists while the kubelet was last started on the proxy.
+    pub fn environment_file(self) -> PathBuf {
+        format!("{RUN_DIR}/{self}.env").into()
+    }
+
+    /// Exists after a fall-back, and holds its reason.
+    pub fn fallback_file(self) -> PathBuf {
+        format!("{RUN_DIR}/{self}.fallback").into()
+    }
+
+    /// Exists once the proxy has answered in this boot.
+    pub fn seen_file(self) -> PathBuf {
+        format!("{RUN_DIR}/{self}.seen").into()
+    }
+}
+
+impl std::fmt::Display for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Kubelet => "kubelet",
+            Self::ControllerManager => "controller-manager",
+            Self::Scheduler => "scheduler",
+        })
+    }
+}
+
+pub fn unit_file(name: &str) -> PathBuf {
+    PathBuf::from(UNIT_DIR).join(name)
+}

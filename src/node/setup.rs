@@ -1,0 +1,80 @@
+//! What `install` decided, stored in `/etc/leasegate` where no pod can write.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::client::Client;
+use super::host::Host;
+use crate::credentials::{Credentials, Source};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub version: u32,
+    pub client: Client,
+    /// The client's own.
+    pub kubeconfig: PathBuf,
+    pub cert_dir: Option<PathBuf>,
+    pub config: Option<PathBuf>,
+    pub backends: Vec<String>,
+    pub state_dir: PathBuf,
+    pub listen: SocketAddr,
+    pub metrics_listen: SocketAddr,
+    /// `None` if the proxy is a systemd unit.
+    pub containerd_socket: Option<PathBuf>,
+    /// Where the kubelet looks for static pods, if it does.
+    pub manifest_dir: Option<PathBuf>,
+    /// The variable of the kubelet's unit to which the proxy's `--kubeconfig` is added.
+    pub variable: Option<String>,
+    /// What the client verifies the proxy with, in PEM.
+    pub serving_ca: String,
+}
+
+impl Setup {
+    pub fn load(host: &Host, client: Client) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let file = client.setup_file();
+        let Some(bytes) = host.read(&file)? else { return Ok(None) };
+        let damaged = || format!("{} is damaged: run `leasegate uninstall`, then install again", file.display());
+        let Versioned { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        ensure!(
+            version == VERSION,
+            "{} is of format {version}, from another release: run `leasegate uninstall`, then install again",
+            file.display()
+        );
+        serde_json::from_slice(&bytes).map(Some).with_context(damaged)
+    }
+
+    pub fn is_pod(&self) -> bool {
+        self.containerd_socket.is_some()
+    }
+
+    pub async fn credentials(&self, host: &Host) -> Result<Arc<Credentials>> {
+        let source = Source::Kubeconfig {
+            path: host.path(&self.kubeconfig),
+            cert_dir: self.cert_dir.clone(),
+            root: host.root(),
+        };
+        // The kubelet's start waits for this.
+        let loaded = tokio::time::timeout(Duration::from_secs(15), Credentials::load(&source)).await;
+        loaded.with_context(|| format!("the credentials of {} took too long to load", self.kubeconfig.display()))?
+    }
+
+    /// Where an operator reads what the proxy has to say.
+    pub fn log_hint(&self) -> String {
+        if self.is_pod() {
+            format!("/var/log/pods/kube-system_{}-* and `journalctl -u kubelet`", self.client.proxy_name())
+        } else {
+            format!("`journalctl -u {}`", self.client.proxy_unit())
+        }
+    }
+}

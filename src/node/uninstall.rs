@@ -1,0 +1,127 @@
+//! Sends a client direct, and removes what `install` left. It needs no API server, no proxy and no intact setup.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::client::{Client, KUBELET_UNIT, unit_file};
+use super::host::{Host, say};
+use super::kubelet::Kubelet;
+use super::setup::Setup;
+use super::state::{KUBECONFIG, SERVING};
+use super::{containerd, route};
+
+/// Whether any part of an install for `client` is on the host.
+pub fn finds_traces(host: &Host, client: Client) -> bool {
+    let proxied = client.default_state_dir().join(KUBECONFIG);
+    let mounts_ours = || route::manifest(host, client).ok().flatten().is_some_and(|m| Path::new(&m.mounted) == proxied);
+    !traces(host, client).is_empty() || (client != Client::Kubelet && mounts_ours())
+}
+
+pub fn describe(host: &Host, client: Client) {
+    if route::is_proxied(host, client) {
+        say(format!("would restart the {client} on the direct connection"));
+    }
+    traces(host, client).iter().for_each(|file| say(format!("would remove {}", file.display())));
+}
+
+/// The client leaves the proxy before the proxy stops, and the setup goes last, so this can be repeated if it fails.
+pub async fn remove(host: &Host, client: Client) -> Result<()> {
+    let setup = Setup::load(host, client).ok().flatten();
+    let state_dir = setup.as_ref().map_or(client.default_state_dir(), |setup| setup.state_dir.clone());
+    let manifest = route::manifest_dir(host, client).join(client.manifest_name());
+    let had_pod = host.has(&manifest);
+
+    // It would put a controller behind the proxy again.
+    stop(host, &client.watchdog_unit()).await;
+    let was_proxied = route::is_proxied(host, client);
+    let had_drop_in = delete(host, &client.drop_in())?;
+    if had_drop_in || was_proxied {
+        host.systemctl(&["daemon-reload"]).await?;
+    }
+    // A controller's manifest that cannot be read may still name the proxy: `direct` then stops the removal.
+    if was_proxied || client != Client::Kubelet {
+        route::direct(host, client).await.context("the proxy was left running, as its client may still need it")?;
+    }
+    if was_proxied {
+        say(format!("restarted the {client} on the direct connection"));
+    }
+
+    stop(host, &client.proxy_unit()).await;
+    delete(host, &manifest)?;
+    if host.is_live() {
+        let stored = setup.map(|setup| setup.containerd_socket);
+        let socket = stored.unwrap_or_else(|| Some(Kubelet::find(host).ok().filter(|_| had_pod)?.runtime_socket));
+        if let Some(socket) = socket
+            && let Err(error) = containerd::release(&socket, client, |_| false).await
+        {
+            say(format!("warning: the image is still pinned: {error:#}"));
+        }
+        if had_pod && !host.is_stopped(KUBELET_UNIT).await {
+            wait_for_exit(&state_dir).await;
+        }
+    }
+    for name in [KUBECONFIG, SERVING] {
+        delete(host, &state_dir.join(name))?;
+    }
+    for file in traces(host, client) {
+        delete(host, &file)?;
+    }
+    let own_dirs = client.binary().ancestors().skip(1).take(2).map(PathBuf::from).collect::<Vec<_>>();
+    for dir in
+        own_dirs.iter().map(PathBuf::as_path).chain(client.setup_file().parent()).chain(client.drop_in().parent())
+    {
+        // Fails, as it should, while anything else is in there.
+        let _ = std::fs::remove_dir(host.path(dir));
+    }
+    let _ = std::fs::remove_dir(host.path(&state_dir));
+    host.systemctl(&["daemon-reload"]).await?;
+    // A watchdog that fell back is listed as failed even after its unit is gone.
+    let _ = host.systemctl(&["reset-failed", &client.watchdog_unit()]).await;
+    Ok(())
+}
+
+fn traces(host: &Host, client: Client) -> Vec<PathBuf> {
+    let all = [
+        client.drop_in(),
+        route::manifest_dir(host, client).join(client.manifest_name()),
+        unit_file(&client.proxy_unit()),
+        unit_file(&client.watchdog_unit()),
+        client.binary(),
+        client.environment_file(),
+        client.fallback_file(),
+        client.seen_file(),
+        client.setup_file(),
+    ];
+    all.into_iter().filter(|file| host.has(file)).collect()
+}
+
+/// A unit that was never installed cannot be stopped, which is no failure.
+async fn stop(host: &Host, unit: &str) {
+    if let Err(error) = host.systemctl(&["stop", unit]).await
+        && host.has(unit_file(unit))
+    {
+        say(format!("warning: {error:#}"));
+    }
+}
+
+fn delete(host: &Host, file: &Path) -> Result<bool> {
+    let existed = host.remove(file)?;
+    if existed {
+        say(format!("removed {}", file.display()));
+    }
+    Ok(existed)
+}
+
+/// The proxy holds a lock on its directory. Waiting for it frees the ports for an install that follows at once.
+async fn wait_for_exit(state_dir: &Path) {
+    for _ in 0..100 {
+        if !File::open(state_dir).is_ok_and(|dir| dir.try_lock().is_err()) {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    say("warning: the proxy's pod is still running; the kubelet will stop it, at the latest once it reaches the API");
+}

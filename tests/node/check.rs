@@ -1,0 +1,104 @@
+//! `check` against simulated API servers.
+
+use std::net::TcpListener;
+use std::process::Command;
+
+use leasegate::sim::{Action, Authority, Cluster, Discovery, Fault, Kubeconfig, Script};
+
+use crate::fixture::{LEASEGATE, Ran};
+
+async fn check(kubeconfig: Kubeconfig, flags: &[&str]) -> Ran {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+    let mut command = Command::new(LEASEGATE);
+    command.args(["check", "--kubeconfig", "kubeconfig", "--cert-dir", "pki", "--metrics-listen", "127.0.0.1:0"]);
+    if !flags.contains(&"--listen") {
+        command.args(["--listen", "127.0.0.1:0"]);
+    }
+    command.args(flags).current_dir(&dir);
+    let ran = tokio::task::spawn_blocking(move || Ran::of(&mut command)).await.unwrap();
+    assert_eq!(dir.path().read_dir().unwrap().count(), 1, "check wrote a file");
+    ran
+}
+
+fn node_of(cluster: &Cluster) -> Kubeconfig {
+    let identity = cluster.client_ca().client("system:node:worker").unwrap();
+    Kubeconfig::new(cluster.servers[0].address(), cluster.server_ca()).certificate(&identity)
+}
+
+#[track_caller]
+fn assert_row(table: &str, subject: impl ToString, words: &[&str]) {
+    let rows = table.lines().filter(|row| row.contains(&subject.to_string()));
+    assert!(rows.into_iter().any(|row| words.iter().all(|word| row.contains(word))), "{words:?}:\n{table}");
+}
+
+#[tokio::test]
+async fn every_server_that_the_cluster_lists_is_called_and_nothing_is_written() {
+    let cluster = Cluster::start(3).await.unwrap();
+    let table = check(node_of(&cluster), &[]).await.succeeds(&["system:node:worker"]);
+    cluster.addresses().iter().for_each(|address| assert_row(&table, address, &[" ok ", "discovered"]));
+    assert!(!table.contains("warning"), "{table}");
+    assert_eq!(cluster.seen(|seen| seen.method != "GET").len(), 0);
+}
+
+#[tokio::test]
+async fn each_failing_server_gets_its_cause_and_fix() {
+    let (mut cluster, other) = (Cluster::start(5).await.unwrap(), Cluster::start(1).await.unwrap());
+    let faults = [
+        (Fault::Terminated, "listens there"),
+        (Fault::Silent, "firewall"),
+        (Fault::ShuttingDown, "not ready"),
+        (Fault::Hung, "no answer"),
+    ];
+    cluster.servers[1..].iter().zip(faults).for_each(|(server, (fault, _))| server.fail(fault));
+    let forbidding = cluster.add().unwrap();
+    cluster.script(Script::when(|seen| seen.has("/api"), Action::Respond(403, &[])).on(&forbidding).always());
+    cluster.advertise(&cluster.addresses());
+    let foreign = other.servers[0].address().to_string();
+    let table = check(node_of(&cluster), &["--backend", &foreign]).await.fails(&["only one API server"]);
+    for (server, (_, words)) in cluster.servers[1..].iter().zip(faults) {
+        assert_row(&table, server.address(), &["FAILED", words]);
+    }
+    assert_row(&table, forbidding.address(), &["FAILED", "403"]);
+    assert_row(&table, foreign, &["FAILED", "belongs to this cluster"]);
+    assert_eq!(other.seen(|_| true).len(), 0);
+}
+
+#[tokio::test]
+async fn one_server_to_choose_from_is_a_warning_behind_a_floating_address_too() {
+    let mut cluster = Cluster::start(1).await.unwrap();
+    let mut floating = node_of(&cluster);
+    floating.cluster["server"] = format!("https://{}", cluster.front(&cluster.servers).await.unwrap()).into();
+    check(floating, &[]).await.succeeds(&["only one API server", "add another"]);
+
+    let second = cluster.add().unwrap().address().to_string();
+    cluster.allow_discovery(Discovery::Denied);
+    check(node_of(&cluster), &[]).await.succeeds(&["only one API server", "--backend"]);
+    assert!(!check(node_of(&cluster), &["--backend", &second]).await.succeeds(&[]).contains("warning"));
+}
+
+#[tokio::test]
+async fn credentials_that_cannot_work_are_refused_by_name() {
+    let cluster = Cluster::start(2).await.unwrap();
+    let stranger = Authority::new("another").unwrap().client("system:node:worker").unwrap();
+    check(node_of(&cluster).certificate(&stranger), &[]).await.fails(&["401", "no API server works"]);
+
+    let mut proxied = node_of(&cluster);
+    proxied.cluster["proxy-url"] = "http://127.0.0.1:1".into();
+    check(proxied, &[]).await.fails(&["proxy-url"]);
+
+    let version = "client.authentication.k8s.io/v1";
+    let status = serde_json::json!({"clientCertificateData": stranger.chain, "clientKeyData": stranger.key});
+    let answer = serde_json::json!({"apiVersion": version, "kind": "ExecCredential", "status": status});
+    let exec = serde_json::json!({"apiVersion": version, "command": "/bin/echo", "args": [answer.to_string()]});
+    let table = check(node_of(&cluster).user(serde_json::json!({"exec": exec})), &[]).await.fails(&["certificate"]);
+    assert!(!table.contains("PRIVATE KEY"), "{table}");
+}
+
+#[tokio::test]
+async fn a_port_in_use_is_a_failure() {
+    let (cluster, taken) = (Cluster::start(2).await.unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = taken.local_addr().unwrap().to_string();
+    let table = check(node_of(&cluster), &["--listen", &address]).await.fails(&[]);
+    assert_row(&table, address, &["FAILED", "in use", "--listen"]);
+}

@@ -1,0 +1,58 @@
+//! Holds the files in `deploy/node` to what `install` writes.
+
+use serde_json::Value;
+
+use crate::fixture::*;
+
+/// Without the two fingerprints, which differ with each build and each host.
+fn general(text: &str) -> String {
+    let line = |line: &str| match line.trim_start().split_once(": ") {
+        Some(("image", name)) => line.replace(name.rsplit('-').next().unwrap(), "BINARY") + "\n",
+        Some(("leasegate/inputs", value)) => line.replace(value, "\"INPUTS\"") + "\n",
+        _ => format!("{line}\n"),
+    };
+    text.lines().map(line).collect()
+}
+
+#[track_caller]
+fn assert_shipped(root: &Root, path: &str) {
+    let shipped = format!("{}/deploy/node/{}", env!("CARGO_MANIFEST_DIR"), path.rsplit('/').next().unwrap());
+    let written = general(&root.read(path));
+    if std::env::var_os("UPDATE_DEPLOY").is_some() {
+        std::fs::write(&shipped, &written).unwrap();
+    }
+    assert_eq!(std::fs::read_to_string(&shipped).unwrap(), written, "UPDATE_DEPLOY=1 rewrites {shipped}");
+}
+
+#[test]
+fn the_cluster_api_template_installs_the_shipped_pod_and_units() {
+    let template = include_str!("../../deploy/node/kubeadm-config-template.yaml");
+    let template: Value = serde_saphyr::from_str(template).unwrap();
+    let command = template["spec"]["template"]["spec"]["postKubeadmCommands"][0].as_str().unwrap();
+    let root = Root::kubeadm();
+    root.run(&command.split(' ').skip(1).take_while(|word| *word != "||").collect::<Vec<_>>()).succeeds(&[]);
+    for path in [MANIFEST, DROP_IN, "/etc/systemd/system/leasegate-watchdog.service"] {
+        assert_shipped(&root, path);
+    }
+}
+
+#[test]
+fn the_shipped_proxy_unit_is_the_one_that_is_installed() {
+    let root = Root::kubeadm();
+    root.install(&["--systemd"]);
+    assert_shipped(&root, "/etc/systemd/system/leasegate.service");
+    assert!(root.read(DROP_IN).contains("Wants=leasegate.service\nAfter=leasegate.service\n"));
+}
+
+#[test]
+fn the_pod_is_locked_down_unthrottled_and_needs_no_api_server_to_start() {
+    let pod: k8s_openapi::api::core::v1::Pod =
+        serde_saphyr::from_str(include_str!("../../deploy/node/leasegate.yaml")).unwrap();
+    let spec = pod.spec.unwrap();
+    let (container, security) = (&spec.containers[0], spec.containers[0].security_context.clone().unwrap());
+    assert_eq!((spec.host_network, spec.priority), (Some(true), Some(2_000_001_000)));
+    assert!(spec.volumes.unwrap().iter().all(|volume| volume.host_path.is_some()));
+    assert_eq!((security.read_only_root_filesystem, security.allow_privilege_escalation), (Some(true), Some(false)));
+    assert_eq!(security.capabilities.unwrap().drop.unwrap(), ["ALL"]);
+    assert_eq!(container.resources.as_ref().unwrap().limits, None);
+}

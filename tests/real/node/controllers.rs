@@ -1,0 +1,91 @@
+//! The real controller manager and scheduler, from the manifests that the real kubeadm writes.
+
+use jiff::Timestamp;
+
+use super::machine::{Machine, is_renewal};
+use crate::lab::{BUSYBOX, Lab, Proxy, Signal, secs, signal, wait_until};
+
+const MANIFESTS: &str = "/etc/kubernetes/manifests";
+
+#[test]
+fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
+    let lab = Lab::start(2);
+    lab.apply(include_str!("../../../deploy/node/scheduler-rbac.yaml"));
+    let home = lab.servers()[1].clone();
+    let machine = Machine::new(&lab, &home);
+    let dir = lab.dir().display();
+    machine.sh(&format!("cd /etc/kubernetes/pki; cp {dir}/ca.key {dir}/sa.key .; cp ca.crt front-proxy-ca.crt; cp ca.key front-proxy-ca.key"));
+    for name in ["controller-manager", "scheduler"] {
+        let kubeconfig = lab.kubeconfig(&format!("system:kube-{name}"), "", home.address());
+        machine.sh(&format!("cp {kubeconfig} /etc/kubernetes/{name}.conf"));
+        write_manifest(&machine, name, "v1.34.2");
+    }
+    machine.boot(&lab);
+
+    let proxies = ["controller-manager", "scheduler"].map(|name| {
+        machine.leasegate(&["install", "--for", name]);
+        Proxy::at(&machine, &format!("/var/lib/leasegate-{name}"))
+    });
+    machine.verify_units();
+    for (proxy, user) in proxies.iter().zip(["system:kube-controller-manager", "system:kube-scheduler"]) {
+        leads_through(proxy, Timestamp::MIN);
+        proxy.wait_for_healthy(2);
+        assert_eq!((&proxy.status()["client"], proxy.active(&lab).ip), (&user.into(), home.ip));
+    }
+    // Its controllers call with tokens of their own, through the same proxy.
+    lab.kubectl(&["create", "namespace", "new"]);
+    wait_until("a service account", secs(60), || {
+        lab.api().get("/api/v1/namespaces/new/serviceaccounts/default").status == 200
+    });
+
+    // The manager is upgraded, while the scheduler's proxy dies for good.
+    let manifest = |name| machine.read(&format!("{MANIFESTS}/kube-{name}.yaml"));
+    machine.write("/run/refused", "--state-dir=/var/lib/leasegate-scheduler");
+    signal(machine.container("--state-dir=/var/lib/leasegate-scheduler").unwrap(), Signal::KILL);
+    write_manifest(&machine, "controller-manager", "v1.34.3");
+    let upgraded = manifest("controller-manager");
+    wait_until("the fall-back", secs(40), || !manifest("scheduler").contains("leasegate"));
+    assert_eq!(manifest("controller-manager"), upgraded, "the watchdog disturbed an upgrade that may be under way");
+    machine.sh(&format!("touch -d '-5 minutes' {MANIFESTS}/kube-controller-manager.yaml"));
+    wait_until("the manager's return", secs(30), || manifest("controller-manager").contains("leasegate"));
+    leads_through(&proxies[0], Timestamp::now());
+    lab.leases.wait_for_renewals("kube-scheduler", 1);
+
+    machine.leasegate(&["uninstall"]);
+    assert_eq!((manifest("controller-manager"), machine.installed_files()), (upgraded, String::new()));
+    lab.leases.wait_for_renewals("kube-controller-manager", 2);
+}
+
+#[track_caller]
+fn leads_through(proxy: &Proxy, since: Timestamp) {
+    wait_until("a leader's renewal", secs(90), || proxy.journal("lease", since).iter().any(is_renewal));
+}
+
+/// Runs the step of `kubeadm init` that `kubeadm upgrade` repeats. The image is busybox, with the program mounted.
+fn write_manifest(machine: &Machine, name: &str, version: &str) {
+    let program = format!("{}/kube-{name}", std::env::var("LAB_TOOLS").unwrap());
+    let patch = serde_json::json!({"spec": {
+        "containers": [{
+            "name": format!("kube-{name}"),
+            "image": BUSYBOX,
+            "env": [{"name": "VERSION", "value": version}],
+            "volumeMounts": [{"name": "program", "mountPath": format!("/bin/kube-{name}")}],
+        }],
+        "volumes": [{"name": "program", "hostPath": {"path": program}}],
+    }});
+    machine.write(&format!("/run/patches/kube-{name}.json"), patch.to_string());
+    let config = format!(
+        "apiVersion: kubeadm.k8s.io/v1beta4
+kind: InitConfiguration
+localAPIEndpoint: {{advertiseAddress: {}}}
+patches: {{directory: /run/patches}}
+---
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: ClusterConfiguration
+kubernetesVersion: {version}
+",
+        machine.ip
+    );
+    machine.write("/run/kubeadm.yaml", config);
+    machine.run(&["kubeadm", "init", "phase", "control-plane", name, "--config", "/run/kubeadm.yaml"]);
+}

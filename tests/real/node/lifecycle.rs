@@ -1,0 +1,166 @@
+//! Getting in, staying up and getting out, on workers that a real node controller judges.
+
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::machine::{KUBELET, KUBELET_GROUP, Machine};
+use crate::lab::{Background, LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words};
+
+const WATCHDOG: &str = "leasegate-watchdog.service";
+/// Kubernetes' default before 1.32, and the stricter one.
+const GRACE: Duration = secs(40);
+
+type Scenario = fn(&Lab, &Machine);
+
+#[test]
+fn kills_upgrades_fall_backs_and_uninstalls_never_make_a_node_not_ready() {
+    let lab = Lab::start(2);
+    let kubeconfig = lab.kubeconfig("system:kube-controller-manager", "", lab.servers()[0].address());
+    let flags = "--controllers=nodelifecycle --leader-elect=false --node-monitor-grace-period=40s";
+    let controller = lab.start_controller_manager(&lab.desk, &kubeconfig, &words(flags));
+    let scenarios: [(&str, Scenario); 4] =
+        [("killed", kills), ("upgraded", upgrades), ("abandoned", fall_backs), ("with-unit", failures_and_the_unit)];
+    thread::scope(|scope| {
+        for (name, scenario) in scenarios {
+            let lab = &lab;
+            scope.spawn(move || stays_ready(lab, name, scenario));
+        }
+    });
+    assert!(controller.is_running() && controller.log().contains("Sending events to api server"));
+}
+
+fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
+    let machine = Machine::joined(lab, name);
+    let (since, api, lapses) = (Timestamp::now(), lab.api(), Arc::new(Mutex::new(Vec::new())));
+    let noted = lapses.clone();
+    let _observer = Background::every(secs(1), move || {
+        let node = api.get(&format!("/api/v1/nodes/{name}")).json();
+        let conditions = node["status"]["conditions"].as_array().unwrap().iter();
+        noted.lock().unwrap().extend(conditions.filter(|c| c["type"] == "Ready" && c["status"] != "True").cloned());
+    });
+    scenario(lab, &machine);
+    lab.leases.wait_for_renewals(name, 1);
+    let gap = lab.leases.longest_gap(name, since);
+    eprintln!("{name}: longest gap {gap:.1?} in {:.0?}", since.duration_until(Timestamp::now()).unsigned_abs());
+    assert!(gap < GRACE, "{name}: {gap:?}");
+    assert!(lapses.lock().unwrap().is_empty(), "{name}: {lapses:?}");
+}
+
+fn kills(lab: &Lab, machine: &Machine) {
+    machine.leasegate(&["install"]);
+    let (name, pod, kubelet) = (&machine.name, machine.pod().unwrap(), machine.kubelet_pid());
+    let mut api = machine.proxy.api(Some(&machine.identity));
+    api.patience = secs(10);
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}");
+    let outage = |which| {
+        let (serving, began) = (children_of(pod)[0], Instant::now());
+        signal(serving, which);
+        wait_until("service", secs(20), || {
+            api.try_get(&lease).is_ok_and(|reply| reply.status == 200) && children_of(pod) != [serving]
+        });
+        began.elapsed()
+    };
+
+    let since = lab.leases.wait_until_due(name);
+    let slowest = (0..10).map(|_| outage(Signal::KILL)).max().unwrap();
+    lab.leases.wait_for_renewals(name, 1);
+    let gap = lab.leases.longest_gap(name, since);
+    eprintln!("ten kills: service back within {slowest:.2?}, longest gap {gap:.1?}");
+    assert!(slowest <= secs(1) && gap <= secs(12), "{slowest:?}, {gap:?}");
+
+    let since = lab.leases.wait_until_due(name);
+    let stopped = outage(Signal::STOP);
+    lab.leases.wait_for_renewals(name, 1);
+    let gap = lab.leases.longest_gap(name, since);
+    eprintln!("a stop: service back in {stopped:.2?}, longest gap {gap:.1?}");
+    assert!(stopped <= secs(5) && gap <= secs(16), "{stopped:?}, {gap:?}");
+    assert_eq!((machine.pod(), machine.kubelet_pid()), (Some(pod), kubelet));
+    assert_eq!(machine.proxy.status()["restarts"], 11);
+
+    // With the first process frozen as well, it falls to the liveness probe.
+    let serving = children_of(pod)[0];
+    [pod, serving].into_iter().for_each(|pid| signal(pid, Signal::STOP));
+    wait_until("a new container", secs(60), || machine.pod().is_some_and(|new| new != pod));
+}
+
+fn upgrades(_: &Lab, machine: &Machine) {
+    machine.leasegate(&["install"]);
+    let (kubelet, pod, image) = (machine.kubelet_pid(), machine.pod(), machine.images());
+    assert!(machine.kubelet_is_proxied() && image[0].contains("io.cri-containerd.pinned=pinned"), "{image:?}");
+    assert!(!machine.leasegate(&["install"]).contains("wrote"));
+    assert_eq!((machine.kubelet_pid(), machine.pod()), (kubelet, pod));
+
+    machine.run(&["sh", "-c", "cp \"$0\" /run/newer && echo >>/run/newer", LEASEGATE]);
+    machine.run(&["/run/newer", "install"]);
+    assert!(machine.pod() != pod && machine.images() != image && machine.images().len() == 1);
+    assert_eq!(machine.kubelet_pid(), kubelet, "an upgrade does not restart the kubelet");
+
+    // The next version's container never starts.
+    let (files, image) = (machine.installed_files(), machine.images());
+    machine.write("/run/refused", "--metrics-listen=127.0.0.1:7555");
+    let error = machine.error_of(&[LEASEGATE, "install", "--metrics-listen=127.0.0.1:7555", "--timeout=30s"]);
+    assert!(error.contains("did not start") && error.contains("the kubelet is behind it"), "{error}");
+    assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_is_proxied()), (files, image, true));
+
+    machine.leasegate(&["uninstall"]);
+    assert_is_gone(machine);
+}
+
+fn fall_backs(_: &Lab, machine: &Machine) {
+    let falls_back = |cause: &str| {
+        let watchdog = machine.systemd.process(WATCHDOG).unwrap();
+        wait_until("the fall-back", secs(40), || !machine.kubelet_is_proxied());
+        wait_until("the watchdog to be listed as failed", secs(20), || machine.systemd.state(WATCHDOG) == "failed");
+        assert!(watchdog.log().lines().any(|line| line.contains("FALLING BACK") && line.contains(cause)), "{cause}");
+        assert!(machine.leasegate(&["check"]).contains("FELL BACK"));
+    };
+    machine.leasegate(&["install"]);
+    machine.write("/run/refused", "--state-dir");
+    signal(machine.pod().unwrap(), Signal::KILL);
+    falls_back("no TLS handshake");
+    machine.run(&["systemctl", "restart", KUBELET]);
+    assert!(!machine.kubelet_is_proxied(), "a fall-back outlasts a restart of the kubelet");
+
+    machine.sh("rm /run/refused");
+    machine.leasegate(&["install"]);
+    assert!(machine.kubelet_is_proxied());
+    wait_until("the wipe", secs(10), || machine.output(&["rm", "-rf", "/var/lib/leasegate"]).status.success());
+    falls_back("/var/lib/leasegate");
+    machine.leasegate(&["install"]);
+    assert!(machine.kubelet_is_proxied());
+}
+
+fn failures_and_the_unit(_: &Lab, machine: &Machine) {
+    // The proxy answers everyone but the kubelet.
+    machine.nft(&format!("insert rule inet faults output meta skgid {KUBELET_GROUP} tcp dport 7443 drop"));
+    let error = machine.error_of(&[LEASEGATE, "install"]);
+    assert!(error.contains("no renewal passed") && error.contains("Everything was undone"), "{error}");
+    assert_is_gone(machine);
+    assert!(!machine.path("/var/lib/leasegate").exists());
+    machine.restore_link();
+
+    machine.leasegate(&["install", "--systemd"]);
+    machine.verify_units();
+    assert!(machine.kubelet_is_proxied() && machine.pod().is_none());
+
+    // With no API server to be reached, the proxy is alive all the same. Then there is no proxy either.
+    machine.black_out();
+    let watchdog = machine.systemd.process(WATCHDOG).unwrap();
+    let livez = wait_for("/livez", secs(5), || machine.http_get(([127, 0, 0, 1], 7444).into(), "/livez").ok());
+    assert_eq!(livez.status, 200);
+    machine.run(&["systemctl", "stop", "leasegate.service"]);
+    machine.leasegate(&["uninstall"]);
+    machine.restore_link();
+    assert_is_gone(machine);
+    assert!(!watchdog.is_running());
+}
+
+#[track_caller]
+fn assert_is_gone(machine: &Machine) {
+    assert!(!machine.kubelet_is_proxied());
+    assert_eq!((machine.installed_files(), machine.images()), (String::new(), Vec::new()));
+    wait_until("the pod to end", secs(60), || machine.pod().is_none());
+}

@@ -1,0 +1,136 @@
+//! A node whose kubelet is started from kubeadm's unit.
+
+use std::fs;
+use std::ops::Deref;
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::systemd::Systemd;
+use crate::lab::{Host, LEASEGATE, Lab, Node, Proxy, children_of, secs, wait_for, wait_until};
+
+pub const KUBELET: &str = "kubelet.service";
+/// Tells the kubelet's packets from the proxy's, which are root's too.
+pub const KUBELET_GROUP: u32 = 4242;
+
+pub struct Machine {
+    pub systemd: Systemd,
+    pub proxy: Proxy,
+    node: Node,
+}
+
+impl Machine {
+    /// Only containerd runs on it yet.
+    pub fn new(lab: &Lab, host: &Host) -> Machine {
+        let node = lab.join(host);
+        node.sh("ln -sf \"$(command -v kubelet)\" /usr/bin/kubelet");
+        let unit =
+            format!("[Service]\nExecStart=/usr/bin/kubelet\nRestart=always\nRestartSec=10\nGroup={KUBELET_GROUP}\n");
+        node.write("/etc/systemd/system/kubelet.service", unit);
+        node.write("/etc/systemd/system/kubelet.service.d/10-kubeadm.conf", include_str!("../../node/kubeadm.conf"));
+        node.start_containerd();
+        // The lab's runtime, made to refuse containers that are given any of the arguments in /run/refused.
+        let runtime = "/usr/local/sbin/crun-without-cgroups";
+        let refuse = "case \" $* \" in *\" create \"*) grep -Ff /run/refused config.json >/dev/null 2>&1 && exit 1 ;; esac\nexec ";
+        node.write(runtime, node.read(runtime).replace("exec ", refuse));
+        Machine { systemd: Systemd::start(&node), proxy: Proxy::at(&node, "/var/lib/leasegate"), node }
+    }
+
+    /// A worker that is Ready on the direct connection.
+    pub fn joined(lab: &Lab, name: &str) -> Machine {
+        let machine = Machine::new(lab, &lab.host(name));
+        machine.boot(lab);
+        machine
+    }
+
+    pub fn boot(&self, lab: &Lab) {
+        self.run(&["systemctl", "daemon-reload"]);
+        self.run(&["systemctl", "start", KUBELET]);
+        lab.wait_until_ready(&self.name);
+        wait_until("a first Lease", secs(60), || !lab.leases.renewals(&self.name).is_empty());
+    }
+
+    #[track_caller]
+    pub fn leasegate(&self, args: &[&str]) -> String {
+        self.run(&[&[LEASEGATE], args].concat())
+    }
+
+    /// Runs a command that must fail, and returns its error.
+    #[track_caller]
+    pub fn error_of(&self, argv: &[&str]) -> String {
+        let output = self.output(argv);
+        assert!(!output.status.success(), "{argv:?} succeeded:\n{}", String::from_utf8_lossy(&output.stdout));
+        String::from_utf8_lossy(&output.stderr).into_owned()
+    }
+
+    pub fn kubelet_pid(&self) -> u32 {
+        self.systemd.process(KUBELET).expect("the kubelet is not running").pid
+    }
+
+    pub fn kubelet_is_proxied(&self) -> bool {
+        let line = wait_for("the kubelet's command line", secs(30), || {
+            Some(command_line(self.systemd.process(KUBELET)?.pid)).filter(|line| line.starts_with("/usr/bin/kubelet"))
+        });
+        line.contains("--kubeconfig=/var/lib/leasegate/kubeconfig")
+    }
+
+    /// The first process of the container whose command line has `word`, as the test numbers it.
+    pub fn container(&self, word: &str) -> Option<u32> {
+        let network = fs::read_link(self.path("/").with_file_name("ns/net")).unwrap();
+        let pids =
+            fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let is_here = |pid: &u32| fs::read_link(format!("/proc/{pid}/ns/net")).is_ok_and(|found| found == network);
+        let shims = pids.filter(is_here).filter(|&pid| command_line(pid).contains("containerd-shim"));
+        shims.flat_map(children_of).find(|&pid| command_line(pid).contains(word))
+    }
+
+    /// The first process of the kubelet's proxy.
+    pub fn pod(&self) -> Option<u32> {
+        self.container("--state-dir=/var/lib/leasegate ")
+    }
+
+    pub fn images(&self) -> Vec<String> {
+        let list = self.run(&["ctr", "-n", "k8s.io", "images", "list"]);
+        list.lines().filter(|line| line.starts_with("localhost/leasegate")).map(String::from).collect()
+    }
+
+    /// Every file of an install, apart from the state directory.
+    pub fn installed_files(&self) -> String {
+        self.sh("find /etc /opt /run/leasegate -type f -path '*leasegate*' -exec cksum {} + | sort")
+    }
+
+    #[track_caller]
+    pub fn verify_units(&self) {
+        let output = self.output(&[
+            "sh",
+            "-c",
+            "cd /etc/systemd/system && systemd-analyze verify ./kubelet.service ./leasegate*.service",
+        ]);
+        let complaints = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && !complaints.contains("leasegate"), "{complaints}");
+    }
+
+    #[track_caller]
+    pub fn wait_for_renewal_through_proxy(&self) {
+        let since = Timestamp::now();
+        wait_until("a renewal through the proxy", secs(60), || {
+            self.proxy.journal("lease", since).iter().any(is_renewal)
+        });
+    }
+}
+
+impl Deref for Machine {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.node
+    }
+}
+
+pub fn is_renewal(record: &Value) -> bool {
+    record["method"] == "PUT" && record["status"] == 200
+}
+
+fn command_line(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default().replace('\0', " ")
+}
