@@ -151,8 +151,9 @@ impl Backends {
         let (hedge, finish) = race(hedge, attempt, std::future::pending()).await;
         let (index, latency) = finish?;
         let latency = latency?;
-        // Those that it outran would otherwise be next in line.
-        for loser in hedge.overtaken(index).filter(|loser| others[*loser].standing().works) {
+        // Those that it outran would otherwise be next in line. When all are slow, which ends first is luck.
+        let outran = |loser: &usize| latency < config.check_patience && others[*loser].standing().works;
+        for loser in hedge.overtaken(index).filter(outran) {
             self.overtaken(&others[loser], &others[index]);
         }
         Some((others[index].clone(), latency))
