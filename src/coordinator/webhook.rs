@@ -120,7 +120,9 @@ impl Webhook {
             return Ok(());
         }
         let key = (review.name.clone(), cordons);
-        self.slow.borrow_mut().retain(|_, ended| ended.elapsed() < REPEAT_WITHIN);
+        self.slow.borrow_mut().retain(|(node, was_cordon), ended| {
+            ended.elapsed() < REPEAT_WITHIN && (*node != review.name || *was_cordon == cordons)
+        });
         if self.slow.borrow().contains_key(&key) {
             return Ok(());
         }

@@ -1,1 +1,345 @@
-//! The coordinator, registered in a real API server.
+//! The coordinator, with exactly the rights in deploy/coordinator, registered in real API servers.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use base64::prelude::*;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::lab::*;
+
+const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/coordinator");
+const DRAINS: &str = "/api/v1/namespaces/kube-system/configmaps/leasegate-drains";
+const REGISTRATION: &str =
+    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/leasegate-coordinator";
+const HOLD: Duration = secs(2);
+const WEBHOOK_TIMEOUT: Duration = secs(5);
+
+struct Scene {
+    lab: Lab,
+    worker: Node,
+    proxy: Proxy,
+    pods: [Host; 2],
+}
+
+#[test]
+fn a_cordon_drains_its_server_and_never_depends_on_the_coordinator() {
+    let scene = Scene::new();
+    an_operator_drains_for_the_whole_cluster(&scene);
+
+    let replicas = scene.start_in_cluster();
+    only_a_control_plane_cordon_reaches_the_webhook(&scene);
+    a_dry_run_drains_nothing(&scene);
+    the_fault_after_a_cordon_causes_no_hedge(&scene);
+    the_hold_is_not_repeated_while_the_node_is_written(&scene);
+    replicas.iter().for_each(|replica| assert!(replica.stop().success() && !replica.log().contains("forbidden")));
+
+    let replicas = scene.start_outside();
+    let first_bundle = scene.bundle();
+    a_forged_review_drains_nothing(&scene);
+    certificates_are_renewed_with_no_untrusted_moment(&scene, &first_bundle);
+    a_cordon_succeeds_with_the_coordinator_hung_denied_or_dead(&scene, &replicas);
+}
+
+fn an_operator_drains_for_the_whole_cluster(scene: &Scene) {
+    let admin = scene.lab.admin_kubeconfig();
+    let order = |verb, server: &Server| {
+        scene.lab.desk.run(&[LEASEGATE, verb, &server.address().to_string(), "--kubeconfig", &admin])
+    };
+    let server = scene.proxy.active(&scene.lab);
+    assert_eq!(scene.lab.api().send("DELETE", DRAINS, &Value::Null).status, 200);
+    order("drain", &server);
+    wait_until("the proxy to leave", secs(20), || scene.proxy.active(&scene.lab).ip != server.ip);
+    assert_eq!(scene.proxy.backend(&server)["state"], "draining");
+
+    // Writers that race lose nothing, and neither does applying the manifests again.
+    let servers = scene.lab.servers();
+    std::thread::scope(|scope| servers.iter().for_each(|server| drop(scope.spawn(|| order("drain", server)))));
+    scene.lab.kubectl(&["apply", "-k", DEPLOY]);
+    assert_eq!(scene.drained().len(), 3);
+    assert_eq!(scene.renew().status, 200, "draining every server leaves the node working");
+    std::thread::scope(|scope| servers.iter().for_each(|server| drop(scope.spawn(|| order("undrain", server)))));
+    assert!(scene.drained().is_empty() && order("undrain", &server).contains("was not drained"));
+    scene.proxy.wait_for_healthy(3);
+}
+
+fn only_a_control_plane_cordon_reaches_the_webhook(scene: &Scene) {
+    let (api, before) = (scene.lab.api(), scene.webhook_calls());
+    scene.lab.kubectl(&["cordon", "worker"]);
+    scene.lab.kubectl(&["label", "node", "cp-1", "a=b"]);
+    write_status(&api, "cp-1");
+    assert_eq!((scene.webhook_calls(), scene.drained()), (before, vec![]));
+}
+
+fn a_dry_run_drains_nothing(scene: &Scene) {
+    let before = scene.webhook_calls();
+    scene.lab.kubectl(&["cordon", "cp-1", "--dry-run=server"]);
+    assert_eq!((scene.webhook_calls(), scene.drained()), (before + 1, vec![]));
+}
+
+/// The Service takes the replicas in turn, so the repeated review goes to the one that did not publish.
+fn the_hold_is_not_repeated_while_the_node_is_written(scene: &Scene) {
+    let api = scene.lab.api();
+    let _kubelet = Background::every(secs(1), move || write_status(&api, "cp-2"));
+    // A second hold would make every try take 4 s; a busy machine makes only some of them slow.
+    let quick = (0..8).any(|_| {
+        let (calls, start) = (scene.webhook_calls(), Instant::now());
+        scene.lab.kubectl(&["cordon", "cp-2"]);
+        let (took, reviews) = (start.elapsed(), scene.webhook_calls() - calls);
+        println!("kubectl cordon took {took:.2?}, in {reviews} reviews");
+        scene.lab.kubectl(&["uncordon", "cp-2"]);
+        wait_until("the drain to be lifted", secs(20), || scene.drained().is_empty());
+        reviews > 1 && (HOLD..secs(3)).contains(&took)
+    });
+    assert!(quick);
+}
+
+fn the_fault_after_a_cordon_causes_no_hedge(scene: &Scene) {
+    let Scene { lab, proxy, .. } = scene;
+    proxy.wait_for_healthy(3);
+    let victim = proxy.active(lab);
+    lab.kubectl(&["cordon", &victim.name]);
+    let since = Timestamp::now();
+    lab.strike(Fault::StorageLoss, std::slice::from_ref(&victim));
+    (0..20).for_each(|_| assert_eq!(scene.renew().status, 200));
+    let records =
+        wait_for("the journal", secs(10), || Some(proxy.journal("lease", since)).filter(|all| all.len() == 40));
+    for record in records {
+        let attempts = record["attempts"].as_array().unwrap();
+        assert!(attempts.len() == 1 && attempts[0]["backend"] != victim.address().to_string(), "{record}");
+    }
+    assert_eq!(scene.drained(), [victim.ip.to_string()]);
+
+    lab.heal();
+    let said =
+        lab.desk.run(&[LEASEGATE, "undrain", &victim.address().to_string(), "--kubeconfig", &lab.admin_kubeconfig()]);
+    assert!(said.contains(&format!("kubectl uncordon {}", victim.name)), "{said}");
+    lab.kubectl(&["uncordon", &victim.name]);
+    wait_until("the uncordon to lift the drain", secs(60), || proxy.backend(&victim)["state"] == "healthy");
+}
+
+fn a_forged_review_drains_nothing(scene: &Scene) {
+    let url = scene.webhook()["clientConfig"]["url"].as_str().unwrap().to_owned();
+    let secret_path = &url[url.rfind('/').unwrap()..];
+    let forge = |path: &str, name: &str| {
+        // The review claims the role, and a real server's address.
+        let old = control_plane_node(name, &scene.lab.servers()[0]);
+        let mut new = old.clone();
+        new["spec"] = json!({"unschedulable": true});
+        let request = json!({
+            "uid": "1", "name": name, "operation": "UPDATE", "userInfo": {}, "dryRun": false, "object": new, "oldObject": old,
+            "kind": {"group": "", "version": "v1", "kind": "Node"},
+            "resource": {"group": "", "version": "v1", "resource": "nodes"},
+        });
+        let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request});
+        scene.replica(0).try_send("POST", path, &review)
+    };
+    for path in ["/", "/0123456789abcdef0123456789abcdef", &secret_path[..20]] {
+        // The refusal may come as a reset, since the body is left unread.
+        assert!(forge(path, "cp-1").ok().is_none_or(|reply| reply.status == 404));
+    }
+    for name in ["worker", "nobody", "../nodes/cp-1"] {
+        assert_eq!(forge(secret_path, name).unwrap().json()["response"]["allowed"], true);
+    }
+    assert_eq!(scene.replica(0).send("POST", secret_path, &json!([])).status, 400);
+    assert!(scene.drained().is_empty());
+}
+
+fn certificates_are_renewed_with_no_untrusted_moment(scene: &Scene, first_bundle: &str) {
+    let first_ca = first_bundle.rsplit("-----BEGIN").next().unwrap();
+    wait_until("the first CA to be retired", secs(90), || {
+        (0..2).for_each(|replica| assert_eq!(scene.replica(replica).get("/healthz").status, 200));
+        !scene.bundle().contains(first_ca)
+    });
+    // The coordinator may recreate the ConfigMap with the rights that it has.
+    assert_eq!(scene.lab.api().send("DELETE", DRAINS, &Value::Null).status, 200);
+    assert!(scene.set_cordon("cp-3", true) >= HOLD, "the API server trusts the new certificate");
+    assert_eq!(scene.drained().len(), 1);
+    scene.set_cordon("cp-3", false);
+    wait_until("the drain to be lifted", secs(20), || scene.drained().is_empty());
+}
+
+fn a_cordon_succeeds_with_the_coordinator_hung_denied_or_dead(scene: &Scene, replicas: &[Process; 2]) {
+    let lab = &scene.lab;
+    replicas[1].kill();
+    replicas[0].signal(Signal::STOP);
+    let took = scene.set_cordon("cp-1", true);
+    assert!((WEBHOOK_TIMEOUT..2 * WEBHOOK_TIMEOUT).contains(&took), "one timeout and no more, not {took:?}");
+    replicas[0].signal(Signal::CONT);
+    wait_until("the reconciler to make up for it", secs(40), || scene.drained() == [lab.servers()[0].ip.to_string()]);
+    assert_eq!(lab.api().send("DELETE", "/api/v1/nodes/cp-1", &Value::Null).status, 200);
+    wait_until("the drain to go with its Node", secs(60), || scene.drained().is_empty());
+
+    lab.kubectl(&["-n", "kube-system", "delete", "rolebinding", "leasegate-coordinator"]);
+    wait_until("the coordinator to say what it lacks", secs(30), || replicas[0].log().contains("kubectl apply -k"));
+    assert!(scene.set_cordon("cp-2", true) < WEBHOOK_TIMEOUT && replicas[0].is_running());
+    replicas[0].kill();
+    assert!(scene.set_cordon("cp-3", true) < WEBHOOK_TIMEOUT);
+
+    lab.kubectl(&["delete", "--ignore-not-found", "--wait=false", "-k", DEPLOY]);
+    assert_eq!(lab.api().get(REGISTRATION).status, 404);
+}
+
+impl Scene {
+    fn new() -> Scene {
+        let lab = Lab::start(3);
+        lab.kubectl(&["apply", "-k", DEPLOY]);
+        register_control_plane(&lab);
+        assert_eq!(lab.api().send("POST", "/api/v1/nodes", &json!({"metadata": {"name": "worker"}})).status, 201);
+        let lease = json!({"metadata": {"name": "worker"}});
+        assert_eq!(
+            lab.api().send("POST", "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", &lease).status,
+            201
+        );
+        let worker = lab.node("worker");
+        // With this delay only a fault causes a hedge, and a busy machine does not.
+        let config = lab.file("proxy.yaml", "hedge_delay_min: 3s\nrecovery_time: 1s\nrecovery_spread: 1s\n");
+        let proxy = worker.start_proxy(&["--config", &config]);
+        proxy.wait_for_healthy(3);
+        Scene { pods: [lab.host("pod-a"), lab.host("pod-b")], lab, worker, proxy }
+    }
+
+    /// Two replicas as the Deployment runs them: its arguments, its service account, and its Service before them.
+    fn start_in_cluster(&self) -> [Process; 2] {
+        let api = self.lab.api();
+        let service = api.get("/api/v1/namespaces/kube-system/services/leasegate-coordinator").json();
+        let pod = &api.get("/apis/apps/v1/namespaces/kube-system/deployments/leasegate-coordinator").json()["spec"]["template"];
+        let container = &pod["spec"]["containers"][0];
+        for server in self.lab.servers() {
+            server.nft(&format!(
+                "add rule ip routes service ip daddr {} tcp dport {} dnat to numgen inc mod 2 map {{ 0 : {}, 1 : {} }} : {}",
+                service["spec"]["clusterIP"].as_str().unwrap(),
+                service["spec"]["ports"][0]["port"],
+                self.pods[0].ip,
+                self.pods[1].ip,
+                container["ports"][0]["containerPort"],
+            ));
+        }
+        let args: Vec<_> = container["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap()).collect();
+        let account = pod["spec"]["serviceAccountName"].as_str().unwrap();
+        let environments = self.pods.each_ref().map(|host| pod_environment(&self.lab, host, "kube-system", account));
+        let start =
+            |n: usize| self.pods[n].spawn("in-cluster", &[&words(&environments[n])[..], &[LEASEGATE], &args].concat());
+        let replicas = [0, 1].map(start);
+        self.wait_until_called("service");
+        replicas
+    }
+
+    fn start_outside(&self) -> [Process; 2] {
+        let token = self.pods[0].read("/var/run/secrets/kubernetes.io/serviceaccount/token");
+        let kubeconfig =
+            self.lab.file("coordinator.conf", &self.lab.pki().kubeconfig_with(&[("token", &token)], FLOATING));
+        // On one host, so that both answer to the address in their certificate.
+        let replicas = [0, 1].map(|n| {
+            let flags = format!(
+                "coordinator --kubeconfig={kubeconfig} --listen={} --url=https://{}/ --certificate-lifetime=42s",
+                self.listener(n),
+                self.listener(0)
+            );
+            self.pods[0].spawn(&format!("outside-{n}"), &[&[LEASEGATE], &words(&flags)[..]].concat())
+        });
+        self.wait_until_called("url");
+        (0..2).for_each(|n| wait_until("both replicas", secs(30), || self.replica(n).try_get("/healthz").is_ok()));
+        replicas
+    }
+
+    /// Waits until each server's dry-run cordon is answered twice in a row, which takes in both replicas.
+    fn wait_until_called(&self, by: &str) {
+        wait_until("the registration", secs(30), || !self.webhook()["clientConfig"][by].is_null());
+        for server in self.lab.servers() {
+            wait_until("the server to call the webhook", secs(30), || {
+                let before = answered_reviews(&server);
+                let cordon = json!({"spec": {"unschedulable": true}});
+                (0..2).for_each(|_| drop(server.api().send("PATCH", "/api/v1/nodes/cp-1?dryRun=All", &cordon)));
+                answered_reviews(&server) == before + 2
+            });
+        }
+    }
+
+    fn listener(&self, replica: u16) -> SocketAddr {
+        (self.pods[0].ip, 9443 + replica).into()
+    }
+
+    /// A caller that trusts what the API servers are told to.
+    fn replica(&self, replica: u16) -> Api {
+        Api::new(&self.worker, self.listener(replica), &self.bundle(), None)
+    }
+
+    fn webhook(&self) -> Value {
+        self.lab.api().get(REGISTRATION).json()["webhooks"][0].clone()
+    }
+
+    fn bundle(&self) -> String {
+        let encoded = &self.webhook()["clientConfig"]["caBundle"];
+        String::from_utf8(BASE64_STANDARD.decode(encoded.as_str().unwrap()).unwrap()).unwrap()
+    }
+
+    fn webhook_calls(&self) -> u64 {
+        answered_reviews(&self.lab.sound_servers()[0])
+    }
+
+    fn drained(&self) -> Vec<String> {
+        let map = self.lab.api().get(DRAINS).json();
+        let document: Value = serde_json::from_str(map["data"]["drains.json"].as_str().unwrap_or("{}")).unwrap();
+        document["drains"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|drain| drain["address"].as_str().unwrap().into())
+            .collect()
+    }
+
+    fn set_cordon(&self, node: &str, cordoned: bool) -> Duration {
+        let (start, patch) = (Instant::now(), json!({"spec": {"unschedulable": cordoned}}));
+        assert_eq!(self.lab.api().send("PATCH", &format!("/api/v1/nodes/{node}"), &patch).status, 200);
+        start.elapsed()
+    }
+
+    /// A GET and a PUT of the worker's Lease, through its proxy.
+    fn renew(&self) -> Reply {
+        let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/worker";
+        let api = self.proxy.api(Some(&self.worker.identity));
+        let mut lease = api.get(path).json();
+        lease["spec"]["renewTime"] = format!("{:.6}", Timestamp::now()).into();
+        api.send("PUT", path, &lease)
+    }
+}
+
+/// Gives each server the Node that kubeadm would.
+pub fn register_control_plane(lab: &Lab) {
+    for server in lab.servers() {
+        assert_eq!(lab.api().send("POST", "/api/v1/nodes", &control_plane_node(&server.name, &server)).status, 201);
+    }
+}
+
+/// Mounts a service account on `host`, and returns the `env` command that completes a pod's view of the cluster.
+pub fn pod_environment(lab: &Lab, host: &Host, namespace: &str, account: &str) -> String {
+    let token = lab.kubectl(&["-n", namespace, "create", "token", account]);
+    for (file, content) in [("token", token.trim()), ("ca.crt", &lab.pki().ca()), ("namespace", namespace)] {
+        host.write(&format!("/run/secrets/kubernetes.io/serviceaccount/{file}"), content);
+    }
+    format!("env KUBERNETES_SERVICE_HOST={} KUBERNETES_SERVICE_PORT={}", SERVICE.ip(), SERVICE.port())
+}
+
+fn control_plane_node(name: &str, server: &Server) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {"node-role.kubernetes.io/control-plane": ""}},
+        "status": {"addresses": [{"type": "InternalIP", "address": server.ip}, {"type": "Hostname", "address": name}]},
+    })
+}
+
+fn write_status(api: &Api, node: &str) {
+    let patch = json!({"status": {"nodeInfo": {"bootID": Timestamp::now()}}});
+    assert_eq!(api.send("PATCH", &format!("/api/v1/nodes/{node}/status"), &patch).status, 200);
+}
+
+/// By the API server's own count.
+fn answered_reviews(server: &Server) -> u64 {
+    let metrics = server.api().get("/metrics").body;
+    let counts =
+        metrics.lines().filter(|line| line.starts_with("apiserver_admission_webhook_request_total{code=\"200\""));
+    counts.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+}
