@@ -1,0 +1,101 @@
+//! What the doctor saw, before any judgement. These are also the rows of `doctor --json`.
+
+use std::net::SocketAddr;
+
+use serde::Serialize;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Facts {
+    /// The time between the two readings of the Leases.
+    pub watched_seconds: f64,
+    pub servers: Vec<Server>,
+    /// The Leases that API servers keep for themselves, which outlast a dead server by an hour.
+    pub server_leases: Vec<Lease>,
+    pub nodes: Vec<Node>,
+    pub leaders: Vec<Lease>,
+    /// What could not be read from any server, and why.
+    #[serde(skip)]
+    pub unread: Vec<(&'static str, String)>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Server {
+    pub address: SocketAddr,
+    /// Its control-plane Node.
+    pub node: Option<String>,
+    /// This is only the kubeconfig's way in, such as a load balancer, and no server of its own.
+    pub entry: bool,
+    pub unreachable: Option<String>,
+    /// Why it refuses the credentials.
+    pub denied: Option<String>,
+    pub version: Option<String>,
+    /// `None` if `/readyz` gave no verdict.
+    pub ready: Option<bool>,
+    pub failing_checks: Vec<String>,
+    /// The fastest of a few reads from etcd.
+    pub storage_ms: Option<f64>,
+    pub storage_error: Option<String>,
+    /// How far its watch cache is behind the newest write.
+    pub cache_lag_ms: Option<f64>,
+    /// The resources whose watch cache did not catch up.
+    pub stalled: Vec<&'static str>,
+    pub cache_error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Node {
+    pub name: String,
+    pub control_plane: bool,
+    /// The Ready condition: `True`, `False` or `Unknown`.
+    pub ready: Option<String>,
+    /// The node controller had it down as lost at the first reading.
+    pub was_unknown: bool,
+    pub message: Option<String>,
+    pub lease: Option<Lease>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Lease {
+    pub namespace: String,
+    pub name: String,
+    pub holder: Option<String>,
+    /// The holder's host, as far as the Lease tells.
+    pub host: Option<String>,
+    pub duration_seconds: f64,
+    /// It was written while the doctor watched, which takes no clock to see.
+    pub renewed: bool,
+    /// Since its last write, by the API servers' clocks.
+    pub age_seconds: f64,
+    /// Since its `renewTime`, which the holder's clock set.
+    pub stamp_age_seconds: f64,
+    /// Its `age_seconds` at the first reading.
+    #[serde(skip)]
+    pub first_age_seconds: f64,
+    pub held_seconds: Option<f64>,
+    pub transitions: i32,
+    pub changed_hands: bool,
+}
+
+impl Server {
+    pub fn new(address: SocketAddr) -> Self {
+        Self {
+            address,
+            node: None,
+            entry: false,
+            unreachable: None,
+            denied: None,
+            version: None,
+            ready: None,
+            failing_checks: Vec::new(),
+            storage_ms: None,
+            storage_error: None,
+            cache_lag_ms: None,
+            stalled: Vec::new(),
+            cache_error: None,
+        }
+    }
+
+    pub fn label(&self) -> String {
+        self.node.as_ref().map_or(self.address.to_string(), |node| format!("{} ({node})", self.address))
+    }
+}

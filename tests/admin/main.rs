@@ -1,0 +1,94 @@
+//! `doctor` and `coordinator` as their users meet them, against simulated servers.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+use std::process::Output;
+
+use leasegate::sim::{Cluster, Fault};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+struct Scene {
+    cluster: Cluster,
+    dir: TempDir,
+}
+
+impl Scene {
+    async fn new(servers: usize) -> Scene {
+        let scene = Scene { cluster: Cluster::start(servers).await.unwrap(), dir: tempfile::tempdir().unwrap() };
+        scene.cluster.write_kubeconfig(&scene.dir.path().join("kubeconfig"), "admin").unwrap();
+        scene
+    }
+
+    async fn run(&self, line: &str) -> Output {
+        let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_leasegate"));
+        command.args(line.split(' ')).current_dir(&self.dir).env_clear().kill_on_drop(true).output().await.unwrap()
+    }
+
+    /// The exit status, and each finding as `KIND SUBJECT`.
+    async fn doctor(&self, flags: &str) -> (i32, Vec<String>) {
+        let output = self.run(format!("doctor --kubeconfig kubeconfig --json {flags}").trim()).await;
+        let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+        let findings = json["findings"].as_array().unwrap().iter();
+        let findings =
+            findings.map(|it| format!("{} {}", it["kind"].as_str().unwrap(), it["subject"].as_str().unwrap()));
+        (output.status.code().unwrap(), findings.collect())
+    }
+
+    fn address(&self, server: usize) -> String {
+        self.cluster.servers[server].address().to_string()
+    }
+}
+
+#[tokio::test]
+async fn the_doctor_prints_outside_text_as_text_and_exits_by_severity() {
+    let scene = Scene::new(2).await;
+    let condition = json!({"type": "Ready", "status": "False", "message": "no\u{1b}[2J network"});
+    scene
+        .cluster
+        .put("/api/v1/nodes/w", json!({"apiVersion": "v1", "kind": "Node", "status": {"conditions": [condition]}}));
+    let output = scene.run("doctor --kubeconfig kubeconfig").await;
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(text.contains("WARNING   Node w is NotReady") && text.contains(&scene.address(1)), "{text}");
+    assert_eq!((output.status.code(), text.contains('\u{1b}')), (Some(3), false), "{text}");
+    assert!(scene.cluster.seen(|seen| seen.method != "GET").is_empty());
+}
+
+#[tokio::test]
+async fn the_doctor_gets_past_a_dead_kubeconfig_address_only_with_a_backend() {
+    let scene = Scene::new(3).await;
+    scene.cluster.servers[0].fail(Fault::Silent);
+    scene.cluster.servers[1].fail(Fault::Hung);
+    let backend = format!("--backend {}", scene.address(2));
+    let (alone, helped) = tokio::join!(scene.doctor(""), scene.doctor(&backend));
+    let unreachable = |server| format!("server_unreachable {}", scene.address(server));
+    assert_eq!((alone.0, &alone.1[..2]), (4, &[unreachable(0), "servers_gone cluster".into()][..]));
+    assert_eq!(helped, (4, vec![unreachable(0), unreachable(1), "servers_gone cluster".into()]));
+}
+
+#[tokio::test]
+async fn the_doctor_says_so_when_it_is_denied() {
+    let scene = Scene::new(1).await;
+    scene.cluster.servers[0].fail(Fault::Forbidding);
+    let (exit, findings) = scene.doctor("").await;
+    assert_eq!((exit, &findings[0]), (4, &format!("server_denies {}", scene.address(0))));
+}
+
+#[tokio::test]
+async fn bad_input_is_refused_by_name() {
+    let scene = Scene::new(1).await;
+    let port_in_use = format!("coordinator --kubeconfig kubeconfig --listen {}", scene.address(0));
+    for (line, exit, words) in [
+        ("doctor --kubeconfig absent.conf", 1, "absent.conf"),
+        ("doctor --kubeconfig kubeconfig --grace soon", 2, "--grace"),
+        ("coordinator --kubeconfig absent.conf --listen 127.0.0.1:0", 1, "absent.conf"),
+        ("coordinator --listen 127.0.0.1:0", 1, "--kubeconfig"),
+        ("coordinator --url http://127.0.0.1:1", 2, "https://HOST"),
+        ("coordinator --certificate-lifetime 0s", 2, "between"),
+        (&port_in_use, 1, "--listen"),
+    ] {
+        let output = scene.run(line).await;
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(exit) && said.contains(words), "{line}: {output:?}");
+    }
+}
