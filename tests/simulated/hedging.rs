@@ -204,7 +204,7 @@ async fn creating_patching_and_deleting_a_lease_are_never_hedged() {
 
 #[tokio::test]
 async fn leases_have_a_warm_connection_of_their_own() {
-    let (rig, client) = Rig::running(1, &[]).await;
+    let (rig, client) = Rig::running(1, &[("check_patience", "20s")]).await;
     let warm = rig.cluster.servers[0].connections();
     let _watch = Watch::open(&client).await;
     get(&client, SERVICES).await;

@@ -114,8 +114,16 @@ async fn running_out_of_descriptors_is_survived() {
     let mut rig = Rig::new(2, &[]).await;
     rig.prelude = Some("ulimit -n 64");
     let client = rig.start_and_settle().await;
+    let listener = rig.listener().await;
     let mut watch = Watch::open(&client).await;
-    let idle = crowd(&rig, 120).await;
+    rig.renew(&client).await;
+    // Only connections with the client's key are unlimited.
+    let (serving, mut idle) = (rig.serving(), Vec::new());
+    while descriptors(serving) < 64 {
+        assert!(idle.len() < 200, "it never ran out");
+        idle.push(tokio::time::timeout(ms(1000), rig.connect(&rig.login, Protocol::Http2)).await);
+    }
+    let idle = (idle, TcpStream::connect(listener).await.unwrap());
     rig.renew_for(&client, ms(1500)).await;
     drop(idle);
     rig.until_renewing().await;

@@ -156,13 +156,20 @@ async fn a_kubelet_that_stops_using_the_proxy_is_reported_until_it_returns() {
     let mut rig = Rig::new(1, &[("bypass_after", "1s")]).await;
     rig.serve_metrics();
     let client = rig.start_and_settle().await;
-    let before = rig.status().await["warnings"].as_array().unwrap().len();
     rig.renew(&client).await;
-    rig.until_status("it is noticed", |status| status["warnings"].as_array().unwrap().len() > before).await;
+    rig.until_status("it is noticed", |status| status["warnings"].to_string().contains("bypassing")).await;
     until("the metric says so", async || rig.metric("client_bypassing").await == 1.0).await;
     until("the report is withdrawn", async || {
         rig.renew(&client).await;
         rig.metric("client_bypassing").await == 0.0
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_kubeconfig_that_a_bootstrap_has_rewritten_is_reported_at_once() {
+    let (rig, _) = Rig::running(1, &[("bypass_after", "5m")]).await;
+    rig.write("state/kubeconfig", rig.kubeconfig());
+    until("it is logged", async || rig.log().contains("bypassing")).await;
+    assert_mentions(&rig.status().await["warnings"].to_string(), &["bypassing", "install"]);
 }

@@ -77,13 +77,17 @@ async fn with_discovery_denied_leases_are_hedged_over_separate_connections_to_th
 }
 
 #[tokio::test]
-async fn with_discovery_denied_a_watch_leaves_a_hidden_server_that_has_died() {
-    let rig = sidecar(Discovery::Denied).await;
-    let client = rig.client().await;
-    let mut watch = Watch::open(&client).await;
-    rig.cluster.server(&watch.server.to_string()).unwrap().fail(Fault::Silent);
-    watch.ends_cleanly().await;
-    Watch::open(&client).await.hears(&rig).await;
+async fn with_discovery_denied_a_watch_leaves_a_hidden_server_that_has_failed() {
+    futures_util::future::join_all([Fault::Silent, Fault::StorageLoss].map(|fault| async move {
+        let rig = sidecar(Discovery::Denied).await;
+        let client = rig.client().await;
+        let mut watch = Watch::open(&client).await;
+        rig.cluster.server(&watch.server.to_string()).unwrap().fail(fault);
+        watch.ends_cleanly().await;
+        // The Service may well choose the same server again.
+        until("a watch opens elsewhere", async || Watch::open(&client).await.server != watch.server).await;
+    }))
+    .await;
 }
 
 #[tokio::test]

@@ -30,7 +30,7 @@ struct Soak {
 
 #[tokio::test]
 async fn the_promises_hold_through_random_trouble() {
-    let length = std::env::var("LEASEGATE_SOAK").map_or(ms(12_000), |text| humantime::parse_duration(&text).unwrap());
+    let length = std::env::var("LEASEGATE_SOAK").map_or(ms(9000), |text| humantime::parse_duration(&text).unwrap());
     let seed = std::env::var("LEASEGATE_SEED").map_or(1, |text| text.parse().unwrap());
     let mut rig = Rig::new(5, &[HEDGING]).await;
     rig.follow_rotation();

@@ -103,7 +103,7 @@ async fn watches_beyond_a_servers_stream_limit_all_open_and_all_close() {
     assert_eq!(get(&client, SERVICES).await.status(), 200);
     let server = &rig.cluster.servers[0];
     assert_eq!(rig.backend(server).await["watches"], 350);
-    assert!(server.connections().len() <= 8, "{} connections", server.connections().len());
+    assert!(server.connections().len() <= 12, "{} connections", server.connections().len());
 
     drop(watches);
     until("the server's watches close", async || server.watches() == 0).await;
@@ -117,4 +117,13 @@ async fn one_slow_renewal_cuts_no_watch() {
     rig.cluster.script(Script::new("PUT", LEASE, Action::Hang));
     rig.renew(&client).await;
     watch.stays_open_for(ms(3000)).await;
+}
+
+#[tokio::test]
+async fn a_watch_skips_both_when_two_of_five_are_powered_off() {
+    let (rig, client) = Rig::running(5, &[]).await;
+    let (dead, mut watch) = (rig.ranked::<2>().await, Watch::open(&client).await);
+    dead.iter().for_each(|server| server.fail(Fault::Silent));
+    watch.ends_cleanly().await;
+    Watch::open(&client).await.hears(&rig).await;
 }

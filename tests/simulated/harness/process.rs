@@ -1,7 +1,7 @@
 //! Running the binary.
 
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -88,7 +88,11 @@ pub fn memory(pid: Pid) -> usize {
 /// A free port, on a loopback address that no other test uses.
 pub fn free_address() -> SocketAddr {
     let ip = Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
-    TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
+    // It never listens, since a process that another test is just starting would keep a listener open for a moment.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind((ip, 0).into()).unwrap();
+    socket.local_addr().unwrap()
 }
 
 /// A command that inherits no kubeconfig, proxy or service account.
