@@ -29,8 +29,8 @@ const REDRAWS_A_LINE: u64 = 40;
 /// With --fleet, it watches the real Leases of two cohorts of nodes. Run either through a control-plane rollout.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  leasegate compare --for 5m --html compare.html
-  leasegate compare --fleet --kubeconfig admin.conf --direct '!leasegate' --proxied leasegate --for 30m --gate
+  leasegate compare --for 5m --html compare.html --gate
+  leasegate compare --fleet --kubeconfig admin.conf --direct '!leasegate' --proxied leasegate
 
 Exit status with --gate:
   0 the proxy did better, or no differently    3 it did worse    4 too few samples")]

@@ -56,7 +56,7 @@ pub fn verdict(
     let sides =
         [(Verdict::ProxiedWorse, "worse", proxied, direct), (Verdict::ProxiedBetter, "better", direct, proxied)];
     let worst = |tally: &Tally| seconds(tally.worst_gaps().last().copied().unwrap_or(0.0));
-    let gaps = format!("the worst gap was {} direct and {} through the proxy", worst(direct), worst(proxied));
+    let gaps = format!("the worst gap was {} direct and {} proxied", worst(direct), worst(proxied));
     for (verdict, word, loser, winner) in sides {
         if winner.samples >= SIGNS_OF_LIFE && stalled(loser, winner) {
             return (verdict, format!("The proxy did {word}: {gaps}."));

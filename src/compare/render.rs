@@ -65,6 +65,6 @@ impl Comparison {
                 ..1000.0 => format!("{ms:+.2} ms"),
                 _ => format!("{:+.1} s", ms / 1e3),
             });
-        Some(format!("Proxied less direct, {}: {estimate} (95 % interval {low} to {high}).", difference.measure))
+        Some(format!("Proxied less direct, {}: {estimate} (95 % CI {low} to {high}).", difference.measure))
     }
 }

@@ -132,7 +132,7 @@ impl Failure {
         let Self { backend, reason, .. } = self;
         let drained = if self.drained { ", already drained," } else { "" };
         let end = match self.duration_seconds {
-            Some(duration) => format!("worked again after {}", seconds(duration)),
+            Some(duration) => format!("passed a check again after {}", seconds(duration)),
             None => "was not seen to work again".into(),
         };
         format!("{backend}{drained} failed at {} ({reason}) and {end}.", self.start.strftime("%H:%M:%S"))

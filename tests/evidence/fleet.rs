@@ -37,7 +37,7 @@ async fn a_stalled_cohort_is_seen_through_a_watch_that_has_gone_deaf() {
     cluster.script(Script::when(|seen| seen.has("/leases") && seen.has("watch=true"), Action::Hang));
     let mut compare = Running::measuring(&arguments(&kubeconfig, "plain")).await;
     renew(&cluster, &NODES, 15).await;
-    renew(&cluster, &["gated"], 30).await;
+    renew(&cluster, &["gated"], 40).await;
     compare.interrupt().await;
 
     let result = compare.json();

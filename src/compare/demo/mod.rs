@@ -96,7 +96,9 @@ pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> 
 
     stage.screen.say("What `leasegate report` makes of the proxy's journal:")?;
     for incident in Report::read(state_dir, None)?.incidents {
-        let lines: String = incident.evidence.iter().map(|line| format!("  - {line}\n")).collect();
+        // How each server failed has just been shown.
+        let costs = incident.evidence.iter().skip(incident.failures.len());
+        let lines: String = costs.map(|line| format!("  - {line}\n")).collect();
         stage.screen.say(&format!("  {}\n{lines}", incident.summary))?;
     }
     Ok(stage.measurement.into_inner().conclude())

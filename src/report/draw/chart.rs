@@ -108,6 +108,7 @@ impl Render for Chart {
         lanes.truncate(MOST_LANES);
         lanes.sort_by_key(|lane| &lane.name);
         let axes = self.axes(&lanes);
+        let sparse = self.columns().filter(|column| column.count > 0.0).count() < 200;
         let height = LANES_TOP + LANE * lanes.len() as f64;
         html! {
             figure {
@@ -115,7 +116,7 @@ impl Render for Chart {
                     svg viewBox={ "0 0 " (WIDTH) " " (height) } role="img" aria-label="Durations over time, on a log scale" {
                         (grid(&axes))
                         (marks(&axes, &self.marks))
-                        @for series in &self.series { (series.draw(&axes)) }
+                        @for series in &self.series { (series.draw(&axes, sparse)) }
                         @for (row, lane) in lanes.iter().enumerate() { (lane.draw(&axes, LANES_TOP + LANE * row as f64)) }
                     }
                 }
@@ -193,7 +194,7 @@ fn marks(axes: &Axes, marks: &[Mark]) -> Markup {
 }
 
 impl Series {
-    fn draw(&self, axes: &Axes) -> Markup {
+    fn draw(&self, axes: &Axes, sparse: bool) -> Markup {
         let [mut dots, mut stems, mut rings, mut crosses] = [const { String::new() }; 4];
         for (from, to, column) in self.strip.cells() {
             let x = axes.x(from.midpoint(to));
@@ -214,7 +215,7 @@ impl Series {
         html! {
             g class=(self.tone.class()) {
                 path.stems d=(stems) {}
-                path.dots.sparse[dots.len() < 3000] d=(dots) {}
+                path.dots.sparse[sparse] d=(dots) {}
                 path.rings d=(rings) {}
                 path.crosses d=(crosses) {}
             }
