@@ -142,3 +142,20 @@ async fn a_floating_address_ranks_below_the_servers_and_is_kept() {
     let last = &rig.status().await["backends"][2];
     assert_eq!((&last["address"], &last["state"]), (&json!(floating), &json!("fallback")));
 }
+
+#[tokio::test]
+async fn a_stale_200_from_a_standby_that_is_just_as_slow_moves_nothing() {
+    let (rig, client) = Rig::running(3, &[]).await;
+    let ([_, _, last], mut watch) = (rig.ranked().await, Watch::open(&client).await);
+    // From here on a check reads the Lease as well.
+    rig.renew(&client).await;
+    until("the canary passes", async || {
+        !rig.cluster.seen(|seen| seen.is_own() && seen.has(LEASE) && seen.status() == Some(200)).is_empty()
+    })
+    .await;
+    let changes = rig.records("active").len();
+    rig.cluster.script(Script::when(|seen| seen.has("/readyz"), Action::Body("ok".into())).on(&last).always());
+    rig.fail_all(Fault::Slow(ms(2500)));
+    watch.stays_open_for(ms(8000)).await;
+    assert_eq!((rig.active().await.address(), rig.records("active").len()), (watch.server, changes));
+}

@@ -1,5 +1,7 @@
 //! `run --in-cluster`: a proxy that starts from a pod's service account and the Service address.
 
+use std::os::unix::fs::MetadataExt;
+
 use crate::harness::*;
 
 const OPERATOR: &str = "system:serviceaccount:operators:widgets";
@@ -15,6 +17,7 @@ async fn sidecar(discovery: Discovery) -> Rig {
     rig.write("account/namespace", "operators");
     rig.login = Login::token(&token);
     rig.arguments = vec!["--in-cluster".into(), "--service-account-dir".into(), rig.name("account")];
+    rig.arguments.extend(["--export-kubeconfig".into(), rig.name("exported")]);
     rig.environment = vec![
         ("KUBERNETES_SERVICE_HOST", service.ip().to_string()),
         ("KUBERNETES_SERVICE_PORT", service.port().to_string()),
@@ -27,7 +30,9 @@ async fn sidecar(discovery: Discovery) -> Rig {
 async fn the_main_container_is_handed_a_kubeconfig_that_follows_its_own_token() {
     let rig = sidecar(Discovery::Slices).await;
     rig.settle().await;
-    let text = rig.read("state/kubeconfig");
+    let text = rig.read("exported");
+    assert_eq!(text, rig.read("state/kubeconfig"));
+    assert_ne!(rig.path("exported").metadata().unwrap().mode() & 0o004, 0, "the main container has its own user");
     let kubeconfig: Value = serde_saphyr::from_str(&text).unwrap();
     assert_eq!(kubeconfig["users"][0]["user"], json!({"tokenFile": rig.name("account/token")}));
     assert_eq!(kubeconfig["contexts"][0]["context"]["namespace"], "operators");
