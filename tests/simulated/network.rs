@@ -4,7 +4,8 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn a_blackout_of_the_nodes_own_link_ends_no_watch() {
-    let (rig, client) = Rig::running(3, &[HEDGING]).await;
+    // Shorter than the blackout, so that every backend is judged to have failed.
+    let (rig, client) = Rig::running(3, &[HEDGING, ("check_timeout", "2s")]).await;
     let mut watch = Watch::open(&client).await;
     rig.fail_all(Fault::Silent);
     let renewal = in_background(&client, rig.lease_put("?timeout=20s"));

@@ -175,13 +175,13 @@ async fn a_kubeconfig_that_a_bootstrap_has_rewritten_is_reported_at_once() {
 }
 
 #[tokio::test]
-async fn a_kubeconfig_that_trades_its_token_for_a_certificate_is_followed() {
+async fn a_kubeconfig_that_trades_its_token_for_a_certificate_asks_for_a_restart() {
     let mut rig = Rig::new(1, &[]).await;
     let token = rig.cluster.token("system:bootstrap:abcdef");
     rig.write("kubelet.conf", rig.kubeconfig().user(json!({"token": token})));
     rig.start().await;
     rig.write("kubelet.conf", rig.kubeconfig());
-    rig.until_status("the change is read", |status| status["client"] == NODE).await;
-    assert_eq!(rig.user_with(&rig.login).await.as_deref(), Some(NODE));
+    rig.until_status("it is reported", |status| status["warnings"].to_string().contains("restart the proxy")).await;
+    assert_eq!(rig.user_with(&rig.login).await, None);
     assert_eq!(rig.user_with(&Login::token(&token)).await.as_deref(), Some("system:bootstrap:abcdef"));
 }
