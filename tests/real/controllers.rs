@@ -1,1 +1,238 @@
-//! The controller manager and operators behind the proxy.
+//! The real controller manager and a real client-go leader, behind the proxy and beside it.
+
+use std::io::{BufRead, BufReader, Write};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rustls::{ClientConnection, StreamOwned};
+use serde_json::Value;
+
+use crate::coordinator::pod_environment;
+use crate::lab::*;
+
+const MANAGER: &str = "kube-controller-manager";
+const SYSTEM_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
+const EXPORTED: &str = "/run/kubeconfig";
+/// The node controller's default. It looks every 5 s.
+const GRACE: Duration = secs(50);
+/// client-go gives up its leadership after this long without a renewal.
+const RENEW_DEADLINE: Duration = secs(10);
+
+#[test]
+fn under_watch_stall_only_the_direct_manager_condemns_a_healthy_node() {
+    let direct = side_by_side(Fault::WatchStall);
+    assert!(direct.stayed_leader && direct.healthy_marked_after.is_some(), "{direct:?}");
+}
+
+#[test]
+fn under_storage_loss_only_the_direct_manager_loses_its_leadership() {
+    let direct = side_by_side(Fault::StorageLoss);
+    assert!(!direct.stayed_leader && direct.dead_marked_after.is_none(), "{direct:?}");
+}
+
+/// Whether the direct one survives is a race between its retries and the floating address, so that is only recorded.
+#[test]
+fn under_power_off_the_manager_behind_the_proxy_keeps_working() {
+    side_by_side(Fault::PowerOff);
+}
+
+#[derive(Debug)]
+struct Outcome {
+    stayed_leader: bool,
+    longest_leader_gap: Duration,
+    /// Counted from its last renewal.
+    dead_marked_after: Option<Duration>,
+    /// Counted from the fault.
+    healthy_marked_after: Option<Duration>,
+}
+
+/// Runs two clusters that differ only in the manager's connection, checks the proxied one, and returns the other.
+fn side_by_side(fault: Fault) -> Outcome {
+    let (proxied, direct) = std::thread::scope(|scope| {
+        let name = format!("{}-direct", std::thread::current().name().unwrap());
+        let direct = std::thread::Builder::new().name(name).spawn_scoped(scope, || incident(fault, false)).unwrap();
+        (incident(fault, true), direct.join().unwrap())
+    });
+    println!("{fault}, proxied: {proxied:?}\n{fault}, direct:  {direct:?}");
+    assert!(proxied.stayed_leader && proxied.longest_leader_gap < RENEW_DEADLINE);
+    assert_eq!(proxied.healthy_marked_after, None);
+    assert!(proxied.dead_marked_after.is_some_and(|after| (GRACE..GRACE + secs(20)).contains(&after)));
+    direct
+}
+
+/// Strikes the manager's server, and kills one of two kubelets at that moment.
+fn incident(fault: Fault, proxied: bool) -> Outcome {
+    let servers = if proxied { 3 } else { 2 };
+    let lab = if fault == Fault::WatchStall { Lab::with_relays(servers) } else { Lab::start(servers) };
+    let [healthy, dead] = ["healthy", "dead"].map(|name| lab.node(name));
+    for node in [&healthy, &dead] {
+        node.start_kubelet(&node.start_proxy(&[]).kubeconfig(), &[]);
+    }
+    // As under kubeadm, it runs beside its server, except where that would power it off too.
+    let local = lab.servers().remove(0);
+    let (host, server) = match fault {
+        Fault::PowerOff => (lab.host("manager"), FLOATING),
+        _ => (Host::clone(&local), local.address()),
+    };
+    let identity = lab.pki().client("system:kube-controller-manager", "");
+    let own = lab.file("manager.conf", &lab.pki().kubeconfig(&identity, server));
+    let proxy = proxied.then(|| Proxy::start(&host, "manager-proxy", &["--kubeconfig", &own]));
+    proxy.iter().for_each(|proxy| proxy.wait_for_healthy(servers));
+    let kubeconfig = proxy.as_ref().map_or(own, Proxy::kubeconfig);
+    let manager = lab.start_controller_manager(&host, &kubeconfig, &["--controllers=nodelifecycle"]);
+    for node in [&healthy, &dead] {
+        lab.wait_until_ready(&node.name);
+        // The node controller lifts the taint that a node is born with.
+        wait_until("the node controller", secs(90), || node_object(&lab, &node.name)["spec"]["taints"].is_null());
+        wait_until("a Lease", secs(30), || !lab.leases.renewals(&node.name).is_empty());
+    }
+    let ready_since = ready_condition(&lab, "healthy")["lastTransitionTime"].clone();
+
+    let victim = proxy.as_ref().map_or(local.clone(), |proxy| proxy.active(&lab));
+    let strike = || {
+        dead.kubelet().kill();
+        lab.strike(fault, std::slice::from_ref(&victim));
+        Timestamp::now()
+    };
+    let struck = match &proxy {
+        Some(proxy) if fault == Fault::WatchStall => watches_hear_again(&host, &proxy.api(Some(&identity)), strike),
+        _ => strike(),
+    };
+
+    let (mut dead_marked_after, mut healthy_marked_after) = (None, None);
+    let since = |time: Timestamp| Timestamp::now().duration_since(time).unsigned_abs();
+    wait_until("the node controller's verdicts", secs(120), || {
+        if ready_condition(&lab, "dead")["status"] != "True" {
+            dead_marked_after.get_or_insert(since(*lab.leases.renewals("dead").last().unwrap()));
+        }
+        let healthy = ready_condition(&lab, "healthy");
+        if healthy["status"] != "True" || healthy["lastTransitionTime"] != ready_since {
+            healthy_marked_after.get_or_insert(since(struck));
+        }
+        let awaited = fault == Fault::WatchStall && !proxied && healthy_marked_after.is_none();
+        let settled = !awaited && dead_marked_after.is_some() && since(struck) > GRACE + secs(8);
+        settled || !manager.is_running() || since(struck) > GRACE + secs(20)
+    });
+    Outcome {
+        stayed_leader: manager.is_running(),
+        longest_leader_gap: lab.leases.longest_gap(MANAGER, struck),
+        dead_marked_after,
+        healthy_marked_after,
+    }
+}
+
+/// Holds a watch on the manager's Lease, as the manager, across `strike`. Returns what `strike` does.
+fn watches_hear_again(host: &Host, api: &Api, strike: impl Fn() -> Timestamp) -> Timestamp {
+    let (mut version, mut struck) = ("0".to_owned(), None);
+    for _ in 0..10 {
+        let socket = host.connect(api.address).unwrap();
+        socket.set_read_timeout(Some(secs(30))).unwrap();
+        let mut stream =
+            StreamOwned::new(ClientConnection::new(api.tls.clone(), api.address.ip().into()).unwrap(), socket);
+        let path =
+            format!("{SYSTEM_LEASES}?watch=true&fieldSelector=metadata.name%3D{MANAGER}&resourceVersion={version}");
+        write!(stream, "GET {path} HTTP/1.0\r\nHost: {}\r\n\r\n", api.address).unwrap();
+        let lines = BufReader::new(stream).lines().map_while(Result::ok);
+        for event in lines.filter_map(|line| serde_json::from_str::<Value>(&line).ok()) {
+            version = event["object"]["metadata"]["resourceVersion"].as_str().expect("a Lease").to_owned();
+            let renewed: Timestamp = event["object"]["spec"]["renewTime"].as_str().unwrap().parse().unwrap();
+            let struck = *struck.get_or_insert_with(&strike);
+            if renewed > struck {
+                let deaf = Timestamp::now().duration_since(renewed).unsigned_abs();
+                println!("the first renewal after the stall was heard {deaf:.1?} later");
+                assert!(deaf < secs(5));
+                return struck;
+            }
+        }
+        assert!(struck.is_none_or(|struck| Timestamp::now() < struck + secs(30)), "the watch stayed deaf");
+    }
+    panic!("the watch keeps ending");
+}
+
+fn node_object(lab: &Lab, name: &str) -> Value {
+    lab.api().get(&format!("/api/v1/nodes/{name}")).json()
+}
+
+fn ready_condition(lab: &Lab, node: &str) -> Value {
+    let conditions = &node_object(lab, node)["status"]["conditions"];
+    conditions.as_array().unwrap().iter().find(|condition| condition["type"] == "Ready").unwrap().clone()
+}
+
+#[test]
+fn a_leader_with_a_service_account_keeps_its_lease_through_the_sidecar() {
+    let lab = Lab::with_relays(3);
+    let config = lab.file("sidecar.yaml", "recovery_time: 1s\nrecovery_spread: 1s\n");
+    lab.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/sidecar/rbac.yaml")]);
+    let operator = Operator::start(&lab, "default", "operator", &config);
+    for fault in [Fault::WatchStall, Fault::StorageLoss, Fault::PowerOff] {
+        operator.sidecar.wait_for_healthy(2);
+        let victim = operator.sidecar.active(&lab);
+        operator.survives(&lab, fault, &victim);
+        assert_ne!(operator.sidecar.active(&lab).ip, victim.ip);
+        lab.heal();
+    }
+    operator.leader.kill();
+
+    // With no right to find the servers, all that it has is the Service address.
+    let blind = Operator::start(&lab, "kube-public", "blind", &config);
+    assert_eq!(blind.sidecar.status()["backends"].as_array().unwrap().len(), 1);
+    let requests = lab.requests(Timestamp::now() - secs(20));
+    let last = requests.iter().rfind(|request| request.verb == "update" && request.user.ends_with(":blind")).unwrap();
+    blind.survives(&lab, Fault::PowerOff, lab.servers().iter().find(|server| server.name == last.server).unwrap());
+}
+
+/// kube-scheduler, standing in for any operator: client-go's leader election, with nothing but a pod's token.
+struct Operator {
+    name: String,
+    leader: Process,
+    sidecar: Proxy,
+}
+
+impl Operator {
+    fn start(lab: &Lab, namespace: &str, name: &str, config: &str) -> Operator {
+        let (account, lease) = (format!("--serviceaccount={namespace}:{name}"), format!("{name}-leader"));
+        let body = serde_json::json!({"metadata": {"name": name}});
+        lab.api().send("POST", &format!("/api/v1/namespaces/{namespace}/serviceaccounts"), &body);
+        for role in ["system:kube-scheduler", "system:volume-scheduler"] {
+            lab.kubectl(&["create", "clusterrolebinding", &format!("{name}-{role}"), "--clusterrole", role, &account]);
+        }
+        lab.kubectl(&words(&format!("-n {namespace} create role {lease} --verb=get,create,update --resource=leases")));
+        lab.kubectl(&words(&format!("-n {namespace} create rolebinding {lease} --role={lease} {account}")));
+
+        let pod = lab.host(name);
+        lab.route_service(&pod, &lab.servers());
+        let environment = pod_environment(lab, &pod, namespace, name);
+        let run = [
+            LEASEGATE,
+            "run",
+            "--in-cluster",
+            "--state-dir=/var/lib/sidecar",
+            "--config",
+            config,
+            &format!("--export-kubeconfig={EXPORTED}"),
+        ];
+        pod.spawn("sidecar", &[&words(&environment)[..], &run].concat());
+        let sidecar = Proxy::at(&pod, "/var/lib/sidecar");
+        wait_until("the sidecar", secs(30), || pod.path(EXPORTED).exists() && sidecar.try_status().is_some());
+        let line = format!(
+            "kube-scheduler --kubeconfig={EXPORTED} --secure-port=0 --leader-elect-resource-namespace={namespace} \
+             --leader-elect-resource-name={lease}"
+        );
+        let leader = pod.spawn("leader", &words(&line));
+        lab.leases.wait_for_renewals(&lease, 2);
+        Operator { name: lease, leader, sidecar }
+    }
+
+    fn survives(&self, lab: &Lab, fault: Fault, victim: &Server) {
+        let since = Timestamp::now();
+        lab.strike(fault, std::slice::from_ref(victim));
+        // Longer than it would take to lose the lease.
+        lab.leases.wait_for_renewals(&self.name, 6);
+        let gap = lab.leases.longest_gap(&self.name, since);
+        println!("{}, {fault}: longest gap {gap:.1?}", self.name);
+        assert!(self.leader.is_running() && gap < secs(7), "one timed-out call makes a gap of 7 s");
+        let failed: Vec<_> =
+            self.sidecar.journal("lease", since).into_iter().filter(|it| it["status"].is_null()).collect();
+        assert!(failed.is_empty(), "{failed:?}");
+    }
+}

@@ -233,7 +233,7 @@ impl Scene {
         // On one host, so that both answer to the address in their certificate.
         let replicas = [0, 1].map(|n| {
             let flags = format!(
-                "coordinator --kubeconfig={kubeconfig} --listen={} --url=https://{}/ --certificate-lifetime=42s",
+                "coordinator --kubeconfig={kubeconfig} --listen={} --url=https://{}/ --certificate-lifetime=54s",
                 self.listener(n),
                 self.listener(0)
             );
