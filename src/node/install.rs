@@ -22,7 +22,7 @@ use crate::evidence::record::{Event, Record};
 use crate::evidence::{control, journal};
 
 /// A kubelet that cannot renew through the proxy must be direct again before its node turns NotReady.
-const KUBELET_PATIENCE: Duration = Duration::from_secs(25);
+const KUBELET_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Request<'a> {
     pub host: &'a Host,

@@ -21,6 +21,7 @@ fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
         write_manifest(&machine, name, "v1.34.2");
     }
     machine.boot(&lab);
+    wait_until("the scheduler to lead", secs(60), || !lab.leases.renewals("kube-scheduler").is_empty());
 
     let proxies = ["controller-manager", "scheduler"].map(|name| {
         machine.leasegate(&["install", "--for", name]);
@@ -61,7 +62,8 @@ fn leads_through(proxy: &Proxy, since: Timestamp) {
     wait_until("a leader's renewal", secs(90), || proxy.journal("lease", since).iter().any(is_renewal));
 }
 
-/// Runs the step of `kubeadm init` that `kubeadm upgrade` repeats. The image is busybox, with the program mounted.
+/// Runs the step of `kubeadm init` that `kubeadm upgrade` repeats. The image is busybox, with the program
+/// and its loader mounted.
 fn write_manifest(machine: &Machine, name: &str, version: &str) {
     let program = format!("{}/kube-{name}", std::env::var("LAB_TOOLS").unwrap());
     let patch = serde_json::json!({"spec": {
@@ -69,9 +71,17 @@ fn write_manifest(machine: &Machine, name: &str, version: &str) {
             "name": format!("kube-{name}"),
             "image": BUSYBOX,
             "env": [{"name": "VERSION", "value": version}],
-            "volumeMounts": [{"name": "program", "mountPath": format!("/bin/kube-{name}")}],
+            "volumeMounts": [
+                {"name": "program", "mountPath": format!("/bin/kube-{name}")},
+                {"name": "lib", "mountPath": "/lib"},
+                {"name": "lib64", "mountPath": "/lib64"},
+            ],
         }],
-        "volumes": [{"name": "program", "hostPath": {"path": program}}],
+        "volumes": [
+            {"name": "program", "hostPath": {"path": program}},
+            {"name": "lib", "hostPath": {"path": "/lib"}},
+            {"name": "lib64", "hostPath": {"path": "/lib64", "type": "DirectoryOrCreate"}},
+        ],
     }});
     machine.write(&format!("/run/patches/kube-{name}.json"), patch.to_string());
     let config = format!(

@@ -10,8 +10,8 @@ use super::machine::{KUBELET, KUBELET_GROUP, Machine};
 use crate::lab::{Background, LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words};
 
 const WATCHDOG: &str = "leasegate-watchdog.service";
-/// Kubernetes' default before 1.32, and the stricter one.
-const GRACE: Duration = secs(40);
+/// The node controller's default.
+const GRACE: Duration = secs(50);
 
 type Scenario = fn(&Lab, &Machine);
 
@@ -19,7 +19,7 @@ type Scenario = fn(&Lab, &Machine);
 fn kills_upgrades_fall_backs_and_uninstalls_never_make_a_node_not_ready() {
     let lab = Lab::start(2);
     let kubeconfig = lab.kubeconfig("system:kube-controller-manager", "", lab.servers()[0].address());
-    let flags = "--controllers=nodelifecycle --leader-elect=false --node-monitor-grace-period=40s";
+    let flags = "--controllers=nodelifecycle --leader-elect=false";
     let controller = lab.start_controller_manager(&lab.desk, &kubeconfig, &words(flags));
     let scenarios: [(&str, Scenario); 4] =
         [("killed", kills), ("upgraded", upgrades), ("abandoned", fall_backs), ("with-unit", failures_and_the_unit)];
@@ -84,6 +84,12 @@ fn kills(lab: &Lab, machine: &Machine) {
     let serving = children_of(pod)[0];
     [pod, serving].into_iter().for_each(|pid| signal(pid, Signal::STOP));
     wait_until("a new container", secs(60), || machine.pod().is_some_and(|new| new != pod));
+
+    lab.leases.wait_for_renewals(name, 1);
+    machine.black_out();
+    machine.leasegate(&["uninstall"]);
+    machine.restore_link();
+    assert_is_gone(machine);
 }
 
 fn upgrades(_: &Lab, machine: &Machine) {
@@ -109,7 +115,7 @@ fn upgrades(_: &Lab, machine: &Machine) {
     assert_is_gone(machine);
 }
 
-fn fall_backs(_: &Lab, machine: &Machine) {
+fn fall_backs(lab: &Lab, machine: &Machine) {
     let falls_back = |cause: &str| {
         let watchdog = machine.systemd.process(WATCHDOG).unwrap();
         wait_until("the fall-back", secs(40), || !machine.kubelet_is_proxied());
@@ -119,8 +125,10 @@ fn fall_backs(_: &Lab, machine: &Machine) {
     };
     machine.leasegate(&["install"]);
     machine.write("/run/refused", "--state-dir");
+    lab.leases.wait_until_due(&machine.name);
     signal(machine.pod().unwrap(), Signal::KILL);
     falls_back("no TLS handshake");
+    lab.leases.wait_for_renewals(&machine.name, 1);
     machine.run(&["systemctl", "restart", KUBELET]);
     assert!(!machine.kubelet_is_proxied(), "a fall-back outlasts a restart of the kubelet");
 
@@ -133,7 +141,7 @@ fn fall_backs(_: &Lab, machine: &Machine) {
     assert!(machine.kubelet_is_proxied());
 }
 
-fn failures_and_the_unit(_: &Lab, machine: &Machine) {
+fn failures_and_the_unit(lab: &Lab, machine: &Machine) {
     // The proxy answers everyone but the kubelet.
     machine.nft(&format!("insert rule inet faults output meta skgid {KUBELET_GROUP} tcp dport 7443 drop"));
     let error = machine.error_of(&[LEASEGATE, "install"]);
@@ -141,6 +149,7 @@ fn failures_and_the_unit(_: &Lab, machine: &Machine) {
     assert_is_gone(machine);
     assert!(!machine.path("/var/lib/leasegate").exists());
     machine.restore_link();
+    lab.leases.wait_for_renewals(&machine.name, 1);
 
     machine.leasegate(&["install", "--systemd"]);
     machine.verify_units();

@@ -29,10 +29,7 @@ impl Machine {
         node.write("/etc/systemd/system/kubelet.service", unit);
         node.write("/etc/systemd/system/kubelet.service.d/10-kubeadm.conf", include_str!("../../node/kubeadm.conf"));
         node.start_containerd();
-        // The lab's runtime, made to refuse containers that are given any of the arguments in /run/refused.
-        let runtime = "/usr/local/sbin/crun-without-cgroups";
-        let refuse = "case \" $* \" in *\" create \"*) grep -Ff /run/refused config.json >/dev/null 2>&1 && exit 1 ;; esac\nexec ";
-        node.write(runtime, node.read(runtime).replace("exec ", refuse));
+        node.write("/usr/local/sbin/crun-without-cgroups", include_str!("runtime.sh"));
         Machine { systemd: Systemd::start(&node), proxy: Proxy::at(&node, "/var/lib/leasegate"), node }
     }
 
