@@ -22,10 +22,10 @@ pub struct Args {
     /// Check, and show what would be written, changing nothing
     #[arg(long)]
     dry_run: bool,
-    /// Only write the files, for the host whose root is DIR; contact nothing and start nothing. Other paths are that host's
+    /// Only write the files, for the host whose root is DIR; contact and start nothing. Other paths are that host's
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
-    /// How long to wait for the proxy, and then for its client. A kubelet gets at most 20s, so that its node stays Ready
+    /// How long to wait for the proxy, and then for its client. A kubelet gets at most 20s, so its node stays Ready
     #[arg(long, default_value = "90s", value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Duration,
 }

@@ -132,10 +132,6 @@ impl Before {
 
 async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) -> Result<()> {
     let (setup, client) = (&plan.setup, plan.setup.client);
-    if before.install.is_none() && host.is_live() && route::is_proxied(host, client) {
-        say(format!("the earlier install is incomplete: restarting the {client} direct for now"));
-        route::fall_back(host, client, "an install had to start afresh").await?;
-    }
     put(host, &plan.setup_file)?;
     host.make_dir(&setup.state_dir)?;
     fs::set_permissions(host.path(&setup.state_dir), Permissions::from_mode(0o700))?;
@@ -147,6 +143,10 @@ async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) ->
     }
     let began = Instant::now();
     let replaced = put(host, &plan.proxy)? || (!setup.is_pod() && (new_binary || before.install.is_none()));
+    if before.install.is_none() && host.is_live() && route::is_proxied(host, client) {
+        say(format!("the earlier install is incomplete: restarting the {client} direct for now"));
+        route::fall_back(host, client, "an install had to start afresh").await?;
+    }
     start_proxy(host, setup, replaced.then_some(began), Some(env!("CARGO_PKG_VERSION")), patience).await?;
     put(host, &plan.watchdog)?;
     put(host, &plan.drop_in)?;
@@ -261,16 +261,17 @@ async fn undo(host: &Host, plan: &Plan, before: Before, patience: Duration) -> R
         }
         return Ok(format!("Everything was undone: the {client} connects directly."));
     };
-    // The earlier proxy may be slow to return, and the watchdog takes one that answers for one that works.
+    let began = Instant::now();
+    let restarts_proxy =
+        |file: &File| file.path == plan.proxy.path || (!earlier.is_pod() && file.path == plan.binary.path);
+    let replaced =
+        files.iter().try_fold(false, |so_far, file| anyhow::Ok(so_far | (put(host, file)? && restarts_proxy(file))));
+    // The earlier proxy may be slow to return, and the watchdog takes one that answers for one that works. This comes
+    // after the files, because a kubelet is slow to act on a manifest that changes just after its restart.
     if host.is_live() && route::is_proxied(host, client) {
         route::fall_back(host, client, "an upgrade failed").await?;
     }
-    let began = Instant::now();
-    let mut replaced = false;
-    for file in &files {
-        replaced |=
-            put(host, file)? && (file.path == plan.proxy.path || (!earlier.is_pod() && file.path == plan.binary.path));
-    }
+    let replaced = replaced?;
     let returned = async {
         start_proxy(host, &earlier, replaced.then_some(began), None, patience).await?;
         switch_client(host, &earlier, patience).await

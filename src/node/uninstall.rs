@@ -27,28 +27,35 @@ pub fn describe(host: &Host, client: Client) {
     traces(host, client).iter().for_each(|file| say(format!("would remove {}", file.display())));
 }
 
-/// The client leaves the proxy before the proxy stops, and the setup goes last, so this can be repeated if it fails.
+/// The setup goes last, so this can be repeated if it fails.
 pub async fn remove(host: &Host, client: Client) -> Result<()> {
     let setup = Setup::load(host, client).ok().flatten();
     let state_dir = setup.as_ref().map_or(client.default_state_dir(), |setup| setup.state_dir.clone());
     let manifest = route::manifest_dir(host, client).join(client.manifest_name());
     let had_pod = host.has(&manifest);
 
-    // It would put a controller behind the proxy again.
-    stop(host, &client.watchdog_unit()).await;
+    // A controller's watchdog would put it behind the proxy again. The kubelet's stays, to finish if this is killed.
+    if client != Client::Kubelet {
+        stop(host, &client.watchdog_unit()).await;
+    }
     let was_proxied = route::is_proxied(host, client);
     let had_drop_in = delete(host, &client.drop_in())?;
     if had_drop_in || was_proxied {
         host.systemctl(&["daemon-reload"]).await?;
     }
+    if client == Client::Kubelet {
+        // Before the restart: a kubelet keeps a pod for two minutes if the manifest goes in its first second.
+        delete(host, &manifest)?;
+    }
     // A controller's manifest that cannot be read may still name the proxy: `direct` then stops the removal.
     if was_proxied || client != Client::Kubelet {
-        route::direct(host, client).await.context("the proxy was left running, as its client may still need it")?;
+        route::direct(host, client).await.context("cannot go direct, so the rest was left running")?;
     }
     if was_proxied {
         say(format!("restarted the {client} on the direct connection"));
     }
 
+    stop(host, &client.watchdog_unit()).await;
     stop(host, &client.proxy_unit()).await;
     delete(host, &manifest)?;
     if host.is_live() {

@@ -28,11 +28,10 @@ const SETTLED: Duration = Duration::from_secs(300);
 
 /// Returns once the client is direct.
 pub async fn run(host: &Host, client: Client) {
-    let reason = match (route::fallback_reason(host, client), Setup::load(host, client)) {
-        (Some(reason), _) => reason,
-        (None, Ok(Some(setup))) => watch(host, &setup).await,
-        (None, Ok(None)) => format!("{} is gone", client.setup_file().display()),
-        (None, Err(error)) => format!("{error:#}"),
+    let reason = match Setup::load(host, client) {
+        Ok(Some(setup)) => watch(host, &setup).await,
+        Ok(None) => format!("{} is gone", client.setup_file().display()),
+        Err(error) => format!("{error:#}"),
     };
     tracing::error!(
         "FALLING BACK to the direct connection, because {}. The {client} is unprotected until this host reboots or \
@@ -51,6 +50,10 @@ async fn watch(host: &Host, setup: &Setup) -> String {
     let mut silence = Silence { since: Instant::now(), seen: host.has(client.seen_file()) };
     let mut upkeep: Option<(Instant, tokio::task::JoinHandle<()>)> = None;
     loop {
+        // An earlier watchdog decided this, or an install that failed.
+        if let Some(reason) = route::fallback_reason(host, client) {
+            return reason;
+        }
         let probed = probe(host, setup).await;
         // In a task of its own, so that a hung runtime cannot delay the fall-back.
         if upkeep.as_ref().is_none_or(|(began, task)| task.is_finished() && began.elapsed() >= UPKEEP_INTERVAL) {

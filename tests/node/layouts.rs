@@ -50,7 +50,8 @@ fn kubesprays_layout_is_found() {
     );
     root.write(
         "/etc/kubernetes/kubelet-config.yaml",
-        "staticPodPath: \"/etc/kubernetes/manifests\"\ncontainerRuntimeEndpoint : unix:///var/run/containerd/containerd.sock\n",
+        "staticPodPath: \"/etc/kubernetes/manifests\"\n\
+         containerRuntimeEndpoint : unix:///var/run/containerd/containerd.sock\n",
     );
     assert_found(&root, MANIFEST, "KUBELET_ARGS", "/var/run/containerd/containerd.sock");
 }
@@ -107,8 +108,9 @@ fn an_unsupported_distribution_is_named() {
 #[test]
 fn an_exec_plugin_needs_the_unit() {
     let root = Root::kubeadm();
-    let answer = json!({"apiVersion": "client.authentication.k8s.io/v1beta1", "kind": "ExecCredential", "status": {"token": "t"}});
-    let exec = json!({"apiVersion": answer["apiVersion"], "command": "/bin/echo", "args": [answer.to_string()]});
+    let version = "client.authentication.k8s.io/v1beta1";
+    let answer = json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": "t"}});
+    let exec = json!({"apiVersion": version, "command": "/bin/echo", "args": [answer.to_string()]});
     root.write_kubeconfig(KUBELET_CONF, json!({"exec": exec}));
     root.refuses(&[], &["exec plugin", "--systemd"]);
     root.install(&["--systemd"]);

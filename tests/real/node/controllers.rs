@@ -14,7 +14,10 @@ fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
     let home = lab.servers()[1].clone();
     let machine = Machine::new(&lab, &home);
     let dir = lab.dir().display();
-    machine.sh(&format!("cd /etc/kubernetes/pki; cp {dir}/ca.key {dir}/sa.key .; cp ca.crt front-proxy-ca.crt; cp ca.key front-proxy-ca.key"));
+    machine.sh(&format!(
+        "cd /etc/kubernetes/pki; cp {dir}/ca.key {dir}/sa.key .
+         cp ca.crt front-proxy-ca.crt; cp ca.key front-proxy-ca.key"
+    ));
     for name in ["controller-manager", "scheduler"] {
         let kubeconfig = lab.kubeconfig(&format!("system:kube-{name}"), "", home.address());
         machine.sh(&format!("cp {kubeconfig} /etc/kubernetes/{name}.conf"));

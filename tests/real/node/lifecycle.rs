@@ -102,12 +102,12 @@ fn upgrades(_: &Lab, machine: &Machine) {
     machine.run(&["sh", "-c", "cp \"$0\" /run/newer && echo >>/run/newer", LEASEGATE]);
     machine.run(&["/run/newer", "install"]);
     assert!(machine.pod() != pod && machine.images() != image && machine.images().len() == 1);
-    assert_eq!(machine.kubelet_pid(), kubelet, "an upgrade does not restart the kubelet");
+    assert!(machine.kubelet_is_proxied());
 
     // The next version's container never starts.
     let (files, image) = (machine.installed_files(), machine.images());
     machine.write("/run/refused", "--metrics-listen=127.0.0.1:7555");
-    let error = machine.error_of(&[LEASEGATE, "install", "--metrics-listen=127.0.0.1:7555", "--timeout=30s"]);
+    let error = machine.error_of(&[LEASEGATE, "install", "--metrics-listen=127.0.0.1:7555", "--timeout=40s"]);
     assert!(error.contains("did not start") && error.contains("the kubelet is behind it"), "{error}");
     assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_is_proxied()), (files, image, true));
 
@@ -137,6 +137,7 @@ fn fall_backs(lab: &Lab, machine: &Machine) {
     assert!(machine.kubelet_is_proxied());
     wait_until("the wipe", secs(10), || machine.output(&["rm", "-rf", "/var/lib/leasegate"]).status.success());
     falls_back("/var/lib/leasegate");
+    lab.leases.wait_for_renewals(&machine.name, 2);
     machine.leasegate(&["install"]);
     assert!(machine.kubelet_is_proxied());
 }

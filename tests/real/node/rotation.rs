@@ -17,7 +17,7 @@ fn a_kubelet_rotates_short_lived_certificates_past_the_first_ones_expiry_with_no
     machine.boot(&lab);
     machine.leasegate(&["install"]);
 
-    // Signed certificates are backdated by five minutes, so the kubelet replaces each within 33 s. This one starts that.
+    // Signed certificates are backdated by five minutes, so the kubelet replaces each within 33 s. This is the first.
     let last_by_hand = lab.pki().client_valid_for(&machine.user(), "system:nodes", secs(30));
     machine.write("/var/lib/kubelet/pki/kubelet-client-2020-01-02-00-00-00.pem", last_by_hand.pem());
     machine.sh("cd /var/lib/kubelet/pki && ln -sf \"$PWD\"/kubelet-client-2020-01-02-*.pem kubelet-client-current.pem");
