@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use http::uri::Authority;
 use hyper_util::rt::TokioIo;
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::io::InspectReader;
@@ -26,6 +27,8 @@ const RECONNECT: Duration = Duration::from_millis(400);
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 /// Fewer, larger frames cost less CPU for each byte of a list.
 const MAX_FRAME: u32 = 256 << 10;
+/// rustls reads 4 KiB at a time, which would be 256 system calls for each MiB of a list.
+const READ_BUFFER: usize = 128 << 10;
 
 /// Each kind of traffic has connections of its own, so that none can delay another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +74,10 @@ pub async fn dial(
     let open = async {
         let handshake = Handshake { entry: target.entry, with_certificate, http1_only: lane == Lane::Tunnel };
         let connector = upstream.connector(handshake).map_err(io::Error::other)?;
-        let tls = connector.connect(upstream.name.clone(), connect(target.address).await?).await?;
+        // Reads that are larger than the buffer go past it.
+        let buffer = if lane == Lane::Other { READ_BUFFER } else { 1 };
+        let tcp = BufReader::with_capacity(buffer, connect(target.address).await?);
+        let tls = connector.connect(upstream.name.clone(), tcp).await?;
         let http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
         let listener = pulse.clone();
         let io = InspectReader::new(tls, move |_| listener.hear());
