@@ -73,6 +73,9 @@ tunables! {
     recovery_time: Duration = secs(20), TIME_OR_ZERO;
     /// Each node adds its own part of this to `recovery_time`, so that a fleet arrives gradually.
     recovery_spread: Duration = secs(40), TIME_OR_ZERO;
+    /// For this long after a server starts, watches open on an older one if that works: the new one's cache does not
+    /// reach back to a quiet watch's last version until a bookmark has moved that on, and its 410 causes a relist.
+    watch_warmup: Duration = secs(180), TIME_OR_ZERO;
     /// Whether to check, after a renewal, that the backends carrying watches have seen it.
     canary: bool = true, false..=true;
     /// The least time between canaries.

@@ -43,6 +43,8 @@ pub(super) struct History {
     pub passed: Option<Instant>,
     pub condemned: Option<Instant>,
     pub failing_since: Option<Instant>,
+    /// When it was seen to start, if that was after we did.
+    pub started: Option<Instant>,
     /// Connections dialled before this lead to a server that has failed behind this address.
     pub stale_before: Option<Instant>,
 }
@@ -116,6 +118,11 @@ impl Backend {
 
     pub(super) fn stale_before(&self) -> Option<Instant> {
         self.history.lock().stale_before
+    }
+
+    /// When it started, if its watch cache may still be too young to resume a watch.
+    pub(super) fn warming_since(&self) -> Option<Instant> {
+        self.history.lock().started.filter(|started| started.elapsed() < self.config.load().watch_warmup)
     }
 
     /// How long a request waits for a connection. Once a fault has outlasted a blink, requests fail promptly.

@@ -109,7 +109,9 @@ impl Proxy {
     async fn forward(&self, request: Admitted<'_>, payload: Payload) -> Result<Response<Body>, Refusal> {
         let (class, trail) = (request.kind.class, request.trail);
         match self.backends.forward(request.call(request.identity.route, payload)).await {
-            Ok(answer) if class != Class::Watch => Ok(answer.response.map(Either::Left)),
+            // A log needs no etcd, and flows on from a server that has lost it.
+            Ok(answer) if class == Class::Stream => Ok(answer.response.map(Either::Left)),
+            Ok(answer) if class != Class::Watch => Ok(answer.unless_hung().map(Either::Left)),
             Ok(answer) if answer.response.status().is_success() => {
                 Ok(self.backends.follow(answer, true).map(Either::Right))
             }

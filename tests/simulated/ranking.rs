@@ -67,6 +67,19 @@ async fn a_returning_backend_is_not_preferred_until_it_has_stayed_good() {
 }
 
 #[tokio::test]
+async fn a_server_that_has_just_started_gets_watches_only_when_no_older_one_works() {
+    let (rig, client) = Rig::running(2, &[("watch_warmup", "5m")]).await;
+    let [first, second] = rig.ranked().await;
+    first.fail(Fault::Terminated);
+    rig.until_state(&first, "failed").await;
+    first.heal().unwrap();
+    until("new requests drift back", async || served_by(&get(&client, SERVICES).await) == first.address()).await;
+    assert_eq!(Watch::open(&client).await.server, second.address());
+    second.fail(Fault::Terminated);
+    assert_eq!(Watch::open(&client).await.server, first.address());
+}
+
+#[tokio::test]
 async fn a_recovering_backend_is_used_when_nothing_else_works() {
     let (rig, client) = Rig::running(2, &[NO_RETURN]).await;
     let [first, second] = rig.ranked().await;
@@ -145,7 +158,7 @@ async fn a_floating_address_ranks_below_the_servers_and_is_kept() {
 
 #[tokio::test]
 async fn a_stale_200_from_a_standby_that_is_just_as_slow_moves_nothing() {
-    let (rig, client) = Rig::running(3, &[]).await;
+    let (rig, client) = Rig::running(3, &[NO_STANDBY_PROBES]).await;
     let ([_, _, last], mut watch) = (rig.ranked().await, Watch::open(&client).await);
     // From here on a check reads the Lease as well.
     rig.renew(&client).await;
@@ -158,4 +171,5 @@ async fn a_stale_200_from_a_standby_that_is_just_as_slow_moves_nothing() {
     rig.fail_all(Fault::Slow(ms(2500)));
     watch.stays_open_for(ms(8000)).await;
     assert_eq!((rig.active().await.address(), rig.records("active").len()), (watch.server, changes));
+    assert!(rig.records("backend").iter().all(|record| record["state"] != "overtaken"));
 }

@@ -47,6 +47,16 @@ async fn a_read_that_breaks_after_its_headers_is_reset_and_never_looks_whole() {
 }
 
 #[tokio::test]
+async fn a_read_whose_server_hangs_after_the_headers_is_reset() {
+    let (rig, client) = Rig::running(2, &[]).await;
+    let server = rig.active().await;
+    let answer = client.send(request("GET", "/sim/bytes/50000000", "")).await.unwrap();
+    server.fail(Fault::Hung);
+    rig.until_state(&server, "failed").await;
+    assert!(soon("the reset", answer.collect()).await.is_err());
+}
+
+#[tokio::test]
 async fn a_write_that_may_have_run_is_never_sent_again() {
     let (rig, client) = Rig::running(3, &[HEDGING]).await;
     for (method, path) in

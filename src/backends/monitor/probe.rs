@@ -153,7 +153,12 @@ impl Backends {
         }
         (history.passed, history.failing_since, history.verified) = (Some(began), None, true);
         drop(history);
+        let before = backend.standing();
         self.record(backend, |table, config| table.passed(backend.address, Instant::now(), config));
+        let is_new = before.member.verified.is_none() && backend.standing().state == State::Recovering;
+        if is_new || matches!(before.cause, Some(Cause::Refused | Cause::ShuttingDown)) {
+            backend.history.lock().started = Some(began);
+        }
     }
 
     pub(super) fn record_failure(self: &Arc<Self>, backend: &Backend, failure: Failure, witness: Witness) {

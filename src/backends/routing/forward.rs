@@ -13,7 +13,7 @@ use crate::backends::{Backend, Backends, Download, Failure, Happening, Notices};
 use crate::policy::classify::{Class, Classified};
 use crate::policy::hedge::Hedge;
 use crate::policy::reply::{self, Reply};
-use crate::policy::state::Cause;
+use crate::policy::state::{Cause, State};
 
 pub struct Call<'a> {
     pub route: &'a Route,
@@ -32,6 +32,15 @@ pub struct Answer {
     /// All that has been said about the backend since the request was sent.
     pub notices: Notices,
     trace: usize,
+}
+
+impl Answer {
+    /// The response, reset if its backend hangs meanwhile. It would otherwise wait for as long as pings are answered.
+    pub fn unless_hung(self) -> Response<Download> {
+        let Self { response, mut notices, .. } = self;
+        let hung = async move { Failure::maybe_sent(notices.failure(|cause| cause == Cause::Hung).await, "it hangs") };
+        response.map(|body| body.until(hung))
+    }
 }
 
 struct Forwarding<'a> {
@@ -81,6 +90,9 @@ impl Attempts for Forwarding<'_> {
             .retain(|backend| !self.tried.contains(&backend.address) && (!self.has_answer || backend.standing().works));
         if candidates.is_empty() {
             candidates.extend(self.second_chance.take());
+        }
+        if self.lane == Lane::Watch {
+            prefer_warm(&mut candidates);
         }
         let best = candidates.first().filter(|_| !self.call.payload.is_spent())?;
         let started = Instant::now();
@@ -165,4 +177,10 @@ impl Forwarding<'_> {
         let (index, slot) = finish?;
         Some((candidates[index].clone(), slot?))
     }
+}
+
+/// Among the backends that are fit for a watch, puts those that have just started last, and the youngest very last.
+fn prefer_warm(candidates: &mut [Arc<Backend>]) {
+    let fit = candidates.iter().take_while(|backend| backend.standing().state <= State::Recovering).count();
+    candidates[..fit].sort_by_cached_key(|backend| backend.warming_since());
 }

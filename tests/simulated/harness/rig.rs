@@ -20,6 +20,7 @@ const SETTINGS: &[(&str, &str)] = &[
     ("discovery_interval", "500ms"),
     ("recovery_time", "300ms"),
     ("recovery_spread", "100ms"),
+    ("watch_warmup", "0s"),
     ("drain_spread", "200ms"),
     ("reload_interval", "200ms"),
 ];
