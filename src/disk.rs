@@ -33,7 +33,9 @@ pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
 fn syntax_error(error: serde_saphyr::Error) -> anyhow::Error {
     let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
     let place = place.unwrap_or_default();
-    anyhow!("it is not valid YAML or JSON of the expected shape{place}; look for a tab, a non-breaking space or a missing colon")
+    anyhow!(
+        "it is not valid YAML or JSON of the expected shape{place}; look for a tab, a non-breaking space or a missing colon"
+    )
 }
 
 /// After a crash at any moment, `path` holds either its old content or `bytes`.
