@@ -1,14 +1,119 @@
 //! A real kubelet while the server under it fails.
 
-use crate::lab::{Fault, KUBELET_CONF, Lab, secs, wait_until};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use crate::lab::{Fault, Lab, Node, Proxy, Server, secs, wait_until};
+
+/// A kubelet's own period is up to 10.4 s.
+pub const LONGEST_GAP: Duration = secs(11);
 
 #[test]
-fn a_direct_kubelet_stalls_for_over_100_seconds_under_storage_loss() {
-    let lab = Lab::start(2);
-    lab.node("direct").start_kubelet(KUBELET_CONF, &[]);
-    lab.wait_until_ready("direct");
+fn a_kubelet_renews_on_time_through_terminate_power_off_two_of_five_and_freeze() {
+    let lab = Lab::start(5);
+    let (node, proxy) = lab.proxied_node("worker");
 
-    let since = lab.leases.wait_until_due("direct");
-    lab.strike(Fault::StorageLoss, &[lab.floating_server()]);
-    wait_until("a stall of over 100 s", secs(110), || lab.leases.longest_gap("direct", since) > secs(101));
+    for fault in [Fault::Terminate, Fault::TwoOfFive, Fault::PowerOff, Fault::Freeze] {
+        let since = lab.leases.wait_until_due("worker");
+        let victims = lab.strike(fault, &proxy.ranking(&lab));
+        lab.leases.wait_for_renewals("worker", 2);
+        assert_unharmed(&lab, &node, &proxy, since, fault);
+        wait_until_left(&lab, &proxy, &victims);
+        lab.heal();
+    }
+}
+
+#[test]
+fn storage_loss_stalls_a_direct_kubelet_for_over_100_seconds_and_a_proxied_one_not_at_all() {
+    let lab = Lab::start(3);
+    let (node, proxy) = lab.proxied_node("proxied");
+    let victim = [proxy.active(&lab)];
+    lab.float_to(&victim[0]);
+    lab.direct_node("direct");
+
+    let since = lab.leases.wait_until_due("proxied");
+    lab.strike(Fault::StorageLoss, &victim);
+    wait_until_left(&lab, &proxy, &victim);
+    wait_until("the direct kubelet to stall", secs(115), || lab.leases.longest_gap("direct", since) > secs(101));
+    assert_unharmed(&lab, &node, &proxy, since, Fault::StorageLoss);
+}
+
+#[test]
+fn under_slow_storage_every_renewal_succeeds_and_no_watch_moves() {
+    let lab = Lab::with_relays(3);
+    let (node, proxy) = lab.proxied_node("worker");
+
+    let since = lab.leases.wait_until_due("worker");
+    lab.strike(Fault::SlowStorage, &[]);
+    lab.leases.wait_for_renewals("worker", 3);
+
+    proxy.assert_no_failed_renewal(since);
+    let renewals = proxy.journal("lease", since);
+    assert!(renewals[1]["latency_ms"].as_f64().unwrap() >= 2500.0, "storage was not slow: {renewals:#?}");
+    let mut watches = lab.requests(since);
+    watches.retain(|request| request.user == node.user() && request.verb == "watch" && !request.is_own());
+    assert!(watches.is_empty(), "watches were opened again: {watches:#?}");
+}
+
+#[test]
+fn neither_a_blackout_nor_a_total_outage_causes_a_relist_and_service_resumes_at_once() {
+    let lab = Lab::start(3);
+    let (node, proxy) = lab.proxied_node("proxied");
+    let api = proxy.api(Some(&node.identity));
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/proxied";
+
+    let since = lab.leases.wait_until_due("proxied");
+    node.black_out();
+    sleep(secs(5));
+    node.restore_link();
+    lab.leases.wait_for_renewals("proxied", 1);
+    assert_no_relist(&lab, &node, since, "a blackout");
+
+    // To callers this is a dead process. It keeps its watch cache, so a direct kubelet would not relist either.
+    let since = Timestamp::now();
+    for server in lab.servers() {
+        server.nft("add rule inet faults input tcp dport 6443 reject with tcp reset");
+    }
+    while Timestamp::now() < since + secs(11) {
+        let start = Instant::now();
+        let refusal = api.get(lease);
+        assert!(start.elapsed() < secs(2), "the refusal took {:?}", start.elapsed());
+        assert!(refusal.status >= 500, "{refusal:?}");
+        assert_eq!(refusal.json()["kind"], "Status");
+        assert!(refusal.json()["message"].as_str().unwrap().contains("10.77."), "it names no server: {refusal:?}");
+        sleep(secs(1));
+    }
+    let last_choice = proxy.ranking(&lab).pop().unwrap();
+    last_choice.restore_link();
+    wait_until("service to resume", secs(1), || api.get(lease).status == 200);
+    // Reflectors back off for longer the longer they have been refused.
+    wait_until("the watches to resume", secs(90), || proxy.backend(&last_choice)["watches"].as_u64() >= Some(5));
+    assert_no_relist(&lab, &node, since, "an outage");
+}
+
+#[track_caller]
+fn assert_unharmed(lab: &Lab, node: &Node, proxy: &Proxy, since: Timestamp, fault: Fault) {
+    let gap = lab.leases.longest_gap(&node.name, since);
+    eprintln!("{fault}: the longest lease gap was {gap:.2?}");
+    assert!(gap <= LONGEST_GAP, "{fault} left a gap of {gap:?}");
+    proxy.assert_no_failed_renewal(since);
+    assert_no_relist(lab, node, since, &fault.to_string());
+}
+
+#[track_caller]
+pub fn assert_no_relist(lab: &Lab, node: &Node, since: Timestamp, cause: &str) {
+    let lists = lab.lists(&node.user(), since);
+    assert!(lists.is_empty(), "{cause} made the kubelet list again: {lists:#?}");
+}
+
+/// Waits until new requests and all of the kubelet's five watches are with other servers.
+#[track_caller]
+pub fn wait_until_left(lab: &Lab, proxy: &Proxy, victims: &[Server]) {
+    wait_until("the watches to move", secs(12), || {
+        let watches = |server: &Server| proxy.backend(server)["watches"].as_u64().unwrap_or(0);
+        victims.iter().all(|victim| watches(victim) == 0 && proxy.active(lab).ip != victim.ip)
+            && lab.sound_servers().iter().map(watches).sum::<u64>() >= 5
+    });
 }

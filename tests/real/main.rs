@@ -9,4 +9,8 @@ mod coordinator;
 mod doctor;
 mod evidence;
 mod failover;
+mod identity;
+mod network;
 mod node;
+mod rollout;
+mod transparency;

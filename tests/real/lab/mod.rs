@@ -23,6 +23,7 @@ mod wait;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use serde_json::json;
@@ -54,6 +55,8 @@ pub struct Lab {
     cluster: Arc<Cluster>,
     /// The floating address on its way to another server.
     failover: Mutex<Option<Background>>,
+    /// Retired ones too, so that no name is used twice.
+    servers_made: AtomicUsize,
 }
 
 /// What a lab shares with its nodes and its background threads.
@@ -91,7 +94,8 @@ impl Lab {
             servers: Mutex::default(),
             floating: Mutex::default(),
         });
-        let lab = Lab { leases: Leases::observe(cluster.clone()), desk, cluster, failover: Mutex::default() };
+        let (failover, servers_made) = Default::default();
+        let lab = Lab { leases: Leases::observe(cluster.clone()), desk, cluster, failover, servers_made };
         // Servers that find etcd empty race to fill it, and a loser can exit.
         lab.float_to(&lab.add_server());
         lab.add_servers(servers - 1);
@@ -186,7 +190,7 @@ impl Lab {
     }
 
     pub fn add_servers(&self, count: usize) -> Vec<Server> {
-        let first = self.servers().len() + 1;
+        let first = self.servers_made.fetch_add(count, Ordering::Relaxed) + 1;
         let hosts = (first..first + count).map(|number| self.host(&format!("cp-{number}")));
         let servers: Vec<_> = hosts.map(|host| Server::new(&self.cluster, host)).collect();
         server::boot(&servers);

@@ -31,9 +31,11 @@ pub struct Storage {
 
 impl Storage {
     pub fn start(host: Host, relays: bool) -> Storage {
+        // Progress notifications are as kubeadm sets them. Without them no bookmark moves a quiet watch on.
         let line = format!(
             "etcd --data-dir=/run/etcd --listen-client-urls=http://0.0.0.0:{ETCD_PORT} \
-             --advertise-client-urls=http://{}:{ETCD_PORT} --heartbeat-interval=50 --election-timeout=250",
+             --advertise-client-urls=http://{}:{ETCD_PORT} --heartbeat-interval=50 --election-timeout=250 \
+             --experimental-watch-progress-notify-interval=5s",
             host.ip
         );
         host.spawn("etcd", &words(&line));
