@@ -1,0 +1,90 @@
+//! What each contender costs while nothing fails. They take turns in short bursts, so that all meet the same noise.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::contender::{self, Contender, Field, Kind};
+use crate::lab::Lab;
+use crate::{meter, results};
+
+const BURSTS: usize = 200;
+const BURST: usize = 10;
+const DOWNLOADS: usize = 8;
+pub const WATCHES: usize = 2500;
+const MIB: f64 = 1024.0 * 1024.0;
+const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Overhead {
+    /// A renewal's median latency, in µs.
+    pub latency: f64,
+    /// In µs.
+    pub cpu_per_call: f64,
+    /// In ms.
+    pub cpu_per_mib: f64,
+    /// In MiB, with [`WATCHES`] idle watches.
+    pub loaded_memory: f64,
+    /// The same with a tenth of them.
+    pub lightly_loaded_memory: f64,
+}
+
+pub fn measure() {
+    let mut lab = Lab::start(3);
+    lab.leases.stop();
+    let mut field = Field::start(&lab, &contender::nodes(&lab));
+    let mut figures = Kind::ALL.map(|_| Overhead::default());
+
+    let mut latencies = Kind::ALL.map(|_| Vec::new());
+    for turn in turns(BURSTS) {
+        let (times, cpu) = with_cpu(&field.contenders[turn], |contender| contender.client.time_renewals(BURST));
+        latencies[turn].extend(times.iter().map(|time| time.as_secs_f64() * 1e6));
+        // A burst begins with a GET.
+        figures[turn].cpu_per_call += cpu * 1e6 / (BURSTS * (BURST + 1)) as f64;
+    }
+
+    let list = make_large_list(&lab);
+    for turn in turns(DOWNLOADS) {
+        let (bytes, cpu) = with_cpu(&field.contenders[turn], |contender| contender.client.download(&list));
+        figures[turn].cpu_per_mib += cpu * 1e3 / (bytes as f64 / MIB) / DOWNLOADS as f64;
+    }
+
+    for ((figure, latencies), mut contender) in figures.iter_mut().zip(latencies).zip(field.contenders.drain(..)) {
+        figure.latency = results::median(latencies);
+        if !contender.pids().is_empty() {
+            contender.client.keep_watching(WATCHES / 10);
+            figure.lightly_loaded_memory = meter::pss(&contender.pids());
+            contender.client.keep_watching(WATCHES - WATCHES / 10);
+            figure.loaded_memory = meter::pss(&contender.pids());
+        }
+        eprintln!("{:18} {figure:.2?}", contender.node.name);
+    }
+    results::save("overhead", &figures);
+}
+
+/// Each contender `count` times, in an order that favours none.
+fn turns(count: usize) -> Vec<usize> {
+    let mut random = fastrand::Rng::with_seed(1);
+    let shuffled = |_| {
+        let mut order = Kind::ALL.map(|kind| kind as usize);
+        random.shuffle(&mut order);
+        order
+    };
+    (0..count).flat_map(shuffled).collect()
+}
+
+fn with_cpu<T>(contender: &Contender, work: impl FnOnce(&Contender) -> T) -> (T, f64) {
+    let pids = contender.pids();
+    let before = meter::cpu(&pids);
+    (work(contender), meter::cpu(&pids) - before)
+}
+
+/// About 20 MiB that nodes may list.
+fn make_large_list(lab: &Lab) -> String {
+    lab.kubectl(&["create", "role", "maps", "--verb=list", "--resource=configmaps"]);
+    lab.kubectl(&["create", "rolebinding", "maps", "--role=maps", "--group=system:nodes"]);
+    for number in 0..21 {
+        let map = json!({"metadata": {"name": format!("large-{number}")}, "data": {"text": "x".repeat(1_000_000)}});
+        assert_eq!(lab.api().send("POST", CONFIG_MAPS, &map).status, 201);
+    }
+    format!("{CONFIG_MAPS}?resourceVersion=0")
+}
