@@ -35,8 +35,4 @@ impl Direct {
         let (head, mut payload) = (Head::get(path, &self.credentials).await?, Payload::EMPTY);
         Download::whole(self.connection.slot().send(&head, &mut payload).await?).await
     }
-
-    pub fn is_closed(&self) -> bool {
-        self.connection.is_closed()
-    }
 }

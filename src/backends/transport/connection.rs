@@ -34,7 +34,7 @@ pub struct Slot(Arc<Connection>);
 
 impl Connection {
     /// It takes no new request: it has ended, been sent GOAWAY, or been given up.
-    pub fn is_closed(&self) -> bool {
+    pub(super) fn is_closed(&self) -> bool {
         self.pulse.retired.load(Relaxed)
             || match &self.sender {
                 Sender::Http2(sender) => {
