@@ -110,6 +110,9 @@ fn the_fault_after_a_cordon_causes_no_hedge(scene: &Scene) {
         assert!(attempts.len() == 1 && attempts[0]["backend"] != victim.address().to_string(), "{record}");
     }
     assert_eq!(scene.drained(), [victim.ip.to_string()]);
+    // On an idle machine the reconciler alone would beat the fault, so look at the head start too.
+    let published: Timestamp = scene.drains()[0]["since"].as_str().unwrap().parse().unwrap();
+    assert!(published + HOLD <= since, "published at {published}, and the cordon returned at {since}");
 
     lab.heal();
     let said =
@@ -280,14 +283,13 @@ impl Scene {
     }
 
     fn drained(&self) -> Vec<String> {
+        self.drains().iter().map(|drain| drain["address"].as_str().unwrap().into()).collect()
+    }
+
+    fn drains(&self) -> Vec<Value> {
         let map = self.lab.api().get(DRAINS).json();
         let document: Value = serde_json::from_str(map["data"]["drains.json"].as_str().unwrap_or("{}")).unwrap();
-        document["drains"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(|drain| drain["address"].as_str().unwrap().into())
-            .collect()
+        document["drains"].as_array().cloned().unwrap_or_default()
     }
 
     fn set_cordon(&self, node: &str, cordoned: bool) -> Duration {
