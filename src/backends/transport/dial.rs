@@ -51,8 +51,8 @@ pub struct Target {
 impl Target {
     pub fn new(address: SocketAddr, member: &Member, credentials: &Credentials) -> Result<Self, Failure> {
         let server = &credentials.server;
-        let name = HostPort { host: server.host.clone(), port: server.port };
-        let authority = if member.entry { name.to_string() } else { address.to_string() };
+        // A gateway may route by this name, and an API server ignores it.
+        let authority = HostPort { host: server.host.clone(), port: server.port }.to_string();
         // A prefix belongs to a gateway in front of the API servers, never to one that the cluster lists.
         let prefix = if member.is_named() || !member.discovered { server.prefix.clone() } else { String::new() };
         let authority = authority.parse().map_err(super::head::unaddressable)?;
