@@ -23,7 +23,7 @@ const ALIVE_AFTER: Duration = Duration::from_secs(15);
 /// What a power cut can lose. SIGKILL loses only what is queued.
 const SYNC_AFTER: Duration = Duration::from_secs(5);
 /// Under load, records gather for this long, which saves a thread switch and a write for each.
-const GATHER: Duration = Duration::from_millis(5);
+const GATHER: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 pub struct Journal {

@@ -134,7 +134,7 @@ async fn when_storage_is_slow_everywhere_requests_succeed_and_nothing_moves() {
 #[tokio::test]
 async fn failed_requests_cannot_steer_the_ranking() {
     let (rig, client) = Rig::running(2, &[HEDGING, NO_RETURN]).await;
-    let (active, changes) = (rig.active().await, rig.records("active").len());
+    let (active, since) = (rig.active().await, jiff::Timestamp::now());
     let stranger = rig.connect(&Login::token(&rig.cluster.token("alice")), Protocol::Http2).await.unwrap();
     rig.cluster.script(Script::new("GET", SERVICES, Action::Respond(500, &[])).on(&active).always());
     rig.cluster.script(Script::new("GET", LEASE, Action::Hang).on(&active).always());
@@ -143,7 +143,7 @@ async fn failed_requests_cannot_steer_the_ranking() {
         assert_eq!(get(&stranger, LEASE).await.status(), 200);
     }
     assert_eq!(rig.backend(&active).await["state"], "healthy");
-    assert_eq!(rig.records("active").len(), changes);
+    assert_eq!(rig.moves_since(since), 0);
 }
 
 #[tokio::test]
@@ -166,10 +166,10 @@ async fn a_stale_200_from_a_standby_that_is_just_as_slow_moves_nothing() {
         !rig.cluster.seen(|seen| seen.is_own() && seen.has(LEASE) && seen.status() == Some(200)).is_empty()
     })
     .await;
-    let changes = rig.records("active").len();
+    let since = jiff::Timestamp::now();
     rig.cluster.script(Script::when(|seen| seen.has("/readyz"), Action::Body("ok".into())).on(&last).always());
     rig.fail_all(Fault::Slow(ms(2500)));
     watch.stays_open_for(ms(8000)).await;
-    assert_eq!((rig.active().await.address(), rig.records("active").len()), (watch.server, changes));
+    assert_eq!((rig.active().await.address(), rig.moves_since(since)), (watch.server, 0));
     assert!(rig.records("backend").iter().all(|record| record["state"] != "overtaken"));
 }

@@ -100,6 +100,12 @@ impl Rig {
             .collect()
     }
 
+    /// How often the active backend has changed.
+    pub fn moves_since(&self, since: jiff::Timestamp) -> usize {
+        let time = |record: &Value| record["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+        self.records("active").iter().filter(|record| time(record) > since).count()
+    }
+
     /// Waits for `count` lease records, and insists on no more.
     pub async fn lease_records(&self, count: usize) -> Vec<Value> {
         until("the journal has the lease requests", async || self.records("lease").len() >= count).await;
