@@ -43,6 +43,8 @@ pub(super) struct History {
     pub passed: Option<Instant>,
     pub condemned: Option<Instant>,
     pub failing_since: Option<Instant>,
+    /// Its process has been gone since the last pass, however it has failed after that.
+    pub was_down: bool,
     /// When it was seen to start, if that was after we did.
     pub started: Option<Instant>,
     /// Connections dialled before this lead to a server that has failed behind this address.

@@ -72,6 +72,8 @@ async fn a_server_that_has_just_started_gets_watches_only_when_no_older_one_work
     let [first, second] = rig.ranked().await;
     first.fail(Fault::Terminated);
     rig.until_state(&first, "failed").await;
+    // A real server is unready for a while after it starts.
+    rig.cluster.script(Script::when(|seen| seen.has("/readyz"), Action::Respond(500, &[])).on(&first));
     first.heal().unwrap();
     until("new requests drift back", async || served_by(&get(&client, SERVICES).await) == first.address()).await;
     assert_eq!(Watch::open(&client).await.server, second.address());

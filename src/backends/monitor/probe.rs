@@ -152,18 +152,22 @@ impl Backends {
             return;
         }
         (history.passed, history.failing_since, history.verified) = (Some(began), None, true);
+        let was_down = std::mem::take(&mut history.was_down);
         drop(history);
         let before = backend.standing();
         self.record(backend, |table, config| table.passed(backend.address, Instant::now(), config));
         let is_new = before.member.verified.is_none() && backend.standing().state == State::Recovering;
-        if is_new || matches!(before.cause, Some(Cause::Refused | Cause::ShuttingDown)) {
+        if is_new || was_down {
             backend.history.lock().started = Some(began);
         }
     }
 
     pub(super) fn record_failure(self: &Arc<Self>, backend: &Backend, failure: Failure, witness: Witness) {
         let (now, cause) = (Instant::now(), failure.cause);
-        backend.history.lock().failing_since.get_or_insert(now);
+        let mut history = backend.history.lock();
+        history.failing_since.get_or_insert(now);
+        history.was_down |= matches!(cause, Cause::Refused | Cause::ShuttingDown);
+        drop(history);
         if self.record(backend, |table, _| table.failed(backend.address, now, cause, failure.detail, witness)) {
             backend.history.lock().condemned = Some(now);
             backend.announce(if cause == Cause::ShuttingDown { Leave::Gradually } else { Leave::Now(cause) });
