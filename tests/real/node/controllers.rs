@@ -48,10 +48,10 @@ fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
     signal(machine.container("--state-dir=/var/lib/leasegate-scheduler").unwrap(), Signal::KILL);
     write_manifest(&machine, "controller-manager", "v1.34.3");
     let upgraded = manifest("controller-manager");
-    wait_until("the fall-back", secs(40), || !manifest("scheduler").contains("leasegate"));
+    wait_until("the fall-back", secs(40), || !manifest("scheduler").contains("/var/lib/leasegate"));
     assert_eq!(manifest("controller-manager"), upgraded, "the watchdog disturbed an upgrade that may be under way");
     machine.sh(&format!("touch -d '-5 minutes' {MANIFESTS}/kube-controller-manager.yaml"));
-    wait_until("the manager's return", secs(30), || manifest("controller-manager").contains("leasegate"));
+    wait_until("the manager's return", secs(30), || manifest("controller-manager").contains("/var/lib/leasegate"));
     leads_through(&proxies[0], Timestamp::now());
     lab.leases.wait_for_renewals("kube-scheduler", 1);
 
