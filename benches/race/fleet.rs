@@ -35,6 +35,9 @@ pub struct Fleet {
 pub fn measure() {
     let mut lab = Lab::start(3);
     lab.leases.stop();
+    // The clients resume from this object's version, where a reflector would use its list's. It must not be older
+    // than the servers' caches, or any move would get 410.
+    lab.kubectl(&["annotate", "service", "kubernetes", "touched=true"]);
     let host = lab.host("fleet");
     let names: Vec<_> = (0..NODES).map(|number| format!("node-{number}")).collect();
     let kubeconfig = |name| lab.kubeconfig(&format!("system:node:{name}"), "system:nodes", FLOATING);
