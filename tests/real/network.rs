@@ -11,6 +11,9 @@ const SPELL: Duration = secs(20);
 const PACE: Duration = Duration::from_millis(500);
 /// Which of two clients meets a fault first, and how far its retransmissions have backed off, is luck.
 const LUCK_SECONDS: f64 = 3.0;
+/// Each of four flaps can let a hedge overtake three backends, each a move in the journal, and then bring one return.
+/// A proxy that oscillated would move at most of its 40 renewals.
+const MOST_MOVES: usize = 16;
 
 type Trouble = fn(&Scene);
 
@@ -79,7 +82,7 @@ impl Scene {
         eprintln!("{story}");
         assert!(proxied.worst_delay <= direct.worst_delay + LUCK_SECONDS, "{story}");
         assert!(proxied.relists <= direct.relists, "{story}");
-        assert!(moves <= 4, "{story}");
+        assert!(moves <= MOST_MOVES, "{story}");
         assert_eq!(self.proxy.status()["restarts"], 0, "{story}");
     }
 }
