@@ -86,10 +86,12 @@ fn neither_a_blackout_nor_a_total_outage_causes_a_relist_and_service_resumes_at_
         sleep(secs(1));
     }
     let last_choice = proxy.ranking(&lab).pop().unwrap();
+    // It then has two addresses, and either may be found first.
+    lab.float_to(&last_choice);
     last_choice.restore_link();
     wait_until("service to resume", secs(1), || api.get(lease).status == 200);
     // Reflectors back off for longer the longer they have been refused.
-    wait_until("the watches to resume", secs(90), || proxy.backend(&last_choice)["watches"].as_u64() >= Some(5));
+    wait_until("the watches to resume", secs(90), || proxy.watches_on(&lab, &last_choice) >= 5);
     assert_no_relist(&lab, &node, since, "an outage");
 }
 
@@ -112,7 +114,7 @@ pub fn assert_no_relist(lab: &Lab, node: &Node, since: Timestamp, cause: &str) {
 #[track_caller]
 pub fn wait_until_left(lab: &Lab, proxy: &Proxy, victims: &[Server]) {
     wait_until("the watches to move", secs(12), || {
-        let watches = |server: &Server| proxy.backend(server)["watches"].as_u64().unwrap_or(0);
+        let watches = |server: &Server| proxy.watches_on(lab, server);
         victims.iter().all(|victim| watches(victim) == 0 && proxy.active(lab).ip != victim.ip)
             && lab.sound_servers().iter().map(watches).sum::<u64>() >= 5
     });

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::wait::{secs, wait_for, wait_until};
-use super::{Api, Host, Identity, Lab, Process, Server, children_of};
+use super::{Api, FLOATING, Host, Identity, Lab, Process, Server, children_of};
 
 pub const LEASEGATE: &str = env!("CARGO_BIN_EXE_leasegate");
 
@@ -99,6 +99,17 @@ impl Proxy {
         let status = self.status();
         let mut backends = status["backends"].as_array().unwrap().iter();
         backends.find(|backend| backend["address"] == server.address().to_string()).cloned().unwrap_or_default()
+    }
+
+    /// Callers' open watches on a server, those through the floating address included.
+    pub fn watches_on(&self, lab: &Lab, server: &Server) -> u64 {
+        let (status, floating) = (self.status(), lab.floating_server().ip == server.ip);
+        let leads_there = |backend: &&Value| {
+            backend["address"] == server.address().to_string()
+                || (floating && backend["address"] == FLOATING.to_string())
+        };
+        let backends = status["backends"].as_array().unwrap().iter().filter(leads_there);
+        backends.map(|backend| backend["watches"].as_u64().unwrap()).sum()
     }
 
     /// Waits until at least `count` backends are healthy, and one of those is in use.
