@@ -121,13 +121,17 @@ impl Backends {
         self.ranking().iter().for_each(|backend| backend.alarm.notify_one());
     }
 
-    /// `winner` answered a request that `loser` had been sent first.
-    pub fn overtaken(self: &Arc<Self>, loser: &Backend, winner: &Backend) {
-        loser.doubt();
+    /// `winner` answered a request that each of `losers` had been sent first.
+    fn overtaken(self: &Arc<Self>, losers: &[&Backend], winner: &Backend) {
+        if losers.is_empty() {
+            return;
+        }
+        losers.iter().for_each(|loser| loser.doubt());
         if !winner.standing().works {
             winner.prompt();
         }
-        self.update(|table| table.overtaken(loser.address, winner.address, Instant::now()));
+        // In one update, or a loser that is next in line would be made active for no request.
+        self.update(|table| losers.iter().for_each(|it| table.overtaken(it.address, winner.address, Instant::now())));
     }
 
     async fn wait_until(&self, limit: Duration, holds: impl Fn() -> bool) {

@@ -162,6 +162,18 @@ async fn an_overtaken_backend_loses_the_next_request() {
 }
 
 #[tokio::test]
+async fn a_hedge_that_overtakes_two_backends_moves_once() {
+    let (mut rig, client) = Rig::running(3, &[HEDGING, NO_PROBES, NO_STANDBY_PROBES, NO_DISCOVERY]).await;
+    let ([first, second, _], since) = (rig.ranked().await, jiff::Timestamp::now());
+    for server in [first, second] {
+        server.fail(Fault::StorageLoss);
+    }
+    rig.renew(&client).await;
+    rig.stop().await;
+    assert_eq!(rig.moves_since(since), 1);
+}
+
+#[tokio::test]
 async fn slow_storage_is_not_sent_double_the_work_after_the_first_write() {
     let (rig, client) = Rig::running(3, &[HEDGING]).await;
     rig.fail_all(Fault::Slow(ms(700)));

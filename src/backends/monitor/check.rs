@@ -152,10 +152,9 @@ impl Backends {
         let (index, latency) = finish?;
         let latency = latency?;
         // Those that it outran would otherwise be next in line. When all are slow, which ends first is luck.
-        let outran = |loser: &usize| latency < config.check_patience && others[*loser].standing().works;
-        for loser in hedge.overtaken(index).filter(outran) {
-            self.overtaken(&others[loser], &others[index]);
-        }
+        let outran = |loser: &&Backend| latency < config.check_patience && loser.standing().works;
+        let losers: Vec<_> = hedge.overtaken(index).map(|loser| &*others[loser]).filter(outran).collect();
+        self.overtaken(&losers, &others[index]);
         Some((others[index].clone(), latency))
     }
 }

@@ -63,10 +63,13 @@ impl Backends {
         trail.win(index);
 
         let (winner, fresh) = &plan[index];
-        for (loser, _) in hedge.overtaken(index).map(|loser| &plan[loser]) {
-            if stranger { loser.prompt() } else { self.overtaken(loser, winner) }
+        let losers: Vec<_> = hedge.overtaken(index).map(|loser| &*plan[loser].0).collect();
+        if stranger {
+            losers.iter().for_each(|loser| loser.prompt());
+        } else {
+            self.overtaken(&losers, winner);
         }
-        if let Some(fresh) = fresh.as_ref().filter(|_| hedge.overtaken(index).next().is_some()) {
+        if let Some(fresh) = fresh.as_ref().filter(|_| !losers.is_empty()) {
             route.adopt(fresh, winner, Lane::Lease);
         }
         Ok((answer, hedge.latency(index)))
