@@ -84,7 +84,13 @@ impl Client {
     }
 
     fn caller(&self) -> Caller {
-        Caller { socket: self.socket.clone(), connection: None, node: self.node.clone(), lease: None }
+        Caller {
+            socket: self.socket.clone(),
+            connection: None,
+            node: self.node.clone(),
+            lease: None,
+            conflicted: false,
+        }
     }
 
     /// Renews the Lease from now on, with `pause` after each renewal.
@@ -96,7 +102,10 @@ impl Client {
                 log.lock().unwrap().renewing_since = Some(start);
                 while !matches!(timeout(secs(10), caller.renew()).await, Ok(Ok(()))) {
                     log.lock().unwrap().seen.failures += 1;
-                    sleep(RETRY_PAUSE).await;
+                    // A kubelet repairs a conflict at once.
+                    if !std::mem::take(&mut caller.conflicted) {
+                        sleep(RETRY_PAUSE).await;
+                    }
                 }
                 log.lock().unwrap().renewed(start);
                 sleep(pause).await;
@@ -203,6 +212,7 @@ struct Caller {
     connection: Option<SendRequest<Full<Bytes>>>,
     node: String,
     lease: Option<Value>,
+    conflicted: bool,
 }
 
 impl Caller {
@@ -223,7 +233,7 @@ impl Caller {
     async fn call_lease(&mut self, method: &str, lease: &Value) -> anyhow::Result<()> {
         let (status, body) = self.call(method, &format!("{LEASES}/{}?timeout=10s", self.node), lease).await?;
         if status == 409 {
-            self.lease = None;
+            (self.lease, self.conflicted) = (None, true);
         }
         ensure!(status == 200, "{method} of the Lease got {status}");
         self.lease = Some(serde_json::from_slice(&body)?);
