@@ -55,7 +55,7 @@ async fn no_key_token_or_body_reaches_the_log_the_journal_or_status() {
     let mut kubeconfig = rig.kubeconfig();
     kubeconfig.user["token"] = json!(own);
     rig.write("kubelet.conf", &kubeconfig);
-    rig.environment.push(("RUST_LOG", "trace".into()));
+    rig.environment.push(("LEASEGATE_LOG", "trace".into()));
     rig.serve_metrics();
     let client = rig.start_and_settle().await;
     let stranger = rig.connect(&Login::token(&other), Protocol::Http1).await.unwrap();
@@ -75,6 +75,7 @@ async fn no_key_token_or_body_reaches_the_log_the_journal_or_status() {
     rig.stop().await;
 
     let everything = told + &rig.log() + &rig.journal_text("") + &rig.refusal().await;
+    assert_mentions(&everything, &["DEBUG"]);
     let key = kubeconfig.user["client-key-data"].as_str().unwrap();
     for secret in [&own[30..60], &other[30..50], &key[..30], &key[80..110], "hunter2"] {
         assert!(!everything.contains(secret), "{secret} leaked");
