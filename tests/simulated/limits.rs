@@ -153,8 +153,20 @@ async fn many_watches_and_stalled_readers_hold_up_nothing_and_memory_stays_bound
     let held = memory(rig.serving()).saturating_sub(before);
     assert!(held < 48 << 10, "six stalled readers hold {held} KiB");
 
-    rig.renew(&client).await;
-    assert_eq!(get(&client, "/sim/bytes/3000000").await.body().len(), 3_000_000);
+    // One reader goes on to the end, past the five that stay stalled.
+    let (mut list, mut read) = (stalled.pop().unwrap().into_body(), 0);
+    while read < LIST {
+        rig.renew(&client).await;
+        let pause = LIST.min(read + (20 << 20));
+        while read < pause {
+            let data = soon("the list", list.frame()).await.unwrap().unwrap().into_data().unwrap();
+            assert_eq!(u64::from(data[0]), read % 251);
+            read += data.len() as u64;
+        }
+        let held = memory(rig.serving()).saturating_sub(before);
+        assert!(held < 48 << 10, "{held} KiB are held after {read} bytes");
+    }
+    assert!(soon("the end", list.collect()).await.unwrap().to_bytes().is_empty());
     watches[2499].hears(&rig).await;
 }
 
