@@ -9,7 +9,7 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
 use super::Keeper;
-use super::certificate::Pin;
+use super::certificate::public_key;
 use super::serving::Serving;
 
 pub fn listener_tls(keeper: Arc<Keeper>, serving: &Serving) -> Result<Arc<ServerConfig>, Error> {
@@ -24,13 +24,6 @@ pub fn listener_tls(keeper: Arc<Keeper>, serving: &Serving) -> Result<Arc<Server
     config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
-}
-
-impl Keeper {
-    /// The public key in a caller's certificate.
-    pub fn public_key(certificate: &[u8]) -> Option<Vec<u8>> {
-        Pin::of(certificate).map(|pin| pin.public_key)
-    }
 }
 
 /// No CA is consulted: it may not have signed the client's certificate, and it did sign every other node's.
@@ -60,7 +53,7 @@ impl ClientCertVerifier for PinnedKey {
         _: &[CertificateDer<'_>],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        if self.keeper.recognises(&Keeper::public_key(leaf).ok_or(CertificateError::BadEncoding)?) {
+        if self.keeper.recognises(&public_key(leaf).ok_or(CertificateError::BadEncoding)?) {
             Ok(ClientCertVerified::assertion())
         } else {
             Err(CertificateError::ApplicationVerificationFailure.into())
@@ -83,7 +76,7 @@ impl ClientCertVerifier for PinnedKey {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let key = Keeper::public_key(leaf).ok_or(CertificateError::BadEncoding)?;
+        let key = public_key(leaf).ok_or(CertificateError::BadEncoding)?;
         rustls::crypto::verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
     }
 

@@ -41,6 +41,11 @@ pub struct Pin {
     pub current: bool,
 }
 
+/// The public key in a caller's certificate.
+pub fn public_key(certificate: &[u8]) -> Option<Vec<u8>> {
+    Pin::of(certificate).map(|pin| pin.public_key)
+}
+
 impl Identity {
     pub fn find(kubeconfig: &mut Kubeconfig, cert_dir: Option<&Path>) -> Self {
         if !kubeconfig.user.has_certificate() {

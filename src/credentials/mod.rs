@@ -15,6 +15,7 @@ use anyhow::Context;
 use jiff::Timestamp;
 
 pub use self::callers::listener_tls;
+pub use self::certificate::public_key;
 use self::certificate::{Identity, Pin};
 pub use self::keeper::Keeper;
 use self::kubeconfig::Kubeconfig;

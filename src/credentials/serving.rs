@@ -33,6 +33,15 @@ pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> any
     Ok(serving)
 }
 
+/// For a connection to the listener whose certificate `ca_pem` signed, with no client certificate.
+pub fn connector(ca_pem: &str) -> anyhow::Result<tokio_rustls::TlsConnector> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(ca_pem.as_bytes())?)?;
+    let builder =
+        rustls::ClientConfig::builder_with_provider(super::provider()).with_safe_default_protocol_versions()?;
+    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+}
+
 impl Serving {
     pub fn load_or_make(dir: &Path, listen: SocketAddr) -> anyhow::Result<Self> {
         let address = match listen.ip() {
@@ -68,15 +77,6 @@ impl Serving {
 
     pub fn url(&self) -> String {
         format!("https://{}", self.address)
-    }
-
-    /// For a connection to the proxy's own listener, with no client certificate.
-    pub fn connector(&self) -> anyhow::Result<tokio_rustls::TlsConnector> {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(self.ca_pem.as_bytes())?)?;
-        let builder =
-            rustls::ClientConfig::builder_with_provider(super::provider()).with_safe_default_protocol_versions()?;
-        Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
     }
 
     pub fn write_kubeconfig(&self, credentials: &Credentials, path: &Path, mode: u32) -> anyhow::Result<()> {

@@ -23,6 +23,7 @@ pub struct Readings {
     pub config_errors: u64,
     pub own_requests: u64,
     pub bypassed: bool,
+    pub tasks: usize,
     pub started: jiff::Timestamp,
 }
 
@@ -124,6 +125,7 @@ impl Metrics {
                 unix(status.certificate_expires),
             ),
             ("start_time_seconds", "When the serving process started.", unix(Some(readings.started))),
+            ("tasks", "Tasks in the serving process. Steady growth is a leak.", readings.tasks as f64),
             ("client_bypassing", "1 if the client has stopped using the proxy.", f64::from(readings.bypassed)),
         ] {
             gauges(name, help, &[])?.with_label_values::<&str>(&[]).set(value);

@@ -1,17 +1,15 @@
 //! Watches the proxy from the host, and sends its client direct if it stays away.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{Client, KUBELET_UNIT};
 use super::host::Host;
 use super::setup::Setup;
 use super::{containerd, image, route, state};
+use crate::proxy::ping;
 
 /// The watchdog's exit status after a fall-back.
 pub const FELL_BACK: u8 = 3;
@@ -97,21 +95,9 @@ impl Silence {
 /// Whether the client could use the proxy. The state of the backends plays no part: going direct would not help.
 pub(super) async fn probe(host: &Host, setup: &Setup) -> Result<()> {
     state::require(host, setup)?;
-    let greeted = timeout(HANDSHAKE_TIMEOUT, greet(setup)).await.context("timed out").flatten();
+    let greeted =
+        timeout(HANDSHAKE_TIMEOUT, ping(setup.listen, &setup.serving_ca)).await.context("timed out").flatten();
     greeted.with_context(|| format!("no TLS handshake on {}", setup.listen))
-}
-
-async fn greet(setup: &Setup) -> Result<()> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_slice(setup.serving_ca.as_bytes())?)?;
-    let config = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-    let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
-    let tcp = tokio::net::TcpStream::connect(setup.listen).await?;
-    tcp.set_nodelay(true)?;
-    let mut tls = tokio_rustls::TlsConnector::from(Arc::new(config)).connect(setup.listen.ip().into(), tcp).await?;
-    tls.write_all(b"GET /leasegate/ping HTTP/1.1\r\nHost: leasegate\r\nConnection: close\r\n\r\n").await?;
-    tls.read_u8().await?;
-    Ok(())
 }
 
 /// Mends what others undo: an image that was pruned, or a controller's files after kubeadm has rewritten them.

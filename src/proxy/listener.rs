@@ -18,7 +18,7 @@ use super::Proxy;
 use super::admission::{Seat, Trust};
 use super::caller::Caller;
 use crate::backends::transport::Route;
-use crate::credentials::Keeper;
+use crate::credentials;
 
 /// Time for the connection that was shed to give its descriptor back.
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
@@ -66,7 +66,7 @@ impl Proxy {
             None => return,
         };
         let session = stream.get_ref().1;
-        let public_key = session.peer_certificates().and_then(|chain| Keeper::public_key(chain.first()?));
+        let public_key = session.peer_certificates().and_then(|chain| credentials::public_key(chain.first()?));
         let caller = Arc::new(Caller { seat, public_key, route: Route::new(false), retired: Default::default() });
         // The connection's window covers all of the client's streams, so that no stalled upload can block a renewal.
         let (header_limit, window) = if caller.public_key.is_some() {

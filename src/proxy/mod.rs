@@ -7,6 +7,7 @@ mod lease;
 mod listener;
 mod monitoring;
 mod observer;
+mod ping;
 mod reload;
 mod request;
 mod tunnel;
@@ -21,6 +22,7 @@ use tokio_util::task::TaskTracker;
 
 use self::admission::Admission;
 use self::lease::Leases;
+pub use self::ping::ping;
 use self::reload::Settings;
 use crate::backends::{Backends, HostPort};
 use crate::credentials::serving::{KUBECONFIG, Serving};
@@ -129,14 +131,12 @@ impl Proxy {
 }
 
 /// A proxy inside this process, on a free loopback port.
-pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> anyhow::Result<Embedded> {
+pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> anyhow::Result<Arc<Proxy>> {
     std::fs::create_dir_all(dir)?;
     let source = Source::file(kubeconfig);
     let options = Options { source, dir: dir.to_owned(), backends, config: None, export: None, restarts: 0 };
     Proxy::start(options, Sockets { callers: TcpListener::bind("127.0.0.1:0")?, metrics: None }).await
 }
-
-pub type Embedded = Arc<Proxy>;
 
 fn into_async(listener: TcpListener) -> std::io::Result<tokio::net::TcpListener> {
     listener.set_nonblocking(true)?;

@@ -7,15 +7,14 @@ use std::time::Duration;
 use anyhow::anyhow;
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
-use http_body_util::{Empty, Full};
+use http_body_util::Full;
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
 use super::admission::Admission;
 use super::listener::ACCEPT_PAUSE;
-use super::request::PING_PATH;
-use super::{Proxy, VERSION};
+use super::{Proxy, VERSION, ping};
 use crate::credentials::Source;
 use crate::evidence::control::{self, Command};
 use crate::evidence::metrics::Readings;
@@ -93,18 +92,9 @@ impl Proxy {
             .body(text.into())
     }
 
-    /// A request through the real listener and to no backend: a proxy whose servers are all down is not dead.
     async fn ping_self(&self) -> anyhow::Result<()> {
-        let exchange = async {
-            let (address, connector) = (self.serving.address, self.serving.connector()?);
-            let tls = connector.connect(address.ip().into(), TcpStream::connect(address).await?).await?;
-            let (mut sender, driver) = hyper::client::conn::http1::handshake(TokioIo::new(tls)).await?;
-            let _driver = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(driver));
-            let status = sender.send_request(Request::get(PING_PATH).body(Empty::<Bytes>::new())?).await?.status();
-            anyhow::ensure!(status.is_success(), "the listener answers {status}");
-            Ok(())
-        };
-        timeout(LIVENESS_LIMIT, exchange).await.map_err(|_| anyhow!("the listener does not answer"))?
+        let answer = timeout(LIVENESS_LIMIT, ping(self.serving.address, &self.serving.ca_pem)).await;
+        answer.map_err(|_| anyhow!("the listener does not answer"))?
     }
 
     fn scrape(&self) -> anyhow::Result<String> {
@@ -113,6 +103,7 @@ impl Proxy {
             config_errors: self.settings.state.lock().errors,
             own_requests: self.backends.own_requests.load(Relaxed),
             bypassed: self.bypass().is_some(),
+            tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             started: self.started.1,
         };
         Ok(self.metrics.render(&self.status(), &readings)?)

@@ -19,8 +19,6 @@ use crate::policy::classify::{Class, Classified, classify};
 
 pub type Body = Either<Download, Followed>;
 
-/// Answered by the proxy itself, to show that its request path works.
-pub const PING_PATH: &str = "/leasegate/ping";
 /// What a request is taken to cost besides its body.
 const REQUEST_BYTES: u64 = 32 << 10;
 
@@ -36,7 +34,7 @@ pub(super) struct Admitted<'a> {
 
 impl Proxy {
     pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<Body> {
-        if request.uri().path() == PING_PATH {
+        if request.uri().path() == super::ping::PATH {
             return whole(Response::new(Bytes::from_static(b"ok\n")));
         }
         let (kind, trail) = (classify(request.method(), request.uri(), request.headers()), Trail::default());
