@@ -9,6 +9,8 @@ use crate::harness::*;
 
 /// A kubelet's own timeout: no renewal may take this long while any server works.
 const LONGEST_GAP: Duration = ms(10_000);
+/// What may stay open once it has been used: one for watches and one for writes to each server, and two callers'.
+const IDLE_CONNECTIONS: usize = 12;
 const FAULTS: [Fault; 8] = [
     Fault::Terminated,
     Fault::Silent,
@@ -26,38 +28,45 @@ struct Soak {
     done: CancellationToken,
     /// The resourceVersion of the last event that the watch heard.
     heard: Cell<u64>,
+    renewals: Cell<u64>,
+    slowest_renewal: Cell<Duration>,
 }
 
 #[tokio::test]
 async fn the_promises_hold_through_random_trouble() {
-    let length = std::env::var("LEASEGATE_SOAK").map_or(ms(9000), |text| humantime::parse_duration(&text).unwrap());
+    let length = std::env::var("LEASEGATE_SOAK").map_or(ms(15_000), |text| humantime::parse_duration(&text).unwrap());
     let seed = std::env::var("LEASEGATE_SEED").map_or(1, |text| text.parse().unwrap());
     let mut rig = Rig::new(5, &[HEDGING]).await;
     rig.follow_rotation();
+    rig.serve_metrics();
     rig.rotate_to(&rig.identity);
     let client = RefCell::new(rig.start_and_settle().await);
-    let soak = Soak { rig, client, done: CancellationToken::new(), heard: Cell::new(0) };
-    let open = descriptors(soak.rig.serving());
+    let (done, heard, renewals, slowest_renewal) = Default::default();
+    let soak = Soak { rig, client, done, heard, renewals, slowest_renewal };
+    let rig = &soak.rig;
+    let (open, tasks) = (descriptors(rig.serving()), rig.metric("tasks").await);
 
     let run = async {
         let mut random = fastrand::Rng::with_seed(seed);
-        soak.make_trouble(&mut random, length / 3).await;
-        let warm = memory(soak.rig.serving());
-        soak.make_trouble(&mut random, length * 2 / 3).await;
+        let events = soak.make_trouble(&mut random, length / 3).await;
+        let warm = memory(rig.serving());
+        let events = events + soak.make_trouble(&mut random, length * 2 / 3).await;
         soak.done.cancel();
-        warm
+        (warm, events)
     };
-    let (warm, renewals, ..) =
+    let ((warm, events), ..) =
         tokio::join!(run, soak.renew(), soak.write(), soak.done.run_until_cancelled(soak.watch()));
 
-    let Soak { rig, .. } = &soak;
-    until("descriptors are given back", async || descriptors(rig.serving()) <= open + 12).await;
+    until("descriptors are given back", async || descriptors(rig.serving()) <= open + IDLE_CONNECTIONS).await;
+    until("tasks end", async || rig.metric("tasks").await <= tasks + 2.0 * IDLE_CONNECTIONS as f64).await;
     let used = memory(rig.serving());
     assert!(used < warm + 4096, "memory grew from {warm} to {used} KiB");
     let status = rig.status().await;
     assert_eq!((&status["restarts"], &status["dropped_records"]), (&json!(0), &json!(0)));
-    assert_eq!(status["renewals"], renewals);
-    println!("{renewals} renewals; memory from {warm} to {used} KiB");
+    assert_eq!(status["renewals"], soak.renewals.get());
+    println!("{events} events; {} renewals, the slowest {:.2?}", status["renewals"], soak.slowest_renewal.get());
+    println!("memory from {warm} to {used} KiB; tasks from {tasks} to {}", rig.metric("tasks").await);
+    println!("descriptors from {open} to {}", descriptors(rig.serving()));
 }
 
 impl Soak {
@@ -65,9 +74,9 @@ impl Soak {
         self.client.borrow().clone()
     }
 
-    /// Ends with every server well, and the watch caught up.
-    async fn make_trouble(&self, random: &mut fastrand::Rng, length: Duration) {
-        let (rig, start) = (&self.rig, Instant::now());
+    /// Ends with every server well, and returns the number of events.
+    async fn make_trouble(&self, random: &mut fastrand::Rng, length: Duration) -> u64 {
+        let (rig, start, mut events) = (&self.rig, Instant::now(), 0);
         let cluster = &rig.cluster;
         while start.elapsed() < length {
             // Mostly strike the server in use. At most two of the five are faulty at a time.
@@ -88,13 +97,24 @@ impl Soak {
                     }
                 }
             }
-            sleep(ms(random.u64(100..1200))).await;
+            // Some events follow at once. The others stay until the client has been served in spite of them.
+            if random.bool() {
+                self.until_served().await;
+            }
+            sleep(ms(random.u64(..600))).await;
+            events += 1;
         }
         rig.heal_all();
         cluster.advertise(&cluster.addresses());
         rig.settle().await;
-        let latest = version(&cluster.put(&format!("{SERVICES}/last"), json!({})));
-        until("the watch has caught up", async || self.heard.get() >= latest).await;
+        self.until_served().await;
+        events
+    }
+
+    async fn until_served(&self) {
+        let (renewals, latest) = (self.renewals.get(), self.rig.cluster.put(&format!("{SERVICES}/last"), json!({})));
+        until("the client renews", async || self.renewals.get() > renewals + 1).await;
+        until("the watch has caught up", async || self.heard.get() >= version(&latest)).await;
     }
 
     async fn rotate(&self) {
@@ -111,17 +131,17 @@ impl Soak {
         .await;
     }
 
-    async fn renew(&self) -> u64 {
-        let (mut version, mut count) = (String::new(), 0);
+    async fn renew(&self) {
+        let mut version = String::new();
         while !self.done.is_cancelled() {
-            let client = self.client();
+            let (client, start) = (self.client(), Instant::now());
             let renewal = tokio::time::timeout(LONGEST_GAP, client.renew("kube-node-lease", "worker-1", &mut version));
             renewal.await.expect("a gap while servers worked").unwrap();
-            count += 1;
-            self.rig.cluster.put(&format!("{SERVICES}/counter"), json!({"count": count}));
+            self.slowest_renewal.update(|slowest| slowest.max(start.elapsed()));
+            self.renewals.update(|count| count + 1);
+            self.rig.cluster.put(&format!("{SERVICES}/counter"), json!({"count": self.renewals.get()}));
             sleep(ms(50)).await;
         }
-        count
     }
 
     /// Each write names a new object, so a second copy would be refused with 409 or show up in the servers' log.
