@@ -20,7 +20,8 @@ impl Head {
     /// A caller's request. Nothing is added to it.
     pub fn forwarded(parts: http::request::Parts, upgrade: bool) -> Self {
         let mut headers = parts.headers;
-        if !upgrade {
+        // HTTP/2 has no such headers: h2 refuses a request that carries one.
+        if !upgrade && parts.version < http::Version::HTTP_2 {
             strip_hop_by_hop(&mut headers);
         }
         headers.remove(header::HOST);
