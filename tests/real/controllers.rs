@@ -7,7 +7,6 @@ use jiff::Timestamp;
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::Value;
 
-use crate::coordinator::pod_environment;
 use crate::lab::*;
 
 const MANAGER: &str = "kube-controller-manager";
@@ -201,7 +200,7 @@ impl Operator {
 
         let pod = lab.host(name);
         lab.route_service(&pod, &lab.servers());
-        let environment = pod_environment(lab, &pod, namespace, name);
+        let environment = lab.pod_environment(&pod, namespace, name);
         let run = [
             LEASEGATE,
             "run",

@@ -1,27 +1,17 @@
 //! The coordinator, with exactly the rights in deploy/coordinator, registered in real API servers.
 
-use std::net::SocketAddr;
+mod scene;
+
 use std::time::{Duration, Instant};
 
-use base64::prelude::*;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use self::scene::{DEPLOY, DRAINS, REGISTRATION, Scene};
 use crate::lab::*;
 
-const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/coordinator");
-const DRAINS: &str = "/api/v1/namespaces/kube-system/configmaps/leasegate-drains";
-const REGISTRATION: &str =
-    "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/leasegate-coordinator";
 const HOLD: Duration = secs(2);
 const WEBHOOK_TIMEOUT: Duration = secs(5);
-
-struct Scene {
-    lab: Lab,
-    worker: Node,
-    proxy: Proxy,
-    pods: [Host; 2],
-}
 
 #[test]
 fn a_cordon_drains_its_server_and_never_depends_on_the_coordinator() {
@@ -127,7 +117,7 @@ fn a_forged_review_drains_nothing(scene: &Scene) {
     let secret_path = &url[url.rfind('/').unwrap()..];
     let forge = |path: &str, name: &str| {
         // The review claims the role, and a real server's address.
-        let old = control_plane_node(name, &scene.lab.servers()[0]);
+        let old = scene.lab.servers()[0].node_object(name);
         let mut new = old.clone();
         new["spec"] = json!({"unschedulable": true});
         let request = json!({
@@ -184,164 +174,7 @@ fn a_cordon_succeeds_with_the_coordinator_hung_denied_or_dead(scene: &Scene, rep
     assert_eq!(lab.api().get(REGISTRATION).status, 404);
 }
 
-impl Scene {
-    fn new() -> Scene {
-        let lab = Lab::start(3);
-        lab.kubectl(&["apply", "-k", DEPLOY]);
-        register_control_plane(&lab);
-        assert_eq!(lab.api().send("POST", "/api/v1/nodes", &json!({"metadata": {"name": "worker"}})).status, 201);
-        let lease = json!({"metadata": {"name": "worker"}});
-        assert_eq!(
-            lab.api().send("POST", "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", &lease).status,
-            201
-        );
-        let worker = lab.node("worker");
-        // With this delay only a fault causes a hedge, and a busy machine does not.
-        let config = lab.file("proxy.yaml", "hedge_delay_min: 3s\nrecovery_time: 1s\nrecovery_spread: 1s\n");
-        let proxy = worker.start_proxy(&["--config", &config]);
-        proxy.wait_for_healthy(3);
-        Scene { pods: [lab.host("pod-a"), lab.host("pod-b")], lab, worker, proxy }
-    }
-
-    /// Two replicas as the Deployment runs them: its arguments, its service account, and its Service before them.
-    fn start_in_cluster(&self) -> [Process; 2] {
-        let api = self.lab.api();
-        let service = api.get("/api/v1/namespaces/kube-system/services/leasegate-coordinator").json();
-        let pod = &api.get("/apis/apps/v1/namespaces/kube-system/deployments/leasegate-coordinator").json()["spec"]["template"];
-        let container = &pod["spec"]["containers"][0];
-        for server in self.lab.servers() {
-            server.nft(&format!(
-                "add rule ip routes service ip daddr {} tcp dport {} dnat to numgen inc mod 2 map {{ 0 : {}, 1 : {} }} : {}",
-                service["spec"]["clusterIP"].as_str().unwrap(),
-                service["spec"]["ports"][0]["port"],
-                self.pods[0].ip,
-                self.pods[1].ip,
-                container["ports"][0]["containerPort"],
-            ));
-        }
-        let args: Vec<_> = container["args"].as_array().unwrap().iter().map(|arg| arg.as_str().unwrap()).collect();
-        let account = pod["spec"]["serviceAccountName"].as_str().unwrap();
-        let environments = self.pods.each_ref().map(|host| pod_environment(&self.lab, host, "kube-system", account));
-        let start =
-            |n: usize| self.pods[n].spawn("in-cluster", &[&words(&environments[n])[..], &[LEASEGATE], &args].concat());
-        let replicas = [0, 1].map(start);
-        self.wait_until_called("service");
-        replicas
-    }
-
-    fn start_outside(&self) -> [Process; 2] {
-        let token = self.pods[0].read("/var/run/secrets/kubernetes.io/serviceaccount/token");
-        let kubeconfig =
-            self.lab.file("coordinator.conf", &self.lab.pki().kubeconfig_with(&[("token", &token)], FLOATING));
-        // On one host, so that both answer to the address in their certificate.
-        let replicas = [0, 1].map(|n| {
-            let flags = format!(
-                "coordinator --kubeconfig={kubeconfig} --listen={} --url=https://{}/ --certificate-lifetime=54s",
-                self.listener(n),
-                self.listener(0)
-            );
-            self.pods[0].spawn(&format!("outside-{n}"), &[&[LEASEGATE], &words(&flags)[..]].concat())
-        });
-        self.wait_until_called("url");
-        (0..2).for_each(|n| wait_until("both replicas", secs(30), || self.replica(n).try_get("/healthz").is_ok()));
-        replicas
-    }
-
-    /// Waits until each server's dry-run cordon is answered twice in a row, which takes in both replicas.
-    fn wait_until_called(&self, by: &str) {
-        wait_until("the registration", secs(30), || !self.webhook()["clientConfig"][by].is_null());
-        for server in self.lab.servers() {
-            wait_until("the server to call the webhook", secs(30), || {
-                let before = answered_reviews(&server);
-                let cordon = json!({"spec": {"unschedulable": true}});
-                (0..2).for_each(|_| drop(server.api().send("PATCH", "/api/v1/nodes/cp-1?dryRun=All", &cordon)));
-                answered_reviews(&server) == before + 2
-            });
-        }
-    }
-
-    fn listener(&self, replica: u16) -> SocketAddr {
-        (self.pods[0].ip, 9443 + replica).into()
-    }
-
-    /// A caller that trusts what the API servers are told to.
-    fn replica(&self, replica: u16) -> Api {
-        Api::new(&self.worker, self.listener(replica), &self.bundle(), None)
-    }
-
-    fn webhook(&self) -> Value {
-        self.lab.api().get(REGISTRATION).json()["webhooks"][0].clone()
-    }
-
-    fn bundle(&self) -> String {
-        let encoded = &self.webhook()["clientConfig"]["caBundle"];
-        String::from_utf8(BASE64_STANDARD.decode(encoded.as_str().unwrap()).unwrap()).unwrap()
-    }
-
-    fn webhook_calls(&self) -> u64 {
-        answered_reviews(&self.lab.sound_servers()[0])
-    }
-
-    fn drained(&self) -> Vec<String> {
-        self.drains().iter().map(|drain| drain["address"].as_str().unwrap().into()).collect()
-    }
-
-    fn drains(&self) -> Vec<Value> {
-        let map = self.lab.api().get(DRAINS).json();
-        let document: Value = serde_json::from_str(map["data"]["drains.json"].as_str().unwrap_or("{}")).unwrap();
-        document["drains"].as_array().cloned().unwrap_or_default()
-    }
-
-    fn set_cordon(&self, node: &str, cordoned: bool) -> Duration {
-        let (start, patch) = (Instant::now(), json!({"spec": {"unschedulable": cordoned}}));
-        assert_eq!(self.lab.api().send("PATCH", &format!("/api/v1/nodes/{node}"), &patch).status, 200);
-        start.elapsed()
-    }
-
-    /// A GET and a PUT of the worker's Lease, through its proxy.
-    fn renew(&self) -> Reply {
-        let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/worker";
-        let api = self.proxy.api(Some(&self.worker.identity));
-        let mut lease = api.get(path).json();
-        lease["spec"]["renewTime"] = format!("{:.6}", Timestamp::now()).into();
-        api.send("PUT", path, &lease)
-    }
-}
-
-/// Gives each server the Node that kubeadm would.
-pub fn register_control_plane(lab: &Lab) {
-    for server in lab.servers() {
-        assert_eq!(lab.api().send("POST", "/api/v1/nodes", &control_plane_node(&server.name, &server)).status, 201);
-    }
-}
-
-/// Mounts a service account on `host`, and returns the `env` command that completes a pod's view of the cluster.
-pub fn pod_environment(lab: &Lab, host: &Host, namespace: &str, account: &str) -> String {
-    let token = lab.kubectl(&["-n", namespace, "create", "token", account]);
-    for (file, content) in [("token", token.trim()), ("ca.crt", &lab.pki().ca()), ("namespace", namespace)] {
-        host.write(&format!("/run/secrets/kubernetes.io/serviceaccount/{file}"), content);
-    }
-    format!("env KUBERNETES_SERVICE_HOST={} KUBERNETES_SERVICE_PORT={}", SERVICE.ip(), SERVICE.port())
-}
-
-fn control_plane_node(name: &str, server: &Server) -> Value {
-    json!({
-        "apiVersion": "v1",
-        "kind": "Node",
-        "metadata": {"name": name, "labels": {"node-role.kubernetes.io/control-plane": ""}},
-        "status": {"addresses": [{"type": "InternalIP", "address": server.ip}, {"type": "Hostname", "address": name}]},
-    })
-}
-
 fn write_status(api: &Api, node: &str) {
     let patch = json!({"status": {"nodeInfo": {"bootID": Timestamp::now()}}});
     assert_eq!(api.send("PATCH", &format!("/api/v1/nodes/{node}/status"), &patch).status, 200);
-}
-
-/// By the API server's own count.
-fn answered_reviews(server: &Server) -> u64 {
-    let metrics = server.api().get("/metrics").body;
-    let counts =
-        metrics.lines().filter(|line| line.starts_with("apiserver_admission_webhook_request_total{code=\"200\""));
-    counts.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }

@@ -5,7 +5,6 @@ use std::time::Instant;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::coordinator::register_control_plane;
 use crate::lab::*;
 
 const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
@@ -23,7 +22,7 @@ const SERVER_KINDS: [&str; 7] = [
 fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
     let (lab, start) = (Lab::with_relays(5), Timestamp::now());
     let servers = lab.servers();
-    register_control_plane(&lab);
+    lab.register_control_plane();
     // A leader whose node controller does nothing, as a stuck one would.
     let manager = lab.kubeconfig("system:kube-controller-manager", "", servers[0].address());
     lab.start_controller_manager(&servers[0], &manager, &["--controllers=ttl"]);

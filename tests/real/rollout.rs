@@ -19,11 +19,7 @@ fn a_rollout_is_invisible_to_a_kubelet_and_the_proxy_restarts_from_its_remembere
     lab.wait_until_settled(&node);
 
     let mut old = lab.servers();
-    for server in &old {
-        let labels = json!({"node-role.kubernetes.io/control-plane": ""});
-        let machine = json!({"metadata": {"name": server.name, "labels": labels}});
-        assert_eq!(lab.api().send("POST", "/api/v1/nodes", &machine).status, 201);
-    }
+    lab.register_control_plane();
     let since = lab.leases.wait_until_due("worker");
     while !old.is_empty() {
         lab.add_server();

@@ -8,12 +8,14 @@
 
 mod api;
 mod audit;
+mod caller;
 mod client;
 mod faults;
 mod host;
 mod image;
 mod leases;
 mod node;
+mod objects;
 mod pki;
 mod proxy;
 mod sandbox;
