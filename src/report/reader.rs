@@ -48,11 +48,13 @@ impl<'a> Reader<'a> {
                 }
             })?;
             loop {
-                let (mut batch, mut bytes) = (spares.try_recv().unwrap_or_default(), 0);
-                batch.clear();
+                let mut stale: Vec<_> = spares.try_recv().unwrap_or_default();
+                let (mut batch, mut bytes) = (Vec::with_capacity(stale.len()), 0);
                 while bytes < BATCH_BYTES
                     && let Some(entry) = self.next_entry()?
                 {
+                    // One is freed for each that is made, so that the allocator reuses its memory at once.
+                    stale.pop();
                     batch.push(entry);
                     bytes += self.line.len();
                 }
