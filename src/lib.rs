@@ -30,6 +30,7 @@ mod node;
 mod policy;
 mod proxy;
 mod report;
+mod signals;
 #[doc(hidden)]
 pub mod sim;
 mod supervisor;

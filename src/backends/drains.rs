@@ -17,6 +17,7 @@ use super::transport::{Head, Payload};
 use super::{Backends, HostPort, backoff, jittered, store};
 use crate::policy::classify::classify;
 use crate::policy::drain::{CONFIG_MAP, Drain, KEY, NAMESPACE};
+use crate::policy::reply;
 use crate::sync::Lock;
 
 const FILE: &str = "drains.json";
@@ -143,12 +144,7 @@ impl Backends {
             status => bail!("the list is answered with {status}"),
         }
         // Drains are dated by the cluster's clock, which need not agree with ours.
-        let date = answer
-            .headers()
-            .get(http::header::DATE)
-            .and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
-        let skew =
-            date.and_then(|date| Timestamp::try_from(date).ok()).map(|date| Timestamp::now().duration_since(date));
+        let skew = reply::date(answer.headers()).map(|date| Timestamp::now().duration_since(date));
         let skew = skew.filter(|skew| skew.as_secs().abs() > 2).unwrap_or_default();
         let list: Value = serde_json::from_slice(answer.body())?;
         self.publish(&list["items"][0], skew);

@@ -11,6 +11,7 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use tokio::time::{sleep, timeout};
 
 use super::{Backends, backoff, jittered};
+use crate::credentials::Server;
 use crate::policy::member::{self, Named};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,6 +22,12 @@ pub(super) const MAX_ADDRESSES: usize = 64;
 pub struct HostPort {
     pub host: String,
     pub port: u16,
+}
+
+impl From<&Server> for HostPort {
+    fn from(server: &Server) -> Self {
+        Self { host: server.host.clone(), port: server.port }
+    }
 }
 
 impl FromStr for HostPort {
@@ -104,8 +111,7 @@ impl Backends {
 
     /// Each name, and whether it is the kubeconfig's.
     pub(super) fn names(&self, configured: &[HostPort]) -> impl Iterator<Item = (HostPort, bool)> {
-        let server = &self.keeper.current().server;
-        let entry = HostPort { host: server.host.clone(), port: server.port };
+        let entry = HostPort::from(&self.keeper.current().server);
         std::iter::once((entry, true)).chain(configured.iter().map(|name| (name.clone(), false)))
     }
 

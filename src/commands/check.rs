@@ -1,8 +1,8 @@
 use std::process::ExitCode;
 
+use crate::node::flags::ProxyFlags;
 use crate::node::host::{Host, say};
 use crate::node::kubelet::Kubelet;
-use crate::node::plan::ProxyFlags;
 use crate::node::setup::Setup;
 
 /// Find out whether the proxy would work here, changing nothing

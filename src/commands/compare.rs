@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::report::Output;
 use crate::backends::client;
 use crate::compare::fleet::Fleet;
-use crate::compare::heartbeat::{self, Heartbeat, LeaseName, Writes};
+use crate::compare::heartbeat::{self, Heartbeat, Writes};
 use crate::compare::{Comparison, Measurement, Mode, Verdict};
 use crate::credentials::{Credentials, Source};
 use crate::evidence::control;
+use crate::policy::classify::LeaseName;
+use crate::signals::Stop;
 
 const REDRAW: Duration = Duration::from_millis(250);
 /// In a pipe, a line every 10 s.
@@ -137,7 +138,7 @@ async fn measure(
     work: impl Future<Output = Infallible>,
     progress: impl Fn() -> String,
 ) -> anyhow::Result<()> {
-    let interrupted = interrupted()?;
+    let mut stop = Stop::listen()?;
     let until = duration
         .map_or("until Ctrl-C".into(), |time| format!("for {}, or until Ctrl-C", humantime::format_duration(time)));
     // Progress that nobody reads must not end the measurement.
@@ -157,22 +158,11 @@ async fn measure(
     tokio::select! {
         never = work => match never {},
         () = show => {}
-        () = interrupted => {}
+        () = stop.requested() => {}
         () = tokio::time::sleep(duration.unwrap_or(Duration::MAX)) => {}
     }
     bar.finish_and_clear();
     Ok(())
-}
-
-/// Catches Ctrl-C and SIGTERM from now on, and resolves at the first.
-pub fn interrupted() -> anyhow::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
 }
 
 fn parse_time(text: &str) -> Result<Duration, &'static str> {

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::backends::client;
 use crate::coordinator::{self, Url};
 use crate::credentials::Source;
+use crate::signals::Stop;
 
 /// Drain an API server on every node when its Node is cordoned
 ///
@@ -36,18 +36,15 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut stop = std::pin::pin!(async {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-    });
+    let mut stop = Stop::listen()?;
     let listener = TcpListener::bind(args.listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {}; choose another --listen", args.listen))?;
     let client = tokio::select! {
         client = connect(args.kubeconfig) => client?,
-        () = &mut stop => return Ok(ExitCode::SUCCESS),
+        () = stop.requested() => return Ok(ExitCode::SUCCESS),
     };
     tracing::info!("listening on {}", listener.local_addr()?);
-    coordinator::run(client, listener, args.url, args.certificate_lifetime, stop).await;
+    coordinator::run(client, listener, args.url, args.certificate_lifetime, stop.requested()).await;
     Ok(ExitCode::SUCCESS)
 }
 

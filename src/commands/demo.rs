@@ -2,9 +2,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-use super::compare::interrupted;
 use super::report::Output;
 use crate::compare::{Comparison, demo};
+use crate::signals::Stop;
 
 /// See it work in half a minute, with no cluster and no root
 ///
@@ -20,11 +20,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.output.check()?;
     // The proxy's warnings would scribble over the display, which tells the same story.
     let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
-    let interrupted = interrupted()?;
+    let mut stop = Stop::listen()?;
     let dir = tempfile::tempdir().context("cannot make a temporary directory; set TMPDIR to one that is writable")?;
     let comparison = tokio::select! {
         comparison = demo::perform(dir.path(), args.output.json) => comparison?,
-        () = interrupted => return Ok(ExitCode::from(130)),
+        () = stop.requested() => return Ok(ExitCode::from(130)),
     };
     args.output.write(&comparison, Comparison::html)?;
     Ok(ExitCode::SUCCESS)

@@ -2,9 +2,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use crate::node::flags::{HostFlags, ProxyFlags};
 use crate::node::host::Host;
 use crate::node::install::{self, Request};
-use crate::node::plan::{HostFlags, ProxyFlags};
 
 /// Put this host's kubelet, controller manager or scheduler behind the proxy, or upgrade the proxy
 ///

@@ -9,8 +9,9 @@ use crate::backends::HostPort;
 use crate::config::Config;
 use crate::credentials::{SERVICE_ACCOUNT_DIR, Source, serving};
 use crate::proxy::{Options, Proxy, Sockets};
+use crate::signals::Stop;
 use crate::supervisor::lifeline::Lifeline;
-use crate::supervisor::{self, Stop, claim};
+use crate::supervisor::{self, claim};
 
 /// Run the proxy for one client
 ///
@@ -83,7 +84,7 @@ async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
-    let (mut stop, (lifeline, sockets)) = (Stop::listen()?, Lifeline::attach()?);
+    let (mut stop, (lifeline, sockets)) = (Stop::listen()?.ignoring_hangup()?, Lifeline::attach()?);
     let source = match args.kubeconfig {
         Some(path) => {
             Source::Kubeconfig { path, cert_dir: args.cert_dir.map(std::path::absolute).transpose()?, root: None }

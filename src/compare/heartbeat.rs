@@ -21,6 +21,7 @@ use super::{Measurement, Side};
 use crate::backends::direct::Direct;
 use crate::backends::resolve;
 use crate::credentials::{Credentials, Source};
+use crate::policy::classify::LeaseName;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// As in Go, each of a name's addresses gets a share of the time, and no less than this.
@@ -33,12 +34,6 @@ pub enum Writes {
     DryRun,
     /// For simulated servers only.
     Real,
-}
-
-#[derive(Clone)]
-pub struct LeaseName {
-    pub namespace: String,
-    pub name: String,
 }
 
 pub struct Heartbeat {

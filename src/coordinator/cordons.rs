@@ -10,9 +10,8 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use crate::policy::drain::Drain;
+use crate::policy::drain::{CONTROL_PLANE, Drain};
 
-pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const SOURCE: &str = "coordinator";
 
 /// How long the proxies get to hear of a drain before the cordon goes through.

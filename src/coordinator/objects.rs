@@ -4,7 +4,6 @@
 //! a POST.
 
 use std::fmt::Debug;
-use std::time::SystemTime;
 
 use anyhow::{Context, bail};
 use http::StatusCode;
@@ -15,6 +14,8 @@ use kube::{Api, Resource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::policy::reply;
+
 pub trait Object: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned> Object for K {}
 
@@ -24,9 +25,7 @@ pub async fn read<K: Object>(api: &Api<K>, name: &str) -> anyhow::Result<(Option
     let request = http::Request::get(format!("{}/{name}", api.resource_url())).body(kube::client::Body::empty())?;
     let (head, body) = api.clone().into_client().send(request).await.with_context(failed)?.into_parts();
     let body = body.collect_bytes().await.with_context(failed)?;
-    let date =
-        head.headers.get(http::header::DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
-    let now = server_time(Timestamp::now(), date);
+    let now = server_time(Timestamp::now(), reply::date(&head.headers));
     match head.status {
         StatusCode::OK => Ok((Some(serde_json::from_slice(&body).with_context(failed)?), now)),
         StatusCode::NOT_FOUND => Ok((None, now)),
@@ -67,8 +66,8 @@ pub fn explain(error: kube::Error) -> anyhow::Error {
 }
 
 /// `Date` has whole seconds. The local clock supplies the rest, as far as the two agree.
-fn server_time(local: Timestamp, date: Option<SystemTime>) -> Timestamp {
-    let Some(date) = date.and_then(|date| Timestamp::try_from(date).ok()) else { return local };
+fn server_time(local: Timestamp, date: Option<Timestamp>) -> Timestamp {
+    let Some(date) = date else { return local };
     local.clamp(date, date.checked_add(SignedDuration::from_secs(1)).unwrap_or(date))
 }
 
@@ -79,7 +78,7 @@ mod tests {
     #[test]
     fn a_wrong_local_clock_yields_to_the_servers() {
         let at = |ms| Timestamp::from_millisecond(ms).unwrap();
-        let date = Some(at(5_000_000).into());
+        let date = Some(at(5_000_000));
         assert_eq!(server_time(at(5_000_400), date), at(5_000_400));
         assert_eq!(server_time(at(1_000), date), at(5_000_000));
         assert_eq!(server_time(at(9_000_000), date), at(5_001_000));

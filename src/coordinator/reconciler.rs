@@ -10,8 +10,9 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
 
-use super::cordons::{self, CONTROL_PLANE, Host};
+use super::cordons::{self, Host};
 use super::{objects, publish};
+use crate::policy::drain::CONTROL_PLANE;
 
 /// One round. It lists afresh: acting on a stale watch would undo the webhook's work.
 pub async fn reconcile(client: &Client) -> anyhow::Result<()> {

@@ -16,10 +16,9 @@ use rustls::ServerConfig;
 use rustls::pki_types::ServerName;
 use tokio::sync::watch;
 
-use super::cordons::CONTROL_PLANE;
 use super::identity::Identity;
 use super::objects;
-use crate::policy::drain::NAMESPACE;
+use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
 
 /// Of the Secret, the Service and the ValidatingWebhookConfiguration.
 const NAME: &str = "leasegate-coordinator";

@@ -8,7 +8,6 @@ use bytes::Bytes;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
-use jiff::Timestamp;
 use kube::core::Status;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -81,10 +80,6 @@ pub async fn get(server: &Direct, path: &str, limit: Duration) -> Result<Respons
         anyhow::Ok(Response::from_parts(head, body.to_bytes()))
     };
     within(limit, read).await
-}
-
-pub fn date(response: &Response<Bytes>) -> Option<Timestamp> {
-    httpdate::parse_http_date(response.headers().get(http::header::DATE)?.to_str().ok()?).ok()?.try_into().ok()
 }
 
 async fn within<T, E: ToString>(limit: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T, Failed> {

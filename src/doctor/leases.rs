@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
 
 use super::facts::{self, Facts};
-use super::roster::CONTROL_PLANE;
+use crate::policy::drain::CONTROL_PLANE;
 
 const NODE_LEASES: &str = "kube-node-lease";
 const SERVER_LABEL: &str = "apiserver.kubernetes.io/identity";

@@ -15,6 +15,7 @@ use super::ask::{self, Failed};
 use super::facts::Server;
 use super::leases;
 use crate::backends::direct::Direct;
+use crate::policy::reply;
 
 /// `/readyz` takes up to 4 s to give up on etcd.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -52,7 +53,7 @@ pub async fn examine(server: &mut Server, direct: &Direct, deadline: Instant) ->
         tokio::join!(version, ask::get(direct, "/readyz", PATIENCE), time_storage(direct, deadline));
     if let Ok(response) = readyz.as_ref() {
         server.ready = (!response.status().is_client_error()).then(|| response.status().is_success());
-        server.failing_checks = failing_checks(&String::from_utf8_lossy(response.body()));
+        server.failing_checks = reply::failing_checks(response.body());
     }
     match storage {
         Ok(latency) => server.storage_ms = Some(latency.as_secs_f64() * 1e3),
@@ -63,7 +64,7 @@ pub async fn examine(server: &mut Server, direct: &Direct, deadline: Instant) ->
     let version = version.ok()?;
     let info: serde_json::Value = serde_json::from_slice(version.body()).unwrap_or_default();
     server.version = info["gitVersion"].as_str().map(str::to_owned);
-    Some((ask::date(&version)?, told))
+    Some((reply::date(version.headers())?, told))
 }
 
 /// `newest` is the time of the last write to a Lease in kube-system, which a stalled cache is measured against.
@@ -109,19 +110,9 @@ async fn time_storage(direct: &Direct, deadline: Instant) -> Result<Duration, Fa
     Ok(fastest)
 }
 
-fn failing_checks(readyz: &str) -> Vec<String> {
-    readyz.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).map(str::to_owned).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn failing_checks_are_picked_from_the_verbose_answer() {
-        let body = "[+]ping ok\n[-]etcd failed: reason withheld\n[-]poststarthook/x failed\nreadyz check failed\n";
-        assert_eq!(failing_checks(body), ["etcd", "poststarthook/x"]);
-    }
 
     #[test]
     fn the_canary_is_the_newest_write_by_number() {

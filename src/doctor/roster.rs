@@ -16,8 +16,8 @@ use super::ask::{self, Failed};
 use super::facts::Server;
 use crate::backends::direct::Direct;
 use crate::credentials::Credentials;
+use crate::policy::drain::CONTROL_PLANE;
 
-pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const SLICES: &str =
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
 /// After this, a server that has lost its etcd is asked for what its cache remembers.

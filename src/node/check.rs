@@ -16,6 +16,7 @@ use super::{route, watchdog};
 use crate::backends::direct::Direct;
 use crate::backends::{Failure, HostPort, discovery, resolve};
 use crate::credentials::Credentials;
+use crate::policy::reply;
 use crate::policy::state::Cause;
 use crate::terminal;
 
@@ -139,7 +140,7 @@ impl Report {
     }
 
     async fn check_backends(&mut self, credentials: &Arc<Credentials>, setup: &Setup) {
-        let entry = HostPort { host: credentials.server.host.clone(), port: credentials.server.port };
+        let entry = HostPort::from(&credentials.server);
         let names: Vec<HostPort> =
             std::iter::once(entry).chain(setup.backends.iter().flat_map(|b| b.parse())).collect();
         let lookups =
@@ -229,13 +230,10 @@ async fn authenticate(credentials: &Arc<Credentials>, address: SocketAddr) -> Re
     let latency = terminal::span(began.elapsed());
     let ready = server.get("/readyz").await.map_err(explain)?;
     if !ready.status().is_success() {
-        let body = String::from_utf8_lossy(ready.body());
-        let failing: Vec<_> =
-            body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).take(5).collect();
+        let (status, failing) = (ready.status().as_u16(), reply::failing_checks(ready.body()));
         return Err(format!(
-            "it is not ready ({}) {}: read the server's log",
-            ready.status().as_u16(),
-            failing.join(", ")
+            "it is not ready ({status}) {}: read the server's log",
+            failing[..failing.len().min(5)].join(", ")
         ));
     }
     Ok((server, format!("authenticated in {latency}, ready")))

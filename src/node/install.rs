@@ -10,16 +10,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{Client, KUBELET_UNIT};
+use super::flags::{self, HostFlags, ProxyFlags};
 use super::host::{Host, say};
-use super::plan::{self, File, HostFlags, Plan, ProxyFlags};
+use super::plan::{File, Plan};
 use super::setup::Setup;
 use super::{check, containerd, route, uninstall, watchdog};
 use crate::evidence::record::{Event, Record};
 use crate::evidence::{control, journal};
+use crate::signals::Stop;
 
 /// A kubelet that cannot renew through the proxy must be direct again before its node turns NotReady.
 const KUBELET_PATIENCE: Duration = Duration::from_secs(20);
@@ -36,7 +37,7 @@ pub async fn run(request: Request<'_>) -> Result<()> {
     let Request { host, timeout: patience, .. } = request;
     let _lock = if request.dry_run { None } else { host.lock()? };
     let earlier = Setup::load(host, request.proxy.client)?;
-    let setup = plan::decide(host, request.proxy, request.place, earlier.as_ref())?;
+    let setup = flags::decide(host, request.proxy, request.place, earlier.as_ref())?;
     let client = setup.client;
 
     let report = check::run(host, &setup, earlier.as_ref()).await;
@@ -56,11 +57,10 @@ pub async fn run(request: Request<'_>) -> Result<()> {
     }
 
     let before = Before::note(host, &plan, earlier)?;
-    let mut signals =
-        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
+    let mut stop = Stop::listen()?.or_hangup()?;
     let outcome = tokio::select! {
         outcome = apply(host, &plan, &before, patience) => outcome,
-        () = any(&mut signals) => Err(anyhow!("interrupted")),
+        () = stop.requested() => Err(anyhow!("interrupted")),
     };
     if let Err(error) = outcome {
         say(format!("undoing the install: {error:#}"));
@@ -80,10 +80,6 @@ pub async fn run(request: Request<'_>) -> Result<()> {
         false => format!("The {client} will be behind leasegate once that host's kubelet starts. Nothing was run."),
     });
     Ok(())
-}
-
-async fn any(signals: &mut [Signal]) {
-    futures_util::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
 }
 
 fn describe(host: &Host, plan: &Plan) -> Result<()> {

@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+/// The label of the Nodes that run API servers.
+pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 pub const NAMESPACE: &str = "kube-system";
 pub const CONFIG_MAP: &str = "leasegate-drains";
 /// The ConfigMap's key that holds [`Drains`] as JSON.

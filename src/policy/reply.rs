@@ -1,6 +1,7 @@
-//! What an API server's answer says about trying another.
+//! What an API server's answer says: about trying another, its readiness and its clock.
 
 use http::{HeaderMap, StatusCode, header};
+use jiff::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reply {
@@ -39,6 +40,35 @@ pub fn is_shutdown_notice(body: &[u8]) -> bool {
     String::from_utf8_lossy(body).contains("apiserver is shutting down")
 }
 
+/// The names of the checks that an answer from `/readyz` lists as failed.
+pub fn failing_checks(body: &[u8]) -> Vec<String> {
+    let is_name =
+        |name: &&str| name.len() < 80 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-/_.".contains(&b));
+    let body = String::from_utf8_lossy(body);
+    body.lines()
+        .filter_map(|line| line.strip_prefix("[-]")?.split(' ').next())
+        .filter(is_name)
+        .map(Into::into)
+        .collect()
+}
+
+/// The server's time, in whole seconds.
+pub fn date(headers: &HeaderMap) -> Option<Timestamp> {
+    httpdate::parse_http_date(headers.get(header::DATE)?.to_str().ok()?).ok()?.try_into().ok()
+}
+
 fn passed_flow_control(headers: &HeaderMap) -> bool {
     headers.keys().any(|name| name.as_str().starts_with("x-kubernetes-pf-"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failing_checks_are_picked_from_the_verbose_answer() {
+        let body =
+            b"[+]ping ok\n[-]etcd failed: withheld\n[-]poststarthook/x failed\n[-]\x1b[2J failed\ncheck failed\n";
+        assert_eq!(failing_checks(body), ["etcd", "poststarthook/x"]);
+    }
 }

@@ -13,36 +13,22 @@ use rustix::process::{Pid, Signal};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
-use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{sleep, timeout};
 
 use self::lifeline::{BEAT, READY};
 use crate::proxy::Sockets;
+use crate::signals::Stop;
 
 /// After a crash, and after a start that failed by itself and is likely to fail again.
 const PAUSE_AFTER_CRASH: Duration = Duration::from_millis(20);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
-
-/// SIGTERM and SIGINT. SIGHUP is caught and ignored, because files are re-read anyway.
-pub struct Stop([unix::Signal; 3]);
-
-impl Stop {
-    pub fn listen() -> std::io::Result<Self> {
-        Ok(Self([
-            unix::signal(SignalKind::terminate())?,
-            unix::signal(SignalKind::interrupt())?,
-            unix::signal(SignalKind::hangup())?,
-        ]))
-    }
-
-    pub async fn requested(&mut self) {
-        let [terminate, interrupt, _] = &mut self.0;
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-    }
-}
+/// By default glibc returns a list's buffers to the kernel as they drain, and faults them in again: a quarter of the
+/// CPU for each MiB. This lets it keep up to 4 MiB.
+const TUNABLES: (&str, &str) =
+    ("GLIBC_TUNABLES", "glibc.malloc.trim_threshold=4194304:glibc.malloc.mmap_threshold=1048576");
 
 pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result<ExitCode> {
-    let (mut stop, mut has_served) = (Stop::listen()?, false);
+    let (mut stop, mut has_served) = (Stop::listen()?.ignoring_hangup()?, false);
     for restarts in 0u64.. {
         let pause = match Serving::spawn(&sockets, restarts) {
             Err(error) if !has_served => return Err(error),
@@ -88,6 +74,9 @@ impl Serving {
         // Still this very binary after an upgrade has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         command.arg0(arguments.next().unwrap_or_default()).args(arguments).arg(format!("--serving={restarts}"));
+        if std::env::var_os(TUNABLES.0).is_none() {
+            command.envs([TUNABLES]);
+        }
         let process = command.stdin(Stdio::from(theirs)).kill_on_drop(true).spawn();
         Ok(Self { process: process.context("cannot start the serving process")?, lifeline: ours, ready: false })
     }

@@ -14,7 +14,7 @@ use crate::backends::transport::{Head, Lane, Payload, Route};
 use crate::backends::{Backend, Backends, Download, Failure, Leave};
 use crate::policy::health::overdue_after;
 use crate::policy::hedge::Hedge;
-use crate::policy::reply::Reply;
+use crate::policy::reply::{self, Reply};
 use crate::policy::state::Cause;
 
 /// Reads that the client is known to be allowed. `/readyz` alone can repeat a stale 200, and passes on a server that
@@ -89,16 +89,12 @@ impl Backends {
 
     pub(super) async fn ready(&self, route: &Route, backend: &Arc<Backend>, lane: Lane) -> Result<(), Failure> {
         let response = self.get(route, backend, lane, "/readyz").await?;
-        let body = String::from_utf8_lossy(response.body());
-        let failing = body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next());
-        let is_name =
-            |name: &&str| name.len() < 80 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-/_".contains(&b));
-        let failing: Vec<_> = failing.filter(is_name).collect();
+        let failing = reply::failing_checks(response.body());
         match response.status().as_u16() {
             // A gateway in front of the servers may not offer it.
             200..300 | 404 => Ok(()),
             status @ (401 | 403) => Err(denied(status)),
-            _ if failing.contains(&"shutdown") || crate::policy::reply::is_shutdown_notice(response.body()) => {
+            _ if failing.iter().any(|name| name == "shutdown") || reply::is_shutdown_notice(response.body()) => {
                 Err(Failure::maybe_sent(Cause::ShuttingDown, "it is shutting down"))
             }
             status if failing.is_empty() => {

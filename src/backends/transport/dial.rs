@@ -52,7 +52,7 @@ impl Target {
     pub fn new(address: SocketAddr, member: &Member, credentials: &Credentials) -> Result<Self, Failure> {
         let server = &credentials.server;
         // A gateway may route by this name, and an API server ignores it.
-        let authority = HostPort { host: server.host.clone(), port: server.port }.to_string();
+        let authority = HostPort::from(server).to_string();
         // A prefix belongs to a gateway in front of the API servers, never to one that the cluster lists.
         let prefix = if member.is_named() || !member.discovered { server.prefix.clone() } else { String::new() };
         let authority = authority.parse().map_err(super::head::unaddressable)?;

@@ -10,11 +10,12 @@ use anyhow::Context;
 use tokio::time::{Instant, interval_at};
 
 use self::screen::{Row, Screen};
-use super::heartbeat::{self, Heartbeat, LeaseName, Writes};
+use super::heartbeat::{self, Heartbeat, Writes};
 use super::{Comparison, Measurement, Mode, Side};
 use crate::credentials::Source;
 use crate::evidence::control;
 use crate::evidence::record::State;
+use crate::policy::classify::LeaseName;
 use crate::proxy;
 use crate::report::Report;
 use crate::sim::{self, Cluster, Fault, Identity, Kubeconfig, Server};
