@@ -1,13 +1,16 @@
 //! What each contender costs while nothing fails. They take turns in short bursts, so that all meet the same noise.
 
+use std::time::Instant;
+
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::contender::{self, Contender, Field, Kind};
+use crate::idle::Idle;
 use crate::lab::Lab;
 use crate::{meter, results};
 
-const BURSTS: usize = 200;
+const BURSTS: usize = 600;
 const BURST: usize = 10;
 const DOWNLOADS: usize = 8;
 pub const WATCHES: usize = 2500;
@@ -16,16 +19,27 @@ const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Overhead {
-    /// A renewal's median latency, in µs.
-    pub latency: f64,
+    /// To a renewal, in µs: the median, over the rounds, of its burst's median less the direct one's.
+    pub added_latency: f64,
+    /// Half the width of that figure's 95 % confidence interval.
+    pub latency_noise: f64,
+    /// In µs, background work included.
+    cpu_per_call: f64,
     /// In µs.
-    pub cpu_per_call: f64,
+    time_per_call: f64,
     /// In ms.
     pub cpu_per_mib: f64,
     /// In MiB, with [`WATCHES`] idle watches.
     pub loaded_memory: f64,
     /// The same with a tenth of them.
     pub lightly_loaded_memory: f64,
+}
+
+impl Overhead {
+    /// In µs, less what health checks would have cost in the same time anyway.
+    pub fn cpu_per_call(&self, idle: &Idle) -> f64 {
+        self.cpu_per_call - self.time_per_call * idle.cpu / 100.0
+    }
 }
 
 pub fn measure() {
@@ -36,10 +50,17 @@ pub fn measure() {
 
     let mut latencies = Kind::ALL.map(|_| Vec::new());
     for turn in turns(BURSTS) {
+        let began = Instant::now();
         let (times, cpu) = with_cpu(&field.contenders[turn], |contender| contender.client.time_renewals(BURST));
-        latencies[turn].extend(times.iter().map(|time| time.as_secs_f64() * 1e6));
         // A burst begins with a GET.
-        figures[turn].cpu_per_call += cpu * 1e6 / (BURSTS * (BURST + 1)) as f64;
+        let calls = (BURSTS * (BURST + 1)) as f64;
+        figures[turn].time_per_call += began.elapsed().as_secs_f64() * 1e6 / calls;
+        figures[turn].cpu_per_call += cpu * 1e6 / calls;
+        latencies[turn].push(results::median(times.iter().map(|time| time.as_secs_f64() * 1e6)));
+    }
+    for (figure, own) in figures.iter_mut().zip(&latencies) {
+        let added = own.iter().zip(&latencies[Kind::Direct as usize]).map(|(own, direct)| own - direct);
+        (figure.added_latency, figure.latency_noise) = results::median_and_noise(added);
     }
 
     let list = make_large_list(&lab);
@@ -48,8 +69,7 @@ pub fn measure() {
         figures[turn].cpu_per_mib += cpu * 1e3 / (bytes as f64 / MIB) / DOWNLOADS as f64;
     }
 
-    for ((figure, latencies), mut contender) in figures.iter_mut().zip(latencies).zip(field.contenders.drain(..)) {
-        figure.latency = results::median(latencies);
+    for (figure, mut contender) in figures.iter_mut().zip(field.contenders.drain(..)) {
         if !contender.pids().is_empty() {
             contender.client.keep_watching(WATCHES / 10);
             figure.lightly_loaded_memory = meter::pss(&contender.pids());

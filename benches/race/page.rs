@@ -97,8 +97,9 @@ fn costs() -> Option<String> {
     };
     let loaded = format!("Memory with {} watches, MiB", overhead::WATCHES);
     let rows = vec![
-        row("Added latency, µs", 0, &|kind| busy[kind].latency - busy[DIRECT].latency),
-        row("CPU per call, µs", 0, &|kind| busy[kind].cpu_per_call),
+        row("Added latency, µs", 0, &|kind| busy[kind].added_latency),
+        row("Its 95 % confidence interval, ± µs", 0, &|kind| busy[kind].latency_noise),
+        row("CPU per call, µs", 0, &|kind| busy[kind].cpu_per_call(&idle[kind])),
         row("CPU per MiB, ms", 2, &|kind| busy[kind].cpu_per_mib),
         row("Idle CPU, % of a core", 3, &|kind| idle[kind].cpu),
         row("Memory at rest, MiB", 1, &|kind| idle[kind].memory),
@@ -155,7 +156,7 @@ fn targets() -> Option<String> {
     let above_calm = |rounds: &Rounds, kind| rounds.median(kind, DELAY) - calm.median(kind, DELAY);
     let best_peer =
         |rounds: &Rounds| (1..Kind::ALL.len()).map(|kind| rounds.median(kind, SILENCE)).fold(f64::MAX, f64::min);
-    let added = |kind: usize| busy[kind].latency - busy[DIRECT].latency;
+    let cpu_per_call = |kind: usize| busy[kind].cpu_per_call(&idle[kind]);
     let upsets: Measure = |seen| (seen.failures + seen.watches_ended) as f64;
     let rows = [
         (
@@ -179,8 +180,8 @@ fn targets() -> Option<String> {
         ("Slow storage: failed renewals and moved watches", 0.0, slow.worst(US, upsets)),
         ("Attempts per write, healthy", 1.02, calm.attempts().max(pace.healthy_attempts)),
         ("Attempts per write, slow storage", 1.2, slow.attempts().max(pace.slow_attempts)),
-        ("Added latency ÷ HAProxy HTTP's", 0.5, added(US) / added(HTTP)),
-        ("CPU per call ÷ HAProxy HTTP's", 0.7, busy[US].cpu_per_call / busy[HTTP].cpu_per_call),
+        ("Added latency ÷ HAProxy HTTP's", 0.5, busy[US].added_latency / busy[HTTP].added_latency),
+        ("CPU per call ÷ HAProxy HTTP's", 0.7, cpu_per_call(US) / cpu_per_call(HTTP)),
         ("CPU per MiB ÷ HAProxy HTTP's", 0.5, busy[US].cpu_per_mib / busy[HTTP].cpu_per_mib),
         ("Memory at rest ÷ HAProxy HTTP's", 1.0, idle[US].memory / idle[HTTP].memory),
         ("Memory with idle watches, MiB", 64.0, busy[US].loaded_memory),

@@ -20,9 +20,16 @@ fn path(part: &str) -> PathBuf {
 }
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    median_and_noise(values).0
+}
+
+/// The noise is half the width of the median's 95 % confidence interval, which reaches √n places to either side.
+pub fn median_and_noise(values: impl IntoIterator<Item = f64>) -> (f64, f64) {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    let (middle, reach) = (values.len() / 2, values.len().isqrt());
+    let (low, high) = (middle.saturating_sub(reach), (middle + reach).min(values.len() - 1));
+    (values[middle], (values[high] - values[low]) / 2.0)
 }
 
 pub fn worst(values: impl IntoIterator<Item = f64>) -> f64 {
