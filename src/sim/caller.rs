@@ -26,6 +26,8 @@ use super::{Body, Identity, PROTOBUF, from_protobuf, full, lease, lease_path, tl
 pub struct Login {
     pub certificate: Option<Identity>,
     pub token: Option<String>,
+    /// It does not offer TLS 1.3.
+    pub old_tls: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,11 +51,11 @@ enum Sender {
 
 impl Login {
     pub fn certificate(identity: &Identity) -> Self {
-        Self { certificate: Some(identity.clone()), token: None }
+        Self { certificate: Some(identity.clone()), ..Self::default() }
     }
 
     pub fn token(token: &str) -> Self {
-        Self { certificate: None, token: Some(token.to_owned()) }
+        Self { token: Some(token.to_owned()), ..Self::default() }
     }
 
     /// A verified connection to the first cluster in `kubeconfig`, whose own user is ignored.
@@ -67,7 +69,7 @@ impl Login {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&ca).flatten());
         let config = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()?
+            .with_protocol_versions(&[tls::version(self.old_tls)])?
             .with_root_certificates(roots);
         let mut config = match &self.certificate {
             Some(identity) => config.with_client_cert_resolver(tls::resolver(identity)?),

@@ -138,9 +138,9 @@ impl Server {
         lock(&self.0.flows).get(&connection).inspect(|flow| flow.forgotten.cancel());
     }
 
-    /// New connections get this serving certificate, and HTTP/1.1 alone unless `http2`.
-    pub fn present(&self, identity: &Identity, http2: bool) -> anyhow::Result<()> {
-        *lock(&self.0.tls) = tls::server(identity, http2)?;
+    /// New connections get this serving certificate, and only TLS 1.2 and HTTP/1.1 unless `modern`.
+    pub fn present(&self, identity: &Identity, modern: bool) -> anyhow::Result<()> {
+        *lock(&self.0.tls) = tls::server(identity, modern)?;
         Ok(())
     }
 

@@ -12,15 +12,19 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 
 use super::Identity;
 
-pub fn server(identity: &Identity, http2: bool) -> anyhow::Result<Arc<ServerConfig>> {
+pub fn server(identity: &Identity, modern: bool) -> anyhow::Result<Arc<ServerConfig>> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let verifier = Arc::new(AnyKey(provider.signature_verification_algorithms));
     let mut config = ServerConfig::builder_with_provider(provider)
-        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_protocol_versions(&[version(!modern)])?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(resolver(identity)?);
-    config.alpn_protocols = http2.then(|| b"h2".to_vec()).into_iter().chain([b"http/1.1".to_vec()]).collect();
+    config.alpn_protocols = modern.then(|| b"h2".to_vec()).into_iter().chain([b"http/1.1".to_vec()]).collect();
     Ok(Arc::new(config))
+}
+
+pub fn version(old: bool) -> &'static rustls::SupportedProtocolVersion {
+    if old { &rustls::version::TLS12 } else { &rustls::version::TLS13 }
 }
 
 /// Presents `identity` unparsed, so that X.509 v1 works.
@@ -53,11 +57,11 @@ impl ClientCertVerifier for AnyKey {
 
     fn verify_tls12_signature(
         &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        Err(Error::General("TLS 1.2 is not offered".into()))
+        rustls::crypto::verify_tls12_signature(message, certificate, signature, &self.0)
     }
 
     fn verify_tls13_signature(

@@ -78,13 +78,17 @@ async fn any_other_certificate_is_refused() {
         // The client's own certificate, in the hands of someone who lacks its key.
         Identity { chain: rig.identity.chain.clone(), key: ca.client(NODE).unwrap().key },
     ];
-    for other in others {
-        assert_eq!(rig.user_with(&Login::certificate(&other)).await, None);
-        let with_token = Login { certificate: Some(other), token: Some(rig.cluster.token("alice")) };
-        assert_eq!(rig.user_with(&with_token).await, None);
+    for old_tls in [false, true] {
+        for other in &others {
+            for token in [None, Some(rig.cluster.token("alice"))] {
+                assert_eq!(rig.user_with(&Login { certificate: Some(other.clone()), token, old_tls }).await, None);
+            }
+        }
     }
     assert!(rig.seen("GET", "").is_empty());
-    assert_eq!(rig.user_with(&rig.login).await.as_deref(), Some(NODE));
+    for old_tls in [false, true] {
+        assert_eq!(rig.user_with(&Login { old_tls, ..rig.login.clone() }).await.as_deref(), Some(NODE));
+    }
 }
 
 #[tokio::test]

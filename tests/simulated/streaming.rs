@@ -99,7 +99,7 @@ async fn a_tunnel_closes_when_its_server_is_powered_off() {
 }
 
 #[tokio::test]
-async fn a_backend_that_speaks_only_http_1_works() {
+async fn a_backend_that_speaks_only_http_1_and_tls_1_2_works() {
     let mut rig = Rig::new(1, &[]).await;
     rig.cluster.servers[0].present(&rig.cluster.server_ca().serving(&["127.0.0.11"]).unwrap(), false).unwrap();
     let client = rig.start_and_settle().await;
