@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use crate::evidence::control;
 use crate::evidence::status::Status;
+use crate::node::host::Host;
+use crate::node::route;
 use crate::terminal::{plain, span, table};
 
 /// Show which API server a running proxy uses, why not the others, and when the Lease was last renewed
@@ -19,7 +21,13 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let status = control::status(&args.state_dir).await?;
+    // A proxy that is gone, or confined to its pod, cannot tell of this itself.
+    let fallback = route::fallback_notice(&Host::new(None)?, &args.state_dir);
+    let mut status = match (control::status(&args.state_dir).await, &fallback) {
+        (Err(error), Some(notice)) => anyhow::bail!("{error:#}; {notice}"),
+        (status, _) => status?,
+    };
+    status.warnings.extend(fallback);
     writeln!(
         std::io::stdout(),
         "{}",

@@ -130,11 +130,13 @@ impl Report {
 
     async fn check_install(&mut self, host: &Host, installed: &Setup) {
         let client = installed.client;
-        let problem = match (route::fallback_reason(host, client), watchdog::probe(host, installed).await) {
-            (Some(reason), _) => format!("the host FELL BACK to the direct connection, because {reason}"),
-            (None, Err(error)) => format!("the proxy does not answer ({error:#})"),
-            (None, Ok(())) if !route::is_proxied(host, client) => format!("the {client} connects directly"),
-            (None, Ok(())) => return self.add("install", Verdict::Ok, format!("the {client} is behind the proxy")),
+        if let Some(notice) = route::fallback_notice(host, &installed.state_dir) {
+            return self.add("install", Verdict::Warning, notice);
+        }
+        let problem = match watchdog::probe(host, installed).await {
+            Err(error) => format!("the proxy does not answer ({error:#})"),
+            Ok(()) if !route::is_proxied(host, client) => format!("the {client} connects directly"),
+            Ok(()) => return self.add("install", Verdict::Ok, format!("the {client} is behind the proxy")),
         };
         self.add("install", Verdict::Warning, format!("{problem}: run `leasegate install --for {client}`"));
     }

@@ -122,6 +122,8 @@ fn fall_backs(lab: &Lab, machine: &Machine) {
         wait_until("the watchdog to be listed as failed", secs(20), || machine.systemd.state(WATCHDOG) == "failed");
         assert!(watchdog.log().lines().any(|line| line.contains("FALLING BACK") && line.contains(cause)), "{cause}");
         assert!(machine.leasegate(&["check"]).contains("FELL BACK"));
+        let status = machine.error_of(&[LEASEGATE, "status"]);
+        assert!(status.contains("FELL BACK") && status.contains(cause), "{status}");
     };
     machine.leasegate(&["install"]);
     machine.write("/run/refused", "--state-dir");
