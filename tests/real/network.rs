@@ -11,9 +11,8 @@ const SPELL: Duration = secs(20);
 const PACE: Duration = Duration::from_millis(500);
 /// Which of two clients meets a fault first, and how far its retransmissions have backed off, is luck.
 const LUCK_SECONDS: f64 = 3.0;
-/// Each of four flaps can let a hedge overtake three backends, each a move in the journal, and then bring one return.
-/// A proxy that oscillated would move at most of its 40 renewals.
-const MOST_MOVES: usize = 16;
+/// Each of four flaps can cause a move and a return. A proxy that oscillated would move at most of its 40 renewals.
+const MOST_MOVES: usize = 8;
 
 type Trouble = fn(&Scene);
 
