@@ -5,6 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use serde_json::Value;
 
 use super::machine::{KUBELET, KUBELET_GROUP, Machine};
 use crate::lab::{Background, LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words};
@@ -13,7 +14,8 @@ const WATCHDOG: &str = "leasegate-watchdog.service";
 /// The node controller's default.
 const GRACE: Duration = secs(50);
 
-type Scenario = fn(&Lab, &Machine);
+/// Returns when it restarted the kubelet with no API server in reach, if it did.
+type Scenario = fn(&Lab, &Machine) -> Option<Timestamp>;
 
 #[test]
 fn kills_upgrades_fall_backs_and_uninstalls_never_make_a_node_not_ready() {
@@ -41,15 +43,21 @@ fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
         let conditions = node["status"]["conditions"].as_array().unwrap().iter();
         noted.lock().unwrap().extend(conditions.filter(|c| c["type"] == "Ready" && c["status"] != "True").cloned());
     });
-    scenario(lab, &machine);
+    let blind_start = scenario(lab, &machine);
     lab.leases.wait_for_renewals(name, 1);
     let gap = lab.leases.longest_gap(name, since);
     eprintln!("{name}: longest gap {gap:.1?} in {:.0?}", since.duration_until(Timestamp::now()).unsigned_abs());
     assert!(gap < GRACE, "{name}: {gap:?}");
-    assert!(lapses.lock().unwrap().is_empty(), "{name}: {lapses:?}");
+    // Any kubelet that starts so may post this about itself, if it reaches the API for its Node before its CSINode.
+    let is_kubelets_own = |lapse: &Value| {
+        let began: Timestamp = lapse["lastTransitionTime"].as_str().unwrap().parse().unwrap();
+        lapse["message"] == "CSINode is not yet initialized"
+            && blind_start.is_some_and(|start| began.as_second() >= start.as_second())
+    };
+    assert!(lapses.lock().unwrap().iter().all(is_kubelets_own), "{name}: {lapses:?}");
 }
 
-fn kills(lab: &Lab, machine: &Machine) {
+fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
     let (name, pod, kubelet) = (&machine.name, machine.pod().unwrap(), machine.kubelet_pid());
     let mut api = machine.proxy.api(Some(&machine.identity));
@@ -87,12 +95,14 @@ fn kills(lab: &Lab, machine: &Machine) {
 
     lab.leases.wait_for_renewals(name, 1);
     machine.black_out();
+    let blind_start = Timestamp::now();
     machine.leasegate(&["uninstall"]);
     machine.restore_link();
     assert_is_gone(machine);
+    Some(blind_start)
 }
 
-fn upgrades(_: &Lab, machine: &Machine) {
+fn upgrades(_: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
     let (kubelet, pod, image) = (machine.kubelet_pid(), machine.pod(), machine.images());
     assert!(machine.kubelet_is_proxied() && image[0].contains("io.cri-containerd.pinned=pinned"), "{image:?}");
@@ -113,9 +123,10 @@ fn upgrades(_: &Lab, machine: &Machine) {
 
     machine.leasegate(&["uninstall"]);
     assert_is_gone(machine);
+    None
 }
 
-fn fall_backs(lab: &Lab, machine: &Machine) {
+fn fall_backs(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     let falls_back = |cause: &str| {
         let watchdog = machine.systemd.process(WATCHDOG).unwrap();
         wait_until("the fall-back", secs(40), || !machine.kubelet_is_proxied());
@@ -142,9 +153,10 @@ fn fall_backs(lab: &Lab, machine: &Machine) {
     lab.leases.wait_for_renewals(&machine.name, 2);
     machine.leasegate(&["install"]);
     assert!(machine.kubelet_is_proxied());
+    None
 }
 
-fn failures_and_the_unit(lab: &Lab, machine: &Machine) {
+fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     // The proxy answers everyone but the kubelet.
     machine.nft(&format!("insert rule inet faults output meta skgid {KUBELET_GROUP} tcp dport 7443 drop"));
     let error = machine.error_of(&[LEASEGATE, "install"]);
@@ -164,10 +176,12 @@ fn failures_and_the_unit(lab: &Lab, machine: &Machine) {
     let livez = wait_for("/livez", secs(5), || machine.http_get(([127, 0, 0, 1], 7444).into(), "/livez").ok());
     assert_eq!(livez.status, 200);
     machine.run(&["systemctl", "stop", "leasegate.service"]);
+    let blind_start = Timestamp::now();
     machine.leasegate(&["uninstall"]);
     machine.restore_link();
     assert_is_gone(machine);
     assert!(!watchdog.is_running());
+    Some(blind_start)
 }
 
 #[track_caller]
