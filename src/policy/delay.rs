@@ -11,7 +11,7 @@ const LONG_PAUSE: Duration = Duration::from_secs(10);
 
 /// Follows the winning attempts' own latency: up at once, so that a slow etcd is not sent double the work, and
 /// down slowly.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct HedgeDelay {
     peak: Duration,
     sampled: Option<Instant>,
@@ -21,6 +21,11 @@ impl HedgeDelay {
     /// Always leaves a hedge a quarter of the request's `budget`.
     pub fn get(&self, floor: Duration, budget: Duration) -> Duration {
         (self.peak * MARGIN).min(budget * 3 / 4).max(floor)
+    }
+
+    /// For each hedge after the first. Something is wrong by then, so it needs no margin.
+    pub fn spacing(&self, floor: Duration, budget: Duration) -> Duration {
+        (self.get(floor, budget) / MARGIN).max(floor)
     }
 
     pub fn observe(&mut self, latency: Duration, now: Instant) {
@@ -40,8 +45,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn one_slow_answer_raises_it_and_two_minutes_of_fast_ones_bring_it_back() {
         let (mut delay, mut now) = (HedgeDelay::default(), Instant::now());
-        assert_eq!(delay.get(FLOOR, BUDGET), FLOOR);
+        assert_eq!((delay.get(FLOOR, BUDGET), delay.spacing(FLOOR, BUDGET)), (FLOOR, FLOOR));
         delay.observe(Duration::from_millis(2500), now);
+        assert_eq!(delay.spacing(FLOOR, BUDGET), Duration::from_millis(2500));
         assert_eq!(delay.get(FLOOR, BUDGET), Duration::from_secs(5));
         assert_eq!(delay.get(FLOOR, Duration::from_secs(4)), Duration::from_secs(3));
         for renewal in 0..12 {

@@ -10,6 +10,8 @@ use super::reply::Reply;
 pub struct Hedge {
     candidates: usize,
     delay: Duration,
+    /// Between one hedge and the next.
+    spacing: Duration,
     deadline: Instant,
     attempts: Vec<Attempt>,
     /// Attempts to start without waiting: the first, and one for each that failed.
@@ -35,7 +37,11 @@ pub enum Step {
 
 impl Hedge {
     pub fn new(candidates: usize, delay: Duration, deadline: Instant) -> Self {
-        Self { candidates, delay, deadline, attempts: Vec::new(), owed: 1, held: None }
+        Self { candidates, delay, spacing: delay, deadline, attempts: Vec::new(), owed: 1, held: None }
+    }
+
+    pub fn spaced(self, spacing: Duration) -> Self {
+        Self { spacing, ..self }
     }
 
     pub fn step(&mut self, now: Instant) -> Step {
@@ -50,7 +56,8 @@ impl Hedge {
         if now >= self.deadline {
             return Step::TimedOut;
         }
-        let due = self.attempts.last().map_or(now, |last| last.started + self.delay);
+        let wait = if self.attempts.len() > 1 { self.spacing } else { self.delay };
+        let due = self.attempts.last().map_or(now, |last| last.started + wait);
         if more && (self.owed > 0 || now >= due) {
             self.attempts.push(Attempt { started: now, ended: None });
             self.owed = self.owed.saturating_sub(1);

@@ -46,8 +46,10 @@ impl Proxy {
     pub(super) async fn lease(&self, request: Admitted<'_>, body: Bytes) -> Result<Response<Bytes>, Refusal> {
         let Admitted { identity, head, kind, began, deadline, trail } = request;
         let (route, stranger) = (identity.route, identity.stranger);
-        let delay = self.leases.delay.lock().get(self.settings.live.load().hedge_delay_min, deadline - began);
-        let call = LeaseCall { route, head: &head, body, delay, deadline, stranger, trail };
+        let (floor, budget) = (self.settings.live.load().hedge_delay_min, deadline - began);
+        let learnt = *self.leases.delay.lock();
+        let (delay, spacing) = (learnt.get(floor, budget), learnt.spacing(floor, budget));
+        let call = LeaseCall { route, head: &head, body, delay, spacing, deadline, stranger, trail };
         let (response, latency) = self.backends.hedge(call).await.map_err(|why| Refusal::unanswered(why, trail))?;
         let reply = Reply::of(response.status(), response.headers());
         if !stranger && matches!(reply, Reply::Success | Reply::Conflict) {

@@ -21,6 +21,7 @@ pub struct LeaseCall<'a> {
     pub head: &'a Head,
     pub body: Bytes,
     pub delay: Duration,
+    pub spacing: Duration,
     pub deadline: Instant,
     /// A stranger's request never changes the ranking.
     pub stranger: bool,
@@ -30,7 +31,7 @@ pub struct LeaseCall<'a> {
 impl Backends {
     /// Returns the answer, and how long the attempt that gave it took.
     pub async fn hedge(self: &Arc<Self>, call: LeaseCall<'_>) -> Result<(Response<Bytes>, Duration), Unanswered> {
-        let LeaseCall { route, head, body, delay, deadline, stranger, trail } = call;
+        let LeaseCall { route, head, body, delay, spacing, deadline, stranger, trail } = call;
         let mut plan: Vec<_> = self.candidates().await.into_iter().map(|backend| (backend, None)).collect();
         let first = plan.first().ok_or(Unanswered::NoBackend)?.0.clone();
         if !stranger && first.standing().member.hides_others() {
@@ -57,7 +58,8 @@ impl Backends {
                 notices.failure(|_| true).await;
             }
         };
-        let (hedge, finish) = race(Hedge::new(plan.len(), delay, deadline), attempt, demoted).await;
+        let hedge = Hedge::new(plan.len(), delay, deadline).spaced(spacing);
+        let (hedge, finish) = race(hedge, attempt, demoted).await;
         let (index, result) = finish.ok_or(Unanswered::TimedOut)?;
         let answer = result.map_err(|_| Unanswered::Failed)?;
         trail.win(index);

@@ -34,6 +34,10 @@ struct Run {
 
 /// Each backend gives its reply after its latency.
 fn hedged(backends: &[(u64, Reply)]) -> Run {
+    hedged_after(DELAY, backends)
+}
+
+fn hedged_after(first_delay: u64, backends: &[(u64, Reply)]) -> Run {
     paused(async {
         let (began, mut starts) = (Instant::now(), Vec::new());
         let attempt = |index: usize| {
@@ -43,7 +47,7 @@ fn hedged(backends: &[(u64, Reply)]) -> Run {
                 (backends[index].1, index)
             }
         };
-        let hedge = Hedge::new(backends.len(), ms(DELAY), began + ms(DEADLINE));
+        let hedge = Hedge::new(backends.len(), ms(first_delay), began + ms(DEADLINE)).spaced(ms(DELAY));
         let (hedge, finish) = race(hedge, attempt, std::future::pending()).await;
         let delivered = finish.map(|(_, from)| from);
         let overtaken = delivered.map(|winner| hedge.overtaken(winner).collect()).unwrap_or_default();
@@ -64,6 +68,11 @@ fn a_quick_answer_is_not_hedged() {
 #[test]
 fn each_silent_backend_costs_one_delay_and_is_overtaken() {
     expect(&[(NEVER, Success), (NEVER, Success), (5, Success)], Some(2), 105, &[0, 50, 100], &[0, 1]);
+}
+
+#[test]
+fn only_the_first_hedge_waits_out_a_long_delay() {
+    assert_eq!(hedged_after(100, &[(NEVER, Success); 4]).starts, [0, 100, 150, 200]);
 }
 
 #[test]
