@@ -11,8 +11,9 @@ const SPELL: Duration = secs(20);
 const PACE: Duration = Duration::from_millis(500);
 /// Which of two clients meets a fault first, and how far its retransmissions have backed off, is luck.
 const LUCK_SECONDS: f64 = 3.0;
-/// Each of four flaps can cause a move and a return. A proxy that oscillated would move at most of its 40 renewals.
-const MOST_MOVES: usize = 8;
+/// After each of four flaps, a waiting renewal and a waiting check can each cause a move, and then comes a return.
+/// A proxy that oscillated would move at most of its 40 renewals.
+const MOST_MOVES: usize = 12;
 
 type Trouble = fn(&Scene);
 
