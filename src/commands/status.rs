@@ -3,8 +3,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::ValueEnum;
+
 use crate::evidence::control;
 use crate::evidence::status::Status;
+use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::route;
 use crate::terminal::{plain, span, table};
@@ -22,7 +25,10 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // A proxy that is gone, or confined to its pod, cannot tell of this itself.
-    let fallback = route::fallback_notice(&Host::new(None)?, &args.state_dir);
+    let host = Host::new(None)?;
+    let fallback = Client::value_variants().iter().find_map(|&client| {
+        route::fallback_notice(&host, client).filter(|_| route::state_dir(&host, client) == args.state_dir)
+    });
     let mut status = match (control::status(&args.state_dir).await, &fallback) {
         (Err(error), Some(notice)) => anyhow::bail!("{error:#}; {notice}"),
         (status, _) => status?,

@@ -130,7 +130,7 @@ impl Report {
 
     async fn check_install(&mut self, host: &Host, installed: &Setup) {
         let client = installed.client;
-        if let Some(notice) = route::fallback_notice(host, &installed.state_dir) {
+        if let Some(notice) = route::fallback_notice(host, client) {
             return self.add("install", Verdict::Warning, notice);
         }
         let problem = match watchdog::probe(host, installed).await {

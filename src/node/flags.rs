@@ -169,7 +169,7 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
         );
     }
     for other in <Client as clap::ValueEnum>::value_variants().iter().filter(|&&other| other != setup.client) {
-        let theirs = Setup::load(host, *other).ok().flatten().map_or(other.default_state_dir(), |s| s.state_dir);
+        let theirs = route::state_dir(host, *other);
         let overlaps = dir.starts_with(&theirs) || theirs.starts_with(dir);
         ensure!(!overlaps, "--state-dir {} overlaps that of the {other}: choose another", dir.display());
     }

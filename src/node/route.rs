@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
 
 use super::client::{Client, KUBELET_UNIT, RUN_DIR, unit_file};
 use super::controller::Manifest;
@@ -87,18 +86,17 @@ pub(super) fn fallback_reason(host: &Host, client: Client) -> Option<String> {
     host.read_text(&client.fallback_file()).ok().flatten()
 }
 
-/// What to tell an operator, if the client of the proxy in `state_dir` has fallen back.
-pub fn fallback_notice(host: &Host, state_dir: &Path) -> Option<String> {
-    Client::value_variants().iter().find_map(|&client| {
-        let reason = fallback_reason(host, client)?;
-        let setup = Setup::load(host, client).ok().flatten();
-        let is_meant = setup.map_or(client.default_state_dir(), |setup| setup.state_dir) == state_dir;
-        is_meant.then(|| {
-            format!(
-                "the host FELL BACK to the direct connection, because {reason}: run `leasegate install --for {client}`"
-            )
-        })
-    })
+/// What to tell an operator, if the client has fallen back.
+pub fn fallback_notice(host: &Host, client: Client) -> Option<String> {
+    let reason = fallback_reason(host, client)?;
+    Some(format!(
+        "the host FELL BACK to the direct connection, because {reason}: run `leasegate install --for {client}`"
+    ))
+}
+
+/// The installed one, or the default if the setup is lost.
+pub fn state_dir(host: &Host, client: Client) -> PathBuf {
+    Setup::load(host, client).ok().flatten().map_or(client.default_state_dir(), |setup| setup.state_dir)
 }
 
 pub(super) fn manifest(host: &Host, client: Client) -> Result<Option<Manifest>> {
