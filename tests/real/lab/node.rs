@@ -13,6 +13,8 @@ const FIRST_PEM: &str = "/var/lib/kubelet/pki/kubelet-client-2020-01-01-00-00-00
 
 const KUBELET_CONFIG: &str = r#"apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
+# With this on, a 1.34 kubelet can crash as it starts: the DRA manager reads the node's capacity while it is written.
+featureGates: {DynamicResourceAllocation: false}
 authentication: {x509: {clientCAFile: /etc/kubernetes/pki/ca.crt}}
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 staticPodPath: /etc/kubernetes/manifests
