@@ -58,6 +58,11 @@ pub fn bind(dir: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
+/// A listener is not told when its file is removed: it only stops getting callers.
+pub fn is_deleted(dir: &Path) -> bool {
+    dir.is_dir() && matches!(dir.join(SOCKET).try_exists(), Ok(false))
+}
+
 pub async fn answer(mut stream: UnixStream, obey: impl FnOnce(Command) -> anyhow::Result<Value>) {
     let exchange = async {
         let result = read(&mut stream).await.map_err(anyhow::Error::from).and_then(obey);

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio::time::{sleep, timeout};
 
 use super::admission::Admission;
@@ -27,22 +27,44 @@ const LIVENESS_LIMIT: Duration = Duration::from_secs(3);
 
 impl Proxy {
     pub(super) async fn serve_control(self: Arc<Self>) {
+        loop {
+            let listener = self.bind_control().await;
+            tokio::select! {
+                () = self.accept_commands(&listener) => {}
+                () = self.control_deleted() => {}
+            }
+        }
+    }
+
+    async fn bind_control(&self) -> UnixListener {
         let (dir, mut warned) = (&self.options.dir, false);
-        let listener = loop {
+        loop {
             match control::bind(dir) {
-                Ok(listener) => break listener,
+                Ok(listener) => return listener,
                 Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!(
                     "cannot make a socket in {}: {error}; `status` and `drain` need it writable, with room",
                     dir.display()
                 ),
                 Err(_) => sleep(self.settings.live.load().reload_interval).await,
             }
-        };
+        }
+    }
+
+    async fn accept_commands(self: &Arc<Self>, listener: &UnixListener) {
         loop {
             let this = self.clone();
             match listener.accept().await {
                 Ok((stream, _)) => _ = tokio::spawn(control::answer(stream, move |command| this.obey(command))),
                 Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+
+    async fn control_deleted(&self) {
+        loop {
+            sleep(self.settings.live.load().reload_interval).await;
+            if control::is_deleted(&self.options.dir) {
+                return;
             }
         }
     }

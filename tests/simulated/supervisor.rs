@@ -117,6 +117,16 @@ async fn wiping_the_state_directory_costs_a_connected_client_nothing() {
 }
 
 #[tokio::test]
+async fn a_deleted_control_socket_is_made_again() {
+    let (rig, _) = Rig::running(1, &[]).await;
+    for _ in 0..2 {
+        fs::remove_file(rig.path("state/control.sock")).unwrap();
+        until("status answers", async || rig.try_status().await.is_some()).await;
+    }
+    assert_eq!(rig.status().await["restarts"], 0);
+}
+
+#[tokio::test]
 async fn a_corrupt_serving_key_or_kubeconfig_is_written_again() {
     let (mut rig, _) = Rig::running(1, &[]).await;
     for name in ["state/serving.pem", "state/kubeconfig"] {
