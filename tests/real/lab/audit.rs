@@ -24,6 +24,7 @@ pub fn path(server: &Host) -> PathBuf {
 #[derive(Clone, Debug)]
 pub struct Request {
     pub time: Timestamp,
+    pub audit_id: String,
     /// The name of the server that got it.
     pub server: String,
     /// The address that it came from.
@@ -69,6 +70,7 @@ fn parse(server: &str, line: &str) -> Option<Request> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     Some(Request {
         time: text(&event["requestReceivedTimestamp"]).parse().ok()?,
+        audit_id: text(&event["auditID"]),
         server: server.to_owned(),
         source: text(event["sourceIPs"].as_array()?.last()?),
         user: text(&event["user"]["username"]),

@@ -1,14 +1,20 @@
 //! Breaking servers, healing them, and the floating address that follows.
 
 use std::fmt;
+use std::slice;
+use std::thread;
 use std::time::Duration;
+
+use jiff::Timestamp;
 
 use super::host::run_everywhere;
 use super::wait::{Background, secs, wait_until};
-use super::{Cluster, FLOATING, Host, Lab, SERVICE, Server, Signal, server, words};
+use super::{Cluster, FLOATING, Host, Lab, Launch, Release, SERVICE, Server, Signal, server, words};
 
 /// How long a typical virtual-address manager takes to react.
 const FLOAT_DELAY: Duration = secs(5);
+/// A server that is told to stop waits a minute for its watches, having closed its listener at once.
+const STOP_PATIENCE: Duration = secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -16,6 +22,8 @@ pub enum Fault {
     Terminate,
     /// Every packet of the host is dropped.
     PowerOff,
+    /// The same, on the host that leads etcd. Needs stacked etcd, and [`Lab::prepare`].
+    LeaderPowerOff,
     /// The same, on two servers.
     TwoOfFive,
     /// SIGSTOP.
@@ -26,18 +34,33 @@ pub enum Fault {
     SlowStorage,
     /// Its etcd watches stall, and all else works. Needs [`Lab::with_relays`].
     WatchStall,
+    /// Its etcd member is removed, and it runs on. Needs stacked etcd.
+    MemberRemoval,
+    /// No etcd member reaches another. Needs stacked etcd.
+    QuorumLoss,
 }
 
 impl Fault {
-    pub const ALL: [Fault; 7] = [
+    pub const ALL: [Fault; 10] = [
         Fault::Terminate,
         Fault::PowerOff,
+        Fault::LeaderPowerOff,
         Fault::TwoOfFive,
         Fault::Freeze,
         Fault::StorageLoss,
         Fault::SlowStorage,
         Fault::WatchStall,
+        Fault::MemberRemoval,
+        Fault::QuorumLoss,
     ];
+
+    fn victims(self, targets: &[Server]) -> &[Server] {
+        match self {
+            Fault::SlowStorage | Fault::QuorumLoss => &[],
+            Fault::TwoOfFive => &targets[..2],
+            _ => &targets[..1],
+        }
+    }
 }
 
 impl fmt::Display for Fault {
@@ -45,45 +68,61 @@ impl fmt::Display for Fault {
         f.pad(match self {
             Fault::Terminate => "terminate",
             Fault::PowerOff => "power-off",
+            Fault::LeaderPowerOff => "leader-power-off",
             Fault::TwoOfFive => "two-of-five",
             Fault::Freeze => "freeze",
             Fault::StorageLoss => "storage-loss",
             Fault::SlowStorage => "slow-storage",
             Fault::WatchStall => "watch-stall",
+            Fault::MemberRemoval => "member-removal",
+            Fault::QuorumLoss => "quorum-loss",
         })
     }
 }
 
 impl Lab {
-    /// Strikes the first of `targets` (the first two for two-of-five, none for slow-storage), and returns the victims.
-    /// If the floating address is on one, it moves 5 s later; under storage-loss, only for new connections.
+    /// Puts the leadership of stacked etcd on the victim for leader-power-off, and elsewhere for every other fault.
+    pub fn prepare(&self, fault: Fault, targets: &[Server]) {
+        if !self.cluster.storage.is_stacked() {
+            return;
+        }
+        let victims = fault.victims(targets);
+        let is_spared = |server: &Server| victims.iter().all(|victim| victim.ip != server.ip);
+        if fault == Fault::LeaderPowerOff {
+            self.move_etcd_leader(&victims[0]);
+        } else if !is_spared(&self.etcd_leader()) {
+            self.move_etcd_leader(&self.sound_servers().into_iter().rfind(is_spared).unwrap());
+        }
+    }
+
+    /// Strikes the first of `targets` (two for two-of-five, none for a fault of all etcd), and returns the victims.
+    /// If the floating address is on one, it moves 5 s later; from a server without etcd, only for new connections.
     pub fn strike(&self, fault: Fault, targets: &[Server]) -> Vec<Server> {
         let storage = &self.cluster.storage;
-        let victims = match fault {
-            Fault::SlowStorage => {
-                storage.set_slow(true);
-                &[]
-            }
-            Fault::TwoOfFive => &targets[..2],
-            _ => &targets[..1],
-        };
+        let victims = fault.victims(targets);
         for victim in victims {
-            *victim.fault.lock().unwrap() = Some(fault);
-            match fault {
-                Fault::Terminate => victim.process().signal(Signal::TERM),
-                Fault::PowerOff | Fault::TwoOfFive => victim.black_out(),
-                Fault::Freeze => victim.process().signal(Signal::STOP),
-                Fault::StorageLoss => victim.cut_from(storage.host.ip),
-                Fault::WatchStall => storage.watch_hop(victim).signal(Signal::STOP),
-                Fault::SlowStorage => {}
+            if fault == Fault::LeaderPowerOff {
+                assert_eq!(self.etcd_leader().name, victim.name, "the victim does not lead etcd: see Lab::prepare");
             }
+            *victim.fault.lock().unwrap() = Some(fault);
+        }
+        match fault {
+            Fault::Terminate => victims[0].process().signal(Signal::TERM),
+            Fault::PowerOff | Fault::LeaderPowerOff | Fault::TwoOfFive => victims.iter().for_each(|v| v.black_out()),
+            Fault::Freeze => victims[0].process().signal(Signal::STOP),
+            Fault::StorageLoss => storage.cut_off(&victims[0]),
+            Fault::SlowStorage => storage.set_slow(true),
+            Fault::WatchStall => storage.watch_hop(&victims[0]).signal(Signal::STOP),
+            Fault::MemberRemoval => storage.remove_member(&victims[0]),
+            Fault::QuorumLoss => storage.members().separate(),
         }
         let holder = self.floating_server();
         if fault != Fault::WatchStall && victims.iter().any(|victim| victim.ip == holder.ip) {
             let cluster = self.cluster.clone();
+            let keeps_connections = matches!(fault, Fault::StorageLoss | Fault::MemberRemoval);
             *self.failover.lock().unwrap() =
                 Some(Background::after(FLOAT_DELAY, move || match cluster.sound_servers().last() {
-                    Some(next) if fault == Fault::StorageLoss => cluster.steer_to(next),
+                    Some(next) if keeps_connections => cluster.steer_to(next),
                     Some(next) => cluster.float_to(next),
                     None => {}
                 }));
@@ -97,32 +136,91 @@ impl Lab {
         if self.cluster.storage.is_slow() {
             self.cluster.storage.set_slow(false);
         }
-        self.servers().iter().for_each(|server| self.lift(server));
-        for server in self.servers() {
-            wait_until(&format!("{} to be ready again", server.name), secs(150), || server.is_ready());
+        if self.cluster.storage.is_stacked() {
+            self.restore_quorum();
+        }
+        // etcd takes a new member only while all others are there.
+        let mut servers = self.servers();
+        servers.sort_by_key(|server| server.fault() == Some(Fault::MemberRemoval));
+        servers.iter().for_each(|server| self.lift(server));
+        for server in servers {
             // Each resource has its own connection to etcd, which may still be waiting to retransmit.
-            server.api().get("/apis/coordination.k8s.io/v1/namespaces/default/leases/absent");
+            let what = format!("{} to be ready again", server.name);
+            wait_until(&what, secs(150), || server.is_ready() && server.reads_storage());
         }
     }
 
-    /// Undoes one server's fault. Only a terminated one, which must boot again, is waited for.
+    /// Undoes one server's fault. Only what must boot again, a terminated server or a removed member, is waited for.
     pub fn lift(&self, server: &Server) {
         match server.fault() {
             Some(Fault::Terminate) => {
                 server.process().kill();
-                server::boot(std::slice::from_ref(server));
+                server::boot(slice::from_ref(server));
             }
-            Some(Fault::PowerOff | Fault::TwoOfFive | Fault::StorageLoss) => server.restore_link(),
+            Some(Fault::PowerOff | Fault::LeaderPowerOff | Fault::TwoOfFive | Fault::StorageLoss) => {
+                server.restore_link();
+            }
             Some(Fault::Freeze) => server.process().signal(Signal::CONT),
             Some(Fault::WatchStall) => self.cluster.storage.watch_hop(server).signal(Signal::CONT),
-            Some(Fault::SlowStorage) | None => {}
+            Some(Fault::MemberRemoval) => self.cluster.storage.restore_member(server),
+            Some(Fault::SlowStorage | Fault::QuorumLoss) | None => {}
         }
         *server.fault.lock().unwrap() = None;
     }
 
-    /// Powers a server off for good, which also gives its CPU time back.
+    /// Ends quorum-loss, and does not wait for a leader.
+    pub fn restore_quorum(&self) {
+        self.cluster.storage.members().reunite();
+    }
+
+    /// The server whose host leads stacked etcd.
+    pub fn etcd_leader(&self) -> Server {
+        let leader = self.cluster.storage.members().leader();
+        self.servers().into_iter().find(|server| server.ip == leader.ip).unwrap()
+    }
+
+    /// Whom one server's member takes for the leader, which may be a dead one. It is cheap enough to poll.
+    pub fn etcd_leader_seen_by(&self, server: &Server) -> Option<Host> {
+        self.cluster.storage.members().leader_seen_by(server)
+    }
+
+    pub fn move_etcd_leader(&self, server: &Server) {
+        self.cluster.storage.members().move_leader(server);
+    }
+
+    /// Waits until every sound server serves a linearizable read, and returns when the first one did.
+    pub fn wait_for_storage(&self) -> Timestamp {
+        let first_read = |server: &Server| {
+            wait_until(&format!("{} to read from etcd", server.name), secs(60), || server.reads_storage());
+            Timestamp::now()
+        };
+        let servers = self.sound_servers();
+        thread::scope(|scope| {
+            let readers: Vec<_> = servers.iter().map(|server| scope.spawn(|| first_read(server))).collect();
+            readers.into_iter().map(|reader| reader.join().unwrap()).min().unwrap()
+        })
+    }
+
+    /// Stops a server, starts `release` with `flags` in its place, and waits until that is ready.
+    pub fn restart(&self, server: &Server, release: &Release, flags: &[&str]) {
+        self.strike(Fault::Terminate, slice::from_ref(server));
+        thread::sleep(STOP_PATIENCE);
+        server.set_launch(Launch::new(release, flags));
+        self.lift(server);
+    }
+
+    /// Restarts the etcd member under a running server, as `kubeadm upgrade` does.
+    pub fn restart_member(&self, server: &Server) {
+        self.cluster.storage.members().restart(server);
+    }
+
+    /// Powers a server off for good, which also gives its CPU time back. Its etcd member is removed first.
     pub fn retire(&self, server: &Server) {
-        self.strike(Fault::PowerOff, std::slice::from_ref(server));
+        if self.cluster.storage.is_stacked() && server.fault() != Some(Fault::MemberRemoval) {
+            self.prepare(Fault::MemberRemoval, slice::from_ref(server));
+            self.cluster.storage.remove_member(server);
+        }
+        self.strike(Fault::PowerOff, slice::from_ref(server));
         server.process().kill();
         self.cluster.servers.lock().unwrap().retain(|other| other.ip != server.ip);
     }
@@ -136,6 +234,12 @@ impl Lab {
     pub fn float_to(&self, server: &Server) {
         *self.failover.lock().unwrap() = None;
         self.cluster.float_to(server);
+    }
+
+    /// Sends new connections to the floating address to `server` now, as a load balancer would. Old ones stay.
+    pub fn steer_to(&self, server: &Server) {
+        *self.failover.lock().unwrap() = None;
+        self.cluster.steer_to(server);
     }
 
     /// Spreads a host's new connections to [`SERVICE`] over `servers` in turn, as kube-proxy would.

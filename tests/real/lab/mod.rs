@@ -10,14 +10,18 @@ mod api;
 mod audit;
 mod caller;
 mod client;
+mod etcd;
 mod faults;
 mod host;
 mod image;
+mod layout;
 mod leases;
 mod node;
 mod objects;
 mod pki;
 mod proxy;
+mod relay;
+mod release;
 mod sandbox;
 mod server;
 mod storage;
@@ -35,15 +39,18 @@ pub use client::{Client, Experience, tick};
 pub use faults::Fault;
 pub use host::Host;
 pub use image::BUSYBOX;
+pub use layout::Layout;
 pub use leases::Leases;
 pub use node::{KUBELET_CONF, Node};
 pub use pki::{Identity, Pki};
 pub use proxy::{LEASEGATE, Proxy};
+pub use release::Release;
 use sandbox::Sandbox;
 pub use sandbox::{Process, Signal, children_of, signal};
+use server::Launch;
 pub use server::Server;
 use storage::Storage;
-pub use wait::{Background, secs, wait_for, wait_until};
+pub use wait::{Background, secs, sleep_until, wait_for, wait_until};
 
 /// The address in every kubeconfig. It starts on the first server.
 pub const FLOATING: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 2, 1)), 6443);
@@ -59,6 +66,8 @@ pub struct Lab {
     failover: Mutex<Option<Background>>,
     /// Retired ones too, so that no name is used twice.
     servers_made: AtomicUsize,
+    /// What a new server runs.
+    launch: Launch,
 }
 
 /// What a lab shares with its nodes and its background threads.
@@ -73,34 +82,43 @@ struct Cluster {
 }
 
 impl Lab {
-    /// Starts etcd and API servers named `cp-1`, `cp-2` and so on.
+    /// Starts one etcd, and API servers named `cp-1`, `cp-2` and so on. [`Layout`] offers more.
     pub fn start(servers: usize) -> Lab {
-        Lab::new(servers, false)
+        Layout::of(servers).start()
     }
 
     /// The same, with the relays before etcd that [`Fault::SlowStorage`] and [`Fault::WatchStall`] need.
     pub fn with_relays(servers: usize) -> Lab {
-        Lab::new(servers, true)
+        Layout::of(servers).relays().start()
     }
 
-    fn new(servers: usize, relays: bool) -> Lab {
+    fn new(layout: &Layout) -> Lab {
         let sandbox = Sandbox::open();
         let pki = Pki::new(&sandbox.dir);
         let desk = Host::new(&sandbox, "desk");
+        let etcd = (!layout.stacked).then(|| Host::new(&sandbox, "etcd"));
         let cluster = Arc::new(Cluster {
             admin: pki.client("lab-admin", "system:masters"),
-            storage: Storage::start(Host::new(&sandbox, "etcd"), relays),
+            storage: Storage::start(etcd, &desk, layout.relays),
             desk: desk.clone(),
             sandbox,
             pki,
             servers: Mutex::default(),
             floating: Mutex::default(),
         });
-        let (failover, servers_made) = Default::default();
-        let lab = Lab { leases: Leases::observe(cluster.clone()), desk, cluster, failover, servers_made };
+        let lab = Lab {
+            leases: Leases::observe(cluster.clone()),
+            desk,
+            cluster,
+            failover: Mutex::default(),
+            servers_made: AtomicUsize::new(0),
+            launch: Launch::new(&layout.release, &layout.flags),
+        };
+        let servers = lab.make_servers(layout.servers);
         // Servers that find etcd empty race to fill it, and a loser can exit.
-        lab.float_to(&lab.add_server());
-        lab.add_servers(servers - 1);
+        lab.boot(&servers[..1]);
+        lab.float_to(&servers[0]);
+        lab.boot(&servers[1..]);
         lab.file("admin.conf", &lab.pki().kubeconfig(&lab.cluster.admin, FLOATING));
         let account = json!({"metadata": {"name": "default"}});
         wait_until("the default namespace", secs(30), || {
@@ -186,18 +204,27 @@ impl Lab {
         found.unwrap_or_else(|| panic!("no server has the address {address}"))
     }
 
-    /// Starts a server at a new address, and waits until it is ready.
+    /// Starts a server at a new address, with its etcd member if those are stacked, and waits until it is ready.
     pub fn add_server(&self) -> Server {
         self.add_servers(1).remove(0)
     }
 
     pub fn add_servers(&self, count: usize) -> Vec<Server> {
-        let first = self.servers_made.fetch_add(count, Ordering::Relaxed) + 1;
-        let hosts = (first..first + count).map(|number| self.host(&format!("cp-{number}")));
-        let servers: Vec<_> = hosts.map(|host| Server::new(&self.cluster, host)).collect();
-        server::boot(&servers);
-        self.cluster.servers.lock().unwrap().extend(servers.iter().cloned());
+        let servers = self.make_servers(count);
+        self.boot(&servers);
         servers
+    }
+
+    fn make_servers(&self, count: usize) -> Vec<Server> {
+        let first = self.servers_made.fetch_add(count, Ordering::Relaxed) + 1;
+        let hosts: Vec<_> = (first..first + count).map(|number| self.host(&format!("cp-{number}"))).collect();
+        self.cluster.storage.provide_for(&hosts);
+        hosts.into_iter().map(|host| Server::new(&self.cluster, host, self.launch.clone())).collect()
+    }
+
+    fn boot(&self, servers: &[Server]) {
+        server::boot(servers);
+        self.cluster.servers.lock().unwrap().extend(servers.iter().cloned());
     }
 
     /// An administrator's client of a sound server. It is far cheaper than kubectl.
@@ -230,9 +257,20 @@ impl Lab {
 
     /// Starts a controller manager with kubeadm's keys. Narrow its work with `--controllers=...` in `args`.
     pub fn start_controller_manager(&self, host: &Host, kubeconfig: &str, args: &[&str]) -> Process {
+        self.start_controller_manager_of(&Release::under_test(), host, kubeconfig, args)
+    }
+
+    pub fn start_controller_manager_of(
+        &self,
+        release: &Release,
+        host: &Host,
+        kubeconfig: &str,
+        args: &[&str],
+    ) -> Process {
+        let program = release.program("kube-controller-manager");
         let dir = self.dir().display();
         let line = format!(
-            "kube-controller-manager --kubeconfig={kubeconfig} --secure-port=0 --use-service-account-credentials \
+            "{program} --kubeconfig={kubeconfig} --secure-port=0 --use-service-account-credentials \
              --root-ca-file={dir}/ca.crt --service-account-private-key-file={dir}/sa.key \
              --cluster-signing-cert-file={dir}/ca.crt --cluster-signing-key-file={dir}/ca.key"
         );
@@ -255,7 +293,7 @@ impl Drop for Lab {
     fn drop(&mut self) {
         self.failover = Mutex::default();
         self.leases.stop();
-        self.cluster.storage.stop_relay();
+        self.cluster.storage.stop_delays();
         self.cluster.sandbox.close();
     }
 }

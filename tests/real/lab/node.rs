@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::wait::{secs, wait_until};
-use super::{BUSYBOX, FLOATING, Host, Identity, Pki, Process, Proxy, image, words};
+use super::{BUSYBOX, FLOATING, Host, Identity, Pki, Process, Proxy, Release, image, words};
 
 /// The kubelet's own kubeconfig, which names the floating address.
 pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
@@ -77,11 +77,16 @@ impl Node {
 
     /// Starts the kubelet, and containerd if need be. A kubelet that is running is killed first.
     pub fn start_kubelet(&self, kubeconfig: &str, args: &[&str]) -> Process {
+        self.start_kubelet_of(&Release::under_test(), kubeconfig, args)
+    }
+
+    pub fn start_kubelet_of(&self, release: &Release, kubeconfig: &str, args: &[&str]) -> Process {
         self.start_containerd();
         let mut kubelet = self.kubelet.lock().unwrap();
         kubelet.iter().for_each(Process::kill);
+        let program = release.program("kubelet");
         let line =
-            format!("kubelet --config=/var/lib/kubelet/config.yaml --node-ip={} --kubeconfig={kubeconfig}", self.ip);
+            format!("{program} --config=/var/lib/kubelet/config.yaml --node-ip={} --kubeconfig={kubeconfig}", self.ip);
         kubelet.insert(self.spawn("kubelet", &[&words(&line), args].concat())).clone()
     }
 

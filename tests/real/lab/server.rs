@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::wait::{secs, wait_until};
-use super::{Api, Cluster, Fault, Host, Process, audit, words};
+use super::{Api, Cluster, Fault, Host, Process, Release, audit, words};
 
 /// A boot takes both cores, so labs boot one at a time, and below the priority of those that are timing something.
 static BOOTING: Mutex<()> = Mutex::new(());
@@ -15,19 +15,34 @@ const BOOT_NICENESS: i32 = 10;
 pub struct Server {
     host: Host,
     api: Api,
-    command_line: String,
+    standard_flags: String,
+    launch: Arc<Mutex<Launch>>,
     process: Arc<Mutex<Option<Process>>>,
     pub(super) fault: Arc<Mutex<Option<Fault>>>,
 }
 
+/// What a server runs when it next boots.
+#[derive(Clone)]
+pub(super) struct Launch {
+    release: Release,
+    /// They come last, so they override the lab's own.
+    flags: Vec<String>,
+}
+
+impl Launch {
+    pub fn new(release: &Release, flags: &[&str]) -> Launch {
+        Launch { release: release.clone(), flags: flags.iter().map(|flag| flag.to_string()).collect() }
+    }
+}
+
 impl Server {
-    pub(super) fn new(cluster: &Cluster, host: Host) -> Server {
+    pub(super) fn new(cluster: &Cluster, host: Host, launch: Launch) -> Server {
         host.write("/etc/kubernetes/pki/apiserver.pem", cluster.pki.api_server(&host.name, host.ip).pem());
         host.write("/etc/kubernetes/pki/kubelet-client.pem", cluster.admin.pem());
         host.write("/etc/kubernetes/audit.yaml", audit::POLICY);
         let (dir, pki) = (cluster.sandbox.dir.display(), "/etc/kubernetes/pki");
-        let command_line = format!(
-            "kube-apiserver --advertise-address={} --etcd-servers=http://{} --service-cluster-ip-range=10.77.1.0/24 \
+        let standard_flags = format!(
+            "--advertise-address={} --etcd-servers=http://{} --service-cluster-ip-range=10.77.1.0/24 \
              --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
              --enable-bootstrap-token-auth --client-ca-file={dir}/ca.crt \
              --tls-cert-file={pki}/apiserver.pem --tls-private-key-file={pki}/apiserver.pem \
@@ -40,7 +55,21 @@ impl Server {
             audit::path(&host).display(),
         );
         let api = Api::new(&cluster.desk, (host.ip, 6443).into(), &cluster.pki.ca(), Some(&cluster.admin));
-        Server { host, api, command_line, process: Arc::default(), fault: Arc::default() }
+        let launch = Arc::new(launch.into());
+        Server { host, api, standard_flags, launch, process: Arc::default(), fault: Arc::default() }
+    }
+
+    pub(super) fn set_launch(&self, launch: Launch) {
+        *self.launch.lock().unwrap() = launch;
+    }
+
+    fn start(&self) -> Process {
+        let launch = self.launch.lock().unwrap();
+        let program = launch.release.program("kube-apiserver");
+        let mut argv = vec![program.as_str()];
+        argv.extend(words(&self.standard_flags));
+        argv.extend(launch.flags.iter().map(String::as_str));
+        self.spawn("apiserver", &argv)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -65,6 +94,12 @@ impl Server {
         api.patience = secs(5);
         api.try_get("/readyz").is_ok_and(|reply| reply.status == 200)
     }
+
+    /// Makes one linearizable read, which waits while etcd has no leader.
+    pub fn reads_storage(&self) -> bool {
+        let absent = self.api.try_get("/apis/coordination.k8s.io/v1/namespaces/default/leases/absent");
+        absent.is_ok_and(|reply| reply.status == 404)
+    }
 }
 
 impl Deref for Server {
@@ -78,7 +113,7 @@ impl Deref for Server {
 pub(super) fn boot(servers: &[Server]) {
     let _turn = BOOTING.lock().unwrap_or_else(PoisonError::into_inner);
     for server in servers {
-        let process = server.spawn("apiserver", &words(&server.command_line));
+        let process = server.start();
         process.renice(BOOT_NICENESS);
         *server.process.lock().unwrap() = Some(process);
     }

@@ -1,79 +1,95 @@
-//! The one etcd behind all servers, and the relays that can slow it or stall one server's watches.
+//! Each API server's way to etcd.
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
-use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
 
-use super::wait::{secs, wait_until};
-use super::{Host, Process, words};
-
-const SLOW_ANSWER: Duration = Duration::from_millis(2500);
-const ETCD_PORT: u16 = 2379;
-const RELAY_PORT: u16 = 2479;
-const HAPROXY_DEFAULTS: &str = "global\n nbthread 1\n maxconn 2000\n\
-    defaults\n timeout connect 5s\n timeout client 1d\n timeout server 1d\n";
+use super::etcd::{self, Members};
+use super::relay::{self, Relay};
+use super::{Host, Process};
 
 pub struct Storage {
-    pub host: Host,
-    relay: Mutex<Option<Runtime>>,
+    etcd: Etcd,
+    relayed: bool,
     slow: Arc<AtomicBool>,
-    /// By server name: the hop that only its watches pass.
-    watch_hops: Mutex<HashMap<String, Process>>,
+    /// One on each host that runs etcd.
+    delays: Mutex<Vec<Runtime>>,
+    /// By server name.
+    relays: Mutex<HashMap<String, Relay>>,
+}
+
+enum Etcd {
+    Alone(Host),
+    Stacked(Members),
 }
 
 impl Storage {
-    pub fn start(host: Host, relays: bool) -> Storage {
-        // Progress notifications are as kubeadm sets them. Without them no bookmark moves a quiet watch on.
-        let line = format!(
-            "etcd --data-dir=/run/etcd --listen-client-urls=http://0.0.0.0:{ETCD_PORT} \
-             --advertise-client-urls=http://{}:{ETCD_PORT} --heartbeat-interval=50 --election-timeout=250 \
-             --experimental-watch-progress-notify-interval=5s",
-            host.ip
-        );
-        host.spawn("etcd", &words(&line));
-        wait_until("etcd", secs(60), || host.connect((host.ip, ETCD_PORT).into()).is_ok());
-        let slow = Arc::new(AtomicBool::new(false));
-        let relay = relays.then(|| host.in_network(|| start_relay(slow.clone())));
-        Storage { host, relay: relay.into(), slow, watch_hops: Mutex::default() }
+    /// Starts one etcd on `alone`. With no such host, etcd is stacked, and starts with the servers.
+    pub fn start(alone: Option<Host>, desk: &Host, relayed: bool) -> Storage {
+        let etcd = alone.map_or_else(|| Etcd::Stacked(Members::new(desk)), Etcd::Alone);
+        let storage =
+            Storage { etcd, relayed, slow: Arc::default(), delays: Mutex::default(), relays: Mutex::default() };
+        if let Etcd::Alone(host) = &storage.etcd {
+            etcd::start_alone(host);
+            storage.start_delay(host);
+        }
+        storage
+    }
+
+    /// Starts what new servers need at [`Storage::endpoint_for`].
+    pub fn provide_for(&self, servers: &[Host]) {
+        if let Etcd::Stacked(members) = &self.etcd {
+            members.add(servers);
+            servers.iter().for_each(|server| self.start_delay(server));
+        }
+        servers.iter().for_each(|server| self.start_relay(server));
     }
 
     pub fn endpoint_for(&self, server: &Host) -> SocketAddr {
-        if self.relay.lock().unwrap().is_none() {
-            return (self.host.ip, ETCD_PORT).into();
+        let port = if self.relayed { Relay::port(server) } else { etcd::CLIENT_PORT };
+        match &self.etcd {
+            Etcd::Alone(host) => (host.ip, port).into(),
+            Etcd::Stacked(_) => (Ipv4Addr::LOCALHOST, port).into(),
         }
-        let number = u16::from(server.ip.octets()[3]);
-        let (front, hop) = (3000 + number, 4000 + number);
-        let hop_config = format!("listen hop\n bind :{hop}\n server relay 127.0.0.1:{RELAY_PORT}\n");
-        self.watch_hops.lock().unwrap().insert(server.name.clone(), self.haproxy(hop, &hop_config));
-        let front_config = format!(
-            "frontend front\n mode http\n bind :{front} proto h2\n default_backend calls\n \
-             use_backend watches if {{ path_beg /etcdserverpb.Watch }}\n\
-             backend calls\n mode http\n server relay 127.0.0.1:{RELAY_PORT} proto h2\n\
-             backend watches\n mode http\n server hop 127.0.0.1:{hop} proto h2\n"
-        );
-        self.haproxy(front, &front_config);
-        (self.host.ip, front).into()
     }
 
-    fn haproxy(&self, port: u16, config: &str) -> Process {
-        let path = format!("/run/haproxy-{port}.cfg");
-        self.host.write(&path, format!("{HAPROXY_DEFAULTS}{config}"));
-        let process = self.host.spawn("haproxy", &["haproxy", "-db", "-f", &path]);
-        wait_until("a relay before etcd", secs(30), || self.host.connect((self.host.ip, port).into()).is_ok());
-        process
+    pub fn is_stacked(&self) -> bool {
+        matches!(self.etcd, Etcd::Stacked(_))
+    }
+
+    pub fn members(&self) -> &Members {
+        let Etcd::Stacked(members) = &self.etcd else { panic!("this needs Layout::stacked") };
+        members
+    }
+
+    /// Drops a server's traffic with etcd, until [`Host::restore_link`]. A stacked member stays in its cluster.
+    pub fn cut_off(&self, server: &Host) {
+        let port = self.endpoint_for(server).port();
+        match &self.etcd {
+            Etcd::Alone(host) => server.cut_from(host.ip),
+            Etcd::Stacked(_) => server.nft(&format!(
+                "insert rule inet faults input iifname lo tcp dport {port} drop; \
+                 insert rule inet faults input iifname lo tcp sport {port} drop"
+            )),
+        }
+    }
+
+    pub fn remove_member(&self, server: &Host) {
+        self.members().remove(server);
+        // A relay would answer with errors of its own, where the server should find the port closed.
+        self.relays.lock().unwrap().remove(&server.name).iter().for_each(Relay::stop);
+    }
+
+    pub fn restore_member(&self, server: &Host) {
+        self.members().add(std::slice::from_ref(server));
+        self.start_relay(server);
     }
 
     pub fn set_slow(&self, slow: bool) {
-        let relayed = self.relay.lock().unwrap().is_some();
-        assert!(relayed, "slow-storage needs Lab::with_relays");
+        assert!(self.relayed, "slow-storage needs Layout::relays");
         self.slow.store(slow, Ordering::Relaxed);
     }
 
@@ -82,53 +98,28 @@ impl Storage {
     }
 
     pub fn watch_hop(&self, server: &Host) -> Process {
-        let hop = self.watch_hops.lock().unwrap().get(&server.name).cloned();
-        hop.expect("watch-stall needs Lab::with_relays")
+        let hop = self.relays.lock().unwrap().get(&server.name).map(|relay| relay.watch_hop.clone());
+        hop.expect("watch-stall needs Layout::relays")
     }
 
-    pub fn stop_relay(&self) {
-        self.relay.lock().unwrap().take().into_iter().for_each(Runtime::shutdown_background);
+    pub fn stop_delays(&self) {
+        self.delays.lock().unwrap().drain(..).for_each(Runtime::shutdown_background);
     }
-}
 
-/// The runtime's thread stays in the network of the caller.
-fn start_relay(slow: Arc<AtomicBool>) -> Runtime {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, RELAY_PORT))).unwrap();
-    runtime.spawn(async move {
-        while let Ok((caller, _)) = listener.accept().await {
-            tokio::spawn(relay(caller, slow.clone()));
+    fn start_delay(&self, host: &Host) {
+        if self.relayed {
+            let delay = host.in_network(|| relay::start_delay(self.slow.clone()));
+            self.delays.lock().unwrap().push(delay);
         }
-    });
-    runtime
-}
+    }
 
-/// Delays each answer without limiting throughput.
-async fn relay(mut caller: TcpStream, slow: Arc<AtomicBool>) -> std::io::Result<()> {
-    let mut etcd = TcpStream::connect((Ipv4Addr::LOCALHOST, ETCD_PORT)).await?;
-    caller.set_nodelay(true)?;
-    etcd.set_nodelay(true)?;
-    let ((mut from_caller, mut to_caller), (mut from_etcd, mut to_etcd)) = (caller.split(), etcd.split());
-    let (queue, mut queued) = mpsc::unbounded_channel();
-    let receive = async {
-        let mut buffer = vec![0; 16 * 1024];
-        while let Ok(count @ 1..) = from_etcd.read(&mut buffer).await {
-            let due = slow.load(Ordering::Relaxed).then(|| Instant::now() + SLOW_ANSWER);
-            let _ = queue.send((due, buffer[..count].to_vec()));
+    fn start_relay(&self, server: &Host) {
+        if self.relayed {
+            let relay = match &self.etcd {
+                Etcd::Alone(host) => Relay::start(host, server),
+                Etcd::Stacked(_) => Relay::start(server, server),
+            };
+            self.relays.lock().unwrap().insert(server.name.clone(), relay);
         }
-    };
-    let deliver = async {
-        while let Some((due, bytes)) = queued.recv().await {
-            if let Some(due) = due {
-                sleep_until(due).await;
-            }
-            to_caller.write_all(&bytes).await?;
-        }
-        Ok(())
-    };
-    tokio::select! {
-        () = receive => Ok(()),
-        result = deliver => result,
-        result = tokio::io::copy(&mut from_caller, &mut to_etcd) => result.map(drop),
     }
 }

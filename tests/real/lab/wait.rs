@@ -4,8 +4,14 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
+
 pub const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
+}
+
+pub fn sleep_until(time: Timestamp) {
+    thread::sleep(Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default());
 }
 
 #[track_caller]
