@@ -12,8 +12,6 @@ use crate::lab::*;
 const MANAGER: &str = "kube-controller-manager";
 const SYSTEM_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
 const EXPORTED: &str = "/run/kubeconfig";
-/// The node controller's default. It looks every 5 s.
-const GRACE: Duration = secs(50);
 /// client-go gives up its leadership after this long without a renewal.
 const RENEW_DEADLINE: Duration = secs(10);
 
@@ -55,7 +53,9 @@ fn side_by_side(fault: Fault) -> Outcome {
     println!("{fault}, proxied: {proxied:?}\n{fault}, direct:  {direct:?}");
     assert!(proxied.stayed_leader && proxied.longest_leader_gap < RENEW_DEADLINE);
     assert_eq!(proxied.healthy_marked_after, None);
-    assert!(proxied.dead_marked_after.is_some_and(|after| (GRACE..GRACE + secs(20)).contains(&after)));
+    // The node controller looks every 5 s.
+    let grace = Release::under_test().node_grace();
+    assert!(proxied.dead_marked_after.is_some_and(|after| (grace..grace + secs(20)).contains(&after)));
     direct
 }
 
@@ -98,6 +98,7 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
         _ => strike(),
     };
 
+    let grace = Release::under_test().node_grace();
     let (mut dead_marked_after, mut healthy_marked_after) = (None, None);
     let since = |time: Timestamp| Timestamp::now().duration_since(time).unsigned_abs();
     wait_until("the node controller's verdicts", secs(120), || {
@@ -109,8 +110,8 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
             healthy_marked_after.get_or_insert(since(struck));
         }
         let awaited = fault == Fault::WatchStall && !proxied && healthy_marked_after.is_none();
-        let settled = !awaited && dead_marked_after.is_some() && since(struck) > GRACE + secs(8);
-        settled || !manager.is_running() || since(struck) > GRACE + secs(20)
+        let settled = !awaited && dead_marked_after.is_some() && since(struck) > grace + secs(8);
+        settled || !manager.is_running() || since(struck) > grace + secs(20)
     });
     Outcome {
         stayed_leader: manager.is_running(),

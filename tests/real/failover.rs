@@ -113,7 +113,7 @@ pub fn assert_no_relist(lab: &Lab, node: &Node, since: Timestamp, cause: &str) {
 /// Waits until new requests and all of the kubelet's five watches are with other servers.
 #[track_caller]
 pub fn wait_until_left(lab: &Lab, proxy: &Proxy, victims: &[Server]) {
-    wait_until("the watches to move", secs(12), || {
+    wait_until("the watches to move", secs(20), || {
         let watches = |server: &Server| proxy.watches_on(lab, server);
         victims.iter().all(|victim| watches(victim) == 0 && proxy.active(lab).ip != victim.ip)
             && lab.sound_servers().iter().map(watches).sum::<u64>() >= 5

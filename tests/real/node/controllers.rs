@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::machine::{Machine, is_renewal};
-use crate::lab::{BUSYBOX, Lab, Proxy, Signal, secs, signal, wait_until};
+use crate::lab::{BUSYBOX, Lab, Proxy, Release, Signal, secs, signal, wait_until};
 
 const MANIFESTS: &str = "/etc/kubernetes/manifests";
 
@@ -21,7 +21,7 @@ fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
     for name in ["controller-manager", "scheduler"] {
         let kubeconfig = lab.kubeconfig(&format!("system:kube-{name}"), "", home.address());
         machine.sh(&format!("cp {kubeconfig} /etc/kubernetes/{name}.conf"));
-        write_manifest(&machine, name, "v1.34.2");
+        write_manifest(&machine, name, 1);
     }
     machine.boot(&lab);
     wait_until("the scheduler to lead", secs(60), || !lab.leases.renewals("kube-scheduler").is_empty());
@@ -46,7 +46,7 @@ fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
     let manifest = |name| machine.read(&format!("{MANIFESTS}/kube-{name}.yaml"));
     machine.write("/run/refused", "--state-dir=/var/lib/leasegate-scheduler");
     signal(machine.container("--state-dir=/var/lib/leasegate-scheduler").unwrap(), Signal::KILL);
-    write_manifest(&machine, "controller-manager", "v1.34.3");
+    write_manifest(&machine, "controller-manager", 2);
     let upgraded = manifest("controller-manager");
     wait_until("the fall-back", secs(40), || !manifest("scheduler").contains("/var/lib/leasegate"));
     assert_eq!(manifest("controller-manager"), upgraded, "the watchdog disturbed an upgrade that may be under way");
@@ -67,8 +67,11 @@ fn leads_through(proxy: &Proxy, since: Timestamp) {
 
 /// Runs the step of `kubeadm init` that `kubeadm upgrade` repeats. The image is busybox, with the program
 /// and its loader mounted.
-fn write_manifest(machine: &Machine, name: &str, version: &str) {
-    let program = format!("{}/kube-{name}", std::env::var("LAB_TOOLS").unwrap());
+fn write_manifest(machine: &Machine, name: &str, patch_version: u32) {
+    let release = Release::under_test();
+    let program = release.program(&format!("kube-{name}"));
+    let version = format!("v1.{}.{patch_version}", release.minor());
+    let config_version = if release.minor() < 31 { "v1beta3" } else { "v1beta4" };
     let patch = serde_json::json!({"spec": {
         "containers": [{
             "name": format!("kube-{name}"),
@@ -88,12 +91,12 @@ fn write_manifest(machine: &Machine, name: &str, version: &str) {
     }});
     machine.write(&format!("/run/patches/kube-{name}.json"), patch.to_string());
     let config = format!(
-        "apiVersion: kubeadm.k8s.io/v1beta4
+        "apiVersion: kubeadm.k8s.io/{config_version}
 kind: InitConfiguration
 localAPIEndpoint: {{advertiseAddress: {}}}
 patches: {{directory: /run/patches}}
 ---
-apiVersion: kubeadm.k8s.io/v1beta4
+apiVersion: kubeadm.k8s.io/{config_version}
 kind: ClusterConfiguration
 kubernetesVersion: {version}
 ",

@@ -2,17 +2,15 @@
 
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use jiff::Timestamp;
 use serde_json::Value;
 
 use super::machine::{KUBELET, KUBELET_GROUP, Machine};
-use crate::lab::{Background, LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words};
+use crate::lab::{Background, LEASEGATE, Lab, Release, Signal, children_of, secs, signal, wait_for, wait_until, words};
 
 const WATCHDOG: &str = "leasegate-watchdog.service";
-/// The node controller's default.
-const GRACE: Duration = secs(50);
 
 /// Returns when it restarted the kubelet with no API server in reach, if it did.
 type Scenario = fn(&Lab, &Machine) -> Option<Timestamp>;
@@ -47,7 +45,7 @@ fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
     lab.leases.wait_for_renewals(name, 1);
     let gap = lab.leases.longest_gap(name, since);
     eprintln!("{name}: longest gap {gap:.1?} in {:.0?}", since.duration_until(Timestamp::now()).unsigned_abs());
-    assert!(gap < GRACE, "{name}: {gap:?}");
+    assert!(gap < Release::under_test().node_grace(), "{name}: {gap:?}");
     // Any kubelet that starts so may post this about itself, if it reaches the API for its Node before its CSINode.
     let is_kubelets_own = |lapse: &Value| {
         let began: Timestamp = lapse["lastTransitionTime"].as_str().unwrap().parse().unwrap();
