@@ -3,13 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client};
 
 use super::objects;
 use crate::policy::drain::{CONFIG_MAP, Drain, Drains, KEY, NAMESPACE};
+use crate::policy::listing::UnknownVersion;
 
 const OPERATOR: &str = "operator";
 /// Each lost race is another writer's success, so this many can race and all succeed.
@@ -47,7 +48,7 @@ pub(super) async fn edit<T>(
         if after == before {
             return Ok(result);
         }
-        let data = [(KEY.to_owned(), serde_json::to_string_pretty(&after)?)];
+        let data = [(KEY.to_owned(), after.to_json())];
         let new = ConfigMap { data: Some(data.into()), ..ConfigMap::default() };
         if objects::swap(&api, CONFIG_MAP, old.as_ref(), new).await? {
             return Ok(result);
@@ -57,21 +58,14 @@ pub(super) async fn edit<T>(
 }
 
 fn parse(text: &str) -> anyhow::Result<Drains> {
-    let text = text.trim_start_matches('\u{feff}').trim();
-    if text.is_empty() {
-        return Ok(Drains::default());
-    }
-    let drains: Drains = serde_json::from_str(text).with_context(|| {
-        format!(
+    Drains::parse(text).map_err(|error| {
+        if error.is::<UnknownVersion>() {
+            return error.context(format!("will not overwrite {KEY} in the ConfigMap {NAMESPACE}/{CONFIG_MAP}"));
+        }
+        error.context(format!(
             "{KEY} is damaged; mend it, or start afresh with `kubectl -n {NAMESPACE} delete configmap {CONFIG_MAP}`"
-        )
-    })?;
-    ensure!(
-        drains.version == Drains::default().version,
-        "the ConfigMap {NAMESPACE}/{CONFIG_MAP} has format {}, which this leasegate does not know; use a newer one",
-        drains.version
-    );
-    Ok(drains)
+        ))
+    })
 }
 
 fn lift(drains: &mut Vec<Drain>, address: &str) -> String {
@@ -127,7 +121,7 @@ mod tests {
     #[test]
     fn a_document_that_is_not_understood_is_not_overwritten() {
         assert!(parse("{").unwrap_err().to_string().contains("delete configmap"));
-        assert!(parse(r#"{"version":2}"#).unwrap_err().to_string().contains("newer"));
+        assert!(format!("{:#}", parse(r#"{"version":2}"#).unwrap_err()).contains("newer"));
         assert_eq!(parse("\u{feff}{\"version\":1,\r\n\"note\":0}\r\n").unwrap(), Drains::default());
         assert_eq!(parse("\n").unwrap(), Drains::default());
     }

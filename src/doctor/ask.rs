@@ -30,6 +30,10 @@ impl Failed {
         Self { status: None, why: why.to_string() }
     }
 
+    pub fn unexpected() -> Self {
+        Self::because("the answer is not what was asked for")
+    }
+
     pub fn is_denial(&self) -> bool {
         matches!(self.status, Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))
     }
@@ -62,11 +66,15 @@ pub async fn any<T: DeserializeOwned>(
 }
 
 pub async fn json<T: DeserializeOwned>(server: &Direct, path: &str, limit: Duration) -> Result<T, Failed> {
+    serde_json::from_slice(&body(server, path, limit).await?).map_err(|_| Failed::unexpected())
+}
+
+/// The body of a successful answer.
+pub async fn body(server: &Direct, path: &str, limit: Duration) -> Result<Bytes, Failed> {
     let response = get(server, path, limit).await?;
     let status = response.status();
     if status.is_success() {
-        return serde_json::from_slice(response.body())
-            .map_err(|_| Failed::because("the answer is not what was asked for"));
+        return Ok(response.into_body());
     }
     let message = serde_json::from_slice::<Status>(response.body()).ok().map(|status| status.message);
     Err(Failed { status: Some(status), why: message.filter(|text| !text.is_empty()).unwrap_or(status.to_string()) })

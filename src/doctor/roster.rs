@@ -4,12 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{join, select_ok};
 use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use kube::core::ObjectList;
-use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
 use super::ask::{self, Failed};
@@ -17,6 +16,7 @@ use super::facts::Server;
 use crate::backends::direct::Direct;
 use crate::credentials::Credentials;
 use crate::policy::drain::CONTROL_PLANE;
+use crate::policy::server_list;
 
 const SLICES: &str =
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
@@ -40,7 +40,9 @@ impl Roster {
             let server = ask::open(credentials, address, left()).await?;
             let nodes = format!("/api/v1/nodes?labelSelector={CONTROL_PLANE}");
             let (slices, nodes) = join(list(&server, SLICES, left()), list(&server, &nodes, left())).await;
-            Ok(Self::of(&slices?, &nodes.unwrap_or_default()))
+            let listed = server_list::parse(&slices?).ok_or_else(Failed::unexpected)?;
+            let nodes = nodes.ok().and_then(|body| serde_json::from_slice::<ObjectList<Node>>(&body).ok());
+            Ok(Self::of(listed, &nodes.map(|list| list.items).unwrap_or_default()))
         };
         let delays = (0..limit.as_secs()).map(Duration::from_secs);
         let attempts: Vec<_> =
@@ -51,12 +53,7 @@ impl Roster {
         Ok(select_ok(attempts).await?.0)
     }
 
-    fn of(slices: &[EndpointSlice], nodes: &[Node]) -> Self {
-        let listed = |slice: &EndpointSlice| {
-            let port = slice.ports.iter().flatten().find_map(|port| u16::try_from(port.port?).ok());
-            let ips = slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses);
-            ips.filter_map(|ip| Some(SocketAddr::new(ip.parse().ok()?, port?))).collect::<Vec<_>>()
-        };
+    fn of(listed: Vec<SocketAddr>, nodes: &[Node]) -> Self {
         let host = |node: &Node| {
             let mut addresses: Vec<_> =
                 node.status.iter().flat_map(|status| status.addresses.iter().flatten()).collect();
@@ -64,7 +61,7 @@ impl Roster {
             (node.name_any(), addresses.iter().filter_map(|address| address.address.parse().ok()).collect())
         };
         Self {
-            listed: slices.iter().flat_map(listed).collect(),
+            listed,
             hosts: nodes.iter().filter(|node| node.labels().contains_key(CONTROL_PLANE)).map(host).collect(),
         }
     }
@@ -91,17 +88,11 @@ impl Roster {
 }
 
 /// `path` has a query.
-async fn list<K>(server: &Direct, path: &str, limit: Duration) -> Result<Vec<K>, Failed>
-where
-    K: Clone + DeserializeOwned,
-{
-    let list: ObjectList<K> = match ask::json(server, path, STORAGE_PATIENCE.min(limit)).await {
-        Ok(list) => list,
-        Err(_) => {
-            ask::json(server, &format!("{path}&resourceVersion=0"), limit.saturating_sub(STORAGE_PATIENCE)).await?
-        }
-    };
-    Ok(list.items)
+async fn list(server: &Direct, path: &str, limit: Duration) -> Result<Bytes, Failed> {
+    match ask::body(server, path, STORAGE_PATIENCE.min(limit)).await {
+        Ok(list) => Ok(list),
+        Err(_) => ask::body(server, &format!("{path}&resourceVersion=0"), limit.saturating_sub(STORAGE_PATIENCE)).await,
+    }
 }
 
 #[cfg(test)]

@@ -68,6 +68,9 @@ pub struct LeaseRequest {
     /// Why the proxy answered by itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// Its 409 followed a copy that the proxy sent and that may have committed.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub own_conflict: bool,
     pub attempts: Vec<Attempt>,
 }
 
@@ -88,6 +91,12 @@ pub struct Attempt {
     pub status: Option<u16>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// The `Audit-ID` that it carried, which is its `auditID` in the API server's audit log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit_id: Option<String>,
+    /// A later read on the same server returned first, so storage had dropped it, and it was sent again.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub lost: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -83,8 +83,18 @@ impl<'a> Entry<'a> {
         let LeaseName { namespace, name } = kind.lease.clone()?;
         let (method, dry_run) = (method.as_str().chars().take(16).collect(), kind.dry_run);
         let (status, latency_ms, error, attempts) = Default::default();
-        let record =
-            Some(LeaseRequest { namespace, name, method, status, latency_ms, dry_run, stranger, error, attempts });
+        let record = Some(LeaseRequest {
+            namespace,
+            name,
+            method,
+            status,
+            latency_ms,
+            dry_run,
+            stranger,
+            error,
+            own_conflict: false,
+            attempts,
+        });
         Some(Self {
             proxy,
             trail,
@@ -116,7 +126,16 @@ impl<'a> Entry<'a> {
             None => (now, if self.timed_out { Outcome::TimedOut } else { Outcome::Cancelled }, None, None),
         };
         let (start_ms, latency_ms) = (millis(trace.started - self.began), millis(ended - trace.started));
-        Attempt { backend: trace.backend.to_string(), start_ms, latency_ms, outcome, status, error }
+        Attempt {
+            backend: trace.backend.to_string(),
+            start_ms,
+            latency_ms,
+            outcome,
+            status,
+            error,
+            audit_id: None,
+            lost: false,
+        }
     }
 
     fn count(&self, record: &LeaseRequest, traces: &[Trace], now: Instant) {

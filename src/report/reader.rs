@@ -155,13 +155,26 @@ struct LeaseLine<'a> {
     #[serde(default)]
     stranger: bool,
     error: Option<String>,
+    #[serde(default)]
+    own_conflict: bool,
     attempts: Vec<Attempt>,
 }
 
 impl From<LeaseLine<'_>> for Record {
     fn from(line: LeaseLine) -> Self {
         let LeaseLine { namespace, name, method, status, latency_ms, dry_run, stranger, error, attempts, .. } = line;
-        let request = LeaseRequest { namespace, name, method, status, latency_ms, dry_run, stranger, error, attempts };
+        let request = LeaseRequest {
+            namespace,
+            name,
+            method,
+            status,
+            latency_ms,
+            dry_run,
+            stranger,
+            error,
+            own_conflict: line.own_conflict,
+            attempts,
+        };
         Self { v: line.v, time: line.time, boot: line.boot, uptime_ms: line.uptime_ms, event: Event::Lease(request) }
     }
 }
