@@ -23,6 +23,19 @@ pub struct Root {
     pub ca: Authority,
 }
 
+/// Runs `command`, and kills it if it does not end.
+pub fn output_of(command: &mut Command) -> std::process::Output {
+    use std::process::Stdio;
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let pid = rustix::process::Pid::from_child(&child);
+    let (done, ended) = std::sync::mpsc::channel();
+    std::thread::spawn(move || done.send(child.wait_with_output().unwrap()));
+    ended.recv_timeout(std::time::Duration::from_secs(120)).unwrap_or_else(|_| {
+        _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+        panic!("{command:?} never ended")
+    })
+}
+
 /// What a command printed, on both outputs.
 pub struct Ran {
     pub succeeded: bool,
@@ -31,7 +44,7 @@ pub struct Ran {
 
 impl Ran {
     pub fn of(command: &mut Command) -> Ran {
-        let output = command.output().unwrap();
+        let output = output_of(command);
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         Ran { succeeded: output.status.success(), text }
     }

@@ -20,7 +20,7 @@ fn the_archive_is_the_same_each_time_and_holds_the_binary_as_the_containerfile_d
     let dir = tempfile::tempdir().unwrap();
     Ran::of(Command::new(LEASEGATE).args(["image", "--output", "a.tar"]).current_dir(&dir)).succeeds(&["sha256:"]);
     let archive = std::fs::read(dir.path().join("a.tar")).unwrap();
-    assert!(archive == Command::new(LEASEGATE).args(["image", "--output", "-"]).output().unwrap().stdout);
+    assert!(archive == crate::fixture::output_of(Command::new(LEASEGATE).args(["image", "--output", "-"])).stdout);
 
     let files = unpack(&archive);
     let blob = |descriptor: &Value| {

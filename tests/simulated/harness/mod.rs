@@ -32,7 +32,7 @@ pub const fn ms(milliseconds: u64) -> Duration {
 
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
-    while !holds().await {
+    while !soon(what, holds()).await {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         sleep((start.elapsed() / 4).clamp(ms(10), ms(200))).await;
     }

@@ -26,13 +26,13 @@ impl Process {
         Pid::from_child(&self.0)
     }
 
-    /// The first process's child, if it has one just now.
+    /// The first process's child, if it has one just now. A dead one may linger, but has no memory.
     pub fn serving(&self) -> Option<Pid> {
         let parent = self.0.id().to_string();
         fs::read_dir("/proc").unwrap().flatten().find_map(|entry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
             let fields = stat(pid)?;
-            (fields[1] == parent && fields[0] != "Z").then_some(pid)
+            (fields[1] == parent && fields[20] != "0").then_some(pid)
         })
     }
 

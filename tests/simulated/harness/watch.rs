@@ -54,24 +54,30 @@ impl Watch {
     /// Insists that it is open, and that a new event gets through.
     pub async fn hears(&mut self, rig: &Rig) {
         let object = rig.cluster.put(&format!("{SERVICES}/web"), json!({"kind": "Service"}));
-        loop {
-            match soon("an event", self.next()).await {
-                Heard::Event(event) if event["object"] == object => return,
-                Heard::Event(_) => {}
-                ending => panic!("the watch ended: {ending:?}"),
+        let hearing = async {
+            loop {
+                match self.next().await {
+                    Heard::Event(event) if event["object"] == object => return,
+                    Heard::Event(_) => {}
+                    ending => panic!("the watch ended: {ending:?}"),
+                }
             }
-        }
+        };
+        soon("an event", hearing).await;
     }
 
     /// Insists on an ending after which client-go resumes with no relist, and returns the watch's age.
     pub async fn ends_cleanly(&mut self) -> Duration {
-        loop {
-            match soon("the watch to end", self.next()).await {
-                Heard::Event(event) => assert_ne!(event["type"], "ERROR"),
-                Heard::CleanEnd => break,
-                Heard::Broken(error) => panic!("the watch broke: {error}"),
+        let ending = async {
+            loop {
+                match self.next().await {
+                    Heard::Event(event) => assert_ne!(event["type"], "ERROR"),
+                    Heard::CleanEnd => break,
+                    Heard::Broken(error) => panic!("the watch broke: {error}"),
+                }
             }
-        }
+        };
+        soon("the watch to end", ending).await;
         let age = self.opened.elapsed();
         assert!(age > ms(1000), "client-go relists after a watch of {age:?}");
         age
