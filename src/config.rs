@@ -125,6 +125,8 @@ tunables! {
     stream_window_bytes: u64 = MIB, 64 * KIB..=16 * MIB;
 }
 
+/// Unknown keys past these are only counted, so that no file can flood the log or `status`.
+const NAMED_UNKNOWN_KEYS: usize = 8;
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const TIME: RangeInclusive<Duration> = ms(1)..=secs(365 * 86_400);
@@ -139,24 +141,35 @@ const fn secs(n: u64) -> Duration {
 }
 
 impl Config {
-    /// Returns the settings, and a warning for each key that is none.
+    /// Returns the settings, and warnings of the keys that are none.
+    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
     pub fn load(path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
         let document = crate::disk::read_yaml(path).and_then(Self::from_document);
         document.with_context(|| format!("cannot use the config file {}", path.display()))
     }
 
+    pub fn parse(text: &str) -> anyhow::Result<(Self, Vec<String>)> {
+        Self::from_document(crate::disk::parse_yaml(text)?)
+    }
+
     fn from_document(document: Value) -> anyhow::Result<(Self, Vec<String>)> {
-        let (mut config, mut warnings) = (Self::default(), Vec::new());
+        let (mut config, mut unknown) = (Self::default(), Vec::new());
         let settings = match document {
             Value::Object(settings) => settings,
             Value::Null => serde_json::Map::new(),
             _ => bail!("it must hold lines like `hedge_delay_min: 50ms`; `leasegate config` prints an example"),
         };
         for (key, value) in settings.iter().filter(|(_, value)| !value.is_null()) {
-            let name = crate::terminal::plain(key);
-            if !config.set(&key.replace('-', "_"), value).with_context(|| format!("`{name}`"))? {
-                warnings.push(format!("the config key `{name}` is unknown and ignored; `leasegate config` lists them"));
+            if !config.set(&key.replace('-', "_"), value).with_context(|| format!("`{}`", excerpt(key)))? {
+                unknown.push(key);
             }
+        }
+        let warn = |key: &&String| {
+            format!("the config key `{}` is unknown and ignored; `leasegate config` lists them", excerpt(key))
+        };
+        let mut warnings: Vec<_> = unknown.iter().take(NAMED_UNKNOWN_KEYS).map(warn).collect();
+        if let more @ 1.. = unknown.len() - warnings.len() {
+            warnings.push(format!("{more} more config keys are unknown and ignored"));
         }
         Ok((config, warnings))
     }
@@ -164,9 +177,16 @@ impl Config {
 
 fn within<T: Setting>(value: &Value, range: RangeInclusive<T>) -> anyhow::Result<T> {
     let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
+    let value = excerpt(&value.to_string());
     let setting = T::parse(&text).ok_or_else(|| anyhow!("{value} is not {}", T::KIND))?;
     ensure!(range.contains(&setting), "{value} must be between {} and {}", range.start().show(), range.end().show());
     Ok(setting)
+}
+
+/// The start of a key or a value, to quote in a message.
+fn excerpt(text: &str) -> String {
+    let start: String = text.chars().take(64).collect();
+    crate::terminal::plain(&start) + if start.len() < text.len() { "..." } else { "" }
 }
 
 trait Setting: PartialOrd + Sized {
@@ -210,7 +230,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> anyhow::Result<(Config, Vec<String>)> {
-        Config::from_document(crate::disk::parse_yaml(text)?)
+        Config::parse(text)
     }
 
     #[test]
@@ -242,6 +262,38 @@ mod tests {
         let (config, warnings) = parse("hedge_dealy: 1s").unwrap();
         assert_eq!(config, Config::default());
         assert!(warnings[0].contains("`hedge_dealy`"));
+    }
+
+    #[test]
+    fn no_file_floods_its_reader() {
+        let long = "x".repeat(900);
+        let (_, warnings) = parse(&(0..100).map(|n| format!("{long}{n}: 1\n")).collect::<String>()).unwrap();
+        assert!(warnings.concat().len() < 2000 && warnings.last().unwrap().contains("92 more"), "{warnings:?}");
+        for text in [format!("canary: {long}"), format!("canary: [{long}]"), format!("canary: {}", "[".repeat(9000))] {
+            assert!(format!("{:#}", parse(&text).unwrap_err()).len() < 200);
+        }
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused_in_plain_text_or_gives_settings_that_read_back() {
+        let yaml = "# why\nhedge_delay_min: 80ms\ncanary: false\nmax_departed: &n 16\nmax_strangers: *n\nlater: [1]\n";
+        let json = r#"{"forget-after": "7days", "journal_bytes": 67108864, "discovery": true}"#;
+        let (mut read, mut refused) = (0, 0);
+        for bytes in crate::fuzz::mutations([yaml.as_bytes(), json.as_bytes()], 600) {
+            let said = match parse(&String::from_utf8_lossy(&bytes)) {
+                Ok((config, warnings)) => {
+                    read += 1;
+                    assert_eq!(parse(&config.to_yaml()).unwrap(), (config, vec![]));
+                    warnings.concat()
+                }
+                Err(error) => {
+                    refused += 1;
+                    format!("{error:#}")
+                }
+            };
+            assert!(!said.contains(char::is_control), "{said:?}");
+        }
+        assert!(read > 20 && refused > 20, "{read} were read and {refused} refused");
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Reading and replacing small files.
+//! Reading and replacing small files. Any of it can wait for ever, so the proxy does it through [`offload`].
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
@@ -10,6 +10,31 @@ use serde::de::DeserializeOwned;
 
 /// Far above any kubeconfig or CA bundle, and low enough that a wrong path is refused at once.
 const READ_LIMIT: u64 = 8 << 20;
+
+/// Runs `work` on another thread, and passes on its panic.
+///
+/// A thread that is stuck on a disk cannot be called back, so a caller waits for one piece of work before it starts
+/// the next, and never behind a timeout that would let threads pile up.
+pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+/// Asks the kernel to bring this program's whole file into its cache. Code that first runs during a fault would
+/// otherwise be read from the disk at the worst moment. Unlike locking the pages, this needs no capability.
+pub fn cache_own_binary() -> io::Result<()> {
+    /// The kernel reads no more than a disk's read-ahead for one call, and this is the usual one.
+    const STEP: u64 = 128 << 10;
+    let file = File::open("/proc/self/exe")?;
+    for offset in (0..file.metadata()?.len()).step_by(STEP as usize) {
+        rustix::fs::fadvise(&file, offset, STEP.try_into().ok(), rustix::fs::Advice::WillNeed)?;
+    }
+    Ok(())
+}
 
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();

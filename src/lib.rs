@@ -15,23 +15,39 @@
 //! - **drain**: an order to leave a backend that still works.
 //! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
 
+// Nothing may block the request thread or the supervisor: see clippy.toml. The modules that are excused run in neither,
+// or only on threads of their own.
+#![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout))]
+
+#[allow(clippy::disallowed_methods, unused_must_use)]
 mod backends;
+#[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 mod commands;
+#[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 mod compare;
 mod config;
+#[allow(clippy::disallowed_methods)]
 mod coordinator;
 mod credentials;
+#[allow(clippy::disallowed_methods)]
 mod disk;
+#[allow(clippy::disallowed_methods)]
 mod doctor;
 mod evidence;
 #[cfg(test)]
 mod fuzz;
+mod handover;
+#[allow(clippy::disallowed_methods)]
+mod log;
+#[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 mod node;
 mod policy;
 mod proxy;
+#[allow(clippy::disallowed_methods)]
 mod report;
 mod signals;
 #[doc(hidden)]
+#[allow(clippy::disallowed_methods)]
 pub mod sim;
 mod supervisor;
 mod sync;

@@ -17,12 +17,14 @@ mod status;
 mod uninstall;
 mod watchdog;
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use crate::log;
 
 /// Where `install` keeps the kubelet's proxy.
 const STATE_DIR: &str = "/var/lib/leasegate";
@@ -64,7 +66,15 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let stderr = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
+    // What runs unattended drops lines rather than wait for their reader. Any other command waits, and loses none.
+    let unattended = matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_));
+    let Ok(_running) = unattended.then(log::start).transpose() else {
+        eprintln!("leasegate: cannot start a thread; raise the limit on processes");
+        return ExitCode::FAILURE;
+    };
+    let writer =
+        move || -> Box<dyn Write> { if unattended { Box::new(log::Writer) } else { Box::new(std::io::stderr()) } };
+    let stderr = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
     let stderr = stderr.with_target(false).with_ansi(std::io::stderr().is_terminal());
     tracing_subscriber::registry().with(stderr.with_filter(cli.log)).init();
 
@@ -74,7 +84,7 @@ pub fn main() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         let lines: Vec<_> = format!("{error:#}").lines().map(crate::terminal::plain).collect();
-        eprintln!("leasegate: {}", lines.join("\n"));
+        _ = writer().write_all(format!("leasegate: {}\n", lines.join("\n")).as_bytes());
         ExitCode::FAILURE
     })
 }

@@ -83,6 +83,7 @@ async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
     supervisor::supervise(Sockets { callers, metrics }, config.hang_limit).await
 }
 
+#[deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
     let (mut stop, (lifeline, sockets)) = (Stop::listen()?.ignoring_hangup()?, Lifeline::attach()?);
     let source = match args.kubeconfig {
@@ -92,8 +93,9 @@ async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
         None => Source::InCluster { dir: args.service_account_dir },
     };
     let (dir, backends, config, export) = (args.state_dir, args.backends, args.config, args.export_kubeconfig);
+    let handover = lifeline.handover.clone();
     let proxy = tokio::select! {
-        started = Proxy::start(Options { source, dir, backends, config, export, restarts }, sockets) => started?,
+        started = Proxy::start(Options { source, dir, backends, config, export, restarts, handover }, sockets) => started?,
         () = stop.requested() => return Ok(ExitCode::SUCCESS),
     };
     lifeline.ready();

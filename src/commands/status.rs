@@ -72,8 +72,11 @@ fn render(status: &Status) -> String {
     });
     let mut lines = [heading, renewal, discovery, String::new()].map(|line| plain(&line)).to_vec();
     lines.push(table(&["BACKEND", "", "STATE", "VERSION", "WATCHES", "WHY"], rows));
+    let dropped = [(status.dropped_records, "journal records"), (status.dropped_log_lines, "log lines")];
     let dropped =
-        (status.dropped_records > 0).then(|| format!("{} journal records were dropped", status.dropped_records));
-    lines.extend(status.warnings.iter().chain(&dropped).map(|warning| format!("\nWarning: {}", plain(warning))));
+        dropped.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what} were dropped"));
+    lines.extend(
+        status.warnings.iter().cloned().chain(dropped).map(|warning| format!("\nWarning: {}", plain(&warning))),
+    );
     lines.join("\n")
 }

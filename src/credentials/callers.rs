@@ -1,5 +1,6 @@
 //! TLS towards the callers: a certificate is optional, and only the client's own key is accepted.
 
+use std::io;
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
@@ -7,14 +8,42 @@ use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 
 use super::Keeper;
 use super::certificate::public_key;
 use super::serving::Serving;
 
-pub fn listener_tls(keeper: Arc<Keeper>, serving: &Serving) -> Result<Arc<ServerConfig>, Error> {
+#[derive(Clone)]
+pub struct Acceptor {
+    tls: TlsAcceptor,
+    keeper: Arc<Keeper>,
+}
+
+impl Acceptor {
+    pub fn new(keeper: Arc<Keeper>, serving: &Serving) -> Result<Self, Error> {
+        Ok(Self { tls: listener_tls(serving)?.into(), keeper })
+    }
+
+    /// Yields a stream whose caller has shown no certificate, or has proved that it holds the client's key.
+    pub async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
+        let stream = self.tls.accept(stream).await?;
+        // Judged here, since an unknown key prompts a look at the disk and rustls cannot wait for one.
+        if let Some(chain) = stream.get_ref().1.peer_certificates() {
+            let key = chain.first().and_then(|leaf| public_key(leaf)).ok_or(io::ErrorKind::InvalidData)?;
+            if !self.keeper.recognises(&key).await {
+                return Err(io::Error::new(io::ErrorKind::PermissionDenied, "its certificate is not the client's"));
+            }
+        }
+        Ok(stream)
+    }
+}
+
+fn listener_tls(serving: &Serving) -> Result<Arc<ServerConfig>, Error> {
     let provider = super::provider();
-    let verifier = PinnedKey { keeper, algorithms: provider.signature_verification_algorithms };
+    let verifier = HoldsKey { algorithms: provider.signature_verification_algorithms };
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(Arc::new(verifier))
@@ -26,19 +55,14 @@ pub fn listener_tls(keeper: Arc<Keeper>, serving: &Serving) -> Result<Arc<Server
     Ok(Arc::new(config))
 }
 
-/// No CA is consulted: it may not have signed the client's certificate, and it did sign every other node's.
-struct PinnedKey {
-    keeper: Arc<Keeper>,
+/// Checks only that the caller holds its certificate's key. No CA is consulted: it may not have signed the client's
+/// certificate, and it did sign every other node's.
+#[derive(Debug)]
+struct HoldsKey {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl std::fmt::Debug for PinnedKey {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("PinnedKey")
-    }
-}
-
-impl ClientCertVerifier for PinnedKey {
+impl ClientCertVerifier for HoldsKey {
     fn client_auth_mandatory(&self) -> bool {
         false
     }
@@ -53,11 +77,7 @@ impl ClientCertVerifier for PinnedKey {
         _: &[CertificateDer<'_>],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        if self.keeper.recognises(&public_key(leaf).ok_or(CertificateError::BadEncoding)?) {
-            Ok(ClientCertVerified::assertion())
-        } else {
-            Err(CertificateError::ApplicationVerificationFailure.into())
-        }
+        public_key(leaf).map(|_| ClientCertVerified::assertion()).ok_or(CertificateError::BadEncoding.into())
     }
 
     fn verify_tls12_signature(

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
+use serde::{Deserialize, Serialize};
 
 use super::kubeconfig::Kubeconfig;
 
@@ -28,10 +29,18 @@ pub struct Identity {
 pub struct Pair {
     pub key: Arc<CertifiedKey>,
     pub pin: Pin,
+    pub pem: Pem,
+}
+
+/// What a [`Pair`] was read from.
+#[derive(Serialize, Deserialize)]
+pub struct Pem {
+    pub chain: Vec<u8>,
+    pub key: Vec<u8>,
 }
 
 /// A public key that identifies the client.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pin {
     pub public_key: Vec<u8>,
     pub user: String,
@@ -75,6 +84,7 @@ impl Identity {
         identity
     }
 
+    #[expect(clippy::disallowed_methods, reason = "only `Credentials::read` comes here")]
     fn follow_rotation(&mut self, kubeconfig: &mut Kubeconfig, dir: &Path, kubeconfig_follows: bool) {
         let listing = kubeconfig.follow(dir).read_dir().into_iter().flatten().flatten();
         let is_client = |path: &PathBuf| {
@@ -123,7 +133,8 @@ impl Pair {
         Self::parse(&chain, key.as_ref().unwrap_or(&chain))
     }
 
-    fn parse(chain: &[u8], key: &[u8]) -> anyhow::Result<Self> {
+    pub fn parse(chain: &[u8], key: &[u8]) -> anyhow::Result<Self> {
+        let pem = Pem { chain: chain.to_vec(), key: key.to_vec() };
         let chain: Vec<_> = CertificateDer::pem_slice_iter(chain).flatten().collect();
         let pin = chain.first().and_then(|leaf| Pin::of(leaf));
         let pin = pin.context("its `client-certificate` holds no PEM certificate; point it at one")?;
@@ -137,7 +148,7 @@ impl Pair {
             "its `client-key` does not belong to its `client-certificate`; point both at the same pair"
         );
         // `CertifiedKey::from_der` would refuse an X.509 v1 certificate, which is what MicroK8s issues.
-        Ok(Self { key: Arc::new(CertifiedKey::new(chain, key)), pin })
+        Ok(Self { key: Arc::new(CertifiedKey::new(chain, key)), pin, pem })
     }
 }
 

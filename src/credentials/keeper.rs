@@ -1,40 +1,62 @@
 //! Keeps the credentials in step with their files.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::certificate::Pin;
 use super::{Credentials, Source};
-use crate::disk::Stamp;
+use crate::disk::{Stamp, offload};
+use crate::handover::Handover;
 use crate::sync::Lock;
 
-/// Bounds the disk reads that callers with unknown keys can cause.
-const UNKNOWN_KEY_PAUSE: Duration = Duration::from_millis(100);
+/// Between looks at the files. It bounds the disk reads that callers with unknown keys can cause.
+const PAUSE: Duration = Duration::from_millis(100);
+/// How long such a caller waits for a disk that does not answer.
+const UNKNOWN_KEY_PATIENCE: Duration = Duration::from_secs(3);
 const EARLIER_KEYS: usize = 32;
 const EARLIER_TOKENS: usize = 4;
+const NOTE: &str = "credentials";
 
 pub struct Keeper {
     pub source: Source,
     current: ArcSwap<Credentials>,
-    state: Lock<State>,
+    handover: Handover,
+    /// Held for the whole of a look at the files, so that a hung disk costs one thread.
+    last_look: Arc<tokio::sync::Mutex<Look>>,
+    errors: Lock<Errors>,
 }
 
 #[derive(Default)]
-struct State {
-    stamps: Vec<(std::path::PathBuf, Stamp)>,
-    prompted: Option<Instant>,
-    error: Option<String>,
-    errors: u64,
+struct Look {
+    began: Option<Instant>,
+    stamps: Vec<(PathBuf, Stamp)>,
+}
+
+#[derive(Default)]
+struct Errors {
+    last: Option<String>,
+    count: u64,
 }
 
 impl Keeper {
     pub async fn new(source: Source) -> anyhow::Result<Arc<Self>> {
-        let current = Credentials::load(&source).await?.into();
-        Ok(Arc::new(Self { source, current, state: Lock::default() }))
+        Self::take_over(source, Handover::default()).await
+    }
+
+    /// Starts from a predecessor's credentials if there are any, and otherwise from the files.
+    pub async fn take_over(source: Source, handover: Handover) -> anyhow::Result<Arc<Self>> {
+        let current = match handover.recall(NOTE).and_then(|material| Credentials::new(material).ok()) {
+            Some(inherited) => Arc::new(inherited),
+            None => Credentials::load(&source).await?,
+        };
+        handover.keep(NOTE, current.to_note());
+        let current = current.into();
+        Ok(Arc::new(Self { source, current, handover, last_look: Arc::default(), errors: Lock::default() }))
     }
 
     pub fn current(&self) -> Arc<Credentials> {
@@ -43,30 +65,48 @@ impl Keeper {
 
     /// Why the last change was not applied, and how many have not been.
     pub fn errors(&self) -> (Option<String>, u64) {
-        let state = self.state.lock();
-        (state.error.clone(), state.errors)
+        let errors = self.errors.lock();
+        (errors.last.clone(), errors.count)
     }
 
     /// Whether this is the client's key. The kubelet may use a new one before we have looked, so look again.
-    pub fn recognises(&self, public_key: &[u8]) -> bool {
+    pub async fn recognises(self: &Arc<Self>, public_key: &[u8]) -> bool {
         let known = || self.current.load().is_client_key(public_key, Timestamp::now());
         known() || {
-            let mut state = self.state.lock();
-            if state.prompted.is_none_or(|last| last.elapsed() >= UNKNOWN_KEY_PAUSE) {
-                state.prompted = Some(Instant::now());
-                drop(state);
-                self.reload();
-            }
+            _ = timeout(UNKNOWN_KEY_PATIENCE, self.reload()).await;
             known()
         }
     }
 
-    /// Applies any change on disk. One that cannot be used leaves the last good credentials in force.
-    pub fn reload(&self) {
-        let mut state = self.state.lock();
-        if !state.stamps.is_empty() && state.stamps.iter().all(|(path, stamp)| Stamp::of(path) == *stamp) {
-            return;
+    /// Applies any change that is on disk now. Callers that come together share one look.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    pub async fn reload(self: &Arc<Self>) {
+        let asked = Instant::now();
+        let mut look = self.last_look.clone().lock_owned().await;
+        match look.began {
+            Some(began) if began > asked => return,
+            Some(began) => sleep_until(began + PAUSE).await,
+            None => {}
         }
+        look.began = Some(Instant::now());
+        let this = self.clone();
+        offload(move || {
+            let unchanged = !look.stamps.is_empty() && look.stamps.iter().all(|(path, was)| Stamp::of(path) == *was);
+            if !unchanged {
+                look.stamps = this.read();
+            }
+            // A plugin's token changes with no file.
+            let current = this.current();
+            if !unchanged || current.runs_plugin {
+                this.handover.keep(NOTE, current.to_note());
+            }
+        })
+        .await;
+    }
+
+    /// A change that cannot be used leaves the last good credentials in force. Returns the stamps of what was read.
+    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    fn read(&self) -> Vec<(PathBuf, Stamp)> {
         let old = self.current();
         // Stamped before the read, so that a change during it is seen next time.
         let mut stamps: Vec<_> = old.files.iter().map(|path| (path.clone(), Stamp::of(path))).collect();
@@ -75,7 +115,6 @@ impl Keeper {
         if !read.as_ref().is_ok_and(|new| new.files == old.files) {
             stamps.clear();
         }
-        state.stamps = stamps;
         let error = match read {
             Ok(new) if new.problem.is_some() && old.problem.is_none() => new.problem,
             // The client's connections would change from carrying a certificate to not, under running requests.
@@ -89,8 +128,10 @@ impl Keeper {
             Err(error) => Some(format!("{error:#}")),
         };
         let error = error.map(|error| format!("keeping the last good credentials: {error}"));
-        state.errors += u64::from(error.is_some() && error != state.error);
-        state.error = error;
+        let mut errors = self.errors.lock();
+        errors.count += u64::from(error.is_some() && error != errors.last);
+        errors.last = error;
+        stamps
     }
 }
 
@@ -108,8 +149,64 @@ fn inherit(mut new: Credentials, old: &Credentials) -> Credentials {
     earlier.reverse();
     new.pins.splice(..0, earlier);
     if new.client == old.client {
+        new.token.keep_plugin_of(&old.token);
         let earlier = old.token.fixed.iter().chain(&old.token.earlier).filter(|token| !new.token.is_own(token));
         new.token.earlier = earlier.take(EARLIER_TOKENS).cloned().collect();
     }
     new
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::{Authority, Kubeconfig};
+
+    const PATIENCE: Duration = Duration::from_secs(20);
+
+    /// Gives the kubeconfig in `dir` a new key, and returns that.
+    fn rotate(dir: &std::path::Path) -> Vec<u8> {
+        let ca = Authority::new("test").unwrap();
+        let kubeconfig = Kubeconfig::new(([127, 0, 0, 1], 1).into(), &ca).certificate(&ca.client("user").unwrap());
+        crate::disk::replace(&dir.join("config"), kubeconfig.to_string().as_bytes(), 0o600).unwrap();
+        Credentials::read(&Source::file(dir.join("config"))).unwrap().pins[0].public_key.clone()
+    }
+
+    #[tokio::test]
+    async fn a_successor_knows_the_current_and_the_earlier_key_with_no_file() {
+        let (dir, handover) = (tempfile::tempdir().unwrap(), Handover::default());
+        let start = || timeout(PATIENCE, Keeper::take_over(Source::file(dir.path().join("config")), handover.clone()));
+        let earlier = rotate(dir.path());
+        let first = start().await.unwrap().unwrap();
+        let current = rotate(dir.path());
+        timeout(PATIENCE, first.reload()).await.unwrap();
+        std::fs::remove_file(dir.path().join("config")).unwrap();
+
+        let inherited = start().await.unwrap().unwrap().current();
+        assert!([earlier, current].iter().all(|key| inherited.is_client_key(key, Timestamp::now())));
+        assert!(inherited.upstream.is_same(&first.current().upstream));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn unknown_keys_share_a_look_and_none_misses_a_change_before_it() {
+        let dir = tempfile::tempdir().unwrap();
+        rotate(dir.path());
+        let keeper = Keeper::new(Source::file(dir.path().join("config"))).await.unwrap();
+        assert!(!keeper.recognises(b"unknown").await);
+        let (start, next) = (Instant::now(), rotate(dir.path()));
+        let answers = futures_util::future::join_all((0..100).map(|_| keeper.recognises(&next))).await;
+        assert_eq!((answers, start.elapsed()), (vec![true; 100], PAUSE));
+
+        futures_util::future::join_all((0..100).map(|_| keeper.recognises(b"unknown"))).await;
+        assert_eq!(start.elapsed(), 2 * PAUSE);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn while_a_look_hangs_the_client_is_let_in_at_once_and_an_unknown_key_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let key = rotate(dir.path());
+        let keeper = Keeper::new(Source::file(dir.path().join("config"))).await.unwrap();
+        let (_hung, start) = (keeper.last_look.lock().await, Instant::now());
+        assert!(keeper.recognises(&key).await && start.elapsed().is_zero());
+        assert!(!timeout(PATIENCE, keeper.recognises(b"unknown")).await.unwrap());
+    }
 }

@@ -7,6 +7,7 @@ use base64::Engine;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+#[derive(Deserialize, Serialize)]
 pub struct Kubeconfig {
     pub server: Server,
     pub cluster: Cluster,
@@ -19,7 +20,7 @@ pub struct Kubeconfig {
     root: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Server {
     pub host: String,
     pub port: u16,
@@ -51,7 +52,7 @@ struct Context {
     namespace: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Cluster {
     server: Option<String>,

@@ -3,6 +3,7 @@
 mod callers;
 mod certificate;
 mod keeper;
+#[expect(clippy::disallowed_methods, reason = "only `Credentials::read` has it read files")]
 mod kubeconfig;
 pub mod serving;
 mod token;
@@ -13,10 +14,12 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-pub use self::callers::listener_tls;
+pub use self::callers::Acceptor;
 pub use self::certificate::public_key;
-use self::certificate::{Identity, Pin};
+use self::certificate::{Identity, Pair, Pem, Pin};
 pub use self::keeper::Keeper;
 use self::kubeconfig::Kubeconfig;
 pub use self::kubeconfig::Server;
@@ -67,12 +70,28 @@ pub struct Credentials {
     pub uses_certificate: bool,
     pins: Vec<Pin>,
     kubeconfig: Kubeconfig,
+    authority: Vec<u8>,
+    pem: Option<Pem>,
+}
+
+/// All that the files came to, from which the credentials can be made again with no disk.
+#[derive(Deserialize)]
+struct Material {
+    kubeconfig: Kubeconfig,
+    authority: Vec<u8>,
+    pem: Option<Pem>,
+    pins: Vec<Pin>,
+    token: Token,
+    warnings: Vec<String>,
+    problem: Option<String>,
 }
 
 impl Credentials {
     /// Reads them, and runs their exec plugin, if any, to see what it yields.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn load(source: &Source) -> anyhow::Result<Arc<Self>> {
-        let mut credentials = Self::read(source)?;
+        let source = source.clone();
+        let mut credentials = crate::disk::offload(move || Self::read(&source)).await?;
         match credentials.token.header().await {
             Err(token::Error::YieldsCertificate(command)) => {
                 return Err(token::Error::YieldsCertificate(command).into());
@@ -83,27 +102,46 @@ impl Credentials {
         Ok(Arc::new(credentials))
     }
 
+    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
     fn read(source: &Source) -> anyhow::Result<Self> {
         match source {
             Source::Kubeconfig { path, cert_dir, root } => {
                 let read =
-                    Kubeconfig::read(path, root.as_deref()).and_then(|file| Self::new(file, cert_dir.as_deref()));
+                    Kubeconfig::read(path, root.as_deref()).and_then(|file| Self::gather(file, cert_dir.as_deref()));
                 read.with_context(|| format!("cannot use the kubeconfig {}", path.display()))
             }
             Source::InCluster { dir } => {
-                let read = Kubeconfig::in_cluster(dir).and_then(|file| Self::new(file, None));
+                let read = Kubeconfig::in_cluster(dir).and_then(|file| Self::gather(file, None));
                 read.with_context(|| format!("cannot use the service account in {}", dir.display()))
             }
         }
     }
 
-    fn new(mut kubeconfig: Kubeconfig, cert_dir: Option<&Path>) -> anyhow::Result<Self> {
+    fn gather(mut kubeconfig: Kubeconfig, cert_dir: Option<&Path>) -> anyhow::Result<Self> {
         let authority = kubeconfig.authority()?;
         let Identity { current, pins, warnings, problem } = Identity::find(&mut kubeconfig, cert_dir);
         let (token, token_problem) = match Token::of(&mut kubeconfig) {
             Ok(token) => (token, None),
             Err(error) => (Token::default(), Some(format!("{error:#}"))),
         };
+        let (pem, problem) = (current.map(|pair| pair.pem), problem.or(token_problem));
+        Self::new(Material { kubeconfig, authority, pem, pins, token, warnings, problem })
+    }
+
+    /// Their [`Material`], keys and tokens included.
+    fn to_note(&self) -> Option<Value> {
+        let Self { kubeconfig, authority, pem, pins, token, warnings, problem, .. } = self;
+        // A path that is not UTF-8 has no JSON.
+        let kubeconfig = serde_json::to_value(kubeconfig).ok()?;
+        Some(json!({
+            "kubeconfig": kubeconfig, "authority": authority, "pem": pem, "pins": pins, "token": token,
+            "warnings": warnings, "problem": problem,
+        }))
+    }
+
+    fn new(material: Material) -> anyhow::Result<Self> {
+        let Material { kubeconfig, authority, pem, pins, token, warnings, problem } = material;
+        let current = pem.as_ref().map(|pem| Pair::parse(&pem.chain, &pem.key)).transpose()?;
         let client = current.as_ref().map(|pair| pair.pin.user.clone()).or_else(|| token.user());
         let client = client.unwrap_or_else(|| kubeconfig.user_name.clone());
         Ok(Self {
@@ -112,7 +150,7 @@ impl Credentials {
             client,
             expires: current.as_ref().map(|pair| pair.pin.expires),
             warnings,
-            problem: problem.or(token_problem),
+            problem,
             files: kubeconfig.files.clone(),
             runs_plugin: kubeconfig.user.exec.is_some(),
             upstream: Arc::new(Upstream::new(&kubeconfig, &authority, current.map(|pair| pair.key))?),
@@ -120,6 +158,8 @@ impl Credentials {
             uses_certificate: kubeconfig.user.has_certificate(),
             pins,
             kubeconfig,
+            authority,
+            pem,
         })
     }
 

@@ -13,20 +13,25 @@ use rustls::sign::CertifiedKey;
 use serde_json::{Value, json};
 
 use super::Credentials;
+use crate::handover::Handover;
 
 pub const KUBECONFIG: &str = "kubeconfig";
 /// The key, its certificate and the CA's, in one file so that they are replaced together.
 pub const KEY_FILE: &str = "serving.pem";
 const CERTIFICATE_START: &str = "-----BEGIN CERTIFICATE-----";
+const NOTE: &str = "serving";
 
 pub struct Serving {
     pub ca_pem: String,
     /// Where a caller on this host reaches the listener.
     pub address: SocketAddr,
     pub(super) key: Arc<CertifiedKey>,
+    /// All of [`KEY_FILE`].
+    pem: String,
 }
 
 /// Writes the serving certificate and the client's kubeconfig into `dir`, unless they are already right.
+#[expect(clippy::disallowed_methods, reason = "it is listed itself")]
 pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> anyhow::Result<Serving> {
     let serving = Serving::load_or_make(dir, listen)?;
     serving.write_kubeconfig(credentials, &dir.join(KUBECONFIG), 0o600)?;
@@ -43,12 +48,21 @@ pub fn connector(ca_pem: &str) -> anyhow::Result<tokio_rustls::TlsConnector> {
 }
 
 impl Serving {
-    pub fn load_or_make(dir: &Path, listen: SocketAddr) -> anyhow::Result<Self> {
-        let address = match listen.ip() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, listen.port()).into(),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, listen.port()).into(),
-            _ => listen,
-        };
+    /// A predecessor's certificate if there is one, and otherwise the one in `dir`.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    pub async fn take_over(dir: &Path, listen: SocketAddr, handover: &Handover) -> anyhow::Result<Self> {
+        if let Some(inherited) = handover.recall::<String>(NOTE).and_then(|pem| Self::parse(&pem, reachable(listen))) {
+            return Ok(inherited);
+        }
+        let dir = dir.to_owned();
+        let serving = crate::disk::offload(move || Self::load_or_make(&dir, listen)).await?;
+        handover.keep(NOTE, &serving.pem);
+        Ok(serving)
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    fn load_or_make(dir: &Path, listen: SocketAddr) -> anyhow::Result<Self> {
+        let address = reachable(listen);
         let path = dir.join(KEY_FILE);
         let unusable =
             || format!("cannot use {}; check that {} is writable and has room", path.display(), dir.display());
@@ -72,13 +86,31 @@ impl Serving {
         rustls::client::verify_server_name(&leaf.try_into().ok()?, &ServerName::from(address.ip())).ok()?;
         let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok()?;
         let key = CertifiedKey::from_der(vec![leaf.clone()], key, &super::provider()).ok()?;
-        Some(Self { ca_pem: pem[pem.rfind(CERTIFICATE_START)?..].to_owned(), address, key: Arc::new(key) })
+        Some(Self {
+            ca_pem: pem[pem.rfind(CERTIFICATE_START)?..].to_owned(),
+            address,
+            key: Arc::new(key),
+            pem: pem.into(),
+        })
     }
 
     pub fn url(&self) -> String {
         format!("https://{}", self.address)
     }
 
+    /// Writes [`KEY_FILE`] again if it has been deleted, so that the next start keeps the client's trust.
+    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    pub fn restore(&self, dir: &Path) -> anyhow::Result<()> {
+        let path = dir.join(KEY_FILE);
+        if path.exists() {
+            return Ok(());
+        }
+        crate::disk::replace(&path, self.pem.as_bytes(), 0o600).with_context(|| {
+            format!("cannot write {}; check that its directory is writable and has room", path.display())
+        })
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
     pub fn write_kubeconfig(&self, credentials: &Credentials, path: &Path, mode: u32) -> anyhow::Result<()> {
         let source = &credentials.kubeconfig;
         let present = |mut object: Value| {
@@ -104,9 +136,18 @@ impl Serving {
     }
 
     /// Whether the kubeconfig at `path` names another server: a kubelet that bootstraps again rewrites it so.
+    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
     pub fn is_bypassed_by(&self, path: &Path) -> bool {
         let names_others = |text: &str| text.contains("server") && !text.contains(&self.url());
         crate::disk::read(path).is_ok_and(|bytes| names_others(&String::from_utf8_lossy(&bytes)))
+    }
+}
+
+fn reachable(listen: SocketAddr) -> SocketAddr {
+    match listen.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, listen.port()).into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, listen.port()).into(),
+        _ => listen,
     }
 }
 

@@ -8,11 +8,12 @@ use anyhow::{Context, anyhow};
 use base64::Engine;
 use http::HeaderValue;
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::kubeconfig::Kubeconfig;
+use crate::sync::Lock;
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// For a token that states no expiry.
@@ -20,7 +21,8 @@ const PLUGIN_REFRESH: Duration = Duration::from_secs(300);
 /// The least time between runs, also of a plugin that fails.
 const PLUGIN_PAUSE: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(into = "Note", from = "Note")]
 pub struct Token {
     /// As an `Authorization` value. From `token` or `tokenFile`.
     pub(super) fixed: Option<HeaderValue>,
@@ -33,10 +35,25 @@ struct Plugin {
     exec: Exec,
     /// The JSON of `KUBERNETES_EXEC_INFO`.
     info: String,
-    cached: tokio::sync::Mutex<Option<(Result<HeaderValue, Error>, Instant)>>,
+    /// Held during a run.
+    last_run: Arc<tokio::sync::Mutex<Option<Run>>>,
+    /// The last token, and when it expires. It serves while the plugin hangs, as it does when its disk has.
+    issued: Lock<Option<(HeaderValue, Timestamp)>>,
 }
 
-#[derive(Deserialize)]
+/// How a plugin's run ended, and when the next is due.
+type Run = (Result<HeaderValue, Error>, Instant);
+
+/// A [`Token`] as it is handed to a successor.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    fixed: Option<Vec<u8>>,
+    earlier: Vec<Vec<u8>>,
+    plugin: Option<(Exec, String)>,
+    issued: Option<(Vec<u8>, Timestamp)>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Exec {
     command: String,
@@ -46,7 +63,7 @@ struct Exec {
     provide_cluster_info: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Variable {
     name: String,
     value: String,
@@ -78,11 +95,18 @@ impl Token {
     }
 
     pub async fn header(&self) -> Result<Option<HeaderValue>, Error> {
-        let Some(plugin) = self.plugin.clone() else { return Ok(self.fixed.clone()) };
-        // A plugin can be slower than the check that asks for it, and must finish all the same.
-        let command = plugin.exec.command.clone();
-        let run = tokio::spawn(async move { plugin.header().await }).await;
-        run.map_err(|_| Error::Failed(command, "was interrupted".into()))?.map(Some)
+        let Some(plugin) = &self.plugin else { return Ok(self.fixed.clone()) };
+        let answer = timeout(PLUGIN_TIMEOUT, plugin.header()).await;
+        answer.unwrap_or_else(|_| Err(plugin.too_slow())).map(Some)
+    }
+
+    /// A plugin that has not changed keeps its token, and its run if one is stuck.
+    pub(super) fn keep_plugin_of(&mut self, old: &Self) {
+        if let (Some(new), Some(old)) = (&mut self.plugin, &old.plugin)
+            && (&new.exec, &new.info) == (&old.exec, &old.info)
+        {
+            *new = old.clone();
+        }
     }
 
     /// Whether a caller's `Authorization` is the client's own.
@@ -116,19 +140,37 @@ impl Plugin {
             });
         }
         let info = json!({ "apiVersion": exec.api_version, "kind": "ExecCredential", "spec": spec }).to_string();
-        Ok(Self { exec, info, cached: tokio::sync::Mutex::default() })
+        Ok(Self { exec, info, last_run: Arc::default(), issued: Lock::default() })
     }
 
-    async fn header(&self) -> Result<HeaderValue, Error> {
-        let mut cached = self.cached.lock().await;
-        if let Some((result, _)) = cached.as_ref().filter(|(_, stale)| Instant::now() < *stale) {
-            return result.clone();
+    async fn header(self: &Arc<Self>) -> Result<HeaderValue, Error> {
+        let unexpired = self.issued.lock().clone().filter(|(_, expires)| Timestamp::now() < *expires);
+        let mut last_run = match (self.last_run.clone().try_lock_owned(), &unexpired) {
+            (Ok(last_run), _) => last_run,
+            (Err(_), Some((header, _))) => return Ok(header.clone()),
+            (Err(_), None) => self.last_run.clone().lock_owned().await,
+        };
+        if let Some((result, _)) = last_run.as_ref().filter(|(_, due)| Instant::now() < *due) {
+            return result.clone().or_else(|error| unexpired.map(|(header, _)| header).ok_or(error));
         }
-        let run = self.run().await;
-        let lasts = run.as_ref().map_or(PLUGIN_PAUSE, |(_, lasts)| PLUGIN_PAUSE.max(*lasts));
-        cached.insert((run.map(|(header, _)| header), Instant::now() + lasts)).0.clone()
+        // A plugin can be slower than the check that asks for it, and must finish all the same.
+        let this = self.clone();
+        let run = tokio::spawn(async move {
+            let run = this.run().await;
+            let lasts = run.as_ref().map_or(PLUGIN_PAUSE, |(_, lasts)| PLUGIN_PAUSE.max(*lasts));
+            last_run.insert((run.map(|(header, _)| header), Instant::now() + lasts)).0.clone()
+        });
+        match unexpired {
+            Some((header, _)) => Ok(header),
+            None => run.await.map_err(|_| Error::Failed(self.exec.command.clone(), "was interrupted".into()))?,
+        }
     }
 
+    fn too_slow(&self) -> Error {
+        Error::Failed(self.exec.command.clone(), format!("did not finish in {PLUGIN_TIMEOUT:?}"))
+    }
+
+    /// Returns the token, and how soon to fetch the next.
     async fn run(&self) -> Result<(HeaderValue, Duration), Error> {
         let Exec { command, args, env, .. } = &self.exec;
         let failed = |why: String| Error::Failed(command.clone(), why);
@@ -136,10 +178,13 @@ impl Plugin {
         process
             .args(args.iter().flatten())
             .envs(env.iter().flatten().map(|variable| (&variable.name, &variable.value)));
-        process.env("KUBERNETES_EXEC_INFO", &self.info).stdin(Stdio::null()).kill_on_drop(true);
-        let output = tokio::time::timeout(PLUGIN_TIMEOUT, process.output()).await;
-        let output = output.map_err(|_| failed(format!("did not finish in {PLUGIN_TIMEOUT:?}")))?;
-        let output = output.map_err(|error| failed(format!("cannot be started: {error}")))?;
+        process.env("KUBERNETES_EXEC_INFO", &self.info).kill_on_drop(true);
+        process.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+        #[expect(clippy::disallowed_methods, reason = "offloaded")]
+        let process = crate::disk::offload(move || process.spawn()).await;
+        let process = process.map_err(|error| failed(format!("cannot be started: {error}")))?;
+        let output = timeout(PLUGIN_TIMEOUT, process.wait_with_output()).await.map_err(|_| self.too_slow())?;
+        let output = output.map_err(|error| failed(format!("cannot be read: {error}")))?;
         if !output.status.success() {
             return Err(failed(format!("ended with {}", output.status)));
         }
@@ -149,15 +194,44 @@ impl Plugin {
         }
         let header = status["token"].as_str().and_then(bearer).ok_or_else(|| failed("printed no token".into()))?;
         let expires = status["expirationTimestamp"].as_str().and_then(|text| text.parse::<Timestamp>().ok());
+        *self.issued.lock() = Some((header.clone(), expires.unwrap_or(Timestamp::MAX)));
         let left =
             expires.map(|expires| Duration::try_from(expires.duration_since(Timestamp::now())).unwrap_or_default());
         Ok((header, left.map_or(PLUGIN_REFRESH, |left| (left / 2).min(12 * PLUGIN_REFRESH))))
     }
 }
 
+impl From<Token> for Note {
+    fn from(token: Token) -> Self {
+        let bytes = |header: &HeaderValue| header.as_bytes().to_vec();
+        let issued = token.plugin.as_ref().and_then(|plugin| plugin.issued.lock().clone());
+        Self {
+            fixed: token.fixed.as_ref().map(bytes),
+            earlier: token.earlier.iter().map(bytes).collect(),
+            plugin: token.plugin.map(|plugin| (plugin.exec.clone(), plugin.info.clone())),
+            issued: issued.map(|(header, expires)| (bytes(&header), expires)),
+        }
+    }
+}
+
+impl From<Note> for Token {
+    fn from(note: Note) -> Self {
+        let issued = Lock::new(note.issued.and_then(|(header, expires)| Some((sensitive(header)?, expires))));
+        Self {
+            fixed: note.fixed.and_then(sensitive),
+            earlier: note.earlier.into_iter().filter_map(sensitive).collect(),
+            plugin: note.plugin.map(|(exec, info)| Arc::new(Plugin { exec, info, last_run: Arc::default(), issued })),
+        }
+    }
+}
+
 fn bearer(token: &str) -> Option<HeaderValue> {
     let token = Some(token.trim()).filter(|token| !token.is_empty())?;
-    let mut header = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
+    sensitive(format!("Bearer {token}").into())
+}
+
+fn sensitive(value: Vec<u8>) -> Option<HeaderValue> {
+    let mut header = HeaderValue::try_from(value).ok()?;
     header.set_sensitive(true);
     Some(header)
 }

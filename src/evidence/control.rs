@@ -16,6 +16,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use super::status::Status;
+use crate::disk::offload;
 
 const SOCKET: &str = "control.sock";
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -35,32 +36,44 @@ pub async fn status(dir: &Path) -> anyhow::Result<Status> {
 
 pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &Command) -> anyhow::Result<T> {
     let exchange = async {
-        let dir = File::open(dir)?;
-        let mut stream = UnixStream::connect(socket_path(&dir)).await?;
+        let mut stream = connect(dir.to_owned()).await?;
         write(&mut stream, command).await?;
         read::<Result<T, String>>(&mut stream).await
     };
     let answer = timeout(PATIENCE, exchange).await.unwrap_or_else(|late| Err(late.into()));
     let fix = match answer.as_ref().map_err(io::Error::kind) {
         Err(io::ErrorKind::PermissionDenied) => "run this as the directory's owner, usually root",
+        Err(io::ErrorKind::TimedOut) => "check that the directory's disk answers, and that the proxy is not stopped",
         _ => "check that `leasegate run` is running with this --state-dir",
     };
     answer.with_context(|| format!("no proxy answers in {} ({fix})", dir.display()))?.map_err(|error| anyhow!(error))
 }
 
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
+async fn connect(dir: PathBuf) -> io::Result<UnixStream> {
+    let stream = offload(move || std::os::unix::net::UnixStream::connect(socket_path(&File::open(dir)?))).await?;
+    stream.set_nonblocking(true)?;
+    UnixStream::from_std(stream)
+}
+
 /// The caller holds the directory's lock, so a socket that is there is a dead one.
-pub fn bind(dir: &Path) -> io::Result<UnixListener> {
-    let dir = File::open(dir)?;
-    let path = socket_path(&dir);
-    _ = std::fs::remove_file(&path);
-    let listener = UnixListener::bind(&path)?;
-    std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
-    Ok(listener)
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
+pub async fn bind(dir: PathBuf) -> io::Result<UnixListener> {
+    let bind = move || {
+        let dir = File::open(dir)?;
+        let path = socket_path(&dir);
+        _ = std::fs::remove_file(&path);
+        let listener = UnixListener::bind(&path)?;
+        std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+        Ok(listener)
+    };
+    offload(bind).await
 }
 
 /// A listener is not told when its file is removed: it only stops getting callers.
-pub fn is_deleted(dir: &Path) -> bool {
-    dir.is_dir() && matches!(dir.join(SOCKET).try_exists(), Ok(false))
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
+pub async fn is_deleted(dir: PathBuf) -> bool {
+    offload(move || dir.is_dir() && matches!(dir.join(SOCKET).try_exists(), Ok(false))).await
 }
 
 pub async fn answer(mut stream: UnixStream, obey: impl FnOnce(Command) -> anyhow::Result<Value>) {

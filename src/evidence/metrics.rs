@@ -132,6 +132,7 @@ impl Metrics {
         }
         for (name, help, value) in [
             ("journal_dropped_records_total", "Records that could not be written.", status.dropped_records),
+            ("log_dropped_lines_total", "Lines that standard error did not take.", status.dropped_log_lines),
             ("restarts_total", "Restarts of the serving process.", status.restarts),
             ("own_requests_total", "Probes, canaries and discovery.", readings.own_requests),
         ] {

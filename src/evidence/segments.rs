@@ -1,5 +1,7 @@
 //! One series of journal files: appended to, rotated, and held under a size.
 
+#![expect(clippy::disallowed_methods, reason = "only the journal's thread and `report` come here")]
+
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};

@@ -25,6 +25,9 @@ pub struct Status {
     pub discovery_age_seconds: Option<f64>,
     pub certificate_expires: Option<Timestamp>,
     pub dropped_records: u64,
+    /// By the supervisor and all of its serving processes.
+    #[serde(default)]
+    pub dropped_log_lines: u64,
     /// Each names something that needs an operator.
     pub warnings: Vec<String>,
 }

@@ -10,7 +10,6 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
 use tracing::Instrument;
 
@@ -31,7 +30,7 @@ const SEND_BUFFER: usize = 128 << 10;
 const IDLE_LIMIT: Duration = Duration::from_secs(90);
 
 impl Proxy {
-    pub(super) async fn accept(self: Arc<Self>, listener: TcpListener, tls: TlsAcceptor) {
+    pub(super) async fn accept(self: Arc<Self>, listener: TcpListener, tls: credentials::Acceptor) {
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 self.admission.shed();
@@ -53,7 +52,7 @@ impl Proxy {
         }
     }
 
-    async fn connection(self: &Arc<Self>, stream: TcpStream, tls: TlsAcceptor, seat: Arc<Seat>) {
+    async fn connection(self: &Arc<Self>, stream: TcpStream, tls: credentials::Acceptor, seat: Arc<Seat>) {
         let (config, stopping) = (self.settings.live.load_full(), &self.backends.stopping);
         _ = stream.set_nodelay(true);
         let handshake = Box::pin(stopping.run_until_cancelled(timeout(config.handshake_timeout, tls.accept(stream))));
@@ -67,6 +66,8 @@ impl Proxy {
         };
         let session = stream.get_ref().1;
         let public_key = session.peer_certificates().and_then(|chain| credentials::public_key(chain.first()?));
+        let may_be_client = public_key.is_some() || !self.backends.keeper.current().uses_certificate;
+        let _tether = may_be_client.then(|| self.options.handover.tether(stream.get_ref().0));
         let caller = Arc::new(Caller { seat, public_key, route: Route::new(false), retired: Default::default() });
         // The connection's window covers all of the client's streams, so that no stalled upload can block a renewal.
         let (header_limit, window) = if caller.public_key.is_some() {

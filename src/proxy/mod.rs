@@ -12,9 +12,11 @@ mod reload;
 mod request;
 mod tunnel;
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
@@ -26,10 +28,13 @@ pub use self::ping::ping;
 use self::reload::Settings;
 use crate::backends::{Backends, HostPort};
 use crate::credentials::serving::{KUBECONFIG, Serving};
-use crate::credentials::{Keeper, Source};
+use crate::credentials::{Acceptor, Keeper, Source};
+use crate::disk::offload;
 use crate::evidence::journal::Journal;
 use crate::evidence::metrics::Metrics;
 use crate::evidence::record::Event;
+use crate::handover::Handover;
+use crate::sync::Lock;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Callers wait in the socket's backlog this long for the first checks, so that they start on the right backend.
@@ -44,6 +49,7 @@ pub struct Options {
     /// A second copy of the client's kubeconfig, for another user to read.
     pub export: Option<PathBuf>,
     pub restarts: u64,
+    pub handover: Handover,
 }
 
 pub struct Sockets {
@@ -63,34 +69,57 @@ pub struct Proxy {
     started: (Instant, jiff::Timestamp),
     /// Callers' connections, which a shutdown waits for.
     connections: TaskTracker,
+    /// The kubeconfig that we wrote for the client now names another server.
+    kubeconfig_rewritten: AtomicBool,
+    /// Those whose disk does not answer.
+    hung_files: Lock<BTreeSet<&'static str>>,
 }
 
 impl Proxy {
+    /// A successor waits for no disk here: it starts from what was handed over, and looks at the files afterwards.
     pub async fn start(options: Options, sockets: Sockets) -> anyhow::Result<Arc<Self>> {
-        let settings = Settings::load(&options)?;
-        let (config, keeper) = (settings.live.clone(), Keeper::new(options.source.clone()).await?);
-        let serving = Serving::load_or_make(&options.dir, sockets.callers.local_addr()?)?;
-        let tls = crate::credentials::listener_tls(keeper.clone(), &serving)?;
-        let (journal, metrics) = (Journal::open(&options.dir, config.clone())?, Arc::new(Metrics::new()?));
-        journal
-            .write(Event::Start { version: VERSION.into(), client: keeper.current().client.clone() }, Duration::ZERO);
+        let handover = &options.handover;
+        let settings = Settings::take_over(&options).await?;
+        let config = settings.live.clone();
+        let keeper = Keeper::take_over(options.source.clone(), handover.clone()).await?;
+        let serving = Serving::take_over(&options.dir, sockets.callers.local_addr()?, handover).await?;
+        let tls = Acceptor::new(keeper.clone(), &serving)?;
+        let journal = Journal::open(&options.dir, config.clone(), handover.clone())?;
+        let metrics = Arc::new(Metrics::new()?);
+        let credentials = keeper.current();
+        journal.write(Event::Start { version: VERSION.into(), client: credentials.client.clone() }, Duration::ZERO);
         let observer = observer::new(journal.clone(), metrics.clone());
         let backends = Backends::start(keeper, config, options.backends.clone(), Some(options.dir.clone()), observer);
-        let (admission, leases, connections) = Default::default();
-        let started = (Instant::now(), jiff::Timestamp::now());
-        let this =
-            Self { options, settings, serving, backends, journal, metrics, admission, leases, started, connections };
-        let this = Arc::new(this);
+        let this = Arc::new(Self {
+            options,
+            settings,
+            serving,
+            backends,
+            journal,
+            metrics,
+            admission: Admission::default(),
+            leases: Leases::default(),
+            started: (Instant::now(), jiff::Timestamp::now()),
+            connections: TaskTracker::new(),
+            kubeconfig_rewritten: AtomicBool::new(false),
+            hung_files: Lock::default(),
+        });
 
-        // A client that has a kubeconfig from an earlier start can be served, whatever has become of the disk.
-        match this.write_kubeconfigs() {
-            Err(error) if this.kubeconfig().is_file() || this.options.restarts > 0 => tracing::warn!("{error:#}"),
-            written => written?,
+        let is_first = this.options.restarts == 0;
+        if is_first {
+            this.write_first_kubeconfigs().await?;
         }
+        this.spawn(this.clone().follow_credentials());
+        this.spawn(this.clone().follow_kubeconfigs(is_first.then_some(credentials)));
+        if let Some(path) = this.options.config.clone() {
+            this.spawn(this.clone().follow_config(path));
+        }
+        this.spawn(this.journal.clone().watch());
+        this.spawn(reload::keep_binary_cached());
         this.backends.settled(SETTLING).await;
-        this.spawn(this.clone().accept(into_async(sockets.callers)?, tls.into()));
+        this.spawn(this.clone().accept(into_async(sockets.callers)?, tls));
         this.spawn(this.clone().serve_control());
-        this.spawn(this.clone().follow_files());
+        this.spawn(this.clone().log_warnings());
         if let Some(metrics) = sockets.metrics {
             this.spawn(this.clone().serve_metrics(into_async(metrics)?));
         }
@@ -119,10 +148,16 @@ impl Proxy {
         self.serving.url()
     }
 
-    fn write_kubeconfigs(&self) -> anyhow::Result<()> {
-        let credentials = self.backends.keeper.current();
-        self.serving.write_kubeconfig(&credentials, &self.kubeconfig(), 0o600)?;
-        self.options.export.iter().try_for_each(|path| self.serving.write_kubeconfig(&credentials, path, 0o644))
+    /// A client that has a kubeconfig from an earlier start can be served, though the disk is full or read-only.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    async fn write_first_kubeconfigs(self: &Arc<Self>) -> anyhow::Result<()> {
+        let Err(error) = self.write_kubeconfigs().await else { return Ok(()) };
+        let path = self.kubeconfig();
+        if !offload(move || path.is_file()).await {
+            return Err(error);
+        }
+        tracing::warn!("{error:#}");
+        Ok(())
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -131,10 +166,12 @@ impl Proxy {
 }
 
 /// A proxy inside this process, on a free loopback port.
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
 pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> anyhow::Result<Arc<Proxy>> {
-    std::fs::create_dir_all(dir)?;
-    let source = Source::file(kubeconfig);
-    let options = Options { source, dir: dir.to_owned(), backends, config: None, export: None, restarts: 0 };
+    let made = dir.to_owned();
+    offload(move || std::fs::create_dir_all(made)).await?;
+    let (source, handover) = (Source::file(kubeconfig), Handover::default());
+    let options = Options { source, dir: dir.to_owned(), backends, config: None, export: None, restarts: 0, handover };
     Proxy::start(options, Sockets { callers: TcpListener::bind("127.0.0.1:0")?, metrics: None }).await
 }
 

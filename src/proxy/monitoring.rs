@@ -33,19 +33,21 @@ impl Proxy {
                 () = self.accept_commands(&listener) => {}
                 () = self.control_deleted() => {}
             }
+            // Closing it frees the deleted file, which is work for the disk.
+            crate::disk::offload(move || drop(listener)).await;
         }
     }
 
     async fn bind_control(&self) -> UnixListener {
         let (dir, mut warned) = (&self.options.dir, false);
         loop {
-            match control::bind(dir) {
+            match control::bind(dir.clone()).await {
                 Ok(listener) => return listener,
                 Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!(
                     "cannot make a socket in {}: {error}; `status` and `drain` need it writable, with room",
                     dir.display()
                 ),
-                Err(_) => sleep(self.settings.live.load().reload_interval).await,
+                Err(_) => self.pause().await,
             }
         }
     }
@@ -62,8 +64,8 @@ impl Proxy {
 
     async fn control_deleted(&self) {
         loop {
-            sleep(self.settings.live.load().reload_interval).await;
-            if control::is_deleted(&self.options.dir) {
+            self.pause().await;
+            if control::is_deleted(self.options.dir.clone()).await {
                 return;
             }
         }
@@ -173,6 +175,7 @@ impl Proxy {
             discovery_age_seconds: self.backends.discovery_age().map(|age| age.as_secs_f64()),
             certificate_expires: credentials.expires,
             dropped_records: self.journal.dropped(),
+            dropped_log_lines: crate::log::dropped(),
             warnings: self.warnings(),
         }
     }
@@ -187,6 +190,10 @@ impl Proxy {
             expired.map(|expired| format!("the client certificate expired at {expired:.0}; waiting for the next")),
         );
         warnings.extend([self.backends.keeper.errors().0, self.journal.problem(), self.bypass()].into_iter().flatten());
+        warnings.extend(self.hung_files.lock().iter().map(|files| {
+            format!("the disk under {files} does not answer, so changes there are not seen; check that disk")
+        }));
+        warnings.extend(crate::log::problem());
         warnings.iter().map(|warning| crate::terminal::plain(warning)).collect()
     }
 
@@ -200,7 +207,7 @@ impl Proxy {
         // Only a node must always renew: a controller may have no Lease at all.
         let is_node = self.backends.keeper.current().node.is_some();
         let silent = (renewals > 0 || is_node) && last_request.unwrap_or(self.started.0).elapsed() > after;
-        if self.serving.is_bypassed_by(&path) {
+        if self.kubeconfig_rewritten.load(Relaxed) {
             Some(format!(
                 "the client is bypassing the proxy: {} names another server, as it does after a kubelet bootstraps \
                  again; run `leasegate install` again",

@@ -1,88 +1,162 @@
 //! Applies changes to the config file and the credentials while the proxy runs.
+//!
+//! Each set of files has its own task, since each may be on its own disk, and one that hangs must not stop the others.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::sleep;
 
 use super::{Options, Proxy};
 use crate::config::{Config, Live};
-use crate::disk::Stamp;
+use crate::credentials::Credentials;
+use crate::disk::{self, Stamp, offload};
+use crate::handover::Handover;
 use crate::sync::Lock;
 
-/// The last settings that were good, for a serving process that is restarted while the file is not.
-const LAST_GOOD: &str = "config.last-good.yaml";
+const NOTE: &str = "settings";
+/// A look at a few small files that takes this long is reported.
+const HUNG_AFTER: Duration = Duration::from_secs(5);
+const CACHE_BINARY_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Settings {
     pub live: Live,
     pub state: Lock<State>,
+    handover: Handover,
 }
 
 #[derive(Default)]
 pub struct State {
-    stamp: Stamp,
+    /// `None` until this process has read the file.
+    stamp: Option<Stamp>,
     pub warnings: Vec<String>,
     pub errors: u64,
 }
 
 impl Settings {
-    pub fn load(options: &Options) -> anyhow::Result<Self> {
-        let this = Self { live: Live::default(), state: Lock::default() };
-        let Some(path) = &options.config else { return Ok(this) };
-        match this.read(path, &options.dir) {
-            Err(_) if options.restarts > 0 => {
-                this.live.store(Arc::new(Config::load(&options.dir.join(LAST_GOOD)).unwrap_or_default().0));
-            }
-            read => read?,
+    /// A predecessor's settings if there are any, and otherwise the file's.
+    pub async fn take_over(options: &Options) -> anyhow::Result<Self> {
+        let this = Self { live: Live::default(), state: Lock::default(), handover: options.handover.clone() };
+        let inherited = this.handover.recall::<String>(NOTE).and_then(|text| Config::parse(&text).ok());
+        match (inherited, &options.config) {
+            (Some((config, _)), _) => this.live.store(Arc::new(config)),
+            (None, Some(path)) => _ = this.read(path).await?,
+            (None, None) => {}
         }
         Ok(this)
     }
 
-    fn read(&self, path: &Path, dir: &Path) -> anyhow::Result<()> {
+    /// Returns whether the file has changed.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    async fn read(&self, path: &Path) -> anyhow::Result<bool> {
+        let path = path.to_owned();
+        let before = self.state.lock().stamp;
+        let read =
+            move || Some(Stamp::of(&path)).filter(|now| Some(*now) != before).map(|now| (now, Config::load(&path)));
+        let Some((stamp, loaded)) = offload(read).await else { return Ok(false) };
         let mut state = self.state.lock();
-        state.stamp = Stamp::of(path);
-        let (config, warnings) = Config::load(path).inspect_err(|error| {
+        state.stamp = Some(stamp);
+        let (config, warnings) = loaded.inspect_err(|error| {
             state.errors += 1;
             state.warnings = vec![format!("keeping the last good settings: {error:#}")];
         })?;
-        let (copy, text) = (dir.join(LAST_GOOD), config.to_yaml());
-        tokio::task::spawn_blocking(move || crate::disk::replace(&copy, text.as_bytes(), 0o600));
         state.warnings = warnings;
-        self.live.store(Arc::new(config));
-        Ok(())
+        self.handover.keep(NOTE, config.to_yaml());
+        let old = self.live.swap(Arc::new(config));
+        Ok(before.is_some() || old != self.live.load_full())
     }
 }
 
 impl Proxy {
-    pub(super) async fn follow_files(self: Arc<Self>) {
-        let (keeper, mut warned) = (&self.backends.keeper, Vec::new());
-        let mut credentials = keeper.current();
+    pub(super) async fn follow_config(self: Arc<Self>, path: PathBuf) {
         loop {
-            // Each is logged when it appears, and stands in `status` for as long as it holds.
-            let warnings = self.warnings();
-            warnings
-                .iter()
-                .filter(|warning| !warned.contains(*warning))
-                .for_each(|warning| tracing::warn!("{warning}"));
-            warned = warnings;
-            tokio::time::sleep(self.settings.live.load().reload_interval).await;
-
-            if let Some(path) =
-                self.options.config.as_ref().filter(|path| Stamp::of(path) != self.settings.state.lock().stamp)
-                && self.settings.read(path, &self.options.dir).is_ok()
-            {
+            if let Ok(true) = self.reporting_a_hang("the config file", self.settings.read(&path)).await {
                 tracing::info!("applied the changes to {}", path.display());
             }
-            keeper.reload();
+            self.pause().await;
+        }
+    }
+
+    pub(super) async fn follow_credentials(self: Arc<Self>) {
+        let keeper = &self.backends.keeper;
+        let mut credentials = keeper.current();
+        loop {
+            self.reporting_a_hang("the credentials", keeper.reload()).await;
             let old = std::mem::replace(&mut credentials, keeper.current());
             if !Arc::ptr_eq(&old.upstream, &credentials.upstream) || old.problem != credentials.problem {
                 self.backends.recheck();
             }
-            // A kubeconfig that the client rewrote is left as the evidence that it did.
-            if !Arc::ptr_eq(&old, &credentials) && !self.serving.is_bypassed_by(&self.kubeconfig()) {
-                let this = self.clone();
-                tokio::task::spawn_blocking(move || {
-                    this.write_kubeconfigs().inspect_err(|error| tracing::warn!("{error:#}"))
-                });
-            }
+            self.pause().await;
         }
+    }
+
+    /// Keeps the kubeconfigs that we write in step with the credentials, of which they hold `written`.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    pub(super) async fn follow_kubeconfigs(self: Arc<Self>, mut written: Option<Arc<Credentials>>) {
+        loop {
+            let this = self.clone();
+            let rewritten = offload(move || this.serving.is_bypassed_by(&this.kubeconfig())).await;
+            self.kubeconfig_rewritten.store(rewritten, Relaxed);
+            let current = self.backends.keeper.current();
+            let old = written.replace(current.clone());
+            // A kubeconfig that the client rewrote is left as the evidence that it did.
+            if !rewritten
+                && old.is_none_or(|old| !Arc::ptr_eq(&old, &current))
+                && let Err(error) = self.write_kubeconfigs().await
+            {
+                tracing::warn!("{error:#}");
+            }
+            self.pause().await;
+        }
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    pub(super) async fn write_kubeconfigs(self: &Arc<Self>) -> anyhow::Result<()> {
+        let (this, credentials) = (self.clone(), self.backends.keeper.current());
+        let write = move || {
+            let Self { serving, options, .. } = &*this;
+            serving.restore(&options.dir)?;
+            serving.write_kubeconfig(&credentials, &this.kubeconfig(), 0o600)?;
+            options.export.iter().try_for_each(|path| serving.write_kubeconfig(&credentials, path, 0o644))
+        };
+        offload(write).await
+    }
+
+    /// Each warning is logged when it appears, and stands in `status` for as long as it holds.
+    pub(super) async fn log_warnings(self: Arc<Self>) {
+        let mut warned = Vec::new();
+        loop {
+            let warnings = self.warnings();
+            for warning in warnings.iter().filter(|warning| !warned.contains(*warning)) {
+                tracing::warn!("{warning}");
+            }
+            warned = warnings;
+            self.pause().await;
+        }
+    }
+
+    pub(super) async fn pause(&self) {
+        sleep(self.settings.live.load().reload_interval).await;
+    }
+
+    async fn reporting_a_hang<T>(&self, files: &'static str, look: impl Future<Output = T>) -> T {
+        let mut look = std::pin::pin!(look);
+        if let Ok(result) = tokio::time::timeout(HUNG_AFTER, &mut look).await {
+            return result;
+        }
+        self.hung_files.lock().insert(files);
+        let result = look.await;
+        self.hung_files.lock().remove(files);
+        result
+    }
+}
+
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
+pub(super) async fn keep_binary_cached() {
+    loop {
+        _ = offload(disk::cache_own_binary).await;
+        sleep(CACHE_BINARY_EVERY).await;
     }
 }

@@ -19,6 +19,7 @@ const TRY_AGAIN: Duration = Duration::from_millis(25);
 const BACKLOG: i32 = 4096;
 
 /// The lock is on the directory itself, so it can be taken on a read-only or full disk. It lasts as long as the file.
+#[expect(clippy::disallowed_methods, reason = "nothing is served or supervised yet")]
 pub async fn directory(dir: &Path) -> anyhow::Result<File> {
     let name = dir.display();
     let opened = DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| File::open(dir));

@@ -1,69 +1,80 @@
-//! The socket between the two processes: listeners go down it, and heartbeats come up.
+//! The serving process's end of the socket to the supervisor.
 
-use std::io::{self, IoSlice, IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::convert::Infallible;
+use std::io::{self, BufRead, BufReader};
 use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::time::Duration;
+use std::os::fd::AsFd;
 
 use anyhow::Context;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::sleep;
 
+use super::wire::{self, BEAT, Inheritance, Report};
+use crate::handover::{Changes, Handover};
+use crate::log;
 use crate::proxy::Sockets;
 
-pub(super) const BEAT: Duration = Duration::from_secs(1);
-pub(super) const READY: u8 = b'R';
-
-/// The first process's end, and the end that becomes the serving process's standard input.
-pub(super) fn pair(sockets: &Sockets) -> io::Result<(tokio::net::UnixStream, OwnedFd)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let listeners: Vec<_> = std::iter::once(&sockets.callers).chain(&sockets.metrics).map(AsFd::as_fd).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&listeners));
-    rustix::net::sendmsg(&ours, &[IoSlice::new(b".")], &mut control, SendFlags::empty())?;
-    ours.set_nonblocking(true)?;
-    Ok((tokio::net::UnixStream::from_std(ours)?, theirs.into()))
+pub struct Lifeline {
+    pub handover: Handover,
+    ready: watch::Sender<bool>,
 }
-
-/// The serving process's end.
-pub struct Lifeline(Arc<UnixStream>);
 
 impl Lifeline {
     /// Takes over the listeners, and beats from the runtime that serves the requests, so a wedged one stops beating.
     pub fn attach() -> anyhow::Result<(Self, Sockets)> {
-        // An orphan would keep the ports from the next proxy.
-        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        const MISUSE: &str = "`--serving` is for leasegate's own use; leave it out";
         rustix::thread::set_name(c"leasegate")?;
-        let stream = Arc::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?));
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(&stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-        let received = control.drain().filter_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
-            _ => None,
-        });
-        let mut listeners = received.flatten().map(TcpListener::from);
-        let callers = listeners.next().context("`--serving` is for leasegate's own use; leave it out")?;
-        let sockets = Sockets { callers, metrics: listeners.next() };
+        let stream = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let mut listeners = wire::receive(&stream, &mut [0]).context(MISUSE)?.1.into_iter().map(TcpListener::from);
+        let sockets = Sockets { callers: listeners.next().context(MISUSE)?, metrics: listeners.next() };
+        let mut line = Vec::new();
+        BufReader::new(&stream).read_until(b'\n', &mut line)?;
+        let inheritance = serde_json::from_slice(&line).ok().context("the first process has gone")?;
+        let Inheritance { notes, dropped_lines } = inheritance;
+        // An orphan would keep the ports from the next proxy. No sooner than this: the signal also comes when the
+        // thread that started us ends, which it has once the inheritance is sent.
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        log::add_dropped(dropped_lines);
 
         stream.set_nonblocking(true)?;
-        let heart = stream.clone();
+        let this = Self { handover: Handover::inherit(notes), ready: watch::Sender::new(false) };
+        let beating = beat(UnixStream::from_std(stream)?, this.handover.clone(), this.ready.subscribe(), dropped_lines);
         tokio::spawn(async move {
             // The first process may have died before the signal above was asked for.
-            while !(&*heart).write(b".").is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-                tokio::time::sleep(BEAT).await;
-            }
+            _ = beating.await;
             std::process::exit(1);
         });
-        Ok((Self(stream), sockets))
+        Ok((this, sockets))
     }
 
     pub fn ready(&self) {
-        _ = (&*self.0).write(&[READY]);
+        self.ready.send_replace(true);
+    }
+}
+
+async fn beat(
+    mut stream: UnixStream,
+    handover: Handover,
+    mut ready: watch::Receiver<bool>,
+    mut reported_lines: u64,
+) -> io::Result<Infallible> {
+    loop {
+        // Read first, so that a process that is known to be ready has handed over all that it started with.
+        let is_ready = *ready.borrow_and_update();
+        let Changes { notes, tethered, released } = handover.take_changes();
+        for connection in tethered {
+            // The kernel limits descriptors in flight, and a connection works without its tether.
+            _ = stream.async_io(Interest::WRITABLE, || wire::send(&stream, &[connection.as_fd()])).await;
+        }
+        let dropped_lines = log::dropped() - reported_lines;
+        reported_lines += dropped_lines;
+        stream.write_all(&wire::line(&Report { ready: is_ready, notes, released, dropped_lines })?).await?;
+        tokio::select! {
+            () = sleep(BEAT) => {}
+            () = handover.changed() => {}
+            Ok(()) = ready.changed() => {}
+        }
     }
 }
