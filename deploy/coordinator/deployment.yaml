@@ -33,8 +33,8 @@ spec:
       containers:
         - name: coordinator
           image: leasegate
-          # Both address families, whichever the pod has.
-          args: [coordinator, "--listen=[::]:9443"]
+          # Both address families, whichever the pod has. The delay keeps it answering until the Service has dropped it.
+          args: [coordinator, "--listen=[::]:9443", "--shutdown-delay=5s"]
           ports:
             - name: webhook
               containerPort: 9443
@@ -48,11 +48,6 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 2
             failureThreshold: 2
-          # Keeps answering until the Service has dropped this pod.
-          lifecycle:
-            preStop:
-              sleep:
-                seconds: 5
           resources:
             requests:
               cpu: 10m

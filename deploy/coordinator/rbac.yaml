@@ -41,6 +41,11 @@ rules:
     resources: [configmaps]
     resourceNames: [leasegate-drains]
     verbs: [get, list, watch, create, patch]
+  # The lookout writes this Lease, and reads it from each API server. Without this rule there is no lookout.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [leasegate-lookout]
+    verbs: [get, create, patch]
   # No `create`: whoever may create a Secret here can obtain any service account's token.
   - apiGroups: [""]
     resources: [secrets]

@@ -11,6 +11,12 @@ metadata:
   name: leasegate-coordinator
   namespace: kube-system
 ---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: leasegate-lookout
+  namespace: kube-system
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:

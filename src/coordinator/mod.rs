@@ -1,9 +1,10 @@
-//! Drains an API server on every node when its Node is cordoned.
+//! Drains an API server on every node when its Node is cordoned, and keeps a [`lookout`] for those that fail.
 //!
 //! Replicas need no leader: each write names the version that it replaces, and all of them want the same result.
 
 mod cordons;
 mod identity;
+mod lookout;
 mod objects;
 pub mod publish;
 mod reconciler;
@@ -16,15 +17,18 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
+pub use lookout::Lookout;
 pub use registration::Url;
 
 const ROUND: Duration = Duration::from_secs(15);
 const RETRY: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(20);
+const GRANT: &str = "`kubectl apply -k deploy/coordinator` grants what is needed";
 
 /// Runs until `stop`. Trouble with the cluster is logged and retried, never fatal.
 pub async fn run(
     client: kube::Client,
+    lookout: Option<Lookout>,
     listener: TcpListener,
     url: Option<Url>,
     certificate_lifetime: Duration,
@@ -41,7 +45,14 @@ pub async fn run(
         () = repeat("register the webhook", renewal_round, &never, register) => {}
         () = repeat("reconcile the drains", ROUND, &cordons_changed, async || reconciler::reconcile(&client).await) => {}
         () = reconciler::watch_cordons(&client, &cordons_changed) => {}
+        () = keep(lookout) => {}
     }
+}
+
+async fn keep(lookout: Option<Lookout>) {
+    let Some(lookout) = lookout else { return std::future::pending().await };
+    let never = Notify::new();
+    tokio::join!(repeat("keep a lookout", lookout::ROUND, &never, async || lookout.review().await), lookout.watch());
 }
 
 /// Runs `round` for ever, and logs each new kind of failure once.
@@ -49,14 +60,17 @@ async fn repeat(job: &str, every: Duration, wake: &Notify, round: impl AsyncFn()
     let mut reported = None;
     loop {
         let failure = match timeout(PATIENCE, round()).await {
-            Ok(result) => result.err().map(|error| crate::terminal::plain(&format!("{error:#}"))),
+            Ok(Ok(())) => None,
+            Ok(Err(error)) => {
+                let denied = objects::is_denial(&error);
+                let why = crate::terminal::plain(&format!("{error:#}"));
+                Some(if denied || why.contains("forbidden") { format!("{why}; {GRANT}") } else { why })
+            }
             Err(_) => Some(format!("no API server answered within {PATIENCE:?}")),
         };
         match &failure {
             _ if failure == reported => {}
-            Some(why) if why.contains("forbidden") => {
-                tracing::warn!("cannot {job}: {why}; `kubectl apply -k deploy/coordinator` grants what is needed");
-            }
+            Some(why) if why.ends_with(GRANT) => tracing::warn!("cannot {job}: {why}"),
             Some(why) => tracing::warn!("cannot {job}, and will keep trying: {why}"),
             None => tracing::info!("can {job} again"),
         }

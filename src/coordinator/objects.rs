@@ -8,13 +8,23 @@ use std::fmt::Debug;
 use anyhow::{Context, bail};
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
 use kube::core::Status;
-use kube::{Api, Resource};
+use kube::{Api, Client, Resource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::policy::drain::{CONFIG_MAP, NAMESPACE};
 use crate::policy::reply;
+
+// Field managers. An apply removes whatever its manager wrote before and now leaves out, so writers that share an
+// object have one each.
+pub const MAIN: &str = "leasegate";
+pub const LOOKOUT: &str = "leasegate-lookout";
+const CREATOR: &str = "leasegate-create";
+/// Each lost race is another writer's success, so this many can race and all succeed.
+const TRIES: usize = 20;
 
 pub trait Object: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned> Object for K {}
@@ -36,33 +46,74 @@ pub async fn read<K: Object>(api: &Api<K>, name: &str) -> anyhow::Result<(Option
     }
 }
 
+/// Replaces one key of the drains ConfigMap with what `change` makes of it, given the API server's time. After a lost
+/// race `change` is applied again. Every node hears each write, so it returns no text when it has changed nothing.
+pub async fn edit_key<T>(
+    client: &Client,
+    key: &str,
+    manager: &str,
+    change: impl AsyncFn(&str, Timestamp) -> anyhow::Result<(Option<String>, T)>,
+) -> anyhow::Result<T> {
+    let api = Api::<ConfigMap>::namespaced(client.clone(), NAMESPACE);
+    for _ in 0..TRIES {
+        let (old, now) = read(&api, CONFIG_MAP).await?;
+        let text = old.as_ref().and_then(|map| map.data.as_ref()?.get(key)).map_or("", String::as_str);
+        let (changed, result) = change(text, now).await?;
+        let Some(changed) = changed else { return Ok(result) };
+        let new = ConfigMap { data: Some([(key.to_owned(), changed)].into()), ..ConfigMap::default() };
+        if swap_as(&api, CONFIG_MAP, manager, old.as_ref(), new).await? {
+            return Ok(result);
+        }
+    }
+    bail!("the ConfigMap {NAMESPACE}/{CONFIG_MAP} keeps changing; try again")
+}
+
 /// Writes `object` over `old`, and says whether it did: `false` means that the caller must read again.
-pub async fn swap<K: Object>(api: &Api<K>, name: &str, old: Option<&K>, mut object: K) -> anyhow::Result<bool> {
+pub async fn swap<K: Object>(api: &Api<K>, name: &str, old: Option<&K>, object: K) -> anyhow::Result<bool> {
+    swap_as(api, name, MAIN, old, object).await
+}
+
+async fn swap_as<K: Object>(
+    api: &Api<K>,
+    name: &str,
+    manager: &str,
+    old: Option<&K>,
+    mut object: K,
+) -> anyhow::Result<bool> {
     let Some(old) = old else {
         // An apply cannot demand that the object be absent, so all that racing writers may create is an empty one.
-        // It has its own manager, since a manager's apply removes whatever that manager wrote before.
-        apply(api, name, "leasegate-create", K::default()).await?;
+        apply(api, name, CREATOR, K::default()).await?;
         return Ok(false);
     };
     object.meta_mut().resource_version.clone_from(&old.meta().resource_version);
-    apply(api, name, "leasegate", object).await
+    Ok(apply(api, name, manager, object).await?.is_some())
 }
 
-async fn apply<K: Object>(api: &Api<K>, name: &str, manager: &str, mut object: K) -> anyhow::Result<bool> {
+/// Returns the object as it was stored, or `None` after a conflict.
+pub async fn apply<K: Object>(api: &Api<K>, name: &str, manager: &str, mut object: K) -> anyhow::Result<Option<K>> {
     object.meta_mut().name = Some(name.into());
     match api.patch(name, &PatchParams::apply(manager).force(), &Patch::Apply(object)).await {
-        Ok(_) => Ok(true),
-        Err(kube::Error::Api(status)) if status.code == StatusCode::CONFLICT => Ok(false),
+        Ok(stored) => Ok(Some(stored)),
+        Err(kube::Error::Api(status)) if status.code == StatusCode::CONFLICT => Ok(None),
         Err(error) => Err(explain(error).context(format!("cannot write the {} {name}", K::kind(&())))),
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Denial(String);
+
 /// The API server's own sentence, without kube's dump of the whole `Status`.
 pub fn explain(error: kube::Error) -> anyhow::Error {
     match error {
+        kube::Error::Api(status) if status.code == StatusCode::FORBIDDEN => Denial(status.message).into(),
         kube::Error::Api(status) => anyhow::anyhow!(status.message),
         other => other.into(),
     }
+}
+
+pub fn is_denial(error: &anyhow::Error) -> bool {
+    error.is::<Denial>()
 }
 
 /// `Date` has whole seconds. The local clock supplies the rest, as far as the two agree.

@@ -3,18 +3,15 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, Client};
+use kube::Client;
 
 use super::objects;
 use crate::policy::drain::{CONFIG_MAP, Drain, Drains, KEY, NAMESPACE};
 use crate::policy::listing::UnknownVersion;
 
 const OPERATOR: &str = "operator";
-/// Each lost race is another writer's success, so this many can race and all succeed.
-const TRIES: usize = 20;
 
 /// Drains `address` on every node for `lasts`, in place of any earlier drain of it by an operator.
 pub async fn drain(client: &Client, address: &str, lasts: Duration) -> anyhow::Result<()> {
@@ -37,24 +34,14 @@ pub(super) async fn edit<T>(
     client: &Client,
     change: impl AsyncFn(&mut Vec<Drain>, Timestamp) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
-    let api = Api::<ConfigMap>::namespaced(client.clone(), NAMESPACE);
-    for _ in 0..TRIES {
-        let (old, now) = objects::read(&api, CONFIG_MAP).await?;
-        let before = parse(old.as_ref().and_then(|map| map.data.as_ref()?.get(KEY)).map_or("", String::as_str))?;
+    objects::edit_key(client, KEY, objects::MAIN, async |text, now| {
+        let before = parse(text)?;
         let mut after = before.clone();
         after.drains.retain(|drain| drain.until > now);
         let result = change(&mut after.drains, now).await?;
-        // Every node hears each write.
-        if after == before {
-            return Ok(result);
-        }
-        let data = [(KEY.to_owned(), after.to_json())];
-        let new = ConfigMap { data: Some(data.into()), ..ConfigMap::default() };
-        if objects::swap(&api, CONFIG_MAP, old.as_ref(), new).await? {
-            return Ok(result);
-        }
-    }
-    bail!("the ConfigMap {NAMESPACE}/{CONFIG_MAP} keeps changing; try again")
+        Ok(((after != before).then(|| after.to_json()), result))
+    })
+    .await
 }
 
 fn parse(text: &str) -> anyhow::Result<Drains> {

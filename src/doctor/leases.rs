@@ -9,7 +9,8 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
 
 use super::facts::{self, Facts};
-use crate::policy::drain::CONTROL_PLANE;
+use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
+use crate::policy::suspicion;
 
 const NODE_LEASES: &str = "kube-node-lease";
 const SERVER_LABEL: &str = "apiserver.kubernetes.io/identity";
@@ -34,6 +35,8 @@ pub fn digest(first: &Reading, second: &Reading, now: Timestamp) -> Facts {
             Some("kube-apiserver") => facts.server_leases.push(row),
             Some(_) => {}
             None if row.namespace == NODE_LEASES => drop(of_nodes.insert(row.name.clone(), row)),
+            // The coordinator writes it, and nobody leads by it.
+            None if row.namespace == NAMESPACE && row.name == suspicion::LEASE => {}
             None => facts.leaders.push(row),
         }
     }

@@ -2,7 +2,10 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod lookout;
+
 use std::process::Output;
+use std::time::Duration;
 
 use leasegate::sim::{Cluster, Fault};
 use serde_json::{Value, json};
@@ -22,7 +25,8 @@ impl Scene {
 
     async fn run(&self, line: &str) -> Output {
         let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_leasegate"));
-        command.args(line.split(' ')).current_dir(&self.dir).env_clear().kill_on_drop(true).output().await.unwrap()
+        command.args(line.split(' ')).current_dir(&self.dir).env_clear().kill_on_drop(true);
+        tokio::time::timeout(Duration::from_secs(60), command.output()).await.expect(line).unwrap()
     }
 
     /// The exit status, and each finding as `KIND SUBJECT`.
@@ -64,6 +68,35 @@ async fn the_doctor_gets_past_a_dead_kubeconfig_address_only_with_a_backend() {
     let unreachable = |server| format!("server_unreachable {}", scene.address(server));
     assert_eq!((alone.0, &alone.1[..2]), (4, &[unreachable(0), "servers_gone cluster".into()][..]));
     assert_eq!(helped, (4, vec![unreachable(0), unreachable(1), "servers_gone cluster".into()]));
+}
+
+#[tokio::test]
+async fn the_doctor_tells_an_election_and_a_lost_quorum_from_one_servers_trouble() {
+    let examine = async |sick: usize, lasts: Duration| {
+        let scene = Scene::new(3).await;
+        let fault = async {
+            let watching = async {
+                while scene.cluster.seen(|seen| seen.has("/v1/leases")).is_empty() {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            };
+            tokio::time::timeout(Duration::from_secs(30), watching).await.unwrap();
+            // Into the time between its two readings.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            scene.cluster.servers[..sick].iter().for_each(|server| server.fail(Fault::StorageLoss));
+            tokio::time::sleep(lasts).await;
+            scene.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+        };
+        let ((_, mut findings), ()) = tokio::join!(scene.doctor(""), fault);
+        findings.retain(|finding| !finding.starts_with("incomplete"));
+        findings
+    };
+    let seconds = Duration::from_secs;
+    let (one, brief, long) = tokio::join!(examine(1, seconds(2)), examine(3, seconds(2)), examine(3, seconds(7)));
+    assert_eq!(
+        [one.join(", "), brief.join(", "), long.join(", ")],
+        ["", "etcd_election cluster", "quorum_lost cluster"]
+    );
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! The coordinator, with exactly the rights in deploy/coordinator, registered in real API servers.
 
+mod lookout;
 mod scene;
 
 use std::time::{Duration, Instant};

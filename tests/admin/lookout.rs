@@ -1,0 +1,128 @@
+//! The coordinator's lookout. How soon it speaks is tested beside its judge, on a clock of the test's own.
+
+use leasegate::sim::{Action, Script};
+use tokio::process::Child;
+
+use super::*;
+
+const DRAINS: &str = "/api/v1/namespaces/kube-system/configmaps/leasegate-drains";
+const LEASE: &str = "/leases/leasegate-lookout";
+const LIMIT: Duration = Duration::from_secs(30);
+
+impl Scene {
+    fn coordinator(&self, flags: &[&str]) -> Child {
+        let log = std::fs::File::options().create(true).append(true).open(self.dir.path().join("log")).unwrap();
+        let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_leasegate"));
+        command.args(["coordinator", "--kubeconfig", "kubeconfig", "--listen", "127.0.0.1:0"]).args(flags);
+        command.current_dir(&self.dir).env_clear().stderr(log).kill_on_drop(true).spawn().unwrap()
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(self.dir.path().join("log")).unwrap()
+    }
+
+    async fn until(&self, what: &str, holds: impl Fn() -> bool) {
+        let start = std::time::Instant::now();
+        while !holds() {
+            assert!(start.elapsed() < LIMIT, "waited in vain for {what}:\n{}", self.log());
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Waits until the last server has been asked for its cache `count` more times.
+    async fn cache_checks(&self, count: usize) {
+        let last = self.cluster.servers.last().unwrap().address();
+        let seen = || self.cluster.seen(|seen| seen.server == last && seen.has("lookout?resourceVersion=")).len();
+        let before = seen();
+        self.until("checks of the cache", || seen() >= before + count).await;
+    }
+
+    fn published(&self, key: &str) -> String {
+        self.cluster.get(DRAINS).unwrap_or_default()["data"][key].as_str().unwrap_or("{}").to_owned()
+    }
+
+    fn suspicion(&self, server: usize) -> Option<Value> {
+        let document: Value = serde_json::from_str(&self.published("suspicions.json")).unwrap();
+        document["suspicions"].as_array()?.iter().find(|it| it["address"] == self.address(server)).cloned()
+    }
+}
+
+#[tokio::test]
+async fn lost_storage_and_a_stall_are_published_beside_the_drains_and_withdrawn() {
+    let scene = Scene::new(3).await;
+    assert!(scene.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await.status.success());
+    let drains = scene.published("drains.json");
+    let _replicas = [scene.coordinator(&[]), scene.coordinator(&[])];
+    scene.cache_checks(4).await;
+
+    // The first is the kubeconfig's own server.
+    scene.cluster.servers[0].fail(Fault::StorageLoss);
+    scene.cluster.servers[1].fail(Fault::StalledCache);
+    let stalled_at = scene.cluster.put("/api/v1/namespaces/marker", json!({}))["metadata"]["resourceVersion"].clone();
+    scene.until("both suspicions", || scene.suspicion(0).is_some() && scene.suspicion(1).is_some()).await;
+    let number = |version: &Value| version.as_str().unwrap().parse::<u64>().unwrap();
+    assert!(number(&scene.suspicion(1).unwrap()["lease_version"]) > number(&stalled_at));
+    assert_eq!((&scene.suspicion(0).unwrap()["lease_version"], scene.suspicion(2)), (&Value::Null, None));
+    assert_eq!(scene.published("drains.json"), drains);
+
+    scene.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+    scene.until("their withdrawal", || scene.suspicion(0).is_none() && scene.suspicion(1).is_none()).await;
+    assert_eq!(scene.published("drains.json"), drains);
+}
+
+#[tokio::test]
+async fn nothing_is_published_when_all_servers_fail_together() {
+    let scene = Scene::new(3).await;
+    let _coordinator = scene.coordinator(&[]);
+    scene.cache_checks(2).await;
+    scene.cluster.servers.iter().for_each(|server| server.fail(Fault::StorageLoss));
+    let abandoned = || scene.cluster.seen(|seen| seen.method == "GET" && seen.has(LEASE) && seen.is_abandoned()).len();
+    scene.until("the checks to time out", || abandoned() >= 3).await;
+    scene.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+    scene.cache_checks(4).await;
+    assert_eq!(scene.published("suspicions.json"), "{}", "{}", scene.log());
+}
+
+#[tokio::test]
+async fn without_its_right_there_is_no_lookout_until_that_is_granted() {
+    let scene = Scene::new(2).await;
+    scene.cluster.script(Script::when(|seen| seen.has(LEASE), Action::Respond(403, &[])).always());
+    let _coordinator = scene.coordinator(&[]);
+    let explained = |line: &str| line.contains("cannot keep a lookout") && line.contains("kubectl apply -k");
+    scene.until("the reason and the fix", || scene.log().lines().any(explained)).await;
+    assert!(scene.cluster.seen(|seen| seen.method == "GET" && seen.has(LEASE)).is_empty());
+    scene.cluster.clear_scripts();
+    scene.cache_checks(1).await;
+}
+
+#[tokio::test]
+async fn documents_of_a_later_version_are_never_overwritten() {
+    let scene = Scene::new(2).await;
+    let later = r#"{"version":2}"#;
+    let data = json!({"drains.json": later, "suspicions.json": later});
+    scene.cluster.put(DRAINS, json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data}));
+    let refused = scene.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await;
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("`version` 2"), "{refused:?}");
+
+    let _coordinator = scene.coordinator(&[]);
+    scene.cache_checks(2).await;
+    scene.cluster.servers[0].fail(Fault::StorageLoss);
+    scene.until("its refusal", || scene.log().contains("cannot tell the nodes")).await;
+    assert_eq!(scene.cluster.get(DRAINS).unwrap()["data"], data);
+}
+
+#[tokio::test]
+async fn it_serves_through_its_shutdown_delay_and_can_do_without_the_lookout() {
+    let scene = Scene::new(2).await;
+    let mut coordinator = scene.coordinator(&["--no-lookout", "--shutdown-delay=1h"]);
+    let tries = || scene.cluster.seen(|seen| seen.has("leasegate-coordinator")).len();
+    scene.until("it to start", || tries() > 0).await;
+    let pid = rustix::process::Pid::from_raw(coordinator.id().unwrap().try_into().unwrap()).unwrap();
+    let terminate = || rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
+    terminate();
+    scene.until("it to hear the signal", || scene.log().contains("stopping in")).await;
+    assert!(coordinator.try_wait().unwrap().is_none());
+    terminate();
+    assert!(tokio::time::timeout(LIMIT, coordinator.wait()).await.unwrap().unwrap().success());
+    assert!(scene.cluster.seen(|seen| seen.has(LEASE)).is_empty());
+}
