@@ -35,11 +35,23 @@ pub struct Server {
     /// The fastest of a few reads from etcd.
     pub storage_ms: Option<f64>,
     pub storage_error: Option<String>,
+    /// The longest wait for etcd in the whole examination.
+    pub storage_pause: Option<Pause>,
     /// How far its watch cache is behind the newest write.
     pub cache_lag_ms: Option<f64>,
     /// The resources whose watch cache did not catch up.
     pub stalled: Vec<&'static str>,
     pub cache_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Pause {
+    /// Counted from the start of the examination.
+    pub start_seconds: f64,
+    pub seconds: f64,
+    pub ended: bool,
+    /// The server answered a request that needs no etcd meanwhile, so neither it nor the network was at fault.
+    pub server_answered: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -89,6 +101,7 @@ impl Server {
             failing_checks: Vec::new(),
             storage_ms: None,
             storage_error: None,
+            storage_pause: None,
             cache_lag_ms: None,
             stalled: Vec::new(),
             cache_error: None,

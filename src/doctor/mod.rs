@@ -4,6 +4,7 @@ mod ask;
 mod facts;
 mod findings;
 mod leases;
+mod pauses;
 mod probe;
 pub mod render;
 mod roster;

@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A server waits 3 s for its cache, then answers 504.
 const CACHE_PATIENCE: Duration = Duration::from_millis(3800);
 /// A GET of one object, with no resourceVersion, always goes to etcd.
-const STORED: &str = "/api/v1/namespaces/kube-system";
+pub const STORED: &str = "/api/v1/namespaces/kube-system";
 const SYSTEM_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases?resourceVersion=0";
 
 /// A read that a watch cache can answer only once it has heard of a resource's newest write.

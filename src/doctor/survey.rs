@@ -1,5 +1,6 @@
 //! Gathers the facts, on a schedule that no server can hold up.
 
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use super::ask::{self, Failed};
 use super::facts::{Facts, Server};
 use super::leases::{self, Reading};
+use super::pauses::Pauses;
 use super::probe::{self, Canary};
 use super::roster::Roster;
 use crate::backends::direct::Direct;
@@ -35,6 +37,18 @@ const READ_UNTIL: Duration = Duration::from_secs(15);
 const NODES_EARLY: Duration = Duration::from_secs(3);
 
 pub async fn survey(credentials: &Arc<Credentials>, entries: &[SocketAddr], given: &[SocketAddr]) -> Facts {
+    let pauses = RefCell::new(Pauses::new());
+    let mut facts = gather(credentials, entries, given, &pauses).await;
+    facts.servers.iter_mut().for_each(|server| server.storage_pause = pauses.borrow().longest(server.address));
+    facts
+}
+
+async fn gather(
+    credentials: &Arc<Credentials>,
+    entries: &[SocketAddr],
+    given: &[SocketAddr],
+    pauses: &RefCell<Pauses>,
+) -> Facts {
     let start = Instant::now();
     let roster = Roster::find(credentials, &[entries, given].concat(), FIND_WITHIN).await;
     let mut unread = Vec::new();
@@ -45,6 +59,7 @@ pub async fn survey(credentials: &Arc<Credentials>, entries: &[SocketAddr], give
         let opened = ask::open(credentials, server.address, CONNECT_WITHIN).await;
         let direct = opened.map_err(|failed| server.unreachable = Some(failed.why)).ok()?;
         connected.send_modify(|all| all.push(direct.clone()));
+        pauses.borrow_mut().follow(server.address, direct.clone());
         let clock = probe::examine(server, &direct, start + PROBE_UNTIL).await;
         Some((direct, clock))
     });

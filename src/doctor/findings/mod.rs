@@ -1,5 +1,6 @@
 //! From facts to sentences. No I/O and no clock.
 
+mod etcd;
 mod holders;
 mod servers;
 #[cfg(test)]
@@ -31,7 +32,8 @@ pub struct Finding {
 
 /// Worst first. `grace` is how long the node controller lets a Lease go without renewal.
 pub fn judge(facts: &Facts, grace: Duration) -> Vec<Finding> {
-    let mut findings = servers::judge(facts);
+    let mut findings = Vec::from_iter(etcd::judge(facts));
+    findings.extend(servers::judge(facts));
     findings.extend(holders::judge(facts, grace.as_secs_f64()));
     findings.extend(facts.unread.iter().map(|(what, why)| {
         Finding::warning(

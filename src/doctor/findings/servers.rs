@@ -6,7 +6,7 @@ use super::{Finding, Severity, seconds};
 use crate::doctor::facts::{Facts, Server};
 
 /// etcd normally answers in a few milliseconds, and leaders give up on a call after 5 s.
-const SLOW_STORAGE_MS: f64 = 500.0;
+pub const SLOW_STORAGE_MS: f64 = 500.0;
 /// An API server renews its own Lease every 10 s.
 const SERVER_STOPPED_AFTER: f64 = 20.0;
 

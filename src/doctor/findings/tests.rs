@@ -1,5 +1,5 @@
 use super::*;
-use crate::doctor::facts::{Lease, Node, Server};
+use crate::doctor::facts::{Lease, Node, Pause, Server};
 
 fn fresh(name: &str, host: &str, duration_seconds: f64) -> Lease {
     let (namespace, name, host) = ("kube-system".into(), name.into(), Some(host.into()));
@@ -203,4 +203,59 @@ fn what_could_not_be_read_is_never_called_sound() {
     facts.unread.push(("the Nodes", "forbidden".into()));
     facts.servers[0].cache_error = Some("no answer".into());
     expect(&facts, &[("incomplete", "watch cache"), ("incomplete", "the Nodes")]);
+}
+
+fn lose_storage(facts: &mut Facts, index: usize) {
+    facts.servers[index].storage_ms = None;
+    facts.servers[index].storage_error = Some("no answer".into());
+}
+
+fn pause(facts: &mut Facts, index: usize, start_seconds: f64, seconds: f64, ended: bool) {
+    facts.servers[index].storage_pause = Some(Pause { start_seconds, seconds, ended, server_answered: true });
+}
+
+#[test]
+fn quorum_is_lost_only_when_no_server_that_answers_can_read() {
+    let mut facts = sound(3);
+    (0..2).for_each(|index| lose_storage(&mut facts, index));
+    expect(&facts, &[("storage_lost", ""), ("storage_lost", "")]);
+    power_off(&mut facts, 2);
+    let kinds = ["quorum_lost", "storage_lost", "storage_lost", "server_unreachable", "servers_gone"];
+    expect(&facts, &kinds.map(|kind| (kind, "")));
+
+    let mut lone = sound(1);
+    lose_storage(&mut lone, 0);
+    expect(&lone, &[("storage_lost", "")]);
+}
+
+#[test]
+fn a_pause_on_all_servers_is_an_election_or_a_lost_quorum_by_its_length() {
+    for (seconds, ended, expected) in [
+        (1.4, true, ("etcd_election", "for 1 s just now")),
+        (7.0, true, ("quorum_lost", "It is back")),
+        (9.0, false, ("quorum_lost", "for 9 s so far")),
+    ] {
+        let mut facts = sound(3);
+        // The leader's host, which answers nothing from then on.
+        facts.servers[0].storage_pause =
+            Some(Pause { start_seconds: 3.0, seconds: 9.0, ended: false, server_answered: false });
+        (1..3).for_each(|index| pause(&mut facts, index, 3.0, seconds, ended));
+        expect(&facts, &[expected]);
+    }
+}
+
+#[test]
+fn pauses_that_are_not_shared_or_not_etcds_are_no_election() {
+    let mut facts = sound(3);
+    (0..3).for_each(|index| pause(&mut facts, index, 2.0 * index as f64, 1.5, true));
+    expect(&facts, &[]);
+    (0..3).for_each(|index| pause(&mut facts, index, 2.0, 1.5, true));
+    facts.servers.iter_mut().for_each(|server| server.storage_ms = Some(1400.0));
+    assert!(judge(&facts, Duration::from_secs(50)).iter().all(|finding| finding.subject != "cluster"));
+
+    // The doctor's own link blinks.
+    let mut facts = sound(3);
+    let blink = Pause { start_seconds: 2.0, seconds: 1.5, ended: true, server_answered: false };
+    facts.servers.iter_mut().for_each(|server| server.storage_pause = Some(blink));
+    expect(&facts, &[]);
 }
