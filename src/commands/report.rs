@@ -6,12 +6,13 @@ use std::process::ExitCode;
 use anyhow::Context;
 use jiff::Timestamp;
 
-use crate::report::Report;
+use crate::report::{Report, Window};
 
 /// Say from the journal what happened to the Lease
 ///
 /// Shows renewals, latency by backend, hedges and the longest gaps, and groups trouble into incidents, each with a
 /// verdict and its evidence. It needs no API server and no running proxy, so a copy of the directory will do.
+/// It judges only the time that the journal covers, and says separately how long ago that ends.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  leasegate report --state-dir /var/lib/leasegate --since 2h --html report.html")]
 pub struct Args {
@@ -19,8 +20,11 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = super::STATE_DIR)]
     state_dir: PathBuf,
     /// Leave out what is older than this, such as `2h`, `3d` or `2030-01-31T08:00:00Z`
-    #[arg(long, value_name = "AGE|TIME", value_parser = parse_since)]
+    #[arg(long, value_name = "AGE|TIME", value_parser = parse_time)]
     since: Option<Timestamp>,
+    /// Leave out what is newer than this, given in the same way
+    #[arg(long, value_name = "AGE|TIME", value_parser = parse_time)]
+    until: Option<Timestamp>,
     #[command(flatten)]
     output: Output,
 }
@@ -36,7 +40,10 @@ pub struct Output {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let report = Report::read(&args.state_dir, args.since)?;
+    if let Some((since, until)) = args.since.zip(args.until) {
+        anyhow::ensure!(since <= until, "--until ({until:.0}) is before --since ({since:.0}); swap them");
+    }
+    let report = Report::read(&args.state_dir, Window { since: args.since, until: args.until })?;
     args.output.write(&report, Report::html)?;
     Ok(ExitCode::SUCCESS)
 }
@@ -69,7 +76,7 @@ impl Output {
     }
 }
 
-fn parse_since(text: &str) -> Result<Timestamp, &'static str> {
+fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
     match humantime::parse_duration(text) {
         Ok(age) => Ok(Timestamp::now().checked_sub(age).unwrap_or(Timestamp::MIN)),
         Err(_) => text.parse().map_err(|_| "give an age such as `2h`, or a time such as `2030-01-31T08:00:00Z`"),

@@ -5,29 +5,33 @@ use std::collections::VecDeque;
 use jiff::Timestamp;
 
 use super::backends::Backends;
-use super::clock::{Clock, Moment, Now};
+use super::clock::{Clock, Moment};
 use super::draw::chart::{Column, Mark, Series, Tone};
 use super::draw::strip::Strip;
 use super::episode::{self, Episode, Sign};
 use super::incident::{Failure, Finding, Verdict};
 use super::latency::Latencies;
+use super::newest::{Newest, Now, SILENCE};
 use super::reader::Entry;
 use super::stretch::{Pace, Stretch};
-use super::{Gap, Overall, Report, date, rounded, seconds};
-use crate::evidence::record::{Cause, Event, LeaseRequest, State};
+use super::{Gap, Overall, Report, Window, rounded, seconds, slow};
+use crate::evidence::record::{Cause, Event, LeaseRequest, Record, State};
 
-/// A running proxy writes something at least every 20 s.
-const SILENCE: f64 = 30.0;
 /// A shorter, orderly stop is an upgrade, and matters only if it made a renewal late.
 const BRIEF_STOP: f64 = 5.0;
 const LONG_GONE: f64 = 60.0;
+/// A request is written when it ends, and stamped with when it began, so times run backwards by up to this much.
+const DISORDER: f64 = 120.0;
 const MOST_INCIDENTS: usize = 1000;
 const LONGEST_GAPS: usize = 5;
 
 #[derive(Default)]
 pub struct Analysis {
     report: Report,
-    since: Option<Timestamp>,
+    window: Window,
+    /// The first record past the window's end, and how many there have been.
+    beyond: Option<(Record, u64)>,
+    newest: Newest,
     /// Where the report's window opens, once it has. Records before it still set the scene.
     origin: Option<Moment>,
     clock: Clock,
@@ -48,12 +52,14 @@ pub struct Analysis {
 }
 
 impl Analysis {
-    pub fn new(since: Option<Timestamp>, pace: Pace) -> Self {
-        Self { since, pace, ..Self::default() }
+    pub fn new(window: Window, pace: Pace) -> Self {
+        Self { window, pace, ..Self::default() }
     }
 
     pub fn observe(&mut self, Entry { record, skipped }: &Entry) {
         let took = if let Event::Lease(request) = &record.event { request.latency_ms / 1e3 } else { 0.0 };
+        self.newest.observe(record, took);
+        let Some(passed_over) = self.admit(record) else { return };
         let (began, rebooted) = self.clock.place(record, took);
         let ended = began.plus(took);
         self.reach(began, ended);
@@ -61,10 +67,15 @@ impl Analysis {
         let started = rebooted || matches!(record.event, Event::Start { .. });
         let dropped = if let Event::Dropped { count } = record.event { count } else { 0 };
         // A crash may tear one line, and the absence that follows is no less real for it.
-        let lost = skipped.saturating_sub(started.into()).saturating_add(dropped);
+        let lost = skipped.saturating_sub(started.into()).saturating_add(passed_over);
         let stretch = self.stretch.get_or_insert_with(|| Stretch::first(began, &self.pace));
         stretch.lost = stretch.lost.saturating_add(lost);
-        if let Some(last) = self.last.filter(|last| started || (lost == 0 && ended.at - last.at > SILENCE)) {
+        if dropped > 0 {
+            let last = self.last.unwrap_or(began);
+            stretch.dropped(dropped, last, last.later(began));
+        }
+        let complete = lost == 0 && dropped == 0;
+        if let Some(last) = self.last.filter(|last| started || (complete && ended.at - last.at > SILENCE)) {
             self.absence(last, last.later(began), started, rebooted);
         }
         if self.origin.is_some() {
@@ -85,10 +96,23 @@ impl Analysis {
         }
     }
 
+    /// `None` for a record past the window's end. Otherwise, how many were wrongly taken for that, while the wall
+    /// clock was ahead.
+    fn admit(&mut self, record: &Record) -> Option<u64> {
+        let before = |time: Timestamp| time.duration_since(record.time).as_secs_f64() > DISORDER;
+        let past_the_end = self.window.until.is_some_and(|until| record.time > until);
+        // A later boot that begins in 1970 is past the end too.
+        if past_the_end || (self.beyond.is_some() && self.last.is_some_and(|last| before(last.time))) {
+            self.beyond.get_or_insert_with(|| (record.clone(), 0)).1 += 1;
+            return None;
+        }
+        Some(self.beyond.take_if(|(first, _)| before(first.time)).map_or(0, |(_, count)| count))
+    }
+
     /// Moves time on: opens the window, and ends an episode that has gone quiet.
     fn reach(&mut self, began: Moment, ended: Moment) {
-        if self.origin.is_none() && self.since.is_none_or(|since| ended.time >= since) {
-            let lead = self.since.zip(self.last).map_or(0.0, |(since, last)| {
+        if self.origin.is_none() && self.window.since.is_none_or(|since| ended.time >= since) {
+            let lead = self.window.since.zip(self.last).map_or(0.0, |(since, last)| {
                 began.time.duration_since(since).as_secs_f64().min(began.at - last.at).max(0.0)
             });
             self.origin = Some(began.plus(-lead));
@@ -130,7 +154,7 @@ impl Analysis {
             self.episode.get_or_insert_with(|| Episode::new(began)).request(request, sign, ended, exhausted);
         }
         if let Some(origin) = self.origin {
-            self.count(request, sign, began.at, origin.at);
+            self.count(request, sign, began, origin.at);
         }
         let Some(stretch) = self.stretch.as_mut().filter(|_| !request.dry_run) else { return };
         self.is_node |= request.namespace == "kube-node-lease";
@@ -142,14 +166,18 @@ impl Analysis {
         }
     }
 
-    fn count(&mut self, request: &LeaseRequest, sign: Sign, at: f64, origin: f64) {
-        let Report { requests, hedges, renewals, .. } = &mut self.report;
+    fn count(&mut self, request: &LeaseRequest, sign: Sign, began: Moment, origin: f64) {
+        let Report { requests, hedges, renewals, slow_requests, .. } = &mut self.report;
         if request.dry_run {
             return requests.dry_runs += 1;
         }
         let failed = matches!(sign, Sign::Failed | Sign::Denied);
         requests.total += 1;
         requests.failed += u64::from(failed);
+        requests.own_conflicts += u64::from(request.own_conflict);
+        if request.latency_ms >= episode::SLOW * 1e3 {
+            slow::note(slow_requests, request, began.time);
+        }
         *renewals += u64::from(request.is_renewal());
         if request.attempts.len() > 1 {
             let winner = episode::winner(request).filter(|_| !failed);
@@ -158,12 +186,12 @@ impl Analysis {
             hedges.won_by_hedge += u64::from(winner > Some(0));
         }
         for (index, attempt) in request.attempts.iter().enumerate() {
-            self.backends.count(attempt, index > 0 && !failed, at);
+            self.backends.count(attempt, index > 0 && !failed, began.at);
         }
         let took = request.latency_ms / 1e3;
         self.latencies.record(took);
         let column = if failed { Column::failure(took) } else { Column::sample(took, request.attempts.len() > 1) };
-        self.plot.add(at - origin, column);
+        self.plot.add(began.at - origin, column);
     }
 
     fn backend(&mut self, address: &str, state: State, cause: Option<Cause>, reason: &str, now: Moment) {
@@ -217,7 +245,7 @@ impl Analysis {
         let gap = (to.at - from.at).max(0.0);
         // Only a kubelet must renew: a controller that never has is a standby.
         let late = gap > stretch.limit && (renewed || self.is_node);
-        if late && let Some(mut finding) = stretch.explain(to) {
+        if let Some(mut finding) = if late { stretch.explain(to) } else { stretch.admit_hole() } {
             finding.ongoing = ongoing && finding.to.at >= to.at;
             self.keep(finding);
         }
@@ -261,25 +289,39 @@ impl Analysis {
         self.unpriced += 1;
     }
 
-    pub fn finish(mut self, now: Now) -> Report {
+    /// Judges up to the last record, or up to the window's end if the journal goes on past that. Never up to `now`.
+    pub fn finish(mut self, now: &Now) -> Report {
+        self.report.journal_end = self.newest.time();
+        self.report.ends_seconds_ago = self.newest.age(now).map(rounded);
+        self.report.notes.extend(self.newest.remark(now).filter(|_| self.beyond.is_none()));
         let last = self.last.unwrap_or_default();
-        let patience = if self.stopped { BRIEF_STOP * 3.0 } else { SILENCE };
-        // A journal that was copied from elsewhere ends where it ends. On its own host, the silence since is news.
-        let absent_until = self.clock.place_now(&now).filter(|now| now.at - last.at > patience);
+        let absent_until = self.close_window();
         let end = absent_until.unwrap_or(last);
-        if absent_until.is_some() {
-            self.reach(end, end);
-            self.absence(last, end, false, false);
-            self.findings.back_mut().into_iter().for_each(|finding| finding.ongoing = true);
-        } else if self.last.is_some() && now.time.duration_since(last.time).as_secs_f64() > SILENCE {
-            self.report.notes.push(format!("The journal ends at {}, and says nothing of later.", date(last.time)));
-        }
         self.end_stretch(end, true);
         if let Some(episode) = self.episode.take() {
             let ongoing = episode.suffering && absent_until.is_none();
             episode.conclude().into_iter().for_each(|finding| self.keep(Finding { ongoing, ..finding }));
         }
         self.into_report(last, end)
+    }
+
+    /// Accounts for a silence that runs across the window's end, and returns that end if there is one.
+    fn close_window(&mut self) -> Option<Moment> {
+        let (last, until, (next, _)) = (self.last?, self.window.until?, self.beyond.take()?);
+        let by_wall = until.duration_since(last.time).as_secs_f64();
+        let silence = self.clock.place_at(&next).map_or(by_wall, |next| by_wall.min(next - last.at));
+        if silence <= if self.stopped { BRIEF_STOP } else { SILENCE } {
+            return None;
+        }
+        let end = last.plus(silence);
+        self.reach(end, end);
+        if let Event::Dropped { count } = next.event {
+            self.stretch.as_mut()?.dropped(count, last, end);
+        } else {
+            self.absence(last, end, false, false);
+            self.findings.back_mut().into_iter().for_each(|finding| finding.ongoing = true);
+        }
+        Some(end)
     }
 
     fn into_report(self, last: Moment, end: Moment) -> Report {
@@ -305,10 +347,15 @@ impl Analysis {
 
         let longest = report.longest_gaps.first().map(|gap| format!(" The longest gap was {}.", seconds(gap.seconds)));
         let longest = longest.unwrap_or_default();
+        let holes = report.incidents.iter().any(|incident| incident.verdict == Verdict::RecordsMissing);
         (report.verdict, report.summary) = match (report.renewals, self.late) {
             (0, _) if self.origin.is_none() => (Overall::NoRenewals, "The journal has no record of this time.".into()),
+            (0, _) if holes => (Overall::NoRenewals, "No renewal is on record, but records are missing.".into()),
             (0, _) => (Overall::NoRenewals, format!("The {client} made no renewal through the proxy in this time.")),
             (_, true) => (Overall::RenewalsLate, format!("Renewals were late.{longest}")),
+            (_, false) if holes => {
+                (Overall::RenewalsFine, format!("The renewals on record were fine, but records are missing.{longest}"))
+            }
             (_, false) => {
                 let doubt = if self.is_node { "the node turned NotReady" } else { "it lost its lead" };
                 let suspect = if self.is_node { "the controller manager" } else { "the client's own log" };

@@ -1,9 +1,6 @@
 //! Puts records on one line of time that a stepped wall clock cannot bend.
 
-use std::time::Duration;
-
 use jiff::{SignedDuration, Timestamp};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::evidence::record::Record;
 
@@ -63,24 +60,8 @@ impl Clock {
         (began, rebooted)
     }
 
-    /// The present, if the journal's last record was written on this host since it booted.
-    pub fn place_now(&self, now: &Now) -> Option<Moment> {
-        (!self.boot.is_empty() && now.boot.starts_with(&self.boot))
-            .then(|| Moment { at: self.origin + now.uptime_ms as f64 / 1e3, time: now.time })
-    }
-}
-
-pub struct Now {
-    pub time: Timestamp,
-    /// The journal keeps only the start of it.
-    pub boot: String,
-    pub uptime_ms: u64,
-}
-
-impl Now {
-    pub fn read() -> Self {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
-        Self { time: Timestamp::now(), boot, uptime_ms: uptime.as_millis() as u64 }
+    /// Where on the line `record` began, if it is of the same boot as the last that was placed.
+    pub fn place_at(&self, record: &Record) -> Option<f64> {
+        (record.boot == self.boot).then(|| self.origin + record.uptime_ms as f64 / 1e3)
     }
 }

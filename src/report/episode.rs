@@ -1,8 +1,9 @@
 //! Gathers signs of trouble with backends that lie close together, and decides what they amount to.
 
 use super::clock::Moment;
-use super::incident::{Failure, Finding, Verdict};
-use super::{count, seconds};
+use super::incident::{Failure, Finding, Verdict, own_conflicts};
+use super::storage::Storage;
+use super::{count, seconds, slow};
 use crate::evidence::record::{Cause, LeaseRequest, Outcome};
 
 /// Longer than a client waits between failed tries, so that one outage is one episode.
@@ -10,7 +11,12 @@ const CALM: f64 = 30.0;
 /// A won hedge alone is no incident. It is kept for as long as the check that it prompts may take.
 const SUSPICION: f64 = 10.0;
 /// A healthy API server answers a lease request in milliseconds.
-const SLOW: f64 = 1.0;
+pub const SLOW: f64 = 1.0;
+/// An election slows the request that meets it, and perhaps the next. More than that is slow storage.
+const SLOWED_BY_ELECTION: u64 = 2;
+/// A server that is back this soon after a standstill was out of reach, not dead.
+const BLINK: f64 = 5.0;
+const UNREACHABLE: [Cause; 4] = [Cause::Refused, Cause::Silent, Cause::ShuttingDown, Cause::Untrusted];
 const MOST_NAMED: usize = 32;
 
 /// What one lease request says about the backends.
@@ -31,6 +37,7 @@ impl Sign {
             Some(429 | 500..) => Self::Failed,
             None if request.latency_ms >= SLOW * 1e3 => Self::Failed,
             _ if request.latency_ms >= SLOW * 1e3 => Self::Slow,
+            _ if request.attempts.iter().any(|attempt| attempt.lost) => Self::Slow,
             _ if winner(request).is_some_and(|index| index > 0) => Self::Rescued,
             _ => Self::Fine,
         }
@@ -67,7 +74,11 @@ pub struct Episode {
     failed_everywhere: u64,
     /// Failed because no connection could be had.
     failed_to_connect: u64,
+    own_conflicts: u64,
+    storage: Storage,
     slowest: f64,
+    /// The backend and Audit-ID of the slowest request's first attempt.
+    slowest_audit: Option<(String, String)>,
     last_error: Option<String>,
 }
 
@@ -95,6 +106,8 @@ impl Episode {
             self.to = self.to.later(ended);
         }
         self.suffering = sign.is_trouble();
+        self.own_conflicts += u64::from(request.own_conflict);
+        self.storage.request(request, ended.plus(-request.latency_ms / 1e3), ended);
         let won = winner(request);
         match sign {
             Sign::Fine => return,
@@ -113,7 +126,11 @@ impl Episode {
                 request.attempts.iter().for_each(|attempt| self.suspect(&attempt.backend));
             }
         }
-        self.slowest = self.slowest.max(request.latency_ms / 1e3);
+        if request.latency_ms / 1e3 > self.slowest {
+            self.slowest = request.latency_ms / 1e3;
+            self.slowest_audit =
+                request.attempts.first().and_then(|it| Some((it.backend.clone(), slow::audit_id(it)?)));
+        }
         if matches!(sign, Sign::Denied | Sign::Failed) {
             self.last_error = Some(match (request.status, &request.error) {
                 (Some(status), Some(error)) => format!("got {status}: {}", error.trim_end_matches('.')),
@@ -135,7 +152,9 @@ impl Episode {
         }
         let verdict = self.verdict();
         // The kubeconfig's server fails with whichever server it hides.
-        if verdict == Verdict::BackendFailed && self.failures.iter().any(|failure| !failure.entry) {
+        if matches!(verdict, Verdict::BackendFailed | Verdict::EtcdElection)
+            && self.failures.iter().any(|failure| !failure.entry)
+        {
             self.failures.retain(|failure| !failure.entry);
         }
         let mut backends: Vec<String> = Vec::new();
@@ -144,26 +163,33 @@ impl Episode {
                 backends.push(failure.backend.clone());
             }
         }
-        if backends.is_empty() && verdict != Verdict::AllSlow {
+        if backends.is_empty() && !matches!(verdict, Verdict::AllSlow | Verdict::EtcdElection | Verdict::QuorumLost) {
             backends.clone_from(&self.suspects);
         }
-        let evidence = self.evidence();
+        let evidence = self.evidence(verdict);
+        let standstill = self.storage.longest;
         let Self { from, to, failures, longest_gap, .. } = self;
-        Some(Finding { verdict, from, to, ongoing: false, backends, failures, longest_gap, evidence })
+        Some(Finding { verdict, from, to, ongoing: false, backends, failures, longest_gap, standstill, evidence })
     }
 
     fn verdict(&self) -> Verdict {
         let failed_with = |causes: &[Cause]| {
             self.failures.iter().filter(|failure| failure.cause.is_some_and(|cause| causes.contains(&cause))).count()
         };
-        let unreachable = failed_with(&[Cause::Refused, Cause::Silent, Cause::ShuttingDown, Cause::Untrusted]);
+        let unreachable = failed_with(&UNREACHABLE);
         let sluggish = failed_with(&[Cause::Hung, Cause::Unready]);
         let everywhere = self.all_down || self.failed_everywhere > 0;
         let one_to_blame = self.rescued > 0 || self.failures.len() > sluggish;
+        let cut_off = everywhere && (unreachable > sluggish || self.failed_to_connect * 2 > self.failed);
+        let reachable = !cut_off || self.storage.was_reachable() || failed_with(&[Cause::Unready]) > 0;
 
         if self.denied > self.failed || (self.all_down && failed_with(&[Cause::Denied]) > unreachable + sluggish) {
             Verdict::CredentialsRefused
-        } else if everywhere && (unreachable > sluggish || self.failed_to_connect * 2 > self.failed) {
+        } else if self.storage.shows_election(self.one_died()) && self.slow <= SLOWED_BY_ELECTION {
+            Verdict::EtcdElection
+        } else if self.storage.shows_no_quorum() && reachable && self.slow <= SLOWED_BY_ELECTION + self.failed {
+            Verdict::QuorumLost
+        } else if cut_off {
             Verdict::AllUnreachable
         } else if everywhere || self.slow > u64::from(one_to_blame) {
             Verdict::AllSlow
@@ -172,10 +198,25 @@ impl Episode {
         }
     }
 
-    fn evidence(&self) -> Vec<String> {
+    fn one_died(&self) -> bool {
+        let gone = |failure: &&Failure| !failure.entry && failure.cause.is_some_and(|it| UNREACHABLE.contains(&it));
+        let gone: Vec<_> = self.failures.iter().filter(gone).collect();
+        let [failure] = gone[..] else { return false };
+        let near = self.storage.longest + BLINK;
+        (failure.at - self.storage.longest_began).abs() <= near && failure.duration_seconds.is_none_or(|it| it > near)
+    }
+
+    fn evidence(&self, verdict: Verdict) -> Vec<String> {
         let requests = |n| count(n, "lease request");
         let mut evidence = Vec::new();
-        if self.rescued > 0 {
+        let Storage { dropped_writes, server_errors, .. } = self.storage;
+        if dropped_writes > 0 {
+            evidence.push(format!("etcd dropped {}, which the proxy sent again.", count(dropped_writes, "write")));
+        }
+        if server_errors > 0 {
+            evidence.push(format!("The servers gave up on {} with 500 or 504.", count(server_errors, "attempt")));
+        }
+        if self.rescued > 0 && !matches!(verdict, Verdict::EtcdElection | Verdict::QuorumLost) {
             evidence.push(format!("Another backend answered {} that the first did not.", requests(self.rescued)));
         }
         if self.slow > 0 {
@@ -187,6 +228,10 @@ impl Episode {
             None => "No lease request failed.".into(),
         };
         evidence.push(failures + &slowest.unwrap_or_default());
+        if let Some((backend, id)) = self.slowest_audit.as_ref().filter(|_| self.slowest >= SLOW) {
+            evidence.push(format!("In the audit log of {backend}, the slowest has the auditID {id}."));
+        }
+        evidence.extend(own_conflicts(self.own_conflicts));
         evidence
     }
 }

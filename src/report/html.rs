@@ -3,6 +3,7 @@
 use maud::html;
 
 use super::draw::{self, page};
+use super::text::AUDIT_ADVICE;
 use super::{Overall, Report, date};
 
 impl Report {
@@ -31,6 +32,11 @@ impl Report {
             @if !self.longest_gaps.is_empty() {
                 h2 { "Time between renewals" }
                 (draw::table(self.gap_table()))
+            }
+            @if !self.slow_requests.is_empty() {
+                h2 { "Slow requests" }
+                (draw::table(self.slow_table()))
+                p { (AUDIT_ADVICE) }
             }
         };
         let good = match self.verdict {

@@ -4,13 +4,15 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::clock::Moment;
-use super::{rounded, seconds};
+use super::{count, rounded, seconds};
 use crate::evidence::record::Cause;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     BackendFailed,
+    EtcdElection,
+    QuorumLost,
     AllSlow,
     AllUnreachable,
     CredentialsRefused,
@@ -63,13 +65,25 @@ pub struct Finding {
     pub backends: Vec<String>,
     pub failures: Vec<Failure>,
     pub longest_gap: Option<f64>,
+    /// For how many seconds on end every backend held requests up.
+    pub standstill: f64,
     pub evidence: Vec<String>,
 }
 
 impl Finding {
     pub fn new(verdict: Verdict, from: Moment, to: Moment, evidence: String) -> Self {
         let (backends, failures) = (Vec::new(), Vec::new());
-        Self { verdict, from, to, ongoing: false, backends, failures, longest_gap: None, evidence: vec![evidence] }
+        Self {
+            verdict,
+            from,
+            to,
+            ongoing: false,
+            backends,
+            failures,
+            longest_gap: None,
+            standstill: 0.0,
+            evidence: vec![evidence],
+        }
     }
 
     /// `client` is what to call the program behind the proxy.
@@ -93,14 +107,20 @@ impl Finding {
     }
 
     fn summary(&self, client: &str) -> String {
-        let lasting =
-            format!("for {}{}", seconds(self.to.at - self.from.at), if self.ongoing { " so far" } else { "" });
+        let so_far = if self.ongoing { " so far" } else { "" };
+        let lasting = format!("for {}{so_far}", seconds(self.to.at - self.from.at));
+        let still = format!("No backend could serve the Lease for {}{so_far}", seconds(self.standstill));
         match (self.verdict, self.backends.as_slice()) {
             (Verdict::BackendFailed, [one]) => match self.failures.first().and_then(|failure| failure.cause) {
                 Some(cause) => format!("One backend failed: {one} {}.", how(cause)),
                 None => format!("One backend failed: {one} did not serve a request in time."),
             },
             (Verdict::BackendFailed, several) => format!("{} backends failed: {}.", several.len(), several.join(", ")),
+            (Verdict::EtcdElection, [one]) => {
+                format!("{still}, as when etcd elects a leader in place of {one}'s host.")
+            }
+            (Verdict::EtcdElection, _) => format!("{still}, as when etcd elects a new leader."),
+            (Verdict::QuorumLost, _) => format!("{still}, as when etcd has lost its quorum."),
             (Verdict::AllSlow, _) => format!("All backends were slow {lasting}."),
             (Verdict::AllUnreachable, _) => format!("All backends were unreachable {lasting}."),
             (Verdict::CredentialsRefused, _) => format!("The {client}'s credentials were refused {lasting}."),
@@ -116,6 +136,12 @@ impl Verdict {
     fn advice(self) -> &'static str {
         match self {
             Self::BackendFailed => "Unless it was being replaced, read that server's log and its etcd member's.",
+            Self::EtcdElection => {
+                "One election is normal when a host goes. If they recur, look at etcd's disks and network."
+            }
+            Self::QuorumLost => {
+                "Look at etcd's members, their disks and the network between them, not at one API server."
+            }
             Self::AllSlow => "Look at what the servers share: etcd, its disks, and the load on the control plane.",
             Self::AllUnreachable => "Look at this host's network first, then at the control plane.",
             Self::CredentialsRefused => "Check the certificate's expiry, the clocks, and the user's rights.",
@@ -137,6 +163,14 @@ impl Failure {
         };
         format!("{backend}{drained} failed at {} ({reason}) and {end}.", self.start.strftime("%H:%M:%S"))
     }
+}
+
+/// What to say of 409s that the proxy itself may have caused.
+pub fn own_conflicts(n: u64) -> Option<String> {
+    let requests = count(n, "lease request");
+    (n > 0).then(|| {
+        format!("{requests} got 409 after a copy from the proxy that may have committed, which is no sign of a second writer.")
+    })
 }
 
 fn how(cause: Cause) -> &'static str {

@@ -12,7 +12,10 @@ mod episode;
 mod html;
 mod incident;
 pub mod latency;
+mod newest;
 mod reader;
+mod slow;
+mod storage;
 mod stretch;
 #[cfg(test)]
 mod tests;
@@ -30,6 +33,7 @@ use self::draw::chart::Chart;
 pub use self::incident::Incident;
 use self::latency::Percentiles;
 use self::reader::Reader;
+use self::slow::SlowRequest;
 use crate::evidence::journal::{self, Series};
 use crate::evidence::record::State;
 
@@ -40,6 +44,9 @@ pub struct Report {
     pub client: Option<String>,
     pub from: Option<Timestamp>,
     pub to: Option<Timestamp>,
+    /// Of the whole journal, whatever part of it was asked for.
+    pub journal_end: Option<Timestamp>,
+    pub ends_seconds_ago: Option<f64>,
     pub verdict: Overall,
     pub summary: String,
     pub requests: Requests,
@@ -49,6 +56,8 @@ pub struct Report {
     pub backends: Vec<BackendSummary>,
     /// Longest first.
     pub longest_gaps: Vec<Gap>,
+    /// The slowest of those that took a second or more, slowest first.
+    pub slow_requests: Vec<SlowRequest>,
     /// Oldest first.
     pub incidents: Vec<Incident>,
     /// Earlier incidents that did not fit.
@@ -76,6 +85,8 @@ pub enum Overall {
 pub struct Requests {
     pub total: u64,
     pub failed: u64,
+    /// Got 409 after a copy from the proxy that may have committed.
+    pub own_conflicts: u64,
     pub dry_runs: u64,
     pub by_strangers: u64,
 }
@@ -108,9 +119,22 @@ pub struct Gap {
     pub ongoing: bool,
 }
 
+/// Leaves out what ended before `since`, and what began after `until`.
+#[derive(Clone, Copy, Default)]
+pub struct Window {
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+impl Window {
+    fn contains(self, time: Timestamp) -> bool {
+        self.since.is_none_or(|since| time >= since) && self.until.is_none_or(|until| time <= until)
+    }
+}
+
 impl Report {
-    /// Reads the journal of the state directory `dir`, leaving out what ended before `since`.
-    pub fn read(dir: &Path, since: Option<Timestamp>) -> anyhow::Result<Self> {
+    /// Reads the journal of the state directory `dir`.
+    pub fn read(dir: &Path, window: Window) -> anyhow::Result<Self> {
         let advice = || format!("cannot read a journal in {}", dir.display());
         let files = journal::files(dir, Series::Client)
             .map_err(|error| anyhow::anyhow!("{error}; name the proxy's --state-dir, as the user who owns it"))
@@ -118,17 +142,17 @@ impl Report {
         anyhow::ensure!(!files.is_empty(), "{}: there is none; name the --state-dir of `leasegate run`", advice());
 
         let opening = Reader::new(&files).take(500).map_while(Result::ok).map(|entry| entry.record);
-        let mut analysis = Analysis::new(since, stretch::Pace::learn(opening));
+        let mut analysis = Analysis::new(window, stretch::Pace::learn(opening));
         let mut reader = Reader::new(&files);
         reader.visit_all(|entry| analysis.observe(entry))?;
-        let mut report = analysis.finish(clock::Now::read());
+        let mut report = analysis.finish(&newest::Now::read());
 
         let files = journal::files(dir, Series::Strangers).with_context(advice)?;
         let mut strangers = Reader::new(&files);
         for entry in &mut strangers {
             let record = entry?.record;
             let is_request = matches!(record.event, crate::evidence::record::Event::Lease(_));
-            report.requests.by_strangers += u64::from(is_request && since.is_none_or(|since| record.time >= since));
+            report.requests.by_strangers += u64::from(is_request && window.contains(record.time));
         }
         report.damaged_lines = reader.damaged + strangers.damaged;
         report.add_notes(reader.newer + strangers.newer);
@@ -136,6 +160,7 @@ impl Report {
     }
 
     fn add_notes(&mut self, newer: u64) {
+        self.notes.extend(incident::own_conflicts(self.requests.own_conflicts));
         let notes = [
             (self.damaged_lines, "damaged line", "skipped"),
             (newer, "line", "from a later release skipped; read this journal with that release"),

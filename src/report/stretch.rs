@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::clock::Moment;
-use super::incident::{Finding, Verdict};
+use super::incident::{Finding, Verdict, own_conflicts};
 use super::{count, seconds};
 use crate::evidence::record::{Event, LeaseRequest, Record};
 
@@ -51,6 +51,8 @@ pub struct Stretch {
     pub limit: f64,
     /// Records that were dropped or are unreadable.
     pub lost: u64,
+    /// From the last record before the proxy's first admitted hole to the first after its last.
+    hole: Option<(Moment, Moment)>,
     /// A request in it failed or was slow, which an episode tells of.
     pub troubled: bool,
     /// The proxy was absent for long enough to have an incident of its own.
@@ -58,6 +60,7 @@ pub struct Stretch {
     /// Absences that were each too short for that.
     restarts: Option<(Finding, u64)>,
     rejected: Option<(u16, u64)>,
+    own_conflicts: u64,
     reads: u64,
     idle_from: Moment,
     /// The first and last moment of the client's long silences, and their sum.
@@ -75,10 +78,12 @@ impl Stretch {
             renewed: true,
             limit: pace.limit(),
             lost: 0,
+            hole: None,
             troubled: false,
             interrupted: false,
             restarts: None,
             rejected: None,
+            own_conflicts: 0,
             reads: 0,
             idle_from: from,
             silence: None,
@@ -86,6 +91,7 @@ impl Stretch {
     }
 
     pub fn request(&mut self, request: &LeaseRequest, began: Moment, ended: Moment) {
+        self.own_conflicts += u64::from(request.own_conflict);
         match request.status {
             // A read that works is no try at renewing: `compare` and standby controllers make them.
             Some(200..300) if request.method == "GET" => return self.reads += 1,
@@ -112,13 +118,28 @@ impl Stretch {
         *n += 1;
     }
 
+    /// The proxy could not write `count` records between `from` and `to`.
+    pub fn dropped(&mut self, count: u64, from: Moment, to: Moment) {
+        self.lost = self.lost.saturating_add(count);
+        self.hole = Some((self.hole.map_or(from, |(first, _)| first), to));
+    }
+
+    /// What is to be said of a stretch that was not late.
+    pub fn admit_hole(&self) -> Option<Finding> {
+        self.hole.map(|(from, to)| self.missing(from, to))
+    }
+
+    fn missing(&self, from: Moment, to: Moment) -> Finding {
+        let evidence = format!("{} could not be written or read back.", count(self.lost, "record"));
+        Finding::new(Verdict::RecordsMissing, from, to, evidence)
+    }
+
     /// What is still to be said of a stretch that was late when it ended at `to`.
     pub fn explain(mut self, to: Moment) -> Option<Finding> {
         self.excuse(to, to);
         let whole = |verdict, evidence| Some(Finding::new(verdict, self.from, to, evidence));
         if self.lost > 0 {
-            let lost = count(self.lost, "record");
-            return whole(Verdict::RecordsMissing, format!("{lost} could not be written or read back."));
+            return Some(self.missing(self.from, to));
         }
         if let Some((from, to, sum)) = self.silence {
             let evidence = format!("The proxy was running, and for {} no renewal was sent to it.", seconds(sum));
@@ -138,7 +159,9 @@ impl Stretch {
             }
             (None, Some((status, n))) => {
                 let evidence = format!("The API server turned down {}, the last with {status}.", count(n, "request"));
-                whole(Verdict::RenewalsRejected, evidence)
+                let mut finding = whole(Verdict::RenewalsRejected, evidence)?;
+                finding.evidence.extend(own_conflicts(self.own_conflicts));
+                Some(finding)
             }
             (None, None) => whole(Verdict::ClientSilent, "The proxy was running, and no request failed.".into()),
         }

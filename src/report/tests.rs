@@ -82,7 +82,9 @@ impl Journal {
         let latency = attempts.iter().map(|attempt| attempt.2).fold(0.0, f64::max);
         let attempts = attempts.iter().map(|(backend, outcome, ms)| {
             let status = status.filter(|_| matches!(*outcome, "won" | "answered"));
-            json!({"backend": backend, "start_ms": latency - ms, "latency_ms": ms, "outcome": outcome, "status": status})
+            let (outcome, lost) = if *outcome == "lost" { ("cancelled", true) } else { (*outcome, false) };
+            json!({"backend": backend, "start_ms": latency - ms, "latency_ms": ms, "outcome": outcome, "status": status,
+                "lost": lost, "audit_id": format!("id-{ms}")})
         });
         let rest = json!({"kind": "lease", "namespace": self.namespace, "name": "w", "status": status,
             "latency_ms": latency, "attempts": attempts.collect::<Vec<_>>()});
@@ -106,11 +108,28 @@ impl Journal {
         self.due(200, &[(A, "cancelled", 55.0), (B, "won", 5.0)])
     }
 
+    fn time_out(self) -> Self {
+        self.attempt(Some(504), &[(A, "timed_out", 1e4), (B, "timed_out", 9e3)])
+    }
+
+    /// A renewal that etcd drops on every server, and takes from B after `ms`.
+    fn resend(self, ms: f64) -> Self {
+        self.due(200, &[(A, "cancelled", ms), (B, "lost", ms - 50.0), (C, "cancelled", ms - 100.0), (B, "won", 8.0)])
+    }
+
     fn report_since(&self, since: Option<Timestamp>) -> Report {
+        self.report_of(Window { since, until: None })
+    }
+
+    fn report_until(&self, until: Timestamp) -> Report {
+        self.report_of(Window { since: None, until: Some(until) })
+    }
+
+    fn report_of(&self, window: Window) -> Report {
         let dir = tempfile::tempdir().unwrap();
         std::fs::create_dir(dir.path().join("journal")).unwrap();
         std::fs::write(dir.path().join("journal/client-00000001.jsonl"), &self.text).unwrap();
-        Report::read(dir.path(), since).unwrap()
+        Report::read(dir.path(), window).unwrap()
     }
 
     fn report(&self) -> Report {
@@ -181,8 +200,8 @@ fn slow_storage_blames_no_single_backend_though_its_checks_fail() {
     let slow = |journal: Journal| journal.due(200, &[(A, "won", 2500.0), (B, "cancelled", 2450.0)]);
     slow(Journal::new().fail(A, "unready")).heal(A).renew(5).incident(AllSlow);
     assert!(Journal::new().times(9, slow).incident(AllSlow).ongoing);
-    let timed_out = |journal: Journal| journal.attempt(Some(504), &[(A, "timed_out", 1e4), (B, "timed_out", 9e3)]);
-    Journal::new().fail(A, "hung").fail(B, "hung").times(6, timed_out).renew(1).incident(AllSlow);
+    Journal::new().times(5, slow).time_out().times(5, slow).renew(1).incident(AllSlow);
+    Journal::new().wait(8.0).fail(C, "silent").times(5, slow).renew(1).incident(AllSlow);
 }
 
 #[test]
@@ -300,17 +319,132 @@ fn since_leaves_out_earlier_figures_and_keeps_a_gap_that_reaches_into_it() {
 }
 
 #[test]
-fn silence_up_to_now_counts_only_on_the_journals_own_host() {
-    for (boot, expected) in [("one", vec![(ProxyNotRunning, true)]), ("another", vec![])] {
-        let journal = Journal::new().wait(600.0);
-        let mut analysis = Analysis::new(None, stretch::Pace::learn(std::iter::empty()));
+fn the_time_since_the_journals_end_is_told_and_not_judged() {
+    for (boot, stops) in [("one", false), ("one", true), ("another", false)] {
+        let journal = Journal::new().times(stops.into(), |journal| journal.put(json!({"kind": "stop"}))).wait(600.0);
+        let mut analysis = Analysis::new(Window::default(), stretch::Pace::learn(std::iter::empty()));
         for line in str::from_utf8(&journal.text).unwrap().lines() {
             analysis.observe(&reader::Entry { record: serde_json::from_str(line).unwrap(), skipped: 0 });
         }
-        let now = clock::Now { time: journal.time(), boot: boot.into(), uptime_ms: (journal.uptime * 1e3) as u64 };
-        let found: Vec<_> = analysis.finish(now).incidents.iter().map(|i| (i.verdict, i.ongoing)).collect();
-        assert_eq!(found, expected);
+        let now = newest::Now { time: journal.time(), boot: boot.into(), uptime_ms: (journal.uptime * 1e3) as u64 };
+        let report = analysis.finish(&now);
+        assert_eq!((report.verdict, report.incidents.len()), (RenewalsFine, 0));
+        assert_eq!(report.ends_seconds_ago.map(f64::round), Some(600.0));
+        assert!(report.notes[0].contains(" ago") && report.notes[0].contains("told to stop") == stops);
     }
+}
+
+#[test]
+fn until_leaves_out_later_trouble_even_after_a_boot_in_1970() {
+    let journal = Journal::new().wait(3.0);
+    let until = journal.time();
+    let mut journal = journal.renew(1).fail(A, "silent").idle(9).renew(2);
+    (journal.epoch, journal.uptime, journal.boot) = (0.0, 40.0, "two");
+    let report = journal.start().renew(3).report_until(until);
+    assert_eq!((report.verdict, report.renewals, report.incidents.len()), (RenewalsFine, 6, 0));
+    assert!(report.to <= Some(until) && report.notes.is_empty(), "{report}");
+    assert_eq!(Journal::new().report_until(Timestamp::MIN).summary, "The journal has no record of this time.");
+    assert_eq!(Journal::new().report_until(Timestamp::MAX).verdict, RenewalsFine);
+}
+
+#[test]
+fn until_cuts_short_an_absence_or_a_hole_that_runs_across_it() {
+    for (next, verdict) in [
+        (json!({"kind": "start", "version": "0", "client": "system:node:w"}), ProxyNotRunning),
+        (json!({"kind": "dropped", "count": 60}), RecordsMissing),
+    ] {
+        let journal = Journal::new().wait(100.0);
+        let until = journal.time();
+        let report = journal.wait(500.0).put(next).renew(2).report_until(until);
+        let found: Vec<_> =
+            report.incidents.iter().map(|i| (i.verdict, i.duration_seconds.round(), i.ongoing)).collect();
+        assert_eq!(found, [(verdict, 100.0, true)]);
+    }
+}
+
+#[test]
+fn until_is_not_reached_by_a_clock_that_was_ahead_for_a_while() {
+    let mut journal = Journal::new();
+    journal.epoch += 86_400.0;
+    let mut journal = journal.renew(5);
+    journal.epoch -= 86_400.0;
+    let journal = journal.renew(4);
+    let report = journal.report_until(journal.time());
+    assert_eq!((report.renewals, report.verdict), (10, RenewalsFine));
+}
+
+#[test]
+fn an_election_is_told_from_the_loss_of_a_follower() {
+    let election = Journal::new().resend(1400.0).fail(A, "silent").fail(FLOATING, "silent").renew(5);
+    let incident = election.incident(EtcdElection);
+    assert!(incident.backends == [A] && incident.summary.contains("for 1.4"), "{incident}");
+    // A leader that hands over, or whose etcd alone restarts, takes no API server with it.
+    assert!(Journal::new().resend(400.0).renew(5).incident(EtcdElection).backends.is_empty());
+    // A read waits the election out, and an earlier release waited out a dropped write.
+    let read = Journal::new().due(200, &[(A, "cancelled", 1500.0), (B, "won", 1450.0), (C, "cancelled", 1400.0)]);
+    read.fail(A, "silent").renew(5).incident(EtcdElection);
+    Journal::new().wait(9.0).fail(A, "silent").time_out().renew(5).incident(EtcdElection);
+
+    Journal::new().hedge().fail(A, "silent").renew(5).incident(BackendFailed);
+    let two_dead = Journal::new().due(200, &[(A, "cancelled", 1500.0), (B, "cancelled", 800.0), (C, "won", 5.0)]);
+    two_dead.fail(A, "silent").fail(B, "silent").renew(5).incident(BackendFailed);
+}
+
+#[test]
+fn a_blink_of_the_nodes_link_is_no_election() {
+    let blink = Journal::new().due(200, &[(A, "won", 3000.0), (B, "cancelled", 2950.0)]);
+    assert_ne!(blink.fail(B, "silent").wait(1.0).heal(B).renew(5).verdicts(), [EtcdElection]);
+}
+
+#[test]
+fn a_lost_quorum_is_told_from_slow_storage_and_from_a_cut_link() {
+    let hung = Journal::new().fail(A, "hung").fail(B, "hung").times(6, Journal::time_out);
+    assert!(hung.incident(QuorumLost).ongoing);
+    assert!(hung.renew(1).incident(QuorumLost).summary.contains("lost its quorum"));
+    Journal::new().resend(8000.0).renew(5).incident(QuorumLost);
+
+    // Two hosts of three are off, and the third answers for itself.
+    let off = [A, B, FLOATING].into_iter().fold(Journal::new(), |journal, at| journal.fail(at, "silent"));
+    let erring = |journal: Journal| journal.attempt(Some(500), &[(C, "won", 7000.0), (A, "failed", 3000.0)]);
+    off.times(4, erring).heal(A).renew(5).incident(QuorumLost);
+
+    // An admission webhook that is down fails at once.
+    let quick = |journal: Journal| journal.due(500, &[(A, "won", 9.0), (B, "answered", 5.0)]);
+    assert_ne!(Journal::new().times(4, quick).renew(5).verdicts(), [QuorumLost]);
+}
+
+#[test]
+fn slow_renewals_are_shown_with_their_audit_ids() {
+    let report = (1..9).fold(Journal::new(), |journal, n| journal.resend(1000.0 + f64::from(n))).renew(1).report();
+    let slowest: Vec<_> = report.slow_requests.iter().map(|request| request.latency_ms).collect();
+    assert_eq!(slowest, [1008.0, 1007.0, 1006.0, 1005.0, 1004.0]);
+    for shown in [report.to_string(), report.html()] {
+        assert!(["id-958", "lost by etcd", "--audit-log-path", "auditID id-1008"].iter().all(|it| shown.contains(it)));
+    }
+    assert!(Journal::new().hedge().report().slow_requests.is_empty());
+}
+
+#[test]
+fn a_conflict_with_our_own_copy_is_named_as_that() {
+    let line = json!({"method": "PUT", "own_conflict": true});
+    let conflict = |journal: Journal| journal.wait(5.0).request(line.clone(), Some(409), &[(A, "won", 4.0)]);
+    let report = conflict(Journal::new()).attempt(Some(200), &[(A, "won", 4.0)]).renew(2).report();
+    assert_eq!((report.requests.own_conflicts, report.incidents.len()), (1, 0));
+    assert!(report.to_string().contains("1 lease request got 409 after a copy from the proxy"), "{report}");
+    let incident = Journal::new().times(5, conflict).renew(1).incident(RenewalsRejected);
+    assert!(incident.evidence[1].starts_with("5 lease requests got 409 after a copy"));
+}
+
+#[test]
+fn a_hole_is_an_incident_however_short_and_across_a_restart() {
+    let hole = |journal: Journal, seconds| journal.wait(seconds).put(json!({"kind": "dropped", "count": 18}));
+    let replaced = hole(Journal::new(), 20.0).start().renew(3);
+    replaced.incident(RecordsMissing);
+    assert!(replaced.report().summary.contains("records are missing"));
+    assert_eq!(hole(Journal::new(), 2.0).renew(3).incident(RecordsMissing).duration_seconds, 2.0);
+    hole(Journal::of("system:kube-scheduler", "kube-system"), 20.0).idle(2).incident(RecordsMissing);
+    let unrecorded = hole(Journal::of("system:node:w", "kube-node-lease"), 300.0).report();
+    assert_eq!(unrecorded.summary, "No renewal is on record, but records are missing.");
 }
 
 #[test]
@@ -344,12 +478,12 @@ fn a_mutated_journal_never_panics_and_keeps_its_sound_lines() {
 
     for text in crate::fuzz::mutations([journal.text.as_slice()], 1000) {
         std::fs::write(&files[0], &text).unwrap();
-        let mut analysis = Analysis::new(None, stretch::Pace::learn(std::iter::empty()));
+        let mut analysis = Analysis::new(Window::default(), stretch::Pace::learn(std::iter::empty()));
         for entry in Reader::new(&files).map(Result::unwrap) {
             analysis.observe(&entry);
             read += 1;
         }
-        let report = analysis.finish(clock::Now::read());
+        let report = analysis.finish(&newest::Now::read());
         assert!(!report.html().contains("NaN") && !report.to_string().is_empty());
         serde_json::to_string(&report).unwrap();
     }

@@ -3,11 +3,14 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::latency::Percentiles;
-use super::{Incident, Report, count, date, seconds};
+use super::{Incident, Report, count, date, seconds, slow};
+use crate::evidence::record::{Attempt, Outcome};
 use crate::terminal::{plain, table};
 
 /// More would scroll the rest away.
 const INCIDENTS_SHOWN: usize = 20;
+pub const AUDIT_ADVICE: &str =
+    "To find an attempt, search for its audit ID in the file that its backend's --audit-log-path names.";
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
@@ -20,6 +23,10 @@ impl Display for Report {
         if !self.longest_gaps.is_empty() {
             let (header, rows) = self.gap_table();
             writeln!(f, "\n{}", table(&header, rows))?;
+        }
+        if !self.slow_requests.is_empty() {
+            let (header, rows) = self.slow_table();
+            writeln!(f, "\n{}\n{AUDIT_ADVICE}", table(&header, rows))?;
         }
 
         let hidden = self.incidents.len().saturating_sub(INCIDENTS_SHOWN);
@@ -92,5 +99,30 @@ impl Report {
             vec![format!("{}{}", seconds(gap.seconds), if gap.ongoing { " so far" } else { "" }), date(gap.start)]
         });
         (vec!["Longest gaps", "After the renewal at"], rows.collect())
+    }
+
+    /// A row for each attempt.
+    pub(super) fn slow_table(&self) -> (Vec<&'static str>, Vec<Vec<String>>) {
+        let mut rows = Vec::new();
+        for request in &self.slow_requests {
+            let mut lead = [seconds(request.latency_ms / 1e3), date(request.start)];
+            for attempt in &request.attempts {
+                let id = slow::audit_id(attempt).unwrap_or("-".into());
+                let cells = [attempt.backend.clone(), ending(attempt), id];
+                rows.push(std::mem::take(&mut lead).into_iter().chain(cells).collect());
+            }
+        }
+        (vec!["Slowest requests", "Sent at", "Backend", "Attempt", "Audit ID"], rows)
+    }
+}
+
+fn ending(attempt: &Attempt) -> String {
+    match (attempt.status, attempt.outcome) {
+        (Some(status), Outcome::Won) => format!("won, {status}"),
+        _ if attempt.lost => "lost by etcd".into(),
+        (Some(status), _) => status.to_string(),
+        (None, Outcome::Cancelled) => "cancelled".into(),
+        (None, Outcome::TimedOut) => "timed out".into(),
+        (None, _) => "failed".into(),
     }
 }

@@ -33,7 +33,7 @@ async fn the_journal_of_a_proxy_that_is_gone_names_the_server_that_failed() {
 }
 
 #[tokio::test]
-async fn three_days_give_three_incidents_and_since_takes_an_age_or_a_time() {
+async fn three_days_give_three_incidents_and_since_and_until_take_an_age_or_a_time() {
     let dir = tempfile::tempdir().unwrap();
     let (renewals, name) = (sample::write(dir.path(), 3 * sample::DAY), dir.path().to_str().unwrap());
     let verdicts = |report: &Value| {
@@ -46,6 +46,8 @@ async fn three_days_give_three_incidents_and_since_takes_an_age_or_a_time() {
         (json!(["backend_failed", "all_slow", "client_silent"]), &json!(renewals))
     );
     assert_eq!(verdicts(&report(name, &["--since", "2023-11-17T00:00:00+01:00"]).await), json!(["client_silent"]));
+    let until = ["--until", "2023-11-17T00:00:00+01:00"];
+    assert_eq!(verdicts(&report(name, &until).await), json!(["backend_failed", "all_slow"]));
     assert_eq!(report(name, &["--since", "2h"]).await["verdict"], "no_renewals");
 }
 
@@ -61,4 +63,6 @@ async fn a_wrong_directory_or_age_is_named_with_the_fix() {
     );
     let output = leasegate(&["report", "--state-dir", name, "--since", "yesterday"]).await;
     assert!(!output.success && output.stderr.contains("such as `2h`"), "{}", output.stderr);
+    let output = leasegate(&["report", "--state-dir", name, "--since", "1h", "--until", "2h"]).await;
+    assert!(!output.success && output.stderr.contains("is before --since"), "{}", output.stderr);
 }

@@ -17,7 +17,7 @@ use crate::evidence::control;
 use crate::evidence::record::State;
 use crate::policy::classify::LeaseName;
 use crate::proxy;
-use crate::report::Report;
+use crate::report::{Report, Window};
 use crate::sim::{self, Cluster, Fault, Identity, Kubeconfig, Server};
 
 const NAMESPACE: &str = "kube-node-lease";
@@ -96,7 +96,7 @@ pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> 
     proxy.stop().await;
 
     stage.screen.say("What `leasegate report` makes of the proxy's journal:")?;
-    for incident in Report::read(state_dir, None)?.incidents {
+    for incident in Report::read(state_dir, Window::default())?.incidents {
         // How each server failed has just been shown.
         let costs = incident.evidence.iter().skip(incident.failures.len());
         let lines: String = costs.map(|line| format!("  - {line}\n")).collect();
