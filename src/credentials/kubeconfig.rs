@@ -1,4 +1,7 @@
 //! Reads the part of a kubeconfig that its current context selects.
+//!
+//! kube's types for this file refuse some that a client starts with, such as one whose entries have no names. Its
+//! `AuthInfo` also rewrites an `exec`, which must reach the client's new kubeconfig as it was.
 
 use std::path::{Path, PathBuf};
 
@@ -232,6 +235,74 @@ impl Server {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const SECRET: &str = "s3cr3t";
+    const FILE: &str = "\
+current-context: c
+contexts:
+- name: c
+  context: {cluster: k, user: u}
+clusters:
+- name: k
+  cluster:
+    server: https://api.example:6443/prefix
+    certificate-authority-data: UEVN
+users:
+- name: u
+  user:
+    client-certificate: pki/client.pem
+    as-groups: [a]
+    novel: {x: 1}
+    exec: {command: ./login, args: [-v]}
+    token: s3cr3t
+";
+
+    fn read(dir: &Path, bytes: &[u8]) -> anyhow::Result<Kubeconfig> {
+        std::fs::write(dir.join("kubeconfig"), bytes).unwrap();
+        Kubeconfig::read(&dir.join("kubeconfig"), None)
+    }
+
+    #[test]
+    fn what_kubes_types_refuse_is_read() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(kube::config::Kubeconfig::from_yaml(FILE).is_ok());
+        for (old, new) in [
+            ("current-context: c\ncontexts:\n- name: c\n ", "contexts:\n-"),
+            ("cluster: k, ", ""),
+            ("    server:", "    extensions: [{name: provider}]\n    server:"),
+            ("args: [-v]", "provideClusterInfo: null"),
+        ] {
+            let text = FILE.replace(old, new);
+            assert!(kube::config::Kubeconfig::from_yaml(&text).is_err(), "{text}");
+            assert_eq!(read(dir.path(), text.as_bytes()).unwrap().server.host, "api.example");
+        }
+    }
+
+    #[test]
+    fn a_users_unknown_keys_are_kept_and_none_is_added() {
+        let dir = tempfile::tempdir().unwrap();
+        let user = serde_json::to_value(read(dir.path(), FILE.as_bytes()).unwrap().user).unwrap();
+        assert_eq!((&user["novel"]["x"], &user["as-groups"][0]), (&1.into(), &"a".into()));
+        assert_eq!(user["exec"], serde_json::json!({"command": dir.path().join("./login"), "args": ["-v"]}));
+    }
+
+    #[test]
+    fn no_damaged_file_panics_or_has_its_token_quoted() {
+        let dir = tempfile::tempdir().unwrap();
+        let json = crate::disk::parse_yaml::<Value>(FILE).unwrap().to_string();
+        let mut usable = 0;
+        for bytes in crate::fuzz::mutations([FILE.as_bytes(), json.as_bytes()], 3000) {
+            match read(dir.path(), &bytes).and_then(|mut file| file.authority().map(|_| file)) {
+                Ok(file) => {
+                    assert!(!file.server.host.is_empty() && !file.server.prefix.ends_with('/'));
+                    assert!(file.user.client_certificate.is_none_or(|path| path.is_absolute()));
+                    usable += 1;
+                }
+                Err(error) => assert!(!format!("{error:#}").contains(SECRET), "{error:#}"),
+            }
+        }
+        assert!(usable > 50, "{usable}");
+    }
 
     #[test]
     fn a_server_is_read_in_every_form() {

@@ -142,6 +142,32 @@ mod tests {
     }
 
     #[test]
+    fn no_damaged_unit_or_environment_file_panics_or_costs_an_earlier_setting() {
+        const UNIT: &str = "[Service]\nEnvironment=\"A=--kubeconfig=/k --x=5%%\" B='b c'\nEnvironmentFile=-/env\n\
+                            # note \\\nExecStart=\nExecStart=/usr/bin/kubelet $A \\\n  --b=${B} $C \"d\\\"e\"\n";
+        const ENVIRONMENT: &str = "# C=no\r\nC=\"--y=1 \\\r\n--z='a b'\"\r\nB = ${A}\n";
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::new(Some(root.path())).unwrap();
+        let unit_file = host.path(UNIT_DIR).join("k.service");
+        std::fs::create_dir_all(host.path(UNIT_DIR)).unwrap();
+        let damaged = |text: &'static str| crate::fuzz::mutations([text.as_bytes()], 2000);
+        let mut read = 0;
+        for (unit, environment) in damaged(UNIT).zip(damaged(ENVIRONMENT)) {
+            let text = |bytes| format!("First=1\n{}", String::from_utf8_lossy(bytes));
+            assert_eq!(settings(&text(&unit))[0], ("First".into(), "1".into()));
+            assert_eq!(assignments(&text(&environment))[0], ("First".into(), "1".into()));
+            std::fs::write(&unit_file, &unit).unwrap();
+            std::fs::write(host.path("/env"), &environment).unwrap();
+            // A variable's name goes into the environment file that `install` writes.
+            let Ok(Some(words)) = command_line(&host, "k.service") else { continue };
+            let mut variables = words.iter().filter_map(|word| word.variable.as_ref());
+            assert!(variables.all(|name| !name.is_empty() && !name.contains(['=', '\n', '"', '$'])));
+            read += 1;
+        }
+        assert!(read > 1000, "{read}");
+    }
+
+    #[test]
     fn a_comment_inside_a_continued_setting_does_not_end_it() {
         let found = settings("[Service]\nExecStart=/k \\\n# --old \\\n  --new=5%% \\");
         assert_eq!(split(&found[0].1), ["/k", "--new=5%"]);
