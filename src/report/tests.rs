@@ -201,7 +201,7 @@ fn slow_storage_blames_no_single_backend_though_its_checks_fail() {
     slow(Journal::new().fail(A, "unready")).heal(A).renew(5).incident(AllSlow);
     assert!(Journal::new().times(9, slow).incident(AllSlow).ongoing);
     Journal::new().times(5, slow).time_out().times(5, slow).renew(1).incident(AllSlow);
-    Journal::new().wait(8.0).fail(C, "silent").times(5, slow).renew(1).incident(AllSlow);
+    Journal::new().wait(2.0).fail(C, "silent").times(5, slow).renew(1).incident(AllSlow);
 }
 
 #[test]

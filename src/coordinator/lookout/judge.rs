@@ -83,7 +83,7 @@ struct Server {
     paid_until: Instant,
 }
 
-/// One server's record at one kind of check. Every time here is when a check began.
+/// One server's record at one kind of check. Its times are when checks began.
 #[derive(Default)]
 struct Track {
     in_flight: Option<Instant>,
@@ -97,7 +97,9 @@ struct Track {
 /// An unbroken run of prompt passes.
 #[derive(Clone, Copy)]
 struct Streak {
+    /// When the first was answered: until then, the server may have shared another's trouble.
     first: Instant,
+    /// When the latest began.
     last: Instant,
 }
 
@@ -237,7 +239,7 @@ impl Track {
             self.failing_since = None;
         }
         self.told &= !passed;
-        let first = self.streak.map_or(began, |streak| streak.first);
+        let first = self.streak.map_or(now, |streak| streak.first);
         self.streak = (passed && now - began <= PROMPT).then_some(Streak { first, last: began });
         self.streak
     }
