@@ -47,7 +47,7 @@ impl Lookout {
 
     /// The unhurried part: makes sure of its rights, learns which servers there are, and withdraws suspicions.
     pub async fn review(&self) -> anyhow::Result<()> {
-        self.keeper.reload();
+        self.keeper.reload().await;
         if let Err(error) = beacon::write(&self.cluster).await {
             if objects::is_denial(&error) {
                 self.judge.borrow_mut().stand_down();
