@@ -1,24 +1,26 @@
 //! Bad networks between a node and sound servers. Each strikes a direct client and a proxied one on the same host.
+//! The scenes of `links` share the lab.
+
+mod links;
 
 use std::thread::{self, sleep};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::lab::{Client, Lab, Node, Proxy, Server, Signal, secs, signal, tick, wait_until};
+use crate::lab::{Client, Lab, Link, Node, Proxy, Server, Shape, Signal, secs, signal, tick, wait_until};
 
 const SPELL: Duration = secs(20);
 const PACE: Duration = Duration::from_millis(500);
 /// Which of two clients meets a fault first, and how far its retransmissions have backed off, is luck.
 const LUCK_SECONDS: f64 = 3.0;
-/// After each of four flaps, a waiting renewal and a waiting check can each cause a move, and then comes a return.
-/// A proxy that oscillated would move at most of its 40 renewals.
-const MOST_MOVES: usize = 12;
+/// A proxy that oscillated would change its server at most of its 40 renewals. A change by itself harms no request.
+const OSCILLATION: usize = 13;
 
 type Trouble = fn(&Scene);
 
 const TROUBLES: [(&str, Trouble); 7] = [
-    ("flapping-link", |scene| flap(&scene.node, || scene.node.black_out())),
+    ("flapping-link", blink),
     ("flapping-server", |scene| flap(&scene.node, || scene.node.cut_from(scene.server.ip))),
     ("new-address", change_address),
     ("forgotten-flow", forget_flows),
@@ -29,6 +31,7 @@ const TROUBLES: [(&str, Trouble); 7] = [
 
 struct Scene {
     node: Node,
+    link: Link,
     proxy: Proxy,
     /// Where both clients start.
     server: Server,
@@ -39,18 +42,26 @@ struct Scene {
 #[test]
 fn no_network_fault_leaves_the_proxy_stuck_oscillating_or_worse_than_direct() {
     let lab = Lab::start(3);
-    let _ticking = tick(&lab.servers()[0]);
+    lab.allow_writes();
+    let far_survivors = links::FarSurvivors::new(&lab);
+    let _ticking = tick(&far_survivors.survivor);
+    let bad_links = links::BadLinks::new(&lab);
     let scenes = TROUBLES.map(|(name, _)| Scene::new(&lab, name));
     thread::scope(|scope| {
         for (scene, (_, trouble)) in scenes.iter().zip(TROUBLES) {
             scope.spawn(move || scene.endure(trouble));
         }
+        bad_links.endure(scope);
     });
+    // The last scene takes a server away from everyone.
+    drop((scenes, bad_links));
+    far_survivors.endure(&lab);
 }
 
 impl Scene {
     fn new(lab: &Lab, name: &str) -> Scene {
         let node = lab.node(name);
+        let link = Link::insert(&node, Shape::CLEAN);
         let proxy = node.start_proxy(&[]);
         proxy.wait_for_healthy(3);
         let server = proxy.active(lab);
@@ -62,7 +73,7 @@ impl Scene {
             client.keep_renewing(PACE);
             client
         });
-        Scene { node, proxy, server, direct, proxied }
+        Scene { node, link, proxy, server, direct, proxied }
     }
 
     fn endure(&self, trouble: Trouble) {
@@ -82,9 +93,16 @@ impl Scene {
         eprintln!("{story}");
         assert!(proxied.worst_delay <= direct.worst_delay + LUCK_SECONDS, "{story}");
         assert!(proxied.relists <= direct.relists, "{story}");
-        assert!(moves <= MOST_MOVES, "{story}");
+        assert!(moves < OSCILLATION, "{story}");
         assert_eq!(self.proxy.status()["restarts"], 0, "{story}");
     }
+}
+
+/// No server is to blame when the node's own link goes, so the client must notice nothing but the wait.
+fn blink(scene: &Scene) {
+    flap(&scene.node, || scene.node.black_out());
+    let seen = scene.proxied.experience();
+    assert_eq!((seen.watches_ended, seen.failures), (0, 0), "after blinks: {seen:.2?}");
 }
 
 fn flap(node: &Node, cut: impl Fn()) {
@@ -112,7 +130,7 @@ fn forget_flows(scene: &Scene) {
     sleep(SPELL);
 }
 
-/// The loss is on the way in, because a sender is told of a drop on its own host, and sends again at once.
+/// A tenth of what comes in, and nothing that goes out.
 fn lose_packets(Scene { node, .. }: &Scene) {
     node.nft("add rule inet faults input numgen random mod 10 0 drop");
     sleep(SPELL);
@@ -120,7 +138,7 @@ fn lose_packets(Scene { node, .. }: &Scene) {
 }
 
 fn delay_packets(scene: &Scene) {
-    scene.node.delay_link(Duration::from_millis(100));
+    scene.link.set(Shape::far(Duration::from_millis(200)));
     sleep(SPELL);
     assert!(scene.direct.experience().median_delay >= 0.2, "the link was not delayed");
 }

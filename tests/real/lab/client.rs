@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, ensure};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use jiff::Timestamp;
@@ -19,6 +20,8 @@ use super::{Host, Process, Server};
 
 const SERVICES: &str = "/api/v1/namespaces/default/services";
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// A test must not wait for ever, though client-go would.
+const CALL_LIMIT: Duration = secs(90);
 /// How often [`tick`] gives the watches something to hear.
 pub const TICK: Duration = Duration::from_millis(100);
 
@@ -38,6 +41,8 @@ struct Log {
     seen: Experience,
     delays: Vec<f64>,
     renewing_since: Option<Instant>,
+    /// When each renewal succeeded.
+    successes: Vec<Instant>,
     /// By watch.
     last_heard: Vec<Instant>,
     earlier_breaks: usize,
@@ -133,11 +138,39 @@ impl Client {
         RUNTIME.block_on(RUNTIME.spawn(work)).unwrap()
     }
 
-    /// Reads a response to its end, and returns its length.
+    /// Reads a response to its end, and returns its length. Any status but 2xx is an error.
+    pub fn call(&self, method: &str, path: &str, body: &Value) -> anyhow::Result<usize> {
+        let (status, body) =
+            RUNTIME.block_on(async { timeout(CALL_LIMIT, self.caller().call(method, path, body)).await })??;
+        ensure!((200..300).contains(&status), "{status}: {:.300}", String::from_utf8_lossy(&body));
+        Ok(body.len())
+    }
+
+    #[track_caller]
     pub fn download(&self, path: &str) -> usize {
-        let (status, body) = RUNTIME.block_on(self.caller().call("GET", path, &Value::Null)).unwrap();
-        assert_eq!(status, 200, "{path}");
-        body.len()
+        self.call("GET", path, &Value::Null).unwrap()
+    }
+
+    /// Opens a watch, and closes it after `count` events.
+    pub fn read_events(&self, path: &str, count: usize) -> anyhow::Result<()> {
+        let read = async {
+            let mut caller = self.caller();
+            let response = caller.send("GET", path, &Value::Null).await?;
+            ensure!(response.status() == 200, "the watch got {}", response.status());
+            let mut body = response.into_body();
+            let mut events = 0;
+            while events < count {
+                let frame = body.frame().await.context("the watch ended")??;
+                events += frame.into_data().unwrap_or_default().iter().filter(|byte| **byte == b'\n').count();
+            }
+            Ok(())
+        };
+        RUNTIME.block_on(async { timeout(CALL_LIMIT, read).await })?
+    }
+
+    /// When the first renewal after `moment` succeeded.
+    pub fn renewal_after(&self, moment: Instant) -> Option<Instant> {
+        self.log.lock().unwrap().successes.iter().copied().find(|success| *success > moment)
     }
 
     /// Forgets what it has been through so far.
@@ -182,18 +215,31 @@ impl Drop for Client {
 impl Log {
     fn renewed(&mut self, start: Instant) {
         self.renewing_since = None;
+        self.successes.push(Instant::now());
         self.delays.push(start.elapsed().as_secs_f64());
     }
 }
 
 /// Changes a Service through `server`, again and again, until dropped.
 pub fn tick(server: &Server) -> Background {
-    let api = server.api();
+    tick_with_patience(server, secs(30))
+}
+
+/// A change that etcd dropped in an election would fail only after 7 s, and the watches would take the blame.
+pub fn tick_through_elections(server: &Server) -> Background {
+    tick_with_patience(server, 2 * TICK)
+}
+
+fn tick_with_patience(server: &Server, patience: Duration) -> Background {
+    let mut api = server.api();
     let service = json!({"metadata": {"name": "tick"}, "spec": {"type": "ExternalName", "externalName": "invalid"}});
     api.send("POST", SERVICES, &service);
+    api.patience = patience;
     Background::every(TICK, move || {
         let change = json!({"metadata": {"annotations": {"time": Timestamp::now()}}});
-        assert_eq!(api.send("PATCH", &format!("{SERVICES}/tick"), &change).status, 200);
+        if let Ok(reply) = api.try_send("PATCH", &format!("{SERVICES}/tick"), &change) {
+            assert!(reply.status == 200 || reply.status >= 429, "{reply:?}");
+        }
     })
 }
 

@@ -124,25 +124,6 @@ impl Host {
         self.nft(&format!("add rule inet faults input {incoming} drop; add rule inet faults output {outgoing} drop"));
     }
 
-    /// Delays each direction of the link for good. It goes through user space, since not every kernel has netem.
-    pub fn delay_link(&self, one_way: std::time::Duration) {
-        let (number, delay) = (self.ip.octets()[3], one_way.as_millis());
-        let script = format!(
-            "for tap in near{number} far{number}; do ip tuntap add $tap mode tap; ip link set $tap up; done
-             ip link add delay{number} up type bridge
-             vde_switch --daemon --hub --tap near{number} --sock /run/hub
-             sleep infinity | wirefilter -v /run/hub:tap://far{number} -d {delay} &
-             until ip link show far{number} | grep -q LOWER_UP; do sleep 0.05; done
-             ip link set near{number} master delay{number}
-             ip link set far{number} master switch
-             ip link set port{number} master delay{number}
-             echo delayed
-             wait"
-        );
-        let wire = self.spawn("wire", &["nsenter", "--target=1", "--net", "bash", "-euc", &script]);
-        wait_until("the link to be delayed", secs(30), || wire.log().contains("delayed"));
-    }
-
     /// The local ports of its open connections to API servers, each with the server's address.
     pub fn api_connections(&self) -> Vec<(u16, SocketAddr)> {
         let table = self.run(&["ss", "-Htn", "state", "established", "dport", "=", ":6443"]);

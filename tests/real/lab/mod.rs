@@ -16,6 +16,7 @@ mod host;
 mod image;
 mod layout;
 mod leases;
+mod link;
 mod node;
 mod objects;
 mod pki;
@@ -25,7 +26,9 @@ mod release;
 mod sandbox;
 mod server;
 mod storage;
+mod twins;
 mod wait;
+mod workload;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -35,12 +38,13 @@ use std::sync::{Arc, Mutex};
 use serde_json::json;
 
 pub use api::{Api, Reply};
-pub use client::{Client, Experience, tick};
+pub use client::{Client, Experience, tick, tick_through_elections};
 pub use faults::Fault;
 pub use host::Host;
 pub use image::BUSYBOX;
 pub use layout::Layout;
 pub use leases::Leases;
+pub use link::{Link, Shape};
 pub use node::{KUBELET_CONF, Node};
 pub use pki::{Identity, Pki};
 pub use proxy::{LEASEGATE, Proxy};
@@ -50,7 +54,9 @@ pub use sandbox::{Process, Signal, children_of, signal};
 use server::Launch;
 pub use server::Server;
 use storage::Storage;
+pub use twins::Twins;
 pub use wait::{Background, secs, sleep_until, wait_for, wait_until};
+pub use workload::{Chore, Tally};
 
 /// The address in every kubeconfig. It starts on the first server.
 pub const FLOATING: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 2, 1)), 6443);
