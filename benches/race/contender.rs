@@ -2,11 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::lab::{Client, KUBELET_CONF, Lab, Node, Process, Proxy, Server, children_of, secs, wait_until};
+use crate::lab::{Client, KUBELET_CONF, Lab, Layout, Node, Process, Proxy, Server, secs, wait_until};
+use crate::{meter, parallel};
 
 const LISTEN: &str = "127.0.0.1:7443";
 const HAPROXY_GLOBAL: &str = "global\n nbthread 1\n maxconn 4000\n";
 const TUNED_CHECK: &str = "check inter 1s fall 2 on-marked-down shutdown-sessions";
+
+/// Indices into figures.
+pub const US: usize = Kind::Leasegate as usize;
+pub const DIRECT: usize = Kind::Direct as usize;
+pub const HTTP: usize = Kind::HaproxyHttp as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -29,9 +35,18 @@ impl Kind {
     }
 }
 
-/// A host for each kind.
-pub fn nodes(lab: &Lab) -> [Node; 6] {
-    Kind::ALL.map(|kind| lab.node(&format!("{kind:?}").to_lowercase()))
+/// A lab with a host for each kind. Several parts use it in turn, and each leaves it sound and quiet.
+pub struct Arena {
+    pub lab: Lab,
+    nodes: [Node; 6],
+}
+
+impl Arena {
+    pub fn new(layout: Layout) -> Arena {
+        let mut lab = layout.start();
+        lab.leases.stop();
+        Arena { nodes: Kind::ALL.map(|kind| lab.node(&format!("{kind:?}").to_lowercase())), lab }
+    }
 }
 
 pub struct Field {
@@ -49,7 +64,7 @@ pub struct Contender {
 
 impl Field {
     /// Starts every contender afresh. leasegate chooses its own server, and the others are pointed at that one.
-    pub fn start(lab: &Lab, nodes: &[Node; 6]) -> Field {
+    pub fn start(Arena { lab, nodes }: &Arena) -> Field {
         nodes[0].sh("rm -rf /var/lib/proxy");
         let proxy = nodes[0].start_proxy(&[]);
         proxy.wait_for_healthy(lab.servers().len());
@@ -68,7 +83,7 @@ impl Field {
             }
             Contender { client: Client::start(node, &node.name, &args), node: node.clone(), middle }
         };
-        let contenders = Kind::ALL.into_iter().zip(nodes).map(start).collect();
+        let contenders = parallel::map(Kind::ALL.into_iter().zip(nodes), start);
         Field { contenders, proxy, ranking }
     }
 }
@@ -76,14 +91,15 @@ impl Field {
 impl Contender {
     /// Every process between the client and the servers.
     pub fn pids(&self) -> Vec<u32> {
-        self.middle.iter().flat_map(|process| [vec![process.pid], children_of(process.pid)].concat()).collect()
+        self.middle.iter().flat_map(meter::family).collect()
     }
 }
 
 impl Drop for Contender {
     fn drop(&mut self) {
         self.client.process.kill();
-        if let Some(middle) = &self.middle {
+        // After a failure the lab ends it, and a second panic would end the whole race.
+        if let Some(middle) = self.middle.as_ref().filter(|_| !std::thread::panicking()) {
             middle.stop();
         }
     }

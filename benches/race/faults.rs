@@ -1,25 +1,32 @@
 //! All contenders renew every 50 ms and hold watches, while one fault strikes the server that they all use.
 
+use std::slice;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::contender::{self, Field, Kind};
-use crate::lab::{Experience, Fault, Lab, Node, Proxy, secs, tick, wait_until};
-use crate::results;
+use crate::attempts::{self, OUTAGE, Surplus};
+use crate::contender::{Arena, Contender, Field, Kind};
+use crate::lab::{Experience, Fault, Lab, secs, tick, tick_through_elections, wait_until};
+use crate::{election, results, trial};
 
 const PACE: Duration = Duration::from_millis(50);
 const WARM_UP: Duration = secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Round {
+    /// From the fault to the end of the observation.
     pub window: f64,
     /// In the order of [`Kind::ALL`].
     pub contenders: Vec<Experience>,
     /// leasegate's attempts for each write after the first.
-    pub attempts: f64,
+    pub attempts: Option<f64>,
+    /// From etcd's new leader to each contender's next renewal, which is `None` if the window ended first.
+    pub after_election: Vec<Option<f64>>,
+    /// While there was no quorum.
+    pub surplus: Option<Surplus>,
 }
 
 /// No fault, then each.
@@ -31,26 +38,38 @@ pub fn name(scenario: Option<Fault>) -> String {
     scenario.map_or("none".to_owned(), |fault| fault.to_string())
 }
 
-pub fn race(scenarios: &[Option<Fault>], rounds: usize, window: Duration) {
-    for servers in [3, 5] {
-        let fitting: Vec<_> = scenarios.iter().filter(|f| (**f == Some(Fault::TwoOfFive)) == (servers == 5)).collect();
-        if fitting.is_empty() {
-            continue;
-        }
-        let mut lab = Lab::with_relays(servers);
-        lab.leases.stop();
-        let nodes = contender::nodes(&lab);
-        for scenario in fitting {
-            let rounds: Vec<_> = (0..rounds).map(|_| round(&lab, &nodes, *scenario, window)).collect();
-            results::save(&name(*scenario), &rounds);
-        }
+pub fn servers(scenario: Option<Fault>) -> usize {
+    if scenario == Some(Fault::TwoOfFive) { 5 } else { 3 }
+}
+
+pub fn race(arena: &Arena, scenario: Option<Fault>, rounds: usize, window: Duration) {
+    let lacking = servers(scenario) - arena.lab.servers().len();
+    if lacking > 0 {
+        arena.lab.add_servers(lacking);
+    }
+    // That round is long, and the outage is nearly all of its figures.
+    let rounds = if scenario == Some(Fault::QuorumLoss) { 1 } else { rounds };
+    let mut finished = Vec::new();
+    for _ in 0..rounds {
+        finished.push(round(arena, scenario, window));
+        results::save(&name(scenario), &finished);
+        arena.lab.heal();
     }
 }
 
-fn round(lab: &Lab, nodes: &[Node; 6], scenario: Option<Fault>, window: Duration) -> Round {
+fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Round {
+    let lab = &arena.lab;
     let start = Timestamp::now();
-    let mut field = Field::start(lab, nodes);
-    let ticking = tick(field.ranking.last().unwrap());
+    let mut field = Field::start(arena);
+    let survivor = field.ranking.last().unwrap();
+    scenario.iter().for_each(|fault| lab.prepare(*fault, &field.ranking));
+    // The member that is asked about the election, if there is to be one.
+    let witness = match scenario {
+        Some(Fault::LeaderPowerOff) => Some(survivor),
+        Some(Fault::QuorumLoss) => Some(&field.ranking[0]),
+        _ => None,
+    };
+    let _ticking = if witness.is_some() { tick_through_elections(survivor) } else { tick(survivor) };
     for contender in &mut field.contenders {
         // As many as there are servers, so that one is on the victim even where each request takes the next server.
         contender.client.keep_watching(field.ranking.len());
@@ -64,13 +83,35 @@ fn round(lab: &Lab, nodes: &[Node; 6], scenario: Option<Fault>, window: Duration
         lab.strike(fault, &field.ranking);
     }
     let struck = Timestamp::now();
-    sleep(window);
-    let contenders: Vec<_> = field.contenders.iter().map(|contender| contender.client.experience()).collect();
-    let attempts = attempts_per_write(&field.proxy, struck, 1);
+    let outage = (scenario == Some(Fault::QuorumLoss)).then(|| {
+        sleep(trial::or(OUTAGE, secs(4)));
+        lab.restore_quorum();
+        struck..Timestamp::now()
+    });
+    let end = Instant::now() + window;
+    let elected = witness.map(|witness| election::wait(lab, witness));
+    sleep(end.saturating_duration_since(Instant::now()));
 
-    for (kind, seen) in Kind::ALL.iter().zip(&contenders) {
+    let proxy = slice::from_ref(&field.proxy);
+    let after = |elected: Instant| {
+        let wait = |contender: &Contender| Some((contender.client.renewal_after(elected)? - elected).as_secs_f64());
+        field.contenders.iter().map(wait).collect()
+    };
+    let round = Round {
+        window: Timestamp::now().duration_since(struck).as_secs() as f64,
+        contenders: field.contenders.iter().map(|contender| contender.client.experience()).collect(),
+        after_election: elected.map(after).unwrap_or_default(),
+        attempts: attempts::per_write(proxy, struck, 1),
+        surplus: outage.map(|outage| attempts::surplus(lab, proxy, outage)),
+    };
+    print(scenario, &round);
+    round
+}
+
+fn print(scenario: Option<Fault>, round: &Round) {
+    for (kind, seen) in Kind::ALL.iter().zip(&round.contenders) {
         eprintln!(
-            "{:13} {:20} delay {:6.3} s, deaf {:5.2} s, {} failures, {} watches ended, {} relists",
+            "{:16} {:20} delay {:6.3} s, deaf {:5.2} s, {} failures, {} watches ended, {} relists",
             name(scenario),
             kind.label(),
             seen.worst_delay,
@@ -80,9 +121,9 @@ fn round(lab: &Lab, nodes: &[Node; 6], scenario: Option<Fault>, window: Duration
             seen.relists
         );
     }
-    drop((field, ticking));
-    lab.heal();
-    Round { window: window.as_secs_f64(), contenders, attempts }
+    if !round.after_election.is_empty() {
+        eprintln!("{:16} after the election: {:.2?}", name(scenario), round.after_election);
+    }
 }
 
 /// After the last round's fault, a server's connections to etcd can take seconds to retransmit.
@@ -105,11 +146,4 @@ fn assert_all_use_the_victim(lab: &Lab, field: &Field, since: Timestamp) {
             assert!(hit, "{} sent no {verb} to the victim", contender.node.name);
         }
     }
-}
-
-pub fn attempts_per_write(proxy: &Proxy, since: Timestamp, skipped: usize) -> f64 {
-    let requests = proxy.journal("lease", since);
-    let writes = requests.iter().filter(|request| request["method"] == "PUT").skip(skipped);
-    let attempts: Vec<_> = writes.map(|write| write["attempts"].as_array().unwrap().len()).collect();
-    attempts.iter().sum::<usize>() as f64 / attempts.len() as f64
 }

@@ -2,7 +2,12 @@
 
 use std::fs;
 
-use crate::lab::{Host, words};
+use crate::lab::{Host, Process, children_of, words};
+
+/// A process and its children.
+pub fn family(process: &Process) -> Vec<u32> {
+    [vec![process.pid], children_of(process.pid)].concat()
+}
 
 /// Seconds on a core, over all threads.
 pub fn cpu(pids: &[u32]) -> f64 {

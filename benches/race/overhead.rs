@@ -3,19 +3,16 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-use crate::contender::{self, Contender, Field, Kind};
+use crate::contender::{Arena, Contender, Field, Kind};
 use crate::idle::Idle;
-use crate::lab::Lab;
-use crate::{meter, results};
+use crate::{meter, results, trial};
 
-const BURSTS: usize = 600;
+const BURSTS: usize = 400;
 const BURST: usize = 10;
 const DOWNLOADS: usize = 8;
 pub const WATCHES: usize = 2500;
 const MIB: f64 = 1024.0 * 1024.0;
-const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Overhead {
@@ -42,18 +39,19 @@ impl Overhead {
     }
 }
 
-pub fn measure() {
-    let mut lab = Lab::start(3);
-    lab.leases.stop();
-    let mut field = Field::start(&lab, &contender::nodes(&lab));
+pub fn measure(arena: &Arena) {
+    let bursts = trial::or(BURSTS, 5);
+    let downloads = trial::or(DOWNLOADS, 1);
+    let watches = trial::or(WATCHES, 20);
+    let mut field = Field::start(arena);
     let mut figures = Kind::ALL.map(|_| Overhead::default());
 
     let mut latencies = Kind::ALL.map(|_| Vec::new());
-    for turn in turns(BURSTS) {
+    for turn in turns(bursts) {
         let began = Instant::now();
         let (times, cpu) = with_cpu(&field.contenders[turn], |contender| contender.client.time_renewals(BURST));
         // A burst begins with a GET.
-        let calls = (BURSTS * (BURST + 1)) as f64;
+        let calls = (bursts * (BURST + 1)) as f64;
         figures[turn].time_per_call += began.elapsed().as_secs_f64() * 1e6 / calls;
         figures[turn].cpu_per_call += cpu * 1e6 / calls;
         latencies[turn].push(results::median(times.iter().map(|time| time.as_secs_f64() * 1e6)));
@@ -63,17 +61,17 @@ pub fn measure() {
         (figure.added_latency, figure.latency_noise) = results::median_and_noise(added);
     }
 
-    let list = make_large_list(&lab);
-    for turn in turns(DOWNLOADS) {
+    let list = arena.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
+    for turn in turns(downloads) {
         let (bytes, cpu) = with_cpu(&field.contenders[turn], |contender| contender.client.download(&list));
-        figures[turn].cpu_per_mib += cpu * 1e3 / (bytes as f64 / MIB) / DOWNLOADS as f64;
+        figures[turn].cpu_per_mib += cpu * 1e3 / (bytes as f64 / MIB) / downloads as f64;
     }
 
     for (figure, mut contender) in figures.iter_mut().zip(field.contenders.drain(..)) {
         if !contender.pids().is_empty() {
-            contender.client.keep_watching(WATCHES / 10);
+            contender.client.keep_watching(watches / 10);
             figure.lightly_loaded_memory = meter::pss(&contender.pids());
-            contender.client.keep_watching(WATCHES - WATCHES / 10);
+            contender.client.keep_watching(watches - watches / 10);
             figure.loaded_memory = meter::pss(&contender.pids());
         }
         eprintln!("{:18} {figure:.2?}", contender.node.name);
@@ -96,15 +94,4 @@ fn with_cpu<T>(contender: &Contender, work: impl FnOnce(&Contender) -> T) -> (T,
     let pids = contender.pids();
     let before = meter::cpu(&pids);
     (work(contender), meter::cpu(&pids) - before)
-}
-
-/// About 20 MiB that nodes may list.
-fn make_large_list(lab: &Lab) -> String {
-    lab.kubectl(&["create", "role", "maps", "--verb=list", "--resource=configmaps"]);
-    lab.kubectl(&["create", "rolebinding", "maps", "--role=maps", "--group=system:nodes"]);
-    for number in 0..21 {
-        let map = json!({"metadata": {"name": format!("large-{number}")}, "data": {"text": "x".repeat(1_000_000)}});
-        assert_eq!(lab.api().send("POST", CONFIG_MAPS, &map).status, 201);
-    }
-    format!("{CONFIG_MAPS}?resourceVersion=0")
 }

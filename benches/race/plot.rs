@@ -2,14 +2,14 @@
 
 use crate::contender::Kind;
 use crate::faults;
-use crate::page::{DELAY, Measure, Rounds, SILENCE};
+use crate::rounds::{DELAY, Measure, Rounds, SILENCE};
 
 const COLOURS: [&str; 6] = ["#0072b2", "#555555", "#009e73", "#cc79a7", "#e69f00", "#d55e00"];
 const TOP: f64 = 78.0;
 const BAR: f64 = 11.0;
 const GROUP: f64 = 6.0 * BAR + 14.0;
 /// The width of a factor of ten. The scale begins at 10 ms.
-const DECADE: f64 = 100.0;
+const DECADE: f64 = 95.0;
 
 pub fn draw() -> Option<String> {
     let races = faults::scenarios().map(|scenario| Some((faults::name(scenario), Rounds::of(scenario)?)));
@@ -22,7 +22,7 @@ pub fn draw() -> Option<String> {
         "<title>Renewal delay and watch silence under each fault; shorter is better</title>".to_owned(),
         format!(r#"<rect width="900" height="{height}" fill="white"/>"#),
     ];
-    let mut x = 100;
+    let mut x = 60;
     for (kind, colour) in Kind::ALL.iter().zip(COLOURS) {
         parts.push(format!(r#"<rect x="{x}" y="14" width="11" height="11" fill="{colour}"/>"#));
         parts.push(format!(r#"<text x="{}" y="24">{}</text>"#, x + 16, kind.label()));
@@ -30,10 +30,10 @@ pub fn draw() -> Option<String> {
     }
     for (row, (name, _)) in races.iter().enumerate() {
         let y = TOP + GROUP * row as f64 + 3.3 * BAR;
-        parts.push(format!(r#"<text x="90" y="{y:.0}" text-anchor="end">{name}</text>"#));
+        parts.push(format!(r#"<text x="112" y="{y:.0}" text-anchor="end">{name}</text>"#));
     }
-    parts.extend(panel(&races, 100.0, height, "Worst delay to a renewal, in seconds", DELAY));
-    parts.extend(panel(&races, 510.0, height, "Longest silence of a watch, in seconds", SILENCE));
+    parts.extend(panel(&races, 120.0, height, "Worst delay to a renewal, in seconds", DELAY));
+    parts.extend(panel(&races, 520.0, height, "Longest silence of a watch, in seconds", SILENCE));
     Some(parts.join("\n") + "\n</svg>\n")
 }
 

@@ -6,17 +6,33 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub fn save(part: &str, figures: &impl Serialize) {
-    fs::create_dir_all(path(part).parent().unwrap()).unwrap();
-    fs::write(path(part), serde_json::to_vec_pretty(figures).unwrap()).unwrap();
+use crate::trial;
+
+/// `name` is that of a part, or that and a dot and a word.
+pub fn save(name: &str, figures: &impl Serialize) {
+    fs::create_dir_all(dir()).unwrap();
+    fs::write(path(name), serde_json::to_vec_pretty(figures).unwrap()).unwrap();
 }
 
-pub fn load<T: DeserializeOwned>(part: &str) -> Option<T> {
-    serde_json::from_slice(&fs::read(path(part)).ok()?).ok()
+pub fn load<T: DeserializeOwned>(name: &str) -> Option<T> {
+    serde_json::from_slice(&fs::read(path(name)).ok()?).ok()
 }
 
-fn path(part: &str) -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("race/{part}.json"))
+/// So that an earlier run's figures cannot stand in for those of a part that fails.
+pub fn forget(part: &str) {
+    for file in fs::read_dir(dir()).into_iter().flatten().flatten() {
+        if file.file_name().to_string_lossy().split('.').next() == Some(part) {
+            fs::remove_file(file.path()).unwrap();
+        }
+    }
+}
+
+fn path(name: &str) -> PathBuf {
+    dir().join(format!("{name}.json"))
+}
+
+pub fn dir() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(trial::or("race", "race-trial"))
 }
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
