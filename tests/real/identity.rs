@@ -81,4 +81,18 @@ fn the_journal_has_one_line_for_each_lease_request_and_none_for_others() {
     });
     let summary = |line: &Value| (line["method"].as_str().unwrap().to_owned(), line["status"].as_u64().unwrap());
     assert_eq!(lines.iter().map(summary).collect::<Vec<_>>(), sent);
+
+    // An answered attempt can be looked up in its server's own audit log. The last two requests reached none.
+    let audited = lab.requests(Timestamp::MIN);
+    for line in &lines[..lines.len() - 2] {
+        let attempts = line["attempts"].as_array().unwrap();
+        let answered: Vec<_> = attempts.iter().filter(|attempt| attempt["status"] == line["status"]).collect();
+        assert!(!answered.is_empty(), "{line}");
+        for attempt in answered {
+            let found: Vec<_> = audited.iter().filter(|request| attempt["audit_id"] == request.audit_id).collect();
+            let server = lab.server_at(attempt["backend"].as_str().unwrap());
+            let is_the_attempt = found.iter().any(|it| it.server == server.name && it.uri.starts_with(LEASES));
+            assert!(is_the_attempt, "{line} led to {found:#?}");
+        }
+    }
 }

@@ -4,6 +4,7 @@
 
 mod lab;
 
+mod control_plane;
 mod controllers;
 mod coordinator;
 mod doctor;
@@ -12,5 +13,4 @@ mod failover;
 mod identity;
 mod network;
 mod node;
-mod rollout;
 mod transparency;

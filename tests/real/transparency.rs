@@ -1,10 +1,11 @@
 //! kubectl cannot tell the proxy from an API server.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::thread;
 
 use serde_json::json;
 
-use crate::lab::{BUSYBOX, Lab, Proxy, secs, wait_for, wait_until, words};
+use crate::lab::{BUSYBOX, Lab, Layout, Proxy, secs, wait_for, wait_until, words};
 
 #[test]
 fn kubectls_everyday_verbs_give_the_same_results_through_the_proxy() {
@@ -28,6 +29,30 @@ fn kubectls_everyday_verbs_give_the_same_results_through_the_proxy() {
     for expected in ["patched", "NotFound", "configmap/c5", "DELETED c1", "started", "3000000", "status: 7", "served"] {
         assert!(all.contains(expected), "no {expected:?} in {direct:#?}");
     }
+}
+
+#[test]
+fn no_large_write_fails_on_a_server_that_sends_goaway_at_random() {
+    let lab = Layout::of(1).flags(&["--goaway-chance=0.02"]).start();
+    let host = lab.host("writer");
+    let writer = lab.pki().client("writer", "system:masters");
+    let kubeconfig = lab.file("writer.conf", &lab.pki().kubeconfig(&writer, lab.servers()[0].address()));
+    let api = Proxy::start(&host, "proxy", &["--kubeconfig", &kubeconfig]).api(Some(&writer));
+    let filler = "x".repeat(400_000);
+    // A write that ran twice would find its own name taken.
+    let write = || {
+        let map = json!({"metadata": {"name": format!("large-{}", fastrand::u64(..))}, "data": {"filler": filler}});
+        let reply = api.send("POST", "/api/v1/namespaces/default/configmaps", &map);
+        assert_eq!(reply.status, 201, "{:.500}", reply.body);
+    };
+    write();
+    let before = host.api_connections();
+    // One write's answer brings the GOAWAY, and it is those beside it that the server then refuses.
+    wait_until("a GOAWAY to end a connection", secs(120), || {
+        thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| (0..40).for_each(|_| write())))));
+        let now = host.api_connections();
+        before.iter().any(|connection| !now.contains(connection))
+    });
 }
 
 /// What each command printed, and how it ended.

@@ -1,0 +1,105 @@
+//! Stacked etcd loses its leader, and then its quorum.
+
+use std::slice;
+use std::thread;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use super::components::{Components, assert_leadership_held, grant_rights, wait_for_leaders};
+use super::renewer::Renewer;
+use crate::lab::{Fault, LEASEGATE, Lab, Layout, Release, Server, secs, sleep_until, wait_for};
+
+/// The race holds the exact figure. This allows for a busy machine, and a write that waits for etcd's timeout takes 7 s.
+const LONGEST_LAG: SignedDuration = SignedDuration::from_secs(2);
+/// Longer than a write that was under way takes to finish, and shorter than any election.
+const NO_LEADER_YET: Duration = Duration::from_millis(700);
+const WITHOUT_QUORUM: Duration = secs(15);
+
+#[test]
+fn renewals_resume_with_etcds_new_leader_and_a_lost_quorum_brings_no_flood() {
+    let lab = Layout::of(3).stacked().start();
+    grant_rights(&lab);
+    the_leaders_host_is_powered_off(&lab);
+    lab.heal();
+    quorum_is_lost(&lab);
+}
+
+fn the_leaders_host_is_powered_off(lab: &Lab) {
+    // One proxy uses the victim. The others prefer the server on their own host, which survives.
+    let on_victim = Renewer::start(lab, &lab.host("worker"));
+    let ranking = on_victim.proxy.ranking(lab);
+    let (victim, survivor) = (&ranking[0], &ranking[1]);
+    lab.prepare(Fault::LeaderPowerOff, &ranking);
+    let components = Components::start(lab, survivor, &Release::under_test());
+    components.proxies.iter().for_each(|proxy| proxy.wait_for_healthy(3));
+    let since = wait_for_leaders(lab);
+    let on_survivor = Renewer::start(lab, survivor);
+
+    // The doctor sees only an election that it lives through. It takes longer than a leader has to renew.
+    let (struck, readable, findings) = thread::scope(|scope| {
+        let doctor = scope.spawn(|| examine(lab, survivor));
+        thread::sleep(secs(3));
+        // A busy machine may have brought about an election of its own meanwhile.
+        lab.prepare(Fault::LeaderPowerOff, &ranking);
+        lab.strike(Fault::LeaderPowerOff, &ranking);
+        (Timestamp::now(), lab.wait_for_storage(), doctor.join().unwrap())
+    });
+    eprintln!("etcd served a read {:.2?} after its leader's power-off", readable.duration_since(struck));
+    for renewer in [&on_victim, &on_survivor] {
+        let lag = renewer.first_renewal_after(struck + NO_LEADER_YET).duration_since(readable);
+        eprintln!("{} renewed {lag:.2?} after that", renewer.node.name);
+        assert!(lag <= LONGEST_LAG, "{} renewed {lag:?} after etcd had a leader again", renewer.node.name);
+    }
+
+    assert_leadership_held(lab, slice::from_ref(&components), since);
+
+    assert!(findings.contains(&"etcd_election".into()) && !findings.contains(&"quorum_lost".into()), "{findings:?}");
+    let incident = wait_for_incident(&on_victim, "etcd_election");
+    assert!(incident["backends"].as_array().unwrap().contains(&victim.address().to_string().into()), "{incident:#}");
+    components.power_off();
+}
+
+fn quorum_is_lost(lab: &Lab) {
+    // A proxy of its own, because faults within half a minute of each other are one incident.
+    let renewer = Renewer::start(lab, &lab.host("second-worker"));
+    lab.strike(Fault::QuorumLoss, &[]);
+    let start = Timestamp::now();
+    let end = start + WITHOUT_QUORUM;
+    let findings = examine(lab, &lab.servers()[0]);
+    sleep_until(end);
+    lab.restore_quorum();
+
+    let mut attempts = lab.requests(start);
+    attempts.retain(|request| request.user == renewer.node.user() && !request.is_own() && request.time < end);
+    let requests = renewer.requests_between(start, end);
+    eprintln!("without quorum, {requests} requests made {} attempts", attempts.len());
+    assert!(!attempts.is_empty() && attempts.len() <= requests + WITHOUT_QUORUM.as_secs() as usize, "{attempts:#?}");
+    assert!(renewer.first_renewal_after(start + NO_LEADER_YET) > end, "a renewal succeeded without quorum");
+
+    assert!(findings.contains(&"quorum_lost".into()), "{findings:?}");
+    wait_for_incident(&renewer, "quorum_lost");
+}
+
+/// The kinds of the doctor's findings.
+fn examine(lab: &Lab, entry: &Server) -> Vec<Value> {
+    let kubeconfig = lab.kubeconfig("doctor", "system:masters", entry.address());
+    let output = lab.desk.output(&[LEASEGATE, "doctor", "--json", "--kubeconfig", &kubeconfig]);
+    let examination: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    let findings = examination["findings"].as_array().unwrap();
+    findings.iter().for_each(|finding| eprintln!("doctor: {}: {}", finding["kind"], finding["message"]));
+    findings.iter().map(|finding| finding["kind"].clone()).collect()
+}
+
+#[track_caller]
+fn wait_for_incident(renewer: &Renewer, verdict: &str) -> Value {
+    let find = || {
+        let report = renewer.node.run(&[LEASEGATE, "report", "--json", "--state-dir", &renewer.proxy.state_dir]);
+        let report: Value = serde_json::from_str(&report).unwrap();
+        report["incidents"].as_array().unwrap().iter().find(|incident| incident["verdict"] == verdict).cloned()
+    };
+    let incident = wait_for(&format!("the report to say {verdict}"), secs(20), find);
+    eprintln!("report: {}", incident["summary"]);
+    incident
+}
