@@ -9,7 +9,13 @@ const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/monitoring");
 
 #[track_caller]
 fn promtool(arguments: &[&str], input: impl Into<Stdio>) {
-    let output = Command::new("promtool").args(arguments).current_dir(SHIPPED).stdin(input).output().unwrap();
+    let output = Command::new("timeout")
+        .args(["120", "promtool"])
+        .args(arguments)
+        .current_dir(SHIPPED)
+        .stdin(input)
+        .output()
+        .unwrap();
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "promtool {arguments:?}: {said}");
 }

@@ -12,6 +12,9 @@ use super::api::{self, Reply};
 use super::sandbox::{Process, Sandbox, in_namespace};
 use super::wait::{secs, wait_until};
 
+/// A program that hangs ends with status 124, and so fails its test.
+const TIME_LIMIT: [&str; 3] = ["timeout", "--kill-after=5", "300"];
+
 #[derive(Clone)]
 pub struct Host {
     pub name: String,
@@ -148,7 +151,7 @@ pub(super) fn run_everywhere(sandbox: &Sandbox, argv: &[&str]) {
 
 fn command_on(pid: u32, argv: &[&str]) -> Command {
     let mut command = enter(pid, &["--net", "--mount", "--uts", "--pid"]);
-    command.args(argv).stdin(Stdio::null());
+    command.args(TIME_LIMIT).args(argv).stdin(Stdio::null());
     command
 }
 
@@ -165,7 +168,7 @@ fn enter(pid: u32, namespaces: &[&str]) -> Command {
 fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    let argv: Vec<_> = command.get_args().skip_while(|arg| *arg != "--").skip(1).collect();
+    let argv: Vec<_> = command.get_args().skip_while(|arg| *arg != "--").skip(1 + TIME_LIMIT.len()).collect();
     assert!(output.status.success(), "{argv:?} ended with {}:\n{stdout}{stderr}", output.status);
     stdout.into_owned()
 }
