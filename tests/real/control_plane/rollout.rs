@@ -34,7 +34,7 @@ fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembe
     hosts.extend(old[1..].iter().map(|server| Components::start(&lab, server, &release)));
     OWNERS.create(&old[0], "owned");
 
-    let since = Timestamp::now();
+    let since = lab.leases.wait_until_due("worker");
     while !old.is_empty() {
         let new = lab.add_server();
         hosts.push(Components::start(&lab, &new, &release));

@@ -72,7 +72,7 @@ fn a_stopped_kubelet_sent_nothing(subject: &mut Subject) {
 fn a_stopped_proxy_was_not_running(subject: &mut Subject) {
     subject.wait_for_a_recorded_renewal();
     subject.proxy.process().stop();
-    subject.incident("proxy_not_running", |incident| incident["ongoing"] == true);
+    wait_until("the journal to age", secs(60), || subject.report()["ends_seconds_ago"].as_f64() > Some(16.0));
     subject.proxy.start_again();
     subject.incident("proxy_not_running", |incident| incident["longest_gap_seconds"].as_f64() > Some(15.0));
     assert!(subject.verdicts().iter().all(|verdict| verdict != "client_silent"));
