@@ -58,16 +58,16 @@ tunables! {
     /// Between HTTP/2 pings on a connection that is in use.
     ping_interval: Duration = secs(1), TIME;
     /// Between pings on any other connection.
-    standby_ping_interval: Duration = secs(5), TIME;
+    standby_ping_interval: Duration = secs(15), TIME;
     /// A connection this silent is closed even when no other works. It matches client-go.
     silence_limit: Duration = secs(45), TIME;
-    /// Between `/readyz` probes of a backend that is active, recovering or carrying watches.
-    probe_interval: Duration = secs(6), TIME;
+    /// How long a backend that is active, recovering or carrying watches goes unprobed. A renewal counts as a probe.
+    probe_interval: Duration = secs(15), TIME;
     /// Between probes of the others. An API server closes a connection that is idle for 90 s.
-    standby_probe_interval: Duration = secs(45), TIME;
-    /// A ping, probe or canary that takes longer is suspect, and other backends are asked for comparison.
+    standby_probe_interval: Duration = secs(60), TIME;
+    /// No backend is left for being unanswered for less than this, to which its measured round trip is added.
     check_patience: Duration = secs(1), TIME;
-    /// A check that takes longer has failed. `/readyz` itself can take 4 s.
+    /// A check that takes longer has failed, and writes are cut after this much silence. `/readyz` can take 4 s.
     check_timeout: Duration = secs(5), TIME;
     /// How long a new or returning backend must stay good before it is preferred. Relapses double it, up to 8 times.
     recovery_time: Duration = secs(20), TIME_OR_ZERO;
@@ -83,8 +83,8 @@ tunables! {
 
     /// Whether to ask the cluster for its API servers and its drains.
     discovery: bool = true, false..=true;
-    /// Between reads of the cluster's list of API servers, and between name lookups.
-    discovery_interval: Duration = secs(10), TIME;
+    /// Between reads of the cluster's list of API servers, and between name lookups. A failure or a drain prompts both.
+    discovery_interval: Duration = secs(45), TIME;
     /// A departed backend that has not worked for this long is forgotten.
     forget_after: Duration = secs(7 * 86_400), TIME;
     /// How many departed backends are remembered.
@@ -94,7 +94,7 @@ tunables! {
     /// No drain lasts longer unless it is renewed, so that a forgotten one ends.
     drain_limit: Duration = secs(2 * 3600), TIME;
     /// Between tries to read the cluster's drains while that is denied.
-    drain_retry_interval: Duration = secs(30), TIME;
+    drain_retry_interval: Duration = secs(60), TIME;
 
     /// The journal's size on disk: two weeks of one node. An eighth of it is set aside for strangers.
     journal_bytes: u64 = 64 * MIB, 16 * KIB..=1024 * 1024 * MIB;

@@ -11,6 +11,8 @@
 //! - **attempt**: one copy of a request, sent to one backend.
 //! - **hedge**: a further attempt, started while an earlier one is still in flight.
 //! - **witness**: a backend that passes a check while another fails it, which shows that moving would help.
+//! - **trial**: the checks of one backend, and of its witnesses, that lead to one verdict.
+//! - **sounding**: a read that tells a lease write that etcd has dropped from one that is slow.
 //! - **canary**: a read that tells whether a backend's watch cache is keeping up.
 //! - **drain**: an order to leave a backend that still works.
 //! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
@@ -37,6 +39,7 @@ mod evidence;
 #[cfg(test)]
 mod fuzz;
 mod handover;
+mod health;
 #[allow(clippy::disallowed_methods)]
 mod log;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
@@ -51,6 +54,7 @@ mod signals;
 pub mod sim;
 mod supervisor;
 mod sync;
+mod tasks;
 mod terminal;
 
 pub use commands::main;

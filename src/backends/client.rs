@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::anyhow;
+use futures_util::FutureExt;
 use http::{Request, Response};
 use http_body_util::Either;
 use tokio::time::Instant;
 
 use super::routing::{Call, Followed, Trail};
-use super::transport::{Head, Payload};
-use super::{Backends, Download};
+use super::transport::{Head, Payload, System};
+use super::{Backends, Download, Setup};
+use crate::config::{Config, Live};
 use crate::credentials::{Keeper, Source};
 use crate::policy::classify::{Class, classify};
 
@@ -18,8 +20,17 @@ pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
     if let Some(problem) = &keeper.current().problem {
         anyhow::bail!("cannot use the credentials: {problem}");
     }
-    let backends = Backends::start(keeper, crate::config::Live::default(), Vec::new(), None, Box::new(|_| {}));
-    let stops = Arc::new(backends.stopping.clone().drop_guard());
+    let backends = Backends::start(Setup {
+        keeper,
+        config: Live::default(),
+        network: Arc::new(System),
+        configured: Vec::new(),
+        client_version: None,
+        store: None,
+        follows_drains: false,
+        observer: Box::new(|_| {}),
+    });
+    let stops = Arc::new(backends.tasks.stopping.clone().drop_guard());
     let service = tower::service_fn(move |request| {
         let (backends, _stops) = (backends.clone(), &stops);
         async move { send(&backends, request).await }
@@ -31,17 +42,27 @@ async fn send(
     backends: &Backends,
     request: Request<kube::client::Body>,
 ) -> anyhow::Result<Response<Either<Download, Followed>>> {
-    backends.keeper.reload();
+    if let Some(task) = backends.tasks.lost().now_or_never() {
+        anyhow::bail!("this client's task for {task} has ended; start the program again");
+    }
+    backends.keeper.reload().await;
     let (parts, body) = request.into_parts();
     let kind = classify(&parts.method, &parts.uri, &parts.headers);
     let head = Head::own(parts, &backends.keeper.current()).await?;
     let (payload, trail) = (Payload::Whole(body.collect_bytes().await?), Trail::default());
-    let deadline = Some(Instant::now() + backends.config.load().request_deadline);
-    let call =
-        Call { route: &backends.route, head: &head, payload, kind: &kind, deadline, stranger: false, trail: &trail };
-    let answer = backends.forward(call).await.map_err(|error| anyhow!("{error} ({})", trail.describe()))?;
+    let deadline = Some(Instant::now() + Config::default().request_deadline);
+    let call = Call {
+        route: &backends.own.route,
+        head: &head,
+        payload,
+        kind: &kind,
+        deadline,
+        stranger: false,
+        trail: &trail,
+    };
+    let answer = backends.router.forward(call).await.map_err(|error| anyhow!("{error} ({})", trail.describe()))?;
     Ok(if kind.class == Class::Watch && answer.response.status().is_success() {
-        backends.follow(answer, true).map(Either::Right)
+        backends.router.follow(answer).map(Either::Right)
     } else {
         answer.response.map(Either::Left)
     })

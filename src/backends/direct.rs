@@ -2,15 +2,20 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response};
+use tokio::time::{sleep_until, timeout};
 
-use super::transport::{Connection, Head, Lane, Payload, Target, dial};
-use super::{Download, Failure};
-use crate::config::Config;
+use super::transport::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, System, Target};
+use crate::config::Live;
 use crate::credentials::Credentials;
+use crate::policy::classify::Lane;
 use crate::policy::member::Member;
+
+const PING_AFTER: Duration = Duration::from_secs(30);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct Direct {
@@ -21,7 +26,14 @@ pub struct Direct {
 impl Direct {
     pub async fn open(credentials: Arc<Credentials>, address: SocketAddr) -> Result<Self, Failure> {
         let target = Target::new(address, &Member::default(), &credentials)?;
-        let connection = dial(target, Lane::Other, true, &credentials, &Config::default(), None).await?;
+        let dialler = Dialler::new(Arc::new(System), Live::default());
+        let (connection, round_trip) = dialler.dial(target, Lane::Main, true, &credentials).await?;
+        if round_trip.is_some() {
+            let pulse = connection.pulse.clone();
+            tokio::spawn(async move {
+                tokio::select! { () = pulse.ended() => {}, () = until_dead(&pulse) => pulse.close() }
+            });
+        }
         Ok(Self { connection, credentials })
     }
 
@@ -34,5 +46,15 @@ impl Direct {
     pub async fn get(&self, path: &str) -> Result<Response<Bytes>, Failure> {
         let (head, mut payload) = (Head::get(path, &self.credentials).await?, Payload::EMPTY);
         Download::whole(self.connection.slot().send(&head, &mut payload).await?).await
+    }
+}
+
+async fn until_dead(pulse: &Pulse) {
+    loop {
+        let heard = pulse.heard();
+        sleep_until(heard + PING_AFTER).await;
+        if heard == pulse.heard() && timeout(PING_TIMEOUT, pulse.ping()).await != Ok(true) {
+            return;
+        }
     }
 }

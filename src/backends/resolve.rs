@@ -1,22 +1,18 @@
-//! Turns the names that an operator gave into backends, off every request's path.
+//! A server's name as an operator writes it, and its addresses.
 
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use hickory_resolver::config::LookupIpStrategy;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::{Backends, backoff, jittered};
 use crate::credentials::Server;
-use crate::policy::member::{self, Named};
+use crate::policy::server_list::MAX_ADDRESSES;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
-/// More than any control plane has. It bounds what a wrong answer can make the proxy dial.
-pub(super) const MAX_ADDRESSES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostPort {
@@ -83,47 +79,6 @@ fn in_hosts_file(host: &str) -> Vec<IpAddr> {
     let found =
         [RecordType::A, RecordType::AAAA].map(|kind| hosts.lookup_static_host(&Query::query(name.clone(), kind)));
     found.iter().flatten().flat_map(|found| found.answers()).filter_map(|record| record.data.ip_addr()).collect()
-}
-
-impl Backends {
-    pub(super) async fn follow_names(self: Arc<Self>, configured: Vec<HostPort>) {
-        let mut failures = 0;
-        loop {
-            let lookups = self.names(&configured).map(|(name, entry)| async move {
-                let found = Box::pin(lookup(&name.host, name.port)).await;
-                let addresses = found
-                    .inspect_err(|error| {
-                        if failures == 0 {
-                            tracing::warn!("{error:#}")
-                        }
-                    })
-                    .ok();
-                Named { name: name.to_string(), entry, addresses }
-            });
-            let named = futures_util::future::join_all(lookups).await;
-            self.edit_members(|members| member::apply_names(members, &named));
-            let config = self.config.load_full();
-            failures = if named.iter().all(|name| name.addresses.is_some()) { 0 } else { failures + 1 };
-            let retry = backoff(config.check_patience, failures, config.discovery_interval);
-            sleep(if failures == 0 { jittered(config.discovery_interval) } else { retry }).await;
-        }
-    }
-
-    /// Each name, and whether it is the kubeconfig's.
-    pub(super) fn names(&self, configured: &[HostPort]) -> impl Iterator<Item = (HostPort, bool)> {
-        let entry = HostPort::from(&self.keeper.current().server);
-        std::iter::once((entry, true)).chain(configured.iter().map(|name| (name.clone(), false)))
-    }
-
-    pub(super) fn edit_members(self: &Arc<Self>, edit: impl FnOnce(&mut member::Members)) {
-        let config = self.config.load();
-        self.update(|table| {
-            table.edit_members(tokio::time::Instant::now(), &config, |members| {
-                edit(members);
-                member::forget(members, jiff::Timestamp::now(), config.forget_after, config.max_departed as usize);
-            });
-        });
-    }
 }
 
 #[cfg(test)]

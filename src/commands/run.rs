@@ -8,6 +8,7 @@ use rustix::process::{Resource, Rlimit};
 use crate::backends::HostPort;
 use crate::config::Config;
 use crate::credentials::{SERVICE_ACCOUNT_DIR, Source, serving};
+use crate::policy::skew::Minor;
 use crate::proxy::{Options, Proxy, Sockets};
 use crate::signals::Stop;
 use crate::supervisor::lifeline::Lifeline;
@@ -37,6 +38,10 @@ pub struct Args {
     /// An API server, in addition to those that are discovered. May be repeated
     #[arg(long = "backend", value_name = "HOST:PORT", value_delimiter = ',')]
     backends: Vec<HostPort>,
+    /// The client's version of Kubernetes, such as 1.34. Older API servers are passed over [default: from the
+    /// User-Agent of a kubelet, controller manager or scheduler; otherwise none]
+    #[arg(long, value_name = "VERSION")]
+    client_version: Option<Minor>,
     /// Where to serve /metrics and /livez, in plain HTTP
     #[arg(long, value_name = "ADDR")]
     metrics_listen: Option<SocketAddr>,
@@ -92,15 +97,26 @@ async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
         }
         None => Source::InCluster { dir: args.service_account_dir },
     };
-    let (dir, backends, config, export) = (args.state_dir, args.backends, args.config, args.export_kubeconfig);
-    let handover = lifeline.handover.clone();
+    let options = Options {
+        source,
+        dir: args.state_dir,
+        backends: args.backends,
+        client_version: args.client_version,
+        config: args.config,
+        export: args.export_kubeconfig,
+        restarts,
+        handover: lifeline.handover.clone(),
+    };
     let proxy = tokio::select! {
-        started = Proxy::start(Options { source, dir, backends, config, export, restarts, handover }, sockets) => started?,
+        started = Proxy::start(options, sockets) => started?,
         () = stop.requested() => return Ok(ExitCode::SUCCESS),
     };
     lifeline.ready();
     tracing::info!("serving on {}; point the client at {}", proxy.url(), proxy.kubeconfig().display());
-    stop.requested().await;
+    tokio::select! {
+        () = stop.requested() => {}
+        task = proxy.broken() => anyhow::bail!("the task for {task} has ended, so this serving process must be replaced"),
+    }
     proxy.stop().await;
     Ok(ExitCode::SUCCESS)
 }

@@ -6,6 +6,7 @@ mod keeper;
 #[expect(clippy::disallowed_methods, reason = "only `Credentials::read` has it read files")]
 mod kubeconfig;
 pub mod serving;
+mod time;
 mod token;
 mod upstream;
 
@@ -23,6 +24,7 @@ use self::certificate::{Identity, Pair, Pem, Pin};
 pub use self::keeper::Keeper;
 use self::kubeconfig::Kubeconfig;
 pub use self::kubeconfig::Server;
+pub use self::time::TrustedTime;
 pub use self::token::Token;
 pub use self::upstream::{Handshake, Upstream};
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use jiff::Timestamp;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, WebPkiServerVerifier};
 use rustls::pki_types::pem::PemObject;
@@ -12,6 +13,7 @@ use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, Signatur
 use tokio_rustls::TlsConnector;
 
 use super::kubeconfig::Kubeconfig;
+use super::time::TrustedTime;
 
 /// Every API server's certificate has this name, though none has a peer's address.
 const SERVICE_NAME: &str = "kubernetes.default.svc";
@@ -32,6 +34,8 @@ pub struct Handshake {
     pub entry: bool,
     pub with_certificate: bool,
     pub http1_only: bool,
+    /// By this host's clock.
+    pub now: Timestamp,
 }
 
 impl Upstream {
@@ -57,12 +61,13 @@ impl Upstream {
         })
     }
 
-    pub fn connector(&self, handshake: Handshake) -> Result<TlsConnector, Error> {
+    pub fn connector(&self, handshake: Handshake, time: Arc<TrustedTime>) -> Result<TlsConnector, Error> {
         let or_service = !handshake.entry && !self.name_is_fixed;
+        let verifier = EitherName { inner: self.verifier.clone(), or_service, now: handshake.now, time };
         let builder = ClientConfig::builder_with_provider(super::provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(EitherName { inner: self.verifier.clone(), or_service }));
+            .with_custom_certificate_verifier(Arc::new(verifier));
         let mut config = match self.key.clone().filter(|_| handshake.with_certificate) {
             Some(key) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key))),
             None => builder.with_no_client_auth(),
@@ -85,6 +90,8 @@ impl Upstream {
 struct EitherName {
     inner: Arc<WebPkiServerVerifier>,
     or_service: bool,
+    now: Timestamp,
+    time: Arc<TrustedTime>,
 }
 
 impl ServerCertVerifier for EitherName {
@@ -94,12 +101,15 @@ impl ServerCertVerifier for EitherName {
         chain: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         ocsp: &[u8],
-        now: UnixTime,
+        _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let verify = |name: &ServerName<'_>| self.inner.verify_server_cert(leaf, chain, name, ocsp, now);
-        verify(name).or_else(|error| match ServerName::try_from(SERVICE_NAME) {
-            Ok(service) if self.or_service => verify(&service),
-            _ => Err(error),
+        self.time.verify(self.now, |now| {
+            let now = UnixTime::since_unix_epoch(now.as_duration().try_into().unwrap_or_default());
+            let verify = |name: &ServerName<'_>| self.inner.verify_server_cert(leaf, chain, name, ocsp, now);
+            verify(name).or_else(|error| match ServerName::try_from(SERVICE_NAME) {
+                Ok(service) if self.or_service => verify(&service),
+                _ => Err(error),
+            })
         })
     }
 

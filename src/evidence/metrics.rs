@@ -25,6 +25,8 @@ pub struct Readings {
     pub bypassed: bool,
     pub tasks: usize,
     pub started: jiff::Timestamp,
+    /// Each backend that is passed over for its version, and the reason's label.
+    pub passed_over: Vec<(std::net::SocketAddr, &'static str)>,
 }
 
 impl Metrics {
@@ -147,6 +149,11 @@ impl Metrics {
         for backend in &status.backends {
             states.with_label_values(&[backend.address.as_str(), backend.state.name()]).set(1.0);
             active.with_label_values(&[&backend.address]).set(f64::from(backend.active));
+        }
+        let help = "1 for a backend that is passed over for its version.";
+        let passed_over = gauges("backend_passed_over", help, &["backend", "reason"])?;
+        for (backend, reason) in &readings.passed_over {
+            passed_over.with_label_values(&[&backend.to_string(), *reason]).set(1.0);
         }
         TextEncoder::new().encode_to_string(&registry.gather())
     }

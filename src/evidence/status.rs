@@ -10,6 +10,9 @@ pub struct Status {
     pub version: String,
     /// The user that the proxy serves, such as `system:node:worker-1`.
     pub client: String,
+    /// Its minor version, such as `1.34`, if that is known.
+    #[serde(default)]
+    pub client_version: Option<String>,
     /// The client's own kubeconfig; `None` for a sidecar.
     pub kubeconfig: Option<std::path::PathBuf>,
     pub listen: std::net::SocketAddr,
@@ -43,6 +46,9 @@ pub struct BackendStatus {
     /// Any of `kubeconfig`, `configured`, `discovered` and `remembered`.
     pub sources: Vec<String>,
     pub version: Option<String>,
+    /// Why its version ranks it after the others, if it does.
+    #[serde(default)]
+    pub passed_over: Option<String>,
     pub watches: usize,
 }
 

@@ -17,7 +17,7 @@ use crate::backends::direct::Direct;
 use crate::backends::{Failure, HostPort, discovery, resolve};
 use crate::credentials::Credentials;
 use crate::policy::reply;
-use crate::policy::state::Cause;
+use crate::policy::state::{Blame, Cause};
 use crate::terminal;
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -242,8 +242,10 @@ async fn authenticate(credentials: &Arc<Credentials>, address: SocketAddr) -> Re
 }
 
 fn explain(failure: Failure) -> String {
-    let fix = match failure.cause {
-        Cause::Untrusted => "check that it belongs to this cluster, and the kubeconfig's CA and tls-server-name",
+    let fix = match failure.blame {
+        Blame::Server(Cause::Untrusted) => {
+            "check that it belongs to this cluster, and the kubeconfig's CA and tls-server-name"
+        }
         _ => "check that an API server listens there and that this host may reach it",
     };
     format!("{failure}: {fix}")

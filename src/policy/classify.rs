@@ -17,6 +17,41 @@ pub enum Class {
     Upgrade,
 }
 
+/// Each lane has connections of its own, so that nothing can delay a lease request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Lease,
+    Main,
+    Tunnel,
+}
+
+/// How a class of requests is treated.
+#[derive(Clone, Copy, Debug)]
+pub struct Handling {
+    pub lane: Lane,
+    /// It must have its response headers by a deadline.
+    pub has_deadline: bool,
+    /// While it waits for them, it leaves a backend or a connection that has been given up. That destroys no work.
+    pub moves: bool,
+    /// Its `class` in the metrics.
+    pub label: &'static str,
+}
+
+impl Class {
+    pub fn handling(self) -> Handling {
+        let (lane, has_deadline, moves, label) = match self {
+            // Its other copies make a move needless.
+            Self::Lease => (Lane::Lease, true, false, "write"),
+            Self::Watch => (Lane::Main, true, true, "watch"),
+            Self::Read => (Lane::Main, true, true, "read"),
+            Self::Write => (Lane::Main, true, false, "write"),
+            Self::Stream => (Lane::Main, false, false, "stream"),
+            Self::Upgrade => (Lane::Tunnel, false, false, "stream"),
+        };
+        Handling { lane, has_deadline, moves, label }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Classified {
     pub class: Class,
@@ -26,6 +61,13 @@ pub struct Classified {
     pub dry_run: bool,
     /// Whether reaching two handlers does no harm.
     pub repeatable: bool,
+}
+
+impl Classified {
+    /// A lease request that is not hedged has the leases' lane all the same.
+    pub fn lane(&self) -> Lane {
+        if self.lease.is_some() { Lane::Lease } else { self.class.handling().lane }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

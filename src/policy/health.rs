@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::state::Cause;
+use super::state::{Cause, Outlook};
 
 /// Trouble within this time of the last counts as a relapse.
 const RELAPSE_WINDOW: Duration = Duration::from_secs(600);
 const MAX_DOUBLINGS: u32 = 3;
-/// A backend is left for being slow only when it is this many times slower than a witness.
-const SLOWER: u32 = 4;
 
 #[derive(Clone, Debug)]
 pub struct Health {
@@ -19,6 +17,14 @@ pub struct Health {
     pub stalled: bool,
     /// When it last failed or was overtaken.
     pub troubled: Option<Instant>,
+    /// When it was seen to start, if that was after we did.
+    pub started: Option<Instant>,
+    /// When it last came back from an absence in which it may have restarted.
+    pub returned: Option<Instant>,
+    /// Its process has been gone since the last pass, however it has failed after that.
+    was_down: bool,
+    /// The same for its process or its host.
+    was_away: bool,
     relapses: u32,
     /// Its next pass makes it good at once: it was there from the start, or it only failed when all did.
     excused: bool,
@@ -46,7 +52,17 @@ pub enum Witness {
 
 impl Health {
     pub fn new(founding: bool) -> Self {
-        Self { phase: Phase::Unverified, stalled: false, troubled: None, relapses: 0, excused: founding }
+        Self {
+            phase: Phase::Unverified,
+            stalled: false,
+            troubled: None,
+            started: None,
+            returned: None,
+            was_down: !founding,
+            was_away: !founding,
+            relapses: 0,
+            excused: founding,
+        }
     }
 
     /// `hold` is how long it must stay good, if it has just returned.
@@ -59,12 +75,20 @@ impl Health {
             _ => Phase::Recovering { until: now + hold * (1 << self.relapses) },
         };
         (self.excused, self.stalled) = (false, false);
+        if std::mem::take(&mut self.was_down) {
+            self.started = Some(now);
+        }
+        if std::mem::take(&mut self.was_away) {
+            self.returned = Some(now);
+        }
     }
 
     /// Returns whether its watches and waiting requests should leave.
     pub fn failed(&mut self, now: Instant, cause: Cause, detail: String, witness: Witness) -> bool {
-        // After a shared fault one backend has to be the last to recover, so that one gets a second check.
-        let shared = matches!(self.phase, Phase::Failed { witnessed: false, .. });
+        // After a shared fault one backend has to be the last to say that it is ready, so that one gets a second check.
+        let shared = cause == Cause::Unready && matches!(self.phase, Phase::Failed { witnessed: false, .. });
+        self.was_down |= matches!(cause, Cause::Refused | Cause::ShuttingDown);
+        self.was_away |= self.was_down || cause == Cause::Silent;
         let witnessed = witness == Witness::Found;
         match witness {
             Witness::Lacking => self.excused |= self.phase == Phase::Good,
@@ -93,6 +117,17 @@ impl Health {
         matches!(self.phase, Phase::Good | Phase::Recovering { .. })
     }
 
+    /// For an attempt that is waiting on it.
+    pub fn outlook(&self, another_works: bool) -> Outlook {
+        match self.phase {
+            Phase::Failed { cause: Cause::Silent | Cause::Hung, .. } => Outlook::Hopeless,
+            Phase::Failed { cause: Cause::Unready, .. } if another_works && !self.excused => Outlook::Hopeless,
+            // A slow etcd makes every server unready, and they all still answer.
+            Phase::Failed { cause: Cause::Unready, .. } => Outlook::Doubtful,
+            _ => Outlook::Hopeful,
+        }
+    }
+
     fn fell(&mut self, now: Instant) {
         if self.works() {
             let relapsed = self.troubled.is_some_and(|last| now - last < RELAPSE_WINDOW);
@@ -100,15 +135,4 @@ impl Health {
         }
         (self.troubled, self.excused) = (Some(now), false);
     }
-}
-
-/// How long a check must stay unanswered to be condemned by a witness that passed in `witness_latency`.
-pub fn overdue_after(witness_latency: Duration, patience: Duration) -> Duration {
-    patience.max(witness_latency * SLOWER)
-}
-
-/// Whether a pass that took `latency` shows that the witness is free of the fault. A slow etcd fails checks at
-/// random, so against the faults that it can cause, only a quick pass does.
-pub fn is_witness(cause: Cause, latency: Duration, patience: Duration) -> bool {
-    latency < patience || !matches!(cause, Cause::Unready | Cause::Hung | Cause::Silent | Cause::Stalled)
 }

@@ -5,6 +5,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::reply::Reply;
+use super::state::Outlook;
+
+/// How long an answer from storage waits for our other copies when all of those are doubtful.
+const DOUBTFUL_HOLD: Duration = Duration::from_millis(150);
 
 #[derive(Debug)]
 pub struct Hedge {
@@ -24,6 +28,7 @@ pub struct Hedge {
 struct Attempt {
     started: Instant,
     ended: Option<(Instant, Reply)>,
+    outlook: Outlook,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,12 +50,21 @@ impl Hedge {
     }
 
     pub fn step(&mut self, now: Instant) -> Step {
-        let in_flight = self.attempts.iter().any(|attempt| attempt.ended.is_none());
+        let in_flight = self.attempts.iter().filter(|attempt| attempt.ended.is_none());
+        let outlook = in_flight.map(|attempt| attempt.outlook).min();
         if let Some((index, until)) = self.held {
-            return if in_flight && now < until { Step::Wait(until) } else { Step::Deliver(index) };
+            let answered = self.attempts[index].ended.map_or(now, |(at, _)| at);
+            let until = match outlook {
+                Some(Outlook::Hopeful) => until,
+                Some(Outlook::Doubtful) => until.min(answered + DOUBTFUL_HOLD),
+                Some(Outlook::Hopeless) | None => now,
+            };
+            return if now < until { Step::Wait(until) } else { Step::Deliver(index) };
         }
         let more = self.attempts.len() < self.candidates;
-        if !(in_flight || (more && self.owed > 0)) {
+        // With nothing else to pass on, even a hopeless attempt is waited for.
+        let awaited = outlook.is_some_and(|best| best < Outlook::Hopeless || more || self.first_answered().is_none());
+        if !(awaited || (more && self.owed > 0)) {
             return self.earliest_answer().map_or(Step::TimedOut, Step::Deliver);
         }
         if now >= self.deadline {
@@ -59,7 +73,7 @@ impl Hedge {
         let wait = if self.attempts.len() > 1 { self.spacing } else { self.delay };
         let due = self.attempts.last().map_or(now, |last| last.started + wait);
         if more && (self.owed > 0 || now >= due) {
-            self.attempts.push(Attempt { started: now, ended: None });
+            self.attempts.push(Attempt { started: now, ended: None, outlook: Outlook::Hopeful });
             self.owed = self.owed.saturating_sub(1);
             return Step::Start(self.attempts.len() - 1);
         }
@@ -86,9 +100,25 @@ impl Hedge {
         }
     }
 
+    /// Says what has become known about an attempt that is in flight. It can still win.
+    pub fn expect(&mut self, index: usize, outlook: Outlook) {
+        self.attempts[index].outlook = outlook;
+    }
+
+    /// Adds a candidate, and starts the next attempt at once.
+    pub fn again(&mut self) {
+        self.candidates += 1;
+        self.owed += 1;
+    }
+
+    /// Whether storage has answered, so that no further attempt will start.
+    pub fn is_decided(&self) -> bool {
+        self.held.is_some()
+    }
+
     /// How long an attempt that has ended took.
     pub fn latency(&self, index: usize) -> Duration {
-        let Attempt { started, ended } = self.attempts[index];
+        let Attempt { started, ended, .. } = self.attempts[index];
         ended.map_or(Duration::ZERO, |(ended, _)| ended - started)
     }
 
@@ -99,7 +129,10 @@ impl Hedge {
     }
 
     fn earliest_answer(&self) -> Option<usize> {
-        let answered = |attempt: &Attempt| !matches!(attempt.ended, Some((_, Reply::Broken)));
-        self.attempts.iter().position(answered).or((!self.attempts.is_empty()).then_some(0))
+        self.first_answered().or((!self.attempts.is_empty()).then_some(0))
+    }
+
+    fn first_answered(&self) -> Option<usize> {
+        self.attempts.iter().position(|attempt| attempt.ended.is_some_and(|(_, reply)| reply != Reply::Broken))
     }
 }

@@ -11,5 +11,6 @@ pub mod rank;
 pub mod reply;
 pub mod resource_version;
 pub mod server_list;
+pub mod skew;
 pub mod state;
 pub mod suspicion;

@@ -28,6 +28,14 @@ impl Reply {
             _ => Self::Definite,
         }
     }
+
+    /// The same, for an answer whose body has been read.
+    pub fn of_whole(answer: &http::Response<bytes::Bytes>) -> Self {
+        match Self::of(answer.status(), answer.headers()) {
+            Self::Throttled if is_initializing_notice(answer.body()) => Self::Refusal,
+            reply => reply,
+        }
+    }
 }
 
 /// Whether the body is worth reading for [`is_shutdown_notice`].
@@ -38,6 +46,11 @@ pub fn may_be_shutdown_notice(status: StatusCode, headers: &HeaderMap) -> bool {
 /// A stopping server says this before any handler runs, so even a write may be sent elsewhere.
 pub fn is_shutdown_notice(body: &[u8]) -> bool {
     String::from_utf8_lossy(body).contains("apiserver is shutting down")
+}
+
+/// A server says this, with flow control's headers, while a watch cache is still filling. Another's may be full.
+pub fn is_initializing_notice(body: &[u8]) -> bool {
+    String::from_utf8_lossy(body).contains("storage is (re)initializing")
 }
 
 /// The names of the checks that an answer from `/readyz` lists as failed.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// From best to worst.
+/// From best to worst. The ranking follows this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -14,9 +14,9 @@ pub enum State {
     Fallback,
     /// Lost a race to another backend, and is being checked.
     Overtaken,
-    Unverified,
     /// No longer in the cluster's list of API servers.
     Departed,
+    Unverified,
     Failed,
 }
 
@@ -27,8 +27,8 @@ impl State {
         Self::Draining,
         Self::Fallback,
         Self::Overtaken,
-        Self::Unverified,
         Self::Departed,
+        Self::Unverified,
         Self::Failed,
     ];
 
@@ -50,13 +50,13 @@ impl State {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
-    /// It refuses or drops connections: the process is gone.
+    /// It refuses connections: the process is gone.
     Refused,
     /// Nothing comes back, not even a ping: the host is off, frozen or cut off.
     Silent,
     /// It answers pings and not requests, as one does that has lost its etcd.
     Hung,
-    /// It says that it is not ready, or answers a read with an error.
+    /// It says that it is not ready, or answers a read with an error, or breaks it off.
     Unready,
     ShuttingDown,
     /// It answers 401 or 403 to the client's credentials.
@@ -65,4 +65,30 @@ pub enum Cause {
     Untrusted,
     /// Its watch cache is behind another backend's.
     Stalled,
+}
+
+/// Whose fault it is that a request got no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    Server(Cause),
+    /// One stream or connection broke, which says little about the server.
+    Exchange,
+    /// This host's or this proxy's, as with a full descriptor table.
+    Ourselves,
+}
+
+impl From<Cause> for Blame {
+    fn from(cause: Cause) -> Self {
+        Self::Server(cause)
+    }
+}
+
+/// Whether an attempt that is waiting on a backend can still be expected to get an answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outlook {
+    Hopeful,
+    /// The backend is in trouble that may well be everybody's.
+    Doubtful,
+    /// It is known to be dead or hung.
+    Hopeless,
 }

@@ -30,7 +30,7 @@ pub struct Identity<'a> {
 impl Proxy {
     pub(super) fn identify<'a>(&'a self, caller: &'a Caller, headers: &HeaderMap) -> Result<Identity<'a>, Refusal> {
         let credentials = self.backends.keeper.current();
-        let client = Identity { route: &self.backends.route, stranger: false, has_token: false };
+        let client = Identity { route: &self.backends.own.route, stranger: false, has_token: false };
         if let Some(key) = &caller.public_key {
             // Asked on every request, as an API server does: a connection outlives its certificate.
             if !credentials.is_client_key(key, jiff::Timestamp::now()) {

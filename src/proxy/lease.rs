@@ -11,17 +11,15 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::Proxy;
 use super::errors::Refusal;
 use super::request::Admitted;
-use crate::backends::routing::{LeaseCall, Trace, Trail, Unanswered};
+use crate::backends::routing::{Trace, Trail, Unanswered};
+use crate::backends::transport::Payload;
 use crate::evidence::record::{Attempt, Event, LeaseRequest, Outcome};
 use crate::evidence::status::Renewal;
 use crate::policy::classify::{Classified, LeaseName};
-use crate::policy::delay::HedgeDelay;
-use crate::policy::reply::Reply;
 use crate::sync::Lock;
 
 #[derive(Default)]
 pub struct Leases {
-    delay: Lock<HedgeDelay>,
     pub seen: Lock<Seen>,
     unrecorded: TaskTracker,
 }
@@ -44,21 +42,8 @@ impl Leases {
 
 impl Proxy {
     pub(super) async fn lease(&self, request: Admitted<'_>, body: Bytes) -> Result<Response<Bytes>, Refusal> {
-        let Admitted { identity, head, kind, began, deadline, trail } = request;
-        let (route, stranger) = (identity.route, identity.stranger);
-        let (floor, budget) = (self.settings.live.load().hedge_delay_min, deadline - began);
-        let learnt = *self.leases.delay.lock();
-        let (delay, spacing) = (learnt.get(floor, budget), learnt.spacing(floor, budget));
-        let call = LeaseCall { route, head: &head, body, delay, spacing, deadline, stranger, trail };
-        let (response, latency) = self.backends.hedge(call).await.map_err(|why| Refusal::unanswered(why, trail))?;
-        let reply = Reply::of(response.status(), response.headers());
-        if !stranger && matches!(reply, Reply::Success | Reply::Conflict) {
-            self.leases.delay.lock().observe(latency, Instant::now());
-        }
-        if !stranger && reply == Reply::Success && head.method == Method::PUT && !kind.dry_run {
-            self.backends.renewed(head.path, response.body().clone());
-        }
-        Ok(response)
+        let call = request.call(request.identity.route, Payload::Whole(body));
+        self.backends.router.hedge(call).await.map_err(|why| Refusal::unanswered(why, request.trail))
     }
 }
 
@@ -133,8 +118,8 @@ impl<'a> Entry<'a> {
             outcome,
             status,
             error,
-            audit_id: None,
-            lost: false,
+            audit_id: trace.audit_id.clone(),
+            lost: trace.lost,
         }
     }
 
@@ -163,6 +148,8 @@ impl Drop for Entry<'_> {
         let (now, traces) = (Instant::now(), self.trail.take());
         record.latency_ms = millis(now - self.began);
         record.attempts = traces.iter().map(|trace| self.attempt(trace, now)).collect();
+        let is_conflict = record.method == "PUT" && !record.dry_run && record.status == Some(409);
+        record.own_conflict = is_conflict && traces.iter().any(Trace::may_have_committed);
         if !record.stranger {
             self.count(&record, &traces, now);
         }

@@ -16,7 +16,6 @@ use tracing::Instrument;
 use super::Proxy;
 use super::admission::{Seat, Trust};
 use super::caller::Caller;
-use crate::backends::transport::Route;
 use crate::credentials;
 
 /// Time for the connection that was shed to give its descriptor back.
@@ -53,7 +52,7 @@ impl Proxy {
     }
 
     async fn connection(self: &Arc<Self>, stream: TcpStream, tls: credentials::Acceptor, seat: Arc<Seat>) {
-        let (config, stopping) = (self.settings.live.load_full(), &self.backends.stopping);
+        let (config, stopping) = (self.settings.live.load_full(), &self.backends.tasks.stopping);
         _ = stream.set_nodelay(true);
         let handshake = Box::pin(stopping.run_until_cancelled(timeout(config.handshake_timeout, tls.accept(stream))));
         let stream = match handshake.await.map(|ended| ended.unwrap_or_else(|late| Err(late.into()))) {
@@ -68,7 +67,12 @@ impl Proxy {
         let public_key = session.peer_certificates().and_then(|chain| credentials::public_key(chain.first()?));
         let may_be_client = public_key.is_some() || !self.backends.keeper.current().uses_certificate;
         let _tether = may_be_client.then(|| self.options.handover.tether(stream.get_ref().0));
-        let caller = Arc::new(Caller { seat, public_key, route: Route::new(false), retired: Default::default() });
+        let caller = Arc::new(Caller {
+            seat,
+            public_key,
+            route: self.backends.own.route.for_stranger(),
+            retired: Default::default(),
+        });
         // The connection's window covers all of the client's streams, so that no stalled upload can block a renewal.
         let (header_limit, window) = if caller.public_key.is_some() {
             self.trust(&caller, Trust::Client);

@@ -26,7 +26,8 @@ use self::admission::Admission;
 use self::lease::Leases;
 pub use self::ping::ping;
 use self::reload::Settings;
-use crate::backends::{Backends, HostPort};
+use crate::backends::transport::System;
+use crate::backends::{Backends, HostPort, Setup, Store};
 use crate::credentials::serving::{KUBECONFIG, Serving};
 use crate::credentials::{Acceptor, Keeper, Source};
 use crate::disk::offload;
@@ -34,6 +35,7 @@ use crate::evidence::journal::Journal;
 use crate::evidence::metrics::Metrics;
 use crate::evidence::record::Event;
 use crate::handover::Handover;
+use crate::policy::skew::Minor;
 use crate::sync::Lock;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -45,6 +47,8 @@ pub struct Options {
     pub source: Source,
     pub dir: PathBuf,
     pub backends: Vec<HostPort>,
+    /// Overrides what the client's requests say.
+    pub client_version: Option<Minor>,
     pub config: Option<PathBuf>,
     /// A second copy of the client's kubeconfig, for another user to read.
     pub export: Option<PathBuf>,
@@ -89,7 +93,16 @@ impl Proxy {
         let credentials = keeper.current();
         journal.write(Event::Start { version: VERSION.into(), client: credentials.client.clone() }, Duration::ZERO);
         let observer = observer::new(journal.clone(), metrics.clone());
-        let backends = Backends::start(keeper, config, options.backends.clone(), Some(options.dir.clone()), observer);
+        let backends = Backends::start(Setup {
+            keeper,
+            config,
+            network: Arc::new(System),
+            configured: options.backends.clone(),
+            client_version: options.client_version,
+            store: Some(Store::open(&options.dir).await),
+            follows_drains: true,
+            observer,
+        });
         let this = Arc::new(Self {
             options,
             settings,
@@ -105,30 +118,36 @@ impl Proxy {
             hung_files: Lock::default(),
         });
 
+        let tasks = &this.backends.tasks;
         let is_first = this.options.restarts == 0;
         if is_first {
             this.write_first_kubeconfigs().await?;
         }
-        this.spawn(this.clone().follow_credentials());
-        this.spawn(this.clone().follow_kubeconfigs(is_first.then_some(credentials)));
+        tasks.spawn("reloading the credentials", this.clone().follow_credentials());
+        tasks.spawn("writing kubeconfigs", this.clone().follow_kubeconfigs(is_first.then_some(credentials)));
         if let Some(path) = this.options.config.clone() {
-            this.spawn(this.clone().follow_config(path));
+            tasks.spawn("reloading the settings", this.clone().follow_config(path));
         }
-        this.spawn(this.journal.clone().watch());
-        this.spawn(reload::keep_binary_cached());
+        tasks.spawn("the journal", this.journal.clone().watch());
+        tasks.spawn("keeping the binary cached", reload::keep_binary_cached());
         this.backends.settled(SETTLING).await;
-        this.spawn(this.clone().accept(into_async(sockets.callers)?, tls));
-        this.spawn(this.clone().serve_control());
-        this.spawn(this.clone().log_warnings());
+        tasks.spawn("the listener", this.clone().accept(into_async(sockets.callers)?, tls));
+        tasks.spawn("the control socket", this.clone().serve_control());
+        tasks.spawn("logging warnings", this.clone().log_warnings());
         if let Some(metrics) = sockets.metrics {
-            this.spawn(this.clone().serve_metrics(into_async(metrics)?));
+            tasks.spawn("the metrics", this.clone().serve_metrics(into_async(metrics)?));
         }
         Ok(this)
     }
 
+    /// Waits until one of its background tasks has ended or panicked, and names it. It must not serve on without it.
+    pub async fn broken(&self) -> &'static str {
+        self.backends.tasks.lost().await
+    }
+
     /// Takes no new connection, ends watches cleanly, and lets running requests finish.
     pub async fn stop(&self) {
-        self.backends.stopping.cancel();
+        self.backends.tasks.stopping.cancel();
         self.connections.close();
         let config = self.settings.live.load_full();
         _ = timeout(config.shutdown_grace.max(config.watch_min_age), self.connections.wait()).await;
@@ -159,10 +178,6 @@ impl Proxy {
         tracing::warn!("{error:#}");
         Ok(())
     }
-
-    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.backends.stopping.clone().run_until_cancelled_owned(task));
-    }
 }
 
 /// A proxy inside this process, on a free loopback port.
@@ -171,7 +186,16 @@ pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> an
     let made = dir.to_owned();
     offload(move || std::fs::create_dir_all(made)).await?;
     let (source, handover) = (Source::file(kubeconfig), Handover::default());
-    let options = Options { source, dir: dir.to_owned(), backends, config: None, export: None, restarts: 0, handover };
+    let options = Options {
+        source,
+        dir: dir.to_owned(),
+        backends,
+        client_version: None,
+        config: None,
+        export: None,
+        restarts: 0,
+        handover,
+    };
     Proxy::start(options, Sockets { callers: TcpListener::bind("127.0.0.1:0")?, metrics: None }).await
 }
 

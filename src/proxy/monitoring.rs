@@ -75,8 +75,8 @@ impl Proxy {
         let parse = |address: String| address.parse().map_err(|error: String| anyhow!(error));
         Ok(match command {
             Command::Status => serde_json::to_value(self.status())?,
-            Command::Drain { address, lasts } => self.backends.drain(&parse(address)?, lasts)?.into(),
-            Command::Undrain { address } => self.backends.undrain(&parse(address)?)?.into(),
+            Command::Drain { address, lasts } => self.backends.drains.drain(&parse(address)?, lasts)?.into(),
+            Command::Undrain { address } => self.backends.drains.undrain(&parse(address)?)?.into(),
         })
     }
 
@@ -122,13 +122,18 @@ impl Proxy {
     }
 
     fn scrape(&self) -> anyhow::Result<String> {
+        let ranking = self.backends.monitor.roster.ranking();
         let readings = Readings {
             credential_errors: self.backends.keeper.errors().1,
             config_errors: self.settings.state.lock().errors,
-            own_requests: self.backends.own_requests.load(Relaxed),
+            own_requests: self.backends.own.count(),
             bypassed: self.bypass().is_some(),
             tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             started: self.started.1,
+            passed_over: ranking
+                .iter()
+                .filter_map(|it| Some((it.address, it.standing().passed_over?.name())))
+                .collect(),
         };
         Ok(self.metrics.render(&self.status(), &readings)?)
     }
@@ -138,6 +143,7 @@ impl Proxy {
         let describe = |(place, backend): (usize, &Arc<crate::backends::Backend>)| {
             let (standing, active) = (backend.standing(), place == 0);
             let reason = match (standing.state, active) {
+                _ if let Some(why) = standing.passed_over.filter(|_| standing.works) => format!("passed over: {why}"),
                 (State::Healthy, true) => "takes new requests".into(),
                 (State::Healthy, false) => "standby: this node prefers another".into(),
                 (State::Fallback, false) => "the kubeconfig's server may hide one of the others".into(),
@@ -151,14 +157,16 @@ impl Proxy {
                 cause: standing.cause,
                 reason,
                 sources: standing.member.sources(),
-                version: backend.version.lock().clone(),
+                version: standing.version.clone(),
+                passed_over: standing.passed_over.map(|why| why.to_string()),
                 watches: backend.watches.load(Relaxed),
             }
         };
-        let backends: Vec<_> = self.backends.ranking().iter().enumerate().map(describe).collect();
+        let backends: Vec<_> = self.backends.monitor.roster.ranking().iter().enumerate().map(describe).collect();
         Status {
             version: VERSION.into(),
             client: credentials.client.clone(),
+            client_version: self.backends.monitor.needs().version.map(|version| version.to_string()),
             kubeconfig: match &self.options.source {
                 Source::Kubeconfig { path, .. } => std::path::absolute(path).ok(),
                 Source::InCluster { .. } => None,
@@ -172,7 +180,7 @@ impl Proxy {
             last_renewal: seen
                 .last_renewal
                 .map(|(at, renewal)| Renewal { age_seconds: at.elapsed().as_secs_f64(), ..renewal }),
-            discovery_age_seconds: self.backends.discovery_age().map(|age| age.as_secs_f64()),
+            discovery_age_seconds: self.backends.list.age().map(|age| age.as_secs_f64()),
             certificate_expires: credentials.expires,
             dropped_records: self.journal.dropped(),
             dropped_log_lines: crate::log::dropped(),

@@ -7,34 +7,34 @@ use crate::backends::{Happening, Observer};
 use crate::evidence::journal::Journal;
 use crate::evidence::metrics::Metrics;
 use crate::evidence::record::Event;
-use crate::policy::classify::Class;
 use crate::policy::state::State;
 
 pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
     Box::new(move |happening| match happening {
         Happening::Changed { before, now } => {
             let (backend, state, reason) = (now.address, now.state.name(), crate::terminal::plain(&now.reason));
-            let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.leaving);
+            let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
                 State::Failed => tracing::warn!("{backend} has failed: {reason}"),
-                _ if was_troubled || now.leaving => tracing::info!("{backend} is {state}: {reason}"),
+                _ if was_troubled || now.is_leaving() => tracing::info!("{backend} is {state}: {reason}"),
                 _ => tracing::debug!("{backend} is {state}: {reason}"),
             }
             let event = Event::Backend { backend: backend.to_string(), state: now.state, cause: now.cause, reason };
             journal.write(event, Duration::ZERO);
         }
+        Happening::Aged(now) => match now.passed_over.filter(|_| now.is_older()) {
+            Some(why) => tracing::info!("{} is passed over: {why}", now.address),
+            None => tracing::debug!("{} is no longer known to be older than the client", now.address),
+        },
         Happening::Activated(backend) => {
             tracing::debug!("new requests go to {backend}");
             journal.write(Event::Active { backend: backend.to_string() }, Duration::ZERO);
         }
         Happening::Retried { class, reason, ok } => {
-            let class = match class {
-                Class::Watch => "watch",
-                Class::Read => "read",
-                Class::Write | Class::Lease => "write",
-                Class::Stream | Class::Upgrade => "stream",
-            };
-            metrics.retries.with_label_values(&[class, reason, if ok { "ok" } else { "failed" }]).inc();
+            metrics
+                .retries
+                .with_label_values(&[class.handling().label, reason, if ok { "ok" } else { "failed" }])
+                .inc();
         }
     })
 }

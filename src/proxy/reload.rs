@@ -14,6 +14,7 @@ use crate::config::{Config, Live};
 use crate::credentials::Credentials;
 use crate::disk::{self, Stamp, offload};
 use crate::handover::Handover;
+use crate::health::Event;
 use crate::sync::Lock;
 
 const NOTE: &str = "settings";
@@ -86,7 +87,7 @@ impl Proxy {
             self.reporting_a_hang("the credentials", keeper.reload()).await;
             let old = std::mem::replace(&mut credentials, keeper.current());
             if !Arc::ptr_eq(&old.upstream, &credentials.upstream) || old.problem != credentials.problem {
-                self.backends.recheck();
+                self.backends.monitor.tell(Event::CredentialsChanged);
             }
             self.pause().await;
         }

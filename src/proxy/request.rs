@@ -27,7 +27,6 @@ pub(super) struct Admitted<'a> {
     pub identity: Identity<'a>,
     pub head: Head,
     pub kind: &'a Classified,
-    pub began: Instant,
     pub deadline: Instant,
     pub trail: &'a Trail,
 }
@@ -86,7 +85,7 @@ impl Proxy {
         let upgrade = (kind.class == Class::Upgrade).then(|| hyper::upgrade::on(&mut request));
         let (parts, body) = request.into_parts();
         let head = Head::forwarded(parts, upgrade.is_some());
-        let admitted = Admitted { identity, head, kind, began, deadline: began + budget, trail };
+        let admitted = Admitted { identity, head, kind, deadline: began + budget, trail };
         let payload = match declared {
             Some(0) => Payload::EMPTY,
             Some(size) if size > limit && is_lease => return Err(refuse("body", Refusal::TooLarge(limit))),
@@ -106,16 +105,14 @@ impl Proxy {
 
     async fn forward(&self, request: Admitted<'_>, payload: Payload) -> Result<Response<Body>, Refusal> {
         let (class, trail) = (request.kind.class, request.trail);
-        match self.backends.forward(request.call(request.identity.route, payload)).await {
-            // A log needs no etcd, and flows on from a server that has lost it.
-            Ok(answer) if class == Class::Stream => Ok(answer.response.map(Either::Left)),
-            Ok(answer) if class != Class::Watch => Ok(answer.unless_hung().map(Either::Left)),
-            Ok(answer) if answer.response.status().is_success() => {
-                Ok(self.backends.follow(answer, true).map(Either::Right))
+        let router = &self.backends.router;
+        match router.forward(request.call(request.identity.route, payload)).await {
+            Ok(answer) if class == Class::Watch && answer.response.status().is_success() => {
+                Ok(router.follow(answer).map(Either::Right))
             }
-            Ok(answer) if !answer.response.status().is_server_error() => Ok(answer.response.map(Either::Left)),
-            Err(why) if class != Class::Watch => Err(Refusal::unanswered(why, trail)),
-            _ => Err(Refusal::watch_not_taken(trail)),
+            Ok(answer) => Ok(answer.response.map(Either::Left)),
+            Err(_) if class == Class::Watch => Err(Refusal::watch_not_taken(trail)),
+            Err(why) => Err(Refusal::unanswered(why, trail)),
         }
     }
 }
@@ -123,7 +120,7 @@ impl Proxy {
 impl Admitted<'_> {
     pub fn call<'a>(&'a self, route: &'a crate::backends::transport::Route, payload: Payload) -> Call<'a> {
         let Self { head, kind, trail, .. } = self;
-        let deadline = (!matches!(kind.class, Class::Stream | Class::Upgrade)).then_some(self.deadline);
+        let deadline = kind.class.handling().has_deadline.then_some(self.deadline);
         Call { route, head, payload, kind, deadline, stranger: self.identity.stranger, trail }
     }
 }

@@ -11,7 +11,7 @@ use super::errors::Refusal;
 use super::request::{Admitted, Body};
 use crate::backends::routing::Answer;
 use crate::backends::transport::Payload;
-use crate::policy::state::Cause;
+use crate::health::Leave;
 
 impl Proxy {
     pub(super) async fn tunnel(
@@ -22,8 +22,8 @@ impl Proxy {
         closed: CancellationToken,
     ) -> Result<Response<Body>, Refusal> {
         let route = request.identity.route.fresh();
-        let answer = self.backends.forward(request.call(&route, payload)).await;
-        let Answer { mut response, mut notices, .. } = answer.map_err(|why| Refusal::unanswered(why, request.trail))?;
+        let answer = self.backends.router.forward(request.call(&route, payload)).await;
+        let Answer { mut response, notices, .. } = answer.map_err(|why| Refusal::unanswered(why, request.trail))?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let server = hyper::upgrade::on(&mut response);
             let copy = async move {
@@ -32,7 +32,7 @@ impl Proxy {
             };
             // A server that has lost its etcd, or is drained, still carries a session well.
             self.connections.spawn(closed.run_until_cancelled_owned(async move {
-                tokio::select! { _ = copy => {}, _ = notices.failure(|cause| cause == Cause::Silent) => {} }
+                tokio::select! { _ = copy => {}, () = notices.wait(Leave::Severed) => {} }
             }));
         }
         Ok(response.map(Either::Left))

@@ -93,6 +93,12 @@ async fn follow_script(
             reply.headers_mut().insert("retry-after", 1.into());
             return Ok(reply);
         }
+        Some(Action::Initializing) => {
+            let mut reply = failure(429, "TooManyRequests", "storage is (re)initializing");
+            reply.headers_mut().insert("retry-after", 1.into());
+            reply.headers_mut().insert("x-kubernetes-pf-flowschema-uid", 1.into());
+            return Ok(reply);
+        }
         Some(Action::Body(body)) => return Ok(reply(200, JSON, full(body))),
         Some(Action::Hang) => pending().await,
         Some(Action::Delay(delay)) => sleep(delay).await,

@@ -65,6 +65,8 @@ pub enum Action {
     Respond(u16, &'static [(&'static str, &'static str)]),
     /// What a stopping server says to a request that races it, before any handler.
     ShutdownNotice,
+    /// What a server says while a watch cache is still filling.
+    Initializing,
     /// Answers 200 with exactly this body.
     Body(Bytes),
     Hang,

@@ -47,13 +47,13 @@ async fn a_read_that_breaks_after_its_headers_is_reset_and_never_looks_whole() {
 }
 
 #[tokio::test]
-async fn a_read_whose_server_hangs_after_the_headers_is_reset() {
+async fn a_response_that_still_flows_is_not_cut_when_its_server_fails_its_checks() {
     let (rig, client) = Rig::running(2, &[]).await;
     let server = rig.active().await;
     let answer = client.send(request("GET", "/sim/bytes/50000000", "")).await.unwrap();
     server.fail(Fault::Hung);
     rig.until_state(&server, "failed").await;
-    assert!(soon("the reset", answer.collect()).await.is_err());
+    assert_eq!(soon("the rest", answer.collect()).await.unwrap().to_bytes().len(), 50_000_000);
 }
 
 #[tokio::test]

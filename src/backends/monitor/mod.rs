@@ -1,8 +1,8 @@
-//! Finds out how each backend is doing.
+//! The health core's shell: it is told what happens here, and its driver carries out the orders.
 
-mod canary;
-mod check;
-mod probe;
+mod driver;
+mod examiner;
+mod shell;
 
-pub(super) use self::canary::Latest;
-pub(super) use self::check::Proof;
+pub(super) use self::driver::Driver;
+pub use self::shell::Monitor;

@@ -2,8 +2,22 @@
 
 use tokio::time::{Instant, timeout_at};
 
-use super::Unanswered;
-use crate::backends::Failure;
+use crate::backends::transport::Failure;
+
+/// Why the proxy has to answer by itself.
+#[derive(Debug, thiserror::Error)]
+pub enum Unanswered {
+    #[error("no API server is known: the kubeconfig's server does not resolve, and none is remembered")]
+    NoBackend,
+    #[error("no API server is known to be as new as the client; `leasegate status` says why each is passed over")]
+    AllOlder,
+    #[error("no API server answered in time")]
+    TimedOut,
+    #[error("no API server answered")]
+    Failed,
+    #[error("the API server failed after it was sent the request, which may or may not have been applied")]
+    MayHaveRun,
+}
 
 pub(super) trait Attempts {
     type Answer;

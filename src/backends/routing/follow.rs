@@ -10,37 +10,43 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::Response;
 use http_body::{Body, Frame};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::Answer;
-use crate::backends::{Backend, Backends, Download, Leave};
+use super::attempt::Answer;
+use crate::backends::backend::Backend;
+use crate::backends::transport::Download;
+use crate::config::Config;
+use crate::health::Leave;
 
 pub struct Followed {
     events: Option<Download>,
     ending: BoxFuture<'static, ()>,
     old_enough: Instant,
     had_event: bool,
-    counted_on: Option<Arc<Backend>>,
+    backend: Arc<Backend>,
 }
 
-impl Backends {
-    /// Only callers' watches are `counted`.
-    pub fn follow(&self, answer: Answer, counted: bool) -> Response<Followed> {
-        let Answer { response, backend, mut notices, .. } = answer;
-        let (config, stopping) = (self.config.load(), self.stopping.clone());
+impl Followed {
+    pub(super) fn new(answer: Answer, config: &Config, stopping: CancellationToken) -> Response<Self> {
+        let Answer { response, backend, notices, link, .. } = answer;
         let (old_enough, spread) = (Instant::now() + config.watch_min_age, config.drain_spread);
-        let leaving = async move {
-            if notices.next().await == Leave::Gradually {
-                tokio::select! { () = sleep(spread.mul_f64(fastrand::f64())) => {}, _ = notices.failure(|_| true) => {} }
-            }
-        };
         let ending = async move {
-            stopping.run_until_cancelled_owned(leaving).await;
+            let drained = async {
+                notices.wait(Leave::Gradually).await;
+                _ = timeout(spread.mul_f64(fastrand::f64()), notices.wait(Leave::Now)).await;
+            };
+            tokio::select! { biased; () = drained => {}, () = link.abandoned() => {}, () = stopping.cancelled() => {} }
             sleep_until(old_enough).await;
         };
-        backend.watches.fetch_add(usize::from(counted), Relaxed);
-        let (ending, counted_on) = (ending.boxed(), counted.then_some(backend));
-        response.map(|events| Followed { events: Some(events), ending, old_enough, had_event: false, counted_on })
+        backend.watches.fetch_add(1, Relaxed);
+        response.map(|events| Self {
+            events: Some(events),
+            ending: ending.boxed(),
+            old_enough,
+            had_event: false,
+            backend,
+        })
     }
 }
 
@@ -69,8 +75,6 @@ impl Body for Followed {
 
 impl Drop for Followed {
     fn drop(&mut self) {
-        if let Some(backend) = &self.counted_on {
-            backend.watches.fetch_sub(1, Relaxed);
-        }
+        self.backend.watches.fetch_sub(1, Relaxed);
     }
 }

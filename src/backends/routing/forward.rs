@@ -2,81 +2,135 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use http::Response;
+use http::{Response, StatusCode};
 use tokio::time::Instant;
 
-use super::failover::{Attempts, Ending, failover};
-use super::{Trail, Unanswered, note, race};
-use crate::backends::transport::{Head, Lane, Payload, Route, Slot};
-use crate::backends::{Backend, Backends, Download, Failure, Happening, Notices};
-use crate::policy::classify::{Class, Classified};
+use super::attempt::{Answer, Attempt, Call, DEMOTED, candidates};
+use super::failover::{Attempts, Ending, Unanswered, failover};
+use super::race::race;
+use crate::backends::backend::Backend;
+use crate::backends::monitor::Monitor;
+use crate::backends::roster::Happening;
+use crate::backends::transport::{Download, Failure, Line};
+use crate::config::Config;
+use crate::policy::classify::Class;
 use crate::policy::hedge::Hedge;
+use crate::policy::rank::Standing;
 use crate::policy::reply::{self, Reply};
-use crate::policy::state::{Cause, State};
+use crate::sync::Lock;
 
-pub struct Call<'a> {
-    pub route: &'a Route,
-    pub head: &'a Head,
-    pub payload: Payload,
-    pub kind: &'a Classified,
-    /// For the response headers.
-    pub deadline: Option<Instant>,
-    pub stranger: bool,
-    pub trail: &'a Trail,
-}
+/// For this long after a server returns, its 403 may only mean that it has not yet learnt which node may read what.
+const LEARNING_RIGHTS: Duration = Duration::from_secs(180);
 
-pub struct Answer {
-    pub response: Response<Download>,
-    pub backend: Arc<Backend>,
-    /// All that has been said about the backend since the request was sent.
-    pub notices: Notices,
-    trace: usize,
-}
-
-impl Answer {
-    /// The response, reset if its backend hangs meanwhile. It would otherwise wait for as long as pings are answered.
-    pub fn unless_hung(self) -> Response<Download> {
-        let Self { response, mut notices, .. } = self;
-        let hung = async move { Failure::maybe_sent(notices.failure(|cause| cause == Cause::Hung).await, "it hangs") };
-        response.map(|body| body.until(hung))
-    }
-}
-
-struct Forwarding<'a> {
-    backends: &'a Backends,
+pub(super) struct Forwarding<'a> {
+    monitor: &'a Monitor,
+    config: Arc<Config>,
     call: Call<'a>,
-    lane: Lane,
     tried: Vec<SocketAddr>,
     /// A backend that broke off, and may work on a new connection if no other is left.
     second_chance: Option<Arc<Backend>>,
     has_answer: bool,
+    /// When the backend that answered 403 returned. Only one that has been up for longer can know better.
+    forbidden_by: Option<Instant>,
     /// Why the first attempt was not the last.
     reason: Option<&'static str>,
-    attempts: usize,
 }
 
-impl Backends {
-    pub async fn forward(&self, call: Call<'_>) -> Result<Answer, Unanswered> {
-        let (kind, deadline, trail) = (call.kind, call.deadline, call.trail);
-        let lane = match kind.class {
-            _ if kind.lease.is_some() => Lane::Lease,
-            Class::Watch => Lane::Watch,
-            Class::Upgrade => Lane::Tunnel,
-            _ => Lane::Other,
-        };
-        let (tried, second_chance, has_answer, reason, attempts) = Default::default();
-        let mut forwarding =
-            Forwarding { backends: self, call, lane, tried, second_chance, has_answer, reason, attempts };
-        let result = failover(&mut forwarding, kind.repeatable, deadline).await;
-        if let Some(reason) = forwarding.reason.filter(|_| forwarding.attempts > 1) {
+/// What a server says before any handler has run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Notice {
+    ShuttingDown,
+    Initializing,
+}
+
+impl<'a> Forwarding<'a> {
+    pub fn new(monitor: &'a Monitor, config: Arc<Config>, call: Call<'a>) -> Self {
+        let (tried, second_chance, has_answer, forbidden_by, reason) = Default::default();
+        Self { monitor, config, call, tried, second_chance, has_answer, forbidden_by, reason }
+    }
+
+    pub async fn run(mut self) -> Result<Answer, Unanswered> {
+        let Call { kind, deadline, trail, .. } = self.call;
+        let result = failover(&mut self, kind.repeatable, deadline).await;
+        if let Some(reason) = self.reason.filter(|_| self.tried.len() > 1) {
             let ok = result.as_ref().is_ok_and(|answer| !answer.response.status().is_server_error());
-            (self.observer)(Happening::Retried { class: kind.class, reason, ok });
+            (self.monitor.roster.observer)(Happening::Retried { class: kind.class, reason, ok });
         }
         match result {
-            Err(Unanswered::Failed) if forwarding.attempts == 0 => Err(Unanswered::NoBackend),
+            Err(Unanswered::Failed) if self.tried.is_empty() => candidates(&self.monitor.roster).and(result),
             result => result.inspect(|answer| trail.win(answer.trace)),
         }
+    }
+
+    /// Read anew for each attempt, since a failure changes the ranking.
+    fn remaining(&mut self) -> Vec<Arc<Backend>> {
+        let mut remaining = candidates(&self.monitor.roster).unwrap_or_default();
+        // With an answer in hand, a long shot is not worth a wait, nor an older server's 404 the risk.
+        let may_better = |it: &Standing| {
+            let knows_more = self.forbidden_by.is_none_or(|returned| it.returned < Some(returned));
+            !self.has_answer || (it.works && !it.is_older() && knows_more)
+        };
+        remaining.retain(|backend| !self.tried.contains(&backend.address) && may_better(&backend.standing()));
+        if remaining.first().is_none_or(|next| next.standing().is_older()) {
+            remaining.splice(..0, self.second_chance.take().filter(|again| !again.standing().is_barred()));
+        }
+        if self.call.kind.class == Class::Watch {
+            prefer_warm(&mut remaining, self.config.watch_warmup);
+        }
+        remaining
+    }
+
+    /// Nothing is sent while connecting, so even a write may try several backends at once.
+    async fn connect(&mut self, candidates: &[Arc<Backend>]) -> Option<(Arc<Backend>, Line)> {
+        let Config { check_patience, silence_limit, .. } = *self.config;
+        let first = candidates[0].standing();
+        // An older server is for when no other works, not for when another is far away.
+        let rivals = candidates.iter().take_while(|it| !first.works || it.standing().is_older() == first.is_older());
+        let delay = if first.works { check_patience } else { check_patience / 10 };
+        let hedge = Hedge::new(rivals.count(), delay, Instant::now() + silence_limit);
+        let (failed, monitor, call) = (Lock::new(Vec::new()), self.monitor, &self.call);
+        let dial = |index: usize| {
+            let (backend, started, failed) = (&candidates[index], Instant::now(), &failed);
+            async move {
+                let line = call.route.acquire(&backend.standing(), call.kind.lane()).await.inspect_err(|failure| {
+                    Attempt::begin(monitor, call, backend.clone(), started).end(Err(failure));
+                    failed.lock().push(backend.address);
+                });
+                (if line.is_ok() { Reply::Success } else { Reply::Broken }, line.ok())
+            }
+        };
+        let (_, finish) = race(hedge, dial).await;
+        for address in failed.lock().drain(..) {
+            self.tried.push(address);
+            self.reason.get_or_insert("error");
+        }
+        let (index, line) = finish?;
+        Some((candidates[index].clone(), line?))
+    }
+
+    fn judge(&mut self, answer: Answer) -> Ending<Answer> {
+        let (status, class) = (answer.response.status(), self.call.kind.class);
+        let notice = answer.response.extensions().get::<Notice>().copied();
+        let returned = answer.backend.standing().returned.filter(|returned| returned.elapsed() < LEARNING_RIGHTS);
+        let before_any_handler = match (status, notice) {
+            (_, Some(Notice::ShuttingDown)) => true,
+            (_, Some(Notice::Initializing)) => false,
+            // A stream's 403 may come from a workload, which has then been reached.
+            (StatusCode::FORBIDDEN, _)
+                if returned.is_some() && (self.call.kind.repeatable || class == Class::Write) =>
+            {
+                self.forbidden_by = returned;
+                true
+            }
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => return Ending::Answered(answer),
+            _ if Reply::of(status, answer.response.headers()) == Reply::Refusal => false,
+            _ => return Ending::Answered(answer),
+        };
+        self.has_answer = true;
+        self.reason.get_or_insert("status");
+        Ending::Refused { answer, before_any_handler }
     }
 }
 
@@ -84,103 +138,52 @@ impl Attempts for Forwarding<'_> {
     type Answer = Answer;
 
     async fn next(&mut self) -> Option<Ending<Answer>> {
-        // Read anew each time, since a failure changes it. With an answer in hand, a long shot is not worth a wait.
-        let mut candidates = self.backends.candidates().await;
-        candidates
-            .retain(|backend| !self.tried.contains(&backend.address) && (!self.has_answer || backend.standing().works));
-        if candidates.is_empty() {
-            candidates.extend(self.second_chance.take());
-        }
-        if self.lane == Lane::Watch {
-            prefer_warm(&mut candidates);
-        }
-        let best = candidates.first().filter(|_| !self.call.payload.is_spent())?;
         let started = Instant::now();
-        let (backend, slot) = match self.call.route.try_acquire(best, self.lane) {
-            Some(slot) => (best.clone(), slot),
-            None => Box::pin(self.connect(&candidates)).await?,
+        let (backend, line) = loop {
+            let (remaining, tried) = (self.remaining(), self.tried.len());
+            let best = remaining.first().filter(|_| !self.call.payload.is_spent())?;
+            if let Some(line) = self.call.route.try_acquire(best.address, self.call.kind.lane()) {
+                break (best.clone(), line);
+            }
+            match Box::pin(self.connect(&remaining)).await {
+                // It may have come back as another version while we dialled.
+                Some((backend, _)) if backend.standing().is_barred() => self.tried.push(backend.address),
+                Some(connected) => break connected,
+                None if self.tried.len() == tried => return None,
+                None => {}
+            }
         };
         let is_first = self.tried.is_empty();
         self.tried.push(backend.address);
-        self.attempts += 1;
-        let (trace, mut notices) = (self.call.trail.begin(backend.address, started), backend.subscribe());
-
-        let Call { route, head, payload, kind, .. } = &mut self.call;
-        let exchange = async {
-            let response = route.send(&backend, self.lane, Some(slot), head, payload).await?;
-            if !reply::may_be_shutdown_notice(response.status(), response.headers()) {
-                return Ok((response, false));
-            }
-            let response = Download::whole(response).await?;
-            let is_notice = reply::is_shutdown_notice(response.body());
-            Ok((response.map(Download::from), is_notice))
-        };
-        // A read can move at no cost. Anything else is given up only when no answer can be expected.
-        let moves = kind.repeatable && kind.class != Class::Stream;
-        let ends = |cause| moves || cause == Cause::Silent || (cause == Cause::Hung && kind.class == Class::Write);
-        let (result, reason) = tokio::select! {
-            biased;
-            result = exchange => (result, "error"),
-            cause = notices.failure(ends) => (Err(Failure::maybe_sent(cause, "it failed its checks meanwhile")), "demoted"),
-        };
-        let status = result.as_ref().map(|(response, _)| response.status());
-        self.call.trail.end(trace, status);
-        note(&backend, status, self.call.stranger);
-        if !is_first && status.is_ok() && !backend.standing().works {
-            backend.prompt();
-        }
-
-        Some(match result {
+        let attempt = Attempt::begin(self.monitor, &self.call, backend.clone(), started);
+        Some(match attempt.send(self.call.route, Some(line), &mut self.call.payload, read_notice).await {
+            Ok(answer) => self.judge(answer),
             Err(failure) => {
-                self.reason.get_or_insert(reason);
+                self.reason.get_or_insert(if failure.detail == DEMOTED { "demoted" } else { "error" });
                 self.second_chance = Some(backend).filter(|_| is_first).or(self.second_chance.take());
                 Ending::Broke(failure)
-            }
-            Ok((response, before_any_handler)) => {
-                let (status, reply) = (response.status(), Reply::of(response.status(), response.headers()));
-                let answer = Answer { response, backend, notices, trace };
-                if reply != Reply::Refusal || matches!(status.as_u16(), 401 | 403) {
-                    return Some(Ending::Answered(answer));
-                }
-                self.has_answer = true;
-                self.reason.get_or_insert("status");
-                Ending::Refused { answer, before_any_handler }
             }
         })
     }
 }
 
-impl Forwarding<'_> {
-    /// Nothing is sent while connecting, so even a write may try several backends at once.
-    async fn connect(&mut self, candidates: &[Arc<Backend>]) -> Option<(Arc<Backend>, Slot)> {
-        let (config, Call { route, trail, .. }, lane) = (self.backends.config.load_full(), &self.call, self.lane);
-        let delay = if candidates[0].standing().works { config.check_patience } else { config.check_patience / 10 };
-        let hedge = Hedge::new(candidates.len(), delay, Instant::now() + 2 * config.connect_timeout);
-        let failed = crate::sync::Lock::new(Vec::new());
-        let attempt = |index: usize| {
-            let (backend, started, failed) = (&candidates[index], Instant::now(), &failed);
-            async move {
-                let slot = route.acquire(backend, lane).await.inspect_err(|failure| {
-                    trail.end(trail.begin(backend.address, started), Err(failure));
-                    failed.lock().push(backend.address);
-                    backend.prompt();
-                });
-                (if slot.is_ok() { Reply::Success } else { Reply::Broken }, slot.ok())
-            }
-        };
-        let (_, finish) = race(hedge, attempt, std::future::pending()).await;
-        for address in failed.lock().drain(..) {
-            self.tried.push(address);
-            self.attempts += 1;
-            self.reason.get_or_insert("error");
-        }
-        let (index, slot) = finish?;
-        Some((candidates[index].clone(), slot?))
+/// Reads the body of a response that may be a [`Notice`], and marks one that is.
+async fn read_notice(response: Response<Download>) -> Result<Response<Download>, Failure> {
+    let may_be_shutdown = reply::may_be_shutdown_notice(response.status(), response.headers());
+    if !may_be_shutdown && response.status() != StatusCode::TOO_MANY_REQUESTS {
+        return Ok(response);
     }
+    let mut response = Download::whole(response).await?;
+    if may_be_shutdown && reply::is_shutdown_notice(response.body()) {
+        response.extensions_mut().insert(Notice::ShuttingDown);
+    } else if reply::is_initializing_notice(response.body()) {
+        response.extensions_mut().insert(Notice::Initializing);
+    }
+    Ok(response.map(Download::from))
 }
 
 /// Among the backends that are fit for a watch, puts those that have just started last, and the youngest very last.
-fn prefer_warm(candidates: &mut [Arc<Backend>]) {
-    let fit = candidates.iter().take_while(|backend| backend.standing().state <= State::Recovering).count();
-    candidates[..fit].sort_by_cached_key(|backend| backend.warming_since());
+fn prefer_warm(candidates: &mut [Arc<Backend>], warmup: Duration) {
+    let fit = candidates.iter().take_while(|backend| backend.standing().is_fit()).count();
+    candidates[..fit].sort_by_cached_key(|it| it.standing().started.filter(|started| started.elapsed() < warmup));
 }

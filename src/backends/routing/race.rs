@@ -1,7 +1,5 @@
 //! Runs the attempts that a [`Hedge`] asks for.
 
-use std::pin::pin;
-
 use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep_until};
@@ -10,15 +8,11 @@ use crate::policy::hedge::{Hedge, Step};
 use crate::policy::reply::Reply;
 
 /// Returns the attempt to pass on and its number, or `None` at the deadline. Returning cancels the others.
-pub async fn race<T, F>(
-    mut hedge: Hedge,
-    mut start: impl FnMut(usize) -> F,
-    hurry: impl Future<Output = ()>,
-) -> (Hedge, Option<(usize, T)>)
+pub async fn race<T, F>(mut hedge: Hedge, mut start: impl FnMut(usize) -> F) -> (Hedge, Option<(usize, T)>)
 where
     F: Future<Output = (Reply, T)>,
 {
-    let (mut running, mut ended, mut hurry) = (FuturesUnordered::new(), Vec::new(), pin!(hurry.fuse()));
+    let (mut running, mut ended) = (FuturesUnordered::new(), Vec::new());
     loop {
         match hedge.step(Instant::now()) {
             Step::Start(index) => running.push(start(index).map(move |result| (index, result))),
@@ -30,7 +24,6 @@ where
                     hedge.ended(index, reply, Instant::now());
                     ended.push((index, value));
                 }
-                () = &mut hurry => hedge.hurry(),
                 () = sleep_until(until) => {}
             },
         }

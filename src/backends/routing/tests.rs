@@ -48,7 +48,7 @@ fn hedged_after(first_delay: u64, backends: &[(u64, Reply)]) -> Run {
             }
         };
         let hedge = Hedge::new(backends.len(), ms(first_delay), began + ms(DEADLINE)).spaced(ms(DELAY));
-        let (hedge, finish) = race(hedge, attempt, std::future::pending()).await;
+        let (hedge, finish) = race(hedge, attempt).await;
         let delivered = finish.map(|(_, from)| from);
         let overtaken = delivered.map(|winner| hedge.overtaken(winner).collect()).unwrap_or_default();
         Run { delivered, took: began.elapsed().as_millis() as u64, starts, overtaken }
@@ -194,4 +194,24 @@ proptest! {
             Err(_) => prop_assert_eq!(took, ms(DEADLINE)),
         }
     }
+}
+
+#[test]
+fn no_answer_is_held_for_a_copy_on_a_backend_that_is_known_to_be_dead() {
+    use crate::policy::hedge::Step;
+    use crate::policy::state::Outlook::{Doubtful, Hopeful, Hopeless};
+    let began = Instant::now();
+    let step = |reply, outlook| {
+        let mut hedge = Hedge::new(2, ms(DELAY), began + ms(DEADLINE));
+        assert_eq!([hedge.step(began), hedge.step(began + ms(DELAY))], [Step::Start(0), Step::Start(1)]);
+        hedge.ended(1, reply, began + ms(4000));
+        hedge.expect(0, outlook);
+        hedge.step(began + ms(4000))
+    };
+    assert_eq!(step(Conflict, Hopeful), Step::Wait(began + ms(8000)));
+    assert_eq!(step(Conflict, Doubtful), Step::Wait(began + ms(4150)));
+    assert_eq!(step(Conflict, Hopeless), Step::Deliver(1));
+    assert_eq!(step(Refusal, Doubtful), Step::Wait(began + ms(DEADLINE)));
+    assert_eq!(step(Refusal, Hopeless), Step::Deliver(1));
+    assert_eq!(step(Broken, Hopeless), Step::Wait(began + ms(DEADLINE)), "there is no answer to pass on");
 }

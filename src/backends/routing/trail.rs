@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use http::StatusCode;
 use tokio::time::Instant;
 
-use crate::backends::Failure;
+use crate::backends::transport::Failure;
 use crate::sync::Lock;
 
 #[derive(Default)]
@@ -19,13 +19,28 @@ pub struct Trace {
     /// It began while an earlier one was merely slow.
     pub on_slowness: bool,
     pub won: bool,
+    /// A later read on the same server returned first, so storage had dropped it.
+    pub lost: bool,
+    /// A lease request's, by which the server's audit log knows this copy.
+    pub audit_id: Option<String>,
+}
+
+impl Trace {
+    /// Whether storage may have applied it without our hearing so.
+    pub fn may_have_committed(&self) -> bool {
+        match &self.ended {
+            None => true,
+            Some((_, Ok(status))) => status.is_server_error(),
+            Some((_, Err(failure))) => failure.may_have_run(),
+        }
+    }
 }
 
 impl Trail {
-    pub(super) fn begin(&self, backend: SocketAddr, started: Instant) -> usize {
+    pub(super) fn begin(&self, backend: SocketAddr, started: Instant, audit_id: Option<String>) -> usize {
         let mut traces = self.0.lock();
         let on_slowness = traces.last().is_some_and(|last| last.ended.is_none());
-        traces.push(Trace { backend, started, ended: None, on_slowness, won: false });
+        traces.push(Trace { backend, started, ended: None, on_slowness, won: false, lost: false, audit_id });
         traces.len() - 1
     }
 
@@ -35,6 +50,14 @@ impl Trail {
 
     pub(super) fn win(&self, index: usize) {
         self.0.lock()[index].won = true;
+    }
+
+    pub(super) fn lose(&self, index: usize) {
+        self.0.lock()[index].lost = true;
+    }
+
+    pub(super) fn is_lost(&self, index: usize) -> bool {
+        self.0.lock()[index].lost
     }
 
     pub fn take(&self) -> Vec<Trace> {

@@ -5,8 +5,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{BodyExt, Limited};
@@ -63,7 +61,6 @@ pub(super) async fn upload(mut body: Incoming, mut stream: h2::SendStream<Bytes>
 /// A response body. Its stream counts against the connection's limit until this is dropped.
 pub struct Download {
     source: Source,
-    cut: Option<BoxFuture<'static, Failure>>,
     _slot: Option<Slot>,
 }
 
@@ -75,16 +72,11 @@ enum Source {
 
 impl Download {
     pub(super) fn http2(stream: h2::RecvStream, slot: Slot) -> Self {
-        Self { source: Source::Http2(stream), cut: None, _slot: Some(slot) }
+        Self { source: Source::Http2(stream), _slot: Some(slot) }
     }
 
     pub(super) fn http1(body: Incoming, slot: Slot) -> Self {
-        Self { source: Source::Http1(body), cut: None, _slot: Some(slot) }
-    }
-
-    /// Fails the body if `cut` happens before its end.
-    pub fn until(self, cut: impl Future<Output = Failure> + Send + 'static) -> Self {
-        Self { cut: Some(cut.boxed()), ..self }
+        Self { source: Source::Http1(body), _slot: Some(slot) }
     }
 
     /// Reads a response that is known to be small to its end.
@@ -98,7 +90,7 @@ impl Download {
 
 impl From<Bytes> for Download {
     fn from(bytes: Bytes) -> Self {
-        Self { source: Source::Whole(bytes), cut: None, _slot: None }
+        Self { source: Source::Whole(bytes), _slot: None }
     }
 }
 
@@ -107,10 +99,6 @@ impl Body for Download {
     type Error = Failure;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
-        if let Some(Poll::Ready(failure)) = self.cut.as_mut().map(|cut| cut.poll_unpin(cx)) {
-            self.cut = None;
-            return Poll::Ready(Some(Err(failure)));
-        }
         Poll::Ready(match &mut self.source {
             Source::Whole(bytes) => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
             Source::Http1(body) => {

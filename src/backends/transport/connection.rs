@@ -13,14 +13,14 @@ use tokio_util::task::AbortOnDropHandle;
 use super::pulse::Pulse;
 use super::{Download, Failure, Head, Payload, Target, body, strip_hop_by_hop};
 use crate::credentials::Upstream;
-use crate::policy::state::Cause;
+use crate::policy::state::Blame;
 
 /// An API server's default. h2 would queue further streams without bound, so we count them and open more connections.
 pub(super) const MAX_STREAMS: usize = 100;
 
 pub struct Connection {
     pub(super) sender: Sender,
-    pub(super) pulse: Arc<Pulse>,
+    pub pulse: Arc<Pulse>,
     pub(super) target: Target,
     pub(super) upstream: Arc<Upstream>,
 }
@@ -73,9 +73,9 @@ impl Slot {
         let connection = self.0.clone();
         let closed = |error: &dyn std::fmt::Display| {
             connection.pulse.retired.store(true, Relaxed);
-            Failure::never_sent(Cause::Refused, format!("the connection had closed: {error}"))
+            Failure::never_sent(Blame::Exchange, format!("the connection had closed: {error}"))
         };
-        let spent = || Failure::never_sent(Cause::Refused, "the request's body has already been sent");
+        let spent = || Failure::never_sent(Blame::Ourselves, "the request's body has already been sent");
         match &connection.sender {
             _ if payload.is_spent() => Err(spent()),
             Sender::Http2(sender) => {

@@ -2,14 +2,15 @@
 
 use std::io;
 
-use crate::policy::state::Cause;
+use crate::health::Fault;
+use crate::policy::state::{Blame, Cause};
 
 /// It has no `source`: hyper would copy an upstream h2 reason into its own reset, and a leaked REFUSED_STREAM
 /// tells the caller to send the request again.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{detail}")]
 pub struct Failure {
-    pub cause: Cause,
+    pub blame: Blame,
     pub detail: String,
     delivery: Delivery,
 }
@@ -24,13 +25,13 @@ enum Delivery {
 const DETAIL_LIMIT: usize = 300;
 
 impl Failure {
-    pub fn never_sent(cause: Cause, detail: impl ToString) -> Self {
+    pub fn never_sent(blame: impl Into<Blame>, detail: impl ToString) -> Self {
         let detail = crate::terminal::plain(&detail.to_string().chars().take(DETAIL_LIMIT).collect::<String>());
-        Self { cause, detail, delivery: Delivery::Never }
+        Self { blame: blame.into(), detail, delivery: Delivery::Never }
     }
 
-    pub fn maybe_sent(cause: Cause, detail: impl ToString) -> Self {
-        Self { delivery: Delivery::Maybe, ..Self::never_sent(cause, detail) }
+    pub fn maybe_sent(blame: impl Into<Blame>, detail: impl ToString) -> Self {
+        Self { delivery: Delivery::Maybe, ..Self::never_sent(blame, detail) }
     }
 
     pub fn may_have_run(&self) -> bool {
@@ -47,6 +48,10 @@ impl Failure {
             None if matches!(error.kind(), HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut) => {
                 Self::never_sent(Cause::Silent, format!("cannot connect: {}", error.kind()))
             }
+            None if is_our_own(error) => {
+                Self::never_sent(Blame::Ourselves, format!("this host cannot open a connection: {error}"))
+            }
+            // A load balancer with no server behind it accepts, and then closes.
             None => Self::never_sent(Cause::Refused, format!("cannot connect: {error}")),
         }
     }
@@ -55,13 +60,41 @@ impl Failure {
     /// the server will process.
     pub(super) fn awaiting(error: &h2::Error) -> Self {
         if error.is_remote() && (error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM)) {
-            Self::never_sent(Cause::Refused, format!("it did not take the request: {error}"))
+            Self::never_sent(Blame::Exchange, format!("it did not take the request: {error}"))
         } else {
             Self::broken(error)
         }
     }
 
     pub(super) fn broken(error: &dyn std::fmt::Display) -> Self {
-        Self::maybe_sent(Cause::Refused, format!("the exchange broke off: {error}"))
+        Self::maybe_sent(Blame::Exchange, format!("the exchange broke off: {error}"))
+    }
+}
+
+impl From<Failure> for Fault {
+    fn from(Failure { blame, detail, .. }: Failure) -> Self {
+        Self { blame, detail }
+    }
+}
+
+/// Out of descriptors or memory. Having no source address is left out: it is also how a host with no IPv6 says so.
+fn is_our_own(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn only_the_server_can_refuse() {
+        let connecting = |errno: Errno| Failure::connecting(&errno.into()).blame;
+        assert_eq!(connecting(Errno::CONNREFUSED), Cause::Refused.into());
+        assert_eq!(connecting(Errno::HOSTUNREACH), Cause::Silent.into());
+        assert_eq!(connecting(Errno::MFILE), Blame::Ourselves);
+        assert_eq!(Failure::awaiting(&h2::Reason::INTERNAL_ERROR.into()).blame, Blame::Exchange);
     }
 }

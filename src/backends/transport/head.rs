@@ -6,10 +6,15 @@ use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 
 use super::{Failure, Target};
 use crate::credentials::Credentials;
-use crate::policy::state::Cause;
+use crate::policy::state::{Blame, Cause};
 
 const USER_AGENT: HeaderValue = HeaderValue::from_static(concat!("leasegate/", env!("CARGO_PKG_VERSION")));
 
+const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+/// Of a caller's own, in the journal.
+const AUDIT_ID_LIMIT: usize = 128;
+
+#[derive(Clone)]
 pub struct Head {
     pub method: Method,
     pub path: PathAndQuery,
@@ -43,6 +48,31 @@ impl Head {
         Self::own(Request::get(path).body(()).map_err(unaddressable)?.into_parts().0, credentials).await
     }
 
+    /// The same request under an `Audit-ID`, by which the API server's audit log knows it: the caller's own if it
+    /// has one. Returns that too.
+    pub fn audited(&self) -> (Self, String) {
+        let mut head = self.clone();
+        if let Some(own) = self.headers.get(AUDIT_ID) {
+            return (head, String::from_utf8_lossy(own.as_bytes()).chars().take(AUDIT_ID_LIMIT).collect());
+        }
+        let id = random_uuid();
+        if let Ok(mut value) = HeaderValue::try_from(&id) {
+            // Each is used once, and would only push others out of the connection's header table.
+            value.set_sensitive(true);
+            head.headers.insert(AUDIT_ID, value);
+        }
+        (head, id)
+    }
+
+    /// A read, of the proxy's own, of the object that this request is about. It has the same caller's credentials.
+    pub fn reading(&self) -> Result<Self, Failure> {
+        let identifies = |name: &HeaderName| name == header::AUTHORIZATION || name.as_str().starts_with("impersonate-");
+        let kept = self.headers.iter().filter(|(name, _)| identifies(name));
+        let mut headers: HeaderMap = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+        headers.insert(header::USER_AGENT, USER_AGENT);
+        Ok(Self { method: Method::GET, path: self.path.path().parse().map_err(unaddressable)?, headers })
+    }
+
     pub(super) fn to(&self, target: &Target, http2: bool) -> Result<Request<()>, Failure> {
         let path = match target.prefix.as_str() {
             "" => self.path.clone(),
@@ -62,6 +92,13 @@ impl Head {
     }
 }
 
+/// Of version 4, as the API server's own are.
+fn random_uuid() -> String {
+    let (first, last) = (fastrand::u32(..), fastrand::u64(..1 << 48));
+    let (second, third, fourth) = (fastrand::u16(..), fastrand::u16(0x4000..0x5000), fastrand::u16(0x8000..0xc000));
+    format!("{first:08x}-{second:04x}-{third:04x}-{fourth:04x}-{last:012x}")
+}
+
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let named = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let named: Vec<HeaderName> =
@@ -74,5 +111,5 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 pub(super) fn unaddressable(error: impl std::fmt::Display) -> Failure {
-    Failure::never_sent(Cause::Refused, format!("the request cannot be addressed: {error}"))
+    Failure::never_sent(Blame::Ourselves, format!("the request cannot be addressed: {error}"))
 }

@@ -5,12 +5,15 @@ mod connection;
 mod dial;
 mod failure;
 mod head;
+mod network;
 mod pool;
 mod pulse;
 
 pub use self::body::{Download, Payload};
 pub use self::connection::{Connection, Slot};
-pub use self::dial::{Lane, Target, dial};
+pub use self::dial::{Dialler, Target};
 pub use self::failure::Failure;
 pub use self::head::{Head, strip_hop_by_hop};
-pub use self::pool::Route;
+pub use self::network::{Network, System, Wire};
+pub use self::pool::{Line, Outbound, Route};
+pub use self::pulse::Pulse;

@@ -1,6 +1,6 @@
 //! The connections that serve one caller.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,125 +9,162 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use http::Response;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::{sleep, timeout};
 
-use super::{Connection, Download, Failure, Head, Lane, Payload, Slot, Target, dial};
-use crate::backends::Backend;
-use crate::policy::state::Cause;
+use super::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Slot, Target};
+use crate::credentials::Keeper;
+use crate::health::Opening;
+use crate::policy::classify::Lane;
+use crate::policy::rank::Standing;
+use crate::policy::state::{Blame, Cause};
 use crate::sync::Lock;
 
 /// How often a waiting request looks whether a silent connection has spoken again.
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
-/// A GOAWAY can cross a request twice in a row by chance.
-const RESENDS: usize = 2;
+/// A GOAWAY can cross a request several times in a row by chance.
+const RESENDS: usize = 4;
+
+/// What all routes share.
+pub struct Outbound {
+    pub dialler: Dialler,
+    pub keeper: Arc<Keeper>,
+    /// Tells the monitor of each new connection.
+    pub opened: UnboundedSender<(Arc<Pulse>, Opening)>,
+}
 
 /// One caller's way to every backend. No connection belongs to two routes, so no caller can ride on another's.
 pub struct Route {
-    with_certificate: bool,
-    pools: Lock<HashMap<(SocketAddr, Lane), SharedPool>>,
+    outbound: Arc<Outbound>,
+    /// The client's, which alone may carry its certificate.
+    own: bool,
+    pools: Lock<BTreeMap<(SocketAddr, Lane), SharedPool>>,
+}
+
+/// Room for one request on one connection.
+pub struct Line {
+    slot: Slot,
+    pub link: Arc<Pulse>,
 }
 
 type SharedPool = Arc<Lock<Pool>>;
+type Dialling = Shared<BoxFuture<'static, Result<(), Failure>>>;
 
 #[derive(Default)]
 struct Pool {
     connections: Vec<Arc<Connection>>,
     /// One dial serves all who wait, and outlives them, so that a cancelled hedge still leaves a warm connection.
-    dialling: Option<Shared<BoxFuture<'static, Result<(), Failure>>>>,
+    dialling: Option<Dialling>,
 }
 
 impl Route {
-    pub fn new(with_certificate: bool) -> Self {
-        Self { with_certificate, pools: Lock::default() }
+    pub fn for_client(outbound: Arc<Outbound>) -> Self {
+        Self { outbound, own: true, pools: Lock::default() }
+    }
+
+    /// For another caller, on connections that carry no certificate.
+    pub fn for_stranger(&self) -> Self {
+        Self { own: false, ..self.fresh() }
     }
 
     /// The same caller, with no connections yet.
     pub fn fresh(&self) -> Self {
-        Self::new(self.with_certificate)
+        Self { outbound: self.outbound.clone(), own: self.own, pools: Lock::default() }
     }
 
-    /// Sends to one backend, and again on another connection if it provably did not take the request.
+    /// Sends on `line`, and again on another connection to that backend if it provably did not take the request. A
+    /// request that `moves` stops waiting on a connection that has been given up. Also returns the one that answered.
     pub async fn send(
         &self,
-        backend: &Arc<Backend>,
+        backend: &Standing,
         lane: Lane,
-        mut slot: Option<Slot>,
+        mut line: Line,
         head: &Head,
         payload: &mut Payload,
-    ) -> Result<Response<Download>, Failure> {
+        moves: bool,
+    ) -> Result<(Response<Download>, Arc<Pulse>), Failure> {
         let mut resends = 0;
         loop {
-            let slot = match slot.take() {
-                Some(slot) => slot,
-                None => self.acquire(backend, lane).await?,
+            let Line { slot, link } = line;
+            let result = tokio::select! {
+                biased;
+                result = slot.send(head, payload) => result,
+                () = link.abandoned(), if moves => Err(Failure::maybe_sent(Blame::Exchange, "its connection went dead")),
             };
-            match slot.send(head, payload).await {
+            match result {
                 Err(failure) if !failure.may_have_run() && !payload.is_spent() && resends < RESENDS => resends += 1,
-                result => return result,
+                result => return result.map(|response| (response, link)),
             }
+            line = self.acquire(backend, lane).await?;
         }
     }
 
-    pub async fn acquire(&self, backend: &Arc<Backend>, lane: Lane) -> Result<Slot, Failure> {
-        match self.try_acquire(backend, lane) {
-            Some(slot) => Ok(slot),
-            None => Box::pin(self.wait_for_slot(backend, lane)).await,
+    pub async fn acquire(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
+        match self.try_acquire(backend.address, lane) {
+            Some(line) => Ok(line),
+            // Once a fault has outlasted any blink, requests fail promptly.
+            None if backend.dark => {
+                let patience = self.outbound.dialler.config.load().check_patience;
+                let late = |_| Failure::never_sent(Cause::Silent, format!("no connection in {patience:?}"));
+                timeout(patience, Box::pin(self.wait_for_line(backend, lane))).await.map_err(late)?
+            }
+            None => Box::pin(self.wait_for_line(backend, lane)).await,
         }
     }
 
-    pub fn try_acquire(&self, backend: &Backend, lane: Lane) -> Option<Slot> {
-        let (upstream, stale_before) = (backend.keeper.current().upstream.clone(), backend.stale_before());
-        let pool = self.pool(backend, lane);
+    pub fn try_acquire(&self, address: SocketAddr, lane: Lane) -> Option<Line> {
+        let credentials = self.outbound.keeper.current();
+        let pool = self.pool(address, lane);
         let connections = &mut pool.lock().connections;
         // The server checks the certificate on every request, so an old connection would one day answer 401.
-        connections.retain(|open| {
-            Arc::ptr_eq(&open.upstream, &upstream) && Some(open.pulse.dialled) >= stale_before && !open.is_closed()
-        });
-        connections.iter().find(|open| !open.pulse.silent.load(Relaxed) && open.has_room()).map(Connection::slot)
+        let is_current =
+            |open: &Arc<Connection>| Arc::ptr_eq(&open.upstream, &credentials.upstream) && !open.is_closed();
+        connections.retain(is_current);
+        let open = connections.iter().find(|open| !open.pulse.avoided.load(Relaxed) && open.has_room())?;
+        Some(Line { slot: open.slot(), link: open.pulse.clone() })
     }
 
-    async fn wait_for_slot(&self, backend: &Arc<Backend>, lane: Lane) -> Result<Slot, Failure> {
-        let waiting = async {
-            loop {
-                let pool = self.pool(backend, lane);
-                let has_silent = pool.lock().connections.iter().any(|open| open.pulse.silent.load(Relaxed));
-                match timeout(LOOK_AGAIN, self.dial(&pool, backend, lane)).await {
-                    // A direct connection would outlast a link that is down for a moment.
-                    Ok(Err(failure)) if has_silent && failure.cause == Cause::Silent => sleep(LOOK_AGAIN).await,
-                    Ok(Err(failure)) => return Err(failure),
-                    Ok(Ok(())) | Err(_) => {}
+    async fn wait_for_line(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
+        loop {
+            let pool = self.pool(backend.address, lane);
+            match timeout(LOOK_AGAIN, self.dial(&pool, backend, lane)).await {
+                // A direct connection would wait out a link that is down, for as long as one of ours does.
+                Ok(Err(failure)) if failure.blame == Cause::Silent.into() && self.has_connection(backend.address) => {
+                    sleep(LOOK_AGAIN).await;
                 }
-                if let Some(slot) = self.try_acquire(backend, lane) {
-                    return Ok(slot);
-                }
+                Ok(Err(failure)) => return Err(failure),
+                Ok(Ok(())) | Err(_) => {}
             }
-        };
-        let patience = backend.connect_patience();
-        let late = || Failure::never_sent(Cause::Silent, format!("no connection in {patience:?}"));
-        timeout(patience, waiting).await.map_err(|_| late())?
+            if let Some(line) = self.try_acquire(backend.address, lane) {
+                return Ok(line);
+            }
+        }
     }
 
-    fn dial(
-        &self,
-        pool: &SharedPool,
-        backend: &Arc<Backend>,
-        lane: Lane,
-    ) -> Shared<BoxFuture<'static, Result<(), Failure>>> {
+    fn has_connection(&self, address: SocketAddr) -> bool {
+        let pools = self.pools.lock();
+        let mut pools = pools.range((address, Lane::Lease)..=(address, Lane::Tunnel));
+        pools.any(|(_, pool)| pool.lock().connections.iter().any(|open| !open.is_closed()))
+    }
+
+    fn dial(&self, pool: &SharedPool, backend: &Standing, lane: Lane) -> Dialling {
         let start = || {
-            let (pool, backend, with_certificate) = (Arc::downgrade(pool), backend.clone(), self.with_certificate);
+            let (pool, outbound, own) = (Arc::downgrade(pool), self.outbound.clone(), self.own);
+            let (credentials, address) = (outbound.keeper.current(), backend.address);
+            let target = Target::new(address, &backend.member, &credentials);
             let task = tokio::spawn(async move {
-                let (credentials, config) = (backend.keeper.current(), backend.config.load_full());
-                let dialled = async {
-                    let target = Target::new(backend.address, &backend.standing().member, &credentials)?;
-                    dial(target, lane, with_certificate, &credentials, &config, Some(backend.clone())).await
-                };
-                let dialled = dialled.await.inspect(|_| backend.handshake_verified());
+                let with_certificate = own && credentials.uses_certificate;
+                let dialled =
+                    async { outbound.dialler.dial(target?, lane, with_certificate, &credentials).await }.await;
                 let pool = pool.upgrade().unwrap_or_default();
                 let mut pool = pool.lock();
                 pool.dialling = None;
-                dialled.map(|connection| pool.connections.push(connection))
+                let (connection, round_trip) = dialled?;
+                _ = outbound.opened.send((connection.pulse.clone(), Opening { address, lane, own, round_trip }));
+                pool.connections.push(connection);
+                Ok(())
             });
-            task.map(|ended| ended.unwrap_or_else(|error| Err(Failure::never_sent(Cause::Refused, error))))
+            task.map(|ended| ended.unwrap_or_else(|error| Err(Failure::never_sent(Blame::Ourselves, error))))
                 .boxed()
                 .shared()
         };
@@ -135,26 +172,20 @@ impl Route {
     }
 
     /// Takes `other`'s connections in place of ours, whose running requests finish.
-    pub fn adopt(&self, other: &Self, backend: &Backend, lane: Lane) {
-        let theirs = std::mem::take(&mut other.pool(backend, lane).lock().connections);
-        self.pool(backend, lane).lock().connections = theirs;
+    pub fn adopt(&self, other: &Self, address: SocketAddr, lane: Lane) {
+        let theirs = std::mem::take(&mut other.pool(address, lane).lock().connections);
+        for old in std::mem::replace(&mut self.pool(address, lane).lock().connections, theirs) {
+            old.pulse.retired.store(true, Relaxed);
+            // Only our own watch stays on this lane, and it must follow.
+            if lane == Lane::Lease {
+                old.pulse.abandon();
+            }
+        }
     }
 
-    /// Pings now. Returns whether there was a connection that is not yet known to be silent.
-    pub fn nudge(&self, backend: &Backend, lane: Lane) -> bool {
-        let pool = self.pool(backend, lane);
-        let pool = pool.lock();
-        let speaking = pool.connections.iter().filter(|open| !open.pulse.silent.load(Relaxed));
-        speaking.inspect(|open| open.pulse.nudge.notify_one()).count() > 0
-    }
-
-    pub fn heard_since(&self, backend: &Backend, lane: Lane, since: Instant) -> bool {
-        self.pool(backend, lane).lock().connections.iter().any(|open| open.pulse.heard() > since)
-    }
-
-    fn pool(&self, backend: &Backend, lane: Lane) -> SharedPool {
+    fn pool(&self, address: SocketAddr, lane: Lane) -> SharedPool {
         let mut pools = self.pools.lock();
-        if let Some(pool) = pools.get(&(backend.address, lane)) {
+        if let Some(pool) = pools.get(&(address, lane)) {
             return pool.clone();
         }
         pools.retain(|_, pool| {
@@ -163,6 +194,6 @@ impl Route {
                 || state.dialling.is_some()
                 || state.connections.iter().any(|open| !open.is_closed())
         });
-        pools.entry((backend.address, lane)).or_default().clone()
+        pools.entry((address, lane)).or_default().clone()
     }
 }

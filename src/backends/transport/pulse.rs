@@ -1,136 +1,161 @@
-//! Listens to a connection, pings it, and decides when its silence has gone on too long.
+//! A connection's vital signs, and the switches by which the health core's orders reach it. It decides nothing.
 
-use std::pin::pin;
-use std::sync::Arc;
+use std::io;
+use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
 
 use h2::{Ping, PingPong};
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::Lane;
-use crate::backends::Backend;
+use super::Wire;
+use crate::health::{Activity, LinkId};
 use crate::sync::Lock;
 
-/// Shorter than the API server's 90 s, so that no write races its closing of an idle connection.
-const IDLE_LIMIT: Duration = Duration::from_secs(70);
-const CLIENT_GO_PING_AFTER: Duration = Duration::from_secs(30);
-const CLIENT_GO_PING_TIMEOUT: Duration = Duration::from_secs(15);
+static OPENED: AtomicU64 = AtomicU64::new(0);
 
-pub(super) struct Pulse {
-    lane: Lane,
-    backend: Option<Arc<Backend>>,
-    pub dialled: Instant,
-    /// Any byte counts: a pong can be queued behind a large response.
+pub struct Pulse {
+    pub id: LinkId,
     heard: Lock<Instant>,
-    pub streams: AtomicUsize,
-    pub used: AtomicBool,
-    /// A ping is late. That closes nothing, but new requests prefer another connection.
-    pub silent: AtomicBool,
-    pub retired: AtomicBool,
-    /// Ping now.
-    pub nudge: Notify,
+    pub(super) streams: AtomicUsize,
+    pub(super) used: AtomicBool,
+    /// New requests prefer another connection.
+    pub(super) avoided: AtomicBool,
+    /// It takes no new request.
+    pub(super) retired: AtomicBool,
+    abandoned: CancellationToken,
+    /// Its socket has been dropped.
+    ended: CancellationToken,
+    pinger: tokio::sync::Mutex<Option<PingPong>>,
+    task: OnceLock<AbortHandle>,
 }
 
 impl Pulse {
-    pub fn new(lane: Lane, backend: Option<Arc<Backend>>) -> Self {
-        let (streams, used, silent, retired, nudge) = Default::default();
-        let now = Instant::now();
-        Self { lane, backend, dialled: now, heard: Lock::new(now), streams, used, silent, retired, nudge }
+    pub(super) fn new() -> Arc<Self> {
+        let (streams, used, avoided, retired, abandoned, ended, pinger, task) = Default::default();
+        let (id, heard) = (LinkId(OPENED.fetch_add(1, Relaxed)), Lock::new(Instant::now()));
+        Arc::new(Self { id, heard, streams, used, avoided, retired, abandoned, ended, pinger, task })
     }
 
-    pub fn hear(&self) {
-        *self.heard.lock() = Instant::now();
+    /// Runs the connection until it ends or is closed. Dropping `driver` fails every stream on it.
+    pub(super) async fn run(&self, driver: impl Future + Send + 'static, pinger: Option<PingPong>) {
+        *self.pinger.lock().await = pinger;
+        self.task.get_or_init(|| tokio::spawn(async { _ = driver.await }).abort_handle());
     }
 
     pub fn heard(&self) -> Instant {
         *self.heard.lock()
     }
 
-    /// Runs the connection until it ends or is given up. Dropping `driver` fails every stream on it.
-    pub async fn drive(self: Arc<Self>, driver: impl Future, ping: Option<PingPong>) {
-        let (http2, this) = (ping.is_some(), self.clone());
-        // A task of its own, so that its timers are not polled for every packet.
-        let minder = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
-            match &this.backend {
-                Some(backend) => this.tend(ping, backend).await,
-                None => this.tend_like_client_go(ping).await,
-            }
-        }));
-        let ended = tokio::select! { biased; _ = driver => true, _ = minder => false };
-        if !self.retired.swap(true, Relaxed) && ended && http2 {
-            self.backend.iter().for_each(|backend| backend.connection_ended());
+    pub fn activity(&self) -> Activity {
+        Activity {
+            heard: self.heard(),
+            streams: self.streams.load(Relaxed),
+            used: self.used.swap(false, Relaxed),
+            retired: self.retired.load(Relaxed),
         }
     }
 
-    async fn tend(&self, mut ping: Option<PingPong>, backend: &Backend) {
-        let (mut busy_at, mut looked) = (Instant::now(), Instant::now());
-        loop {
-            let config = backend.config.load_full();
-            // The lease lane of a backend with watches needs no pings of its own: theirs say the same.
-            let in_use =
-                self.streams.load(Relaxed) > 0 || (self.lane == Lane::Lease && backend.relies_on_lease_pings());
-            let interval = if in_use { config.ping_interval } else { config.standby_ping_interval };
-            let nudged = timeout_at(looked + interval, self.nudge.notified()).await.is_ok();
-            let now = Instant::now();
-            if self.used.swap(false, Relaxed) || self.streams.load(Relaxed) > 0 {
-                busy_at = now;
-            } else if now - busy_at > IDLE_LIMIT || backend.forgotten.is_cancelled() {
-                // Now, so that no request takes it before it closes.
-                return self.retired.store(true, Relaxed);
-            }
-            match &mut ping {
-                Some(_) if !nudged && now < self.heard() + interval => looked = self.heard(),
-                Some(ping) => {
-                    if !self.answers(ping, backend).await {
-                        return;
-                    }
-                    looked = Instant::now();
-                }
-                None => looked = now,
-            }
+    /// Returns whether the pong came. It has no time limit of its own.
+    pub async fn ping(&self) -> bool {
+        match &mut *self.pinger.lock().await {
+            Some(pinger) => pinger.ping(Ping::opaque()).await.is_ok(),
+            None => false,
         }
     }
 
-    async fn answers(&self, ping: &mut PingPong, backend: &Backend) -> bool {
-        let (config, sent) = (backend.config.load_full(), Instant::now());
-        let (mut pong, mut doomed) = (pin!(ping.ping(Ping::opaque())), None);
-        while timeout(config.check_patience / 4, &mut pong).await.is_err() {
-            let (now, since) = (Instant::now(), self.heard().max(sent));
-            let silent = now - since >= config.check_patience;
-            if !self.silent.swap(silent, Relaxed) && silent {
-                backend.doubt();
-            }
-            if !silent {
-                doomed = None;
-                continue;
-            }
-            // Another connection to this server works. After a blink of the link, this one's next retransmission
-            // may be as far off as the blink was long.
-            if doomed.is_none() && backend.passed_since(since + config.check_patience) {
-                doomed = Some(now + (now - since).max(3 * config.check_patience));
-            }
-            let replaced = doomed.is_some_and(|doomed| now >= doomed);
-            if replaced || backend.condemned_since(self.heard()) || now - since >= config.silence_limit {
-                return false;
-            }
-        }
-        self.silent.store(false, Relaxed);
-        true
+    pub fn avoid(&self, avoided: bool) {
+        self.avoided.store(avoided, Relaxed);
     }
 
-    async fn tend_like_client_go(&self, ping: Option<PingPong>) {
-        let Some(mut ping) = ping else { return std::future::pending().await };
-        loop {
-            let heard = self.heard();
-            sleep_until(heard + CLIENT_GO_PING_AFTER).await;
-            if heard == self.heard()
-                && !matches!(timeout(CLIENT_GO_PING_TIMEOUT, ping.ping(Ping::opaque())).await, Ok(Ok(_)))
-            {
-                return;
-            }
+    /// It takes no new request, and tells what can leave it without loss to do so.
+    pub fn abandon(&self) {
+        self.retired.store(true, Relaxed);
+        self.abandoned.cancel();
+    }
+
+    pub async fn abandoned(&self) {
+        self.abandoned.cancelled().await;
+    }
+
+    pub fn close(&self) {
+        self.retired.store(true, Relaxed);
+        self.task.get().into_iter().for_each(AbortHandle::abort);
+    }
+
+    pub async fn ended(&self) {
+        self.ended.cancelled().await;
+    }
+}
+
+/// A socket that tells its pulse of every sign of the peer's life.
+pub(super) struct Metered {
+    wire: Box<dyn Wire>,
+    pulse: Arc<Pulse>,
+    /// The last write found no room. Only the peer's acknowledgements make more.
+    blocked: bool,
+}
+
+impl Metered {
+    pub fn new(wire: Box<dyn Wire>, pulse: Arc<Pulse>) -> Self {
+        Self { wire, pulse, blocked: false }
+    }
+
+    fn hear(&self) {
+        *self.pulse.heard.lock() = Instant::now();
+    }
+
+    fn wrote(&mut self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if std::mem::replace(&mut self.blocked, result.is_pending()) && matches!(result, Poll::Ready(Ok(_))) {
+            self.hear();
         }
+        result
+    }
+}
+
+impl Drop for Metered {
+    fn drop(&mut self) {
+        self.pulse.ended.cancel();
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.wire).poll_read(cx, buffer))?;
+        self.hear();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let result = Pin::new(&mut self.wire).poll_write(cx, bytes);
+        self.wrote(result)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let result = Pin::new(&mut self.wire).poll_write_vectored(cx, slices);
+        self.wrote(result)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.wire.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_shutdown(cx)
     }
 }

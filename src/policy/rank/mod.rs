@@ -1,5 +1,6 @@
 //! Puts the backends in order, and chooses the active one.
 
+mod standing;
 #[cfg(test)]
 mod tests;
 
@@ -9,50 +10,68 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub use self::standing::Standing;
 use super::drain::Drain;
 use super::health::{Health, Phase, Witness};
 use super::member::{Member, Members};
-use super::state::{Cause, State};
+use super::skew::{Minor, Needs, ServerVersion};
+use super::state::{Cause, Outlook, State};
 use crate::config::Config;
+
+pub type IsLocal = Box<dyn Fn(IpAddr) -> bool + Send>;
 
 /// All that one node knows about the backends.
 pub struct Table {
     /// The client's name. Each node hashes to an order of its own, which spreads a fleet with no coordination.
     seed: String,
-    is_local: fn(IpAddr) -> bool,
+    is_local: IsLocal,
     members: Members,
     rows: BTreeMap<SocketAddr, Row>,
     active: Option<SocketAddr>,
     /// Those in force.
     pub drains: Vec<Drain>,
+    pub needs: Needs,
     /// Until the first list has been read, a new backend is no newcomer, and need not prove itself.
     pub founding: bool,
+    /// When an address last joined the members, or came back to them.
+    pub grown: Option<Instant>,
 }
 
-struct Row {
-    health: Health,
+pub struct Row {
+    pub health: Health,
+    pub signs: Signs,
+    /// Since when.
+    pub departed: Option<Instant>,
     local: bool,
-    departed: bool,
+    order: u64,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
-    pub address: SocketAddr,
-    pub state: State,
-    pub cause: Option<Cause>,
-    pub reason: String,
-    pub member: Member,
-    /// Its last check passed, and nothing has overtaken it since.
-    pub works: bool,
-    pub stalled: bool,
-    /// It has been told to go, or has said that it is going.
-    pub leaving: bool,
+/// What is known of a backend besides the verdicts of its checks.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Signs {
+    /// As it last said.
+    pub version: Option<ServerVersion>,
+    /// The process that said so is still the one at its address.
+    pub version_holds: bool,
+    /// It has not been heard for a while, though it was asked.
+    pub unheard: bool,
+    pub dark: bool,
+    /// Its check is still unanswered, and a later one to another backend has passed.
+    pub outrun: bool,
 }
 
 impl Table {
-    pub fn new(seed: String, is_local: fn(IpAddr) -> bool) -> Self {
-        let (members, rows) = Default::default();
-        Self { seed, is_local, members, rows, active: None, drains: Vec::new(), founding: true }
+    pub fn new(seed: String, needs: Needs, is_local: IsLocal) -> Self {
+        let (members, rows, drains) = Default::default();
+        Self { seed, is_local, members, rows, active: None, drains, needs, founding: true, grown: None }
+    }
+
+    pub fn row(&self, address: SocketAddr) -> Option<&Row> {
+        self.rows.get(&address)
+    }
+
+    pub fn signs(&mut self, address: SocketAddr) -> Option<&mut Signs> {
+        self.rows.get_mut(&address).map(|row| &mut row.signs)
     }
 
     pub fn edit_members(&mut self, now: Instant, config: &Config, edit: impl FnOnce(&mut Members)) {
@@ -60,13 +79,22 @@ impl Table {
         self.rows.retain(|address, _| self.members.contains_key(address));
         for (&address, member) in &self.members {
             let hold = self.hold(address, config);
+            let mut joined = !self.rows.contains_key(&address);
             let row = self.rows.entry(address).or_insert_with(|| Row {
                 health: Health::new(self.founding),
+                signs: Signs::default(),
+                departed: None,
                 local: (self.is_local)(address.ip()),
-                departed: false,
+                order: hash(&self.seed, address, "order"),
             });
-            if std::mem::replace(&mut row.departed, member.departed) && !member.departed {
+            if member.departed {
+                row.departed.get_or_insert(now);
+            } else if row.departed.take().is_some() {
                 row.health.relisted(now, hold);
+                joined = true;
+            }
+            if joined && !self.founding {
+                self.grown = Some(now);
             }
         }
     }
@@ -101,28 +129,37 @@ impl Table {
 
     /// Every backend, best first. The first is the active one.
     pub fn rank(&mut self) -> Vec<Standing> {
+        let entry = self.entry_version();
         let standings = self.members.iter().zip(self.rows.values());
         let mut standings: Vec<_> =
-            standings.map(|((at, member), row)| (self.standing(*at, member, row), row)).collect();
+            standings.map(|((at, member), row)| (self.standing(*at, member, row, entry), row)).collect();
         standings.sort_by_cached_key(|(standing, row)| {
             let active = self.active == Some(standing.address);
             // Nothing is known to be better than a backend that failed with no witness.
-            let stays = active && matches!(row.health.phase, Phase::Failed { witnessed: false, .. });
+            let unwitnessed = matches!(row.health.phase, Phase::Failed { witnessed: false, .. });
+            let stays = active && unwitnessed && !standing.is_barred();
             // Among the healthy the preferred one wins, so that load drifts back. Among the rest, a move gains nothing.
             let sticks = active && standing.state != State::Healthy;
             let troubled = row.health.troubled.filter(|_| !standing.works);
-            let unproven = standing.member.verified.is_none() && !standing.member.is_named();
-            let hash = hash(&self.seed, standing.address, "order");
-            (!stays, tier(standing), !sticks, unproven, troubled, !row.local, hash)
+            let unproven = !standing.is_reachable();
+            let absent = row.signs.outrun || !standing.is_present();
+            (!stays, standing.place(), absent, !sticks, unproven, troubled, !row.local, row.order)
         });
         let standings: Vec<_> = standings.into_iter().map(|(standing, _)| standing).collect();
         self.active = standings.first().map(|best| best.address);
         standings
     }
 
-    fn standing(&self, address: SocketAddr, member: &Member, row: &Row) -> Standing {
+    /// The oldest version that a direct connection could meet.
+    fn entry_version(&self) -> Option<Minor> {
+        let entries = self.members.values().zip(self.rows.values()).filter(|(member, _)| member.entry);
+        entries.filter_map(|(_, row)| Some(row.signs.version.as_ref()?.minor)).min()
+    }
+
+    fn standing(&self, address: SocketAddr, member: &Member, row: &Row, entry: Option<Minor>) -> Standing {
+        let Row { health, signs, .. } = row;
         let drain = self.drains.iter().find(|drain| drain.matches(address, &member.names));
-        let (state, cause, reason) = match (&row.health.phase, drain) {
+        let (state, cause, reason) = match (&health.phase, drain) {
             (Phase::Failed { cause: Cause::ShuttingDown, detail, .. }, _) => {
                 (State::Draining, Some(Cause::ShuttingDown), detail.clone())
             }
@@ -138,36 +175,30 @@ impl Table {
             (Phase::Recovering { .. }, _) => (State::Recovering, None, "must stay good for a while".into()),
             (Phase::Good, _) => (State::Healthy, None, "passes its checks".into()),
         };
-        let leaving = drain.is_some() || member.departed || cause == Some(Cause::ShuttingDown);
-        let (works, stalled) = (row.health.works(), row.health.stalled);
-        Standing { address, state, cause, reason, member: member.clone(), works, stalled, leaving }
+        let trusted = signs.version.as_ref().filter(|_| signs.version_holds || !self.needs.strict);
+        let another_works = self.rows.values().any(|other| other.health.works());
+        let by_silence = if signs.unheard { Outlook::Doubtful } else { Outlook::Hopeful };
+        Standing {
+            address,
+            state,
+            cause,
+            reason,
+            member: member.clone(),
+            works: health.works(),
+            stalled: health.stalled,
+            dismissed: drain.is_some() || cause == Some(Cause::ShuttingDown),
+            version: signs.version.as_ref().map(|version| version.text.clone()),
+            passed_over: self.needs.judge(trusted.map(|version| version.minor), member.entry, entry),
+            outlook: health.outlook(another_works).max(by_silence),
+            started: health.started,
+            returned: health.returned,
+            dark: signs.dark,
+        }
     }
 
     fn hold(&self, address: SocketAddr, config: &Config) -> Duration {
         let share = hash(&self.seed, address, "return") as f64 / u64::MAX as f64;
         config.recovery_time + config.recovery_spread.mul_f64(share)
-    }
-}
-
-impl Standing {
-    /// Whether this backend's watches should move to `other`, though it has not failed.
-    pub fn yields_to(&self, other: &Self) -> bool {
-        self.leaving && other.works && tier(other) < tier(self)
-    }
-}
-
-fn tier(standing: &Standing) -> u8 {
-    match standing.state {
-        State::Healthy => 0,
-        State::Recovering => 1,
-        // A drain must not lift the entry above its own place.
-        State::Draining if standing.works && !standing.member.hides_others() => 2,
-        State::Fallback => 3,
-        State::Draining => 4,
-        State::Overtaken => 5,
-        State::Departed => 6,
-        State::Unverified => 7,
-        State::Failed => 8,
     }
 }
 

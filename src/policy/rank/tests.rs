@@ -18,7 +18,7 @@ struct Node {
 
 impl Node {
     fn new(name: &str, servers: &[u8]) -> Self {
-        let table = Table::new(name.into(), |ip| ip == at(99).ip());
+        let table = Table::new(name.into(), Needs::default(), Box::new(|ip| ip == at(99).ip()));
         let mut node = Self { table, now: Instant::now(), config: Config::default() };
         node.list(servers);
         node.table.founding = false;
@@ -36,7 +36,7 @@ impl Node {
     }
 
     fn fail(&mut self, address: SocketAddr, witness: Witness) -> bool {
-        self.table.failed(address, self.now, Cause::Silent, "silent".into(), witness)
+        self.table.failed(address, self.now, Cause::Unready, "unready".into(), witness)
     }
 
     fn drain(&mut self, address: SocketAddr) {
@@ -62,6 +62,7 @@ impl Node {
     fn wait_for(&mut self, address: SocketAddr) -> Duration {
         let start = self.now;
         while self.active() != address {
+            assert!(self.now - start < 600 * SECOND, "{address} never became active");
             self.pass(address);
             self.now += SECOND;
         }
@@ -79,6 +80,25 @@ fn the_order_follows_the_states_and_omits_nobody() {
     node.drain(at(2));
     node.fail(at(3), Witness::Unasked);
     assert_eq!(node.order(), [99, 1, 6, 2, 5, 4, 3].map(at));
+}
+
+#[test]
+fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed_one_too() {
+    let mut node = Node::new("n", &[1, 2, 3, 99]);
+    for (server, version) in [(1, "1.34"), (2, "1.34"), (3, "1.35"), (99, "1.33")] {
+        let version = ServerVersion { text: version.into(), minor: version.parse().unwrap() };
+        *node.table.signs(at(server)).unwrap() =
+            Signs { version: Some(version), version_holds: true, ..Signs::default() };
+    }
+    assert_eq!(node.active(), at(99));
+    node.table.needs.version = "1.34".parse().ok();
+    node.drain(at(2));
+    node.fail(at(3), Witness::Unasked);
+    assert_eq!(node.order(), [1, 2, 99, 3].map(at));
+    let ranked = node.table.rank();
+    assert!(ranked[2].yields_to(&ranked[1]) && !ranked[1].yields_to(&ranked[2]));
+    node.table.needs.strict = true;
+    assert_eq!(node.order(), [1, 2, 3, 99].map(at));
 }
 
 #[test]

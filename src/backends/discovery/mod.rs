@@ -1,0 +1,9 @@
+//! Finds the API servers: by the names that an operator gave, in the cluster's own list, and on disk.
+
+mod list;
+mod memory;
+mod names;
+
+pub use self::list::{List, ask};
+pub(super) use self::memory::{recall, remember};
+pub(super) use self::names::Names;

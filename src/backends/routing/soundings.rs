@@ -1,0 +1,167 @@
+//! Reads that tell a lease request that is lost from one that is slow.
+//!
+//! etcd drops what was proposed to a dead leader, and the API server says so only 7 s later. A read waits out the
+//! election instead. So when a later read on the same server returns first, the write is worth sending again; when
+//! storage is merely slow, or has no quorum, none does, and nothing more is sent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use http::{Method, StatusCode};
+use tokio::time::{Instant, timeout};
+
+use super::attempt::Call;
+use crate::backends::backend::Backend;
+use crate::backends::own::Own;
+use crate::backends::transport::Route;
+use crate::config::Config;
+use crate::policy::classify::Lane;
+
+/// How much later than its write a read is sent. Less, and the scatter of a sound etcd would let it overtake.
+const LATER: Duration = Duration::from_millis(200);
+/// Between reads on new connections to a lone address: a balancer that has moved on is found within a second.
+const FRESH_INTERVAL: Duration = Duration::from_millis(800);
+/// Between one copy that is sent again and the next, so that the survivors of an election do not each get one.
+const RESEND_GAP: Duration = Duration::from_millis(250);
+
+/// Where one copy of a request goes.
+#[derive(Clone)]
+pub(super) struct Way {
+    pub backend: Arc<Backend>,
+    /// Connections of its own, in place of the caller's.
+    pub fresh: Option<Arc<Route>>,
+}
+
+/// A read has returned from storage.
+pub(super) struct Echo {
+    /// Where to send the request again, unless it just has been.
+    pub way: Option<Way>,
+    /// The attempt that went the same way earlier, and is still unanswered.
+    pub outran: Option<usize>,
+}
+
+pub(super) struct Soundings<'a> {
+    own: &'a Own,
+    call: &'a Call<'a>,
+    /// Until then the request is no slower than the last ones were.
+    not_before: Instant,
+    /// The attempts in flight that may be lost.
+    subjects: Vec<Subject>,
+    /// The address to try on new connections, and when next.
+    lone: Option<(Arc<Backend>, Instant)>,
+    fresh_limit: Duration,
+    resent: Option<Instant>,
+    running: FuturesUnordered<BoxFuture<'a, Sounded>>,
+}
+
+struct Subject {
+    attempt: usize,
+    way: Way,
+    /// `None` while its read is out, and once that has told what it can.
+    due: Option<Instant>,
+    failures: u32,
+}
+
+struct Sounded {
+    attempt: Option<usize>,
+    way: Way,
+    status: Option<StatusCode>,
+}
+
+impl<'a> Soundings<'a> {
+    pub fn new(
+        own: &'a Own,
+        call: &'a Call<'a>,
+        not_before: Instant,
+        lone: Option<Arc<Backend>>,
+        config: &Config,
+    ) -> Self {
+        Self {
+            own,
+            call,
+            not_before,
+            subjects: Vec::new(),
+            lone: lone.map(|backend| (backend, not_before + LATER)),
+            fresh_limit: config.check_timeout,
+            resent: None,
+            running: FuturesUnordered::new(),
+        }
+    }
+
+    /// A copy that is itself sent again is not followed up, which bounds the attempts at two for each way.
+    pub fn started(&mut self, attempt: usize, way: &Way, now: Instant) {
+        let is_resend = self.resent.is_some_and(|resent| now < resent + LATER / 4);
+        if self.call.head.method == Method::PUT && !self.call.stranger && !is_resend && way.fresh.is_none() {
+            let due = Some((now + LATER).max(self.not_before));
+            self.subjects.push(Subject { attempt, way: way.clone(), due, failures: 0 });
+        }
+    }
+
+    /// Once the request `is_decided`, no further read is sent.
+    pub fn ended(&mut self, attempt: usize, is_decided: bool) {
+        self.subjects.retain(|subject| subject.attempt != attempt);
+        if is_decided {
+            self.lone = None;
+            self.subjects.iter_mut().for_each(|subject| subject.due = None);
+        }
+    }
+
+    /// Sends the reads that are due, and says when the next is.
+    pub fn step(&mut self, now: Instant) -> Option<Instant> {
+        for index in 0..self.subjects.len() {
+            let subject = &mut self.subjects[index];
+            if subject.due.take_if(|due| now >= *due).is_some() {
+                let (attempt, way) = (subject.attempt, subject.way.clone());
+                self.sound(Some(attempt), way, Duration::MAX);
+            }
+        }
+        if let Some((backend, due)) = self.lone.as_mut().filter(|(_, due)| now >= *due) {
+            *due = now + FRESH_INTERVAL;
+            let way = Way { backend: backend.clone(), fresh: Some(self.call.route.fresh().into()) };
+            self.sound(None, way, self.fresh_limit);
+        }
+        self.subjects.iter().filter_map(|subject| subject.due).chain(self.lone.as_ref().map(|(_, due)| *due)).min()
+    }
+
+    /// Waits for a read that returns, or fails. It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Echo> {
+        let Some(Sounded { attempt, way, status }) = self.running.next().await else {
+            return std::future::pending().await;
+        };
+        let now = Instant::now();
+        let subject = self.subjects.iter_mut().find(|subject| Some(subject.attempt) == attempt);
+        if !matches!(status, Some(StatusCode::OK | StatusCode::NOT_FOUND)) {
+            // A read can fail for the very change of leader that we are waiting for.
+            if let Some(subject) = subject.filter(|_| status.is_none_or(|status| status.is_server_error())) {
+                subject.due = Some(now + LATER / 4 * 4u32.pow(subject.failures.min(3)));
+                subject.failures += 1;
+            }
+            return None;
+        }
+        let outran = subject.map(|subject| subject.attempt);
+        if attempt.is_none() {
+            self.lone = None;
+        } else if outran.is_none() {
+            return None;
+        }
+        let is_time = self.resent.is_none_or(|resent| now >= resent + RESEND_GAP);
+        if is_time {
+            self.resent = Some(now);
+        }
+        Some(Echo { way: is_time.then_some(way), outran })
+    }
+
+    fn sound(&mut self, attempt: Option<usize>, way: Way, limit: Duration) {
+        let (own, route, head) = (self.own, self.call.route, self.call.head.reading());
+        let sounding = async move {
+            let (standing, route) = (way.backend.standing(), way.fresh.as_deref().unwrap_or(route));
+            let read = async { own.fetch(route, &standing, Lane::Lease, &head?, |_| {}).await };
+            let status = timeout(limit, read).await.ok().and_then(Result::ok).map(|(answer, _)| answer.status());
+            Sounded { attempt, way, status }
+        };
+        self.running.push(sounding.boxed());
+    }
+}

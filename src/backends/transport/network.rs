@@ -1,0 +1,58 @@
+//! All that the backends need from the host: TCP, and the time of day. The simulation has a host of its own.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use jiff::Timestamp;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+/// Tunnels have no pings, so only TCP can notice that their server is gone.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
+/// With no more than this waiting in the kernel, a ping does not queue behind an upload on a slow link, and a write
+/// that gets through shows that the peer is acknowledging.
+const UNSENT_LIMIT: u32 = 16 << 10;
+
+pub trait Wire: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Wire for T {}
+
+pub trait Network: Send + Sync + 'static {
+    /// One TCP connect, with no time limit of its own.
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>>;
+    fn is_local(&self, ip: IpAddr) -> bool;
+    fn wall_clock(&self) -> Timestamp;
+}
+
+/// The real one.
+pub struct System;
+
+impl Network for System {
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>> {
+        let connect = async move {
+            let stream = TcpStream::connect(address).await?;
+            stream.set_nodelay(true)?;
+            let socket = socket2::SockRef::from(&stream);
+            let keepalive = socket2::TcpKeepalive::new().with_time(TCP_KEEPALIVE).with_interval(TCP_KEEPALIVE / 6);
+            socket.set_tcp_keepalive(&keepalive)?;
+            // Sandboxed kernels lack it, and do well enough without.
+            _ = socket.set_tcp_notsent_lowat(UNSENT_LIMIT);
+            Ok(Box::new(stream) as Box<dyn Wire>)
+        };
+        connect.boxed()
+    }
+
+    /// Connecting a UDP socket sends nothing; it only asks the kernel which source address it would use.
+    fn is_local(&self, ip: IpAddr) -> bool {
+        let any: IpAddr = if ip.is_ipv4() { [0u8; 4].into() } else { [0u8; 16].into() };
+        let source = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect((ip, 9)).and(socket.local_addr()));
+        ip.is_loopback() || source.is_ok_and(|source| source.ip() == ip)
+    }
+
+    fn wall_clock(&self) -> Timestamp {
+        Timestamp::now()
+    }
+}

@@ -1,0 +1,32 @@
+//! What one step of the core has decided: its orders, and when it must next run.
+
+use tokio::time::Instant;
+
+use super::message::Order;
+use super::timing::Timing;
+
+pub struct Agenda {
+    pub now: Instant,
+    pub timing: Timing,
+    pub orders: Vec<Order>,
+    pub wake: Instant,
+}
+
+impl Agenda {
+    /// Whether that time has come. If it has not, the core will run again when it does.
+    pub fn reached(&mut self, time: Instant) -> bool {
+        if self.now < time {
+            self.wake = self.wake.min(time);
+        }
+        self.now >= time
+    }
+
+    /// Something has changed that an earlier part of this step would have acted on.
+    pub fn again(&mut self) {
+        self.wake = self.now;
+    }
+
+    pub fn order(&mut self, order: Order) {
+        self.orders.push(order);
+    }
+}

@@ -1,0 +1,44 @@
+//! Turns the client's renewals into reads that catch a server whose watches have stalled while it passes every check.
+
+use bytes::Bytes;
+use http::uri::PathAndQuery;
+use tokio::time::Instant;
+
+use super::agenda::Agenda;
+use crate::policy::resource_version;
+
+#[derive(Default)]
+pub struct Canary {
+    /// The last renewal that has not been looked at: its path and the server's answer.
+    renewal: Option<(PathAndQuery, Bytes)>,
+    rests_until: Option<Instant>,
+}
+
+impl Canary {
+    /// Returns whether it would be looked at now.
+    pub fn renewed(&mut self, path: PathAndQuery, answer: Bytes, now: Instant) -> bool {
+        self.renewal = Some((path, answer));
+        self.rests_until <= Some(now)
+    }
+
+    /// The read to make now, if there is one.
+    pub fn step(&mut self, agenda: &mut Agenda) -> Option<String> {
+        if !self.rests_until.is_none_or(|until| agenda.reached(until)) {
+            return None;
+        }
+        let (path, answer) = self.renewal.take()?;
+        self.rests_until = Some(agenda.now + agenda.timing.canary_gap());
+        agenda.again();
+        Some(at_version(path.path(), &resource_version::of(&answer)?))
+    }
+}
+
+/// A read of `lease` that waits until the server's cache has reached `version`.
+pub fn at_version(lease: &str, version: &str) -> String {
+    format!("{lease}?resourceVersion={version}")
+}
+
+/// The Lease that such a read is about.
+pub fn lease_of(read: &str) -> &str {
+    read.split_once('?').map_or(read, |(lease, _)| lease)
+}

@@ -1,0 +1,125 @@
+//! What the core is told, and what it orders.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::question::{Fault, Question};
+use crate::policy::classify::Lane;
+use crate::policy::drain::Drain;
+use crate::policy::member::{Members, Named};
+use crate::policy::skew::{Needs, ServerVersion};
+
+/// One connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CheckId(pub u64);
+
+/// What does not change about a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Opening {
+    pub address: SocketAddr,
+    pub lane: Lane,
+    /// It is the client's, which the checks share, and no stranger's.
+    pub own: bool,
+    /// Of its first ping. A connection with none cannot be pinged.
+    pub round_trip: Option<Duration>,
+}
+
+/// A connection's counters. They change too often to be events, so they are read before each step.
+#[derive(Clone, Copy, Debug)]
+pub struct Activity {
+    /// When a byte last arrived, or the peer last made room for ours.
+    pub heard: Instant,
+    pub streams: usize,
+    /// It has taken a request since the last reading.
+    pub used: bool,
+    /// It takes no more.
+    pub retired: bool,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Opened(LinkId, Opening),
+    Activity(LinkId, Activity),
+    Pong(LinkId),
+    Closed(LinkId),
+
+    /// A check has its connection, and its questions are on their way.
+    Sent(CheckId, LinkId),
+    Checked(CheckId, Result<(), Fault>),
+    /// A check had failed, and now the read that it left waiting has returned.
+    Stirred(CheckId),
+    /// What it said its version is, and on which connection.
+    Identified(SocketAddr, Option<(LinkId, ServerVersion)>),
+
+    /// A request to it failed, or passed against expectation. Any caller can bring that about.
+    Complaint(SocketAddr),
+    /// `winner` answered a lease request of the client that each of `losers` had been sent first.
+    Overtaken {
+        losers: Vec<SocketAddr>,
+        winner: SocketAddr,
+    },
+    /// The coordinator suspects it, perhaps of a cache that has not reached this version of the Leases.
+    Suspected(SocketAddr, Option<String>),
+    /// A request has told what the client is.
+    Introduced(Needs),
+    /// What failed may work now.
+    CredentialsChanged,
+
+    /// The first members: those on disk, and the addresses that need no lookup.
+    Founded(Members, Vec<Named>),
+    Resolved(Vec<Named>),
+    /// The cluster's list, and the path that gave it.
+    Listed(Vec<SocketAddr>, &'static str),
+    ListDenied,
+    /// Those in force.
+    Drains(Vec<Drain>),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Order {
+    Ping(LinkId),
+    /// Whether new requests should prefer another connection.
+    Avoid(LinkId, bool),
+    /// It takes no new request, its watches end, and its waiting reads move. Writes and responses go on.
+    Abandon(LinkId),
+    /// Whatever it still carries fails.
+    Close(LinkId),
+
+    Check(CheckId, Check),
+    /// The check's new connection takes the place of those in its lane.
+    Adopt(CheckId),
+    /// Cancels the check, if it is still running.
+    Forget(CheckId),
+    /// Ask for its version.
+    Identify(SocketAddr),
+
+    Leave(SocketAddr, Leave),
+    /// Read the list and look up the names now.
+    Rediscover,
+}
+
+/// Questions to put to one backend, all at once and on one connection.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Check {
+    pub address: SocketAddr,
+    pub lane: Lane,
+    /// On a new connection, which at a floating address may lead to another server.
+    pub fresh: bool,
+    pub questions: Vec<Question>,
+}
+
+/// Tells what is running on a backend that another is known to be better. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leave {
+    /// It still works: watches leave one by one.
+    Gradually,
+    /// Watches and waiting reads leave at once.
+    Now,
+    /// Tunnels close too. Its connections have orders of their own.
+    Severed,
+}

@@ -1,0 +1,97 @@
+//! When a backend is next checked, and how.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::agenda::Agenda;
+use super::links::Role;
+use super::question::Charge;
+use crate::policy::rank::Standing;
+use crate::policy::state::State;
+
+pub struct Schedule {
+    pub urge: Urge,
+    /// A read that the canary has yet to make there.
+    pub canary: Option<String>,
+    /// When its last full check began.
+    tried: Option<Instant>,
+    /// When it last passed, failed, or took a renewal.
+    known: Instant,
+    /// Between 0.8 and 1.2, so that a fleet does not act in step.
+    jitter: f64,
+    /// In a row.
+    pub failures: u32,
+    /// A check at this time, whatever else holds.
+    pub appointment: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urge {
+    None,
+    /// Grounds that a caller could make up.
+    Hearsay,
+    /// Our own evidence.
+    Alarm,
+}
+
+impl Schedule {
+    pub fn new(now: Instant) -> Self {
+        Self { urge: Urge::Alarm, canary: None, tried: None, known: now, jitter: 1.0, failures: 0, appointment: None }
+    }
+
+    /// Asks for a full check.
+    pub fn urge(&mut self, urge: Urge) {
+        self.urge = self.urge.max(urge);
+    }
+
+    /// Its health has just been seen, for better or worse.
+    pub fn seen(&mut self, now: Instant, random: &mut fastrand::Rng) {
+        self.known = now;
+        self.jitter = 0.8 + 0.4 * random.f64();
+    }
+
+    /// The trial to open now, if any. Only a full check takes the place of one that is `running`.
+    pub fn next(
+        &mut self,
+        standing: &Standing,
+        role: Role,
+        running: Option<&Charge>,
+        agenda: &mut Agenda,
+    ) -> Option<Charge> {
+        let timing = agenda.timing.clone();
+        let gap = match (self.urge, running) {
+            (_, Some(Charge::Full)) => return None,
+            (Urge::Alarm, _) => Some(timing.alarm_gap()),
+            (Urge::Hearsay, None) => Some(timing.hearsay_gap()),
+            _ => None,
+        };
+        let urged = gap.is_some_and(|gap| self.tried.is_none_or(|tried| agenda.reached(tried + gap)));
+        if !urged && running.is_some() {
+            return None;
+        }
+        if let Some(path) = self.canary.take_if(|_| !urged) {
+            return Some(Charge::Stall(path));
+        }
+        let pause = self.pause(standing, role, agenda).map(|pause| pause.mul_f64(self.jitter));
+        let due = pause.is_some_and(|pause| agenda.reached(self.known + pause));
+        let appointed = self.appointment.take_if(|time| agenda.reached(*time)).is_some();
+        if urged || ((due || appointed) && !standing.works) {
+            self.urge = Urge::None;
+            self.tried = Some(agenda.now);
+            return Some(Charge::Full);
+        }
+        (due || appointed).then_some(Charge::Routine)
+    }
+
+    fn pause(&self, standing: &Standing, role: Role, agenda: &Agenda) -> Option<Duration> {
+        let timing = &agenda.timing;
+        if standing.works {
+            let matters = role == Role::InUse || standing.state == State::Recovering;
+            return (role != Role::Spare).then(|| timing.probe_interval(matters));
+        }
+        let remote = standing.member.departed || standing.member.verified.is_none();
+        let limit = if role == Role::InUse { timing.retry_limit_in_use() } else { timing.probe_interval(!remote) };
+        Some(timing.retry(self.failures, limit))
+    }
+}

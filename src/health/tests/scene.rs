@@ -1,0 +1,221 @@
+//! A core and some servers on a hand-moved clock.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use crate::health::{Activity, Check, CheckId, Core, Event, Fault, Leave, LinkId, Opening, Order};
+use crate::policy::classify::Lane;
+use crate::policy::member::Named;
+use crate::policy::rank::{Standing, Table};
+use crate::policy::skew::{Needs, ServerVersion};
+use crate::policy::state::Blame;
+
+pub const TICK: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Sound,
+    /// It answers pings and no checks.
+    Hung,
+    Silent,
+    /// Checks fail at once.
+    Failing(Blame),
+}
+
+pub struct Link {
+    pub address: SocketAddr,
+    lane: Lane,
+    /// Nothing crosses it, whatever its server does.
+    pub forgotten: bool,
+    pub heard: Instant,
+}
+
+enum Errand {
+    Ping(LinkId),
+    Check(CheckId, Check, Option<LinkId>),
+    Identify(SocketAddr),
+}
+
+pub struct Scene {
+    pub core: Core,
+    pub now: Instant,
+    pub modes: BTreeMap<SocketAddr, Mode>,
+    pub round_trips: BTreeMap<SocketAddr, Duration>,
+    pub links: BTreeMap<LinkId, Link>,
+    /// The connection with the client's watches, which leads to the first backend.
+    pub watched: LinkId,
+    /// Every order since the fault, and how long after it.
+    pub orders: Vec<(Duration, Order)>,
+    ranking: Vec<Standing>,
+    errands: Vec<(Instant, Errand)>,
+    struck: Instant,
+    opened: u64,
+}
+
+pub fn at(number: u8) -> SocketAddr {
+    ([192, 0, 2, number], 6443).into()
+}
+
+impl Scene {
+    /// Settled, with the servers in the order of [`Scene::order`].
+    pub fn new(servers: u8) -> Self {
+        let now = Instant::now();
+        let table = Table::new("node".into(), Needs::default(), Box::new(|_| false));
+        let addresses: Vec<_> = (1..=servers).map(at).collect();
+        let mut scene = Self {
+            core: Core::new(table, 1, now),
+            now,
+            modes: addresses.iter().map(|address| (*address, Mode::Sound)).collect(),
+            round_trips: BTreeMap::new(),
+            links: BTreeMap::new(),
+            watched: LinkId(0),
+            orders: Vec::new(),
+            ranking: Vec::new(),
+            errands: Vec::new(),
+            struck: now,
+            opened: 0,
+        };
+        let entry = Named { name: at(1).to_string(), entry: true, addresses: Some(vec![at(1)]) };
+        scene.tell(Event::Founded(Default::default(), vec![entry]));
+        scene.tell(Event::Listed(addresses, "/list"));
+        scene.pass(1000);
+        scene.watched = scene.open(scene.order()[0], Lane::Main);
+        scene.pass(2000);
+        scene.strike(&[], Mode::Sound);
+        scene
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default()).hear(event);
+    }
+
+    pub fn order(&self) -> Vec<SocketAddr> {
+        self.ranking.iter().map(|standing| standing.address).collect()
+    }
+
+    pub fn standing(&self, address: SocketAddr) -> &Standing {
+        self.ranking.iter().find(|standing| standing.address == address).unwrap()
+    }
+
+    pub fn strike(&mut self, victims: &[SocketAddr], mode: Mode) {
+        self.set(victims, mode);
+        self.struck = self.now;
+        self.orders.clear();
+    }
+
+    pub fn set(&mut self, servers: &[SocketAddr], mode: Mode) {
+        self.modes.extend(servers.iter().map(|server| (*server, mode)));
+    }
+
+    /// In milliseconds after the fault.
+    pub fn when(&self, wanted: &Order) -> Option<u128> {
+        self.orders.iter().find(|(_, order)| order == wanted).map(|(at, _)| at.as_millis())
+    }
+
+    /// The orders that end a watch or a request.
+    pub fn harm(&self) -> Vec<&(Duration, Order)> {
+        let harms = |order: &Order| match order {
+            Order::Close(link) | Order::Abandon(link) => *link == self.watched,
+            Order::Leave(_, Leave::Gradually | Leave::Now | Leave::Severed) => true,
+            _ => false,
+        };
+        self.orders.iter().filter(|(_, order)| harms(order)).collect()
+    }
+
+    pub fn pass(&mut self, milliseconds: u64) {
+        let end = self.now + Duration::from_millis(milliseconds);
+        while self.now < end {
+            self.now += TICK;
+            for (since, errand) in std::mem::take(&mut self.errands) {
+                let unfinished = self.run(since, errand);
+                self.errands.extend(unfinished);
+            }
+            let core = self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default());
+            for (id, link) in &self.links {
+                let streams = usize::from(link.lane == Lane::Main);
+                core.hear(Event::Activity(*id, Activity { heard: link.heard, streams, used: true, retired: false }));
+            }
+            let (orders, wake) = core.step();
+            assert!(wake > self.now);
+            core.take_ranking().into_iter().for_each(|ranking| self.ranking = ranking.to_vec());
+            orders.into_iter().for_each(|order| self.obey(order));
+        }
+    }
+
+    fn open(&mut self, address: SocketAddr, lane: Lane) -> LinkId {
+        self.opened += 1;
+        let id = LinkId(self.opened);
+        self.links.insert(id, Link { address, lane, forgotten: false, heard: self.now });
+        self.tell(Event::Opened(id, Opening { address, lane, own: true, round_trip: Some(self.round_trip(address)) }));
+        id
+    }
+
+    fn round_trip(&self, address: SocketAddr) -> Duration {
+        self.round_trips.get(&address).copied().unwrap_or(TICK)
+    }
+
+    fn pooled(&self, address: SocketAddr, lane: Lane) -> Option<LinkId> {
+        self.links.iter().find(|(_, link)| (link.address, link.lane) == (address, lane)).map(|(id, _)| *id)
+    }
+
+    fn obey(&mut self, order: Order) {
+        match &order {
+            Order::Ping(link) => self.errands.push((self.now, Errand::Ping(*link))),
+            Order::Check(id, check) => self.errands.push((self.now, Errand::Check(*id, check.clone(), None))),
+            Order::Identify(address) => self.errands.push((self.now, Errand::Identify(*address))),
+            Order::Forget(id) => self.errands.retain(|(_, it)| !matches!(it, Errand::Check(other, ..) if other == id)),
+            Order::Close(link) => {
+                self.links.remove(link);
+                self.tell(Event::Closed(*link));
+            }
+            _ => {}
+        }
+        self.orders.push((self.now - self.struck, order));
+    }
+
+    /// Whether what was sent on `id` at `since` has had its answer by now.
+    fn crosses(&mut self, id: LinkId, since: Instant) -> bool {
+        let Some(address) = self.links.get(&id).filter(|link| !link.forgotten).map(|link| link.address) else {
+            return false;
+        };
+        let crosses = self.modes[&address] != Mode::Silent && self.now >= since + self.round_trip(address);
+        self.links.entry(id).and_modify(|link| link.heard = if crosses { self.now } else { link.heard });
+        crosses
+    }
+
+    fn run(&mut self, since: Instant, errand: Errand) -> Option<(Instant, Errand)> {
+        match errand {
+            Errand::Ping(link) if self.crosses(link, since) => self.tell(Event::Pong(link)),
+            Errand::Identify(address) if let Some(link) = self.pooled(address, Lane::Lease) => {
+                let version = ServerVersion { text: "v1.34.3".into(), minor: "1.34".parse().unwrap() };
+                self.tell(Event::Identified(address, Some((link, version))));
+            }
+            Errand::Check(id, check, _) if let Mode::Failing(blame) = self.modes[&check.address] => {
+                self.tell(Event::Checked(id, Err(Fault { blame, detail: "on purpose".into() })));
+            }
+            Errand::Check(id, check, None) => {
+                let connects = self.modes[&check.address] != Mode::Silent
+                    && self.now >= since + 3 * self.round_trip(check.address);
+                let link = match self.pooled(check.address, check.lane).filter(|_| !check.fresh) {
+                    None if connects => self.open(check.address, Lane::Lease),
+                    None => return Some((since, Errand::Check(id, check, None))),
+                    Some(link) => link,
+                };
+                self.tell(Event::Sent(id, link));
+                return Some((self.now, Errand::Check(id, check, Some(link))));
+            }
+            Errand::Check(id, check, Some(link))
+                if self.modes[&check.address] == Mode::Sound && self.crosses(link, since) =>
+            {
+                self.tell(Event::Checked(id, Ok(())));
+            }
+            waiting => return Some((since, waiting)),
+        }
+        None
+    }
+}

@@ -1,0 +1,149 @@
+//! Every duration that the core uses, with its reason. Where a method takes a round trip, it is the measured one to
+//! the backend in question, so that a far server is given the time that it needs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::Config;
+
+/// Shorter than the API server's 90 s, so that no write races its closing of an idle connection.
+pub const IDLE_LIMIT: Duration = Duration::from_secs(80);
+/// A floating address that is not needed keeps no connection: its server has one from us already.
+pub const SPARE_IDLE_LIMIT: Duration = Duration::from_secs(5);
+/// A server must stay out of the list for this long before its watches leave. It outlasts one turn of servers that
+/// overwrite each other's entries.
+pub const DEPARTURE: Duration = Duration::from_secs(15);
+/// For this long after the list has gained an address, absence from it ends no watch: it may be naming the servers in
+/// turn.
+pub const UNSTEADY_LIST: Duration = Duration::from_secs(600);
+/// The longest pause between questions to a server that will not tell its version.
+pub const VERSION_RETRY_LIMIT: Duration = Duration::from_secs(600);
+/// How stale the remembered time of a backend's last handshake may be. Each refresh is a disk write.
+const VERIFIED_PRECISION: Duration = Duration::from_secs(3600);
+/// A backend is left for being slow only when it is this many times slower than a witness.
+const SLOWER: u32 = 4;
+
+#[derive(Clone)]
+pub struct Timing(pub Arc<Config>);
+
+impl Timing {
+    fn patience(&self) -> Duration {
+        self.0.check_patience
+    }
+
+    /// Between pings. The core also looks at its connections at least this often.
+    pub fn ping_interval(&self, in_use: bool) -> Duration {
+        if in_use { self.0.ping_interval } else { self.0.standby_ping_interval }
+    }
+
+    /// A ping that takes longer prompts a check, which costs little.
+    pub fn ping_is_late(&self, round_trip: Duration) -> Duration {
+        self.patience() / 4 + 2 * round_trip
+    }
+
+    /// After this much silence, new requests prefer another connection.
+    pub fn link_is_avoided(&self, round_trip: Duration) -> Duration {
+        self.patience() + 4 * round_trip
+    }
+
+    /// How long a connection may stay silent while its server is heard on others, before its watches are ended. After
+    /// a `blink` of the whole link, its next retransmission may be as far off as the blink was long.
+    pub fn link_is_abandoned(&self, blink: Duration, round_trip: Duration) -> Duration {
+        (2 * self.patience() + 4 * round_trip).max(blink * 3 / 2)
+    }
+
+    /// A server that is pinged, and unheard for longer than this, is not being heard steadily.
+    pub fn hearing_is_broken(&self, round_trip: Duration) -> Duration {
+        self.0.ping_interval + self.patience() / 2 + 2 * round_trip
+    }
+
+    /// A connection this silent is closed even when no other works, as client-go's is.
+    pub fn link_is_dead(&self) -> Duration {
+        self.0.silence_limit
+    }
+
+    /// A check that is unanswered for this long is followed by a ping, and by a check of the next backend.
+    pub fn check_is_late(&self, round_trip: Duration) -> Duration {
+        self.patience() / 10 + round_trip * 5 / 4
+    }
+
+    /// After this long a check is also tried on a new connection, if the fault may lie with the old one.
+    pub fn connection_is_suspect(&self, round_trip: Duration) -> Duration {
+        self.patience() / 4 + 3 * round_trip
+    }
+
+    /// No backend is left for not answering in less than this. A probe or a canary is suspect after as long.
+    pub fn least_wait(&self, round_trip: Duration) -> Duration {
+        self.patience() + round_trip
+    }
+
+    /// The chance that a suspect gets after a witness has passed. It covers a new connection's first answer, and
+    /// keeps the last server to recover from a shared fault from being taken for a failed one.
+    pub fn second_chance(&self, round_trip: Duration) -> Duration {
+        self.patience() / 2 + 3 * round_trip
+    }
+
+    /// How long a suspect must have sat on a question that a witness worked on for `witness_took`.
+    pub fn sat_on(&self, witness_took: Duration) -> Duration {
+        (self.patience() * 2 / 5).max(witness_took * SLOWER)
+    }
+
+    /// A slow etcd fails checks at random, so only a witness that is quicker than this is free of the fault.
+    pub fn prompt_witness(&self) -> Duration {
+        self.patience()
+    }
+
+    /// A backend that has failed for this long, and renewed nothing, is left even for a slow witness.
+    pub fn suspicion_lasts(&self) -> Duration {
+        2 * self.0.check_timeout
+    }
+
+    /// How long a check that has failed waits for a witness.
+    pub fn witness_wait(&self, round_trip: Duration) -> Duration {
+        self.patience() + 2 * round_trip
+    }
+
+    /// A check that takes longer has failed. A new connection takes four round trips, and the answer a fifth.
+    pub fn check_timeout(&self, round_trip: Duration) -> Duration {
+        self.0.check_timeout + 5 * round_trip
+    }
+
+    /// Writes and responses are cut when their server has been unheard for the first of these, and a witness has been
+    /// answering for the second. A floating address takes about as long to move, which cuts a direct connection.
+    pub fn cut_after(&self) -> (Duration, Duration) {
+        (self.0.check_timeout, 3 * self.patience())
+    }
+
+    /// The least time between full checks that our own evidence asks for.
+    pub fn alarm_gap(&self) -> Duration {
+        self.patience() / 4
+    }
+
+    /// The same for grounds that another could make up: a failed request, or the coordinator's suspicion.
+    pub fn hearsay_gap(&self) -> Duration {
+        2 * self.patience()
+    }
+
+    pub fn canary_gap(&self) -> Duration {
+        self.0.canary_interval
+    }
+
+    /// How long a backend may go with no sign of health before it is probed.
+    pub fn probe_interval(&self, matters: bool) -> Duration {
+        if matters { self.0.probe_interval } else { self.0.standby_probe_interval }
+    }
+
+    /// The pause after a failed check, doubled for each failure after the first.
+    pub fn retry(&self, failures: u32, limit: Duration) -> Duration {
+        self.patience().saturating_mul(1 << failures.saturating_sub(1).min(16)).min(limit)
+    }
+
+    /// The longest of those pauses, for a backend that still has our requests because no other works.
+    pub fn retry_limit_in_use(&self) -> Duration {
+        self.0.probe_interval.min(self.0.check_timeout)
+    }
+
+    pub fn verified_precision(&self) -> Duration {
+        VERIFIED_PRECISION.min(self.0.forget_after / 4)
+    }
+}
