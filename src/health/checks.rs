@@ -45,6 +45,12 @@ impl Progress {
         Some((*ended, (*ended - sent).saturating_sub(round_trip)))
     }
 
+    /// Has its connection pinged once it is late. Returns whether the pong has come, and the answer has not.
+    pub fn follow_with_ping(&self, network: &mut Network, agenda: &mut Agenda) -> bool {
+        let late = agenda.timing.check_is_late(network.to(self.address).round_trip());
+        self.is_sat_on(late, network, agenda)
+    }
+
     /// Whether the server is known to have had the questions for `span`, and not answered. A later ping on the same
     /// connection has come back, so no loss or delay in the network can be the reason.
     pub fn is_sat_on(&self, span: Duration, network: &mut Network, agenda: &mut Agenda) -> bool {

@@ -53,8 +53,8 @@ impl Search {
             let unready = check.fault().filter(|(_, fault)| is_silent && fault.blame == Cause::Unready.into());
             last_resort = last_resort.or(unready.map(|(at, _)| Testimony { witness, at, took: None }));
             let late = agenda.timing.check_is_late(round_trip);
-            // For its ping: the witness's own connection may be the dead thing.
-            check.is_sat_on(late, network, agenda);
+            // The witness's own connection may be the dead thing.
+            check.follow_with_ping(network, agenda);
             pending |= check.ended.is_none();
             next_is_due = check.ended.is_some() || agenda.reached(check.began + late);
         }

@@ -16,7 +16,7 @@ pub const DEPARTURE: Duration = Duration::from_secs(15);
 /// For this long after the list has gained an address, absence from it ends no watch: it may be naming the servers in
 /// turn.
 pub const UNSTEADY_LIST: Duration = Duration::from_secs(600);
-/// The longest pause between questions to a server that will not tell its version.
+/// The longest pause between questions to a server that will not tell its version, and to a floating address.
 pub const VERSION_RETRY_LIMIT: Duration = Duration::from_secs(600);
 /// How stale the remembered time of a backend's last handshake may be. Each refresh is a disk write.
 const VERIFIED_PRECISION: Duration = Duration::from_secs(3600);

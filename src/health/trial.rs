@@ -140,8 +140,7 @@ impl Trial {
     /// Whether the first check's connection leads to a server that answers, if only pings. `None` if it has none.
     fn is_connected(&self, court: &mut Court) -> Option<bool> {
         let (_, first) = self.own(court.checks).next().filter(|(_, first)| first.sent.is_some())?;
-        let late = court.agenda.timing.check_is_late(court.network.to(self.suspect()).round_trip());
-        Some(first.ended.is_some() || first.is_sat_on(late, court.network, court.agenda))
+        Some(first.ended.is_some() || first.follow_with_ping(court.network, court.agenda))
     }
 
     /// The fault may lie with the connection: a forgotten flow, or a floating address that has moved on. Returns
@@ -213,6 +212,8 @@ impl Trial {
             }
             Stage::Confirming { first, .. } if is_plain && first.took.is_some() => return Finding::Passed(*first),
             Stage::Confirming { first, again, search, was_silent } => {
+                // A server that sits on the question must not pass for silent because nothing else was asked of it.
+                checks.get(*again).into_iter().for_each(|again| _ = again.follow_with_ping(network, agenda));
                 let chance = timing.second_chance(round_trip);
                 if !agenda.reached((first.at + chance).max(self.began + timing.least_wait(round_trip))) {
                     return Finding::Pending;
@@ -247,11 +248,11 @@ impl Trial {
 
     /// What is wrong with the suspect, whose latest check ended with `fault`, if any has ended.
     fn describe(&self, fault: Option<Fault>, court: &mut Court) -> Fault {
-        let silent_since = match &self.stage {
-            Stage::Confirming { first, .. } => first.at,
-            _ => self.began + (court.agenda.now - self.began) / 2,
+        let links = court.network.to(self.suspect());
+        let is_silent = match &self.stage {
+            Stage::Confirming { first, .. } => links.heard() <= Some(first.at),
+            _ => links.heard() <= Some(self.began) || links.is_unheard(),
         };
-        let is_silent = court.network.to(self.suspect()).heard() <= Some(silent_since);
         let asks_cache = self.check.questions.iter().any(|question| matches!(question, Question::Cached(_)));
         fault.unwrap_or_else(|| match (is_silent, asks_cache) {
             (true, _) => Fault::silent(),

@@ -15,7 +15,8 @@ use crate::policy::skew::ServerVersion;
 pub struct Version {
     /// As it last said.
     pub said: Option<ServerVersion>,
-    vouched_by: Option<LinkId>,
+    /// And when.
+    vouched_by: Option<(LinkId, Instant)>,
     asking: bool,
     /// In a row, and when the last one was.
     failures: Option<(u32, Instant)>,
@@ -35,7 +36,7 @@ impl Version {
         self.asking = false;
         self.failures = answer.is_none().then(|| (self.failures.map_or(1, |(count, _)| count + 1), now));
         if let Some((link, version)) = answer {
-            self.vouched_by = Some(link);
+            self.vouched_by = Some((link, now));
             self.said = Some(version);
         }
     }
@@ -50,9 +51,10 @@ impl Version {
         self.failures = None;
     }
 
-    /// A `floating` address is not asked again for each connection: each may have a server of its own anyway.
+    /// A `floating` address is asked again only now and then, since each connection may have its own server anyway.
     pub fn step(&mut self, address: SocketAddr, links: &Links, floating: bool, may_answer: bool, agenda: &mut Agenda) {
-        self.vouched_by.take_if(|link| !floating && !links.is_current(*link));
+        self.vouched_by
+            .take_if(|(link, at)| !links.is_current(*link) && (!floating || agenda.reached(*at + VERSION_RETRY_LIMIT)));
         if self.holds() || self.asking || !may_answer {
             return;
         }

@@ -86,7 +86,8 @@ async fn a_cache_that_is_still_filling_sends_reads_to_the_next_server() {
     }
     rig.cluster.script(Script::new("GET", "", Action::Initializing).always());
     let answer = get(&client, SERVICES).await;
-    assert_eq!((answer.status().as_u16(), served_by(&answer)), (429, first.address()));
+    assert_eq!(answer.status(), 429);
+    assert_mentions(parsed(&answer)["message"].as_str().unwrap(), &["storage is (re)initializing"]);
 }
 
 #[tokio::test]

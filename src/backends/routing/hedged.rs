@@ -149,8 +149,8 @@ impl<'a> Contest<'a> {
     }
 
     /// A read has come back from storage while our copies have not, so one more is sent the way that it went.
-    fn hear(&mut self, Echo { way, outran }: Echo) {
-        outran.into_iter().for_each(|lost| self.call.trail.lose(lost));
+    fn hear(&mut self, Echo { way, lost }: Echo) {
+        lost.into_iter().for_each(|lost| self.call.trail.lose(lost));
         self.trusted_from = self.started;
         if let Some(copy) = way.filter(|_| !self.hedge.is_decided()) {
             self.plan.insert(self.started, copy);

@@ -4,21 +4,24 @@
 //! election instead. So when a later read on the same server returns first, the write is worth sending again; when
 //! storage is merely slow, or has no quorum, none does, and nothing more is sent.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use http::{Method, StatusCode};
+use http::{Method, Response, StatusCode};
 use tokio::time::{Instant, timeout};
 
 use super::attempt::Call;
 use crate::backends::backend::Backend;
 use crate::backends::own::Own;
-use crate::backends::transport::Route;
+use crate::backends::transport::{Payload, Route};
 use crate::config::Config;
 use crate::policy::classify::Lane;
+use crate::policy::resource_version;
 
 /// How much later than its write a read is sent. Less, and the scatter of a sound etcd would let it overtake.
 const LATER: Duration = Duration::from_millis(200);
@@ -39,8 +42,8 @@ pub(super) struct Way {
 pub(super) struct Echo {
     /// Where to send the request again, unless it just has been.
     pub way: Option<Way>,
-    /// The attempt that went the same way earlier, and is still unanswered.
-    pub outran: Option<usize>,
+    /// The attempt that went the same way earlier, and has neither been applied nor answered.
+    pub lost: Option<usize>,
 }
 
 pub(super) struct Soundings<'a> {
@@ -50,6 +53,7 @@ pub(super) struct Soundings<'a> {
     not_before: Instant,
     /// The attempts in flight that may be lost.
     subjects: Vec<Subject>,
+    followed: Vec<SocketAddr>,
     /// The address to try on new connections, and when next.
     lone: Option<(Arc<Backend>, Instant)>,
     fresh_limit: Duration,
@@ -68,7 +72,8 @@ struct Subject {
 struct Sounded {
     attempt: Option<usize>,
     way: Way,
-    status: Option<StatusCode>,
+    answer: Option<Response<Bytes>>,
+    took: Duration,
 }
 
 impl<'a> Soundings<'a> {
@@ -84,6 +89,7 @@ impl<'a> Soundings<'a> {
             call,
             not_before,
             subjects: Vec::new(),
+            followed: Vec::new(),
             lone: lone.map(|backend| (backend, not_before + LATER)),
             fresh_limit: config.check_timeout,
             resent: None,
@@ -91,11 +97,12 @@ impl<'a> Soundings<'a> {
         }
     }
 
-    /// A copy that is itself sent again is not followed up, which bounds the attempts at two for each way.
+    /// A copy that is itself sent again is not followed up, which bounds the attempts at two for each backend.
     pub fn started(&mut self, attempt: usize, way: &Way, now: Instant) {
-        let is_resend = self.resent.is_some_and(|resent| now < resent + LATER / 4);
-        if self.call.head.method == Method::PUT && !self.call.stranger && !is_resend && way.fresh.is_none() {
-            let due = Some((now + LATER).max(self.not_before));
+        let is_first_there = !self.followed.contains(&way.backend.address);
+        if self.call.head.method == Method::PUT && !self.call.stranger && is_first_there {
+            self.followed.push(way.backend.address);
+            let due = Some(now.max(self.not_before) + LATER);
             self.subjects.push(Subject { attempt, way: way.clone(), due, failures: 0 });
         }
     }
@@ -126,12 +133,12 @@ impl<'a> Soundings<'a> {
         self.subjects.iter().filter_map(|subject| subject.due).chain(self.lone.as_ref().map(|(_, due)| *due)).min()
     }
 
-    /// Waits for a read that returns, or fails. It is safe to cancel.
+    /// Waits for a read to end, which need not tell anything. It is safe to cancel.
     pub async fn next(&mut self) -> Option<Echo> {
-        let Some(Sounded { attempt, way, status }) = self.running.next().await else {
+        let Some(Sounded { attempt, way, answer, took }) = self.running.next().await else {
             return std::future::pending().await;
         };
-        let now = Instant::now();
+        let (now, status) = (Instant::now(), answer.as_ref().map(Response::status));
         let subject = self.subjects.iter_mut().find(|subject| Some(subject.attempt) == attempt);
         if !matches!(status, Some(StatusCode::OK | StatusCode::NOT_FOUND)) {
             // A read can fail for the very change of leader that we are waiting for.
@@ -141,26 +148,29 @@ impl<'a> Soundings<'a> {
             }
             return None;
         }
-        let outran = subject.map(|subject| subject.attempt);
-        if attempt.is_none() {
-            self.lone = None;
-        } else if outran.is_none() {
-            return None;
+        let Payload::Whole(sent) = &self.call.payload else { return None };
+        let is_unchanged = resource_version::of(answer?.body()) == resource_version::of(sent);
+        match attempt {
+            None => self.lone = None,
+            // Storage is well and has the write, so only its answer is slow.
+            Some(_) if !is_unchanged && took < LATER => return None,
+            Some(_) if subject.is_none() => return None,
+            Some(_) => {}
         }
         let is_time = self.resent.is_none_or(|resent| now >= resent + RESEND_GAP);
         if is_time {
             self.resent = Some(now);
         }
-        Some(Echo { way: is_time.then_some(way), outran })
+        Some(Echo { way: is_time.then_some(way), lost: attempt.filter(|_| is_unchanged) })
     }
 
     fn sound(&mut self, attempt: Option<usize>, way: Way, limit: Duration) {
-        let (own, route, head) = (self.own, self.call.route, self.call.head.reading());
+        let (own, route, head, began) = (self.own, self.call.route, self.call.head.reading(), Instant::now());
         let sounding = async move {
             let (standing, route) = (way.backend.standing(), way.fresh.as_deref().unwrap_or(route));
             let read = async { own.fetch(route, &standing, Lane::Lease, &head?, |_| {}).await };
-            let status = timeout(limit, read).await.ok().and_then(Result::ok).map(|(answer, _)| answer.status());
-            Sounded { attempt, way, status }
+            let answer = timeout(limit, read).await.ok().and_then(Result::ok).map(|(answer, _)| answer);
+            Sounded { attempt, way, answer, took: began.elapsed() }
         };
         self.running.push(sounding.boxed());
     }
