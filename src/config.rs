@@ -111,18 +111,22 @@ tunables! {
     handshake_timeout: Duration = secs(10), TIME;
     /// Connections that have not shown valid credentials. One more closes the oldest.
     max_strangers: u64 = 512, 1..=1_000_000;
-    /// Memory for those connections' requests, at 32 KiB each plus its body. Past it they get 429.
+    /// Memory for those connections' requests and responses. Past it they get 429. Callers whose token an API server
+    /// has accepted have as much again.
     stranger_bytes: u64 = 32 * MIB, 64 * KIB..=1024 * MIB;
+    /// Memory for all of the client's streams together: what it has not yet read, and bodies kept to be sent again.
+    buffer_bytes: u64 = 128 * MIB, MIB..=64 * 1024 * MIB;
     /// A request's headers: the API server's own limit. A caller with no certificate gets an eighth.
     max_header_bytes: u64 = MIB, 64 * KIB..=64 * MIB;
     /// A lease request's body: the API server's own limit.
     max_lease_body_bytes: u64 = 3 * MIB, KIB..=64 * MIB;
     /// Other bodies up to this size are kept, so that a request that reached no handler can be sent again.
-    replay_bytes: u64 = 256 * KIB, 0..=64 * MIB;
-    /// How much of a watch is buffered for a reader that has stopped.
-    watch_window_bytes: u64 = 128 * KIB, 64 * KIB..=16 * MIB;
-    /// The same for any other response. It bounds a list's speed to this much each round trip.
-    stream_window_bytes: u64 = MIB, 64 * KIB..=16 * MIB;
+    replay_bytes: u64 = 3 * MIB, 0..=64 * MIB;
+    /// How far a server may run ahead of a watch's reader, which bounds its speed to this much each round trip. If it
+    /// differs from `stream_window_bytes`, watches have connections of their own.
+    watch_window_bytes: u64 = 6 * MIB, 64 * KIB..=16 * MIB;
+    /// The same for any other response. Two thirds of it are always open, which matches client-go's 4 MiB.
+    stream_window_bytes: u64 = 6 * MIB, 64 * KIB..=16 * MIB;
 }
 
 /// Unknown keys past these are only counted, so that no file can flood the log or `status`.
@@ -141,6 +145,10 @@ const fn secs(n: u64) -> Duration {
 }
 
 impl Config {
+    pub fn widest_window(&self) -> u64 {
+        self.watch_window_bytes.max(self.stream_window_bytes)
+    }
+
     /// Returns the settings, and warnings of the keys that are none.
     #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
     pub fn load(path: &Path) -> anyhow::Result<(Self, Vec<String>)> {

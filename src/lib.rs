@@ -23,6 +23,7 @@
 
 #[allow(clippy::disallowed_methods, unused_must_use)]
 mod backends;
+mod budget;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 mod commands;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]

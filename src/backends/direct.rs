@@ -27,7 +27,7 @@ impl Direct {
     pub async fn open(credentials: Arc<Credentials>, address: SocketAddr) -> Result<Self, Failure> {
         let target = Target::new(address, &Member::default(), &credentials)?;
         let dialler = Dialler::new(Arc::new(System), Live::default());
-        let (connection, round_trip) = dialler.dial(target, Lane::Main, true, &credentials).await?;
+        let (connection, round_trip) = dialler.dial(target, Lane::Main, true, &credentials, None).await?;
         if round_trip.is_some() {
             let pulse = connection.pulse.clone();
             tokio::spawn(async move {

@@ -34,6 +34,7 @@ use self::routing::Router;
 pub use self::store::Store;
 use self::transport::{Dialler, Network, Outbound, Route};
 pub use self::transport::{Download, Failure};
+use crate::budget::{Budget, Trust};
 use crate::config::Live;
 use crate::credentials::Keeper;
 use crate::health::{Core, Event};
@@ -57,6 +58,7 @@ pub struct Setup {
 
 pub struct Backends {
     pub keeper: Arc<Keeper>,
+    pub budget: Arc<Budget>,
     pub monitor: Arc<Monitor>,
     pub router: Router,
     pub own: Arc<Own>,
@@ -74,7 +76,8 @@ impl Backends {
         let (opened, openings) = tokio::sync::mpsc::unbounded_channel();
         let outbound =
             Outbound { dialler: Dialler::new(network.clone(), config.clone()), keeper: keeper.clone(), opened };
-        let own = Arc::new(Own::new(Route::for_client(Arc::new(outbound)), keeper.clone()));
+        let budget = Budget::new(&config);
+        let own = Arc::new(Own::new(Route::for_client(Arc::new(outbound), budget.open(Trust::Client)), keeper.clone()));
         let drains = Arc::new(Book::open(monitor.clone(), config.clone(), network.clone(), store.clone()));
         let list = Arc::new(List::new(monitor.clone(), own.clone(), config.clone()));
         let names = Names { keeper: keeper.clone(), configured };
@@ -95,7 +98,7 @@ impl Backends {
             tasks.spawn("the cluster's drains", Listener { monitor, own, book, config, network }.follow());
         }
         let router = Router::new(monitor.clone(), own.clone(), config, client_version, tasks.stopping.clone());
-        Arc::new(Self { keeper, monitor, router, own, list, drains, tasks })
+        Arc::new(Self { keeper, budget, monitor, router, own, list, drains, tasks })
     }
 
     /// Waits, for at most `limit`, until the first list has been read and its servers checked.

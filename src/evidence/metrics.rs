@@ -5,6 +5,7 @@ use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Reg
 
 use super::record::{LeaseRequest, Outcome};
 use super::status::Status;
+use crate::budget::Usage;
 
 const BUCKETS: [f64; 15] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0];
 const METHODS: [&str; 5] = ["GET", "PUT", "POST", "PATCH", "DELETE"];
@@ -24,6 +25,7 @@ pub struct Readings {
     pub own_requests: u64,
     pub bypassed: bool,
     pub tasks: usize,
+    pub shares: [Usage; 3],
     pub started: jiff::Timestamp,
     /// Each backend that is passed over for its version, and the reason's label.
     pub passed_over: Vec<(std::net::SocketAddr, &'static str)>,
@@ -63,7 +65,7 @@ impl Metrics {
                 this.retries.with_label_values(&[class, reason, result]);
             }
         }
-        for reason in ["handshake", "connections", "requests", "body"] {
+        for reason in ["handshake", "connections", "requests", "headers", "body"] {
             this.refused.with_label_values(&[reason]);
         }
         Ok(this)
@@ -143,6 +145,12 @@ impl Metrics {
         let errors = counters("reload_errors_total", "Changes on disk that could not be applied.", &["what"])?;
         errors.with_label_values(&["credentials"]).inc_by(readings.credential_errors);
         errors.with_label_values(&["config"]).inc_by(readings.config_errors);
+        let buffered = gauges("buffered_bytes", "Memory that counts against callers' budget.", &["caller"])?;
+        let let_go = counters("responses_let_go_total", "Unread responses cut to stay within it.", &["caller"])?;
+        for share in &readings.shares {
+            buffered.with_label_values(&[share.name]).set(share.bytes as f64);
+            let_go.with_label_values(&[share.name]).inc_by(share.let_go);
+        }
         gauges("build_info", "The running version.", &["version"])?.with_label_values(&[&status.version]).set(1.0);
         let states = gauges("backend_state", "1 for each backend's current state.", &["backend", "state"])?;
         let active = gauges("backend_active", "1 for the backend that takes new requests.", &["backend"])?;

@@ -22,6 +22,8 @@ pub enum Class {
 pub enum Lane {
     Lease,
     Main,
+    /// Used only when watches are given a window of their own.
+    Watch,
     Tunnel,
 }
 

@@ -1,47 +1,45 @@
 //! Limits on callers. Every host-network pod can reach the listener, and none may keep the client out.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::budget::{Account, Budget, Trust};
 use crate::sync::Lock;
 
-/// What a connection has shown so far. Each level has limits of its own, so a flood on one cannot touch another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trust {
-    Unknown,
-    /// An API server accepted its token.
-    Authenticated,
-    Client,
-}
-
-#[derive(Default)]
 pub struct Admission {
+    budget: Arc<Budget>,
+    /// For each level of trust.
     connections: Lock<[BTreeMap<u64, CancellationToken>; 3]>,
-    bytes: [AtomicU64; 3],
     next: AtomicU64,
 }
 
 /// One connection's place.
 pub struct Seat {
     id: u64,
-    trust: Lock<Trust>,
+    pub account: Arc<Account>,
     pub closed: CancellationToken,
 }
 
-/// Memory set aside for one request, until this is dropped.
-pub struct Allowance<'a>(&'a AtomicU64, u64);
+/// For a port whose connections are all that needs a limit.
+impl Default for Admission {
+    fn default() -> Self {
+        Self::new(Budget::new(&Default::default()))
+    }
+}
 
 impl Admission {
+    pub fn new(budget: Arc<Budget>) -> Self {
+        Self { budget, connections: Lock::default(), next: AtomicU64::new(0) }
+    }
+
     /// Also returns whether another connection had to go.
     pub fn seat(&self, limit: usize) -> (Seat, bool) {
-        let seat = Seat {
-            id: self.next.fetch_add(1, Relaxed),
-            trust: Lock::new(Trust::Unknown),
-            closed: CancellationToken::new(),
-        };
+        let account = self.budget.open(Trust::Unknown);
+        let seat = Seat { id: self.next.fetch_add(1, Relaxed), closed: account.closed().clone(), account };
         let evicted = self.place(&seat, Trust::Unknown, limit);
         (seat, evicted)
     }
@@ -49,7 +47,7 @@ impl Admission {
     pub fn promote(&self, seat: &Seat, trust: Trust, limit: usize) {
         if seat.trust() < trust {
             self.release(seat);
-            *seat.trust.lock() = trust;
+            seat.account.promote(trust);
             self.place(seat, trust, if trust == Trust::Client { usize::MAX } else { limit });
         }
     }
@@ -77,22 +75,10 @@ impl Admission {
     pub fn close_all(&self) {
         self.connections.lock().iter().flat_map(BTreeMap::values).for_each(CancellationToken::cancel);
     }
-
-    pub fn allow(&self, trust: Trust, bytes: u64, limit: u64) -> Option<Allowance<'_>> {
-        let used = &self.bytes[trust as usize];
-        let (before, allowance) = (used.fetch_add(bytes, Relaxed), Allowance(used, bytes));
-        (trust == Trust::Client || before == 0 || before + bytes <= limit).then_some(allowance)
-    }
 }
 
 impl Seat {
     pub fn trust(&self) -> Trust {
-        *self.trust.lock()
-    }
-}
-
-impl Drop for Allowance<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Relaxed);
+        self.account.trust()
     }
 }

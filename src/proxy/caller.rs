@@ -5,9 +5,10 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, header};
 
 use super::Proxy;
-use super::admission::{Seat, Trust};
+use super::admission::Seat;
 use super::errors::Refusal;
 use crate::backends::transport::Route;
+use crate::budget::Trust;
 
 /// One connection to the listener.
 pub struct Caller {

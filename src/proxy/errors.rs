@@ -21,6 +21,8 @@ pub enum Refusal {
     Busy,
     #[error("a lease request's body may have at most {0} bytes")]
     TooLarge(u64),
+    #[error("a request's headers may have at most {0} bytes, counting 32 more for each field")]
+    HeadersTooLarge(u64),
     #[error("the request's body broke off")]
     BodyBroken,
     #[error("the request's body did not arrive before its deadline")]
@@ -46,6 +48,7 @@ impl Refusal {
             Self::WatchNotTaken(_) | Self::Busy => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
             Self::KeyRetired => (StatusCode::FORBIDDEN, "Forbidden"),
             Self::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge"),
+            Self::HeadersTooLarge(_) => (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "BadRequest"),
             Self::BodyBroken => (StatusCode::BAD_REQUEST, "BadRequest"),
             Self::BodyLate => (StatusCode::REQUEST_TIMEOUT, "Timeout"),
             Self::Connect => (StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed"),

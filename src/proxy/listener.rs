@@ -14,19 +14,22 @@ use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
 use tracing::Instrument;
 
 use super::Proxy;
-use super::admission::{Seat, Trust};
+use super::admission::Seat;
 use super::caller::Caller;
+use super::request::UPLOAD_WINDOW;
+use super::socket::Socket;
+use crate::budget::Trust;
 use crate::credentials;
 
 /// Time for the connection that was shed to give its descriptor back.
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
 /// client-go opens another connection when it has this many streams on one.
 const MAX_STREAMS: u32 = 4096;
-/// Of a request's body, for each stream.
-const UPLOAD_WINDOW: u32 = 256 << 10;
 const SEND_BUFFER: usize = 128 << 10;
 /// An API server's, for HTTP/1.1.
 const IDLE_LIMIT: Duration = Duration::from_secs(90);
+/// How long a caller may go on writing after it has been told that its headers are too large.
+const LINGER: Duration = Duration::from_secs(2);
 
 impl Proxy {
     pub(super) async fn accept(self: Arc<Self>, listener: TcpListener, tls: credentials::Acceptor) {
@@ -67,12 +70,8 @@ impl Proxy {
         let public_key = session.peer_certificates().and_then(|chain| credentials::public_key(chain.first()?));
         let may_be_client = public_key.is_some() || !self.backends.keeper.current().uses_certificate;
         let _tether = may_be_client.then(|| self.options.handover.tether(stream.get_ref().0));
-        let caller = Arc::new(Caller {
-            seat,
-            public_key,
-            route: self.backends.own.route.for_stranger(),
-            retired: Default::default(),
-        });
+        let route = self.backends.own.route.for_stranger(seat.account.clone());
+        let caller = Arc::new(Caller { seat, public_key, route, retired: Default::default() });
         // The connection's window covers all of the client's streams, so that no stalled upload can block a renewal.
         let (header_limit, window) = if caller.public_key.is_some() {
             self.trust(&caller, Trust::Client);
@@ -102,15 +101,29 @@ impl Proxy {
                     Box::pin(async move { Ok::<_, Infallible>(this.handle(&caller, request).await) }.instrument(span))
                 }
             });
-        let mut serving =
-            pin!(server.serve_connection_with_upgrades(TokioIo::new(stream), TowerToHyperService::new(service)));
-        tokio::select! {
-            biased;
-            _ = &mut serving => return,
-            () = stopping.cancelled() => {}
-            () = caller.retired.notified() => {}
+        let (socket, returned) = Socket::new(stream, caller.seat.account.clone());
+        let served = {
+            let mut serving =
+                pin!(server.serve_connection_with_upgrades(TokioIo::new(socket), TowerToHyperService::new(service)));
+            let ended = tokio::select! {
+                biased;
+                served = &mut serving => Some(served),
+                () = stopping.cancelled() => None,
+                () = caller.retired.notified() => None,
+            };
+            match ended {
+                Some(served) => served,
+                None => {
+                    serving.as_mut().graceful_shutdown();
+                    serving.await
+                }
+            }
+        };
+        if served.is_err_and(|error| error.downcast_ref().is_some_and(hyper::Error::is_parse_too_large)) {
+            self.metrics.refused.with_label_values(&["headers"]).inc();
+            // Closing with bytes unread would reset the connection, and the caller would never see its 431.
+            let discard = async { tokio::io::copy(&mut returned.await.ok()?, &mut tokio::io::sink()).await.ok() };
+            Box::pin(stopping.run_until_cancelled(timeout(LINGER, discard))).await;
         }
-        serving.as_mut().graceful_shutdown();
-        _ = serving.await;
     }
 }

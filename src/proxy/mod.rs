@@ -10,6 +10,7 @@ mod observer;
 mod ping;
 mod reload;
 mod request;
+mod socket;
 mod tunnel;
 
 use std::collections::BTreeSet;
@@ -107,10 +108,10 @@ impl Proxy {
             options,
             settings,
             serving,
+            admission: Admission::new(backends.budget.clone()),
             backends,
             journal,
             metrics,
-            admission: Admission::default(),
             leases: Leases::default(),
             started: (Instant::now(), jiff::Timestamp::now()),
             connections: TaskTracker::new(),

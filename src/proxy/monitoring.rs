@@ -129,6 +129,7 @@ impl Proxy {
             own_requests: self.backends.own.count(),
             bypassed: self.bypass().is_some(),
             tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
+            shares: self.backends.budget.usage(),
             started: self.started.1,
             passed_over: ranking
                 .iter()

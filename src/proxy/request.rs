@@ -1,26 +1,38 @@
 //! One request, from its arrival to its response headers.
 
+use std::sync::Arc;
+
 use bytes::{Bytes, BytesMut};
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use http_body::Body as _;
 use http_body_util::{BodyExt, Either};
 use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 
 use super::Proxy;
-use super::admission::Trust;
 use super::caller::{Caller, Identity};
 use super::errors::Refusal;
 use super::lease::Entry;
 use crate::backends::Download;
 use crate::backends::routing::{Call, Followed, Trail};
-use crate::backends::transport::{Head, Payload};
+use crate::backends::transport::{Head, Payload, Upload};
+use crate::budget::{Account, Outbox, Trust, Use};
 use crate::policy::classify::{Class, Classified, classify};
 
 pub type Body = Either<Download, Followed>;
 
-/// What a request is taken to cost besides its body.
-const REQUEST_BYTES: u64 = 32 << 10;
+/// What a request is taken to cost until it is answered, besides its headers and body.
+const REQUEST_BYTES: u64 = 16 << 10;
+/// And from then until its response has been read, besides that response's bytes.
+const RESPONSE_BYTES: u64 = 4 << 10;
+/// Of a request's body, for each stream. A body that fits is read whole before it is sent.
+pub(super) const UPLOAD_WINDOW: u32 = 256 << 10;
+/// HTTP/2 counts this much for each header, besides its name and value.
+const FIELD_BYTES: u64 = 32;
+/// For the fields that a request gains on its way: its method, scheme, authority and prefix, and an `Audit-ID`.
+const ADDED_HEADER_BYTES: u64 = 1 << 10;
+/// A server closes the whole connection over headers that it finds too large, so a request with more gets its own.
+const SHARED_HEADER_BYTES: u64 = 64 << 10;
 
 /// A request that has been let in.
 pub(super) struct Admitted<'a> {
@@ -32,9 +44,10 @@ pub(super) struct Admitted<'a> {
 }
 
 impl Proxy {
-    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<Body> {
+    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<Outbox<Body>> {
+        let account = &caller.seat.account;
         if request.uri().path() == super::ping::PATH {
-            return whole(Response::new(Bytes::from_static(b"ok\n")));
+            return own(Response::new(Bytes::from_static(b"ok\n")), account);
         }
         let (kind, trail) = (classify(request.method(), request.uri(), request.headers()), Trail::default());
         let identity = self.identify(caller, request.headers());
@@ -45,14 +58,23 @@ impl Proxy {
             Ok(identity) => self.admit(caller, identity, request, &kind, &trail).await,
             Err(refusal) => Err(refusal),
         };
-        if has_token && result.as_ref().is_ok_and(|response| response.status().is_success()) {
+        let is_accepted = |status: StatusCode| status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
+        if has_token && result.as_ref().is_ok_and(|response| is_accepted(response.status())) {
             self.trust(caller, Trust::Authenticated);
         }
         entry.iter_mut().for_each(|entry| entry.close(result.as_ref().map(Response::status)));
-        result.unwrap_or_else(|refusal| {
-            tracing::debug!("{refusal}");
-            whole(refusal.response())
-        })
+        match result {
+            Ok(response) => {
+                // Only a caller that has logged in has a reason to keep thousands of responses open.
+                let cost = if account.trust() == Trust::Unknown { REQUEST_BYTES } else { RESPONSE_BYTES };
+                let charge = account.charge(Use::Requests, cost);
+                response.map(|body| Outbox::new(body, account.clone(), Some(charge)))
+            }
+            Err(refusal) => {
+                tracing::debug!("{refusal}");
+                own(refusal.response(), account)
+            }
+        }
     }
 
     async fn admit(
@@ -72,15 +94,23 @@ impl Proxy {
         // On a watch, `timeout` is how long it may stay open.
         let budget =
             kind.timeout.map_or(default, |asked| if kind.class == Class::Watch { asked.min(default) } else { asked });
-        let limit = if is_lease { config.max_lease_body_bytes } else { config.replay_bytes };
+        let limit = if is_lease { config.max_lease_body_bytes } else { UPLOAD_WINDOW.into() };
         let declared = if request.body().is_end_stream() { Some(0) } else { request.body().size_hint().exact() };
         let refuse = |reason, refusal| {
             self.metrics.refused.with_label_values(&[reason]).inc();
             refusal
         };
-        let cost = REQUEST_BYTES + declared.unwrap_or(limit).min(limit);
-        let allowance = self.admission.allow(caller.seat.trust(), cost, config.stranger_bytes);
-        let _allowance = allowance.ok_or_else(|| refuse("requests", Refusal::Busy))?;
+        let header_bytes = header_bytes(&request);
+        let header_limit = config.max_header_bytes - ADDED_HEADER_BYTES;
+        if header_bytes > header_limit {
+            return Err(refuse("headers", Refusal::HeadersTooLarge(header_limit)));
+        }
+        let account = &caller.seat.account;
+        // The headers are held as they came, as they go, and encoded.
+        let cost = REQUEST_BYTES + 3 * header_bytes + declared.unwrap_or(limit).min(limit);
+        let _charge = account.reserve(Use::Requests, cost).ok_or_else(|| refuse("requests", Refusal::Busy))?;
+        let own_route = (header_bytes > SHARED_HEADER_BYTES).then(|| Box::new(identity.route.fresh()));
+        let identity = Identity { route: own_route.as_deref().unwrap_or(identity.route), ..identity };
 
         let upgrade = (kind.class == Class::Upgrade).then(|| hyper::upgrade::on(&mut request));
         let (parts, body) = request.into_parts();
@@ -89,10 +119,10 @@ impl Proxy {
         let payload = match declared {
             Some(0) => Payload::EMPTY,
             Some(size) if size > limit && is_lease => return Err(refuse("body", Refusal::TooLarge(limit))),
-            _ if is_lease || declared.is_some_and(|size| size <= limit) => {
+            _ if is_lease || declared.is_some_and(|size| size <= limit.min(config.replay_bytes)) => {
                 Payload::Whole(timeout_at(admitted.deadline, read(body, limit)).await.map_err(|_| Refusal::BodyLate)??)
             }
-            _ => Payload::Stream(Some(body)),
+            _ => Payload::Stream(Upload::new(body, config.replay_bytes, account.clone())),
         };
         match (payload, upgrade) {
             (Payload::Whole(body), _) if is_lease => self.lease(admitted, body).await.map(whole),
@@ -135,6 +165,21 @@ async fn read(mut body: Incoming, limit: u64) -> Result<Bytes, Refusal> {
         }
     }
     Ok(bytes.freeze())
+}
+
+/// As HTTP/2 counts them, whichever protocol they came by.
+fn header_bytes(request: &Request<Incoming>) -> u64 {
+    let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+    let fields = request.headers().iter().map(|(name, value)| (name.as_str().len() + value.len()) as u64 + FIELD_BYTES);
+    (request.method().as_str().len() + target) as u64 + fields.sum::<u64>()
+}
+
+/// An answer of the proxy's own. While strangers leave too many of these unread, they go without a body, which is
+/// the only part that a caller can refuse to take.
+fn own(response: Response<Bytes>, account: &Arc<Account>) -> Response<Outbox<Body>> {
+    let charge = account.reserve(Use::Refusals, RESPONSE_BYTES);
+    let response = if charge.is_some() { response } else { response.map(|_| Bytes::new()) };
+    whole(response).map(|body| Outbox::new(body, account.clone(), charge))
 }
 
 fn whole(response: Response<Bytes>) -> Response<Body> {

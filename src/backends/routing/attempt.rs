@@ -82,7 +82,7 @@ impl<'a> Attempt<'a> {
         read: impl FnOnce(Response<Download>) -> F,
     ) -> Result<Answer<B>, Failure> {
         let (standing, notices) = (self.backend.standing(), self.backend.subscribe());
-        let (lane, moves) = (self.kind.lane(), self.kind.class.handling().moves);
+        let (lane, moves) = (route.lane(self.kind), self.kind.class.handling().moves);
         let exchange = async {
             let line = match line {
                 Some(line) => line,

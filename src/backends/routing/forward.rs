@@ -94,10 +94,11 @@ impl<'a> Forwarding<'a> {
         let dial = |index: usize| {
             let (backend, started, failed) = (&candidates[index], Instant::now(), &failed);
             async move {
-                let line = call.route.acquire(&backend.standing(), call.kind.lane()).await.inspect_err(|failure| {
-                    Attempt::begin(monitor, call, backend.clone(), started).end(Err(failure));
-                    failed.lock().push(backend.address);
-                });
+                let line =
+                    call.route.acquire(&backend.standing(), call.route.lane(call.kind)).await.inspect_err(|failure| {
+                        Attempt::begin(monitor, call, backend.clone(), started).end(Err(failure));
+                        failed.lock().push(backend.address);
+                    });
                 (if line.is_ok() { Reply::Success } else { Reply::Broken }, line.ok())
             }
         };
@@ -142,7 +143,7 @@ impl Attempts for Forwarding<'_> {
         let (backend, line) = loop {
             let (remaining, tried) = (self.remaining(), self.tried.len());
             let best = remaining.first().filter(|_| !self.call.payload.is_spent())?;
-            if let Some(line) = self.call.route.try_acquire(best.address, self.call.kind.lane()) {
+            if let Some(line) = self.call.route.try_acquire(best.address, self.call.route.lane(self.call.kind)) {
                 break (best.clone(), line);
             }
             match Box::pin(self.connect(&remaining)).await {

@@ -10,7 +10,9 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 
-use super::{Failure, Slot};
+use super::upload::Replay;
+use super::{Failure, Slot, Upload};
+use crate::budget::{Account, Inbox};
 
 /// Above the largest object that etcd stores, in any encoding.
 const WHOLE_LIMIT: usize = 8 << 20;
@@ -18,20 +20,20 @@ const WHOLE_LIMIT: usize = 8 << 20;
 pub enum Payload {
     /// Can be sent any number of times.
     Whole(Bytes),
-    /// Can be sent once, which leaves `None`.
-    Stream(Option<Incoming>),
+    /// Can be sent until it is spent.
+    Stream(Upload),
 }
 
 impl Payload {
     pub const EMPTY: Self = Self::Whole(Bytes::new());
 
     pub fn is_spent(&self) -> bool {
-        matches!(self, Self::Stream(None))
+        matches!(self, Self::Stream(upload) if upload.is_spent())
     }
 }
 
 /// Reads from the caller only as fast as the server grants window. A body that breaks is reset, never completed.
-pub(super) async fn upload(mut body: Incoming, mut stream: h2::SendStream<Bytes>) {
+pub(super) async fn upload(mut body: Replay, mut stream: h2::SendStream<Bytes>) {
     let sent = async {
         loop {
             let frame = tokio::select! {
@@ -66,13 +68,19 @@ pub struct Download {
 
 enum Source {
     Http2(h2::RecvStream),
+    /// HTTP/2, with a backlog that counts against the budget.
+    Budgeted(Inbox),
     Http1(Incoming),
     Whole(Bytes),
 }
 
 impl Download {
-    pub(super) fn http2(stream: h2::RecvStream, slot: Slot) -> Self {
-        Self { source: Source::Http2(stream), _slot: Some(slot) }
+    pub(super) fn http2(stream: h2::RecvStream, account: Option<&Account>, slot: Slot) -> Self {
+        let source = match account {
+            Some(account) => Source::Budgeted(Inbox::new(stream, account)),
+            None => Source::Http2(stream),
+        };
+        Self { source, _slot: Some(slot) }
     }
 
     pub(super) fn http1(body: Incoming, slot: Slot) -> Self {
@@ -104,6 +112,7 @@ impl Body for Download {
             Source::Http1(body) => {
                 ready!(Pin::new(body).poll_frame(cx)).map(|frame| frame.map_err(|e| Failure::broken(&e)))
             }
+            Source::Budgeted(inbox) => ready!(inbox.poll_frame(cx)).map(|frame| frame.map_err(|e| Failure::broken(&e))),
             Source::Http2(stream) => match ready!(stream.poll_data(cx)) {
                 Some(data) => Some(data.map_err(|error| Failure::broken(&error)).map(|data| {
                     _ = stream.flow_control().release_capacity(data.len());
@@ -117,6 +126,7 @@ impl Body for Download {
     fn is_end_stream(&self) -> bool {
         match &self.source {
             Source::Http2(stream) => stream.is_end_stream(),
+            Source::Budgeted(inbox) => inbox.is_end_stream(),
             Source::Http1(body) => body.is_end_stream(),
             Source::Whole(bytes) => bytes.is_empty(),
         }
@@ -125,7 +135,7 @@ impl Body for Download {
     fn size_hint(&self) -> SizeHint {
         match &self.source {
             Source::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Source::Http2(_) | Source::Http1(_) => SizeHint::default(),
+            Source::Http2(_) | Source::Budgeted(_) | Source::Http1(_) => SizeHint::default(),
         }
     }
 }

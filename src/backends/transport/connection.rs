@@ -7,11 +7,12 @@ use std::task::{Context, Waker};
 use bytes::Bytes;
 use http::Response;
 use http_body_util::{Either, Full};
-use hyper::body::Incoming;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::pulse::Pulse;
+use super::upload::Replay;
 use super::{Download, Failure, Head, Payload, Target, body, strip_hop_by_hop};
+use crate::budget::Account;
 use crate::credentials::Upstream;
 use crate::policy::state::Blame;
 
@@ -23,11 +24,13 @@ pub struct Connection {
     pub pulse: Arc<Pulse>,
     pub(super) target: Target,
     pub(super) upstream: Arc<Upstream>,
+    /// What arrives on it counts against this.
+    pub(super) account: Option<Arc<Account>>,
 }
 
 pub(super) enum Sender {
     Http2(h2::client::SendRequest<Bytes>),
-    Http1(tokio::sync::Mutex<hyper::client::conn::http1::SendRequest<Either<Full<Bytes>, Incoming>>>),
+    Http1(tokio::sync::Mutex<hyper::client::conn::http1::SendRequest<Either<Full<Bytes>, Replay>>>),
 }
 
 pub struct Slot(Arc<Connection>);
@@ -88,21 +91,21 @@ impl Slot {
                     // A failure shows in the response.
                     Payload::Whole(bytes) => _ = stream.send_data(bytes.clone(), true),
                     Payload::Stream(body) => {
-                        let task = tokio::spawn(body::upload(body.take().ok_or_else(spent)?, stream));
+                        let task = tokio::spawn(body::upload(body.replay().ok_or_else(spent)?, stream));
                         uploading = Some(AbortOnDropHandle::new(task));
                     }
                 }
                 let response = response.await.map_err(|error| Failure::awaiting(&error))?;
                 // A server may answer before it has read the body.
                 uploading.map(AbortOnDropHandle::detach);
-                Ok(response.map(|stream| Download::http2(stream, self)))
+                Ok(response.map(|stream| Download::http2(stream, connection.account.as_deref(), self)))
             }
             Sender::Http1(sender) => {
                 let mut sender = sender.lock().await;
                 sender.ready().await.map_err(|error| closed(&error))?;
                 let body = match payload {
                     Payload::Whole(bytes) => Either::Left(Full::new(bytes.clone())),
-                    Payload::Stream(body) => Either::Right(body.take().ok_or_else(spent)?),
+                    Payload::Stream(body) => Either::Right(body.replay().ok_or_else(spent)?),
                 };
                 let sent = sender.try_send_request(head.to(&connection.target, false)?.map(|()| body)).await;
                 let mut response = sent.map_err(|mut error| match error.take_message() {

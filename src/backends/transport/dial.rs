@@ -12,8 +12,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{MAX_STREAMS, Sender};
 use super::pulse::Metered;
-use super::{Connection, Failure, Network, Pulse, Wire};
+use super::{Connection, Failure, Network, Pulse, Wire, window};
 use crate::backends::resolve::HostPort;
+use crate::budget::{Account, Intake, Permit, Trust};
 use crate::config::{Config, Live};
 use crate::credentials::{Credentials, Handshake, TrustedTime};
 use crate::policy::classify::Lane;
@@ -26,6 +27,8 @@ const RECONNECT: Duration = Duration::from_millis(400);
 const MAX_FRAME: u32 = 256 << 10;
 /// rustls reads 4 KiB at a time, which would be 256 system calls for each MiB of a list.
 const READ_BUFFER: usize = 128 << 10;
+/// For both, on the connections of strangers, which may be many.
+const STRANGER_BUFFER: u32 = 32 << 10;
 
 /// How a server is addressed.
 #[derive(Clone, Debug)]
@@ -59,36 +62,44 @@ impl Dialler {
         Self { network, config, time: Arc::default() }
     }
 
-    /// Also returns the first ping's round trip, if the server speaks HTTP/2.
+    /// Also returns the first ping's round trip, if the server speaks HTTP/2. With no `permit`, it is in no budget.
     pub async fn dial(
         &self,
         target: Target,
         lane: Lane,
         with_certificate: bool,
         credentials: &Credentials,
+        permit: Option<Permit>,
     ) -> Result<(Arc<Connection>, Option<Duration>), Failure> {
         let (config, pulse, upstream) = (self.config.load_full(), Pulse::new(), credentials.upstream.clone());
+        let account = permit.as_ref().map(|permit| permit.account().clone());
         let open = async {
             // Reads that are larger than the buffer go past it.
-            let buffer = if lane == Lane::Main { READ_BUFFER } else { 1 };
+            let buffer = match lane {
+                Lane::Lease | Lane::Tunnel => 1,
+                Lane::Main | Lane::Watch if is_strangers(account.as_deref()) => STRANGER_BUFFER as usize,
+                Lane::Main | Lane::Watch => READ_BUFFER,
+            };
             let tcp =
                 BufReader::with_capacity(buffer, Metered::new(self.connect(target.address).await?, pulse.clone()));
             let now = self.network.wall_clock();
             let handshake = Handshake { entry: target.entry, with_certificate, http1_only: lane == Lane::Tunnel, now };
             let connector = upstream.connector(handshake, self.time.clone()).map_err(io::Error::other)?;
             let tls = connector.connect(upstream.name.clone(), tcp).await?;
-            if tls.get_ref().1.alpn_protocol() == Some(b"h2") {
-                return speak_http2(tls, &config, &pulse).await;
+            let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+            let io = Intake::new(tls, permit);
+            if is_http2 {
+                return speak_http2(io, lane, &config, account.clone(), &pulse).await;
             }
             let (sender, driver) =
-                hyper::client::conn::http1::handshake(TokioIo::new(tls)).await.map_err(io::Error::other)?;
+                hyper::client::conn::http1::handshake(TokioIo::new(io)).await.map_err(io::Error::other)?;
             pulse.run(driver.with_upgrades(), None).await;
             Ok((Sender::Http1(sender.into()), None))
         };
         let late = || Failure::never_sent(Cause::Silent, format!("no connection in {:?}", config.connect_timeout));
         let opened = timeout(config.connect_timeout, open).await.map_err(|_| late())?;
         let (sender, round_trip) = opened.map_err(|error| Failure::connecting(&error))?;
-        Ok((Arc::new(Connection { sender, pulse, target, upstream }), round_trip))
+        Ok((Arc::new(Connection { sender, pulse, target, upstream, account }), round_trip))
     }
 
     async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Wire>> {
@@ -107,15 +118,18 @@ impl Dialler {
 
 async fn speak_http2(
     io: impl Wire + 'static,
+    lane: Lane,
     config: &Config,
+    account: Option<Arc<Account>>,
     pulse: &Pulse,
 ) -> io::Result<(Sender, Option<Duration>)> {
-    let window = config.stream_window_bytes as u32;
+    let widest = if lane == Lane::Watch { config.watch_window_bytes } else { config.stream_window_bytes } as u32;
+    let window = account.as_ref().map_or(widest, |account| account.window(widest));
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(window)
         // Covers every stream's window, or a few stalled readers would block them all.
-        .initial_connection_window_size(window * MAX_STREAMS as u32)
-        .max_frame_size(MAX_FRAME)
+        .initial_connection_window_size(widest * MAX_STREAMS as u32)
+        .max_frame_size(if is_strangers(account.as_deref()) { STRANGER_BUFFER } else { MAX_FRAME })
         .max_header_list_size(config.max_header_bytes as u32)
         // Late frames for cancelled hedges count as errors, and enough of them would close the connection.
         .max_local_error_reset_streams(None)
@@ -131,8 +145,12 @@ async fn speak_http2(
         ended = &mut driver => return Err(ended.map_or_else(io_error, |()| io::ErrorKind::UnexpectedEof.into())),
         pong = pinger.ping(h2::Ping::opaque()) => pong.map_err(io_error)?,
     };
-    pulse.run(driver, Some(pinger)).await;
+    pulse.run(window::follow(driver, window, widest, account), Some(pinger)).await;
     Ok((Sender::Http2(sender), Some(pinged.elapsed())))
+}
+
+fn is_strangers(account: Option<&Account>) -> bool {
+    account.is_some_and(|account| account.trust() < Trust::Client)
 }
 
 fn io_error(error: h2::Error) -> io::Error {

@@ -8,6 +8,8 @@ mod head;
 mod network;
 mod pool;
 mod pulse;
+mod upload;
+mod window;
 
 pub use self::body::{Download, Payload};
 pub use self::connection::{Connection, Slot};
@@ -17,3 +19,4 @@ pub use self::head::{Head, strip_hop_by_hop};
 pub use self::network::{Network, System, Wire};
 pub use self::pool::{Line, Outbound, Route};
 pub use self::pulse::Pulse;
+pub use self::upload::Upload;

@@ -13,9 +13,10 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{sleep, timeout};
 
 use super::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Slot, Target};
+use crate::budget::{Account, Permit};
 use crate::credentials::Keeper;
 use crate::health::Opening;
-use crate::policy::classify::Lane;
+use crate::policy::classify::{Class, Classified, Lane};
 use crate::policy::rank::Standing;
 use crate::policy::state::{Blame, Cause};
 use crate::sync::Lock;
@@ -38,6 +39,7 @@ pub struct Route {
     outbound: Arc<Outbound>,
     /// The client's, which alone may carry its certificate.
     own: bool,
+    account: Arc<Account>,
     pools: Lock<BTreeMap<(SocketAddr, Lane), SharedPool>>,
 }
 
@@ -58,18 +60,27 @@ struct Pool {
 }
 
 impl Route {
-    pub fn for_client(outbound: Arc<Outbound>) -> Self {
-        Self { outbound, own: true, pools: Lock::default() }
+    pub fn for_client(outbound: Arc<Outbound>, account: Arc<Account>) -> Self {
+        Self { outbound, own: true, account, pools: Lock::default() }
     }
 
     /// For another caller, on connections that carry no certificate.
-    pub fn for_stranger(&self) -> Self {
-        Self { own: false, ..self.fresh() }
+    pub fn for_stranger(&self, account: Arc<Account>) -> Self {
+        Self { own: false, account, ..self.fresh() }
     }
 
     /// The same caller, with no connections yet.
     pub fn fresh(&self) -> Self {
-        Self { outbound: self.outbound.clone(), own: self.own, pools: Lock::default() }
+        Self { outbound: self.outbound.clone(), own: self.own, account: self.account.clone(), pools: Lock::default() }
+    }
+
+    /// A window is set for a whole connection, so watches share one only while theirs is the same as all else's.
+    pub fn lane(&self, kind: &Classified) -> Lane {
+        let has_own_window = || {
+            let config = self.outbound.dialler.config.load();
+            config.watch_window_bytes != config.stream_window_bytes
+        };
+        if kind.class == Class::Watch && has_own_window() { Lane::Watch } else { kind.lane() }
     }
 
     /// Sends on `line`, and again on another connection to that backend if it provably did not take the request. A
@@ -152,14 +163,20 @@ impl Route {
             let (pool, outbound, own) = (Arc::downgrade(pool), self.outbound.clone(), self.own);
             let (credentials, address) = (outbound.keeper.current(), backend.address);
             let target = Target::new(address, &backend.member, &credentials);
+            let permit = Permit::new(&self.account).ok_or_else(|| {
+                Failure::never_sent(Blame::Ourselves, "callers other than the client have all the connections they may")
+            });
             let task = tokio::spawn(async move {
                 let with_certificate = own && credentials.uses_certificate;
                 let dialled =
-                    async { outbound.dialler.dial(target?, lane, with_certificate, &credentials).await }.await;
+                    async { outbound.dialler.dial(target?, lane, with_certificate, &credentials, Some(permit?)).await }
+                        .await;
                 let pool = pool.upgrade().unwrap_or_default();
                 let mut pool = pool.lock();
                 pool.dialling = None;
                 let (connection, round_trip) = dialled?;
+                // The core treats the two alike.
+                let lane = if lane == Lane::Watch { Lane::Main } else { lane };
                 _ = outbound.opened.send((connection.pulse.clone(), Opening { address, lane, own, round_trip }));
                 pool.connections.push(connection);
                 Ok(())
