@@ -135,21 +135,17 @@ async fn running_out_of_descriptors_is_survived() {
 async fn many_watches_and_stalled_readers_hold_up_nothing_and_memory_stays_bounded() {
     const LIST: u64 = 500 << 20;
     let (rig, client) = Rig::running(1, &[]).await;
-    let (mut watches, mut stalled) = (Vec::new(), Vec::new());
+    let mut watches = Vec::new();
+    let mut stalled = Vec::new();
     for _ in 0..10 {
         watches.extend(Watch::open_many(&client, 250).await);
     }
     let before = memory(rig.serving());
+    assert!(before < 24 << 10, "2,500 idle watches hold {before} KiB, and the program's code comes on top");
     for _ in 0..6 {
         stalled.push(client.send(request("GET", &format!("/sim/bytes/{LIST}"), "")).await.unwrap());
     }
-    until("flow control stops the server", async || {
-        let sent = rig.cluster.streamed();
-        sleep(ms(500)).await;
-        rig.cluster.streamed() == sent
-    })
-    .await;
-    assert!(rig.cluster.streamed() < LIST / 4);
+    assert!(rig.until_held_back().await < LIST / 4);
     let held = memory(rig.serving()).saturating_sub(before);
     assert!(held < 48 << 10, "six stalled readers hold {held} KiB");
 

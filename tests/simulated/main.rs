@@ -4,10 +4,12 @@
 
 mod harness;
 
+mod buffers;
 mod canary;
 mod credentials;
 mod discovery;
 mod drains;
+mod greedy;
 mod hedging;
 mod identity;
 mod journal;

@@ -5,6 +5,7 @@ mod observe;
 mod process;
 mod requests;
 mod rig;
+mod stingy;
 mod watch;
 
 pub use std::time::{Duration, Instant, SystemTime};
@@ -21,6 +22,7 @@ pub use tokio_util::sync::CancellationToken;
 pub use self::process::*;
 pub use self::requests::*;
 pub use self::rig::*;
+pub use self::stingy::*;
 pub use self::watch::*;
 
 /// How long anything may take on a loaded machine. No test that passes waits for this.

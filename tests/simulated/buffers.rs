@@ -1,0 +1,179 @@
+//! Wide windows and kept bodies, within one budget.
+
+use futures_util::future::join_all;
+use http_body::Frame;
+use http_body_util::StreamBody;
+
+use crate::harness::*;
+
+const MIB: usize = 1 << 20;
+/// Moving this much data makes every check slow, and that is not what is tested.
+const PATIENT: [(&str, &str); 2] = [("check_patience", "20s"), ("check_timeout", "20s")];
+
+fn watch_path() -> String {
+    format!("{SERVICES}?watch=true")
+}
+
+/// Makes the next watches begin with `length` bytes like those of `/sim/bytes/N`.
+fn script_initial_events(rig: &Rig, length: usize) {
+    let events = (0..251).collect::<Vec<u8>>().repeat(length / 251 + 1);
+    let body = Action::Body(Bytes::from(events).slice(..length));
+    rig.cluster.script(
+        Script::when(|seen| seen.headers.get("user-agent").is_some_and(|it| it == "stingy") && seen.has("watch"), body)
+            .always(),
+    );
+}
+
+/// A far server sends one window each round trip. h2 gives a window back in thirds, so Go's 4 MiB takes 6.
+#[tokio::test]
+async fn a_server_may_send_as_much_ahead_as_to_client_go_unless_the_window_is_set_lower() {
+    for (settings, window) in [(&[][..], 6 * MIB), (&[("stream_window_bytes", "1048576")], MIB)] {
+        let (rig, _) = Rig::running(1, settings).await;
+        let reader = Stingy::connect(&rig, &rig.login, 0).await;
+        let _unread = reader.open("/sim/bytes/50000000", 1).await;
+        let sent = rig.until_held_back().await as usize;
+        assert!((window..window + MIB).contains(&sent), "{sent} bytes through a window of {window}");
+    }
+}
+
+#[tokio::test]
+async fn a_watch_has_as_wide_a_window_unless_its_own_is_set_lower() {
+    for (settings, held) in [(&[][..], 48 * MIB..64 * MIB), (&[("watch_window_bytes", "131072")], 0..6 * MIB)] {
+        let (rig, _) = Rig::running(1, settings).await;
+        script_initial_events(&rig, 10_000_000);
+        let before = memory(rig.serving());
+        let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
+        let mut watches = reader.open(&watch_path(), 9).await;
+        assert_eq!(read_out(watches.remove(0), ms(100)).await.unwrap(), 10_000_000);
+        let grown = || memory(rig.serving()).saturating_sub(before) << 10;
+        until("the windows have filled", async || grown() >= held.start).await;
+        assert!(held.contains(&grown()), "eight watches hold {} bytes", grown());
+    }
+}
+
+#[tokio::test]
+async fn readers_that_pause_while_there_is_room_lose_nothing() {
+    let (rig, client) = Rig::running(1, &PATIENT).await;
+    let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
+    let paused = reader.open("/sim/bytes/7000000", 10).await;
+    rig.until_held_back().await;
+    sleep(ms(1500)).await;
+    assert_eq!(get(&client, "/sim/bytes/10000000").await.body().len(), 10_000_000);
+    for body in paused {
+        assert_eq!(read_out(body, ms(0)).await.unwrap(), 7_000_000);
+    }
+}
+
+#[tokio::test]
+async fn slow_readers_whose_windows_would_not_fit_get_narrower_ones_and_lose_nothing() {
+    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], ("buffer_bytes", "50000000")]).await;
+    let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
+    let slow = reader.open("/sim/bytes/6000000", 24).await;
+    for length in join_all(slow.into_iter().map(|body| read_out(body, ms(500)))).await {
+        assert_eq!(length.unwrap(), 6_000_000);
+    }
+}
+
+#[tokio::test]
+async fn past_the_budget_a_stalled_list_is_reset_and_a_stalled_watch_ends_cleanly() {
+    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], ("buffer_bytes", "16000000")]).await;
+    script_initial_events(&rig, 20_000_000);
+    let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
+    for (path, is_watch) in [("/sim/bytes/20000000".to_owned(), false), (watch_path(), true)] {
+        let stalled = reader.open(&path, 4).await;
+        for _ in 0..4 {
+            sleep(ms(600)).await;
+            let reading = reader.open("/sim/bytes/5000000", 1).await.remove(0);
+            assert_eq!(read_out(reading, ms(0)).await.unwrap(), 5_000_000);
+        }
+        let mut ends = Vec::new();
+        for body in stalled {
+            ends.push(read_out(body, ms(0)).await.ok());
+        }
+        ends.retain(|length| *length != Some(20_000_000));
+        assert!((1..4).contains(&ends.len()), "some must go, and not all: {ends:?}");
+        // A part of a list must never look whole, and client-go relists after a watch that is reset.
+        assert!(ends.iter().all(|length| length.is_some() == is_watch), "{path}: {ends:?}");
+    }
+}
+
+/// With `frozen`, the reader has granted client-go's windows and then stopped reading its socket.
+async fn stalled_readers_stay_within_the_bound(frozen: bool) {
+    let (rig, client) = Rig::running(1, &PATIENT).await;
+    let mut watch = Watch::open(&client).await;
+    let release = CancellationToken::new();
+    rig.cluster.script(Script::new("GET", "/sim/bytes/50000000", Action::Hold(release.clone())).always());
+    let peak = Peak::of(rig.serving());
+    let reader = Stingy::connect(&rig, &rig.login, if frozen { 4 << 20 } else { 1000 }).await;
+    let _stalled: Vec<_> = (0..2500).map(|_| reader.get("/sim/bytes/50000000")).collect();
+    rig.until_seen("GET", "/sim/bytes/", 2500).await;
+    reader.freeze(frozen);
+    release.cancel();
+    until("more than the bound has been sent", async || {
+        rig.renew(&client).await;
+        watch.hears(&rig).await;
+        assert_eq!(get(&client, "/sim/bytes/1000000").await.body().len(), 1_000_000);
+        assert!(peak.memory() < 256 << 10, "{} KiB are held", peak.memory());
+        rig.cluster.streamed() > 900 << 20
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn thousands_of_stalled_readers_stay_within_the_bound_and_hold_up_nobody() {
+    stalled_readers_stay_within_the_bound(false).await;
+}
+
+#[tokio::test]
+async fn a_frozen_reader_of_thousands_of_responses_stays_within_the_bound_and_holds_up_nobody() {
+    stalled_readers_stay_within_the_bound(true).await;
+}
+
+/// A write of exactly `length` bytes, which it declares or not.
+fn large_write(name: &str, length: usize, declared: bool) -> (Request<Body>, Bytes) {
+    let mut body = json!({"metadata": {"name": name}, "note": "0123456789".repeat(100)}).to_string().into_bytes();
+    body.resize(length, b' ');
+    let body = Bytes::from(body);
+    let chunks: Vec<_> = body.chunks(50_000).map(|chunk| Ok(Frame::data(body.slice_ref(chunk)))).collect();
+    let sent =
+        if declared { full(body.clone()) } else { StreamBody::new(futures_util::stream::iter(chunks)).boxed_unsync() };
+    (Request::post(EVENTS).body(sent).unwrap(), body)
+}
+
+#[tokio::test]
+async fn any_body_that_a_server_accepts_is_sent_again_whole_if_it_reached_no_handler() {
+    let (rig, client) = Rig::running(2, &[]).await;
+    let alice = rig.connect(&Login::token(&rig.cluster.token("alice")), Protocol::Http2).await.unwrap();
+    let old = rig.connect(&rig.login, Protocol::Http1).await.unwrap();
+    for caller in [&client, &alice, &old] {
+        for (length, declared) in [(2000, false), (400_000, true), (3 * MIB, true), (3 * MIB, false)] {
+            for action in [Action::ResetStream(h2::Reason::REFUSED_STREAM), Action::ShutdownNotice] {
+                rig.cluster.clear_log();
+                rig.cluster.script(Script::new("POST", EVENTS, action));
+                let (write, body) = large_write(&fastrand::u64(..).to_string(), length, declared);
+                assert_eq!(call(caller, write).await.status(), 201, "{length} bytes, declared: {declared}");
+                assert!(rig.seen("POST", EVENTS)[1].body() == Some(&body));
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_body_past_replay_bytes_flows_and_is_never_sent_in_part() {
+    let (rig, client) = Rig::running(2, &[("replay_bytes", "1000")]).await;
+    for declared in [true, false] {
+        assert_eq!(call(&client, large_write(&format!("a-{declared}"), MIB, declared).0).await.status(), 201);
+        // A notice can come before any of the body has left, and then all of it can still be sent.
+        until("a notice comes after a part has left", async || {
+            rig.cluster.clear_log();
+            rig.cluster.script(Script::new("POST", EVENTS, Action::ShutdownNotice));
+            let (write, body) = large_write(&fastrand::u64(..).to_string(), MIB, declared);
+            let status = call(&client, write).await.status();
+            let seen = rig.seen("POST", EVENTS);
+            assert!(seen[1..].iter().all(|again| again.body() == Some(&body)));
+            assert_eq!(status, if seen.len() == 1 { 503 } else { 201 });
+            seen.len() == 1
+        })
+        .await;
+    }
+}

@@ -1,0 +1,114 @@
+//! A caller that reads only when it is told to, and what that costs the proxy.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use h2::RecvStream;
+use h2::client::{ResponseFuture, SendRequest};
+use rustix::process::Pid;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::*;
+
+pub struct Stingy {
+    sender: SendRequest<Bytes>,
+    token: Option<String>,
+    /// While it is true, not even the socket is read, as when the caller's process is stopped.
+    frozen: tokio::sync::watch::Sender<bool>,
+    _driver: AbortOnDropHandle<()>,
+}
+
+impl Stingy {
+    /// The proxy may send `window` bytes of each response that is not being read.
+    pub async fn connect(rig: &Rig, login: &Login, window: u32) -> Self {
+        let kubeconfig = rig.path("state/kubeconfig");
+        let stream = soon("a handshake", login.handshake(&kubeconfig, Protocol::Http2)).await.unwrap();
+        let mut builder = h2::client::Builder::new();
+        builder.initial_window_size(window).initial_connection_window_size(1 << 30);
+        let (sender, mut connection) = soon("the preface", builder.handshake(stream)).await.unwrap();
+        let (frozen, mut changes) = tokio::sync::watch::channel(false);
+        let driver = tokio::spawn(async move {
+            while changes.wait_for(|frozen| !frozen).await.is_ok() {
+                tokio::select! { _ = &mut connection => return, _ = changes.changed() => {} }
+            }
+        });
+        Self { sender, token: login.token.clone(), frozen, _driver: AbortOnDropHandle::new(driver) }
+    }
+
+    pub fn get(&self, path: &str) -> ResponseFuture {
+        let mut request = Request::get(format!("https://localhost{path}")).header("user-agent", "stingy");
+        if let Some(token) = &self.token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        self.sender.clone().send_request(request.body(()).unwrap(), true).unwrap().0
+    }
+
+    /// The bodies of `count` responses, none of them read.
+    pub async fn open(&self, path: &str, count: usize) -> Vec<RecvStream> {
+        let answers = futures_util::future::try_join_all((0..count).map(|_| self.get(path)));
+        let answers = soon("the headers", answers).await.unwrap();
+        answers.into_iter().inspect(|answer| assert_eq!(answer.status(), 200)).map(Response::into_body).collect()
+    }
+
+    pub fn freeze(&self, frozen: bool) {
+        self.frozen.send_replace(frozen);
+    }
+}
+
+/// Reads a body of `/sim/bytes/N` to its end, with a `pause` after each MiB, and returns its length.
+pub async fn read_out(mut body: RecvStream, pause: Duration) -> Result<usize, h2::Error> {
+    let mut length = 0;
+    while let Some(data) = soon("more of a body", body.data()).await.transpose()? {
+        if let (Some(first), Some(last)) = (data.first(), data.last()) {
+            assert_eq!([usize::from(*first), usize::from(*last)], [length % 251, (length + data.len() - 1) % 251]);
+        }
+        if (length + data.len()) >> 20 > length >> 20 {
+            sleep(pause).await;
+        }
+        length += data.len();
+        _ = body.flow_control().release_capacity(data.len());
+    }
+    Ok(length)
+}
+
+/// The most that a process has held since this was made.
+pub struct Peak(Arc<[AtomicUsize; 2]>);
+
+impl Peak {
+    pub fn of(pid: Pid) -> Self {
+        let peaks = Arc::new([memory(pid), descriptors(pid)].map(AtomicUsize::new));
+        let wanted = Arc::downgrade(&peaks);
+        // A thread, since the test's own is busy at the very moments that matter.
+        std::thread::spawn(move || {
+            while let Some(peaks) = wanted.upgrade().filter(|_| is_alive(pid)) {
+                peaks[0].fetch_max(memory(pid), Relaxed);
+                peaks[1].fetch_max(descriptors(pid), Relaxed);
+                std::thread::sleep(ms(10));
+            }
+        });
+        Self(peaks)
+    }
+
+    /// In KiB.
+    pub fn memory(&self) -> usize {
+        self.0[0].load(Relaxed)
+    }
+
+    pub fn descriptors(&self) -> usize {
+        self.0[1].load(Relaxed)
+    }
+}
+
+impl Rig {
+    /// Waits until the servers can send no more of `/sim/bytes/N`, and returns how much they have sent.
+    pub async fn until_held_back(&self) -> u64 {
+        until("flow control stops the servers", async || {
+            let sent = self.cluster.streamed();
+            sleep(ms(500)).await;
+            self.cluster.streamed() == sent
+        })
+        .await;
+        self.cluster.streamed()
+    }
+}
