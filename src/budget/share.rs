@@ -52,10 +52,14 @@ impl Share {
         Self { trust, held, config, readers, next_reader, arrived, swept }
     }
 
-    /// A quarter of `stranger_bytes` is left for what is not counted: their own connections, and the allocator's slack.
+    /// Part of `stranger_bytes` is left for what is not counted: their own connections, and the allocator's slack.
     pub fn limit(&self) -> u64 {
         let config = self.config.load();
-        if self.trust == Trust::Client { config.buffer_bytes } else { config.stranger_bytes / 4 * 3 }
+        match self.trust {
+            Trust::Unknown => config.stranger_bytes / 8 * 5,
+            Trust::Authenticated => config.stranger_bytes / 4 * 3,
+            Trust::Client => config.buffer_bytes,
+        }
     }
 
     /// What has been handed to callers' connections cannot be taken back, so past this they get a block at a time.

@@ -138,7 +138,10 @@ impl Proxy {
         let router = &self.backends.router;
         match router.forward(request.call(request.identity.route, payload)).await {
             Ok(answer) if class == Class::Watch && answer.response.status().is_success() => {
-                Ok(router.follow(answer).map(Either::Right))
+                let mut response = router.follow(answer);
+                // It may be ended early, and that must not look like a body that broke off.
+                response.headers_mut().remove(http::header::CONTENT_LENGTH);
+                Ok(response.map(Either::Right))
             }
             Ok(answer) => Ok(answer.response.map(Either::Left)),
             Err(_) if class == Class::Watch => Err(Refusal::watch_not_taken(trail)),
