@@ -13,4 +13,5 @@ mod failover;
 mod identity;
 mod network;
 mod node;
+mod sick;
 mod transparency;

@@ -20,6 +20,7 @@ mod operation;
 mod ranking;
 mod reload;
 mod retries;
+mod sick;
 mod sidecar;
 mod skew;
 mod soak;
