@@ -21,7 +21,6 @@
 // or only on threads of their own.
 #![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout))]
 
-#[allow(clippy::disallowed_methods, unused_must_use)]
 mod backends;
 mod budget;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]

@@ -21,7 +21,7 @@ pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
         anyhow::bail!("cannot use the credentials: {problem}");
     }
     let backends = Backends::start(Setup {
-        keeper,
+        keeper: keeper.clone(),
         config: Live::default(),
         network: Arc::new(System),
         configured: Vec::new(),
@@ -29,6 +29,13 @@ pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
         store: None,
         follows_drains: false,
         observer: Box::new(|_| {}),
+    });
+    // Apart from the requests, so that none waits for a disk.
+    backends.tasks.spawn("reloading the credentials", async move {
+        loop {
+            tokio::time::sleep(Config::default().reload_interval).await;
+            keeper.reload().await;
+        }
     });
     let stops = Arc::new(backends.tasks.stopping.clone().drop_guard());
     let service = tower::service_fn(move |request| {
@@ -45,7 +52,6 @@ async fn send(
     if let Some(task) = backends.tasks.lost().now_or_never() {
         anyhow::bail!("this client's task for {task} has ended; start the program again");
     }
-    backends.keeper.reload().await;
     let (parts, body) = request.into_parts();
     let kind = classify(&parts.method, &parts.uri, &parts.headers);
     let head = Head::own(parts, &backends.keeper.current()).await?;

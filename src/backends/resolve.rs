@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::Context;
-use hickory_resolver::config::LookupIpStrategy;
+use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use tokio::time::timeout;
 
@@ -52,17 +52,22 @@ impl std::fmt::Display for HostPort {
 }
 
 /// Uses `/etc/hosts` and DNS. glibc's resolver would load the host's NSS modules into a static binary, and can crash.
+#[expect(clippy::disallowed_methods, reason = "offloaded, and `build` is told to read no file")]
 pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
     if let Ok(ip) = host.parse::<IpAddr>() {
         return Ok(vec![(ip, port).into()]);
     }
+    let name = host.to_owned();
+    let read = move || (in_hosts_file(&name), hickory_resolver::system_conf::read_system_conf());
+    let (listed, system) = crate::disk::offload(read).await;
     // A host with no name server still has its hosts file.
-    let (config, mut options) = hickory_resolver::system_conf::read_system_conf().unwrap_or_default();
+    let (config, mut options) = system.unwrap_or_default();
+    options.use_hosts_file = ResolveHosts::Never;
     options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
     let builder = hickory_resolver::Resolver::builder_with_config(config, TokioRuntimeProvider::default());
     let found =
         async { anyhow::Ok(timeout(LOOKUP_TIMEOUT, builder.with_options(options).build()?.lookup_ip(host)).await??) };
-    let found = match in_hosts_file(host) {
+    let found = match listed {
         listed if !listed.is_empty() => listed,
         _ => found.await.with_context(|| format!("cannot resolve {host}; check DNS and /etc/hosts"))?.iter().collect(),
     };
@@ -70,6 +75,7 @@ pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
 }
 
 /// The resolver would still ask DNS for the family that the file lacks, and wait for it when DNS is down.
+#[expect(clippy::disallowed_methods, reason = "it is listed itself")]
 fn in_hosts_file(host: &str) -> Vec<IpAddr> {
     use hickory_resolver::proto::op::Query;
     use hickory_resolver::proto::rr::{Name, RecordType};

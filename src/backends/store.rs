@@ -9,6 +9,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Notify;
 
+use crate::disk::offload;
+use crate::handover::Handover;
 use crate::sync::Lock;
 
 pub(super) const BACKENDS: &str = "backends.json";
@@ -20,31 +22,42 @@ const RETRY: Duration = Duration::from_secs(10);
 
 pub struct Store {
     dir: PathBuf,
-    found: BTreeMap<&'static str, Value>,
+    /// Has the latest of each document, under its file's name.
+    handover: Handover,
     unwritten: Lock<BTreeMap<&'static str, Value>>,
     changed: Notify,
 }
 
 impl Store {
-    pub async fn open(dir: &Path) -> Arc<Self> {
-        let paths = [BACKENDS, DRAINS].map(|name| (name, dir.join(name)));
-        let found = tokio::task::spawn_blocking(|| paths.map(|(name, path)| (name, read(&path))).into());
-        let found = found.await.unwrap_or_default();
-        Arc::new(Self { dir: dir.to_owned(), found, unwritten: Lock::default(), changed: Notify::new() })
+    /// A predecessor's documents if there are any, and otherwise the files.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    pub async fn open(dir: &Path, handover: Handover) -> Arc<Self> {
+        let this = Self { dir: dir.to_owned(), handover, unwritten: Lock::default(), changed: Notify::new() };
+        for name in [BACKENDS, DRAINS] {
+            let path = dir.join(name);
+            match this.handover.recall(name) {
+                None => this.handover.keep(name, offload(move || read(&path)).await),
+                Some(Value::Null) => {}
+                // It may have died before the disk took this.
+                Some(document) => this.save(name, document),
+            }
+        }
+        Arc::new(this)
     }
 
-    /// As it was at the start.
     pub(super) fn load(&self, name: &str) -> Value {
-        self.found.get(name).cloned().unwrap_or_default()
+        self.handover.recall(name).unwrap_or_default()
     }
 
     /// Returns at once. [`Self::write`] takes it to the disk.
     pub(super) fn save(&self, name: &'static str, document: Value) {
+        self.handover.keep(name, &document);
         self.unwritten.lock().insert(name, document);
         self.changed.notify_one();
     }
 
     /// Of a run of failures, only the first is logged.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub(super) async fn write(self: Arc<Self>) {
         let mut failing = false;
         loop {
@@ -53,8 +66,7 @@ impl Store {
                 continue;
             };
             let (path, text) = (self.dir.join(name), format!("{document:#}\n"));
-            let written = tokio::task::spawn_blocking(move || crate::disk::replace(&path, text.as_bytes(), 0o600));
-            let Err(error) = written.await.unwrap_or_else(|error| Err(error.into())) else {
+            let Err(error) = offload(move || crate::disk::replace(&path, text.as_bytes(), 0o600)).await else {
                 failing = false;
                 continue;
             };
@@ -71,6 +83,7 @@ impl Store {
 }
 
 /// A file that cannot be used counts as empty. It is set aside, so that nothing is lost.
+#[expect(clippy::disallowed_methods, reason = "it is listed itself")]
 fn read(path: &Path) -> Value {
     let (problem, suffix) = match crate::disk::read_yaml::<Value>(path).ok().filter(Value::is_object) {
         None if !path.exists() => return Value::Null,

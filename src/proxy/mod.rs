@@ -100,7 +100,7 @@ impl Proxy {
             network: Arc::new(System),
             configured: options.backends.clone(),
             client_version: options.client_version,
-            store: Some(Store::open(&options.dir).await),
+            store: Some(Store::open(&options.dir, handover.clone()).await),
             follows_drains: true,
             observer,
         });

@@ -155,7 +155,7 @@ async fn a_serving_process_that_dies_on_a_hung_disk_is_replaced_by_one_that_serv
 }
 
 #[tokio::test]
-async fn a_plugin_on_a_hung_disk_holds_up_neither_the_client_nor_the_checks() {
+async fn a_plugin_on_a_hung_disk_holds_up_no_client_no_check_and_no_shutdown() {
     let mut rig = Rig::new(1, &[]).await;
     let token = rig.cluster.token(NODE);
     rig.login = Login::token(&token);
@@ -172,6 +172,7 @@ async fn a_plugin_on_a_hung_disk_holds_up_neither_the_client_nor_the_checks() {
     rig.renew_for(&client, ms(4000)).await;
     rig.until_asked("/readyz", 1).await;
     assert_eq!(rig.metric("restarts_total").await, 1.0);
+    rig.stop().await;
 }
 
 #[tokio::test]
