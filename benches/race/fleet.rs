@@ -16,8 +16,8 @@ pub const NODES: usize = 100;
 /// As long as the longest interval between a proxy's own requests.
 const QUIET: Duration = secs(60);
 pub const AFTERMATH: Duration = secs(20);
-/// Three or four renewals.
-const SLOW_SPELL: Duration = secs(45);
+/// Three renewals.
+const SLOW_SPELL: Duration = secs(40);
 /// Enough to keep both cores busy, and too few to make a proxy's first requests time out.
 const STARTED_AT_ONCE: usize = 4;
 
@@ -146,7 +146,7 @@ impl Fleet<'_> {
     fn slow_down(&self) -> Slowdown {
         self.lab.strike(Fault::SlowStorage, &[]);
         let since = Timestamp::now();
-        sleep(trial::or(SLOW_SPELL, secs(12)));
+        sleep(trial::or(SLOW_SPELL, secs(15)));
         // A proxy's first slow write is how it learns that all servers are slow.
         let skipped = trial::or(1, 0);
         Slowdown {
