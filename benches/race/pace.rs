@@ -17,8 +17,8 @@ pub const FAULTS: [Fault; 3] = [Fault::StorageLoss, Fault::WatchStall, Fault::Po
 pub const WINDOW: Duration = secs(20);
 /// In each column.
 const NODES: usize = 3;
-/// For a new proxy to open its connections, and for its watches to be old enough to end.
-const SETTLING: Duration = secs(4);
+/// A new proxy closes its first connection, to the floating address, once that has been unused for 5 s.
+const SETTLING: Duration = secs(8);
 /// The proxy's own look at a renewal is over by then.
 const JUST_AFTER: Duration = Duration::from_millis(300);
 /// A watch that has been silent for longer, and hears again, has met the fault and left it behind.
