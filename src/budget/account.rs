@@ -104,6 +104,12 @@ impl Account {
         }
     }
 
+    /// Whether callers like this one are about to be refused, or already are.
+    pub fn is_crowded(&self) -> bool {
+        let share = self.share();
+        share.held.total() > share.limit() / 3 * 2
+    }
+
     /// The window for each stream of this caller's connections, which is `widest` while few readers are behind.
     pub fn window(&self, widest: u32) -> u32 {
         self.share().window().min(widest)

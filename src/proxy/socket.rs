@@ -13,6 +13,8 @@ use crate::budget::{Account, Trust};
 /// h2 sets memory aside for every request that it can read before any of them is looked at, and a request can be as
 /// short as 13 bytes. So a stranger is read this much at a time, and then waits for its turn.
 const TURN_BYTES: usize = 512;
+/// In a flood, the client waits for one turn of every stranger's connection, each time that it needs the thread.
+const CROWDED_TURN_BYTES: usize = 64;
 
 pub struct Socket<T> {
     /// Only `None` while this is dropped.
@@ -52,12 +54,13 @@ impl<T: AsyncRead + Unpin> AsyncRead for Socket<T> {
         if self.is_clogged {
             return Poll::Pending;
         }
+        let turn = if self.account.is_crowded() { CROWDED_TURN_BYTES } else { TURN_BYTES };
         let earlier = std::mem::take(&mut self.this_turn);
-        if earlier >= TURN_BYTES {
+        if earlier >= turn {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let mut part = ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(TURN_BYTES - earlier)));
+        let mut part = ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(turn - earlier)));
         ready!(self.io()?.poll_read(cx, &mut part))?;
         let bytes = part.filled().len();
         buffer.advance(bytes);

@@ -8,7 +8,7 @@ use crate::harness::*;
 
 const MIB: usize = 1 << 20;
 /// Moving this much data makes every check slow, and that is not what is tested.
-const PATIENT: [(&str, &str); 2] = [("check_patience", "20s"), ("check_timeout", "20s")];
+const PATIENT: [(&str, &str); 3] = [("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")];
 
 fn watch_path() -> String {
     format!("{SERVICES}?watch=true")
@@ -66,7 +66,7 @@ async fn readers_that_pause_while_there_is_room_lose_nothing() {
 
 #[tokio::test]
 async fn slow_readers_whose_windows_would_not_fit_get_narrower_ones_and_lose_nothing() {
-    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], ("buffer_bytes", "50000000")]).await;
+    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], PATIENT[2], ("buffer_bytes", "50000000")]).await;
     let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
     let slow = reader.open("/sim/bytes/6000000", 24).await;
     for length in join_all(slow.into_iter().map(|body| read_out(body, ms(500)))).await {
@@ -76,7 +76,7 @@ async fn slow_readers_whose_windows_would_not_fit_get_narrower_ones_and_lose_not
 
 #[tokio::test]
 async fn past_the_budget_a_stalled_list_is_reset_and_a_stalled_watch_ends_cleanly() {
-    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], ("buffer_bytes", "16000000")]).await;
+    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], PATIENT[2], ("buffer_bytes", "16000000")]).await;
     script_initial_events(&rig, 20_000_000);
     let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
     for (path, is_watch) in [("/sim/bytes/20000000".to_owned(), false), (watch_path(), true)] {

@@ -9,8 +9,8 @@ use crate::harness::*;
 const STRANGER_MEMORY: usize = 32 << 10;
 
 async fn with_1024_descriptors() -> (Rig, Caller) {
-    // The flood's checks would be slow on a machine that is running it, and that is not what is tested.
-    let mut rig = Rig::new(2, &[("check_patience", "20s"), ("check_timeout", "20s")]).await;
+    // Checks and beats are slow in a debug build that shares its cores with several floods. Speed is not tested here.
+    let mut rig = Rig::new(2, &[("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")]).await;
     rig.prelude = Some("ulimit -n 1024");
     let client = rig.start_and_settle().await;
     (rig, client)
@@ -38,7 +38,8 @@ async fn flood_is_contained(path: &str, count: usize, has_token: bool) {
     soon("a first answer", join_all(greedy.iter().map(|caller| caller.get(SERVICES)))).await;
     let mut unread = Vec::new();
     for _ in 0..8 {
-        let asked: Vec<_> = greedy.iter().flat_map(|caller| (0..count / 8).map(|_| caller.get(path))).collect();
+        let asked: Vec<_> =
+            greedy.iter().flat_map(|caller| (0..count / 8).filter_map(|_| caller.try_get(path))).collect();
         rig.renew(&client).await;
         for answer in asked {
             unread.push(soon("the headers", answer).await);

@@ -54,7 +54,7 @@ impl Upload {
         recording.allowance?;
         recording.attempt += 1;
         recording.sent = 0;
-        Some(Replay { recording: self.0.clone(), attempt: recording.attempt, length: recording.length.clone() })
+        Some(Replay { recording: self.0.clone(), attempt: recording.attempt, length: recording.length })
     }
 }
 
@@ -121,6 +121,6 @@ impl Body for Replay {
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.length.clone()
+        self.length
     }
 }

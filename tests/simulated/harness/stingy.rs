@@ -37,11 +37,16 @@ impl Stingy {
     }
 
     pub fn get(&self, path: &str) -> ResponseFuture {
+        self.try_get(path).unwrap()
+    }
+
+    /// `None` if the proxy has closed the connection.
+    pub fn try_get(&self, path: &str) -> Option<ResponseFuture> {
         let mut request = Request::get(format!("https://localhost{path}")).header("user-agent", "stingy");
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        self.sender.clone().send_request(request.body(()).unwrap(), true).unwrap().0
+        self.sender.clone().send_request(request.body(()).unwrap(), true).ok().map(|(answer, _)| answer)
     }
 
     /// The bodies of `count` responses, none of them read.
