@@ -2,7 +2,7 @@
 
 use super::clock::Moment;
 use super::incident::{Failure, Finding, Verdict, own_conflicts};
-use super::storage::Storage;
+use super::storage::{self, Storage};
 use super::{count, seconds, slow};
 use crate::evidence::record::{Cause, LeaseRequest, Outcome};
 
@@ -37,7 +37,7 @@ impl Sign {
             Some(429 | 500..) => Self::Failed,
             None if request.latency_ms >= SLOW * 1e3 => Self::Failed,
             _ if request.latency_ms >= SLOW * 1e3 => Self::Slow,
-            _ if request.attempts.iter().any(|attempt| attempt.lost) => Self::Slow,
+            _ if storage::was_dropped(request) => Self::Slow,
             _ if winner(request).is_some_and(|index| index > 0) => Self::Rescued,
             _ => Self::Fine,
         }

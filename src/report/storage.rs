@@ -37,8 +37,7 @@ impl Storage {
                 (self.longest_began, self.longest) = (since, ended.at - since);
             }
             self.longest_deaf = self.longest_deaf.max(heard - since);
-            let resent = served.is_some_and(|attempt| !attempt.lost && attempt.latency_ms < HELD_MS);
-            self.dropped_writes += u64::from(resent && request.attempts.iter().any(|attempt| attempt.lost));
+            self.dropped_writes += u64::from(was_dropped(request));
             self.server_errors +=
                 request.attempts.iter().filter(|it| matches!(it.status, Some(500 | 504))).count() as u64;
         }
@@ -63,14 +62,23 @@ impl Storage {
     }
 }
 
+/// An attempt was given up for lost, and a later one proved it by succeeding at once. Where writes are merely slower
+/// than reads, the first commits after all.
+pub fn was_dropped(request: &LeaseRequest) -> bool {
+    let took_its_place = |it: &Attempt| it.outcome == Outcome::Won && !it.lost && it.latency_ms < HELD_MS;
+    request.attempts.iter().any(|attempt| attempt.lost)
+        && request.is_renewal()
+        && request.attempts.iter().any(took_its_place)
+}
+
 fn is_served(attempt: &Attempt) -> bool {
     attempt.status.is_some_and(|status| status < 500)
 }
 
-/// Even the backend that served it in the end, if any did, had first kept it waiting.
+/// etcd dropped it, or even the backend that served it in the end, if any did, had first kept it waiting.
 fn is_held_everywhere(request: &LeaseRequest, served: Option<&Attempt>) -> bool {
     let attempts = &request.attempts;
     let on_several = attempts.windows(2).any(|pair| pair[0].backend != pair[1].backend);
     let mut deciding = attempts.iter().filter(|it| served.is_none_or(|served| served.backend == it.backend));
-    deciding.any(|attempt| attempt.lost || (on_several && attempt.latency_ms >= HELD_MS))
+    was_dropped(request) || (on_several && deciding.any(|it| it.latency_ms >= HELD_MS))
 }

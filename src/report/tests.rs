@@ -391,6 +391,12 @@ fn an_election_is_told_from_the_loss_of_a_follower() {
 }
 
 #[test]
+fn a_write_that_was_given_up_for_lost_and_then_committed_is_no_election() {
+    let conflict = Journal::new().due(409, &[(A, "lost", 400.0), (A, "won", 150.0)]);
+    assert_eq!(conflict.attempt(Some(200), &[(A, "won", 4.0)]).renew(5).verdicts(), []);
+}
+
+#[test]
 fn a_blink_of_the_nodes_link_is_no_election() {
     let blink = Journal::new().due(200, &[(A, "won", 3000.0), (B, "cancelled", 2950.0)]);
     assert_ne!(blink.fail(B, "silent").wait(1.0).heal(B).renew(5).verdicts(), [EtcdElection]);
@@ -419,7 +425,7 @@ fn slow_renewals_are_shown_with_their_audit_ids() {
     let slowest: Vec<_> = report.slow_requests.iter().map(|request| request.latency_ms).collect();
     assert_eq!(slowest, [1008.0, 1007.0, 1006.0, 1005.0, 1004.0]);
     for shown in [report.to_string(), report.html()] {
-        assert!(["id-958", "lost by etcd", "--audit-log-path", "auditID id-1008"].iter().all(|it| shown.contains(it)));
+        assert!(["id-958", "presumed lost", "--audit-log-path", "auditID id-1008"].iter().all(|it| shown.contains(it)));
     }
     assert!(Journal::new().hedge().report().slow_requests.is_empty());
 }

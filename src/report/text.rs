@@ -119,7 +119,7 @@ impl Report {
 fn ending(attempt: &Attempt) -> String {
     match (attempt.status, attempt.outcome) {
         (Some(status), Outcome::Won) => format!("won, {status}"),
-        _ if attempt.lost => "lost by etcd".into(),
+        _ if attempt.lost => "presumed lost".into(),
         (Some(status), _) => status.to_string(),
         (None, Outcome::Cancelled) => "cancelled".into(),
         (None, Outcome::TimedOut) => "timed out".into(),
