@@ -3,6 +3,7 @@
 //! Only a *witness* makes a suspect: another server that passed the same check promptly, again and again, for the
 //! whole time that the suspect did not. So nothing is said while all servers fail together, nor as they come back.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -95,12 +96,13 @@ struct Track {
 }
 
 /// An unbroken run of prompt passes.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Streak {
     /// When the first was answered: until then, the server may have shared another's trouble.
     first: Instant,
     /// When the latest began.
     last: Instant,
+    last_check: Check,
 }
 
 impl Judge {
@@ -129,7 +131,8 @@ impl Judge {
 
     /// Whether a suspicion of this server, from any replica, should be withdrawn.
     pub fn is_cleared(&self, address: SocketAddr) -> bool {
-        let sound = |track: &Track| !track.told && track.streak.is_some_and(|run| run.last - run.first >= CLEAR_AFTER);
+        let sound =
+            |track: &Track| !track.told && track.streak.as_ref().is_some_and(|run| run.last - run.first >= CLEAR_AFTER);
         let watched = self.servers.get(&address).filter(|_| self.watches(address));
         watched.is_none_or(|server| sound(&server.storage) && sound(&server.cache))
     }
@@ -147,8 +150,9 @@ impl Judge {
                 version.map(|version| self.begin(&Check::Cache(version), now)).unwrap_or_default()
             }
             Event::Checked(address, check, outcome) => {
-                let streak = self.servers.get_mut(&address).and_then(|server| server.track(&check).end(outcome, now));
-                streak.map(|streak| self.accuse(address, streak, &check, now)).unwrap_or_default()
+                let Some(server) = self.servers.get_mut(&address) else { return Vec::new() };
+                server.track(&check).end(&check, outcome, now);
+                self.accuse(&check, now)
             }
             Event::Unpublished(address, check) => {
                 if let Some(server) = self.servers.get_mut(&address) {
@@ -179,19 +183,25 @@ impl Judge {
         if self.beating || !self.ticks.is_multiple_of(TICKS_PER_BEAT) || self.servers.len() < 2 {
             return None;
         }
-        let passed = self.servers.iter().filter_map(|(address, server)| Some((server.storage.streak?.last, *address)));
-        let (_, through) = passed.max()?;
+        let (through, _) = self.witness(&Check::Storage)?;
         self.beating = true;
         Some(Order::Beat { through })
     }
 
-    /// `witness` has just passed `check`, which extends its `streak`.
-    fn accuse(&mut self, witness: SocketAddr, streak: Streak, check: &Check, now: Instant) -> Vec<Order> {
+    /// Of the servers that have most lately passed this kind of check, the one that has done so for longest.
+    fn witness(&mut self, kind: &Check) -> Option<(SocketAddr, Streak)> {
+        let streaks =
+            self.servers.iter_mut().filter_map(|(at, server)| Some((*at, server.track(kind).streak.clone()?)));
+        streaks.max_by_key(|(_, streak)| (streak.last, Reverse(streak.first)))
+    }
+
+    fn accuse(&mut self, kind: &Check, now: Instant) -> Vec<Order> {
+        let Some((through, streak)) = self.witness(kind) else { return Vec::new() };
         let mut orders = Vec::new();
         for (address, server) in &mut self.servers {
-            if server.is_outdone(streak, check) && server.afford_suspicion(now) {
-                server.track(check).told = true;
-                orders.push(Order::Publish { suspect: *address, check: check.clone(), through: witness });
+            if server.is_outdone(&streak) && server.afford_suspicion(now) {
+                server.track(kind).told = true;
+                orders.push(Order::Publish { suspect: *address, check: streak.last_check.clone(), through });
             }
         }
         orders
@@ -206,15 +216,17 @@ impl Server {
         }
     }
 
-    fn is_outdone(&self, witness: Streak, check: &Check) -> bool {
+    fn is_outdone(&self, witness: &Streak) -> bool {
         let fails_for = |track: &Track, not_before: Instant, patience| {
-            let since = track.failing_since.filter(|_| !track.told);
+            // A check that is no older than the witness's may be about to pass too.
+            let has_had_its_turn = track.in_flight.is_none_or(|began| began < witness.last);
+            let since = track.failing_since.filter(|_| !track.told && has_had_its_turn);
             since.is_some_and(|since| witness.last.saturating_duration_since(since.max(not_before)) >= patience)
         };
-        match check {
+        match witness.last_check {
             Check::Storage => fails_for(&self.storage, witness.first, STORAGE_PATIENCE),
             // A server with no storage has a still cache too, which is no further news.
-            Check::Cache(_) => self.storage.streak.is_some_and(|storage| {
+            Check::Cache(_) => self.storage.streak.as_ref().is_some_and(|storage| {
                 !self.storage.told && fails_for(&self.cache, witness.first.max(storage.first), CACHE_PATIENCE)
             }),
         }
@@ -231,17 +243,16 @@ impl Server {
 }
 
 impl Track {
-    /// Returns the streak that this result extends, if it does.
-    fn end(&mut self, outcome: Outcome, now: Instant) -> Option<Streak> {
-        let began = self.in_flight.take()?;
+    fn end(&mut self, check: &Check, outcome: Outcome, now: Instant) {
+        let Some(began) = self.in_flight.take() else { return };
         let passed = outcome == Outcome::Passed;
         if outcome != Outcome::Failed {
             self.failing_since = None;
         }
         self.told &= !passed;
-        let first = self.streak.map_or(now, |streak| streak.first);
-        self.streak = (passed && now - began <= PROMPT).then_some(Streak { first, last: began });
-        self.streak
+        let first = self.streak.as_ref().map_or(now, |streak| streak.first);
+        self.streak =
+            (passed && now - began <= PROMPT).then(|| Streak { first, last: began, last_check: check.clone() });
     }
 }
 
