@@ -9,6 +9,7 @@ use crate::node::setup::Setup;
 ///
 /// Reads the credentials, tries the ports, and makes an authenticated call to each API server: the kubeconfig's, those
 /// given with --backend, and those that the cluster lists. Each failure comes with its cause and its fix.
+/// A server that would be passed over, because it is older than the client, gets a warning.
 ///
 /// The exit status is 1 if anything failed. A warning is no failure.
 #[derive(clap::Args)]

@@ -10,13 +10,15 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
+use super::client::Client;
 use super::host::Host;
 use super::setup::Setup;
-use super::{route, watchdog};
+use super::{route, version, watchdog};
 use crate::backends::direct::Direct;
 use crate::backends::{Failure, HostPort, discovery, resolve};
 use crate::credentials::Credentials;
 use crate::policy::reply;
+use crate::policy::skew::{Minor, Needs, ServerVersion};
 use crate::policy::state::{Blame, Cause};
 use crate::terminal;
 
@@ -80,7 +82,10 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Repor
         report.add(format!("port {address}"), verdict, detail);
     }
     if let Some(credentials) = report.credentials.clone() {
-        report.check_backends(&credentials, setup).await;
+        let version = report.check_client_version(host, setup).await;
+        let mut needs = Needs::of_user(&credentials.client, version);
+        needs.strict |= setup.client != Client::Kubelet;
+        report.check_backends(&credentials, setup, needs).await;
     }
     report
 }
@@ -141,7 +146,28 @@ impl Report {
         self.add("install", Verdict::Warning, format!("{problem}: run `leasegate install --for {client}`"));
     }
 
-    async fn check_backends(&mut self, credentials: &Arc<Credentials>, setup: &Setup) {
+    async fn check_client_version(&mut self, host: &Host, setup: &Setup) -> Option<Minor> {
+        const SUBJECT: &str = "client version";
+        let Some(found) = version::of_client(host, setup).await else {
+            self.add(SUBJECT, Verdict::Ok, "not known here; pass --client-version to see which servers are too old");
+            return None;
+        };
+        let detail = format!("{}, from {}", found.version, found.source);
+        // The flag is remembered, and so outlives an upgrade of the client.
+        let actual =
+            if setup.client_version.is_some() { version::on_disk(host, &setup.kubeconfig).await } else { None };
+        match actual.filter(|actual| actual.version != found.version) {
+            Some(actual) => {
+                let (source, version) = (actual.source, actual.version);
+                let detail = format!("{detail}, but {source} says {version}: install with `--client-version auto`");
+                self.add(SUBJECT, Verdict::Warning, detail);
+            }
+            None => self.add(SUBJECT, Verdict::Ok, detail),
+        }
+        Some(found.version)
+    }
+
+    async fn check_backends(&mut self, credentials: &Arc<Credentials>, setup: &Setup, needs: Needs) {
         let entry = HostPort::from(&credentials.server);
         let names: Vec<HostPort> =
             std::iter::once(entry).chain(setup.backends.iter().flat_map(|b| b.parse())).collect();
@@ -163,24 +189,39 @@ impl Report {
         let listed: BTreeSet<_> = calls.iter().flat_map(|call| &call.listed).copied().collect();
         calls.extend(join_all(listed.difference(&known).map(|&address| call(credentials, address))).await);
 
-        let working: BTreeSet<_> = calls.iter().filter(|call| call.outcome.is_ok()).map(|call| call.address).collect();
-        for Call { address, outcome, .. } in calls {
+        let entry_version =
+            calls.iter().filter(|call| entries.contains(&call.address)).filter_map(|it| it.version).min();
+        let mut working = BTreeSet::new();
+        let mut barred = 0;
+        for Call { address, outcome, version, .. } in calls {
             let sources = [(&entries, "kubeconfig"), (&named, "configured"), (&listed, "discovered")];
             let sources: Vec<_> =
                 sources.iter().filter(|(set, _)| set.contains(&address)).map(|(_, name)| *name).collect();
-            match outcome {
-                Ok(detail) => {
-                    self.add(format!("backend {address}"), Verdict::Ok, format!("{detail} ({})", sources.join(", ")))
-                }
-                Err(detail) => self.add(format!("backend {address}"), Verdict::BackendFailed, detail),
+            let passed_over = needs.judge(version, entries.contains(&address), entry_version);
+            match passed_over {
+                _ if outcome.is_err() => {}
+                Some(why) if why.is_barred() => barred += 1,
+                _ => _ = working.insert(address),
             }
+            let (verdict, detail) = match (outcome, passed_over) {
+                (Ok(_), Some(why)) => (Verdict::Warning, format!("passed over: {why} ({})", sources.join(", "))),
+                (Ok(detail), None) => (Verdict::Ok, format!("{detail} ({})", sources.join(", "))),
+                (Err(detail), _) => (Verdict::BackendFailed, detail),
+            };
+            self.add(format!("backend {address}"), verdict, detail);
         }
         // Beside a list from the cluster, the kubeconfig's server is only another way to one of those.
         let choices = if listed.is_empty() { working.len() } else { (&working & &(&listed | &named)).len() };
         if working.is_empty() {
-            self.add("backends", Verdict::Failed, "no API server works: mend one of the failures above");
+            let which = if barred > 0 { " that the client may use" } else { "" };
+            self.add(
+                "backends",
+                Verdict::Failed,
+                format!("no API server{which} works: mend one of the failures above"),
+            );
         } else if choices < 2 {
             let fix = match listed.is_empty() {
+                _ if barred > 0 => "finish the upgrade of the others",
                 true => "this user cannot list the others: grant that, or name them with --backend",
                 false => "add another, or make it reachable from this host",
             };
@@ -196,6 +237,8 @@ impl Report {
 struct Call {
     address: SocketAddr,
     outcome: Result<String, String>,
+    /// Of the API that it serves.
+    version: Option<Minor>,
     /// The API servers that this one knows of.
     listed: Vec<SocketAddr>,
 }
@@ -206,9 +249,11 @@ async fn call(credentials: &Arc<Credentials>, address: SocketAddr) -> Call {
     match timeout(PATIENCE, authenticate(credentials, address)).await.unwrap_or_else(|_| Err(silent())) {
         Ok((server, detail)) => {
             let listed = timeout(PATIENCE, discovery::ask(&server)).await.ok().flatten().unwrap_or_default();
-            Call { address, outcome: Ok(detail), listed }
+            let answer = timeout(PATIENCE, server.get("/version")).await.ok().and_then(Result::ok);
+            let version = answer.and_then(|answer| ServerVersion::parse(answer.body())).map(|version| version.minor);
+            Call { address, outcome: Ok(detail), version, listed }
         }
-        Err(detail) => Call { address, outcome: Err(detail), listed: Vec::new() },
+        Err(detail) => Call { address, outcome: Err(detail), version: None, listed: Vec::new() },
     }
 }
 

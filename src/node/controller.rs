@@ -44,6 +44,10 @@ impl Manifest {
         self.mounted != self.kubeconfig && self.mounted.ends_with("/kubeconfig")
     }
 
+    pub fn image(&self) -> Option<&str> {
+        self.pod.pointer("/spec/containers/0/image")?.as_str()
+    }
+
     /// How long the file has been as it is.
     pub fn age(&self, host: &Host) -> Result<Duration> {
         Ok(host.path(&self.file).metadata()?.modified()?.elapsed().unwrap_or_default())

@@ -13,6 +13,7 @@ use super::route;
 use super::setup::{self, Setup};
 use super::state::{KUBECONFIG, SERVING};
 use crate::backends::HostPort;
+use crate::policy::skew::Minor;
 
 // The flags that `check` and `install` share.
 #[derive(clap::Args)]
@@ -38,6 +39,22 @@ pub struct ProxyFlags {
     /// A file of tunables for the proxy
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// The client's version of Kubernetes, such as 1.34; older API servers are passed over. `auto` takes back an
+    /// earlier install's [default: learnt from the client]
+    #[arg(long, value_name = "VERSION", value_parser = ClientVersion::parse)]
+    client_version: Option<ClientVersion>,
+}
+
+#[derive(Clone, Copy)]
+enum ClientVersion {
+    Auto,
+    Fixed(Minor),
+}
+
+impl ClientVersion {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Fixed) }
+    }
 }
 
 // The flags that say where on the host the proxy goes.
@@ -69,6 +86,11 @@ impl ProxyFlags {
             cert_dir: first([self.cert_dir.as_ref(), earlier.and_then(|e| e.cert_dir.as_ref())])?,
             config: first([self.config.as_ref(), earlier.and_then(|e| e.config.as_ref())])?,
             backends: earlier.filter(|_| given.is_empty()).map_or(given, |e| e.backends.clone()),
+            client_version: match self.client_version {
+                Some(ClientVersion::Fixed(version)) => Some(version.to_string()),
+                Some(ClientVersion::Auto) => None,
+                None => earlier.and_then(|e| e.client_version.clone()),
+            },
             state_dir: earlier.map_or(self.client.default_state_dir(), |e| e.state_dir.clone()),
             listen: self.listen.unwrap_or(listen),
             metrics_listen: self.metrics_listen.unwrap_or(metrics),

@@ -18,6 +18,8 @@ const UNSUPPORTED: [(&str, &str); 4] = [
 ];
 
 pub struct Kubelet {
+    /// `None` if the unit starts it through some other program.
+    pub binary: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
     pub cert_dir: Option<PathBuf>,
     pub manifest_dir: Option<PathBuf>,
@@ -57,6 +59,7 @@ impl Kubelet {
         let names_kubeconfig = |word: &unit::Word| word.arguments.iter().any(|a| a.starts_with("--kubeconfig"));
         let last = words.iter().rposition(names_kubeconfig).unwrap_or(0);
         Ok(Self {
+            binary: arguments.first().map(PathBuf::from).filter(|path| path.is_absolute() && path.ends_with("kubelet")),
             kubeconfig: flag("--kubeconfig").map(PathBuf::from),
             cert_dir: flag("--cert-dir").map(PathBuf::from),
             manifest_dir: flag("--pod-manifest-path").map(PathBuf::from).or(configured_pods),

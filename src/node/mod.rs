@@ -21,4 +21,5 @@ pub mod setup;
 mod state;
 pub mod uninstall;
 mod unit;
+mod version;
 pub mod watchdog;

@@ -170,6 +170,7 @@ fn run_arguments(setup: &Setup) -> Vec<String> {
     arguments.extend(paths.iter().filter_map(|(flag, path)| Some(format!("--{flag}={}", (*path)?.display()))));
     arguments.push(format!("--listen={}", setup.listen));
     arguments.push(format!("--metrics-listen={}", setup.metrics_listen));
+    arguments.extend(setup.client_version.iter().map(|version| format!("--client-version={version}")));
     arguments.extend(setup.backends.iter().map(|backend| format!("--backend={backend}")));
     arguments
 }

@@ -23,6 +23,9 @@ pub struct Setup {
     pub cert_dir: Option<PathBuf>,
     pub config: Option<PathBuf>,
     pub backends: Vec<String>,
+    /// Such as `1.34`. Without it, the proxy learns it from the client.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_version: Option<String>,
     pub state_dir: PathBuf,
     pub listen: SocketAddr,
     pub metrics_listen: SocketAddr,

@@ -102,3 +102,20 @@ async fn a_port_in_use_is_a_failure() {
     let table = check(node_of(&cluster), &["--listen", &address]).await.fails(&[]);
     assert_row(&table, address, &["FAILED", "in use", "--listen"]);
 }
+
+#[tokio::test]
+async fn a_server_that_is_older_than_the_client_is_named_with_what_follows() {
+    let cluster = Cluster::start(2).await.unwrap();
+    let [own, old] = cluster.addresses()[..] else { unreachable!() };
+    cluster.servers[1].set_version("v1.33.4");
+    assert!(!check(node_of(&cluster), &["--client-version", "1.33"]).await.succeeds(&[]).contains("warning"));
+    let table = check(node_of(&cluster), &["--client-version", "v1.34.3"]).await.succeeds(&["1.34, from --client"]);
+    assert_row(&table, old, &["warning", "passed over", "1.33", "only when no other works"]);
+    assert_row(&table, own, &[" ok "]);
+
+    // With no version to go by, the kubeconfig's server stands in for a controller.
+    let manager = node_of(&cluster).certificate(&cluster.client_ca().client("system:kube-controller-manager").unwrap());
+    let table = check(manager, &[]).await.succeeds(&["only one API server", "finish the upgrade"]);
+    assert_row(&table, old, &["warning", "never used"]);
+    check(node_of(&cluster), &["--client-version", "latest"]).await.fails(&["--client-version", "such as 1.34"]);
+}

@@ -27,6 +27,19 @@ fn a_second_install_writes_nothing_and_keeps_the_flags_of_the_first() {
 }
 
 #[test]
+fn a_client_version_reaches_the_proxy_until_it_is_taken_back() {
+    let root = Root::kubeadm();
+    root.install(&[]);
+    let plain = [root.read(MANIFEST), root.read(SETUP)];
+    assert!(plain.iter().all(|text| !text.contains("client-version") && !text.contains("client_version")));
+    root.install(&["--client-version", "v1.34.3"]);
+    root.install(&[]);
+    assert!(root.arguments(MANIFEST).contains(&"--client-version=1.34".into()));
+    root.install(&["--client-version", "auto"]);
+    assert_eq!([root.read(MANIFEST), root.read(SETUP)], plain);
+}
+
+#[test]
 fn a_dry_run_shows_the_files_and_writes_none() {
     let root = Root::kubeadm();
     let before = root.files();
