@@ -158,7 +158,9 @@ impl Episode {
             self.failures.retain(|failure| !failure.entry);
         }
         let mut backends: Vec<String> = Vec::new();
-        for failure in &self.failures {
+        // Servers that only waited for the new leader are not the one that was replaced.
+        let names_the_dead = verdict == Verdict::EtcdElection && self.one_died();
+        for failure in self.failures.iter().filter(|failure| !names_the_dead || is_unreachable(failure)) {
             if !backends.contains(&failure.backend) {
                 backends.push(failure.backend.clone());
             }
@@ -199,8 +201,7 @@ impl Episode {
     }
 
     fn one_died(&self) -> bool {
-        let gone = |failure: &&Failure| !failure.entry && failure.cause.is_some_and(|it| UNREACHABLE.contains(&it));
-        let gone: Vec<_> = self.failures.iter().filter(gone).collect();
+        let gone: Vec<_> = self.failures.iter().filter(|failure| !failure.entry && is_unreachable(failure)).collect();
         let [failure] = gone[..] else { return false };
         let near = self.storage.longest + BLINK;
         (failure.at - self.storage.longest_began).abs() <= near && failure.duration_seconds.is_none_or(|it| it > near)
@@ -234,4 +235,8 @@ impl Episode {
         evidence.extend(own_conflicts(self.own_conflicts));
         evidence
     }
+}
+
+fn is_unreachable(failure: &Failure) -> bool {
+    failure.cause.is_some_and(|cause| UNREACHABLE.contains(&cause))
 }

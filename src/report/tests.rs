@@ -375,7 +375,7 @@ fn until_is_not_reached_by_a_clock_that_was_ahead_for_a_while() {
 
 #[test]
 fn an_election_is_told_from_the_loss_of_a_follower() {
-    let election = Journal::new().resend(1400.0).fail(A, "silent").fail(FLOATING, "silent").renew(5);
+    let election = Journal::new().resend(1400.0).fail(A, "silent").fail(B, "hung").fail(FLOATING, "silent").renew(5);
     let incident = election.incident(EtcdElection);
     assert!(incident.backends == [A] && incident.summary.contains("for 1.4"), "{incident}");
     // A leader that hands over, or whose etcd alone restarts, takes no API server with it.
