@@ -38,7 +38,7 @@ fn a_kubelet_follows_the_balancer_away_from_a_hidden_server_that_lost_etcd() {
         Some(began + Duration::from_secs_f64(renewal["latency_ms"].as_f64()? / 1000.0))
     });
     let lag = renewed.duration_since(moved);
-    eprintln!("the kubelet renewed {lag:.2?} after the balancer moved");
+    eprintln!("the kubelet renewed {:.2} s after the balancer moved", lag.as_secs_f64());
     assert!(renewed > last + secs(13), "the fault missed the renewal");
     assert!(lag <= LONGEST_LAG, "the kubelet renewed {lag:?} after the balancer moved");
 
@@ -47,7 +47,7 @@ fn a_kubelet_follows_the_balancer_away_from_a_hidden_server_that_lost_etcd() {
         watches.retain(|request| request.server == servers[1].name && request.verb == "watch" && !request.is_own());
         watches.len() >= 5
     });
-    eprintln!("its watches had moved after {:.2?}", Timestamp::now().duration_since(moved));
+    eprintln!("its watches had moved after {:.2} s", Timestamp::now().duration_since(moved).as_secs_f64());
     lab.leases.wait_for_renewals("worker", 1);
     assert_no_relist(&lab, &node, struck, "the balancer's move");
 }

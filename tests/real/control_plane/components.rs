@@ -9,7 +9,7 @@ use crate::lab::{Lab, Process, Proxy, Release, Server, Signal, secs, wait_until}
 
 /// Each is the name of a program, of its Lease and, after `system:`, of its user.
 pub const LEADERS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
-pub const LONGEST_GAP: Duration = secs(12);
+const LONGEST_GAP: Duration = secs(12);
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 pub struct Components {

@@ -46,10 +46,10 @@ fn the_leaders_host_is_powered_off(lab: &Lab) {
         lab.strike(Fault::LeaderPowerOff, &ranking);
         (Timestamp::now(), lab.wait_for_storage(), doctor.join().unwrap())
     });
-    eprintln!("etcd served a read {:.2?} after its leader's power-off", readable.duration_since(struck));
+    eprintln!("etcd served a read {:.2} s after its leader's power-off", readable.duration_since(struck).as_secs_f64());
     for renewer in [&on_victim, &on_survivor] {
         let lag = renewer.first_renewal_after(struck + NO_LEADER_YET).duration_since(readable);
-        eprintln!("{} renewed {lag:.2?} after that", renewer.node.name);
+        eprintln!("{} renewed {:.2} s after that", renewer.node.name, lag.as_secs_f64());
         assert!(lag <= LONGEST_LAG, "{} renewed {lag:?} after etcd had a leader again", renewer.node.name);
     }
 

@@ -5,7 +5,9 @@ use std::slice;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::components::{Components, LEADERS, Owners, assert_leadership_held, grant_rights, wait_for_leaders};
+use super::components::{
+    Components, LEADERS, Owners, assert_leadership_held, assert_no_long_gap, grant_rights, wait_for_leaders,
+};
 use crate::failover::{LONGEST_GAP, assert_no_relist, wait_until_left};
 use crate::lab::{FLOATING, Fault, KUBELET_CONF, Lab, Layout, Proxy, Release, Server, secs, wait_until};
 
@@ -45,12 +47,15 @@ fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembe
         }
         // The worst order: whichever old server the proxy likes best goes next.
         let leaving = proxy.ranking(&lab).into_iter().find(|s| old.iter().any(|o| o.ip == s.ip)).unwrap();
-        remove_member(&lab, &leaving, &new);
+        let due = remove_member(&lab, &leaving, &new);
         assert_leadership_held(&lab, &hosts, led_since);
 
         lab.retire(&leaving);
         hosts.remove(hosts.iter().position(|host| host.server.ip == leaving.ip).unwrap()).power_off();
         wait_until_left(&lab, &proxy, slice::from_ref(&leaving));
+        // The faults themselves get the stricter limit. Elsewhere a booting server can starve etcd for a second.
+        let gap = lab.leases.longest_gap("worker", due);
+        assert!(gap <= LONGEST_GAP, "the loss of {} left a gap of {gap:?}", leaving.name);
         old.retain(|server| server.ip != leaving.ip);
         led_since = wait_for_leaders(&lab);
     }
@@ -58,9 +63,7 @@ fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembe
     OWNERS.assert_kept(&lab.servers()[0], "owned");
     lab.leases.wait_for_renewals("worker", 1);
     assert_leadership_held(&lab, &hosts, led_since);
-    let gap = lab.leases.longest_gap("worker", since);
-    eprintln!("rollout: the kubelet's longest lease gap was {gap:.2?}");
-    assert!(gap <= LONGEST_GAP, "the rollout left a gap of {gap:?}");
+    assert_no_long_gap(&lab, "worker", since);
     proxy.assert_no_failed_renewal(since);
     assert_no_relist(&lab, &node, since, "the rollout");
 
@@ -68,16 +71,17 @@ fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembe
     assert!(node.connect(original.parse().unwrap()).is_err(), "the original address still answers");
 }
 
-/// Cluster API's steps up to the power-off. Nothing tells the API server to stop.
-fn remove_member(lab: &Lab, leaving: &Server, newest: &Server) {
+/// Cluster API's steps up to the power-off. Nothing tells the API server to stop. Returns when the faults began.
+fn remove_member(lab: &Lab, leaving: &Server, newest: &Server) -> Timestamp {
     lab.move_etcd_leader(leaving);
     let cordon = json!({"spec": {"unschedulable": true}});
     assert_eq!(lab.api().send("PATCH", &format!("/api/v1/nodes/{}", leaving.name), &cordon).status, 200);
-    lab.leases.wait_until_due("worker");
+    let due = lab.leases.wait_until_due("worker");
     lab.move_etcd_leader(newest);
     lab.strike(Fault::MemberRemoval, slice::from_ref(leaving));
     // Longer than a leader has to renew, and than the kubelet's period.
     lab.leases.wait_for_renewals(LEADERS[0], 6);
+    due
 }
 
 fn restarts_from_its_remembered_list(proxy: &mut Proxy) {
