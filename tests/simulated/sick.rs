@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 
 use rustix::fs::{Mode, OFlags};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::harness::*;
 
@@ -100,6 +101,23 @@ async fn a_successor_keeps_its_settings_and_its_token_when_their_files_are_gone(
     until_warned(&rig, "no lease request for over 1s").await;
     assert_eq!(rig.status().await["renewals"], 1, "the client was taken for a stranger");
     until("the serving key is written again", async || rig.read("state/serving.pem") == key).await;
+}
+
+#[tokio::test]
+async fn a_dead_process_whose_sockets_stay_open_is_replaced_and_its_client_is_told() {
+    let (rig, client) = Rig::running(1, &[("hang_limit", "5m")]).await;
+    rig.renew(&client).await;
+    // A second report comes after the one that tethered the client.
+    sleep(ms(1100)).await;
+    // A thread that is stuck on a disk keeps every descriptor open. So do these copies.
+    let process = pidfd_open(rig.serving(), PidfdFlags::empty()).unwrap();
+    let copies: Vec<_> = (0..256).filter_map(|fd| pidfd_getfd(&process, fd, PidfdGetfdFlags::empty()).ok()).collect();
+    if copies.is_empty() {
+        return eprintln!("skipped: this user may not copy a child's descriptors");
+    }
+    kill_serving(&rig).await;
+    assert!(soon("the old connection to end", client.get(SERVICES)).await.is_err());
+    rig.renew(&rig.client().await).await;
 }
 
 #[tokio::test]
