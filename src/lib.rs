@@ -52,6 +52,8 @@ mod signals;
 #[doc(hidden)]
 #[allow(clippy::disallowed_methods)]
 pub mod sim;
+#[cfg(test)]
+mod simulation;
 mod supervisor;
 mod sync;
 mod tasks;

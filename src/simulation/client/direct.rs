@@ -1,0 +1,137 @@
+//! client-go's transport: one HTTP/2 connection to the kubeconfig's server. It shares no code with the proxy.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, Shared};
+use futures_util::{FutureExt, StreamExt};
+use h2::client::SendRequest;
+use http::{Request, Response};
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_util::io::InspectReader;
+use tokio_util::sync::CancellationToken;
+
+use super::rest::{Body, Broken, Transport};
+use crate::simulation::clock::secs;
+use crate::simulation::net::{FLOATING, Node};
+use crate::simulation::pki::Pki;
+use crate::simulation::world::World;
+use crate::sync::Lock;
+
+const DIAL_TIMEOUT: Duration = secs(30);
+const HANDSHAKE_TIMEOUT: Duration = secs(10);
+const PING_AFTER: Duration = secs(30);
+const PING_TIMEOUT: Duration = secs(15);
+const STREAM_WINDOW: u32 = 4 << 20;
+const CONNECTION_WINDOW: u32 = 1 << 30;
+
+pub struct Direct {
+    world: Arc<World>,
+    tls: TlsConnector,
+    dial: Lock<Option<Dial>>,
+}
+
+type Dial = Shared<BoxFuture<'static, Result<Connection, Broken>>>;
+
+#[derive(Clone)]
+struct Connection {
+    sender: SendRequest<Bytes>,
+    lost_ping: CancellationToken,
+}
+
+impl Direct {
+    pub fn new(world: &Arc<World>, pki: &Pki) -> Arc<Self> {
+        Arc::new(Self { world: world.clone(), tls: pki.client(world.tls_time(true)).into(), dial: Lock::default() })
+    }
+
+    fn connection(&self) -> Dial {
+        let is_usable =
+            |connection: &Connection| connection.sender.clone().ready().now_or_never().is_none_or(|it| it.is_ok());
+        let mut current = self.dial.lock();
+        current
+            .take_if(|dial| dial.clone().now_or_never().is_some_and(|dialled| !dialled.is_ok_and(|it| is_usable(&it))));
+        let start = || tokio::spawn(dial(self.world.clone(), self.tls.clone())).map(Result::unwrap).boxed().shared();
+        current.get_or_insert_with(start).clone()
+    }
+
+    async fn round_trip(&self, mut request: Request<Bytes>) -> Result<Response<Body>, Broken> {
+        *request.uri_mut() = format!("https://{FLOATING}{}", request.uri()).parse().unwrap();
+        let (head, body) = request.into_parts();
+        loop {
+            let Connection { mut sender, lost_ping } = self.connection().await?;
+            let Ok((response, mut stream)) =
+                sender.send_request(Request::from_parts(head.clone(), ()), body.is_empty())
+            else {
+                continue;
+            };
+            if !body.is_empty() {
+                _ = stream.send_data(body.clone(), true);
+            }
+            let broken = move |error: h2::Error| Broken {
+                why: error.to_string(),
+                resumes: !error.is_reset() && !lost_ping.is_cancelled(),
+            };
+            let mut response = match response.await {
+                // Above the last stream of a GOAWAY, so the server never took it.
+                Err(error) if error.is_go_away() && error.is_remote() => continue,
+                result => result.map_err(&broken)?,
+            };
+            let window = response.body_mut().flow_control().clone();
+            return Ok(response.map(|mut stream| {
+                let mut window = window;
+                let data = futures_util::stream::poll_fn(move |cx| stream.poll_data(cx));
+                data.map(move |data| data.inspect(|data| _ = window.release_capacity(data.len())).map_err(&broken))
+                    .boxed()
+            }));
+        }
+    }
+}
+
+impl Transport for Direct {
+    fn send(&self, _: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, Broken>> {
+        self.round_trip(request).boxed()
+    }
+}
+
+async fn dial(world: Arc<World>, tls: TlsConnector) -> Result<Connection, Broken> {
+    let broken = |error: std::io::Error| Broken {
+        why: error.to_string(),
+        resumes: error.kind() == ErrorKind::ConnectionRefused,
+    };
+    let connecting = async {
+        let socket = timeout(DIAL_TIMEOUT, world.net.connect(Node::Direct, FLOATING)).await??;
+        timeout(HANDSHAKE_TIMEOUT, tls.connect(FLOATING.ip().into(), socket)).await?
+    };
+    let stream = connecting.await.map_err(broken)?;
+    let heard = Arc::new(Lock::new(Instant::now()));
+    let hear = heard.clone();
+    let (sender, mut driver) = h2::client::Builder::new()
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        // h2 measures this on the real clock, which must not matter.
+        .reset_stream_duration(secs(86_400))
+        .handshake(InspectReader::new(stream, move |_| *hear.lock() = Instant::now()))
+        .await
+        .map_err(|error| broken(std::io::Error::other(error)))?;
+    let mut ping = driver.ping_pong().unwrap();
+    let lost_ping = CancellationToken::new();
+    let connection = Connection { sender, lost_ping: lost_ping.clone() };
+    tokio::spawn(async move {
+        let pinging = async {
+            loop {
+                let last = *heard.lock();
+                sleep_until(last + PING_AFTER).await;
+                if last == *heard.lock()
+                    && !matches!(timeout(PING_TIMEOUT, ping.ping(h2::Ping::opaque())).await, Ok(Ok(_)))
+                {
+                    return lost_ping.cancel();
+                }
+            }
+        };
+        tokio::select! { biased; _ = driver => {}, () = pinging => {} }
+    });
+    Ok(connection)
+}

@@ -1,0 +1,94 @@
+//! A kubelet's renewals, writes and lists, and a stranger's tries at the same.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use tokio::time::{sleep, timeout};
+
+use super::rest::Client;
+use crate::policy::resource_version;
+use crate::simulation::clock::{ms, secs};
+use crate::simulation::cluster::{LEASE, PODS, STATUS, filler};
+use crate::simulation::ledger::{Finish, Miss, Renewal, Work};
+use crate::simulation::plan::Load;
+
+const LEASE_TIMEOUT: Duration = secs(10);
+/// A kubelet gives up after five tries, until its next turn. That would turn a near tie into a gap of 10 s.
+const RETRY_PAUSE: Duration = ms(100);
+const WRITE_TIMEOUT: Duration = secs(60);
+const LIST_TIMEOUT: Duration = secs(120);
+
+pub async fn renew(client: Client) {
+    let clock = client.world.clock;
+    let period = client.world.plan.pace.renewal;
+    let mut version = Some("1".to_owned());
+    loop {
+        let began = clock.now();
+        let due = period * began.div_duration_f64(period) as u32;
+        let mut failed_tries = 0;
+        while try_to_renew(&client, &mut version).await.is_none() {
+            failed_tries += 1;
+            sleep(RETRY_PAUSE).await;
+        }
+        let renewal = Renewal { due, began, done: clock.now(), failed_tries };
+        client.world.ledger.lock().experience(client.caller).renewals.push(renewal);
+        clock.sleep_until(due + period).await;
+    }
+}
+
+/// A conflict is repaired at once, by reading the Lease.
+async fn try_to_renew(client: &Client, version: &mut Option<String>) -> Option<()> {
+    let path = format!("{LEASE}?timeout=10s");
+    loop {
+        let method = if version.is_some() { Method::PUT } else { Method::GET };
+        let body = version.as_deref().map(lease).unwrap_or_default();
+        let (status, answer) = timeout(LEASE_TIMEOUT, client.call(method.clone(), &path, body)).await.ok()?.ok()?;
+        match status {
+            StatusCode::OK => *version = resource_version::of(&answer),
+            StatusCode::CONFLICT => *version = None,
+            _ => return None,
+        }
+        if (method, status) == (Method::PUT, StatusCode::OK) {
+            return Some(());
+        }
+    }
+}
+
+/// Each is tried once, whether or not the one before has finished.
+pub async fn repeat(client: Client, work: Work, load: Load) {
+    for turn in 1.. {
+        let began = load.every * turn;
+        client.world.clock.sleep_until(began).await;
+        let client = client.clone();
+        tokio::spawn(async move {
+            let answer = match work {
+                Work::Write => timeout(WRITE_TIMEOUT, client.call(Method::PATCH, STATUS, filler(load.bytes))).await,
+                Work::List => timeout(LIST_TIMEOUT, client.call(Method::GET, PODS, Bytes::new())).await,
+            };
+            let result = match answer {
+                Ok(Ok((StatusCode::OK, _))) => Ok(()),
+                Ok(Ok((status, _))) => Err(Miss::Broke(status.to_string())),
+                Ok(Err(broken)) if client.world.clock.now() < began + WRITE_TIMEOUT => Err(Miss::Broke(broken.why)),
+                _ => Err(Miss::TimedOut),
+            };
+            let finish = Finish { at: client.world.clock.now(), result };
+            client.world.ledger.lock().experience(client.caller).jobs.insert((began, work), finish);
+        });
+    }
+}
+
+/// Tries each kind of request that only the kubelet may make.
+pub async fn pry(client: Client) {
+    let watch = format!("{PODS}?watch=true&resourceVersion=0");
+    let tries =
+        [(Method::PUT, LEASE, lease("1")), (Method::PATCH, STATUS, filler(100)), (Method::GET, &watch, Bytes::new())];
+    for (method, path, body) in tries.into_iter().cycle() {
+        sleep(secs(23)).await;
+        _ = timeout(LEASE_TIMEOUT, client.call(method, path, body)).await;
+    }
+}
+
+fn lease(version: &str) -> Bytes {
+    format!(r#"{{"kind":"Lease","metadata":{{"resourceVersion":"{version}"}}}}"#).into()
+}

@@ -1,0 +1,168 @@
+//! The proxy under test. Every call into `Backends` is here. It stands in for the listener, which it leaves out.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::rest::{Body, Broken, Transport};
+use crate::backends::routing::{Call, Trail};
+use crate::backends::transport::{Head, Network, Payload, Route, Wire};
+use crate::backends::{Backends, Happening, Setup};
+use crate::config::Live;
+use crate::credentials::Keeper;
+use crate::policy::classify::{Class, classify};
+use crate::policy::state::State;
+use crate::simulation::clock::ms;
+use crate::simulation::ledger::Attempt;
+use crate::simulation::net::{Node, address};
+use crate::simulation::world::World;
+
+// As the serving process has them.
+const SETTLING: Duration = ms(300);
+const UNSENT_LIMIT: usize = 16 << 10;
+
+pub struct Proxied {
+    world: Arc<World>,
+    config: Live,
+    backends: Arc<Backends>,
+    /// A stranger's own connections.
+    stranger: Option<Route>,
+}
+
+impl Proxied {
+    pub async fn start(world: &Arc<World>, keeper: Arc<Keeper>) -> Arc<Self> {
+        let config = Live::default();
+        let observed = world.clone();
+        let backends = Backends::start(Setup {
+            keeper,
+            config: config.clone(),
+            network: Arc::new(Host(world.clone())),
+            configured: Vec::new(),
+            client_version: None,
+            store: None,
+            follows_drains: true,
+            observer: Box::new(move |happening| observe(&observed, happening)),
+        });
+        backends.settled(SETTLING).await;
+        Arc::new(Self { world: world.clone(), config, backends, stranger: None })
+    }
+
+    /// The same proxy, as a caller with no certificate has it.
+    pub fn stranger(&self) -> Arc<Self> {
+        let Self { world, config, backends, .. } = self;
+        let stranger = Some(backends.own.route.for_stranger());
+        Arc::new(Self { world: world.clone(), config: config.clone(), backends: backends.clone(), stranger })
+    }
+
+    /// What is wrong with it, given that the control plane is well.
+    pub fn troubles(&self) -> Vec<String> {
+        let ranking = self.backends.monitor.roster.ranking();
+        let works = |server| ranking.iter().any(|backend| backend.address == server && backend.standing().works);
+        let servers = (0..self.world.plan.round_trips.len()).map(address);
+        let missed = servers.filter(|server| !works(*server)).map(|server| format!("{server} is not known to work"));
+        missed
+            .chain(self.backends.tasks.lost().now_or_never().map(|task| format!("the task for {task} has ended")))
+            .collect()
+    }
+
+    async fn handle(&self, id: usize, request: Request<Bytes>) -> Result<Response<Body>, Broken> {
+        let record = Record { world: &self.world, id, trail: Trail::default() };
+        let (parts, body) = request.into_parts();
+        let kind = classify(&parts.method, &parts.uri, &parts.headers);
+        let config = self.config.load_full();
+        let default = if kind.class == Class::Lease { config.lease_deadline } else { config.request_deadline };
+        let call = Call {
+            route: self.stranger.as_ref().unwrap_or(&self.backends.own.route),
+            head: &Head::forwarded(parts, false),
+            payload: Payload::Whole(body),
+            kind: &kind,
+            deadline: Some(Instant::now() + kind.timeout.unwrap_or(default)),
+            stranger: self.stranger.is_some(),
+            trail: &record.trail,
+        };
+        // The listener answers 429 to a watch that no server took, and a reflector resumes after that.
+        let resumes = kind.class == Class::Watch;
+        let unanswered = |why| Broken { why: format!("{why} ({})", record.trail.describe()), resumes };
+        let router = &self.backends.router;
+        if kind.class == Class::Lease {
+            return Ok(router.hedge(call).await.map_err(unanswered)?.map(|body| stream(Full::new(body))));
+        }
+        let answer = router.forward(call).await.map_err(unanswered)?;
+        if kind.class == Class::Watch && answer.response.status().is_success() {
+            return Ok(router.follow(answer).map(stream));
+        }
+        Ok(answer.response.map(stream))
+    }
+}
+
+struct Host(Arc<World>);
+
+impl Network for Host {
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>> {
+        let world = self.0.clone();
+        let connect = async move {
+            let socket = world.net.connect(Node::Proxied, address).await?;
+            socket.limit_unsent(UNSENT_LIMIT);
+            Ok(Box::new(socket) as Box<dyn Wire>)
+        };
+        connect.boxed()
+    }
+
+    fn is_local(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    fn wall_clock(&self) -> Timestamp {
+        self.0.node_time()
+    }
+}
+
+impl Transport for Proxied {
+    fn send(&self, id: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, Broken>> {
+        self.handle(id, request).boxed()
+    }
+}
+
+/// Takes the trail when it is dropped, as the journal's entry does, so that a cancelled request has one too.
+struct Record<'a> {
+    world: &'a World,
+    id: usize,
+    trail: Trail,
+}
+
+impl Drop for Record<'_> {
+    fn drop(&mut self) {
+        let attempts = self.trail.take().into_iter().map(|trace| Attempt {
+            backend: trace.backend,
+            status: trace.ended.and_then(|(_, result)| result.ok()),
+            won: trace.won,
+        });
+        self.world.ledger.lock().requests[self.id].trail = Some(attempts.collect());
+    }
+}
+
+fn stream(body: impl http_body::Body<Data = Bytes, Error: ToString> + Send + 'static) -> Body {
+    body.into_data_stream().map_err(|error| Broken { why: error.to_string(), resumes: false }).boxed()
+}
+
+fn observe(world: &World, happening: Happening) {
+    match happening {
+        Happening::Changed { now, .. } => {
+            world.clock.trace(format_args!("PROXY: {} is {}: {}", now.address, now.state.name(), now.reason));
+            if now.state == State::Failed {
+                world.ledger.lock().verdicts.push((world.clock.now(), format!("{} {:?}", now.address, now.cause)));
+            }
+        }
+        Happening::Activated(backend) => world.clock.trace(format_args!("PROXY: new requests go to {backend}")),
+        _ => {}
+    }
+}

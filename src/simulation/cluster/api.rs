@@ -1,0 +1,172 @@
+//! What a server answers, to a caller with a node's rights.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+
+use super::etcd;
+use super::exchange::Peer;
+use super::watch::{Watch, notices};
+use crate::policy::resource_version;
+use crate::simulation::clock::secs;
+use crate::simulation::ledger::REQUEST_ID;
+use crate::simulation::net::{FLOATING, Node, address};
+use crate::simulation::world::World;
+
+/// Each node has its own Lease under this one name.
+pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node";
+pub const STATUS: &str = "/api/v1/nodes/node/status";
+pub const PODS: &str = "/api/v1/pods";
+const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
+const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
+
+const READYZ_LIMIT: Duration = secs(2);
+const CACHE_LIMIT: Duration = secs(3);
+const REQUEST_LIMIT: Duration = secs(60);
+
+pub struct Asked<'a> {
+    pub world: &'a Arc<World>,
+    pub server: usize,
+    pub peer: Peer,
+    pub head: &'a http::request::Parts,
+    pub body: &'a [u8],
+    pub is_stopping: bool,
+}
+
+pub enum Answer {
+    Whole(StatusCode, Bytes),
+    Watch(Watch),
+}
+
+pub async fn answer(asked: Asked<'_>) -> Answer {
+    let limit = asked.query("timeout").map_or(REQUEST_LIMIT, |text| humantime::parse_duration(text).unwrap());
+    match timeout(limit, asked.route()).await {
+        Ok(Some(answer)) => answer,
+        Ok(None) => failure(500, "etcdserver: request timed out"),
+        Err(_) => failure(504, "request did not complete within the allotted timeout"),
+    }
+}
+
+/// The body of a large write or list. No stretch of it is like its neighbours, so a lost or swapped part shows.
+pub fn filler(bytes: usize) -> Bytes {
+    static FILLER: LazyLock<Bytes> = LazyLock::new(|| (0..1u32 << 18).flat_map(u32::to_le_bytes).collect());
+    FILLER.slice(..bytes)
+}
+
+impl Asked<'_> {
+    /// `None` if etcd timed out.
+    async fn route(&self) -> Option<Answer> {
+        let Self { world, server, peer, head, .. } = *self;
+        let is_watch = self.query("watch").is_some();
+        Some(match (&head.method, head.uri.path()) {
+            (_, "/readyz") => self.readyz().await,
+            _ if self.is_stopping => failure(503, "The apiserver is shutting down, please try again later."),
+            (_, "/version") => ok(json!({"major": "1", "minor": "34", "gitVersion": "v1.34.3"})),
+            _ if !peer.has_certificate => failure(403, "forbidden"),
+            (&Method::GET, LEASE) => self.read_lease().await?,
+            (&Method::PUT, LEASE) => self.write_lease().await?,
+            (&Method::PATCH, STATUS) => {
+                sleep(world.plan.pace.write_takes).await;
+                ok(json!({"revision": etcd::write(world, server, |stored| stored.next_revision()).await?}))
+            }
+            (&Method::GET, PODS) if is_watch => {
+                if peer.node == Node::Proxied && head.headers.contains_key(REQUEST_ID) {
+                    world.ledger.lock().in_use = server;
+                }
+                Answer::Watch(Watch::Pods { after: self.version().unwrap() })
+            }
+            // The reflector's list, which the cache serves.
+            (&Method::GET, PODS) if self.version().is_some() => {
+                ok(world.with(|state| state.cache(server).events.into()))
+            }
+            (&Method::GET, PODS) => {
+                etcd::read(world, server).await?;
+                Answer::Whole(StatusCode::OK, filler(world.plan.pace.lists.unwrap().bytes))
+            }
+            (&Method::GET, ENDPOINTS) => {
+                self.catch_up().await?;
+                let addresses: Vec<_> =
+                    world.with(|state| state.listed().map(|it| json!({"ip": address(it).ip()})).collect());
+                let ports = json!([{"name": "https", "port": FLOATING.port()}]);
+                ok(json!({"kind": "Endpoints", "metadata": {}, "subsets": [{"addresses": addresses, "ports": ports}]}))
+            }
+            (&Method::GET, CONFIG_MAPS) if is_watch => {
+                let lasts = self.query("timeoutSeconds").map_or(secs(1800), |text| secs(text.parse().unwrap()));
+                Answer::Watch(Watch::Notices { after: self.version().unwrap_or(0), lasts })
+            }
+            (&Method::GET, CONFIG_MAPS) => {
+                self.catch_up().await?;
+                ok(world.with(|state| {
+                    let cache = state.cache(server);
+                    json!({"metadata": {"resourceVersion": cache.revision.to_string()}, "items": [notices(cache)]})
+                }))
+            }
+            _ => failure(403, "forbidden"),
+        })
+    }
+
+    async fn readyz(&self) -> Answer {
+        let (status, text) = if self.is_stopping {
+            (StatusCode::INTERNAL_SERVER_ERROR, "[-]shutdown failed: reason withheld\nreadyz check failed\n")
+        } else if timeout(READYZ_LIMIT, etcd::read(self.world, self.server)).await.is_err() {
+            (StatusCode::INTERNAL_SERVER_ERROR, "[-]etcd failed: reason withheld\nreadyz check failed\n")
+        } else {
+            (StatusCode::OK, "ok")
+        };
+        Answer::Whole(status, text.into())
+    }
+
+    async fn read_lease(&self) -> Option<Answer> {
+        let Self { world, server, peer, .. } = *self;
+        let Some(version) = self.version() else {
+            etcd::read(world, server).await?;
+            return Some(lease(world.with(|state| state.stored.leases[peer.node as usize])));
+        };
+        Some(match timeout(CACHE_LIMIT, world.until(|state| state.cache(server).revision >= version)).await {
+            Ok(()) => lease(world.with(|state| state.cache(server).leases[peer.node as usize])),
+            Err(_) => failure(504, "Too large resource version"),
+        })
+    }
+
+    async fn write_lease(&self) -> Option<Answer> {
+        let expected: u64 = resource_version::of(self.body).unwrap().parse().unwrap();
+        let node = self.peer.node as usize;
+        let written = etcd::write(self.world, self.server, move |stored| {
+            (stored.leases[node] == expected).then(|| {
+                stored.leases[node] = stored.next_revision();
+                stored.leases[node]
+            })
+        });
+        Some(written.await?.map_or_else(|| failure(409, "the object has been modified"), lease))
+    }
+
+    /// A read with no resourceVersion goes to etcd.
+    async fn catch_up(&self) -> Option<()> {
+        if self.version().is_none() { etcd::read(self.world, self.server).await } else { Some(()) }
+    }
+
+    fn version(&self) -> Option<u64> {
+        self.query("resourceVersion")?.parse().ok()
+    }
+
+    fn query(&self, key: &str) -> Option<&str> {
+        self.head.uri.query()?.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+    }
+}
+
+fn lease(version: u64) -> Answer {
+    Answer::Whole(StatusCode::OK, format!(r#"{{"kind":"Lease","metadata":{{"resourceVersion":"{version}"}}}}"#).into())
+}
+
+fn ok(body: Value) -> Answer {
+    Answer::Whole(StatusCode::OK, body.to_string().into())
+}
+
+fn failure(code: u16, message: &str) -> Answer {
+    let status = json!({"kind": "Status", "status": "Failure", "message": message, "code": code});
+    Answer::Whole(StatusCode::from_u16(code).unwrap(), status.to_string().into())
+}

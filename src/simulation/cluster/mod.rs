@@ -1,0 +1,68 @@
+//! The control plane: API servers that speak real TLS and HTTP/2, over a model of etcd.
+
+mod api;
+mod connection;
+mod etcd;
+mod exchange;
+pub mod lookout;
+mod process;
+mod watch;
+
+use std::sync::Arc;
+
+use tokio::time::sleep;
+use tokio_rustls::TlsAcceptor;
+
+pub use self::api::{LEASE, PODS, STATUS, filler};
+use self::process::Process;
+use super::pki::Pki;
+use super::world::World;
+use crate::sync::Lock;
+
+pub struct Cluster {
+    world: Arc<World>,
+    tls: TlsAcceptor,
+    processes: Lock<Vec<Arc<Process>>>,
+}
+
+impl Cluster {
+    pub fn start(world: &Arc<World>, pki: &Pki) -> Arc<Self> {
+        let this =
+            Self { world: world.clone(), tls: pki.server(world.tls_time(false)).into(), processes: Lock::default() };
+        *this.processes.lock() = (0..world.plan.round_trips.len()).map(|server| this.launch(server)).collect();
+        tokio::spawn(change_the_watched_object(world.clone()));
+        if world.plan.lookout {
+            for server in 0..world.plan.round_trips.len() {
+                tokio::spawn(lookout::watch_over(world.clone(), server));
+            }
+        }
+        Arc::new(this)
+    }
+
+    pub fn process(&self, server: usize) -> Arc<Process> {
+        self.processes.lock()[server].clone()
+    }
+
+    pub fn restart(&self, server: usize) {
+        self.processes.lock()[server] = self.launch(server);
+    }
+
+    pub fn go_away(&self) {
+        self.processes.lock().iter().for_each(|process| process.go_away.notify_waiters());
+    }
+
+    fn launch(&self, server: usize) -> Arc<Process> {
+        let process = Process::new(self.world.clone(), server);
+        process.spawn(connection::accept(process.clone(), self.world.net.listen(server), self.tls.clone()));
+        process
+    }
+}
+
+async fn change_the_watched_object(world: Arc<World>) {
+    loop {
+        sleep(world.plan.pace.event).await;
+        world.until(|state| state.leaderless == 0).await;
+        world.ledger.lock().events.push(world.clock.now());
+        world.change(|state| state.stored.events += 1);
+    }
+}

@@ -1,0 +1,60 @@
+//! An API server's process: tasks that freeze and die together.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::simulation::world::World;
+use crate::sync::Lock;
+
+pub struct Process {
+    pub world: Arc<World>,
+    pub server: usize,
+    /// It has had SIGTERM.
+    pub stopping: CancellationToken,
+    pub go_away: Notify,
+    tasks: Lock<JoinSet<()>>,
+    /// While it is frozen, the tasks that would have run.
+    frozen: Arc<Lock<Option<Vec<Waker>>>>,
+}
+
+impl Process {
+    pub fn new(world: Arc<World>, server: usize) -> Arc<Self> {
+        let (stopping, go_away, tasks, frozen) = Default::default();
+        Arc::new(Self { world, server, stopping, go_away, tasks, frozen })
+    }
+
+    pub fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
+        let frozen = self.frozen.clone();
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(async move {
+            let mut task = pin!(task);
+            poll_fn(|cx| {
+                if let Some(waiting) = &mut *frozen.lock() {
+                    waiting.push(cx.waker().clone());
+                    return Poll::Pending;
+                }
+                task.as_mut().poll(cx).map(drop)
+            })
+            .await;
+        });
+    }
+
+    pub fn freeze(&self) {
+        *self.frozen.lock() = Some(Vec::new());
+    }
+
+    pub fn thaw(&self) {
+        self.frozen.lock().take().into_iter().flatten().for_each(Waker::wake);
+    }
+
+    pub fn kill(&self) {
+        self.tasks.lock().abort_all();
+    }
+}

@@ -1,0 +1,67 @@
+//! Watches, served from a server's cache.
+
+use std::future::poll_fn;
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::SendStream;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use crate::policy::{drain, suspicion};
+use crate::simulation::state::Stored;
+use crate::simulation::world::World;
+
+pub enum Watch {
+    /// The clients' own. Each event is a line with its number.
+    Pods { after: u64 },
+    /// The drains ConfigMap.
+    Notices { after: u64, lasts: Duration },
+}
+
+impl Watch {
+    pub async fn stream(self, world: &World, server: usize, mut stream: SendStream<Bytes>) -> Option<()> {
+        let (mut after, lasts) = match self {
+            Self::Pods { after } => (after, Duration::MAX),
+            Self::Notices { after, lasts } => (after, lasts),
+        };
+        let sending = async {
+            loop {
+                tokio::select! {
+                    biased;
+                    _ = poll_fn(|cx| stream.poll_reset(cx)) => return,
+                    () = world.until(|state| self.latest(state.cache(server)) > after) => {}
+                }
+                world.with(|state| {
+                    _ = stream.send_data(self.events(state.cache(server), after).into(), false);
+                    after = self.latest(state.cache(server));
+                });
+            }
+        };
+        _ = timeout(lasts, sending).await;
+        stream.send_data(Bytes::new(), true).ok()
+    }
+
+    fn latest(&self, cache: &Stored) -> u64 {
+        match self {
+            Self::Pods { .. } => cache.events,
+            Self::Notices { .. } => cache.notices_revision,
+        }
+    }
+
+    fn events(&self, cache: &Stored, after: u64) -> String {
+        match self {
+            Self::Pods { .. } => (after + 1..=cache.events).map(|event| format!("{event}\n")).collect(),
+            Self::Notices { .. } => format!("{}\n", json!({"type": "MODIFIED", "object": notices(cache)})),
+        }
+    }
+}
+
+pub fn notices(stored: &Stored) -> Value {
+    let drains = json!({"version": 1, "drains": stored.drains.values().collect::<Vec<_>>()});
+    let suspicions: Vec<_> = stored.suspicions.values().cloned().collect();
+    json!({
+        "metadata": {"name": drain::CONFIG_MAP, "resourceVersion": stored.notices_revision.to_string()},
+        "data": {drain::KEY: drains.to_string(), suspicion::KEY: suspicion::to_json(&suspicions)},
+    })
+}

@@ -1,0 +1,50 @@
+//! What can go wrong.
+
+use std::time::Duration;
+
+use jiff::SignedDuration;
+
+use super::net::Narrow;
+use super::state::Ailment;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Server(Target, Ailment),
+    Drain(Target),
+    /// The lookout suspects a server that is well.
+    WrongSuspicion(Target),
+    /// One GOAWAY on every connection.
+    GoAway,
+    /// An election if it is short, and a lost quorum if it is long.
+    NoLeader,
+    SlowStorage(Duration),
+    /// The Endpoints name one server at a time, and another after each such period.
+    FlappingList(Duration),
+    /// Every server but the one in use is this far away, there and back.
+    Detour(Duration),
+    /// The nodes' links are down.
+    Blink,
+    Loss(f64),
+    Narrow(Narrow),
+    /// A firewall loses its table, and drops the packets of every open connection for good.
+    ForgottenFlows,
+    /// Every open connection is reset.
+    ResetFlows,
+    /// The nodes' wall clocks step, and step back when it ends.
+    ClockStep(SignedDuration),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    /// The server that has the proxied client's watch when the fault strikes.
+    InUse,
+    /// This many servers after that one.
+    Next(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Strike {
+    pub at: Duration,
+    pub lasts: Duration,
+    pub fault: Fault,
+}

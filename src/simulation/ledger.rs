@@ -1,0 +1,132 @@
+//! What happened in a run, as the servers and the clients saw it. The judges read nothing else.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, StatusCode};
+
+use super::fault::Strike;
+
+/// Numbers each request of a client's. The proxy's own have none.
+pub const REQUEST_ID: &str = "x-request";
+pub const STRANGER_TOKEN: &str = "Bearer stranger";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ledger {
+    pub direct: Experience,
+    pub proxied: Experience,
+    /// By their numbers.
+    pub requests: Vec<Request>,
+    pub own_requests: Vec<OwnRequest>,
+    /// When each change of the watched object was committed.
+    pub events: Vec<Duration>,
+    pub struck: Vec<Strike>,
+    /// Where the proxied client last opened its watch.
+    pub in_use: usize,
+    /// From time to time, how many connections the proxy held.
+    pub connections: Vec<(Duration, usize)>,
+    /// When the proxy closed a connection that client-go would have closed too.
+    pub given_up: Vec<Duration>,
+    /// When the proxy took a backend for failed, and why.
+    pub verdicts: Vec<(Duration, String)>,
+    /// What was still wrong with the proxy when the run ended.
+    pub left_over: Vec<String>,
+    pub packets: u64,
+}
+
+/// One client's run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Experience {
+    pub renewals: Vec<Renewal>,
+    /// Writes and lists. Both clients begin the same ones at the same times.
+    pub jobs: BTreeMap<(Duration, Work), Finish>,
+    /// When it learnt of each change of the watched object.
+    pub events: Vec<Duration>,
+    pub ended_watches: Vec<Duration>,
+    pub relists: Vec<Duration>,
+    /// Events that skipped or repeated a change.
+    pub disorder: Vec<Duration>,
+}
+
+/// Over however many tries it took.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Renewal {
+    pub due: Duration,
+    pub began: Duration,
+    pub done: Duration,
+    pub failed_tries: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Work {
+    Write,
+    List,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finish {
+    pub at: Duration,
+    pub result: Result<(), Miss>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Miss {
+    TimedOut,
+    Broke(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub caller: Caller,
+    pub at: Duration,
+    pub method: Method,
+    pub is_lease: bool,
+    pub body: Bytes,
+    pub arrivals: Vec<Arrival>,
+    /// The body is missing for a watch, and if it broke off.
+    pub received: Option<(StatusCode, Option<Bytes>)>,
+    /// The proxy's record of its attempts.
+    pub trail: Option<Vec<Attempt>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Caller {
+    Direct,
+    Proxied,
+    /// Uses the proxy too, with a token and no certificate.
+    Stranger,
+}
+
+/// A copy of a request that reached a server.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Arrival {
+    pub at: Duration,
+    pub dialled: SocketAddr,
+    pub connection: u64,
+    pub has_certificate: bool,
+    pub has_token: bool,
+    pub is_intact: bool,
+    pub reached_handler: bool,
+    pub answer: Option<(StatusCode, Bytes)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attempt {
+    pub backend: SocketAddr,
+    pub status: Option<StatusCode>,
+    pub won: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct OwnRequest {
+    pub at: Duration,
+    pub method: Method,
+}
+
+impl Ledger {
+    pub fn experience(&mut self, caller: Caller) -> &mut Experience {
+        if caller == Caller::Direct { &mut self.direct } else { &mut self.proxied }
+    }
+}

@@ -1,0 +1,234 @@
+//! One direction of a TCP connection, at both of its ends: buffers, the congestion window and retransmission.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use tokio::time::Instant;
+
+use super::link::SEGMENT;
+use crate::simulation::clock::{ms, secs};
+
+// Linux's defaults.
+const FIRST_WINDOW: usize = 10 * SEGMENT;
+const LEAST_BUFFER: usize = 64 << 10;
+const MOST_BUFFER: usize = 4 << 20;
+const LEAST_TIMEOUT: Duration = ms(200);
+const MOST_TIMEOUT: Duration = secs(120);
+
+/// One sending of a segment.
+#[derive(Clone, Copy)]
+pub struct Sending {
+    sequence: u64,
+    /// Counts the flow's sendings, repeats too.
+    serial: u64,
+    pub bytes: usize,
+}
+
+/// What a receiver has, which every packet in the other direction tells.
+#[derive(Clone, Copy, Default)]
+pub struct Receipt {
+    /// All segments before this one.
+    next: u64,
+    latest_serial: u64,
+}
+
+struct Segment {
+    /// Empty for the FIN.
+    data: Bytes,
+    fate: Fate,
+    arrived: bool,
+}
+
+/// As the sender knows it.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Due,
+    InFlight { serial: u64, since: Instant },
+    Acknowledged,
+}
+
+pub struct Flow {
+    unsent: BytesMut,
+    /// `TCP_NOTSENT_LOWAT`.
+    pub unsent_limit: Option<usize>,
+    closing: bool,
+    segments: VecDeque<Segment>,
+    first_sequence: u64,
+    serial: u64,
+    window: usize,
+    threshold: usize,
+    /// Losses among the sendings up to this one have already shrunk the window.
+    shrunk_at: u64,
+    round_trip: Duration,
+    scatter: Duration,
+    timeouts: u32,
+    probed: bool,
+    waiting_since: Instant,
+    pub writer: Option<Waker>,
+
+    pub receipt: Receipt,
+    pub readable: VecDeque<Bytes>,
+    pub reader: Option<Waker>,
+}
+
+impl Flow {
+    pub fn new(round_trip: Duration, now: Instant) -> Self {
+        Self {
+            unsent: BytesMut::new(),
+            unsent_limit: None,
+            closing: false,
+            segments: VecDeque::new(),
+            first_sequence: 0,
+            serial: 0,
+            window: FIRST_WINDOW,
+            threshold: MOST_BUFFER,
+            shrunk_at: 0,
+            round_trip,
+            scatter: round_trip / 2,
+            timeouts: 0,
+            probed: false,
+            waiting_since: now,
+            writer: None,
+            receipt: Receipt::default(),
+            readable: VecDeque::new(),
+            reader: None,
+        }
+    }
+
+    /// Takes as much as the send buffer has room for.
+    pub fn write(&mut self, data: &[u8]) -> usize {
+        let held = self.unsent.len() + self.segments.iter().map(|segment| segment.data.len()).sum::<usize>();
+        let room = (2 * self.window).clamp(LEAST_BUFFER, MOST_BUFFER).saturating_sub(held);
+        let is_held_back = self.unsent_limit.is_some_and(|limit| self.unsent.len() >= limit);
+        let taken = if is_held_back { 0 } else { data.len().min(room) };
+        self.unsent.extend_from_slice(&data[..taken]);
+        taken
+    }
+
+    pub fn close(&mut self) {
+        self.closing = true;
+    }
+
+    /// The next segment that the window allows.
+    pub fn send(&mut self, segment_size: usize, now: Instant) -> Option<Sending> {
+        if self.segments.is_empty() && (self.closing || !self.unsent.is_empty()) {
+            if now > self.waiting_since + self.timeout() {
+                self.window = self.window.min(FIRST_WINDOW);
+            }
+            self.waiting_since = now;
+        }
+        let room = self.window.saturating_sub(self.in_flight().map(|segment| segment.data.len().max(SEGMENT)).sum());
+        if room < SEGMENT {
+            return None;
+        }
+        let index = self.segments.iter().position(|segment| segment.fate == Fate::Due).or_else(|| {
+            let data = self.unsent.split_to(self.unsent.len().min(segment_size).min(room)).freeze();
+            (!data.is_empty() || std::mem::take(&mut self.closing)).then(|| {
+                self.segments.push_back(Segment { data, fate: Fate::Due, arrived: false });
+                self.segments.len() - 1
+            })
+        })?;
+        self.serial += 1;
+        let segment = &mut self.segments[index];
+        segment.fate = Fate::InFlight { serial: self.serial, since: now };
+        Some(Sending { sequence: self.first_sequence + index as u64, serial: self.serial, bytes: segment.data.len() })
+    }
+
+    /// Returns whether the reader has more to read.
+    pub fn arrive(&mut self, sending: Sending) -> bool {
+        self.receipt.latest_serial = self.receipt.latest_serial.max(sending.serial);
+        let Some(index) = sending.sequence.checked_sub(self.first_sequence) else { return false };
+        self.segments[index as usize].arrived = true;
+        let before = self.receipt.next;
+        let undelivered = self.segments.iter().skip((before - self.first_sequence) as usize);
+        for segment in undelivered.take_while(|segment| segment.arrived) {
+            self.readable.push_back(segment.data.clone());
+            self.receipt.next += 1;
+        }
+        self.reader.take_if(|_| self.receipt.next > before).into_iter().for_each(Waker::wake);
+        self.receipt.next > before
+    }
+
+    /// Selective acknowledgement: whatever was sent before the latest arrival, and has not arrived, is lost.
+    pub fn acknowledge(&mut self, receipt: Receipt, now: Instant) {
+        let mut gained = 0;
+        for (sequence, segment) in (self.first_sequence..).zip(&mut self.segments) {
+            match segment.fate {
+                Fate::InFlight { serial, since } if serial <= receipt.latest_serial => {
+                    if serial == receipt.latest_serial {
+                        self.scatter = (self.scatter * 3 + self.round_trip.abs_diff(now - since)) / 4;
+                        self.round_trip = (self.round_trip * 7 + (now - since)) / 8;
+                    }
+                    if !segment.arrived {
+                        segment.fate = Fate::Due;
+                        if serial > self.shrunk_at {
+                            self.threshold = (self.window * 7 / 10).max(2 * SEGMENT);
+                            self.window = self.threshold;
+                            self.shrunk_at = self.serial;
+                        }
+                        continue;
+                    }
+                }
+                Fate::InFlight { .. } | Fate::Due if sequence < receipt.next => {}
+                _ => continue,
+            }
+            segment.fate = Fate::Acknowledged;
+            gained += segment.data.len().max(SEGMENT);
+        }
+        while self.first_sequence < receipt.next {
+            self.segments.pop_front();
+            self.first_sequence += 1;
+            self.writer.take().into_iter().for_each(Waker::wake);
+        }
+        if gained > 0 {
+            (self.timeouts, self.probed, self.waiting_since) = (0, false, now);
+            // A window that is not being filled does not grow.
+            if !self.unsent.is_empty() || self.window < FIRST_WINDOW {
+                self.window += if self.window < self.threshold { gained } else { gained * SEGMENT / self.window };
+            }
+        }
+    }
+
+    /// When the sender will act if it hears nothing.
+    pub fn deadline(&self) -> Option<Instant> {
+        let wait = if self.may_probe() { self.timeout().min(2 * self.round_trip + ms(2)) } else { self.timeout() };
+        (!self.segments.is_empty()).then(|| self.waiting_since + wait)
+    }
+
+    /// First the tail is sent again. After that the window collapses, and each wait is twice the last.
+    pub fn expire(&mut self, now: Instant) {
+        let in_flight = |segment: &&mut Segment| matches!(segment.fate, Fate::InFlight { .. });
+        self.waiting_since = now;
+        if self.may_probe() {
+            self.probed = true;
+            self.segments.iter_mut().rev().filter(in_flight).take(1).for_each(|tail| tail.fate = Fate::Due);
+            return;
+        }
+        if self.timeouts == 0 {
+            self.threshold = (self.window * 7 / 10).max(2 * SEGMENT);
+        }
+        self.timeouts += 1;
+        self.window = SEGMENT;
+        self.shrunk_at = self.serial;
+        self.segments.iter_mut().filter(in_flight).for_each(|segment| segment.fate = Fate::Due);
+        self.segments.iter_mut().take(1).for_each(|head| head.fate = Fate::Due);
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.segments.is_empty()
+    }
+
+    fn may_probe(&self) -> bool {
+        self.timeouts == 0 && !self.probed && self.in_flight().nth(1).is_some()
+    }
+
+    fn timeout(&self) -> Duration {
+        ((self.round_trip + LEAST_TIMEOUT.max(4 * self.scatter)) * (1 << self.timeouts.min(10))).min(MOST_TIMEOUT)
+    }
+
+    fn in_flight(&self) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| matches!(segment.fate, Fate::InFlight { .. }))
+    }
+}

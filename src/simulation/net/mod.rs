@@ -1,0 +1,148 @@
+//! The network between two nodes and the control plane's hosts. Each node has a link of its own, in the same weather.
+
+mod fabric;
+mod flow;
+mod link;
+mod socket;
+
+use std::future::poll_fn;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::pin::pin;
+use std::sync::{Arc, MutexGuard};
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use self::fabric::{Connection, Fabric};
+pub use self::link::Narrow;
+pub use self::socket::Socket;
+use super::clock::secs;
+use crate::sync::Lock;
+
+/// The kubeconfig's server.
+pub const FLOATING: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 100)), 6443);
+/// Linux's default.
+const SYN_RETRIES: u32 = 6;
+
+pub fn address(host: usize) -> SocketAddr {
+    SocketAddr::new(Ipv4Addr::new(192, 0, 2, 10 + host as u8).into(), FLOATING.port())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Node {
+    Direct,
+    Proxied,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Node,
+    Server,
+}
+
+impl Side {
+    fn other(self) -> Self {
+        if self == Self::Node { Self::Server } else { Self::Node }
+    }
+}
+
+pub struct Accepted {
+    pub socket: Socket,
+    pub node: Node,
+    pub dialled: SocketAddr,
+    pub connection: u64,
+}
+
+pub struct Net {
+    fabric: Arc<Lock<Fabric>>,
+    listeners: Lock<Vec<Option<mpsc::UnboundedSender<Accepted>>>>,
+}
+
+impl Net {
+    pub fn start(round_trips: &[Duration], luck: &mut fastrand::Rng) -> Self {
+        let fabric = Arc::new(Lock::new(Fabric::new(round_trips, luck)));
+        tokio::spawn(pump(fabric.clone()));
+        Self { fabric, listeners: Lock::new(vec![None; round_trips.len()]) }
+    }
+
+    pub fn fabric(&self) -> MutexGuard<'_, Fabric> {
+        self.fabric.lock()
+    }
+
+    /// Connections are refused once the receiver is dropped.
+    pub fn listen(&self, host: usize) -> mpsc::UnboundedReceiver<Accepted> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.listeners.lock()[host] = Some(sender);
+        receiver
+    }
+
+    /// Tells nobody. Its peers learn of it only if something answers at its address later.
+    pub fn power_off(&self, host: usize) {
+        let mut fabric = self.fabric();
+        fabric.hosts[host].powered = false;
+        fabric.connections.values_mut().filter(|it| it.host == host).for_each(|it| it.reset(Side::Server));
+    }
+
+    pub fn open_connections(&self, node: Node) -> usize {
+        let is_open = |it: &&Connection| it.node == node && !it.ends[Side::Node as usize].dropped;
+        self.fabric().connections.values().filter(is_open).count()
+    }
+
+    pub async fn connect(&self, node: Node, dialled: SocketAddr) -> io::Result<Socket> {
+        for retry in 0..=SYN_RETRIES {
+            let again = Instant::now() + secs(1 << retry);
+            if let Some(result) = self.handshake(node, dialled).await {
+                return result;
+            }
+            sleep_until(again).await;
+        }
+        Err(io::ErrorKind::TimedOut.into())
+    }
+
+    /// `None` if the SYN or its answer is lost.
+    async fn handshake(&self, node: Node, dialled: SocketAddr) -> Option<io::Result<Socket>> {
+        let began = Instant::now();
+        let hosts = self.fabric().hosts.len();
+        let host = match dialled {
+            FLOATING => self.fabric().floating,
+            _ => (0..hosts).find(|host| address(*host) == dialled)?,
+        };
+        for to in [Side::Server, Side::Node] {
+            let arrival = self.fabric().carry(node, host, to, 0, Instant::now())?;
+            sleep_until(arrival).await;
+            self.fabric().hosts[host].powered.then_some(())?;
+        }
+        let Some(listener) = self.listeners.lock()[host].clone().filter(|listener| !listener.is_closed()) else {
+            return Some(Err(io::ErrorKind::ConnectionRefused.into()));
+        };
+        let id = self.fabric().add(Connection::new(node, host, dialled == FLOATING, began.elapsed()));
+        _ = listener.send(Accepted {
+            socket: Socket::new(self.fabric.clone(), id, Side::Server),
+            node,
+            dialled,
+            connection: id,
+        });
+        Some(Ok(Socket::new(self.fabric.clone(), id, Side::Node)))
+    }
+}
+
+/// Delivers each packet at its time.
+async fn pump(fabric: Arc<Lock<Fabric>>) {
+    let mut timer = pin!(sleep(Duration::ZERO));
+    poll_fn(|cx| {
+        let mut fabric = fabric.lock();
+        fabric.pump = None;
+        if let Some(next) = fabric.advance(Instant::now()) {
+            timer.as_mut().reset(next);
+            if timer.as_mut().poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+        fabric.pump = Some(cx.waker().clone());
+        Poll::Pending
+    })
+    .await
+}

@@ -1,0 +1,94 @@
+//! The control plane at one moment: what etcd holds, and what ails each server.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::policy::drain::Drain;
+use crate::policy::suspicion::Suspicion;
+
+pub struct State {
+    pub servers: Vec<Server>,
+    pub stored: Stored,
+    /// How many faults now keep etcd without a leader.
+    pub leaderless: u32,
+    /// Added to every read and write of etcd.
+    pub slowness: Duration,
+    /// The servers overwrite the Endpoints in turn, and this one wrote last.
+    pub sole_listed: Option<usize>,
+    pub luck: fastrand::Rng,
+}
+
+#[derive(Clone, Default)]
+pub struct Stored {
+    pub revision: u64,
+    /// Each node's Lease, as the revision that last wrote it.
+    pub leases: [u64; 2],
+    /// How often the object that the clients watch has changed.
+    pub events: u64,
+    /// The revision that last wrote the drains ConfigMap.
+    pub notices_revision: u64,
+    pub drains: BTreeMap<usize, Drain>,
+    pub suspicions: BTreeMap<usize, Suspicion>,
+}
+
+#[derive(Default)]
+pub struct Server {
+    pub ailment: Option<Ailment>,
+    /// What its watch cache holds, if that has stopped following etcd.
+    pub stale_cache: Option<Stored>,
+    pub unlisted: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ailment {
+    PowerOff,
+    /// SIGSTOP: its kernel still accepts connections and acknowledges bytes.
+    Freeze,
+    /// SIGTERM, and a new process later.
+    Terminate,
+    StorageLoss,
+    WatchStall,
+}
+
+impl State {
+    pub fn new(servers: usize, luck: fastrand::Rng) -> Self {
+        Self {
+            servers: (0..servers).map(|_| Server::default()).collect(),
+            stored: Stored { revision: 1, leases: [1; 2], notices_revision: 1, ..Stored::default() },
+            leaderless: 0,
+            slowness: Duration::ZERO,
+            sole_listed: None,
+            luck,
+        }
+    }
+
+    pub fn cache(&self, server: usize) -> &Stored {
+        self.servers[server].stale_cache.as_ref().unwrap_or(&self.stored)
+    }
+
+    pub fn has(&self, server: usize, ailment: Ailment) -> bool {
+        self.servers[server].ailment == Some(ailment)
+    }
+
+    /// Whether a check of its `/readyz` would pass, as long as etcd is well.
+    pub fn is_ready(&self, server: usize) -> bool {
+        matches!(self.servers[server].ailment, None | Some(Ailment::WatchStall))
+    }
+
+    pub fn listed(&self) -> impl Iterator<Item = usize> {
+        let is_listed = |server: &usize| self.sole_listed.map_or(!self.servers[*server].unlisted, |it| it == *server);
+        (0..self.servers.len()).filter(is_listed)
+    }
+}
+
+impl Stored {
+    pub fn next_revision(&mut self) -> u64 {
+        self.revision += 1;
+        self.revision
+    }
+
+    pub fn edit_notices(&mut self, edit: impl FnOnce(&mut Self)) {
+        edit(self);
+        self.notices_revision = self.next_revision();
+    }
+}

@@ -1,0 +1,111 @@
+//! The figures that the manual claims. With `--nocapture`, each test prints what it measured.
+
+use std::time::Duration;
+
+use super::kept;
+use crate::simulation::clock::{ms, secs};
+use crate::simulation::fault::{Fault, Target};
+use crate::simulation::plan::{Pace, Plan, WARM};
+use crate::simulation::state::Ailment::{self, *};
+
+const RENEWAL_DELAY: Duration = ms(250);
+
+#[test]
+fn at_the_races_pace_each_fault_is_left_in_time() {
+    for lookout in [false, true] {
+        for ailment in [PowerOff, Freeze, Terminate, StorageLoss, WatchStall] {
+            let silence = if ailment == WatchStall { secs(4) } else { ms(2500) };
+            hold(Pace::RACE, lookout, ailment, &[ms(3020)], silence);
+        }
+    }
+}
+
+#[test]
+fn at_a_kubelets_pace_each_fault_is_left_in_time() {
+    hold_at_each_phase(
+        false,
+        [(PowerOff, 2500), (Freeze, 2500), (Terminate, 2500), (StorageLoss, 13_000), (WatchStall, 13_000)],
+    );
+}
+
+#[test]
+fn with_a_lookout_a_kubelet_need_not_wait_for_its_next_renewal() {
+    hold_at_each_phase(
+        true,
+        [(PowerOff, 2500), (Freeze, 2500), (Terminate, 2500), (StorageLoss, 2500), (WatchStall, 4000)],
+    );
+}
+
+#[test]
+fn a_renewal_follows_a_new_leader_at_once() {
+    // The leader's host is the one in use, or another.
+    for (seed, election, victim) in [(0, 1100, 0), (1, 1350, 1), (2, 1600, 0), (3, 1470, 2)] {
+        for (pace, struck) in [(Pace::RACE, secs(3)), (Pace::KUBELET, ms(19_900))] {
+            let elected = struck + ms(election);
+            let plan = Plan::calm(seed, pace, elected + secs(2))
+                .with(struck, secs(60), Fault::Server(Target::Next(victim), PowerOff))
+                .with(struck, ms(election), Fault::NoLeader);
+            let wait = kept(&plan).proxied.first_renewal(elected) - elected;
+            println!("a renewal every {:?}: {wait:?} after an election of {election} ms", pace.renewal);
+            assert!(wait <= ms(300), "{wait:?} in {plan:?}");
+        }
+    }
+}
+
+#[test]
+fn a_lost_quorum_costs_at_most_one_more_attempt_a_second() {
+    let (lost, regained) = (ms(19_900), ms(34_900));
+    let ledger = kept(&Plan::calm(0, Pace::KUBELET, secs(40)).with(lost, regained - lost, Fault::NoLeader));
+    let (_, copies) = ledger.writes_and_copies(lost, regained);
+    let wait = ledger.proxied.first_renewal(regained) - regained;
+    println!("{copies} attempts in 15 s with no quorum, and a renewal {wait:?} after it");
+    assert!(copies <= 2 + 15 && wait <= ms(300));
+    assert_eq!(ledger.proxied.ended_watches.first(), None);
+}
+
+#[test]
+fn a_write_is_rarely_sent_twice_even_when_storage_is_slow() {
+    let slow = Fault::SlowStorage(ms(2500));
+    for (pace, lasts) in [(Pace::RACE, secs(60)), (Pace { event: secs(1), ..Pace::KUBELET }, secs(240))] {
+        let ledger = kept(&Plan::calm(0, pace, WARM + lasts).with(WARM, lasts, slow));
+        for (from, to, most) in [(secs(1), WARM, 1.02), (WARM, WARM + lasts, 1.2)] {
+            let (writes, copies) = ledger.writes_and_copies(from, to);
+            println!("a renewal every {:?}: {copies} attempts for {writes} writes", pace.renewal);
+            assert!(writes > 0 && copies as f64 <= writes as f64 * most);
+        }
+        assert_eq!((ledger.proxied.failed_tries(), ledger.proxied.ended_watches.len()), (0, 0));
+    }
+}
+
+#[test]
+fn a_node_at_rest_costs_the_control_plane_little() {
+    let (settled, end) = (secs(120), secs(720));
+    let pace = Pace { event: secs(5), ..Pace::KUBELET };
+    let ledger = kept(&Plan { lookout: true, ..Plan::calm(0, pace, end) });
+    let (requests, connections) = (ledger.own_requests_a_second(settled, end), ledger.most_connections(settled));
+    println!("{requests:.3} own requests a second, on {connections} connections");
+    assert!(requests <= 0.2 && connections <= 4);
+}
+
+/// Just after a renewal, between two, and just before one.
+fn hold_at_each_phase(lookout: bool, silences: [(Ailment, u64); 5]) {
+    for (ailment, silence) in silences {
+        hold(Pace::KUBELET, lookout, ailment, &[ms(10_050), ms(15_500), ms(19_990)], ms(silence));
+    }
+}
+
+fn hold(pace: Pace, lookout: bool, ailment: Ailment, strikes: &[Duration], most_silence: Duration) {
+    for (seed, &at) in (0..).zip(strikes) {
+        let end = at + most_silence.max(pace.renewal) + secs(1);
+        let plan =
+            Plan { lookout, ..Plan::calm(seed, pace, end) }.with(at, secs(60), Fault::Server(Target::InUse, ailment));
+        let proxied = kept(&plan).proxied;
+        let (delay, silence) = (proxied.worst_renewal(at), proxied.longest_silence(at, end));
+        println!(
+            "a renewal every {:?}, lookout {lookout}, {ailment:?} at {at:?}: {delay:?} / {silence:?}",
+            pace.renewal
+        );
+        assert!(delay <= RENEWAL_DELAY && proxied.first_renewal(end - pace.renewal - RENEWAL_DELAY) <= end, "{plan:?}");
+        assert!(silence <= most_silence, "{plan:?}");
+    }
+}

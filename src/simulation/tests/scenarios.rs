@@ -1,0 +1,101 @@
+//! Worlds in which a proxy easily does worse than a direct connection.
+
+use jiff::SignedDuration;
+
+use super::kept;
+use crate::simulation::clock::{ms, secs};
+use crate::simulation::fault::{Fault, Target};
+use crate::simulation::ledger::Work;
+use crate::simulation::net::Narrow;
+use crate::simulation::plan::{Load, Pace, Plan, WARM};
+use crate::simulation::state::Ailment;
+
+const QUIET: Pace = Pace { event: secs(1), ..Pace::KUBELET };
+const SMALL_WRITES: Option<Load> = Some(Load { every: secs(1), bytes: 2000 });
+
+#[test]
+fn a_dead_server_is_left_for_survivors_that_are_far_away() {
+    let struck = WARM + secs(5);
+    for seed in 0..3 {
+        let plan = Plan::calm(seed, Pace { writes: SMALL_WRITES, ..Pace::KUBELET }, struck + secs(20))
+            .with(WARM, secs(60), Fault::Detour(ms(600)))
+            .with(struck, secs(60), Fault::Server(Target::InUse, Ailment::PowerOff));
+        let ledger = kept(&plan);
+        let silence = ledger.proxied.longest_silence(WARM, plan.length);
+        assert!(silence <= ledger.direct.longest_silence(WARM, plan.length), "the watch was deaf for {silence:?}");
+        assert!(ledger.proxied.tally(Work::Write).1 <= ledger.direct.tally(Work::Write).1);
+    }
+}
+
+#[test]
+fn a_lossy_link_breaks_no_list_and_no_write() {
+    let lists = Some(Load { every: secs(40), bytes: 500_000 });
+    let pace = Pace { lists, writes: Some(Load { every: secs(5), bytes: 2000 }), write_takes: secs(1), ..QUIET };
+    for (seed, loss) in [(0, 0.15), (1, 0.2)] {
+        let ledger = kept(&Plan::calm(seed, pace, secs(300)).with(WARM, secs(240), Fault::Loss(loss)));
+        for work in [Work::List, Work::Write] {
+            let ((done, failed), (_, failed_directly)) = (ledger.proxied.tally(work), ledger.direct.tally(work));
+            assert!(
+                done > 0 && failed <= failed_directly,
+                "{failed} of {work:?} failed, and {failed_directly} directly"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_narrow_uplink_breaks_no_large_write() {
+    let pace = Pace { writes: Some(Load { every: secs(10), bytes: 200_000 }), ..QUIET };
+    for (seed, queue) in [(0, ms(400)), (1, secs(4))] {
+        let narrow = Fault::Narrow(Narrow { bits_per_second: 256_000, queue });
+        let ledger = kept(&Plan::calm(seed, pace, secs(149)).with(WARM, secs(150), narrow));
+        assert_eq!((ledger.proxied.tally(Work::Write), ledger.direct.tally(Work::Write)), ((14, 0), (14, 0)));
+    }
+}
+
+#[test]
+fn blinks_of_the_link_end_no_watch_and_fail_no_request() {
+    let pace = Pace { renewal: ms(500), writes: SMALL_WRITES, ..QUIET };
+    // TCP tries again just after 3 s, and then not for 3 s more. So a little longer is much worse.
+    let blink = |plan: Plan, turn| plan.with(WARM + ms(11_130) * turn, secs(3) + ms(30) * turn, Fault::Blink);
+    for (seed, round_trip) in [(0, ms(2)), (1, ms(40))] {
+        let calm = Plan { round_trips: vec![round_trip; 3], ..Plan::calm(seed, pace, secs(150)) };
+        let ledger = kept(&(0..12).fold(calm, blink));
+        assert_eq!(ledger.proxied.ended_watches.first(), None);
+        assert_eq!((ledger.proxied.failed_tries(), ledger.proxied.tally(Work::Write).1), (0, 0));
+        assert!(ledger.verdicts.iter().all(|(_, why)| !why.contains("Stalled")), "{:?}", ledger.verdicts);
+    }
+}
+
+#[test]
+fn the_first_server_to_return_from_a_general_hang_is_used_at_once() {
+    for (seed, first) in [(0, 0), (1, 1), (2, 2), (3, 1)] {
+        let hang = secs(20) + ms(1700) * seed as u32;
+        let freeze = |plan: Plan, steps| {
+            let lasts = if steps == first { hang } else { secs(90) };
+            plan.with(WARM, lasts, Fault::Server(Target::Next(steps), Ailment::Freeze))
+        };
+        let ledger = kept(&(0..3).fold(Plan::calm(seed, Pace::KUBELET, WARM + hang + secs(15)), freeze));
+        let wait = ledger.proxied.first_event(WARM + hang) - (WARM + hang);
+        assert!(wait <= ms(2500), "the first event came {wait:?} after server {first} returned");
+    }
+}
+
+#[test]
+fn a_flapping_list_ends_no_watch() {
+    for (seed, period) in [(0, ms(3300)), (1, secs(10))] {
+        let ledger = kept(&Plan::calm(seed, QUIET, secs(400)).with(WARM, secs(400), Fault::FlappingList(period)));
+        assert_eq!(ledger.proxied.ended_watches.first(), None);
+    }
+}
+
+#[test]
+fn a_clock_that_steps_back_fails_no_write() {
+    let step = Fault::ClockStep(SignedDuration::from_hours(-48));
+    // Longer than any connection is left idle.
+    let pace = Pace { writes: Some(Load { every: secs(100), bytes: 2000 }), ..QUIET };
+    let ledger = kept(&Plan::calm(0, pace, secs(410)).with(WARM, secs(410), step));
+    assert_eq!((ledger.proxied.tally(Work::Write), ledger.direct.tally(Work::Write)), ((4, 0), (4, 0)));
+    assert_eq!(ledger.proxied.failed_tries(), 0);
+    assert_eq!(ledger.verdicts.first(), None);
+}

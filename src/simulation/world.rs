@@ -1,0 +1,86 @@
+//! All that the parts of one run share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use rustls::pki_types::UnixTime;
+use rustls::time_provider::TimeProvider;
+use tokio::sync::Notify;
+
+use super::clock::Clock;
+use super::ledger::Ledger;
+use super::net::Net;
+use super::plan::Plan;
+use super::state::State;
+use crate::sync::Lock;
+
+pub struct World {
+    pub plan: Plan,
+    pub clock: Clock,
+    pub net: Net,
+    pub ledger: Lock<Ledger>,
+    /// How far the nodes' wall clocks are from the true time.
+    pub skew: Lock<SignedDuration>,
+    state: Lock<State>,
+    changed: Notify,
+}
+
+impl World {
+    pub fn start(plan: Plan, traced: bool) -> Arc<Self> {
+        let mut luck = fastrand::Rng::with_seed(plan.seed);
+        Arc::new(Self {
+            clock: Clock::start(traced),
+            net: Net::start(&plan.round_trips, &mut luck),
+            ledger: Lock::default(),
+            skew: Lock::default(),
+            state: Lock::new(State::new(plan.round_trips.len(), luck)),
+            changed: Notify::new(),
+            plan,
+        })
+    }
+
+    /// Looks at the control plane, or changes something in it for which nobody waits.
+    pub fn with<T>(&self, access: impl FnOnce(&mut State) -> T) -> T {
+        access(&mut self.state.lock())
+    }
+
+    pub fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = self.with(change);
+        self.changed.notify_waiters();
+        result
+    }
+
+    pub async fn until(&self, holds: impl Fn(&State) -> bool) {
+        while !self.with(|state| holds(state)) {
+            self.changed.notified().await;
+        }
+    }
+
+    pub fn node_time(&self) -> Timestamp {
+        self.clock.wall() + *self.skew.lock()
+    }
+
+    /// The time by which a node, or else a server, verifies certificates.
+    pub fn tls_time(self: &Arc<Self>, on_node: bool) -> Arc<dyn TimeProvider> {
+        Arc::new(TlsTime { world: self.clone(), on_node })
+    }
+}
+
+struct TlsTime {
+    world: Arc<World>,
+    on_node: bool,
+}
+
+impl TimeProvider for TlsTime {
+    fn current_time(&self) -> Option<UnixTime> {
+        let now = if self.on_node { self.world.node_time() } else { self.world.clock.wall() };
+        Some(UnixTime::since_unix_epoch(Duration::from_secs(now.as_second() as u64)))
+    }
+}
+
+impl std::fmt::Debug for TlsTime {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the simulated time")
+    }
+}
