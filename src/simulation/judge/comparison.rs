@@ -9,7 +9,7 @@ use crate::simulation::plan::{Plan, WARM};
 
 pub fn compare(plan: &Plan, ledger: &Ledger) -> Vec<String> {
     let Ledger { direct, proxied, .. } = ledger;
-    let margins = Margins { plan, struck: &ledger.struck };
+    let margins = Margins { plan, ledger };
     // What the proxied client never finished counts as finished when the run ended.
     let late = |what: &str, subject, began: Duration, directly: Duration, proxied: Option<Duration>| {
         let finished = proxied.unwrap_or(plan.length);

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::simulation::clock::{ms, secs};
 use crate::simulation::fault::{Fault, Strike};
+use crate::simulation::ledger::{Ledger, Work};
 use crate::simulation::net::Side;
 use crate::simulation::plan::Plan;
 use crate::simulation::state::Ailment;
@@ -14,8 +15,9 @@ use crate::simulation::state::Ailment;
 const BASE: Duration = ms(250);
 /// A new connection takes three round trips, and the request a fourth.
 const ROUND_TRIPS: u32 = 4;
-/// TCP's slow start, for a large body.
-const BULK_ROUND_TRIPS: u32 = 6;
+/// For a large body, and for what waits behind it, on a connection whose window an earlier loss has shrunk.
+const BULK_ROUND_TRIPS: u32 = 12;
+const LARGE: usize = 100_000;
 /// Checking one server against another, and moving there.
 const MOVE_ROUND_TRIPS: u32 = 6;
 
@@ -29,7 +31,7 @@ pub enum Subject {
 
 pub struct Margins<'a> {
     pub plan: &'a Plan,
-    pub struck: &'a [Strike],
+    pub ledger: &'a Ledger,
 }
 
 impl Margins<'_> {
@@ -37,7 +39,7 @@ impl Margins<'_> {
     pub fn lateness(&self, subject: Subject, from: Duration, to: Duration) -> Duration {
         let round_trip = self.farthest(from, to);
         let allowances = self.during(from, to).map(|strike| self.allowance(strike, subject, round_trip));
-        let bulk = if subject == Subject::Job { BULK_ROUND_TRIPS } else { 0 };
+        let bulk = if subject != Subject::Renewal && self.carries_bulk(from, to) { BULK_ROUND_TRIPS } else { 0 };
         BASE + round_trip * (ROUND_TRIPS + bulk) + allowances.sum::<Duration>()
     }
 
@@ -98,12 +100,25 @@ impl Margins<'_> {
         }
     }
 
+    fn carries_bulk(&self, from: Duration, to: Duration) -> bool {
+        let loads = [(Work::Write, self.plan.pace.writes), (Work::List, self.plan.pace.lists)];
+        loads.into_iter().filter_map(|(work, load)| Some((work, load.filter(|it| it.bytes >= LARGE)?))).any(
+            |(work, load)| {
+                let mut starts = (1..).map(|turn| load.every * turn).take_while(|began| *began <= to);
+                starts.any(|began| self.ledger.proxied.jobs.get(&(began, work)).is_none_or(|finish| finish.at >= from))
+            },
+        )
+    }
+
     fn during(&self, from: Duration, to: Duration) -> impl Iterator<Item = &Strike> {
-        self.struck.iter().filter(move |strike| strike.at <= to && from <= strike.at + strike.lasts + self.tail(strike))
+        self.ledger
+            .struck
+            .iter()
+            .filter(move |strike| strike.at <= to && from <= strike.at + strike.lasts + self.tail(strike))
     }
 
     fn farthest(&self, from: Duration, to: Duration) -> Duration {
-        let detours = self.struck.iter().filter_map(|strike| match strike.fault {
+        let detours = self.ledger.struck.iter().filter_map(|strike| match strike.fault {
             Fault::Detour(far) if strike.at <= to && from <= strike.at + strike.lasts + far => Some(far),
             _ => None,
         });

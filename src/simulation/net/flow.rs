@@ -61,6 +61,8 @@ pub struct Flow {
     threshold: usize,
     /// Losses among the sendings up to this one have already shrunk the window.
     shrunk_at: u64,
+    /// How long the window has been full since the last loss.
+    growing_for: Duration,
     round_trip: Duration,
     scatter: Duration,
     timeouts: u32,
@@ -85,6 +87,7 @@ impl Flow {
             window: FIRST_WINDOW,
             threshold: MOST_BUFFER,
             shrunk_at: 0,
+            growing_for: Duration::ZERO,
             round_trip,
             scatter: round_trip / 2,
             timeouts: 0,
@@ -167,6 +170,7 @@ impl Flow {
                             self.threshold = (self.window * 7 / 10).max(2 * SEGMENT);
                             self.window = self.threshold;
                             self.shrunk_at = self.serial;
+                            self.growing_for = Duration::ZERO;
                         }
                         continue;
                     }
@@ -183,10 +187,11 @@ impl Flow {
             self.writer.take().into_iter().for_each(Waker::wake);
         }
         if gained > 0 {
-            (self.timeouts, self.probed, self.waiting_since) = (0, false, now);
+            let waited = now - std::mem::replace(&mut self.waiting_since, now);
+            (self.timeouts, self.probed) = (0, false);
             // A window that is not being filled does not grow.
             if !self.unsent.is_empty() || self.window < FIRST_WINDOW {
-                self.window += if self.window < self.threshold { gained } else { gained * SEGMENT / self.window };
+                self.grow(gained, waited);
             }
         }
     }
@@ -211,6 +216,7 @@ impl Flow {
         }
         self.timeouts += 1;
         self.window = SEGMENT;
+        self.growing_for = Duration::ZERO;
         self.shrunk_at = self.serial;
         self.segments.iter_mut().filter(in_flight).for_each(|segment| segment.fate = Fate::Due);
         self.segments.iter_mut().take(1).for_each(|head| head.fate = Fate::Due);
@@ -218,6 +224,20 @@ impl Flow {
 
     pub fn is_settled(&self) -> bool {
         self.segments.is_empty()
+    }
+
+    /// Slow start, and then CUBIC, which is never slower than a segment each round trip.
+    fn grow(&mut self, gained: usize, waited: Duration) {
+        if self.window < self.threshold {
+            self.window += gained;
+            return;
+        }
+        self.growing_for += waited;
+        let peak = (self.threshold / SEGMENT) as f64 / 0.7;
+        let past_peak = (self.growing_for + self.round_trip).as_secs_f64() - (peak * 0.3 / 0.4).cbrt();
+        let target = ((peak + 0.4 * past_peak.powi(3)) * SEGMENT as f64) as usize;
+        let step = target.saturating_sub(self.window).min(self.window / 2).max(SEGMENT);
+        self.window += gained * step / self.window;
     }
 
     fn may_probe(&self) -> bool {

@@ -94,8 +94,12 @@ fn a_clock_that_steps_back_fails_no_write() {
     let step = Fault::ClockStep(SignedDuration::from_hours(-48));
     // Longer than any connection is left idle.
     let pace = Pace { writes: Some(Load { every: secs(100), bytes: 2000 }), ..QUIET };
-    let ledger = kept(&Plan::calm(0, pace, secs(410)).with(WARM, secs(410), step));
-    assert_eq!((ledger.proxied.tally(Work::Write), ledger.direct.tally(Work::Write)), ((4, 0), (4, 0)));
-    assert_eq!(ledger.proxied.failed_tries(), 0);
-    assert_eq!(ledger.verdicts.first(), None);
+    let plan = Plan::calm(0, pace, secs(310)).with(WARM, secs(310), step);
+    assert_eq!(kept(&plan).direct.tally(Work::Write), (3, 0));
+    // The proxy has more connections to lose than a direct client, so it must be able to replace them.
+    for plan in [plan.clone(), plan.with(secs(50), secs(0), Fault::GoAway)] {
+        let ledger = kept(&plan);
+        assert_eq!((ledger.proxied.tally(Work::Write), ledger.proxied.failed_tries()), ((3, 0), 0));
+        assert_eq!(ledger.verdicts.first(), None);
+    }
 }

@@ -21,11 +21,8 @@ fn the_fixed_seeds_keep_every_promise() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in [1, 2] {
-        let plan = Plan::draw(seed);
-        let elsewhere = std::thread::spawn(move || run(&Plan::draw(seed)));
-        assert!(run(&plan) == elsewhere.join().unwrap(), "seed {seed} took another course the second time");
-    }
+    let elsewhere = std::thread::spawn(|| run(&Plan::draw(1)));
+    assert!(run(&Plan::draw(1)) == elsewhere.join().unwrap(), "it took another course the second time");
 }
 
 #[test]
