@@ -17,6 +17,7 @@ use super::rest::{Body, Broken, Transport};
 use crate::backends::routing::{Call, Trail};
 use crate::backends::transport::{Head, Network, Payload, Route, Wire};
 use crate::backends::{Backends, Happening, Setup};
+use crate::budget::Trust;
 use crate::config::Live;
 use crate::credentials::Keeper;
 use crate::policy::classify::{Class, classify};
@@ -59,7 +60,7 @@ impl Proxied {
     /// The same proxy, as a caller with no certificate has it.
     pub fn stranger(&self) -> Arc<Self> {
         let Self { world, config, backends, .. } = self;
-        let stranger = Some(backends.own.route.for_stranger());
+        let stranger = Some(backends.own.route.for_stranger(backends.budget.open(Trust::Authenticated)));
         Arc::new(Self { world: world.clone(), config: config.clone(), backends: backends.clone(), stranger })
     }
 
