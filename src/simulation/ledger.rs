@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -46,6 +47,8 @@ pub struct Experience {
     pub events: Vec<Duration>,
     pub ended_watches: Vec<Duration>,
     pub relists: Vec<Duration>,
+    /// The reflector's backoffs that began while no server was ready.
+    pub forced_waits: Vec<Range<Duration>>,
     /// Events that skipped or repeated a change.
     pub disorder: Vec<Duration>,
 }

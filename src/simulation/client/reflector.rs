@@ -34,6 +34,10 @@ pub async fn reflect(client: Client) {
             if backed_off.elapsed() > BACKOFF_RESET {
                 backoff = FIRST_BACKOFF;
             }
+            if !client.world.with(|state| (0..state.servers.len()).any(|server| state.is_ready(server))) {
+                let now = client.world.clock.now();
+                client.world.ledger.lock().experience(client.caller).forced_waits.push(now..now + backoff);
+            }
             sleep(backoff).await;
             backoff = LAST_BACKOFF.min(backoff * 2);
             backed_off = Instant::now();

@@ -60,7 +60,8 @@ pub async fn exchange(
             has_certificate: peer.has_certificate,
             has_token: head.headers.contains_key(header::AUTHORIZATION),
             is_intact: request.body == body,
-            reached_handler: !is_stopping,
+            // A 403 comes before any handler too.
+            reached_handler: !is_stopping && peer.has_certificate,
             answer: None,
         });
         (id, request.arrivals.len() - 1)

@@ -50,7 +50,10 @@ impl Ledger {
         self.own_requests.iter().filter(|own| own.at >= from).count() as f64 / (end - from).as_secs_f64()
     }
 
-    pub fn most_connections(&self, from: Duration) -> usize {
-        self.connections.iter().filter(|(at, _)| *at >= from).map(|(_, open)| *open).max().unwrap_or_default()
+    /// How many it held at each sample, fewest first.
+    pub fn connection_counts(&self, from: Duration) -> Vec<usize> {
+        let mut counts: Vec<_> = self.connections.iter().filter(|(at, _)| *at >= from).map(|(_, open)| *open).collect();
+        counts.sort_unstable();
+        counts
     }
 }

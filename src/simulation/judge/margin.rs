@@ -39,8 +39,11 @@ impl Margins<'_> {
     pub fn lateness(&self, subject: Subject, from: Duration, to: Duration) -> Duration {
         let round_trip = self.farthest(from, to);
         let allowances = self.during(from, to).map(|strike| self.allowance(strike, subject, round_trip));
+        // With no server ready, the clients' reflectors back off out of step, and either may be first to try again.
+        let waits = self.ledger.proxied.forced_waits.iter().filter(|_| subject == Subject::Event);
+        let waited = waits.map(|wait| wait.end.min(to).saturating_sub(wait.start.max(from)));
         let bulk = if subject != Subject::Renewal && self.carries_bulk(from, to) { BULK_ROUND_TRIPS } else { 0 };
-        BASE + round_trip * (ROUND_TRIPS + bulk) + allowances.sum::<Duration>()
+        BASE + round_trip * (ROUND_TRIPS + bulk) + allowances.chain(waited).sum::<Duration>()
     }
 
     /// A request may break with a server or a connection that failed under it, or too shortly before it to be known.

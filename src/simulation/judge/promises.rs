@@ -7,7 +7,7 @@ use http::Method;
 use crate::simulation::ledger::{Caller, Ledger, Request};
 use crate::simulation::plan::{CALM, Plan};
 
-/// For each server and the floating address: one for leases, one for the rest, and one that a GOAWAY has retired.
+/// For each caller and address: one for leases, one for the rest, and one that a GOAWAY has retired.
 const CONNECTIONS_AT_REST: usize = 3;
 
 /// Every answer is one that a server gave to that very request, and the proxy itself only reads.
@@ -60,7 +60,8 @@ pub fn traps(plan: &Plan, ledger: &Ledger) -> Vec<String> {
         found.push(format!("no renewal has succeeded since {last_renewal:.3?}"));
     }
     let open = ledger.connections.last().map_or(0, |(_, open)| *open);
-    if open > CONNECTIONS_AT_REST * (plan.round_trips.len() + 1) {
+    let callers = 1 + usize::from(plan.stranger);
+    if open > CONNECTIONS_AT_REST * callers * (plan.round_trips.len() + 1) {
         found.push(format!("{open} connections are still open"));
     }
     found

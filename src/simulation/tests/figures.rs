@@ -82,9 +82,12 @@ fn a_node_at_rest_costs_the_control_plane_little() {
     let (settled, end) = (secs(120), secs(720));
     let pace = Pace { event: secs(5), ..Pace::KUBELET };
     let ledger = kept(&Plan { lookout: true, ..Plan::calm(0, pace, end) });
-    let (requests, connections) = (ledger.own_requests_a_second(settled, end), ledger.most_connections(settled));
-    println!("{requests:.3} own requests a second, on {connections} connections");
-    assert!(requests <= 0.2 && connections <= 4);
+    let requests = ledger.own_requests_a_second(settled, end);
+    let counts = ledger.connection_counts(settled);
+    // Every ten minutes, a fifth asks the floating address for its version. That lasts for a sample or two.
+    let [.., usual, _, most] = counts[..] else { panic!("too few samples") };
+    println!("{requests:.3} own requests a second, on {usual} connections, and {most} for a moment");
+    assert!(requests <= 0.2 && usual <= 4 && most <= 5);
 }
 
 /// Just after a renewal, between two, and just before one.

@@ -69,7 +69,7 @@ fn blinks_of_the_link_end_no_watch_and_fail_no_request() {
 
 #[test]
 fn the_first_server_to_return_from_a_general_hang_is_used_at_once() {
-    for (seed, first) in [(0, 0), (1, 1), (2, 2), (3, 1)] {
+    for (seed, first) in [(0, 0), (1, 1), (2, 2), (3, 1), (4, 2), (5, 1)] {
         let hang = secs(20) + ms(1700) * seed as u32;
         let freeze = |plan: Plan, steps| {
             let lasts = if steps == first { hang } else { secs(90) };

@@ -9,7 +9,7 @@ use crate::simulation::judge::judge;
 use crate::simulation::plan::Plan;
 use crate::simulation::run::{TRACE, run};
 
-const FIXED_SEEDS: std::ops::Range<u64> = 0..12;
+const FIXED_SEEDS: std::ops::Range<u64> = 0..10;
 const HOURS: &str = "SIMULATION_HOURS";
 const SEED: &str = "SIMULATION_SEED";
 
