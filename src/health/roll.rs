@@ -157,14 +157,11 @@ impl Roll {
 
     /// Brings what the ranking knows of a backend up to date with its connections.
     pub fn note_signs(&mut self, address: SocketAddr, links: &Links, agenda: &mut Agenda) {
-        let is_silent = self.standing(address).is_some_and(|standing| standing.cause == Some(Cause::Silent));
         let Some((server, signs)) = self.servers.get(&address).zip(self.table.signs(address)) else { return };
-        let limit = agenda.timing.link_is_dead();
         let now = Signs {
             version: server.version.said.clone(),
             version_holds: server.version.holds(),
             unheard: links.is_unheard(),
-            dark: is_silent && server.failing_since.is_some_and(|since| agenda.reached(since + limit)),
             outrun: server.outrun,
         };
         if *signs != now {

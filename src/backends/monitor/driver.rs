@@ -1,6 +1,7 @@
 //! Steps the core, and carries out its orders. It decides nothing.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::future::{AbortHandle, BoxFuture, abortable};
@@ -115,10 +116,8 @@ impl Driver {
         Some(())
     }
 
-    fn examiner(&self, address: std::net::SocketAddr) -> Option<Examiner> {
-        let mut backend = Arc::unwrap_or_clone(self.monitor.roster.find(address)?.standing());
-        // A check waits for its connection, however long the backend has been silent.
-        backend.dark = false;
+    fn examiner(&self, address: SocketAddr) -> Option<Examiner> {
+        let backend = self.monitor.roster.find(address)?.standing();
         Some(Examiner { monitor: self.monitor.clone(), own: self.own.clone(), backend })
     }
 }

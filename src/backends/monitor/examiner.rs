@@ -17,7 +17,7 @@ use crate::policy::skew::ServerVersion;
 pub struct Examiner {
     pub monitor: Arc<Monitor>,
     pub own: Arc<Own>,
-    pub backend: Standing,
+    pub backend: Arc<Standing>,
 }
 
 impl Examiner {

@@ -19,7 +19,6 @@ use crate::config::{Config, Live};
 use crate::credentials::{Credentials, Handshake, TrustedTime};
 use crate::policy::classify::Lane;
 use crate::policy::member::Member;
-use crate::policy::state::Cause;
 
 /// The kernel backs off for seconds between SYNs; a server that returns must be found sooner.
 const RECONNECT: Duration = Duration::from_millis(400);
@@ -96,8 +95,9 @@ impl Dialler {
             pulse.run(driver.with_upgrades(), None).await;
             Ok((Sender::Http1(sender.into()), None))
         };
-        let late = || Failure::never_sent(Cause::Silent, format!("no connection in {:?}", config.connect_timeout));
-        let opened = timeout(config.connect_timeout, open).await.map_err(|_| late())?;
+        let opened = timeout(config.connect_timeout, open)
+            .await
+            .map_err(|_| Failure::unanswered_dial(config.connect_timeout))?;
         let (sender, round_trip) = opened.map_err(|error| Failure::connecting(&error))?;
         Ok((Arc::new(Connection { sender, pulse, target, upstream, account }), round_trip))
     }

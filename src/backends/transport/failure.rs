@@ -1,6 +1,7 @@
 //! Why an attempt got no answer. Whether it may have reached a handler is decided here and nowhere else.
 
 use std::io;
+use std::time::Duration;
 
 use crate::health::Fault;
 use crate::policy::state::{Blame, Cause};
@@ -18,6 +19,8 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Delivery {
     Never,
+    /// Never, because its dial got no answer of any kind.
+    Unconnected,
     Maybe,
 }
 
@@ -36,6 +39,17 @@ impl Failure {
 
     pub fn may_have_run(&self) -> bool {
         self.delivery == Delivery::Maybe
+    }
+
+    pub(super) fn unanswered_dial(limit: Duration) -> Self {
+        Self {
+            delivery: Delivery::Unconnected,
+            ..Self::never_sent(Cause::Silent, format!("no connection in {limit:?}"))
+        }
+    }
+
+    pub(super) fn is_unanswered_dial(&self) -> bool {
+        self.delivery == Delivery::Unconnected
     }
 
     pub(super) fn connecting(error: &io::Error) -> Self {

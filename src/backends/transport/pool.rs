@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use http::Response;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Slot, Target};
 use crate::budget::{Account, Permit};
@@ -23,6 +23,8 @@ use crate::sync::Lock;
 
 /// How often a waiting request looks whether a silent connection has spoken again.
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
+/// A request waits for this many dials that get no answer. By default that is client-go's 30 s.
+const DIALS: u32 = 3;
 /// A GOAWAY can cross a request several times in a row by chance.
 const RESENDS: usize = 4;
 
@@ -113,12 +115,6 @@ impl Route {
     pub async fn acquire(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
         match self.try_acquire(backend.address, lane) {
             Some(line) => Ok(line),
-            // Once a fault has outlasted any blink, requests fail promptly.
-            None if backend.dark => {
-                let patience = self.outbound.dialler.config.load().check_patience;
-                let late = |_| Failure::never_sent(Cause::Silent, format!("no connection in {patience:?}"));
-                timeout(patience, Box::pin(self.wait_for_line(backend, lane))).await.map_err(late)?
-            }
             None => Box::pin(self.wait_for_line(backend, lane)).await,
         }
     }
@@ -136,6 +132,7 @@ impl Route {
     }
 
     async fn wait_for_line(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
+        let gives_up = Instant::now() + DIALS * self.outbound.dialler.config.load().connect_timeout;
         loop {
             let pool = self.pool(backend.address, lane);
             match timeout(LOOK_AGAIN, self.dial(&pool, backend, lane)).await {
@@ -143,6 +140,7 @@ impl Route {
                 Ok(Err(failure)) if failure.blame == Cause::Silent.into() && self.has_connection(backend.address) => {
                     sleep(LOOK_AGAIN).await;
                 }
+                Ok(Err(failure)) if failure.is_unanswered_dial() && Instant::now() < gives_up => {}
                 Ok(Err(failure)) => return Err(failure),
                 Ok(Ok(())) | Err(_) => {}
             }

@@ -55,7 +55,6 @@ pub struct Signs {
     pub version_holds: bool,
     /// It has not been heard for a while, though it was asked.
     pub unheard: bool,
-    pub dark: bool,
     /// Its check is still unanswered, and a later one to another backend has passed.
     pub outrun: bool,
 }
@@ -192,7 +191,6 @@ impl Table {
             outlook: health.outlook(another_works).max(by_silence),
             started: health.started,
             returned: health.returned,
-            dark: signs.dark,
         }
     }
 

@@ -28,8 +28,6 @@ pub struct Standing {
     pub started: Option<Instant>,
     /// When it last came back from an absence in which it may have restarted.
     pub returned: Option<Instant>,
-    /// It has been silent for so long that a direct connection would have been given up.
-    pub dark: bool,
 }
 
 /// The first thing that backends are compared by. Their states come second.
