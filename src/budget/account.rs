@@ -78,7 +78,9 @@ impl Account {
             let limit = share.limit();
             // The last quarter is for callers that hold little, so that a flood leaves a newcomer room to log in.
             let is_modest = purpose != Use::Replay && self.holder.held.of(Use::Requests) + bytes <= limit / 512;
-            share.held.total() + bytes <= if is_modest { limit } else { limit / 4 * 3 }
+            let wanted = share.held.total() + bytes;
+            // What a flood leaves unwritten grows after its requests were let in, and could fill that quarter.
+            if is_modest { wanted <= limit + share.held.of(Use::Unsent) } else { wanted <= limit / 4 * 3 }
         };
         let allowed = match purpose {
             Use::Replay => fits(),
