@@ -6,6 +6,7 @@ use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Reg
 use super::record::{LeaseRequest, Outcome};
 use super::status::Status;
 use crate::budget::Usage;
+use crate::policy::skew::PassedOver;
 
 const BUCKETS: [f64; 15] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0];
 const METHODS: [&str; 5] = ["GET", "PUT", "POST", "PATCH", "DELETE"];
@@ -27,8 +28,8 @@ pub struct Readings {
     pub tasks: usize,
     pub shares: [Usage; 3],
     pub started: jiff::Timestamp,
-    /// Each backend that is passed over for its version, and the reason's label.
-    pub passed_over: Vec<(std::net::SocketAddr, &'static str)>,
+    /// Each backend, and whether it is passed over for its version.
+    pub passed_over: Vec<(std::net::SocketAddr, Option<PassedOver>)>,
 }
 
 impl Metrics {
@@ -160,8 +161,11 @@ impl Metrics {
         }
         let help = "1 for a backend that is passed over for its version.";
         let passed_over = gauges("backend_passed_over", help, &["backend", "reason"])?;
-        for (backend, reason) in &readings.passed_over {
-            passed_over.with_label_values(&[&backend.to_string(), *reason]).set(1.0);
+        for (backend, why) in &readings.passed_over {
+            for reason in PassedOver::NAMES {
+                let holds = why.is_some_and(|why| why.name() == reason);
+                passed_over.with_label_values(&[&backend.to_string(), reason]).set(f64::from(holds));
+            }
         }
         TextEncoder::new().encode_to_string(&registry.gather())
     }

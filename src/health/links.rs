@@ -35,6 +35,8 @@ struct Link {
     trouble: Trouble,
     /// Since when, during this one's silence, the server has been heard steadily on the others.
     outlived: Option<Instant>,
+    /// The longest that the server has been unheard on all of them, during this one's silence.
+    outage: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -103,6 +105,7 @@ impl Link {
     fn judge_alone(&mut self, id: LinkId, heard: Option<Instant>, round_trip: Duration, agenda: &mut Agenda) {
         let timing = agenda.timing.clone();
         let silence = self.silent_since().filter(|_| self.trouble == Trouble::Avoided).zip(heard);
+        self.outage = silence.map_or(Duration::ZERO, |(_, heard)| self.outage.max(agenda.now - heard));
         let Some((since, heard)) = silence
             .filter(|(since, heard)| heard > since && !agenda.reached(*heard + timing.hearing_is_broken(round_trip)))
         else {
@@ -110,8 +113,9 @@ impl Link {
             return;
         };
         let outlived = *self.outlived.get_or_insert(heard);
+        let blink = if self.outage > timing.longest_blink(round_trip) { Duration::ZERO } else { outlived - since };
         // By when it was heard, not by the clock: a new blink may have begun since.
-        if heard >= outlived + timing.link_is_abandoned(outlived - since, round_trip) {
+        if heard >= outlived + timing.link_is_abandoned(blink, round_trip) {
             self.abandon(id, agenda);
         }
     }
@@ -132,6 +136,7 @@ impl Links {
             echoed: None,
             trouble: Trouble::None,
             outlived: None,
+            outage: Duration::ZERO,
         };
         self.links.insert(id, link);
     }

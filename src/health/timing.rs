@@ -52,6 +52,12 @@ impl Timing {
         (2 * self.patience() + 4 * round_trip).max(blink * 3 / 2)
     }
 
+    /// A server that was unheard for longer than this had more than a blink. Its connections' retransmissions are now
+    /// so far apart that ending their watches costs less than waiting for one.
+    pub fn longest_blink(&self, round_trip: Duration) -> Duration {
+        self.check_timeout(round_trip) + self.patience()
+    }
+
     /// A server that is pinged, and unheard for longer than this, is not being heard steadily.
     pub fn hearing_is_broken(&self, round_trip: Duration) -> Duration {
         self.0.ping_interval + self.patience() / 2 + 2 * round_trip

@@ -165,22 +165,23 @@ impl Trial {
 
     /// Weighs the old connection against a new one that passed after working for `took`.
     fn compare(&mut self, fresh: CheckId, took: Duration, court: &mut Court) -> Option<Verdict> {
-        let Stage::Comparing { again } = self.stage else {
-            // A silent connection keeps its watches for now, since it may only be sitting out a blink.
-            if !court.may_hide || self.is_connected(court) != Some(true) {
-                return Some(Verdict::Passed(Some(fresh)));
-            }
-            self.stage = Stage::Comparing { again: self.ask(false, court) };
-            return None;
-        };
         let timing = court.agenda.timing.clone();
         let round_trip = court.network.to(self.suspect()).round_trip();
         let waited = court.agenda.reached(self.began + timing.least_wait(round_trip));
+        let Stage::Comparing { again } = self.stage else {
+            match self.is_connected(court).filter(|_| court.may_hide) {
+                None => return Some(Verdict::Passed(Some(fresh))),
+                // It may only be sitting out a blink. It keeps its place, so that its server is checked again.
+                Some(false) => return waited.then_some(Verdict::Passed(None)),
+                Some(true) => self.stage = Stage::Comparing { again: self.ask(false, court) },
+            }
+            return None;
+        };
         if Self::has_failed(again, took, court) && waited && took < timing.prompt_witness() {
             return Some(Verdict::Moved(fresh));
         }
-        let limit = self.began + 2 * timing.check_timeout(round_trip);
-        court.agenda.reached(limit).then_some(Verdict::Passed(Some(fresh)))
+        let limit = self.began + timing.check_timeout(round_trip) + timing.sat_on(took.min(timing.prompt_witness()));
+        court.agenda.reached(limit).then_some(Verdict::Undecided(None))
     }
 
     /// Whether a check has had a bad answer, or none in far longer than a witness `took`.

@@ -103,17 +103,16 @@ impl Needs {
 }
 
 impl PassedOver {
+    /// For a metric's label.
+    pub const NAMES: [&str; 2] = ["older", "version_unknown"];
+
     /// Whether the client's requests must never go there.
     pub fn is_barred(self) -> bool {
         matches!(self, Self::Unknown | Self::Older { barred: true, .. })
     }
 
-    /// For a metric's label.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Older { .. } => "older",
-            Self::Unknown => "version_unknown",
-        }
+        Self::NAMES[usize::from(self == Self::Unknown)]
     }
 }
 

@@ -131,10 +131,7 @@ impl Proxy {
             tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             shares: self.backends.budget.usage(),
             started: self.started.1,
-            passed_over: ranking
-                .iter()
-                .filter_map(|it| Some((it.address, it.standing().passed_over?.name())))
-                .collect(),
+            passed_over: ranking.iter().map(|it| (it.address, it.standing().passed_over)).collect(),
         };
         Ok(self.metrics.render(&self.status(), &readings)?)
     }

@@ -99,6 +99,7 @@ async fn past_the_budget_a_stalled_list_is_reset_and_a_stalled_watch_ends_cleanl
 
 /// With `frozen`, the reader has granted client-go's windows and then stopped reading its socket.
 async fn stalled_readers_stay_within_the_bound(frozen: bool) {
+    let _turn = heavy().await;
     let (rig, client) = Rig::running(1, &PATIENT).await;
     let mut watch = Watch::open(&client).await;
     let release = CancellationToken::new();

@@ -28,6 +28,7 @@ async fn nobody_notices(rig: &Rig, client: &Caller, watch: &mut Watch) {
 
 /// Sends `count` requests on each of 24 connections, and reads no body.
 async fn flood_is_contained(path: &str, count: usize, has_token: bool) {
+    let _turn = heavy().await;
     let (rig, client) = with_1024_descriptors().await;
     let mut watch = Watch::open(&client).await;
     nobody_notices(&rig, &client, &mut watch).await;
@@ -88,6 +89,7 @@ async fn requests_that_each_cost_a_connection_cannot_use_up_the_descriptors() {
 
 #[tokio::test]
 async fn a_controller_with_a_token_keeps_its_watches_and_lists_beside_a_flood() {
+    let _turn = heavy().await;
     let (rig, _) = with_1024_descriptors().await;
     let greedy = Stingy::connect(&rig, &Login::default(), 0).await;
     let _unread = soon("the headers", join_all((0..4000).map(|_| greedy.get(SERVICES)))).await;

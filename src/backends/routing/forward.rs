@@ -1,11 +1,12 @@
 //! Any request that is not hedged: to one backend, and to the next if that is safe.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Response, StatusCode};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::attempt::{Answer, Attempt, Call, DEMOTED, candidates};
 use super::failover::{Attempts, Ending, Unanswered, failover};
@@ -15,6 +16,7 @@ use crate::backends::monitor::Monitor;
 use crate::backends::roster::Happening;
 use crate::backends::transport::{Download, Failure, Line};
 use crate::config::Config;
+use crate::health::Event;
 use crate::policy::classify::Class;
 use crate::policy::hedge::Hedge;
 use crate::policy::rank::Standing;
@@ -157,7 +159,18 @@ impl Attempts for Forwarding<'_> {
         let is_first = self.tried.is_empty();
         self.tried.push(backend.address);
         let attempt = Attempt::begin(self.monitor, &self.call, backend.clone(), started);
-        Some(match attempt.send(self.call.route, Some(line), &mut self.call.payload, read_notice).await {
+        let result = {
+            let mut sending = pin!(attempt.send(self.call.route, Some(line), &mut self.call.payload, read_notice));
+            match timeout(2 * self.config.check_patience, &mut sending).await {
+                Ok(result) => result,
+                // It may be the first sign of a server that has lost its etcd, long before the next renewal.
+                Err(_) => {
+                    self.monitor.tell(Event::Complaint(backend.address));
+                    sending.await
+                }
+            }
+        };
+        Some(match result {
             Ok(answer) => self.judge(answer),
             Err(failure) => {
                 self.reason.get_or_insert(if failure.detail == DEMOTED { "demoted" } else { "error" });

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::margin::{Margins, Subject};
 use crate::simulation::clock::secs;
-use crate::simulation::ledger::{Ledger, Miss};
+use crate::simulation::ledger::{Ledger, Miss, Work};
 use crate::simulation::plan::{Plan, WARM};
 
 pub fn compare(plan: &Plan, ledger: &Ledger) -> Vec<String> {
@@ -37,7 +37,8 @@ pub fn compare(plan: &Plan, ledger: &Ledger) -> Vec<String> {
             }
             Some((_, Err(Miss::Broke(_)))) => {}
             finish => {
-                found.extend(late(&format!("{work:?}"), Subject::Job, *began, directly.at, finish.map(|it| it.0)))
+                let subject = if *work == Work::Write { Subject::Write } else { Subject::List };
+                found.extend(late(&format!("{work:?}"), subject, *began, directly.at, finish.map(|it| it.0)))
             }
         }
     }

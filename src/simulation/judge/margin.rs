@@ -17,6 +17,8 @@ const BASE: Duration = ms(250);
 const ROUND_TRIPS: u32 = 4;
 /// For a large body, and for what waits behind it, on a connection whose window an earlier loss has shrunk.
 const BULK_ROUND_TRIPS: u32 = 12;
+/// After a longer one the proxy does not wait for a connection's next retransmission.
+const LONG_BLINK: Duration = ms(4500);
 const LARGE: usize = 100_000;
 /// Checking one server against another, and moving there.
 const MOVE_ROUND_TRIPS: u32 = 6;
@@ -25,8 +27,8 @@ const MOVE_ROUND_TRIPS: u32 = 6;
 pub enum Subject {
     Renewal,
     Event,
-    /// A write or a list.
-    Job,
+    List,
+    Write,
 }
 
 pub struct Margins<'a> {
@@ -52,16 +54,17 @@ impl Margins<'_> {
             Fault::Server(_, ailment) => ailment != Ailment::WatchStall,
             fault => matches!(fault, Fault::NoLeader | Fault::ForgottenFlows | Fault::ResetFlows),
         };
-        let unknown_since = from.saturating_sub(self.lateness(Subject::Job, from, to));
+        let unknown_since = from.saturating_sub(self.lateness(Subject::List, from, to));
         self.during(from, to).any(destroys) && self.during(from, to).any(|strike| strike.at >= unknown_since)
     }
 
-    /// Whether anything gave a reason to end a watch. A blink, slow or leaderless storage, a flapping list, a wrong
+    /// Whether anything gave a reason to end a watch. A short blink, slow or leaderless storage, a flapping list, a wrong
     /// suspicion and a step of the clock give none.
     pub fn excuses_move(&self, at: Duration) -> bool {
         let moves = |strike: &Strike| {
             use Fault::*;
             matches!(strike.fault, Server(..) | Drain(_) | Loss(_) | ForgottenFlows | ResetFlows)
+                || (matches!(strike.fault, Blink) && strike.lasts > LONG_BLINK)
         };
         self.during(at.saturating_sub(self.lateness(Subject::Event, at, at)), at).any(moves)
     }
@@ -70,7 +73,9 @@ impl Margins<'_> {
         let moving = round_trip * MOVE_ROUND_TRIPS;
         match (strike.fault, subject) {
             (Fault::Server(..), Subject::Renewal) => secs(2) + moving,
-            (Fault::Server(_, Ailment::WatchStall), Subject::Job) => Duration::ZERO,
+            (Fault::Server(_, Ailment::WatchStall), Subject::List | Subject::Write) => Duration::ZERO,
+            // It may be neither repeated nor cut, so it waits as it would on a direct connection to that server.
+            (Fault::Server(_, Ailment::StorageLoss), Subject::Write) => strike.lasts.max(secs(13)) + moving,
             (Fault::Server(_, Ailment::StorageLoss | Ailment::WatchStall), _) => secs(13) + moving,
             (Fault::Server(..), Subject::Event) => ms(2500) + moving,
             (Fault::Server(..) | Fault::ForgottenFlows, _) => secs(6) + moving,

@@ -103,3 +103,29 @@ fn a_clock_that_steps_back_fails_no_write() {
         assert_eq!(ledger.verdicts.first(), None);
     }
 }
+
+#[test]
+fn a_watch_does_not_wait_for_a_retransmission_after_a_long_outage() {
+    for (seed, seconds) in [(0, 8), (1, 14), (2, 27)] {
+        let healed = WARM + secs(seconds);
+        let ledger = kept(&Plan::calm(seed, QUIET, healed + secs(40)).with(WARM, secs(seconds), Fault::Blink));
+        let wait = ledger.proxied.first_event(healed) - healed;
+        assert!(wait <= secs(4), "the first event came {wait:?} after an outage of {seconds} s");
+    }
+}
+
+#[test]
+fn a_write_waits_for_a_connection_as_long_as_a_direct_one_does() {
+    let pace = Pace { writes: Some(Load { every: secs(7), bytes: 2000 }), ..QUIET };
+    let ledger = kept(&Plan::calm(0, pace, secs(130)).with(WARM, secs(75), Fault::Blink));
+    assert!(ledger.proxied.tally(Work::Write).1 <= ledger.direct.tally(Work::Write).1);
+}
+
+#[test]
+fn a_write_that_hangs_gives_away_a_lost_etcd_before_the_next_renewal() {
+    let struck = secs(20) + ms(100);
+    let plan = Plan::calm(0, Pace { writes: SMALL_WRITES, ..Pace::KUBELET }, struck + secs(30));
+    let ledger = kept(&plan.clone().with(struck, secs(20), Fault::Server(Target::InUse, Ailment::StorageLoss)));
+    let silence = ledger.proxied.longest_silence(WARM, plan.length);
+    assert!(silence <= secs(5), "the watch was deaf for {silence:?}");
+}

@@ -43,3 +43,9 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
     tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
+
+/// Held by a test that keeps both cores busy. Several at once would starve each other past [`PATIENCE`].
+pub async fn heavy() -> impl Drop {
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    tokio::time::timeout(20 * PATIENCE, TURN.lock()).await.expect("gave up waiting for the other heavy tests")
+}
