@@ -27,8 +27,9 @@ const SOURCES: [&str; 2] = [
 ];
 /// How long a source that was denied is left alone while another works.
 const DENIED_PAUSE: Duration = Duration::from_secs(600);
-/// After the list has lost an address, it is read this many times before the core believes that.
-const SECOND_LOOKS: u32 = 2;
+/// After the list has lost an address, it is read this many times before the core believes that. With few, each might
+/// fall in the same turn of servers that overwrite each other.
+const SECOND_LOOKS: u32 = 6;
 
 /// The list as one server gives it, if this user may read it.
 pub async fn ask(server: &Direct) -> Option<Vec<SocketAddr>> {
@@ -80,7 +81,7 @@ impl List {
                     (first_source, known) = (source, listed.clone());
                     *self.read_at.lock() = Some(Instant::now());
                     self.monitor.tell(Event::Listed(listed, SOURCES[source]));
-                    let soon = if second_looks > 0 { DEPARTURE / SECOND_LOOKS * 9 / 10 } else { Duration::MAX };
+                    let soon = if second_looks > 0 { jittered(DEPARTURE / (SECOND_LOOKS + 1)) } else { Duration::MAX };
                     jittered(config.discovery_interval).min(soon)
                 }
                 Err(Unread::Unanswered) => backoff(config.check_patience, failures, config.discovery_interval),
