@@ -6,6 +6,7 @@ mod harness;
 
 mod buffers;
 mod canary;
+mod compatibility;
 mod credentials;
 mod discovery;
 mod drains;
