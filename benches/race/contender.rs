@@ -66,6 +66,13 @@ impl Field {
     /// Starts every contender afresh. leasegate chooses its own server, and the others are pointed at that one.
     pub fn start(Arena { lab, nodes }: &Arena) -> Field {
         nodes[0].sh("rm -rf /var/lib/proxy");
+        // One that joins the list later is taken to have just started, and gets no watches for a while.
+        wait_until("every server to be listed", secs(90), || {
+            lab.servers().iter().all(|asked| {
+                let listed = asked.api().get("/api/v1/namespaces/default/endpoints/kubernetes?resourceVersion=0").body;
+                lab.servers().iter().all(|server| listed.contains(&format!("\"{}\"", server.ip)))
+            })
+        });
         let proxy = nodes[0].start_proxy(&[]);
         proxy.wait_for_healthy(lab.servers().len());
         let ranking = proxy.ranking(lab);

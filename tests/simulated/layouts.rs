@@ -122,3 +122,10 @@ async fn stored_files_of_an_unknown_version_are_refused_by_name_and_kept() {
     assert_mentions(&rig.log(), &["backends.json has `version` 2", "drains.json has `version` \"next\""]);
     assert_eq!((rig.read("state/backends.unknown-version"), stranger.accepted()), (backends.to_string(), 0));
 }
+
+#[tokio::test]
+async fn a_copy_that_is_sent_again_and_dropped_again_is_followed_up_too() {
+    let (rig, client) = Rig::running(2, &[HEDGING]).await;
+    (0..5).for_each(|_| rig.cluster.script(Script::new("PUT", LEASE, Action::Hang)));
+    assert_eq!(call(&client, rig.lease_put("?timeout=20s")).await.status(), 200);
+}

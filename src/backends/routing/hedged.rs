@@ -140,7 +140,9 @@ impl<'a> Contest<'a> {
             self.hedge.expect(index, by_health.max(by_storage));
         }
         let first = &self.plan[0].backend;
-        if self.started == 1 && first.standing().outlook == Outlook::Hopeless {
+        // While it is still the active one, no other is known to be better.
+        let is_left = || self.monitor.roster.ranking().first().is_some_and(|active| active.address != first.address);
+        if self.started == 1 && first.standing().outlook == Outlook::Hopeless && is_left() {
             self.hedge.hurry();
         }
         if self.complain_at.take_if(|time| now >= *time).is_some() {

@@ -1,6 +1,8 @@
 //! The way in for every request.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -36,6 +38,8 @@ pub struct Router {
     /// Ends every watch.
     stopping: CancellationToken,
     delay: Lock<HedgeDelay>,
+    /// Storage has not answered the client's last lease request.
+    in_outage: AtomicBool,
 }
 
 impl Router {
@@ -46,7 +50,15 @@ impl Router {
         client_version: Option<Minor>,
         stopping: CancellationToken,
     ) -> Self {
-        Self { monitor, own, config, client_version, stopping, delay: Lock::default() }
+        Self {
+            monitor,
+            own,
+            config,
+            client_version,
+            stopping,
+            delay: Lock::default(),
+            in_outage: AtomicBool::new(false),
+        }
     }
 
     /// A Lease GET or PUT, whose body is whole. It is sent to further backends until one answers.
@@ -56,10 +68,16 @@ impl Router {
         let deadline = call.deadline.unwrap_or_else(|| Instant::now() + config.lease_deadline);
         let (learnt, budget) = (*self.delay.lock(), deadline - Instant::now());
         let delays = (learnt.get(config.hedge_delay_min, budget), learnt.spacing(config.hedge_delay_min, budget));
+        // It stays set unless storage answers, so that a request whose caller leaves counts too.
+        let was_in_outage = !call.stranger && self.in_outage.swap(true, Relaxed);
         let won = Contest::new(&self.monitor, &self.own, &config, &call, delays, deadline)?.run().await?;
         let reply = Reply::of(won.response.status(), won.response.headers());
         if !call.stranger && matches!(reply, Reply::Success | Reply::Conflict) {
-            self.delay.lock().observe(won.latency, Instant::now());
+            self.in_outage.store(false, Relaxed);
+            // The first answer after an outage has waited for its end, which says nothing of storage's pace.
+            if !was_in_outage {
+                self.delay.lock().observe(won.latency, Instant::now());
+            }
         }
         if !call.stranger && reply == Reply::Success && call.head.method == Method::PUT && !call.kind.dry_run {
             self.monitor.renewed(won.backend, call.head.path.clone(), won.response.body().clone());

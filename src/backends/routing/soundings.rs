@@ -4,7 +4,6 @@
 //! election instead. So when a later read on the same server returns first, the write is worth sending again; when
 //! storage is merely slow, or has no quorum, none does, and nothing more is sent.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +26,8 @@ use crate::policy::resource_version;
 const LATER: Duration = Duration::from_millis(200);
 /// Between reads on new connections to a lone address: a balancer that has moved on is found within a second.
 const FRESH_INTERVAL: Duration = Duration::from_millis(800);
-/// Between one copy that is sent again and the next, so that the survivors of an election do not each get one.
+/// Between one copy that is sent again and the next, so that the survivors of an election do not each get one. It
+/// doubles each time, which holds a request to six more copies in its 10 s.
 const RESEND_GAP: Duration = Duration::from_millis(250);
 
 /// Where one copy of a request goes.
@@ -53,11 +53,14 @@ pub(super) struct Soundings<'a> {
     not_before: Instant,
     /// The attempts in flight that may be lost.
     subjects: Vec<Subject>,
-    followed: Vec<SocketAddr>,
     /// The address to try on new connections, and when next.
     lone: Option<(Arc<Backend>, Instant)>,
     fresh_limit: Duration,
-    resent: Option<Instant>,
+    next_resend: Instant,
+    resend_gap: Duration,
+    /// The next attempt to start is a copy that is sent again.
+    is_resending: bool,
+    is_decided: bool,
     running: FuturesUnordered<BoxFuture<'a, Sounded>>,
 }
 
@@ -89,27 +92,33 @@ impl<'a> Soundings<'a> {
             call,
             not_before,
             subjects: Vec::new(),
-            followed: Vec::new(),
             lone: lone.map(|backend| (backend, not_before + LATER)),
             fresh_limit: config.check_timeout,
-            resent: None,
+            next_resend: not_before,
+            resend_gap: RESEND_GAP,
+            is_resending: false,
+            is_decided: false,
             running: FuturesUnordered::new(),
         }
     }
 
-    /// A copy that is itself sent again is not followed up, which bounds the attempts at two for each backend.
+    /// One copy is followed up on each backend: the first, and then each that is sent again, which storage may drop too.
     pub fn started(&mut self, attempt: usize, way: &Way, now: Instant) {
-        let is_first_there = !self.followed.contains(&way.backend.address);
-        if self.call.head.method == Method::PUT && !self.call.stranger && is_first_there {
-            self.followed.push(way.backend.address);
-            let due = Some(now.max(self.not_before) + LATER);
-            self.subjects.push(Subject { attempt, way: way.clone(), due, failures: 0 });
+        let is_elsewhere = |subject: &Subject| subject.way.backend.address != way.backend.address;
+        if std::mem::take(&mut self.is_resending) {
+            self.subjects.retain(is_elsewhere);
+        }
+        if self.call.head.method == Method::PUT && !self.call.stranger && self.subjects.iter().all(is_elsewhere) {
+            // A little after the others, so that the next copy takes another way if there is one.
+            let due = (now.max(self.not_before) + LATER).max(self.next_resend + LATER / 4);
+            self.subjects.push(Subject { attempt, way: way.clone(), due: Some(due), failures: 0 });
         }
     }
 
     /// Once the request `is_decided`, no further read is sent.
     pub fn ended(&mut self, attempt: usize, is_decided: bool) {
         self.subjects.retain(|subject| subject.attempt != attempt);
+        self.is_decided = is_decided;
         if is_decided {
             self.lone = None;
             self.subjects.iter_mut().for_each(|subject| subject.due = None);
@@ -150,16 +159,18 @@ impl<'a> Soundings<'a> {
         }
         let Payload::Whole(sent) = &self.call.payload else { return None };
         let is_unchanged = resource_version::of(answer?.body()) == resource_version::of(sent);
-        match attempt {
-            None => self.lone = None,
+        let is_time = now >= self.next_resend;
+        match (attempt, subject) {
+            (None, _) if is_time => self.lone = None,
+            (None, _) | (Some(_), None) => return None,
             // Storage is well and has the write, so only its answer is slow.
-            Some(_) if !is_unchanged && took < LATER => return None,
-            Some(_) if subject.is_none() => return None,
-            Some(_) => {}
+            _ if !is_unchanged && took < LATER => return None,
+            (_, Some(subject)) => subject.due = (!is_time && !self.is_decided).then_some(self.next_resend),
         }
-        let is_time = self.resent.is_none_or(|resent| now >= resent + RESEND_GAP);
         if is_time {
-            self.resent = Some(now);
+            self.next_resend = now + self.resend_gap;
+            self.resend_gap *= 2;
+            self.is_resending = true;
         }
         Some(Echo { way: is_time.then_some(way), lost: attempt.filter(|_| is_unchanged) })
     }
