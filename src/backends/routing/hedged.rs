@@ -101,7 +101,7 @@ impl<'a> Contest<'a> {
                 Step::Wait(until) => until,
             };
             let sounding = self.soundings.step(now);
-            let until = [Some(until), sounding, self.complain_at].into_iter().flatten().min().unwrap_or(until);
+            let until = [sounding, self.complain_at].into_iter().flatten().fold(until, Instant::min);
             tokio::select! {
                 biased;
                 Some((index, answer)) = running.next() => {
