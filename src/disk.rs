@@ -4,12 +4,14 @@ use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use serde::de::DeserializeOwned;
 
 /// Far above any kubeconfig or CA bundle, and low enough that a wrong path is refused at once.
 const READ_LIMIT: u64 = 8 << 20;
+const CACHE_BINARY_EVERY: Duration = Duration::from_secs(60);
 
 /// Runs `work` on another thread, and passes on its panic.
 ///
@@ -24,9 +26,16 @@ pub async fn offload<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stati
     }
 }
 
+pub async fn keep_binary_cached() {
+    loop {
+        _ = offload(cache_own_binary).await;
+        tokio::time::sleep(CACHE_BINARY_EVERY).await;
+    }
+}
+
 /// Asks the kernel to bring this program's whole file into its cache. Code that first runs during a fault would
 /// otherwise be read from the disk at the worst moment. Unlike locking the pages, this needs no capability.
-pub fn cache_own_binary() -> io::Result<()> {
+fn cache_own_binary() -> io::Result<()> {
     /// The kernel reads no more than a disk's read-ahead for one call, and this is the usual one.
     const STEP: u64 = 128 << 10;
     let file = File::open("/proc/self/exe")?;

@@ -15,6 +15,8 @@
 //! - **sounding**: a read that tells a lease write that etcd has dropped from one that is slow.
 //! - **canary**: a read that tells whether a backend's watch cache is keeping up.
 //! - **drain**: an order to leave a backend that still works.
+//! - **guard**: the process on the host that watches an installed proxy. It runs as `leasegate watchdog`.
+//! - **relay**: passes TCP on unopened. The guard's takes the proxy's port while the proxy is away.
 //! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
 
 // Nothing may block the request thread or the supervisor: see clippy.toml. The modules that are excused run in neither,
@@ -35,6 +37,7 @@ mod credentials;
 mod disk;
 #[allow(clippy::disallowed_methods)]
 mod doctor;
+mod door;
 mod evidence;
 #[cfg(test)]
 mod fuzz;
@@ -45,7 +48,9 @@ mod log;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 mod node;
 mod policy;
+mod port;
 mod proxy;
+mod relay;
 #[allow(clippy::disallowed_methods)]
 mod report;
 mod signals;

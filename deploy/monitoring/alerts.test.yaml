@@ -96,7 +96,7 @@ tests:
           - exp_labels: {cluster: a, severity: warning}
             exp_annotations:
               summary: 2 proxies cannot be scraped
-              description: "Their nodes may have gone direct. Run `leasegate status` on one."
+              description: "Neither the proxy nor its host's watchdog answers. Run `leasegate status` on one."
       - alertname: LeasegateBypassed
         eval_time: 16m
         exp_alerts:
@@ -108,11 +108,11 @@ tests:
   - name: a replaced server is no trouble while two others work
     interval: 1m
     input_series:
-      - series: 'leasegate_build_info{job="leasegate", cluster="a", instance="two"}'
+      - series: 'leasegate_start_time_seconds{job="leasegate", cluster="a", instance="two"}'
         values: 1x40
-      - series: 'leasegate_build_info{job="leasegate", cluster="a", instance="one"}'
+      - series: 'leasegate_start_time_seconds{job="leasegate", cluster="a", instance="one"}'
         values: 1x40
-      - series: 'leasegate_build_info{job="leasegate", cluster="a", instance="none"}'
+      - series: 'leasegate_start_time_seconds{job="leasegate", cluster="a", instance="none"}'
         values: 1x40
       - series: 'leasegate_backend_state{job="leasegate", cluster="a", instance="two", backend="x", state="healthy"}'
         values: 1x40
@@ -214,3 +214,28 @@ tests:
       - {alertname: LeasegateReloadFailed, eval_time: 80m, exp_alerts: []}
       - {alertname: LeasegateRestarting, eval_time: 80m, exp_alerts: []}
       - {alertname: LeasegateJournalLosingRecords, eval_time: 80m, exp_alerts: []}
+
+  - name: kubelets that renew past their proxies warn, and do not page
+    interval: 15s
+    input_series:
+      - series: 'leasegate_last_renewal_timestamp_seconds{job="leasegate", cluster="a", instance="1"}'
+        values: 15x80
+      - series: 'leasegate_last_renewal_timestamp_seconds{job="leasegate", cluster="a", instance="2"}'
+        values: 15x80
+      - series: 'leasegate_route{job="leasegate", cluster="a", instance="1", route="direct"}'
+        values: 1x80
+      - series: 'leasegate_route{job="leasegate", cluster="a", instance="2", route="direct"}'
+        values: 1x80
+      - series: 'leasegate_route{job="leasegate", cluster="a", instance="3", route="relayed"}'
+        values: 1x80
+      - series: 'leasegate_route{job="leasegate", cluster="a", instance="4", route="protected"}'
+        values: 1x80
+    alert_rule_test:
+      - {alertname: LeasegateLeasesStalled, eval_time: 18m, exp_alerts: []}
+      - alertname: LeasegateUnprotected
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {cluster: a, severity: warning}
+            exp_annotations:
+              summary: 3 kubelets are relayed or direct
+              description: "They are not protected. Run `leasegate status` on one."

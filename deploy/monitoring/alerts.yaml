@@ -4,10 +4,14 @@ groups:
   - name: leasegate
     rules:
       # The only page. One silent node is a dead machine, which other alerts cover; two, and a tenth of the fleet,
-      # share a cause. It asks whether the gauge moves, so a node's wrong clock does not matter.
+      # share a cause. It asks whether the gauge moves, so a node's wrong clock does not matter. A kubelet that
+      # is relayed or direct renews where its proxy cannot see it.
       - alert: LeasegateLeasesStalled
         expr: |
-          count by (cluster) (changes(leasegate_last_renewal_timestamp_seconds{job="leasegate"}[1m]) == 0) >= 2
+          count by (cluster) (
+            changes(leasegate_last_renewal_timestamp_seconds{job="leasegate"}[1m]) == 0
+              unless on (cluster, instance) max_over_time(leasegate_route{job="leasegate", route=~"relayed|direct"}[1m]) == 1
+          ) >= 2
             >= count by (cluster) (leasegate_last_renewal_timestamp_seconds{job="leasegate"}) / 10
         for: 30s
         labels: {severity: critical}
@@ -22,11 +26,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} proxies cannot be scraped"
-          description: "Their nodes may have gone direct. Run `leasegate status` on one."
+          description: "Neither the proxy nor its host's watchdog answers. Run `leasegate status` on one."
+
+      - alert: LeasegateUnprotected
+        expr: |
+          count by (cluster) (max by (cluster, instance) (leasegate_route{job="leasegate", route!="protected"}) == 1)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} kubelets are relayed or direct"
+          description: "They are not protected. Run `leasegate status` on one."
 
       - alert: LeasegateBypassed
         expr: |
-          count by (cluster) (leasegate_client_bypassing{job="leasegate"} == 1)
+          count by (cluster) (
+            leasegate_client_bypassing{job="leasegate"} == 1
+              unless on (cluster, instance) leasegate_route{job="leasegate", route!="protected"} == 1
+          )
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -39,7 +55,7 @@ groups:
           count by (cluster) (
             sum by (cluster, instance) (leasegate_backend_state{job="leasegate", state=~"healthy|recovering"}) < 2
             or
-            sum by (cluster, instance) (leasegate_build_info{job="leasegate"})
+            sum by (cluster, instance) (leasegate_start_time_seconds{job="leasegate"})
               unless sum by (cluster, instance) (leasegate_backend_state{job="leasegate", state=~"healthy|recovering"})
           )
         for: 30m

@@ -27,6 +27,7 @@ spec:
         - "--state-dir=/var/lib/leasegate"
         - "--listen=127.0.0.1:7443"
         - "--metrics-listen=127.0.0.1:7444"
+        - "--guarded"
       # No limits: a throttled or killed proxy delays renewals.
       resources:
         requests: {cpu: 25m, memory: 32Mi}
@@ -36,7 +37,7 @@ spec:
         periodSeconds: 3
         timeoutSeconds: 3
         failureThreshold: 3
-        # Soon enough to come before the watchdog's fall-back.
+        # One that hangs has nothing to finish.
         terminationGracePeriodSeconds: 1
       terminationMessagePolicy: FallbackToLogsOnError
       securityContext:

@@ -31,7 +31,7 @@ pub use self::resolve::HostPort;
 use self::roster::Roster;
 pub use self::roster::{Happening, Observer};
 use self::routing::Router;
-pub use self::store::Store;
+pub use self::store::{BACKENDS, Store};
 use self::transport::{Dialler, Network, Outbound, Route};
 pub use self::transport::{Download, Failure};
 use crate::budget::{Budget, Trust};

@@ -13,7 +13,7 @@ use crate::disk::offload;
 use crate::handover::Handover;
 use crate::sync::Lock;
 
-pub(super) const BACKENDS: &str = "backends.json";
+pub const BACKENDS: &str = "backends.json";
 pub(super) const DRAINS: &str = "drains.json";
 pub(super) const VERSION: u32 = 1;
 const MAX_ENTRIES: usize = 512;

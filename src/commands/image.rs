@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 
-use crate::node::image;
+use crate::node::files::image;
 
 /// Write a container image of this binary, with no Docker
 ///

@@ -3,12 +3,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::ensure;
-use rustix::process::{Resource, Rlimit};
 
 use crate::backends::HostPort;
 use crate::config::Config;
 use crate::credentials::{SERVICE_ACCOUNT_DIR, Source, serving};
 use crate::policy::skew::Minor;
+use crate::port;
 use crate::proxy::{Options, Proxy, Sockets};
 use crate::signals::Stop;
 use crate::supervisor::lifeline::Lifeline;
@@ -57,6 +57,9 @@ pub struct Args {
     /// With --in-cluster: also write the kubeconfig here, readable by any user. It holds no secret
     #[arg(long, value_name = "FILE", conflicts_with = "kubeconfig")]
     export_kubeconfig: Option<PathBuf>,
+    /// The host's guard stands behind this proxy, and may have its ports: wait for them. `install` passes this
+    #[arg(long, hide = true, requires = "metrics_listen")]
+    guarded: bool,
     /// Marks the serving process, and counts its predecessors
     #[arg(long, hide = true)]
     serving: Option<u64>,
@@ -76,16 +79,26 @@ async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
         own.is_none() || own != args.state_dir.join(serving::KUBECONFIG).canonicalize().ok(),
         "--kubeconfig names the file that leasegate writes in --state-dir; name the client's own, or another directory"
     );
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    super::raise_descriptor_limit();
 
     let _lock = claim::directory(&args.state_dir).await?;
+    supervisor::supervise(sockets(&args).await?, config.hang_limit).await
+}
+
+async fn sockets(args: &Args) -> anyhow::Result<Sockets> {
+    if args.guarded {
+        return Ok(Sockets {
+            callers: port::unbound(args.listen)?,
+            metrics: args.metrics_listen.map(port::unbound).transpose()?,
+            door: Some(claim::door(args.listen).await?),
+        });
+    }
     let callers = claim::port(args.listen, "--listen").await?;
     let metrics = match args.metrics_listen {
         Some(address) => Some(claim::port(address, "--metrics-listen").await?),
         None => None,
     };
-    supervisor::supervise(Sockets { callers, metrics }, config.hang_limit).await
+    Ok(Sockets { callers, metrics, door: None })
 }
 
 #[deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
@@ -100,6 +113,9 @@ async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
     let options = Options {
         source,
         dir: args.state_dir,
+        listen: if args.guarded { args.listen } else { sockets.callers.local_addr()? },
+        metrics_listen: args.metrics_listen,
+        guarded: args.guarded,
         backends: args.backends,
         client_version: args.client_version,
         config: args.config,

@@ -1,18 +1,23 @@
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use serde::Serialize;
 
 use crate::evidence::control;
 use crate::evidence::status::Status;
 use crate::node::client::Client;
-use crate::node::host::Host;
-use crate::node::route;
+use crate::node::host::{Host, absolute};
+use crate::node::setup::Setup;
+use crate::node::standing::{Standing, State};
 use crate::terminal::{plain, span, table};
 
-/// Show which API server a running proxy uses, why not the others, and when the Lease was last renewed
+/// Show how this node stands, which API server its proxy uses, why not the others, and when the Lease was last renewed
+///
+/// The first line begins with `protected`, `relayed`, `direct`, `not installed` or `unknown`. The exit status is 0 if a
+/// proxy answers, and 1 if none does.
 #[derive(clap::Args)]
 pub struct Args {
     /// The proxy's state directory
@@ -21,33 +26,72 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Exit with 0 if protected, 3 if relayed, 4 if direct, 5 if not installed and 6 if unknown. With this, --json
+    /// prints the state even when no proxy answers
+    #[arg(long)]
+    exit_code: bool,
+}
+
+#[derive(Serialize)]
+struct Document<'a> {
+    #[serde(flatten)]
+    standing: &'a Standing,
+    #[serde(flatten)]
+    status: Option<&'a Status>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    // A proxy that is gone, or confined to its pod, cannot tell of this itself.
+    let status = control::status(&args.state_dir).await;
+    let standing = standing(&args.state_dir, &status).await?;
+    match (&status, args.json) {
+        (Err(_), true) if !args.exit_code => {}
+        (_, true) => super::print_json(&Document { standing: &standing, status: status.as_ref().ok() })?,
+        (Ok(status), false) => writeln!(std::io::stdout(), "{standing}\n\n{}", render(status))?,
+        (Err(_), false) => writeln!(std::io::stdout(), "{standing}")?,
+    }
+    match status {
+        _ if args.exit_code => Ok(ExitCode::from(match standing.state {
+            State::Protected => 0,
+            State::Relayed => 3,
+            State::Direct => 4,
+            State::Absent => 5,
+            State::Unknown => 6,
+        })),
+        Ok(_) => Ok(ExitCode::SUCCESS),
+        Err(error) if standing.state == State::Unknown => Err(error),
+        Err(_) => {
+            let why = standing.reason.unwrap_or(standing.summary);
+            anyhow::bail!(
+                "no proxy answers in {}, so none is running with this --state-dir: {why}",
+                args.state_dir.display()
+            )
+        }
+    }
+}
+
+/// A proxy that is gone, or confined to its pod, cannot tell of this itself.
+async fn standing(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<Standing> {
     let host = Host::new(None)?;
-    let fallback = Client::value_variants().iter().find_map(|&client| {
-        route::fallback_notice(&host, client).filter(|_| route::state_dir(&host, client) == args.state_dir)
-    });
-    let mut status = match (control::status(&args.state_dir).await, &fallback) {
-        (Err(error), Some(notice)) => anyhow::bail!("{error:#}; {notice}"),
-        (status, _) => status?,
-    };
-    status.warnings.extend(fallback);
-    writeln!(
-        std::io::stdout(),
-        "{}",
-        if args.json { serde_json::to_string_pretty(&status)? } else { render(&status) }
-    )?;
-    Ok(ExitCode::SUCCESS)
+    let cause = status.as_ref().err().and_then(|error| error.downcast_ref::<io::Error>()).map(io::Error::kind);
+    if cause == Some(io::ErrorKind::PermissionDenied) {
+        return Ok(Standing::unknown("the state directory is closed to this user").because(None, "run this as root"));
+    }
+    let wanted = absolute(dir).unwrap_or(dir.into());
+    let mut setups = Client::value_variants().iter().filter_map(|&client| Setup::load(&host, client).ok().flatten());
+    Ok(match setups.find(|setup| setup.state_dir == wanted) {
+        Some(setup) => Standing::of_installed(&host, &setup, status.is_ok()).await,
+        None if cause == Some(io::ErrorKind::TimedOut) => Standing::unknown("the proxy, or its disk, does not answer"),
+        None => Standing::of_other(status.as_ref().ok(), || host.has(dir.join("journal"))),
+    })
 }
 
 fn render(status: &Status) -> String {
     let ago = |seconds| span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
     let restarts = if status.restarts > 0 { format!(" (restarts: {})", status.restarts) } else { String::new() };
     let Status { version, client, listen, .. } = status;
+    let verb = if status.waiting_for_port { "waits to serve" } else { "serves" };
     let heading =
-        format!("leasegate {version} serves {client} on {listen}, up {}{restarts}", ago(status.uptime_seconds));
+        format!("leasegate {version} {verb} {client} on {listen}, up {}{restarts}", ago(status.uptime_seconds));
     let renewal = status.last_renewal.as_ref().map_or("Last renewal: none since the start".into(), |last| {
         format!(
             "Last renewal: {} ago, {}/{} through {}",
@@ -64,7 +108,7 @@ fn render(status: &Status) -> String {
         [
             backend.address.clone(),
             if backend.active { "in use" } else { "" }.into(),
-            backend.state.name().into(),
+            backend.state.label().into(),
             backend.version.clone().unwrap_or_else(|| "-".into()),
             backend.watches.to_string(),
             backend.reason.clone(),

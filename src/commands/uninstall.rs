@@ -26,7 +26,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let host = Host::new(args.root.as_deref())?;
-    let _lock = if args.dry_run { None } else { host.lock()? };
+    let _lock = if args.dry_run { None } else { host.lock().await? };
     // The kubelet goes last: just after its restart it is slow to act on a changed manifest.
     let wanted = Client::value_variants().iter().rev().filter(|&&client| args.client.is_none_or(|only| only == client));
     let clients: Vec<_> = wanted.copied().filter(|&client| uninstall::finds_traces(&host, client)).collect();

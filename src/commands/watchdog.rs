@@ -3,9 +3,9 @@ use std::process::ExitCode;
 
 use crate::node::client::Client;
 use crate::node::host::Host;
-use crate::node::{route, watchdog};
+use crate::node::{guard, route};
 
-/// Send a client direct if its proxy stays away. The units that `install` writes run this
+/// Relay a client while its proxy is away. The units that `install` writes run this
 #[derive(clap::Args)]
 pub struct Args {
     /// The program whose proxy to watch
@@ -25,6 +25,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         route::choose(&host).await.map_err(|error| error.context("the kubelet starts DIRECT, without the proxy"))?;
         return Ok(ExitCode::SUCCESS);
     }
-    watchdog::run(&host, args.client).await;
-    Ok(ExitCode::from(watchdog::FELL_BACK))
+    super::raise_descriptor_limit();
+    guard::run(&host, args.client).await
 }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::certificate::Pin;
-use super::{Credentials, Source};
+use super::{Credentials, Source, keyring};
 use crate::disk::{Stamp, offload};
 use crate::handover::Handover;
 use crate::sync::Lock;
@@ -57,6 +57,18 @@ impl Keeper {
         handover.keep(NOTE, current.to_note());
         let current = current.into();
         Ok(Arc::new(Self { source, current, handover, last_look: Arc::default(), errors: Lock::default() }))
+    }
+
+    /// Takes in the keys that an earlier proxy left in `dir`. Call it before anything uses the credentials.
+    #[expect(clippy::disallowed_methods, reason = "offloaded")]
+    pub async fn recall_keys(&self, dir: PathBuf) -> anyhow::Result<()> {
+        let current = self.current();
+        let Some(note) = current.to_note() else { return Ok(()) };
+        let mut new = Credentials::new(serde_json::from_value(note)?)?;
+        keep_earlier_keys(&mut new, &offload(move || keyring::read(&dir, &current)).await);
+        self.handover.keep(NOTE, new.to_note());
+        self.current.store(Arc::new(new));
+        Ok(())
     }
 
     pub fn current(&self) -> Arc<Credentials> {
@@ -141,19 +153,23 @@ fn inherit(mut new: Credentials, old: &Credentials) -> Credentials {
     } else {
         tracing::info!("the CA or the client certificate changed; new requests use the new one");
     }
-    let (now, subject) = (Timestamp::now(), new.pins.last().map(|current| current.subject.clone()));
-    let still_good = |pin: &&Pin| Some(&pin.subject) == subject.as_ref() && now <= pin.expires;
-    let is_new = |pin: &&Pin| !new.pins.iter().any(|known| known.public_key == pin.public_key);
-    let earlier = old.pins.iter().rev().filter(still_good).filter(is_new).take(EARLIER_KEYS);
-    let mut earlier: Vec<_> = earlier.map(|pin| Pin { current: false, ..pin.clone() }).collect();
-    earlier.reverse();
-    new.pins.splice(..0, earlier);
+    keep_earlier_keys(&mut new, &old.pins);
     if new.client == old.client {
         new.token.keep_plugin_of(&old.token);
         let earlier = old.token.fixed.iter().chain(&old.token.earlier).filter(|token| !new.token.is_own(token));
         new.token.earlier = earlier.take(EARLIER_TOKENS).cloned().collect();
     }
     new
+}
+
+fn keep_earlier_keys(new: &mut Credentials, pins: &[Pin]) {
+    let (now, subject) = (Timestamp::now(), new.pins.last().map(|current| current.subject.clone()));
+    let still_good = |pin: &&Pin| Some(&pin.subject) == subject.as_ref() && now <= pin.expires;
+    let is_new = |pin: &&Pin| !new.pins.iter().any(|known| known.public_key == pin.public_key);
+    let earlier = pins.iter().rev().filter(still_good).filter(is_new).take(EARLIER_KEYS);
+    let mut earlier: Vec<_> = earlier.map(|pin| Pin { current: false, ..pin.clone() }).collect();
+    earlier.reverse();
+    new.pins.splice(..0, earlier);
 }
 
 #[cfg(test)]

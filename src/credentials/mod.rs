@@ -3,6 +3,7 @@
 mod callers;
 mod certificate;
 mod keeper;
+pub mod keyring;
 #[expect(clippy::disallowed_methods, reason = "only `Credentials::read` has it read files")]
 mod kubeconfig;
 pub mod serving;
@@ -163,6 +164,14 @@ impl Credentials {
             authority,
             pem,
         })
+    }
+
+    /// Why no API server would accept them.
+    pub fn unusable(&self) -> Option<String> {
+        let expired = self.expires.filter(|&end| end <= Timestamp::now());
+        let expired =
+            expired.map(|end| format!("the client certificate expired at {end}: renew it, or correct the clock"));
+        self.problem.clone().or(expired)
     }
 
     /// Whether the holder of this public key is the client. The current key counts even after its certificate has

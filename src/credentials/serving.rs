@@ -9,7 +9,7 @@ use base64::Engine;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use serde_json::{Value, json};
 
 use super::Credentials;
@@ -33,35 +33,45 @@ pub struct Serving {
 /// Writes the serving certificate and the client's kubeconfig into `dir`, unless they are already right.
 #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
 pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> anyhow::Result<Serving> {
-    let serving = Serving::load_or_make(dir, listen)?;
+    let serving = Serving::load_or_make(dir, listen, credentials)?;
     serving.write_kubeconfig(credentials, &dir.join(KUBECONFIG), 0o600)?;
     Ok(serving)
 }
 
-/// For a connection to the listener whose certificate `ca_pem` signed, with no client certificate.
-pub fn connector(ca_pem: &str) -> anyhow::Result<tokio_rustls::TlsConnector> {
+/// For a connection to the listener whose certificate `ca_pem` signed. It shows the certificate of `client`, if any.
+pub fn connector(ca_pem: &str, client: Option<&Credentials>) -> anyhow::Result<tokio_rustls::TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(ca_pem.as_bytes())?)?;
     let builder =
         rustls::ClientConfig::builder_with_provider(super::provider()).with_safe_default_protocol_versions()?;
-    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+    let builder = builder.with_root_certificates(roots);
+    let config = match client.and_then(|client| client.upstream.key.clone()) {
+        Some(key) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key))),
+        None => builder.with_no_client_auth(),
+    };
+    Ok(Arc::new(config).into())
 }
 
 impl Serving {
     /// A predecessor's certificate if there is one, and otherwise the one in `dir`.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
-    pub async fn take_over(dir: &Path, listen: SocketAddr, handover: &Handover) -> anyhow::Result<Self> {
+    pub async fn take_over(
+        dir: &Path,
+        listen: SocketAddr,
+        credentials: Arc<Credentials>,
+        handover: &Handover,
+    ) -> anyhow::Result<Self> {
         if let Some(inherited) = handover.recall::<String>(NOTE).and_then(|pem| Self::parse(&pem, reachable(listen))) {
             return Ok(inherited);
         }
         let dir = dir.to_owned();
-        let serving = crate::disk::offload(move || Self::load_or_make(&dir, listen)).await?;
+        let serving = crate::disk::offload(move || Self::load_or_make(&dir, listen, &credentials)).await?;
         handover.keep(NOTE, &serving.pem);
         Ok(serving)
     }
 
     #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
-    fn load_or_make(dir: &Path, listen: SocketAddr) -> anyhow::Result<Self> {
+    fn load_or_make(dir: &Path, listen: SocketAddr, credentials: &Credentials) -> anyhow::Result<Self> {
         let address = reachable(listen);
         let path = dir.join(KEY_FILE);
         let unusable =
@@ -75,7 +85,7 @@ impl Serving {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             Err(error) => return Err(error).with_context(unusable),
         }
-        let pem = make(address.ip())?;
+        let pem = make(address.ip(), &credentials.upstream.name)?;
         crate::disk::replace(&path, pem.as_bytes(), 0o600).with_context(unusable)?;
         Self::parse(&pem, address).with_context(unusable)
     }
@@ -92,6 +102,26 @@ impl Serving {
             key: Arc::new(key),
             pem: pem.into(),
         })
+    }
+
+    /// Whether one kubeconfig can serve for this proxy and for an API server that is relayed to its port. Both
+    /// certificates must hold one name, and both must take the same paths.
+    pub fn can_be_relayed(&self, credentials: &Credentials) -> bool {
+        let leaf = self.key.end_entity_cert().ok().and_then(|leaf| leaf.try_into().ok());
+        credentials.server.prefix.is_empty()
+            && leaf.is_some_and(|leaf| rustls::client::verify_server_name(&leaf, &credentials.upstream.name).is_ok())
+    }
+
+    fn cluster(&self, credentials: &Credentials) -> Value {
+        let name = self.can_be_relayed(credentials).then(|| credentials.upstream.name.to_str());
+        let mut trusted = self.ca_pem.clone();
+        // Certificates alone: the file that they came from may hold a key too.
+        for ca in CertificateDer::pem_slice_iter(&credentials.authority).flatten().filter(|_| name.is_some()) {
+            let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+            trusted += &pem::encode_config(&pem::Pem::new("CERTIFICATE", ca.to_vec()), style);
+        }
+        let trusted = base64::prelude::BASE64_STANDARD.encode(trusted);
+        json!({ "server": self.url(), "certificate-authority-data": trusted, "tls-server-name": name })
     }
 
     pub fn url(&self) -> String {
@@ -117,12 +147,11 @@ impl Serving {
             object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
             object
         };
-        let ca = base64::prelude::BASE64_STANDARD.encode(&self.ca_pem);
         let context = json!({ "cluster": "leasegate", "user": source.user_name, "namespace": source.namespace });
         let wanted = json!({
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [{ "name": "leasegate", "cluster": { "server": self.url(), "certificate-authority-data": ca } }],
+            "clusters": [{ "name": "leasegate", "cluster": present(self.cluster(credentials)) }],
             "users": [{ "name": source.user_name, "user": present(serde_json::to_value(&source.user)?) }],
             "contexts": [{ "name": "leasegate", "context": present(context) }],
             "current-context": "leasegate",
@@ -152,14 +181,16 @@ fn reachable(listen: SocketAddr) -> SocketAddr {
 }
 
 /// Valid from 1970 to 4096, so that neither a wrong clock nor years of uptime matter. The CA's key is thrown away.
-fn make(ip: IpAddr) -> Result<String, rcgen::Error> {
+fn make(ip: IpAddr, cluster_name: &ServerName) -> Result<String, rcgen::Error> {
     let mut ca = CertificateParams::default();
     ca.not_before = rcgen::date_time_ymd(1970, 1, 1);
     ca.distinguished_name.push(DnType::CommonName, "leasegate-ca");
     ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     let mut names = vec!["localhost".to_owned(), Ipv4Addr::LOCALHOST.to_string(), Ipv6Addr::LOCALHOST.to_string()];
-    names.extend(Some(ip.to_string()).filter(|ip| !names.contains(ip)));
+    for name in [ip.to_string(), cluster_name.to_str().trim_end_matches('.').to_owned()] {
+        names.extend(Some(name).filter(|name| !names.contains(name)));
+    }
     let mut leaf = CertificateParams::new(names)?;
     leaf.not_before = ca.not_before;
     leaf.distinguished_name.push(DnType::CommonName, "leasegate");

@@ -25,7 +25,7 @@ pub struct Upstream {
     name_is_fixed: bool,
     authority: Vec<u8>,
     verifier: Arc<WebPkiServerVerifier>,
-    key: Option<Arc<CertifiedKey>>,
+    pub(super) key: Option<Arc<CertifiedKey>>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -12,8 +12,7 @@ use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 use super::record::{Event, Record, VERSION};
-use super::segments::Segments;
-pub use super::segments::{Series, files};
+pub use super::segments::{Segments, Series, files};
 use crate::config::Live;
 use crate::handover::Handover;
 use crate::sync::Lock;
@@ -129,11 +128,17 @@ impl Journal {
 }
 
 /// `boot` is filled in by the writer.
-fn stamp(event: Event, age: Duration) -> Record {
+pub fn stamp(event: Event, age: Duration) -> Record {
     let uptime = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).unwrap_or_default();
     let time =
         Timestamp::from_millisecond(Timestamp::now().as_millisecond() - age.as_millis() as i64).unwrap_or_default();
     Record { v: VERSION, time, boot: String::new(), uptime_ms: uptime.saturating_sub(age).as_millis() as u64, event }
+}
+
+/// What records call this boot.
+#[expect(clippy::disallowed_methods, reason = "/proc is on no disk")]
+pub fn boot() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().chars().take(8).collect()
 }
 
 struct Writer {
@@ -167,8 +172,7 @@ impl Batch {
 #[expect(clippy::disallowed_methods, reason = "this is the journal's own thread")]
 impl Writer {
     fn run(mut self, messages: &Receiver<Message>) {
-        self.boot =
-            std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().chars().take(8).collect();
+        self.boot = boot();
         let (mut synced, mut spoke, mut woke) = (Instant::now(), Instant::now(), Instant::now());
         loop {
             let first = match messages.recv_timeout(SYNC_AFTER) {

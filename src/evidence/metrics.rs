@@ -4,6 +4,7 @@ use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use super::record::{LeaseRequest, Outcome};
+use super::route::Tally;
 use super::status::Status;
 use crate::budget::Usage;
 use crate::policy::skew::PassedOver;
@@ -24,7 +25,8 @@ pub struct Readings {
     pub credential_errors: u64,
     pub config_errors: u64,
     pub own_requests: u64,
-    pub bypassed: bool,
+    /// Empty with no guard.
+    pub tally: Tally,
     pub tasks: usize,
     pub shares: [Usage; 3],
     pub started: jiff::Timestamp,
@@ -131,7 +133,7 @@ impl Metrics {
             ),
             ("start_time_seconds", "When the serving process started.", unix(Some(readings.started))),
             ("tasks", "Tasks in the serving process. Steady growth is a leak.", readings.tasks as f64),
-            ("client_bypassing", "1 if the client has stopped using the proxy.", f64::from(readings.bypassed)),
+            ("client_bypassing", "1 if the client has stopped using the proxy.", f64::from(status.bypassed)),
         ] {
             gauges(name, help, &[])?.with_label_values::<&str>(&[]).set(value);
         }
@@ -152,7 +154,8 @@ impl Metrics {
             buffered.with_label_values(&[share.name]).set(share.bytes as f64);
             let_go.with_label_values(&[share.name]).inc_by(share.let_go);
         }
-        gauges("build_info", "The running version.", &["version"])?.with_label_values(&[&status.version]).set(1.0);
+        register_build(&registry)?;
+        readings.tally.register(&registry)?;
         let states = gauges("backend_state", "1 for each backend's current state.", &["backend", "state"])?;
         let active = gauges("backend_active", "1 for the backend that takes new requests.", &["backend"])?;
         for backend in &status.backends {
@@ -171,6 +174,20 @@ impl Metrics {
     }
 }
 
-fn opts(name: &str, help: &str) -> Opts {
+/// The page that the guard serves while it has the port.
+pub fn of_guard(tally: &Tally) -> prometheus::Result<String> {
+    let registry = Registry::new();
+    register_build(&registry)?;
+    tally.register(&registry)?;
+    TextEncoder::new().encode_to_string(&registry.gather())
+}
+
+fn register_build(registry: &Registry) -> prometheus::Result<()> {
+    let build = GaugeVec::new(opts("build_info", "The running version."), &["version"])?;
+    build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1.0);
+    registry.register(Box::new(build))
+}
+
+pub(super) fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("leasegate")
 }

@@ -46,6 +46,12 @@ pub enum Event {
     Dropped {
         count: u64,
     },
+    /// The client takes this route. Only the guard writes these: at each change, and every 15 s while the client is not
+    /// protected.
+    Route {
+        route: Route,
+        reason: String,
+    },
     /// A kind from a later release.
     #[serde(other)]
     Unknown,
@@ -114,6 +120,7 @@ pub enum Outcome {
     TimedOut,
 }
 
+pub use super::route::Route;
 pub use crate::policy::state::{Cause, State};
 
 fn is_false(value: &bool) -> bool {

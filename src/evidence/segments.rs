@@ -7,6 +7,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::OFlags;
+
 /// A series loses this part of itself at each rotation.
 const SEGMENTS: u64 = 16;
 
@@ -15,6 +17,8 @@ const SEGMENTS: u64 = 16;
 pub enum Series {
     Client,
     Strangers,
+    /// The guard's. It is small, and outside the size that the proxy keeps to.
+    Host,
 }
 
 impl Series {
@@ -22,6 +26,7 @@ impl Series {
         match self {
             Self::Client => "client-",
             Self::Strangers => "strangers-",
+            Self::Host => "host-",
         }
     }
 
@@ -29,6 +34,7 @@ impl Series {
         match self {
             Self::Client => total - total / 8,
             Self::Strangers => total / 8,
+            Self::Host => total,
         }
     }
 }
@@ -57,7 +63,11 @@ pub struct Segments {
 
 impl Segments {
     pub fn new(dir: &Path, series: Series) -> Self {
-        Self { journal: dir.join("journal"), series, open: None, unsynced: false }
+        Self::in_folder(dir.join("journal"), series)
+    }
+
+    pub fn in_folder(journal: PathBuf, series: Series) -> Self {
+        Self { journal, series, open: None, unsynced: false }
     }
 
     /// Writes whole lines or nothing. `total` is the size of all series together.
@@ -105,7 +115,10 @@ impl Segments {
                 std::fs::remove_file(path)?;
             }
         }
-        let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)?;
+        // The guard writes here as root, and a pod may have put a link or a pipe in the file's place.
+        let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
+        let mut file =
+            OpenOptions::new().read(true).append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
         // A line that a power cut tore must not swallow the next.
         let (length, mut last) = (file.metadata()?.len(), [b'\n']);
         file.read_at(&mut last, length.saturating_sub(1))?;

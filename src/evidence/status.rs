@@ -31,6 +31,12 @@ pub struct Status {
     /// By the supervisor and all of its serving processes.
     #[serde(default)]
     pub dropped_log_lines: u64,
+    /// The host's relay, or another program, still has `listen`.
+    #[serde(default)]
+    pub waiting_for_port: bool,
+    /// The client seems to have stopped using the proxy.
+    #[serde(default)]
+    pub bypassed: bool,
     /// Each names something that needs an operator.
     pub warnings: Vec<String>,
 }

@@ -5,10 +5,12 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-/// Emptied by a reboot, which is what ends a fall-back.
+/// Emptied by a reboot, which ends a client's time on the direct connection.
 pub const RUN_DIR: &str = "/run/leasegate";
 pub const UNIT_DIR: &str = "/etc/systemd/system";
 pub const KUBELET_UNIT: &str = "kubelet.service";
+/// The guard's exit status when it has no setup to go by, and has sent the client direct.
+pub const GAVE_UP: u8 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -72,9 +74,19 @@ impl Client {
         format!("{RUN_DIR}/{self}.env").into()
     }
 
-    /// Exists after a fall-back, and holds its reason.
+    /// Exists once the client has been sent direct, and holds the reason.
     pub fn fallback_file(self) -> PathBuf {
         format!("{RUN_DIR}/{self}.fallback").into()
+    }
+
+    /// Exists while the running kubelet trusts other certificates than its kubeconfig on disk does.
+    pub fn stale_file(self) -> PathBuf {
+        format!("{RUN_DIR}/{self}.stale").into()
+    }
+
+    /// Holds the guard's control socket.
+    pub fn guard_dir(self) -> PathBuf {
+        format!("{RUN_DIR}/{self}").into()
     }
 
     /// Exists once the proxy has answered in this boot.

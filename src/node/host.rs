@@ -5,15 +5,25 @@ use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::process::Command;
 
 use super::client::RUN_DIR;
 
 /// Longer than systemd waits for a unit to stop.
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// How long a guard may hold the lock for a repair.
+const REPAIR_TIME: Duration = Duration::from_secs(30);
+
+/// A directory in [`RUN_DIR`].
+const COMMAND_LOCK: &str = "command";
+
+static STDOUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
 
 /// Every method takes paths as the host itself would name them.
 #[derive(Clone)]
@@ -113,16 +123,30 @@ impl Host {
         }
     }
 
-    /// Keeps other installs and uninstalls out until the result is dropped.
-    pub fn lock(&self) -> Result<Option<File>> {
+    /// Keeps other installs and uninstalls, and the guards' repairs, out until the result is dropped.
+    pub async fn lock(&self) -> Result<Option<[File; 2]>> {
         if !self.is_live() {
             return Ok(None);
         }
         ensure!(rustix::process::geteuid().is_root(), "this changes the host's services: run it as root");
+        self.make_dir(&Path::new(RUN_DIR).join(COMMAND_LOCK))?;
+        let locked = until(REPAIR_TIME, async || self.try_lock()?.context("wait for it to end")).await;
+        let locked = locked.context("another install or uninstall is running")?;
+        let sign = File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).context(RUN_DIR)?;
+        sign.lock()?;
+        Ok(Some([locked, sign]))
+    }
+
+    /// Whether an install or an uninstall has the lock, as against a guard.
+    pub fn is_being_changed(&self) -> bool {
+        File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).is_ok_and(|sign| sign.try_lock_shared().is_err())
+    }
+
+    /// `None` while another process has the lock.
+    pub fn try_lock(&self) -> Result<Option<File>> {
         self.make_dir(Path::new(RUN_DIR))?;
-        let dir = File::open(RUN_DIR).context(RUN_DIR)?;
-        dir.try_lock().map_err(|_| anyhow!("another install or uninstall is running: wait for it to end"))?;
-        Ok(Some(dir))
+        let dir = File::open(self.path(RUN_DIR)).context(RUN_DIR)?;
+        Ok(dir.try_lock().is_ok().then_some(dir))
     }
 
     /// Does nothing unless the host is live.
@@ -135,9 +159,26 @@ impl Host {
 
     /// Whether `unit` is stopped and will stay so, unlike one that systemd is about to start again.
     pub async fn is_stopped(&self, unit: &str) -> bool {
-        let state = output(Command::new("systemctl").args(["is-active", unit]), Stdio::null()).await;
-        state.is_ok_and(|state| state.stdout.trim_ascii() == b"inactive")
+        is_in_state(unit, b"inactive").await
     }
+
+    /// Whether its main program has been started.
+    pub async fn is_active(&self, unit: &str) -> bool {
+        is_in_state(unit, b"active").await
+    }
+
+    /// True from the moment that a shutdown is asked for, while the kubelet still delays it to stop its pods.
+    pub async fn is_going_down(&self) -> bool {
+        let property =
+            "org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager PreparingForShutdown";
+        let answer = output(Command::new("busctl").arg("get-property").args(property.split(' ')), Stdio::null()).await;
+        answer.is_ok_and(|answer| answer.stdout.trim_ascii() == b"b true")
+    }
+}
+
+async fn is_in_state(unit: &str, wanted: &[u8]) -> bool {
+    let state = output(Command::new("systemctl").args(["is-active", unit]), Stdio::null()).await;
+    state.is_ok_and(|state| state.stdout.trim_ascii() == wanted)
 }
 
 /// Runs a program to its successful end, and gives what it printed.
@@ -161,6 +202,37 @@ async fn output(command: &mut Command, input: Stdio) -> Result<Output> {
 pub fn say(step: impl AsRef<str>) {
     use std::io::Write;
     for line in step.as_ref().lines() {
-        let _ = writeln!(std::io::stdout(), "{}", crate::terminal::plain(line));
+        let line = crate::terminal::plain(line);
+        let _ = match STDOUT_IS_TAKEN.load(Relaxed) {
+            true => writeln!(std::io::stderr(), "{line}"),
+            false => writeln!(std::io::stdout(), "{line}"),
+        };
     }
+}
+
+/// Leaves standard output to JSON.
+pub fn say_to_stderr() {
+    STDOUT_IS_TAKEN.store(true, Relaxed);
+}
+
+/// Repeats `attempt` until it succeeds, or gives its last error.
+pub async fn until<T>(patience: Duration, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let began = tokio::time::Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if began.elapsed() < patience => tokio::time::sleep(Duration::from_millis(200)).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+pub fn absolute(path: &Path) -> Result<PathBuf> {
+    let is_plain = path.to_str().is_some_and(|text| !text.contains(|c: char| c.is_control() || c == '\u{2028}'));
+    ensure!(is_plain, "the path {path:?} holds a control character or is not UTF-8: rename it");
+    let mut whole = PathBuf::new();
+    for part in std::path::absolute(path)?.iter() {
+        // The kubelet refuses a hostPath with `..` in it.
+        if part == ".." { _ = whole.pop() } else { whole.push(part) }
+    }
+    Ok(whole)
 }

@@ -1,25 +1,30 @@
-//! Gets the proxy onto a host, and off it again.
+//! Gets the proxy onto a host, keeps the client served there, and gets the proxy off again.
 //!
-//! The **route** is the way that a client takes to the API: through the proxy, or **direct**. The **setup** is what
-//! `install` decided, stored for the watchdog and the next `install`. To **fall back** is to go direct until the
-//! host reboots or `install` runs again.
+//! The **setup** is what `install` decided, stored for the guard and the next `install`. The **route** is the way that
+//! a client takes to the API: through the proxy, through the guard's relay on the same port, or **direct**, on its own
+//! kubeconfig. To be **sent direct** is the last resort, and lasts until the host reboots or `install` runs again.
+//!
+//! Each module depends only on those above it.
 
-pub mod check;
+// Names, the machine, and what is stored on it.
 pub mod client;
-mod containerd;
-mod controller;
-pub mod flags;
 pub mod host;
-pub mod image;
-pub mod install;
-pub mod kubelet;
-mod mounts;
-mod plan;
-mod render;
-pub mod route;
 pub mod setup;
-mod state;
+
+// Reading the host.
+pub mod survey;
+
+// Writing files.
+pub mod files;
+
+// Moving the client, and saying where it is.
+pub mod route;
+pub mod standing;
+
+// Finding out whether a proxy would work.
+pub mod check;
+
+// The commands that act.
+pub mod guard;
+pub mod install;
 pub mod uninstall;
-mod unit;
-mod version;
-pub mod watchdog;

@@ -1,27 +1,32 @@
 //! Sends a client through the proxy, or direct.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::client::{Client, KUBELET_UNIT, RUN_DIR, unit_file};
-use super::controller::Manifest;
+use super::client::{Client, KUBELET_UNIT, RUN_DIR};
+use super::files::render;
+use super::files::state::{self, Contents, KUBECONFIG};
 use super::host::Host;
-use super::kubelet::Kubelet;
-use super::render;
 use super::setup::Setup;
-use super::state::{self, Contents, KUBECONFIG};
+use super::survey::controller::Manifest;
+use super::survey::kubelet::Kubelet;
 
 /// Runs before each start of the kubelet, in its environment. An error leaves the kubelet direct.
 pub async fn choose(host: &Host) -> Result<()> {
     let client = Client::Kubelet;
-    if let Some(reason) = fallback_reason(host, client) {
-        bail!("the host has fallen back, because {reason}");
+    host.remove(&client.stale_file())?;
+    if let Some(reason) = why_sent_direct(host, client) {
+        bail!("it was sent direct, because {reason}");
     }
     let setup = Setup::load(host, client)?.context("leasegate is not installed")?;
-    let proxy = proxy_file(&setup);
+    let proxy = setup.proxy_file();
     ensure!(host.has(&proxy), "{} is gone", proxy.display());
-    refresh(host, &setup).await?;
+    ensure!(
+        refresh(host, &setup).await?,
+        "the serving certificate is not the one that was installed, or the kubeconfig names another server"
+    );
 
     let variable = setup.variable.as_deref().context("the setup names no variable of the kubelet's unit")?;
     let before = std::env::var_os(variable).unwrap_or_default();
@@ -31,17 +36,22 @@ pub async fn choose(host: &Host) -> Result<()> {
 }
 
 /// Makes the proxy's kubeconfig agree with the client's own again, or says why the client should not use it.
-pub(super) async fn refresh(host: &Host, setup: &Setup) -> Result<()> {
+///
+/// Returns false, and changes nothing, if that would take a new serving certificate.
+pub(super) async fn refresh(host: &Host, setup: &Setup) -> Result<bool> {
     state::require(host, setup)?;
     let credentials = setup.credentials(host).await?;
     // A kubelet that bootstraps overwrites the kubeconfig that it was given, which must then be its own.
-    if let Some(problem) = super::check::unusable(&credentials) {
+    if let Some(problem) = credentials.unusable() {
         bail!("{problem}");
     }
     host.make_dir(Path::new(RUN_DIR))?;
     let contents = Contents::work_out(host, setup, &credentials, &host.path(RUN_DIR))?;
-    ensure!(contents.ca_pem == setup.serving_ca, "the serving certificate is not the one that was installed");
-    contents.write(host, setup)
+    let fits = contents.ca_pem == setup.serving_ca && (contents.can_be_relayed || setup.relay_to.is_none());
+    if fits {
+        contents.write(host, setup)?;
+    }
+    Ok(fits)
 }
 
 pub(super) fn is_proxied(host: &Host, client: Client) -> bool {
@@ -57,12 +67,12 @@ pub(super) async fn through_proxy(host: &Host, setup: &Setup) -> Result<()> {
         return host.systemctl(&["restart", KUBELET_UNIT]).await;
     }
     let manifest = manifest(host, setup.client)?.with_context(|| format!("the {}'s manifest is gone", setup.client))?;
-    manifest.mount(host, &setup.state_dir.join(KUBECONFIG).to_string_lossy())
+    mount(host, &manifest, &setup.state_dir.join(KUBECONFIG).to_string_lossy())
 }
 
 /// Goes direct, and stays so until the host reboots or `install` runs again. Safe to repeat.
-pub(super) async fn fall_back(host: &Host, client: Client, reason: &str) -> Result<()> {
-    if fallback_reason(host, client).is_none() {
+pub(super) async fn send_direct(host: &Host, client: Client, reason: &str) -> Result<()> {
+    if why_sent_direct(host, client).is_none() {
         // On a full /run the reason does not fit, but an empty file does, and has the same effect.
         let file = client.fallback_file();
         host.write(&file, reason.as_bytes(), 0o644).or_else(|_| std::fs::write(host.path(&file), ""))?;
@@ -70,33 +80,20 @@ pub(super) async fn fall_back(host: &Host, client: Client, reason: &str) -> Resu
     if is_proxied(host, client) { direct(host, client).await } else { Ok(()) }
 }
 
-/// Restarts the client direct, unless it is stopped. The kubelet's drop-in must be gone, or the host have fallen back.
+/// Restarts the client direct, unless it is stopped. The kubelet's drop-in must be gone, or it must have been sent direct.
 pub(super) async fn direct(host: &Host, client: Client) -> Result<()> {
     if client == Client::Kubelet {
         host.systemctl(&["try-restart", KUBELET_UNIT]).await?;
         return host.remove(&client.environment_file()).map(drop);
     }
     match manifest(host, client)? {
-        Some(manifest) if manifest.is_proxied() => manifest.mount(host, &manifest.kubeconfig),
+        Some(manifest) if manifest.is_proxied() => mount(host, &manifest, &manifest.kubeconfig),
         _ => Ok(()),
     }
 }
 
-pub(super) fn fallback_reason(host: &Host, client: Client) -> Option<String> {
+pub(super) fn why_sent_direct(host: &Host, client: Client) -> Option<String> {
     host.read_text(&client.fallback_file()).ok().flatten()
-}
-
-/// What to tell an operator, if the client has fallen back.
-pub fn fallback_notice(host: &Host, client: Client) -> Option<String> {
-    let reason = fallback_reason(host, client)?;
-    Some(format!(
-        "the host FELL BACK to the direct connection, because {reason}: run `leasegate install --for {client}`"
-    ))
-}
-
-/// The installed one, or the default if the setup is lost.
-pub fn state_dir(host: &Host, client: Client) -> PathBuf {
-    Setup::load(host, client).ok().flatten().map_or(client.default_state_dir(), |setup| setup.state_dir)
 }
 
 pub(super) fn manifest(host: &Host, client: Client) -> Result<Option<Manifest>> {
@@ -109,10 +106,11 @@ pub(super) fn manifest_dir(host: &Host, client: Client) -> PathBuf {
     stored.or_else(|| Kubelet::find(host).ok()?.manifest_dir).unwrap_or_else(|| "/etc/kubernetes/manifests".into())
 }
 
-/// The manifest or unit that runs the proxy.
-pub(super) fn proxy_file(setup: &Setup) -> PathBuf {
-    match &setup.manifest_dir {
-        Some(dir) if setup.is_pod() => dir.join(setup.client.manifest_name()),
-        _ => unit_file(&setup.client.proxy_unit()),
+/// The kubelet restarts the pod when it sees the change.
+fn mount(host: &Host, manifest: &Manifest, path: &str) -> Result<()> {
+    if manifest.mounted == path {
+        return Ok(());
     }
+    let mode = host.path(&manifest.file).metadata()?.permissions().mode() & 0o777;
+    host.write(&manifest.file, manifest.edited(path)?.as_bytes(), mode)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::client::Client;
+use super::client::{Client, unit_file};
 use super::host::Host;
 use crate::credentials::{Credentials, Source};
 
@@ -37,6 +37,30 @@ pub struct Setup {
     pub variable: Option<String>,
     /// What the client verifies the proxy with, in PEM.
     pub serving_ca: String,
+    /// The proxy has a side door, and shares its ports with the guard. A release that knows of neither drops this.
+    #[serde(default)]
+    pub guarded: bool,
+    /// The kubeconfig's server, as `HOST:PORT`. `None` if the client could not use a relay to it.
+    #[serde(default)]
+    pub relay_to: Option<String>,
+    #[serde(default)]
+    pub requests: Requests,
+}
+
+/// Of the pod. Nothing is asked of a resource that is zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Requests {
+    pub millicores: u64,
+    pub mebibytes: u64,
+}
+
+impl Requests {
+    pub const USUAL: Self = Self { millicores: 25, mebibytes: 32 };
+}
+
+/// The installed one, or the default if the setup is lost.
+pub fn state_dir(host: &Host, client: Client) -> PathBuf {
+    Setup::load(host, client).ok().flatten().map_or(client.default_state_dir(), |setup| setup.state_dir)
 }
 
 impl Setup {
@@ -61,12 +85,25 @@ impl Setup {
         self.containerd_socket.is_some()
     }
 
+    /// The manifest or unit that runs the proxy.
+    pub fn proxy_file(&self) -> PathBuf {
+        match &self.manifest_dir {
+            Some(dir) if self.is_pod() => dir.join(self.client.manifest_name()),
+            _ => unit_file(&self.client.proxy_unit()),
+        }
+    }
+
+    /// Whether a client that was started under `earlier` must be restarted to use this setup.
+    pub fn changes_trust_of(&self, earlier: &Self) -> bool {
+        (&self.serving_ca, self.relay_to.is_some()) != (&earlier.serving_ca, earlier.relay_to.is_some())
+    }
+
+    pub fn source(&self, host: &Host) -> Source {
+        Source::Kubeconfig { path: host.path(&self.kubeconfig), cert_dir: self.cert_dir.clone(), root: host.root() }
+    }
+
     pub async fn credentials(&self, host: &Host) -> Result<Arc<Credentials>> {
-        let source = Source::Kubeconfig {
-            path: host.path(&self.kubeconfig),
-            cert_dir: self.cert_dir.clone(),
-            root: host.root(),
-        };
+        let source = self.source(host);
         // The kubelet's start waits for this.
         let loaded = tokio::time::timeout(Duration::from_secs(15), Credentials::load(&source)).await;
         loaded.with_context(|| format!("the credentials of {} took too long to load", self.kubeconfig.display()))?

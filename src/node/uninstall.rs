@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::client::{Client, KUBELET_UNIT, unit_file};
+use super::files::containerd;
+use super::files::state::{KUBECONFIG, SERVING};
 use super::host::{Host, say};
-use super::kubelet::Kubelet;
+use super::route;
 use super::setup::Setup;
-use super::state::{KUBECONFIG, SERVING};
-use super::{containerd, route};
+use super::survey::kubelet::Kubelet;
 
 /// Whether any part of an install for `client` is on the host.
 pub fn finds_traces(host: &Host, client: Client) -> bool {
@@ -34,10 +35,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     let manifest = route::manifest_dir(host, client).join(client.manifest_name());
     let had_pod = host.has(&manifest);
 
-    // A controller's watchdog would put it behind the proxy again. The kubelet's stays, to finish if this is killed.
-    if client != Client::Kubelet {
-        stop(host, &client.watchdog_unit()).await;
-    }
+    // The guard stays until the client is direct. With no drop-in it puts nothing back, even if this is killed.
     let was_proxied = route::is_proxied(host, client);
     let had_drop_in = delete(host, &client.drop_in())?;
     if had_drop_in || was_proxied {
@@ -73,6 +71,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     for name in [KUBECONFIG, SERVING] {
         delete(host, &state_dir.join(name))?;
     }
+    let _ = std::fs::remove_dir_all(host.path(client.guard_dir()));
     for file in traces(host, client) {
         delete(host, &file)?;
     }
@@ -85,7 +84,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     }
     let _ = std::fs::remove_dir(host.path(&state_dir));
     host.systemctl(&["daemon-reload"]).await?;
-    // A watchdog that fell back is listed as failed even after its unit is gone.
+    // A guard that gave up is listed as failed even after its unit is gone.
     let _ = host.systemctl(&["reset-failed", &client.watchdog_unit()]).await;
     Ok(())
 }
@@ -100,6 +99,7 @@ fn traces(host: &Host, client: Client) -> Vec<PathBuf> {
         client.environment_file(),
         client.fallback_file(),
         client.seen_file(),
+        client.stale_file(),
         client.setup_file(),
     ];
     all.into_iter().filter(|file| host.has(file)).collect()

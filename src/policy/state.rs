@@ -32,6 +32,12 @@ impl State {
         Self::Failed,
     ];
 
+    /// For people, who would take `fallback` for a host that has gone direct.
+    pub fn label(self) -> &'static str {
+        if self == Self::Fallback { "reserve" } else { self.name() }
+    }
+
+    /// For programs.
     pub fn name(self) -> &'static str {
         match self {
             Self::Healthy => "healthy",

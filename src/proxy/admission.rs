@@ -24,13 +24,6 @@ pub struct Seat {
     pub closed: CancellationToken,
 }
 
-/// For a port whose connections are all that needs a limit.
-impl Default for Admission {
-    fn default() -> Self {
-        Self::new(Budget::new(&Default::default()))
-    }
-}
-
 impl Admission {
     pub fn new(budget: Arc<Budget>) -> Self {
         Self { budget, connections: Lock::default(), next: AtomicU64::new(0) }

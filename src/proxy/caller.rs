@@ -17,6 +17,8 @@ pub struct Caller {
     pub public_key: Option<Vec<u8>>,
     /// Connections with no certificate, for this caller alone.
     pub route: Route,
+    /// It came by the side door.
+    pub is_guard: bool,
     /// Asks it to connect again, once its running requests have finished.
     pub retired: tokio::sync::Notify,
 }

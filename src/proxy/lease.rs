@@ -30,6 +30,8 @@ pub struct Seen {
     pub renewals: u64,
     pub last_renewal: Option<(Instant, Renewal)>,
     pub last_request: Option<Instant>,
+    /// That request got no answer, a 401 or a 5xx.
+    pub last_failed: bool,
 }
 
 impl Leases {
@@ -132,6 +134,7 @@ impl<'a> Entry<'a> {
         }
         let mut seen = leases.seen.lock();
         seen.last_request = Some(now);
+        seen.last_failed = matches!(record.status, None | Some(401 | 500..));
         if let Some(won) = record.attempts.iter().find(|attempt| attempt.outcome == Outcome::Won && record.is_renewal())
         {
             let (namespace, name, backend) = (record.namespace.clone(), record.name.clone(), won.backend.clone());

@@ -3,12 +3,13 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
 use tracing::Instrument;
@@ -16,6 +17,7 @@ use tracing::Instrument;
 use super::Proxy;
 use super::admission::Seat;
 use super::caller::Caller;
+use super::guarded::wait_for_port;
 use super::request::UPLOAD_WINDOW;
 use super::socket::Socket;
 use crate::budget::Trust;
@@ -31,30 +33,49 @@ const IDLE_LIMIT: Duration = Duration::from_secs(90);
 /// How long a caller may go on writing after it has been told that its headers are too large.
 const LINGER: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Entrance {
+    Port,
+    /// Only the guard comes this way.
+    Door,
+}
+
 impl Proxy {
-    pub(super) async fn accept(self: Arc<Self>, listener: TcpListener, tls: credentials::Acceptor) {
+    pub(super) async fn accept(self: Arc<Self>, socket: std::net::TcpListener, tls: credentials::Acceptor) {
+        let Ok(listener) = wait_for_port(socket, self.options.listen).await else { return };
+        self.has_port.store(true, Relaxed);
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 self.admission.shed();
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             };
-            let (seat, evicted) = self.admission.seat(self.stranger_limit());
-            if evicted {
-                self.metrics.refused.with_label_values(&["connections"]).inc();
-            }
-            let (this, tls) = (self.clone(), tls.clone());
-            self.connections.spawn(async move {
-                let (closed, seat) = (seat.closed.clone(), Arc::new(seat));
-                closed.run_until_cancelled(this.connection(stream, tls, seat.clone())).await;
-                this.admission.release(&seat);
-            });
+            self.let_in(stream, &tls, Entrance::Port);
             // In a flood, each connection gets its turn at a handshake before a later one can push it out.
             tokio::task::yield_now().await;
         }
     }
 
-    async fn connection(self: &Arc<Self>, stream: TcpStream, tls: credentials::Acceptor, seat: Arc<Seat>) {
+    pub(super) fn let_in(self: &Arc<Self>, stream: TcpStream, tls: &credentials::Acceptor, entrance: Entrance) {
+        let (seat, evicted) = self.admission.seat(self.stranger_limit());
+        if evicted {
+            self.metrics.refused.with_label_values(&["connections"]).inc();
+        }
+        let (this, tls) = (self.clone(), tls.clone());
+        self.connections.spawn(async move {
+            let (closed, seat) = (seat.closed.clone(), Arc::new(seat));
+            closed.run_until_cancelled(this.connection(stream, tls, seat.clone(), entrance)).await;
+            this.admission.release(&seat);
+        });
+    }
+
+    async fn connection(
+        self: &Arc<Self>,
+        stream: TcpStream,
+        tls: credentials::Acceptor,
+        seat: Arc<Seat>,
+        entrance: Entrance,
+    ) {
         let (config, stopping) = (self.settings.live.load_full(), &self.backends.tasks.stopping);
         _ = stream.set_nodelay(true);
         let handshake = Box::pin(stopping.run_until_cancelled(timeout(config.handshake_timeout, tls.accept(stream))));
@@ -71,7 +92,13 @@ impl Proxy {
         let may_be_client = public_key.is_some() || !self.backends.keeper.current().uses_certificate;
         let _tether = may_be_client.then(|| self.options.handover.tether(stream.get_ref().0));
         let route = self.backends.own.route.for_stranger(seat.account.clone());
-        let caller = Arc::new(Caller { seat, public_key, route, retired: Default::default() });
+        let caller = Arc::new(Caller {
+            seat,
+            public_key,
+            route,
+            is_guard: entrance == Entrance::Door,
+            retired: Default::default(),
+        });
         // The connection's window covers all of the client's streams, so that no stalled upload can block a renewal.
         let (header_limit, window) = if caller.public_key.is_some() {
             self.trust(&caller, Trust::Client);

@@ -3,6 +3,7 @@
 mod admission;
 mod caller;
 mod errors;
+mod guarded;
 mod lease;
 mod listener;
 mod monitoring;
@@ -14,7 +15,8 @@ mod socket;
 mod tunnel;
 
 use std::collections::BTreeSet;
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -35,6 +37,7 @@ use crate::disk::offload;
 use crate::evidence::journal::Journal;
 use crate::evidence::metrics::Metrics;
 use crate::evidence::record::Event;
+use crate::evidence::route::Tally;
 use crate::handover::Handover;
 use crate::policy::skew::Minor;
 use crate::sync::Lock;
@@ -47,6 +50,10 @@ const JOURNAL_CLOSE: Duration = Duration::from_secs(1);
 pub struct Options {
     pub source: Source,
     pub dir: PathBuf,
+    pub listen: SocketAddr,
+    pub metrics_listen: Option<SocketAddr>,
+    /// The host's guard stands behind it, and writes the client's kubeconfig.
+    pub guarded: bool,
     pub backends: Vec<HostPort>,
     /// Overrides what the client's requests say.
     pub client_version: Option<Minor>,
@@ -57,9 +64,12 @@ pub struct Options {
     pub handover: Handover,
 }
 
+/// Those of a guarded proxy get their ports only when it is ready, and they are free.
 pub struct Sockets {
     pub callers: TcpListener,
     pub metrics: Option<TcpListener>,
+    /// Only with `metrics`.
+    pub door: Option<UnixListener>,
 }
 
 pub struct Proxy {
@@ -76,6 +86,9 @@ pub struct Proxy {
     connections: TaskTracker,
     /// The kubeconfig that we wrote for the client now names another server.
     kubeconfig_rewritten: AtomicBool,
+    has_port: AtomicBool,
+    /// What the guard last said, and when.
+    tally: Lock<Option<(Instant, Tally)>>,
     /// Those whose disk does not answer.
     hung_files: Lock<BTreeSet<&'static str>>,
 }
@@ -87,7 +100,11 @@ impl Proxy {
         let settings = Settings::take_over(&options).await?;
         let config = settings.live.clone();
         let keeper = Keeper::take_over(options.source.clone(), handover.clone()).await?;
-        let serving = Serving::take_over(&options.dir, sockets.callers.local_addr()?, handover).await?;
+        let is_first = options.restarts == 0;
+        if options.guarded && is_first {
+            keeper.recall_keys(options.dir.clone()).await?;
+        }
+        let serving = Serving::take_over(&options.dir, options.listen, keeper.current(), handover).await?;
         let tls = Acceptor::new(keeper.clone(), &serving)?;
         let journal = Journal::open(&options.dir, config.clone(), handover.clone())?;
         let metrics = Arc::new(Metrics::new()?);
@@ -105,6 +122,8 @@ impl Proxy {
             observer,
         });
         let this = Arc::new(Self {
+            has_port: AtomicBool::new(!options.guarded),
+            tally: Lock::default(),
             options,
             settings,
             serving,
@@ -120,7 +139,6 @@ impl Proxy {
         });
 
         let tasks = &this.backends.tasks;
-        let is_first = this.options.restarts == 0;
         if is_first {
             this.write_first_kubeconfigs().await?;
         }
@@ -130,13 +148,18 @@ impl Proxy {
             tasks.spawn("reloading the settings", this.clone().follow_config(path));
         }
         tasks.spawn("the journal", this.journal.clone().watch());
-        tasks.spawn("keeping the binary cached", reload::keep_binary_cached());
+        tasks.spawn("keeping the binary cached", crate::disk::keep_binary_cached());
         this.backends.settled(SETTLING).await;
-        tasks.spawn("the listener", this.clone().accept(into_async(sockets.callers)?, tls));
+        if let Some(door) = sockets.door {
+            door.set_nonblocking(true)?;
+            tasks
+                .spawn("the side door", this.clone().keep_door(tokio::net::UnixListener::from_std(door)?, tls.clone()));
+        }
+        tasks.spawn("the listener", this.clone().accept(sockets.callers, tls));
         tasks.spawn("the control socket", this.clone().serve_control());
         tasks.spawn("logging warnings", this.clone().log_warnings());
-        if let Some(metrics) = sockets.metrics {
-            tasks.spawn("the metrics", this.clone().serve_metrics(into_async(metrics)?));
+        if let Some((socket, address)) = sockets.metrics.zip(this.options.metrics_listen) {
+            tasks.spawn("the metrics", this.clone().serve_metrics(socket, address));
         }
         Ok(this)
     }
@@ -187,9 +210,13 @@ pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> an
     let made = dir.to_owned();
     offload(move || std::fs::create_dir_all(made)).await?;
     let (source, handover) = (Source::file(kubeconfig), Handover::default());
+    let callers = TcpListener::bind("127.0.0.1:0")?;
     let options = Options {
         source,
         dir: dir.to_owned(),
+        listen: callers.local_addr()?,
+        metrics_listen: None,
+        guarded: false,
         backends,
         client_version: None,
         config: None,
@@ -197,10 +224,5 @@ pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> an
         restarts: 0,
         handover,
     };
-    Proxy::start(options, Sockets { callers: TcpListener::bind("127.0.0.1:0")?, metrics: None }).await
-}
-
-fn into_async(listener: TcpListener) -> std::io::Result<tokio::net::TcpListener> {
-    listener.set_nonblocking(true)?;
-    tokio::net::TcpListener::from_std(listener)
+    Proxy::start(options, Sockets { callers, metrics: None, door: None }).await
 }

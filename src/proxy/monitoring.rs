@@ -1,29 +1,40 @@
 //! What the proxy says about itself: `status`, `/metrics` and `/livez`.
 
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use bytes::Bytes;
-use http::{Method, Request, Response, StatusCode, header};
-use http_body_util::Full;
-use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::UnixListener;
 use tokio::time::{sleep, timeout};
 
-use super::admission::Admission;
+use super::guarded::wait_for_port;
 use super::listener::ACCEPT_PAUSE;
 use super::{Proxy, VERSION, ping};
 use crate::credentials::Source;
 use crate::evidence::control::{self, Command};
 use crate::evidence::metrics::Readings;
+use crate::evidence::pages::{self, Pages};
 use crate::evidence::status::{BackendStatus, Renewal, Status};
 use crate::policy::state::State;
 
-const MAX_SCRAPERS: usize = 16;
-const SCRAPE_LIMIT: Duration = Duration::from_secs(10);
 const LIVENESS_LIMIT: Duration = Duration::from_secs(3);
+
+impl Pages for Arc<Proxy> {
+    fn metrics(&self) -> anyhow::Result<String> {
+        self.scrape()
+    }
+
+    async fn livez(&self) -> anyhow::Result<()> {
+        // What answers on the port meanwhile says nothing of this proxy, which the guard judges.
+        if !self.has_port.load(Relaxed) {
+            return Ok(());
+        }
+        let answer = timeout(LIVENESS_LIMIT, ping(self.serving.address, &self.serving.ca_pem)).await;
+        answer.map_err(|_| anyhow!("the listener does not answer"))?
+    }
+}
 
 impl Proxy {
     pub(super) async fn serve_control(self: Arc<Self>) {
@@ -80,45 +91,10 @@ impl Proxy {
         })
     }
 
-    pub(super) async fn serve_metrics(self: Arc<Self>, listener: TcpListener) {
-        let scrapers = Arc::new(Admission::default());
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            let (this, scrapers, (seat, _)) = (self.clone(), scrapers.clone(), scrapers.seat(MAX_SCRAPERS));
-            tokio::spawn(async move {
-                let service = hyper::service::service_fn(|request| this.page(request));
-                let mut server = hyper::server::conn::http1::Builder::new();
-                let serving =
-                    server.keep_alive(false).max_buf_size(16 << 10).serve_connection(TokioIo::new(stream), service);
-                seat.closed.run_until_cancelled(timeout(SCRAPE_LIMIT, serving)).await;
-                scrapers.release(&seat);
-            });
-            tokio::task::yield_now().await;
+    pub(super) async fn serve_metrics(self: Arc<Self>, socket: TcpListener, address: SocketAddr) {
+        if let Ok(listener) = wait_for_port(socket, address).await {
+            pages::serve(listener, self).await;
         }
-    }
-
-    async fn page<B>(&self, request: Request<B>) -> http::Result<Response<Full<Bytes>>> {
-        let failed = |error: anyhow::Error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n"));
-        let (status, text) = match request.uri().path() {
-            _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {
-                (StatusCode::METHOD_NOT_ALLOWED, "this port is read-only\n".into())
-            }
-            "/metrics" => self.scrape().map_or_else(failed, |text| (StatusCode::OK, text)),
-            "/livez" => self.ping_self().await.map_or_else(failed, |()| (StatusCode::OK, "ok\n".into())),
-            _ => (StatusCode::NOT_FOUND, "there are /metrics and /livez\n".into()),
-        };
-        Response::builder()
-            .status(status)
-            .header(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")
-            .body(text.into())
-    }
-
-    async fn ping_self(&self) -> anyhow::Result<()> {
-        let answer = timeout(LIVENESS_LIMIT, ping(self.serving.address, &self.serving.ca_pem)).await;
-        answer.map_err(|_| anyhow!("the listener does not answer"))?
     }
 
     fn scrape(&self) -> anyhow::Result<String> {
@@ -127,7 +103,7 @@ impl Proxy {
             credential_errors: self.backends.keeper.errors().1,
             config_errors: self.settings.state.lock().errors,
             own_requests: self.backends.own.count(),
-            bypassed: self.bypass().is_some(),
+            tally: self.guards_tally().unwrap_or_default(),
             tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             shares: self.backends.budget.usage(),
             started: self.started.1,
@@ -182,6 +158,8 @@ impl Proxy {
             certificate_expires: credentials.expires,
             dropped_records: self.journal.dropped(),
             dropped_log_lines: crate::log::dropped(),
+            waiting_for_port: !self.has_port.load(Relaxed),
+            bypassed: self.bypass().is_some(),
             warnings: self.warnings(),
         }
     }
@@ -212,7 +190,8 @@ impl Proxy {
         };
         // Only a node must always renew: a controller may have no Lease at all.
         let is_node = self.backends.keeper.current().node.is_some();
-        let silent = (renewals > 0 || is_node) && last_request.unwrap_or(self.started.0).elapsed() > after;
+        let is_awaited = (renewals > 0 || is_node) && self.has_port.load(Relaxed);
+        let silent = is_awaited && last_request.unwrap_or(self.started.0).elapsed() > after;
         if self.kubeconfig_rewritten.load(Relaxed) {
             Some(format!(
                 "the client is bypassing the proxy: {} names another server, as it does after a kubelet bootstraps \

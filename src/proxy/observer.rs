@@ -12,7 +12,7 @@ use crate::policy::state::State;
 pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
     Box::new(move |happening| match happening {
         Happening::Changed { before, now } => {
-            let (backend, state, reason) = (now.address, now.state.name(), crate::terminal::plain(&now.reason));
+            let (backend, state, reason) = (now.address, now.state.label(), crate::terminal::plain(&now.reason));
             let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
                 State::Failed => tracing::warn!("{backend} has failed: {reason}"),

@@ -14,7 +14,7 @@ const ANSWER: &[u8; 12] = b"HTTP/1.1 200";
 pub async fn ping(address: SocketAddr, ca_pem: &str) -> anyhow::Result<()> {
     let tcp = TcpStream::connect(address).await?;
     tcp.set_nodelay(true)?;
-    let mut tls = serving::connector(ca_pem)?.connect(address.ip().into(), tcp).await?;
+    let mut tls = serving::connector(ca_pem, None)?.connect(address.ip().into(), tcp).await?;
     tls.write_all(format!("GET {PATH} HTTP/1.1\r\nHost: leasegate\r\nConnection: close\r\n\r\n").as_bytes()).await?;
     let mut answer = [0; ANSWER.len()];
     tls.read_exact(&mut answer).await?;

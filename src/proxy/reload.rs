@@ -11,8 +11,8 @@ use tokio::time::sleep;
 
 use super::{Options, Proxy};
 use crate::config::{Config, Live};
-use crate::credentials::Credentials;
-use crate::disk::{self, Stamp, offload};
+use crate::credentials::{Credentials, keyring};
+use crate::disk::{Stamp, offload};
 use crate::handover::Handover;
 use crate::health::Event;
 use crate::sync::Lock;
@@ -20,7 +20,6 @@ use crate::sync::Lock;
 const NOTE: &str = "settings";
 /// A look at a few small files that takes this long is reported.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
-const CACHE_BINARY_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Settings {
     pub live: Live,
@@ -118,6 +117,9 @@ impl Proxy {
         let (this, credentials) = (self.clone(), self.backends.keeper.current());
         let write = move || {
             let Self { serving, options, .. } = &*this;
+            if options.guarded {
+                return keyring::write(&options.dir, &credentials);
+            }
             serving.restore(&options.dir)?;
             serving.write_kubeconfig(&credentials, &this.kubeconfig(), 0o600)?;
             options.export.iter().try_for_each(|path| serving.write_kubeconfig(&credentials, path, 0o644))
@@ -151,13 +153,5 @@ impl Proxy {
         let result = look.await;
         self.hung_files.lock().remove(files);
         result
-    }
-}
-
-#[expect(clippy::disallowed_methods, reason = "offloaded")]
-pub(super) async fn keep_binary_cached() {
-    loop {
-        _ = offload(disk::cache_own_binary).await;
-        sleep(CACHE_BINARY_EVERY).await;
     }
 }

@@ -49,11 +49,14 @@ impl Proxy {
         if request.uri().path() == super::ping::PATH {
             return own(Response::new(Bytes::from_static(b"ok\n")), account);
         }
+        if caller.is_guard && request.uri().path() == crate::door::PATH {
+            return own(Box::pin(self.answer_guard(caller, request.headers())).await, account);
+        }
         let (kind, trail) = (classify(request.method(), request.uri(), request.headers()), Trail::default());
         let identity = self.identify(caller, request.headers());
         let (stranger, has_token) = identity.as_ref().map_or((false, false), |it| (it.stranger, it.has_token));
         // It writes the journal's line when it is dropped, so a request whose caller leaves is on record too.
-        let mut entry = Entry::open(self, &kind, request.method(), stranger, &trail);
+        let mut entry = Entry::open(self, &kind, request.method(), stranger || caller.is_guard, &trail);
         let result = match identity {
             Ok(identity) => self.admit(caller, identity, request, &kind, &trail).await,
             Err(refusal) => Err(refusal),

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::backends::Backends;
 use super::clock::{Clock, Moment};
+use super::detour::Detour;
 use super::draw::chart::{Column, Mark, Series, Tone};
 use super::draw::strip::Strip;
 use super::episode::{self, Episode, Sign};
@@ -15,10 +16,12 @@ use super::newest::{Newest, Now, SILENCE};
 use super::reader::Entry;
 use super::stretch::{Pace, Stretch};
 use super::{Gap, Overall, Report, Window, rounded, seconds, slow};
-use crate::evidence::record::{Cause, Event, LeaseRequest, Record, State};
+use crate::evidence::record::{Cause, Event, LeaseRequest, Record, Route, State};
 
 /// A shorter, orderly stop is an upgrade, and matters only if it made a renewal late.
 const BRIEF_STOP: f64 = 5.0;
+/// The guard may take this long to notice that the proxy hangs, and the client is not to blame for it.
+const NOTICE: f64 = 5.0;
 const LONG_GONE: f64 = 60.0;
 /// A request is written when it ends, and stamped with when it began, so times run backwards by up to this much.
 const DISORDER: f64 = 120.0;
@@ -37,12 +40,15 @@ pub struct Analysis {
     clock: Clock,
     /// The proxy's latest sign of life.
     last: Option<Moment>,
+    /// The proxy has written a record, so that a start is a restart.
+    has_run: bool,
     stopped: bool,
     is_node: bool,
     late: bool,
     pace: Pace,
     stretch: Option<Stretch>,
     episode: Option<Episode>,
+    detour: Option<Detour>,
     findings: VecDeque<Finding>,
     /// How many findings have been made since the last renewal.
     unpriced: usize,
@@ -64,7 +70,10 @@ impl Analysis {
         let ended = began.plus(took);
         self.reach(began, ended);
 
-        let started = rebooted || matches!(record.event, Event::Start { .. });
+        let is_start = matches!(record.event, Event::Start { .. });
+        let started = rebooted || is_start;
+        self.report.restarts += u64::from(is_start && self.has_run && self.origin.is_some());
+        self.has_run |= !matches!(record.event, Event::Route { .. });
         let dropped = if let Event::Dropped { count } = record.event { count } else { 0 };
         // A crash may tear one line, and the absence that follows is no less real for it.
         let lost = skipped.saturating_sub(started.into()).saturating_add(passed_over);
@@ -88,6 +97,7 @@ impl Analysis {
             Event::Lease(request) if !request.stranger => self.request(request, began, ended),
             Event::Backend { backend, state, cause, reason } => self.backend(backend, *state, *cause, reason, began),
             Event::Active { backend } => self.backends.activate(backend, began.at),
+            Event::Route { route, reason } => self.route(*route, reason, began),
             Event::Start { client, .. } => {
                 self.is_node = client.starts_with("system:node:");
                 self.report.client = Some(client.clone());
@@ -124,28 +134,76 @@ impl Analysis {
     }
 
     fn absence(&mut self, from: Moment, to: Moment, started: bool, rebooted: bool) {
+        if started {
+            self.backends.forget_states(from.at);
+        }
+        // The guard has said where the client was, unless it fell silent too.
+        if self.detour.is_some() && !rebooted && to.at - from.at <= SILENCE {
+            return;
+        }
+        self.end_detour(from, false);
+        self.report.reboots += u64::from(rebooted && self.origin.is_some());
         let evidence = match (rebooted, self.stopped, started) {
-            (true, ..) => "The host rebooted, so only its wall clock tells for how long.",
+            (true, true, _) => "The proxy was told to stop first. Only the host's wall clock tells for how long.",
+            (true, ..) => "The proxy was not told to stop. Only the host's wall clock tells for how long.",
             (_, true, _) => "It was told to stop.",
             (_, _, true) => "It crashed or was killed, within 20 s of its last record.",
             _ => "It wrote nothing, though it does every 20 s: it was killed or frozen, or its disk is full.",
         };
-        let finding = Finding::new(Verdict::ProxyNotRunning, from, to, evidence.into());
-        if started {
-            self.backends.forget_states(from.at);
-            self.report.restarts += u64::from(self.origin.is_some());
+        let verdict = if rebooted { Verdict::HostRebooted } else { Verdict::ProxyNotRunning };
+        let finding = Finding::new(verdict, from, to, evidence.into());
+        self.excuse(finding, rebooted || to.at - from.at > if self.stopped { BRIEF_STOP } else { SILENCE });
+    }
+
+    fn route(&mut self, route: Route, reason: &str, at: Moment) {
+        if self.detour.as_ref().is_some_and(|detour| detour.route == route) {
+            return;
         }
-        let Some(stretch) = &mut self.stretch else { return };
-        stretch.excuse(from, to);
-        if rebooted || to.at - from.at > if self.stopped { BRIEF_STOP } else { SILENCE } {
-            stretch.interrupted = true;
+        let noticed = if self.detour.is_some() { at } else { at.plus(-NOTICE) };
+        self.end_detour(at, false);
+        self.detour = Detour::begin(route, reason, at);
+        // Up to here the gap is known. When it ended is not.
+        if self.detour.as_ref().is_some_and(Detour::has_service) {
+            self.end_stretch(noticed, true);
+            self.report.longest_gaps.iter_mut().for_each(|gap| gap.ongoing = false);
+        }
+    }
+
+    fn end_detour(&mut self, to: Moment, ongoing: bool) {
+        let Some(detour) = self.detour.take() else { return };
+        let (route, has_service) = (detour.route, detour.has_service());
+        let finding = Finding { ongoing, ..detour.end(to) };
+        let seconds = self.origin.map_or(0.0, |origin| (finding.to.at - finding.from.at.max(origin.at)).max(0.0));
+        match route {
+            Route::Relayed => self.report.relayed_seconds = rounded(self.report.relayed_seconds + seconds),
+            Route::Direct => self.report.direct_seconds = rounded(self.report.direct_seconds + seconds),
+            Route::Protected | Route::Unserved => {}
+        }
+        if has_service {
+            self.stretch = Some(Stretch::first(to, &self.pace));
             self.keep(finding);
         } else {
-            stretch.restart(finding);
+            let is_long = finding.to.at - finding.from.at > BRIEF_STOP;
+            self.excuse(finding, is_long);
+        }
+    }
+
+    /// Nothing served the client during `absence`. Unless it `is_long`, it is told only if it made a renewal late.
+    fn excuse(&mut self, absence: Finding, is_long: bool) {
+        let Some(stretch) = &mut self.stretch else { return };
+        stretch.excuse(absence.from, absence.to);
+        if is_long {
+            stretch.interrupted = true;
+            self.keep(absence);
+        } else {
+            stretch.restart(absence);
         }
     }
 
     fn request(&mut self, request: &LeaseRequest, began: Moment, ended: Moment) {
+        if request.is_renewal() && self.detour.as_ref().is_some_and(|detour| detour.is_refuted_by(began)) {
+            self.end_detour(began, false);
+        }
         let sign = Sign::of(request);
         if sign != Sign::Fine || self.episode.is_some() {
             let untried = |address| request.attempts.iter().all(|attempt| attempt.backend != address);
@@ -240,7 +298,8 @@ impl Analysis {
     }
 
     fn end_stretch(&mut self, to: Moment, ongoing: bool) {
-        let Some(stretch) = self.stretch.take() else { return };
+        let is_elsewhere = self.detour.as_ref().is_some_and(|it| it.has_service() && it.from.at < to.at);
+        let Some(stretch) = self.stretch.take().filter(|_| !is_elsewhere) else { return };
         let Stretch { from, renewed, troubled, lost, .. } = stretch;
         let gap = (to.at - from.at).max(0.0);
         // Only a kubelet must renew: a controller that never has is a standby.
@@ -297,6 +356,7 @@ impl Analysis {
         let last = self.last.unwrap_or_default();
         let absent_until = self.close_window();
         let end = absent_until.unwrap_or(last);
+        self.end_detour(end, true);
         self.end_stretch(end, true);
         if let Some(episode) = self.episode.take() {
             let ongoing = episode.suffering && absent_until.is_none();
@@ -310,7 +370,7 @@ impl Analysis {
         let (last, until, (next, _)) = (self.last?, self.window.until?, self.beyond.take()?);
         let by_wall = until.duration_since(last.time).as_secs_f64();
         let silence = self.clock.place_at(&next).map_or(by_wall, |next| by_wall.min(next - last.at));
-        if silence <= if self.stopped { BRIEF_STOP } else { SILENCE } {
+        if silence <= if self.stopped && self.detour.is_none() { BRIEF_STOP } else { SILENCE } {
             return None;
         }
         let end = last.plus(silence);
@@ -346,12 +406,22 @@ impl Analysis {
         }
 
         let longest = report.longest_gaps.first().map(|gap| format!(" The longest gap was {}.", seconds(gap.seconds)));
-        let longest = longest.unwrap_or_default();
+        let elsewhere = [(report.relayed_seconds, "was relayed"), (report.direct_seconds, "connected directly")];
+        let elsewhere = elsewhere.iter().filter(|(time, _)| *time > 0.0);
+        let elsewhere: String = elsewhere
+            .map(|(time, how)| {
+                format!(" For {} the {client} {how}, and its renewals are not on record.", seconds(*time))
+            })
+            .collect();
+        let longest = longest.unwrap_or_default() + &elsewhere;
         let holes = report.incidents.iter().any(|incident| incident.verdict == Verdict::RecordsMissing);
         (report.verdict, report.summary) = match (report.renewals, self.late) {
             (0, _) if self.origin.is_none() => (Overall::NoRenewals, "The journal has no record of this time.".into()),
             (0, _) if holes => (Overall::NoRenewals, "No renewal is on record, but records are missing.".into()),
-            (0, _) => (Overall::NoRenewals, format!("The {client} made no renewal through the proxy in this time.")),
+            (0, _) => (
+                Overall::NoRenewals,
+                format!("The {client} made no renewal through the proxy in this time.{elsewhere}"),
+            ),
             (_, true) => (Overall::RenewalsLate, format!("Renewals were late.{longest}")),
             (_, false) if holes => {
                 (Overall::RenewalsFine, format!("The renewals on record were fine, but records are missing.{longest}"))

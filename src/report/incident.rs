@@ -18,6 +18,9 @@ pub enum Verdict {
     CredentialsRefused,
     ClientSilent,
     ProxyNotRunning,
+    HostRebooted,
+    Relayed,
+    Direct,
     RenewalsRejected,
     RecordsMissing,
 }
@@ -126,6 +129,9 @@ impl Finding {
             (Verdict::CredentialsRefused, _) => format!("The {client}'s credentials were refused {lasting}."),
             (Verdict::ClientSilent, _) => format!("The {client} sent nothing to renew its Lease {lasting}."),
             (Verdict::ProxyNotRunning, _) => format!("The proxy was not running {lasting}."),
+            (Verdict::HostRebooted, _) => format!("The host rebooted, and was away {lasting}."),
+            (Verdict::Relayed, _) => format!("The {client} went through the host's relay {lasting}."),
+            (Verdict::Direct, _) => format!("The {client} connected directly {lasting}."),
             (Verdict::RenewalsRejected, _) => format!("The {client}'s renewals were rejected {lasting}."),
             (Verdict::RecordsMissing, _) => format!("Records are missing {lasting}."),
         }
@@ -146,7 +152,10 @@ impl Verdict {
             Self::AllUnreachable => "Look at this host's network first, then at the control plane.",
             Self::CredentialsRefused => "Check the certificate's expiry, the clocks, and the user's rights.",
             Self::ClientSilent => "Read its log: it was stopped or stuck, or it did not use the proxy.",
-            Self::ProxyNotRunning => "Read the proxy's log. A client that went direct meanwhile left no record here.",
+            Self::ProxyNotRunning => "Read the proxy's log, and the watchdog's.",
+            Self::HostRebooted => "If that was not planned, read the end of the host's log with `journalctl -b -1`.",
+            Self::Relayed => "That is normal in a boot, a shutdown or an upgrade. Otherwise read the proxy's log.",
+            Self::Direct => "That is normal before an install or a join ends. Otherwise run `leasegate status`.",
             Self::RenewalsRejected => "Look for a second writer of this Lease, or for an admission rule.",
             Self::RecordsMissing => "The Lease may well have been renewed. Check the state directory's disk.",
         }

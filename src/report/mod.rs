@@ -7,11 +7,13 @@
 mod analysis;
 mod backends;
 mod clock;
+mod detour;
 pub mod draw;
 mod episode;
 mod html;
 mod incident;
 pub mod latency;
+mod merge;
 mod newest;
 mod reader;
 mod slow;
@@ -32,7 +34,8 @@ use self::analysis::Analysis;
 use self::draw::chart::Chart;
 pub use self::incident::Incident;
 use self::latency::Percentiles;
-use self::reader::Reader;
+use self::merge::Merge;
+use self::reader::{Entry, Reader};
 use self::slow::SlowRequest;
 use crate::evidence::journal::{self, Series};
 use crate::evidence::record::State;
@@ -63,6 +66,10 @@ pub struct Report {
     /// Earlier incidents that did not fit.
     pub omitted_incidents: u64,
     pub restarts: u64,
+    pub reboots: u64,
+    /// Time on the host's relay, and on the client's own kubeconfig. Renewals in it are not on record.
+    pub relayed_seconds: f64,
+    pub direct_seconds: f64,
     pub clock_steps: u64,
     pub damaged_lines: u64,
     pub dropped_records: u64,
@@ -139,12 +146,20 @@ impl Report {
         let files = journal::files(dir, Series::Client)
             .map_err(|error| anyhow::anyhow!("{error}; name the proxy's --state-dir, as the user who owns it"))
             .with_context(advice)?;
-        anyhow::ensure!(!files.is_empty(), "{}: there is none; name the --state-dir of `leasegate run`", advice());
+        let host_files = journal::files(dir, Series::Host).with_context(advice)?;
+        anyhow::ensure!(
+            files.len() + host_files.len() > 0,
+            "{}: there is none; name the --state-dir of `leasegate run`",
+            advice()
+        );
 
         let opening = Reader::new(&files).take(500).map_while(Result::ok).map(|entry| entry.record);
         let mut analysis = Analysis::new(window, stretch::Pace::learn(opening));
         let mut reader = Reader::new(&files);
-        reader.visit_all(|entry| analysis.observe(entry))?;
+        // A line that the guard has lost hides no renewal.
+        let mut merge = Merge::new(Reader::new(&host_files).map_while(Result::ok).map(|it| Entry { skipped: 0, ..it }));
+        reader.visit_all(|entry| merge.visit(entry, |entry| analysis.observe(entry)))?;
+        merge.rest().for_each(|entry| analysis.observe(&entry));
         let mut report = analysis.finish(&newest::Now::read());
 
         let files = journal::files(dir, Series::Strangers).with_context(advice)?;
@@ -166,6 +181,7 @@ impl Report {
             (newer, "line", "from a later release skipped; read this journal with that release"),
             (self.dropped_records, "record", "dropped by the proxy; check that its disk is not full"),
             (self.restarts, "restart", "of the proxy"),
+            (self.reboots, "reboot", "of the host"),
             (self.clock_steps, "step", "of the wall clock; durations are not affected"),
             (self.requests.dry_runs, "dry run", "left out of the figures"),
             (self.requests.by_strangers, "lease request", "by other callers left out of the figures"),

@@ -1,3 +1,5 @@
+mod routes;
+
 use serde_json::{Value, json};
 
 use super::Overall::*;
@@ -13,6 +15,8 @@ const FLOATING: &str = "192.0.2.9:6443";
 /// Writes what a proxy would, on clocks that the test moves.
 struct Journal {
     text: Vec<u8>,
+    /// The guard's series.
+    host: Vec<u8>,
     uptime: f64,
     /// The wall clock, less the uptime.
     epoch: f64,
@@ -27,7 +31,7 @@ impl Journal {
     }
 
     fn of(client: &'static str, namespace: &'static str) -> Self {
-        Self { text: Vec::new(), uptime: 100.0, epoch: 1.7e9, boot: "one", client, namespace }.start()
+        Self { text: Vec::new(), host: Vec::new(), uptime: 100.0, epoch: 1.7e9, boot: "one", client, namespace }.start()
     }
 
     fn start(self) -> Self {
@@ -43,7 +47,8 @@ impl Journal {
     fn put(mut self, mut event: Value) -> Self {
         let stamp = json!({"v": 1, "time": self.time(), "boot": self.boot, "uptime_ms": (self.uptime * 1e3) as u64});
         event.as_object_mut().unwrap().extend(stamp.as_object().unwrap().clone());
-        self.text.extend(format!("{event}\n").bytes());
+        let series = if event["kind"] == "route" { &mut self.host } else { &mut self.text };
+        series.extend(format!("{event}\n").bytes());
         self
     }
 
@@ -129,6 +134,7 @@ impl Journal {
         let dir = tempfile::tempdir().unwrap();
         std::fs::create_dir(dir.path().join("journal")).unwrap();
         std::fs::write(dir.path().join("journal/client-00000001.jsonl"), &self.text).unwrap();
+        std::fs::write(dir.path().join("journal/host-00000001.jsonl"), &self.host).unwrap();
         Report::read(dir.path(), window).unwrap()
     }
 
@@ -280,7 +286,7 @@ fn a_reboot_lasts_at_least_the_new_uptime_whatever_the_wall_clock_says() {
         let mut journal = Journal::new();
         (journal.epoch, journal.uptime, journal.boot) =
             (journal.epoch + journal.uptime + wall_jump - 40.0, 40.0, "two");
-        assert_eq!(journal.start().renew(2).incident(ProxyNotRunning).duration_seconds.round(), expected);
+        assert_eq!(journal.start().renew(2).incident(HostRebooted).duration_seconds.round(), expected);
     }
 }
 

@@ -87,7 +87,7 @@ impl Report {
         for backend in &self.backends {
             let counts = [backend.attempts, backend.won, backend.hedges_won];
             sums.iter_mut().zip(counts).for_each(|(sum, n)| *sum += n);
-            rows.push(row(&backend.address, backend.state.map_or("-", |state| state.name()), counts, backend.latency));
+            rows.push(row(&backend.address, backend.state.map_or("-", |state| state.label()), counts, backend.latency));
         }
         rows.push(row("all requests", "", sums, self.latency));
         let header = ["Backend", "Last state", "Attempts", "Won", "Hedges won"];

@@ -4,19 +4,17 @@ use std::fs::{DirBuilder, File, Permissions, TryLockError};
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use socket2::{Domain, Socket, Type};
 
 use crate::credentials::serving::KEY_FILE;
 
 /// A proxy that has just been killed takes a moment to let go.
 const TRIES: u32 = 20;
 const TRY_AGAIN: Duration = Duration::from_millis(25);
-/// Callers wait here while the serving process is replaced.
-const BACKLOG: i32 = 4096;
 
 /// The lock is on the directory itself, so it can be taken on a read-only or full disk. It lasts as long as the file.
 #[expect(clippy::disallowed_methods, reason = "nothing is served or supervised yet")]
@@ -48,18 +46,17 @@ pub async fn directory(dir: &Path) -> anyhow::Result<File> {
 }
 
 pub async fn port(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
-    let bind = || {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_reuse_address(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(BACKLOG).map(|()| socket.into())
-    };
-    match patiently(bind).await {
+    match patiently(|| crate::port::open(address)).await {
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
             bail!("{address} is already in use; stop what listens there, or give another {flag}")
         }
         bound => bound.with_context(|| format!("cannot listen on {address}; give another {flag}")),
     }
+}
+
+pub async fn door(listen: SocketAddr) -> anyhow::Result<UnixListener> {
+    let opened = patiently(|| crate::door::open(listen)).await;
+    opened.with_context(|| format!("another leasegate may be running for {listen}; `ss -xlp` shows who has its socket"))
 }
 
 async fn patiently<T, E>(attempt: impl Fn() -> Result<T, E>) -> Result<T, E> {

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::io::{self, BufRead, BufReader};
-use std::net::TcpListener;
 use std::os::fd::AsFd;
 
 use anyhow::Context;
@@ -27,8 +26,12 @@ impl Lifeline {
         const MISUSE: &str = "`--serving` is for leasegate's own use; leave it out";
         rustix::thread::set_name(c"leasegate")?;
         let stream = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-        let mut listeners = wire::receive(&stream, &mut [0]).context(MISUSE)?.1.into_iter().map(TcpListener::from);
-        let sockets = Sockets { callers: listeners.next().context(MISUSE)?, metrics: listeners.next() };
+        let mut listeners = wire::receive(&stream, &mut [0]).context(MISUSE)?.1.into_iter();
+        let sockets = Sockets {
+            callers: listeners.next().context(MISUSE)?.into(),
+            metrics: listeners.next().map(Into::into),
+            door: listeners.next().map(Into::into),
+        };
         let mut line = Vec::new();
         BufReader::new(&stream).read_until(b'\n', &mut line)?;
         let inheritance = serde_json::from_slice(&line).ok().context("the first process has gone")?;

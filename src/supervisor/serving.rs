@@ -45,7 +45,9 @@ struct Heard {
 impl Serving {
     pub async fn spawn(sockets: &Sockets, restarts: u64, notes: &Notes) -> anyhow::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let listeners: Vec<_> = std::iter::once(&sockets.callers).chain(&sockets.metrics).map(AsFd::as_fd).collect();
+        let mut listeners: Vec<_> =
+            std::iter::once(&sockets.callers).chain(&sockets.metrics).map(AsFd::as_fd).collect();
+        listeners.extend(sockets.door.as_ref().map(AsFd::as_fd));
         wire::send(&ours, &listeners)?;
         ours.set_nonblocking(true)?;
 

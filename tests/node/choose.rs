@@ -54,6 +54,9 @@ fn a_kubelet_starts_direct_if_the_proxy_could_not_serve_it() {
     starts_direct("leasegate.yaml is gone", |root| fs::remove_file(root.path(MANIFEST)).unwrap());
     starts_direct("serving.pem", |root| fs::remove_dir_all(root.path("/var/lib/leasegate")).unwrap());
     starts_direct("not the one that was installed", |root| root.write("/var/lib/leasegate/serving.pem", "torn"));
+    starts_direct("names another server", |root| {
+        root.write(KUBELET_CONF, &root.read(KUBELET_CONF).replace("127.0.0.1", "moved"))
+    });
     starts_direct("it hung", |root| root.write("/run/leasegate/kubelet.fallback", "it hung"));
 }
 

@@ -153,3 +153,17 @@ fn an_install_that_fails_half_way_is_undone() {
     root.run(&["install"]).fails(&["/var/lib/leasegate/kubeconfig", "Everything was undone"]);
     assert!(root.files().iter().all(|(file, stamp)| before[file] == *stamp), "{:?}", root.files());
 }
+
+#[test]
+fn json_gives_the_outcome_and_the_checks_and_nothing_else() {
+    let root = Root::kubeadm();
+    let install = |flags: &[&str]| -> serde_json::Value {
+        serde_json::from_slice(&output_of(&mut root.command(&[&["install", "--json"], flags].concat())).stdout).unwrap()
+    };
+    assert_eq!(install(&["--dry-run"])["outcome"], "dry_run");
+    let refused = install(&["--kubeconfig", "/etc/missing.conf"]);
+    assert_eq!((&refused["outcome"], &refused["checks"][0]["result"]), (&json!("refused"), &json!("failed")));
+    assert!(refused["error"].as_str().unwrap().contains("/etc/missing.conf"));
+    let written = install(&[]);
+    assert_eq!((&written["outcome"], &written["error"]), (&json!("written"), &json!(null)));
+}

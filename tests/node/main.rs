@@ -4,6 +4,7 @@
 
 mod check;
 mod choose;
+mod compatibility;
 mod controllers;
 mod deploy;
 mod fixture;

@@ -15,3 +15,4 @@ mod network;
 mod node;
 mod sick;
 mod transparency;
+mod vm;

@@ -11,6 +11,7 @@ mod credentials;
 mod discovery;
 mod drains;
 mod greedy;
+mod handover;
 mod hedging;
 mod identity;
 mod journal;

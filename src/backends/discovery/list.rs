@@ -31,10 +31,17 @@ const DENIED_PAUSE: Duration = Duration::from_secs(600);
 /// fall in the same turn of servers that overwrite each other.
 const SECOND_LOOKS: u32 = 6;
 
+/// So that a fleet's polling never reaches etcd, and a server that has lost etcd still answers.
+fn from_cache(source: &str) -> String {
+    format!("{source}{}resourceVersion=0", if source.contains('?') { '&' } else { '?' })
+}
+
 /// The list as one server gives it, if this user may read it.
 pub async fn ask(server: &Direct) -> Option<Vec<SocketAddr>> {
     for source in SOURCES {
-        if let Some(answer) = server.get(source).await.ok().filter(|answer| answer.status() == StatusCode::OK) {
+        if let Some(answer) =
+            server.get(&from_cache(source)).await.ok().filter(|answer| answer.status() == StatusCode::OK)
+        {
             return server_list::parse(answer.body());
         }
     }
@@ -100,9 +107,7 @@ impl List {
     async fn read(&self, first_source: usize) -> Result<(usize, Vec<SocketAddr>), Unread> {
         let mut empty = Err(Unread::Denied);
         for (index, source) in SOURCES.iter().enumerate().skip(first_source) {
-            // From the server's cache, so that a fleet's polling never reaches etcd.
-            let separator = if source.contains('?') { '&' } else { '?' };
-            let answer = self.get(&format!("{source}{separator}resourceVersion=0")).await.ok_or(Unread::Unanswered)?;
+            let answer = self.get(&from_cache(source)).await.ok_or(Unread::Unanswered)?;
             match (answer.status().as_u16(), server_list::parse(answer.body())) {
                 (200, Some(listed)) if listed.is_empty() => empty = Ok((index, listed)),
                 (200, Some(listed)) => return Ok((index, listed)),

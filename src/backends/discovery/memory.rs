@@ -11,6 +11,7 @@ use crate::backends::backend::Backend;
 use crate::backends::monitor::Monitor;
 use crate::backends::store::{self, Store};
 use crate::policy::member::{Member, Members};
+use crate::policy::server_list::MAX_ADDRESSES;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Remembered {
@@ -26,6 +27,13 @@ struct Remembered {
 
 pub fn recall(store: &Store) -> Members {
     members(&store.load(store::BACKENDS))
+}
+
+/// The servers in the text of a `backends.json` that the cluster still listed, for those who only read that file.
+pub fn remembered_in(text: &[u8]) -> Vec<SocketAddr> {
+    let document = serde_json::from_slice::<Value>(text).ok().filter(|it| it["version"] == store::VERSION);
+    let members = members(&document.unwrap_or_default()).into_iter();
+    members.filter(|(_, member)| !member.departed).map(|(address, _)| address).take(MAX_ADDRESSES).collect()
 }
 
 pub async fn remember(monitor: Arc<Monitor>, store: Arc<Store>) {

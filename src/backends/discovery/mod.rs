@@ -5,5 +5,6 @@ mod memory;
 mod names;
 
 pub use self::list::{List, ask};
+pub use self::memory::remembered_in;
 pub(super) use self::memory::{recall, remember};
 pub(super) use self::names::Names;

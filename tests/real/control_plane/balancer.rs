@@ -16,6 +16,7 @@ fn a_kubelet_follows_the_balancer_away_from_a_hidden_server_that_lost_etcd() {
     let servers = lab.servers();
     let node = lab.node("worker");
     let proxy = node.start_proxy(&[]);
+    lab.wait_for_caches();
     node.start_kubelet(&proxy.kubeconfig(), &[]);
     lab.wait_until_settled(&node);
 

@@ -41,7 +41,7 @@ pub use api::{Api, Reply};
 pub use client::{Client, Experience, tick, tick_through_elections};
 pub use faults::Fault;
 pub use host::Host;
-pub use image::BUSYBOX;
+pub use image::{BUSYBOX, LOAD_BUSYBOX};
 pub use layout::Layout;
 pub use leases::Leases;
 pub use link::{Link, Shape};
@@ -162,6 +162,7 @@ impl Lab {
         let node = self.node(name);
         let proxy = node.start_proxy(&[]);
         proxy.wait_for_healthy(self.sound_servers().len());
+        self.wait_for_caches();
         node.start_kubelet(&proxy.kubeconfig(), &[]);
         self.wait_until_settled(&node);
         (node, proxy)
@@ -173,6 +174,20 @@ impl Lab {
         node.start_kubelet(KUBELET_CONF, &[]);
         self.wait_until_settled(&node);
         node
+    }
+
+    /// Waits until no server's cache is older than the newest server. A client that lists from such a cache cannot resume
+    /// its watch on the newest, which answers 410.
+    pub fn wait_for_caches(&self) {
+        let version = |server: &Server, query: &str| -> u64 {
+            let list = server.api().get(&format!("/apis/storage.k8s.io/v1/csidrivers{query}")).json();
+            list["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
+        };
+        let servers = self.sound_servers();
+        let now = version(&servers[0], "");
+        wait_until("the servers' caches", secs(30), || {
+            servers.iter().all(|it| version(it, "?resourceVersion=0") >= now)
+        });
     }
 
     /// Pods are the last thing that a starting kubelet lists.

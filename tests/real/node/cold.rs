@@ -24,7 +24,9 @@ fn a_kubelet_with_no_other_route_starts_the_pod_from_cold_and_rides_out_each_fau
     machine.verify_units();
     machine.boot(&lab);
 
+    machine.wait_for_state("protected");
     let proxy = &machine.proxy;
+    assert_eq!(proxy.journal("route", Timestamp::MIN)[0]["route"], "relayed");
     proxy.wait_for_healthy(5);
     let status = proxy.status();
     assert!(status["backends"].as_array().unwrap().iter().any(|b| b["address"] == FLOATING.to_string()), "{status}");

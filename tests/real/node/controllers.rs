@@ -3,12 +3,12 @@
 use jiff::Timestamp;
 
 use super::machine::{Machine, is_renewal};
-use crate::lab::{BUSYBOX, Lab, Proxy, Release, Signal, secs, signal, wait_until};
+use crate::lab::{BUSYBOX, LEASEGATE, Lab, Proxy, Release, Signal, secs, signal, sleep_until, wait_until};
 
 const MANIFESTS: &str = "/etc/kubernetes/manifests";
 
 #[test]
-fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
+fn the_controllers_are_installed_relayed_follow_kubeadm_and_are_removed() {
     let lab = Lab::start(2);
     lab.apply(include_str!("../../../deploy/node/scheduler-rbac.yaml"));
     let home = lab.servers()[1].clone();
@@ -42,18 +42,38 @@ fn the_controllers_are_installed_follow_kubeadm_fall_back_and_are_removed() {
         lab.api().get("/api/v1/namespaces/new/serviceaccounts/default").status == 200
     });
 
-    // The manager is upgraded, while the scheduler's proxy dies for good.
-    let manifest = |name| machine.read(&format!("{MANIFESTS}/kube-{name}.yaml"));
+    // Neither an upgrade of the manager's proxy, nor the death of the scheduler's, costs a leadership.
+    let leaders = || {
+        let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
+        let holder = |name| lab.api().get(&format!("{leases}/kube-{name}")).json()["spec"]["holderIdentity"].take();
+        ["controller-manager", "scheduler"].map(holder)
+    };
+    let (before, since) = (leaders(), Timestamp::now());
     machine.write("/run/refused", "--state-dir=/var/lib/leasegate-scheduler");
     signal(machine.container("--state-dir=/var/lib/leasegate-scheduler").unwrap(), Signal::KILL);
+    machine.leasegate(&["install", "--for", "controller-manager", "--metrics-listen=127.0.0.1:7556"]);
+    lab.leases.wait_for_renewals("kube-scheduler", 6);
+    let gaps = ["kube-controller-manager", "kube-scheduler"].map(|lease| lab.leases.longest_gap(lease, since));
+    eprintln!("the manager's upgrade and the scheduler's death: longest gaps {gaps:.1?}");
+    assert_eq!(leaders(), before);
+    let status = machine.output(&[LEASEGATE, "status", "--state-dir", "/var/lib/leasegate-scheduler"]).stdout;
+    assert!(status.starts_with(b"relayed: the scheduler"), "{}", String::from_utf8_lossy(&status));
+
+    let manifest = |name| machine.read(&format!("{MANIFESTS}/kube-{name}.yaml"));
     write_manifest(&machine, "controller-manager", 2);
-    let upgraded = manifest("controller-manager");
-    wait_until("the fall-back", secs(40), || !manifest("scheduler").contains("/var/lib/leasegate"));
+    let (upgraded, rewritten) = (manifest("controller-manager"), Timestamp::now());
+    sleep_until(rewritten + secs(35));
     assert_eq!(manifest("controller-manager"), upgraded, "the watchdog disturbed an upgrade that may be under way");
     machine.sh(&format!("touch -d '-5 minutes' {MANIFESTS}/kube-controller-manager.yaml"));
-    wait_until("the manager's return", secs(30), || manifest("controller-manager").contains("/var/lib/leasegate"));
+    wait_until("the manager's return", secs(60), || manifest("controller-manager").contains("/var/lib/leasegate"));
     leads_through(&proxies[0], Timestamp::now());
     lab.leases.wait_for_renewals("kube-scheduler", 1);
+
+    // As `kubeadm reset` does.
+    let copy = || machine.read("/var/lib/leasegate-scheduler/kubeconfig");
+    assert!(copy().contains("client-key-data"));
+    machine.sh("rm /etc/kubernetes/scheduler.conf");
+    wait_until("the copied key to go", secs(20), || copy().is_empty());
 
     machine.leasegate(&["uninstall"]);
     assert_eq!((manifest("controller-manager"), machine.installed_files()), (upgraded, String::new()));

@@ -1,58 +1,16 @@
 //! Getting in, staying up and getting out, on workers that a real node controller judges.
 
-use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Instant;
 
 use jiff::Timestamp;
-use serde_json::Value;
 
-use super::machine::{KUBELET, KUBELET_GROUP, Machine};
-use crate::lab::{Background, LEASEGATE, Lab, Release, Signal, children_of, secs, signal, wait_for, wait_until, words};
-
-const WATCHDOG: &str = "leasegate-watchdog.service";
-
-/// Returns when it restarted the kubelet with no API server in reach, if it did.
-type Scenario = fn(&Lab, &Machine) -> Option<Timestamp>;
+use super::fleet::all_stay_ready;
+use super::machine::{KUBELET_GROUP, Machine, WATCHDOG};
+use crate::lab::{LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words};
 
 #[test]
-fn kills_upgrades_fall_backs_and_uninstalls_never_make_a_node_not_ready() {
-    let lab = Lab::start(2);
-    let kubeconfig = lab.kubeconfig("system:kube-controller-manager", "", lab.servers()[0].address());
-    let flags = "--controllers=nodelifecycle --leader-elect=false";
-    let controller = lab.start_controller_manager(&lab.desk, &kubeconfig, &words(flags));
-    let scenarios: [(&str, Scenario); 4] =
-        [("killed", kills), ("upgraded", upgrades), ("abandoned", fall_backs), ("with-unit", failures_and_the_unit)];
-    thread::scope(|scope| {
-        for (name, scenario) in scenarios {
-            let lab = &lab;
-            scope.spawn(move || stays_ready(lab, name, scenario));
-        }
-    });
-    assert!(controller.is_running() && controller.log().contains("Sending events to api server"));
-}
-
-fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
-    let machine = Machine::joined(lab, name);
-    let (since, api, lapses) = (Timestamp::now(), lab.api(), Arc::new(Mutex::new(Vec::new())));
-    let noted = lapses.clone();
-    let _observer = Background::every(secs(1), move || {
-        let node = api.get(&format!("/api/v1/nodes/{name}")).json();
-        let conditions = node["status"]["conditions"].as_array().unwrap().iter();
-        noted.lock().unwrap().extend(conditions.filter(|c| c["type"] == "Ready" && c["status"] != "True").cloned());
-    });
-    let blind_start = scenario(lab, &machine);
-    lab.leases.wait_for_renewals(name, 1);
-    let gap = lab.leases.longest_gap(name, since);
-    eprintln!("{name}: longest gap {gap:.1?} in {:.0?}", since.duration_until(Timestamp::now()).unsigned_abs());
-    assert!(gap < Release::under_test().node_grace(), "{name}: {gap:?}");
-    // Any kubelet that starts so may post this about itself, if it reaches the API for its Node before its CSINode.
-    let is_kubelets_own = |lapse: &Value| {
-        let began: Timestamp = lapse["lastTransitionTime"].as_str().unwrap().parse().unwrap();
-        lapse["message"] == "CSINode is not yet initialized"
-            && blind_start.is_some_and(|start| began.as_second() >= start.as_second())
-    };
-    assert!(lapses.lock().unwrap().iter().all(is_kubelets_own), "{name}: {lapses:?}");
+fn kills_failed_installs_and_uninstalls_never_make_a_node_not_ready() {
+    all_stay_ready(&[("killed", kills), ("with-unit", failures_and_the_unit)]);
 }
 
 fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
@@ -86,72 +44,12 @@ fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     assert_eq!((machine.pod(), machine.kubelet_pid()), (Some(pod), kubelet));
     assert_eq!(machine.proxy.status()["restarts"], 11);
 
-    // With the first process frozen as well, it falls to the liveness probe.
-    let serving = children_of(pod)[0];
-    [pod, serving].into_iter().for_each(|pid| signal(pid, Signal::STOP));
-    wait_until("a new container", secs(60), || machine.pod().is_some_and(|new| new != pod));
-
-    lab.leases.wait_for_renewals(name, 1);
     machine.black_out();
     let blind_start = Timestamp::now();
     machine.leasegate(&["uninstall"]);
     machine.restore_link();
     assert_is_gone(machine);
     Some(blind_start)
-}
-
-fn upgrades(_: &Lab, machine: &Machine) -> Option<Timestamp> {
-    machine.leasegate(&["install"]);
-    let (kubelet, pod, image) = (machine.kubelet_pid(), machine.pod(), machine.images());
-    assert!(machine.kubelet_is_proxied() && image[0].contains("io.cri-containerd.pinned=pinned"), "{image:?}");
-    assert!(!machine.leasegate(&["install"]).contains("wrote"));
-    assert_eq!((machine.kubelet_pid(), machine.pod()), (kubelet, pod));
-
-    machine.run(&["sh", "-c", "cp \"$0\" /run/newer && echo >>/run/newer", LEASEGATE]);
-    machine.run(&["/run/newer", "install"]);
-    assert!(machine.pod() != pod && machine.images() != image && machine.images().len() == 1);
-    assert!(machine.kubelet_is_proxied());
-
-    // The next version's container never starts.
-    let (files, image) = (machine.installed_files(), machine.images());
-    machine.write("/run/refused", "--metrics-listen=127.0.0.1:7555");
-    let error = machine.error_of(&[LEASEGATE, "install", "--metrics-listen=127.0.0.1:7555", "--timeout=40s"]);
-    assert!(error.contains("did not start") && error.contains("the kubelet is behind it"), "{error}");
-    assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_is_proxied()), (files, image, true));
-
-    machine.leasegate(&["uninstall"]);
-    assert_is_gone(machine);
-    None
-}
-
-fn fall_backs(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
-    let falls_back = |cause: &str| {
-        let watchdog = machine.systemd.process(WATCHDOG).unwrap();
-        wait_until("the fall-back", secs(40), || !machine.kubelet_is_proxied());
-        wait_until("the watchdog to be listed as failed", secs(20), || machine.systemd.state(WATCHDOG) == "failed");
-        assert!(watchdog.log().lines().any(|line| line.contains("FALLING BACK") && line.contains(cause)), "{cause}");
-        assert!(machine.leasegate(&["check"]).contains("FELL BACK"));
-        let status = machine.error_of(&[LEASEGATE, "status"]);
-        assert!(status.contains("FELL BACK") && status.contains(cause), "{status}");
-    };
-    machine.leasegate(&["install"]);
-    machine.write("/run/refused", "--state-dir");
-    lab.leases.wait_until_due(&machine.name);
-    signal(machine.pod().unwrap(), Signal::KILL);
-    falls_back("no TLS handshake");
-    lab.leases.wait_for_renewals(&machine.name, 1);
-    machine.run(&["systemctl", "restart", KUBELET]);
-    assert!(!machine.kubelet_is_proxied(), "a fall-back outlasts a restart of the kubelet");
-
-    machine.sh("rm /run/refused");
-    machine.leasegate(&["install"]);
-    assert!(machine.kubelet_is_proxied());
-    wait_until("the wipe", secs(10), || machine.output(&["rm", "-rf", "/var/lib/leasegate"]).status.success());
-    falls_back("/var/lib/leasegate");
-    lab.leases.wait_for_renewals(&machine.name, 2);
-    machine.leasegate(&["install"]);
-    assert!(machine.kubelet_is_proxied());
-    None
 }
 
 fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
@@ -166,6 +64,9 @@ fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
 
     machine.leasegate(&["install", "--systemd"]);
     machine.verify_units();
+    let exposure = machine
+        .output(&words("systemd-analyze security --offline=yes --threshold=25 /etc/systemd/system/leasegate.service"));
+    assert!(exposure.status.success(), "{}", String::from_utf8_lossy(&exposure.stdout));
     assert!(machine.kubelet_is_proxied() && machine.pod().is_none());
 
     // With no API server to be reached, the proxy is alive all the same. Then there is no proxy either.

@@ -10,6 +10,9 @@ use super::systemd::Systemd;
 use crate::lab::{Host, LEASEGATE, Lab, Node, Proxy, children_of, secs, wait_for, wait_until};
 
 pub const KUBELET: &str = "kubelet.service";
+pub const WATCHDOG: &str = "leasegate-watchdog.service";
+/// A command that makes a version whose proxy cannot start: its first process gives the second an unknown flag.
+pub const BREAK: &str = "env LC_ALL=C sed s/--serving=/--servinX=/";
 /// Tells the kubelet's packets from the proxy's, which are root's too.
 pub const KUBELET_GROUP: u32 = 4242;
 
@@ -41,6 +44,7 @@ impl Machine {
     }
 
     pub fn boot(&self, lab: &Lab) {
+        lab.wait_for_caches();
         self.run(&["systemctl", "daemon-reload"]);
         self.run(&["systemctl", "start", KUBELET]);
         lab.wait_until_ready(&self.name);
@@ -58,6 +62,22 @@ impl Machine {
         let output = self.output(argv);
         assert!(!output.status.success(), "{argv:?} succeeded:\n{}", String::from_utf8_lossy(&output.stdout));
         String::from_utf8_lossy(&output.stderr).into_owned()
+    }
+
+    /// How `status` says that the kubelet stands.
+    pub fn state(&self) -> String {
+        let status = self.output(&[LEASEGATE, "status", "--json", "--exit-code"]).stdout;
+        serde_json::from_slice::<Value>(&status).unwrap()["state"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, state: &str) {
+        wait_until(&format!("{} to be {state}", self.name), secs(150), || self.state() == state);
+    }
+
+    /// Empty while nothing has the port.
+    pub fn metrics(&self) -> String {
+        self.http_get(([127, 0, 0, 1], 7444).into(), "/metrics").map(|reply| reply.body).unwrap_or_default()
     }
 
     pub fn kubelet_pid(&self) -> u32 {

@@ -21,6 +21,7 @@ struct Manager {
     host: Host,
     units: BTreeMap<String, Unit>,
     states: BTreeMap<String, State>,
+    starts: BTreeMap<String, usize>,
 }
 
 #[derive(Clone)]
@@ -36,7 +37,8 @@ impl Systemd {
     pub fn start(host: &Host) -> Systemd {
         host.write("/usr/local/sbin/systemctl", include_str!("systemctl.sh"));
         fs::create_dir(host.path("/run/systemctl")).unwrap();
-        let mut manager = Manager { host: host.clone(), units: BTreeMap::new(), states: BTreeMap::new() };
+        let mut manager =
+            Manager { host: host.clone(), units: BTreeMap::new(), states: BTreeMap::new(), starts: BTreeMap::new() };
         manager.reload();
         let manager = Arc::new(Mutex::new(manager));
         let served = manager.clone();
@@ -55,8 +57,8 @@ impl Systemd {
         }
     }
 
-    pub fn state(&self, unit: &str) -> &'static str {
-        self.manager.lock().unwrap().state(unit)
+    pub fn starts(&self, unit: &str) -> usize {
+        self.manager.lock().unwrap().starts[unit]
     }
 }
 
@@ -130,6 +132,7 @@ impl Manager {
         }
         let process = self.spawn(name, &unit, unit.all("ExecStart")[0]);
         self.states.insert(name.to_owned(), State::Active(process));
+        *self.starts.entry(name.to_owned()).or_default() += 1;
     }
 
     fn spawn(&self, name: &str, unit: &Unit, line: &str) -> Process {

@@ -104,6 +104,7 @@ pub fn isolated(program: &str) -> Command {
 
 pub struct Output {
     pub success: bool,
+    pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -112,5 +113,10 @@ pub async fn leasegate(arguments: &[&str]) -> Output {
     let mut command = tokio::process::Command::from(isolated(BINARY));
     let output = super::soon("a command", command.args(arguments).kill_on_drop(true).output()).await.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Output { success: output.status.success(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Output {
+        success: output.status.success(),
+        code: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }

@@ -4,21 +4,42 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::client::unit_file;
-use super::flags::absolute;
-use super::host::Host;
-use super::setup::Setup;
 use super::state::Contents;
-use super::{containerd, image, mounts, render, route};
+use super::{containerd, image, mounts, render};
+use crate::backends::HostPort;
 use crate::credentials::Credentials;
+use crate::node::client::unit_file;
+use crate::node::host::{Host, absolute, say};
+use crate::node::setup::Setup;
 
-pub(super) struct File {
+pub struct File {
     pub path: PathBuf,
     pub bytes: Vec<u8>,
     pub mode: u32,
 }
 
-pub(super) struct Plan {
+impl File {
+    pub fn of_setup(setup: &Setup) -> Result<Self> {
+        let bytes = (serde_json::to_string_pretty(setup)? + "\n").into();
+        Ok(Self { path: setup.client.setup_file(), bytes, mode: 0o644 })
+    }
+
+    pub fn is_stale(&self, host: &Host) -> Result<bool> {
+        Ok(host.read(&self.path)?.as_ref() != Some(&self.bytes))
+    }
+
+    /// Whether it had to be written.
+    pub fn put(&self, host: &Host) -> Result<bool> {
+        let stale = self.is_stale(host)?;
+        if stale {
+            host.write(&self.path, &self.bytes, self.mode)?;
+            say(format!("wrote {}", self.path.display()));
+        }
+        Ok(stale)
+    }
+}
+
+pub struct Plan {
     pub setup: Setup,
     pub state: Contents,
     pub setup_file: File,
@@ -33,15 +54,19 @@ impl Plan {
     pub fn new(host: &Host, mut setup: Setup, credentials: &Credentials) -> Result<Self> {
         let client = setup.client;
         let binary = image::own_binary()?;
-        let state = Contents::work_out(host, &setup, credentials, &std::env::temp_dir())?;
+        let state = Contents::at_best(host, &setup, credentials, &std::env::temp_dir())?;
         setup.serving_ca.clone_from(&state.ca_pem);
-        let proxy = if setup.is_pod() { pod(host, &setup, credentials, &binary)? } else { render::proxy_unit(&setup) };
+        setup.relay_to = state.can_be_relayed.then(|| HostPort::from(&credentials.server).to_string());
+        let proxy = match setup.is_pod() {
+            true => pod(host, &setup, credentials, &binary)?,
+            false => render::proxy_unit(&setup, credentials.runs_plugin),
+        };
         let text = |path, text: String| File { path, bytes: text.into(), mode: 0o644 };
         Ok(Self {
-            setup_file: text(client.setup_file(), serde_json::to_string_pretty(&setup)? + "\n"),
+            setup_file: File::of_setup(&setup)?,
             binary: File { path: client.binary(), bytes: binary, mode: 0o755 },
-            proxy: File { mode: if setup.is_pod() { 0o600 } else { 0o644 }, ..text(route::proxy_file(&setup), proxy) },
-            watchdog: text(unit_file(&client.watchdog_unit()), render::watchdog_unit(client)),
+            proxy: File { mode: if setup.is_pod() { 0o600 } else { 0o644 }, ..text(setup.proxy_file(), proxy) },
+            watchdog: text(unit_file(&client.watchdog_unit()), render::watchdog_unit(&setup, credentials.runs_plugin)),
             drop_in: text(client.drop_in(), render::drop_in(&setup)),
             state,
             setup,
@@ -64,5 +89,6 @@ fn pod(host: &Host, setup: &Setup, credentials: &Credentials, binary: &[u8]) -> 
     for mount in mounts.iter().filter(|mount| !mount.is_dir) {
         inputs.extend(host.read(&mount.path)?.unwrap_or_default());
     }
-    Ok(render::pod(setup, &containerd::image_name(setup.client, binary), &image::fingerprint(&inputs), &mounts))
+    let inputs = image::fingerprint(&inputs);
+    Ok(render::pod(setup, &containerd::image_name(setup.client, binary), &inputs, &mounts))
 }

@@ -5,15 +5,17 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
+use std::net::SocketAddr;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 
-use super::host::Host;
-use super::setup::Setup;
+use crate::backends::{BACKENDS, discovery};
 use crate::credentials::{Credentials, serving};
+use crate::node::host::Host;
+use crate::node::setup::Setup;
 
 pub use crate::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
 
@@ -22,19 +24,43 @@ const LARGEST: u64 = 4 << 20;
 /// What the two files should hold.
 pub struct Contents {
     pub ca_pem: String,
+    /// The kubeconfig serves for the relay too.
+    pub can_be_relayed: bool,
     files: [(&'static str, Vec<u8>); 2],
 }
 
 impl Contents {
     /// Keeps the serving certificate that is there, if it is sound. Only `scratch` is written to.
     pub fn work_out(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
+        Self::with(read(host, setup, SERVING).ok(), setup, credentials, scratch)
+    }
+
+    /// The same, but with a new certificate if only that would let the client use the relay.
+    pub fn at_best(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
+        let kept = Self::work_out(host, setup, credentials, scratch)?;
+        if kept.can_be_relayed {
+            return Ok(kept);
+        }
+        Self::with(None, setup, credentials, scratch).map(|new| if new.can_be_relayed { new } else { kept })
+    }
+
+    fn with(pem: Option<Vec<u8>>, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
         let dir = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir_in(scratch)?;
-        if let Ok(pem) = read(host, setup, SERVING) {
+        if let Some(pem) = pem {
             fs::write(dir.path().join(SERVING), pem)?;
         }
-        let ca_pem = serving::prepare(credentials, dir.path(), setup.listen)?.ca_pem;
+        let serving = serving::prepare(credentials, dir.path(), setup.listen)?;
         let made = |name| fs::read(dir.path().join(name)).map(|bytes| (name, bytes));
-        Ok(Self { ca_pem, files: [made(SERVING)?, made(KUBECONFIG)?] })
+        let files = [made(SERVING)?, made(KUBECONFIG)?];
+        Ok(Self { can_be_relayed: serving.can_be_relayed(credentials), ca_pem: serving.ca_pem, files })
+    }
+
+    /// What they hold now, for putting it back.
+    pub fn found(host: &Host, setup: &Setup) -> Option<Self> {
+        let [serving, kubeconfig] =
+            [SERVING, KUBECONFIG].map(|name| read(host, setup, name).map(|bytes| (name, bytes)));
+        let files = [serving.ok()?, kubeconfig.ok()?];
+        Some(Self { ca_pem: setup.serving_ca.clone(), can_be_relayed: setup.relay_to.is_some(), files })
     }
 
     /// The names of the files that hold something else.
@@ -61,6 +87,20 @@ pub fn require(host: &Host, setup: &Setup) -> Result<()> {
         open(host, setup, name, OpenOptions::new().read(true))?;
     }
     Ok(())
+}
+
+/// Empties the client's kubeconfig, which may hold a copy of its key. Returns whether it held anything.
+pub fn forget_key(host: &Host, setup: &Setup) -> Result<bool> {
+    if !read(host, setup, KUBECONFIG).is_ok_and(|bytes| !bytes.is_empty()) {
+        return Ok(false);
+    }
+    open(host, setup, KUBECONFIG, OpenOptions::new().write(true).truncate(true))?.sync_all()?;
+    Ok(true)
+}
+
+/// The API servers that the proxy remembers. The pod wrote them, so they are only worth a verified dial.
+pub fn remembered(host: &Host, setup: &Setup) -> Vec<SocketAddr> {
+    discovery::remembered_in(&read(host, setup, BACKENDS).unwrap_or_default())
 }
 
 fn read(host: &Host, setup: &Setup, name: &str) -> Result<Vec<u8>> {

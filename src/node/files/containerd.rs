@@ -7,8 +7,9 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 use tokio::process::Command;
 
-use super::client::{Client, RUN_DIR};
-use super::{host, image};
+use super::image;
+use crate::node::client::{Client, RUN_DIR};
+use crate::node::host;
 
 /// Names the binary as well as the release: a new build is then a new manifest, which the kubelet acts on.
 pub fn image_name(client: Client, binary: &[u8]) -> String {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 
-use super::client::KUBELET_UNIT;
-use super::host::Host;
 use super::unit;
+use crate::node::client::KUBELET_UNIT;
+use crate::node::host::Host;
 
 /// Distributions that start the kubelet themselves, each with a path that gives it away.
 const UNSUPPORTED: [(&str, &str); 4] = [
@@ -22,6 +22,7 @@ pub struct Kubelet {
     pub binary: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
     pub cert_dir: Option<PathBuf>,
+    pub hostname: Option<String>,
     pub manifest_dir: Option<PathBuf>,
     pub runtime_socket: PathBuf,
     /// The first `$VARIABLE` of its command line after which no `--kubeconfig` follows.
@@ -62,6 +63,7 @@ impl Kubelet {
             binary: arguments.first().map(PathBuf::from).filter(|path| path.is_absolute() && path.ends_with("kubelet")),
             kubeconfig: flag("--kubeconfig").map(PathBuf::from),
             cert_dir: flag("--cert-dir").map(PathBuf::from),
+            hostname: flag("--hostname-override").map(String::from),
             manifest_dir: flag("--pod-manifest-path").map(PathBuf::from).or(configured_pods),
             runtime_socket: socket.unwrap_or("/run/containerd/containerd.sock").trim_start_matches("unix://").into(),
             variable: words.into_iter().skip(last).find_map(|word| word.variable),

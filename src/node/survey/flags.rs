@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::client::{Client, KUBELET_UNIT};
 use super::controller::Manifest;
-use super::host::Host;
 use super::kubelet::Kubelet;
-use super::route;
-use super::setup::{self, Setup};
-use super::state::{KUBECONFIG, SERVING};
 use crate::backends::HostPort;
+use crate::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
+use crate::node::client::{Client, KUBELET_UNIT};
+use crate::node::host::{Host, absolute};
+use crate::node::setup::{self, Requests, Setup};
 use crate::policy::skew::Minor;
 
 // The flags that `check` and `install` share.
@@ -76,7 +75,7 @@ pub struct HostFlags {
 
 impl ProxyFlags {
     /// A setup for `kubeconfig` that is not yet placed on a host. What no flag gives is kept from `earlier`.
-    pub fn setup(&self, kubeconfig: &Path, earlier: Option<&Setup>) -> Result<Setup> {
+    fn setup(&self, kubeconfig: &Path, earlier: Option<&Setup>) -> Result<Setup> {
         let (listen, metrics) = earlier.map_or(self.client.default_addresses(), |e| (e.listen, e.metrics_listen));
         let given: Vec<_> = self.backends.iter().map(HostPort::to_string).collect();
         Ok(Setup {
@@ -97,12 +96,35 @@ impl ProxyFlags {
             containerd_socket: None,
             manifest_dir: None,
             variable: None,
+            guarded: true,
+            relay_to: None,
+            requests: Requests::USUAL,
             serving_ca: earlier.map(|e| e.serving_ca.clone()).unwrap_or_default(),
         })
     }
 
+    /// As much of the setup as `check` needs. With `--kubeconfig`, the host need not have a kubelet.
+    pub fn foresee(&self, host: &Host, installed: Option<&Setup>, systemd: bool) -> Result<Setup> {
+        let kubelet = Kubelet::find(host);
+        let (mut setup, kubelet) = match &self.kubeconfig {
+            Some(file) => {
+                let setup = self.setup(file, installed.filter(|installed| installed.kubeconfig == *file))?;
+                (setup, kubelet.ok().filter(|kubelet| kubelet.kubeconfig.as_ref() == Some(file)))
+            }
+            None => {
+                let kubelet = kubelet.context("pass --kubeconfig, as none was found")?;
+                (self.find(host, &kubelet, installed)?, Some(kubelet))
+            }
+        };
+        if let Some(kubelet) = kubelet.filter(|_| !systemd && installed.is_none_or(Setup::is_pod)) {
+            setup.manifest_dir = installed.and_then(|it| it.manifest_dir.clone()).or(kubelet.manifest_dir);
+            setup.containerd_socket = setup.manifest_dir.is_some().then_some(kubelet.runtime_socket);
+        }
+        Ok(setup)
+    }
+
     /// As [`Self::setup`], for the client as this host starts it.
-    pub fn find(&self, host: &Host, kubelet: &Kubelet, earlier: Option<&Setup>) -> Result<Setup> {
+    fn find(&self, host: &Host, kubelet: &Kubelet, earlier: Option<&Setup>) -> Result<Setup> {
         let client = self.client;
         let found = match client {
             Client::Kubelet => kubelet.kubeconfig.clone(),
@@ -119,7 +141,7 @@ impl ProxyFlags {
     }
 }
 
-pub(super) fn decide(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Option<&Setup>) -> Result<Setup> {
+pub fn decide(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Option<&Setup>) -> Result<Setup> {
     let mut kubelet = Kubelet::find(host)?;
     let kept_dir = earlier.and_then(|e| e.manifest_dir.as_ref());
     kubelet.manifest_dir = first([flags.manifest_dir.as_ref(), kept_dir, kubelet.manifest_dir.as_ref()])?;
@@ -182,7 +204,7 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
     let holds_config = setup.config.as_ref().is_some_and(|config| config.starts_with(dir));
     ensure!(!holds_config, "--config must be outside the state directory: put it in /etc/leasegate");
     if let Some(earlier) = earlier {
-        let place = |s: &Setup| (s.is_pod(), s.listen, s.state_dir.clone(), route::proxy_file(s));
+        let place = |s: &Setup| (s.is_pod(), s.listen, s.state_dir.clone(), s.proxy_file());
         ensure!(
             place(earlier) == place(setup),
             "--systemd, --listen, --state-dir and --manifest-dir cannot change under a running client: run \
@@ -191,7 +213,7 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
         );
     }
     for other in <Client as clap::ValueEnum>::value_variants().iter().filter(|&&other| other != setup.client) {
-        let theirs = route::state_dir(host, *other);
+        let theirs = setup::state_dir(host, *other);
         let overlaps = dir.starts_with(&theirs) || theirs.starts_with(dir);
         ensure!(!overlaps, "--state-dir {} overlaps that of the {other}: choose another", dir.display());
     }
@@ -207,15 +229,4 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
 /// The first path that is given, made absolute.
 fn first<const N: usize>(paths: [Option<&PathBuf>; N]) -> Result<Option<PathBuf>> {
     paths.into_iter().flatten().next().map(|path| absolute(path)).transpose()
-}
-
-pub(super) fn absolute(path: &Path) -> Result<PathBuf> {
-    let is_plain = path.to_str().is_some_and(|text| !text.contains(|c: char| c.is_control() || c == '\u{2028}'));
-    ensure!(is_plain, "the path {path:?} holds a control character or is not UTF-8: rename it");
-    let mut whole = PathBuf::new();
-    for part in std::path::absolute(path)?.iter() {
-        // The kubelet refuses a hostPath with `..` in it.
-        if part == ".." { _ = whole.pop() } else { whole.push(part) }
-    }
-    Ok(whole)
 }

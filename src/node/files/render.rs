@@ -3,13 +3,38 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
-use super::client::Client;
 use super::mounts::Mount;
-use super::setup::Setup;
 use super::state::{KUBECONFIG, SERVING};
-use super::watchdog::FELL_BACK;
+use crate::node::client::{Client, GAVE_UP, RUN_DIR};
+use crate::node::setup::{Requests, Setup};
 
 const HEADER: &str = "# Written by `leasegate install`, which overwrites it. `leasegate uninstall` removes it.";
+
+/// What neither unit has any use for.
+const CONFINEMENT: &str = "\
+User=root
+UMask=0077
+NoNewPrivileges=yes
+LockPersonality=yes
+PrivateDevices=yes
+PrivateTmp=yes
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectHome=read-only
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+ProtectSystem=strict
+RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+SystemCallArchitectures=native
+SystemCallErrorNumber=EPERM
+SystemCallFilter=@system-service
+SystemCallFilter=~@privileged @resources
+";
 
 /// `inputs` stands for the files that a running pod would not see change.
 pub fn pod(setup: &Setup, image: &str, inputs: &str, mounts: &[Mount]) -> String {
@@ -19,6 +44,8 @@ pub fn pod(setup: &Setup, image: &str, inputs: &str, mounts: &[Mount]) -> String
     let arguments: String = arguments.map(|argument| format!("        - {argument}\n")).collect();
     let probe = reachable(setup.metrics_listen);
     let (probe_host, probe_port) = (yaml(&probe.ip().to_string()), probe.port());
+
+    let requests = requests(setup.requests);
 
     let (mut volume_mounts, mut volumes) = (String::new(), String::new());
     let mut add = |name: &str, path: &Path, kind: &str, read_only: bool| {
@@ -60,14 +87,14 @@ spec:
       args:
 {arguments}      # No limits: a throttled or killed proxy delays renewals.
       resources:
-        requests: {{cpu: 25m, memory: 32Mi}}
+        requests: {{{requests}}}
       # A request through the proxy's own listener. It asks no API server, so an outage restarts nothing.
       livenessProbe:
         httpGet: {{host: {probe_host}, port: {probe_port}, path: /livez}}
         periodSeconds: 3
         timeoutSeconds: 3
         failureThreshold: 3
-        # Soon enough to come before the watchdog's fall-back.
+        # One that hangs has nothing to finish.
         terminationGracePeriodSeconds: 1
       terminationMessagePolicy: FallbackToLogsOnError
       securityContext:
@@ -83,7 +110,18 @@ spec:
     )
 }
 
-pub fn proxy_unit(setup: &Setup) -> String {
+fn requests(Requests { millicores, mebibytes }: Requests) -> String {
+    let cpu = (millicores > 0).then(|| format!("cpu: {millicores}m"));
+    let memory = (mebibytes > 0).then(|| format!("memory: {mebibytes}Mi"));
+    cpu.into_iter().chain(memory).collect::<Vec<_>>().join(", ")
+}
+
+/// An exec plugin runs inside the unit, and may be written in a language that compiles as it goes.
+fn confinement(runs_plugin: bool) -> String {
+    format!("{CONFINEMENT}MemoryDenyWriteExecute={}", if runs_plugin { "no" } else { "yes" })
+}
+
+pub fn proxy_unit(setup: &Setup, runs_plugin: bool) -> String {
     let (client, binary, dir) = (setup.client, setup.client.binary(), setup.state_dir.display());
     let arguments: Vec<_> = run_arguments(setup).iter().map(|argument| unit_word(argument)).collect();
     format!(
@@ -100,42 +138,57 @@ RestartSec=1
 KillMode=mixed
 TimeoutStopSec=12
 OOMScoreAdjust=-999
-User=root
+{confinement}
 CapabilityBoundingSet=
-NoNewPrivileges=yes
-PrivateTmp=yes
-ProtectSystem=strict
+ProtectProc=invisible
 ReadWritePaths={dir}
 ReadOnlyPaths={dir}/{KUBECONFIG} {dir}/{SERVING}
 ",
         binary = binary.display(),
         arguments = arguments.join(" "),
+        confinement = confinement(runs_plugin),
     )
 }
 
-pub fn watchdog_unit(client: Client) -> String {
+pub fn watchdog_unit(setup: &Setup, runs_plugin: bool) -> String {
+    let client = setup.client;
+    let setup_file = client.setup_file();
+    let manifests = setup.manifest_dir.as_deref().filter(|_| setup.is_pod() || client != Client::Kubelet);
+    let writable = [setup_file.parent(), Some(&setup.state_dir), manifests].into_iter().flatten();
+    // A directory that is gone must not keep the relay from starting.
+    let writable: Vec<_> = writable.map(|dir| setting_word(&format!("-{}", dir.display()))).collect();
     format!(
         "{HEADER}
 [Unit]
-Description=leasegate watchdog for the {client}
+Description=leasegate watchdog and relay for the {client}
+After=network.target
 StartLimitIntervalSec=0
 
 [Service]
 ExecStart={binary} watchdog --for={client}
 Restart=always
-RestartSec=2
-# After a fall-back it stays failed, for `systemctl --failed` and monitoring to see.
-RestartPreventExitStatus={FELL_BACK}
+RestartSec=1
+# With no setup to go by it sends the client direct, and stays failed.
+RestartPreventExitStatus={GAVE_UP}
 OOMScoreAdjust=-999
+{confinement}
+CapabilityBoundingSet=CAP_DAC_READ_SEARCH
+RuntimeDirectory={runtime}
+RuntimeDirectoryPreserve=yes
+ReadWritePaths={writable}
 ",
         binary = client.binary().display(),
+        confinement = confinement(runs_plugin),
+        runtime = RUN_DIR.trim_start_matches("/run/"),
+        writable = writable.join(" "),
     )
 }
 
 /// The kubelet pulls the other units in, so none of them needs enabling.
 pub fn drop_in(setup: &Setup) -> String {
     let client = setup.client;
-    let mut text = format!("{HEADER}\n[Unit]\nWants={}\n", client.watchdog_unit());
+    // `After` also keeps the relay up, in a shutdown, until the kubelet has gone.
+    let mut text = format!("{HEADER}\n[Unit]\nWants={0}\nAfter={0}\n", client.watchdog_unit());
     if !setup.is_pod() {
         text += &format!("Wants={0}\nAfter={0}\n", client.proxy_unit());
     }
@@ -170,6 +223,7 @@ fn run_arguments(setup: &Setup) -> Vec<String> {
     arguments.extend(paths.iter().filter_map(|(flag, path)| Some(format!("--{flag}={}", (*path)?.display()))));
     arguments.push(format!("--listen={}", setup.listen));
     arguments.push(format!("--metrics-listen={}", setup.metrics_listen));
+    arguments.push("--guarded".into());
     arguments.extend(setup.client_version.iter().map(|version| format!("--client-version={version}")));
     arguments.extend(setup.backends.iter().map(|backend| format!("--backend={backend}")));
     arguments
@@ -189,11 +243,16 @@ fn yaml(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
+/// Of a command line, where systemd also expands variables.
 fn unit_word(text: &str) -> String {
+    setting_word(text).replace('$', "$$")
+}
+
+fn setting_word(text: &str) -> String {
     if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_=/.:".contains(c)) {
         return text.into();
     }
-    format!("\"{}\"", escape(text, "\\\"").replace('%', "%%").replace('$', "$$"))
+    format!("\"{}\"", escape(text, "\\\"").replace('%', "%%"))
 }
 
 fn escape(text: &str, special: &str) -> String {

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::client::{RUN_DIR, UNIT_DIR};
-use super::host::Host;
+use crate::node::client::{RUN_DIR, UNIT_DIR};
+use crate::node::host::Host;
 
 /// The first has the last word.
 const SEARCH_PATH: [&str; 5] = [

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::host::Host;
+use crate::node::host::Host;
 
 /// A directory that holds one of these gives away more than the client's own identity.
 const OTHERS_SECRETS: [&str; 9] = [

@@ -1,19 +1,18 @@
-//! Switches the static pod of the controller manager or the scheduler between two kubeconfigs.
+//! The static pod of the controller manager or the scheduler, and the edit that gives it another kubeconfig.
 //!
 //! Only the `hostPath` of the kubeconfig's volume changes. The edit is made in the text and undone in the text, with
 //! no backup, so comments survive, and so does whatever `kubeadm upgrade` has written in between.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::client::Client;
-use super::host::Host;
 use super::kubelet::last_flag;
 use crate::disk::parse_yaml;
+use crate::node::client::Client;
+use crate::node::host::Host;
 
 pub struct Manifest {
     pub file: PathBuf,
@@ -51,15 +50,6 @@ impl Manifest {
     /// How long the file has been as it is.
     pub fn age(&self, host: &Host) -> Result<Duration> {
         Ok(host.path(&self.file).metadata()?.modified()?.elapsed().unwrap_or_default())
-    }
-
-    /// The kubelet restarts the pod when it sees the change.
-    pub fn mount(&self, host: &Host, path: &str) -> Result<()> {
-        if self.mounted == path {
-            return Ok(());
-        }
-        let mode = host.path(&self.file).metadata()?.permissions().mode() & 0o777;
-        host.write(&self.file, self.edited(path)?.as_bytes(), mode)
     }
 
     /// Tries each place where the old path is written, and keeps the edit that changes that one field alone.

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use tokio::process::Command;
 
-use super::client::Client;
 use super::controller::Manifest;
-use super::host::{self, Host};
 use super::kubelet::Kubelet;
-use super::setup::Setup;
 use crate::evidence::control;
+use crate::node::client::Client;
+use crate::node::host::{self, Host};
+use crate::node::setup::Setup;
 use crate::policy::skew::Minor;
 
 const PATIENCE: Duration = Duration::from_secs(5);

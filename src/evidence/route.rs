@@ -1,0 +1,69 @@
+//! The way that an installed client takes to the API, as the host's guard sees it.
+
+use std::collections::BTreeMap;
+
+use prometheus::{CounterVec, GaugeVec, Registry};
+use serde::{Deserialize, Serialize};
+
+use super::metrics::opts;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    /// Through the proxy.
+    Protected,
+    /// Through the host's relay.
+    Relayed,
+    /// On its own kubeconfig.
+    Direct,
+    /// It is pointed at a port where nothing serves it.
+    Unserved,
+}
+
+impl Route {
+    const ALL: [Self; 4] = [Self::Protected, Self::Relayed, Self::Direct, Self::Unserved];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Protected => "protected",
+            Self::Relayed => "relayed",
+            Self::Direct => "direct",
+            Self::Unserved => "unserved",
+        }
+    }
+}
+
+/// What a guard has counted since it started. Whoever holds the metrics port shows it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    /// `None` until it has seen enough to tell.
+    pub route: Option<Route>,
+    pub seconds: BTreeMap<Route, f64>,
+}
+
+impl Tally {
+    pub fn register(&self, registry: &Registry) -> prometheus::Result<()> {
+        let now = GaugeVec::new(opts("route", "1 for the way that the client takes to the API."), &["route"])?;
+        let spent = CounterVec::new(opts("route_seconds_total", "Time that it has spent on each."), &["route"])?;
+        for route in Route::ALL {
+            now.with_label_values(&[route.name()]).set(f64::from(self.route == Some(route)));
+            spent.with_label_values(&[route.name()]).inc_by(self.seconds.get(&route).map_or(0.0, |it| it.max(0.0)));
+        }
+        registry.register(Box::new(now))?;
+        registry.register(Box::new(spent))
+    }
+}
+
+/// What a guard answers on its control socket.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct View {
+    pub tally: Tally,
+    /// Why the client is not protected, if it is not.
+    pub reason: String,
+    /// A proxy answers at its side door, whether or not it is sound.
+    pub proxy_runs: bool,
+    /// A sound proxy has the port, and nothing is relayed any more.
+    pub proxy_serves: bool,
+    pub relay_serves: bool,
+}

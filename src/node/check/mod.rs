@@ -1,0 +1,151 @@
+//! Finds out whether a proxy would work, and changes nothing.
+
+mod quantity;
+mod room;
+mod rows;
+mod servers;
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+pub use self::rows::Rows;
+use self::rows::Verdict;
+use super::client::Client;
+use super::files::state;
+use super::host::Host;
+use super::setup::{Requests, Setup};
+use super::standing::{Standing, State};
+use super::survey::version;
+use crate::credentials::Credentials;
+use crate::evidence::control;
+use crate::policy::skew::{Minor, Needs};
+
+pub struct Report {
+    pub rows: Rows,
+    /// Of the client, if it is installed.
+    pub standing: Option<Standing>,
+    credentials: Option<Arc<Credentials>>,
+    /// What the pod may ask for, and displace nobody.
+    requests: Requests,
+}
+
+/// Of a host that is not live, only the files are checked.
+pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Report {
+    let mut rows = Rows::default();
+    let mut standing = None;
+    if let Some(installed) = installed.filter(|_| host.is_live()) {
+        standing = Some(check_install(&mut rows, host, installed).await);
+    }
+    let credentials = check_credentials(&mut rows, setup.credentials(host).await);
+    check_config(&mut rows, host, setup);
+    let mut requests = Requests::USUAL;
+    if host.is_live() {
+        check_ports(&mut rows, setup, installed);
+    }
+    if let Some(credentials) = credentials.as_ref().filter(|_| host.is_live()) {
+        let version = check_client_version(&mut rows, host, setup).await;
+        let mut needs = Needs::of_user(&credentials.client, version);
+        needs.strict |= setup.client != Client::Kubelet;
+        let remembered = remembered(host, setup, installed).await;
+        let working = servers::check(&mut rows, credentials, setup, needs, remembered).await;
+        if setup.is_pod() && !working.is_empty() {
+            requests = room::check(&mut rows, host, setup, &working).await;
+        }
+    }
+    Report { rows, standing, credentials, requests }
+}
+
+impl Report {
+    /// Fits `setup` to the node and gives the credentials, if a proxy can work here.
+    pub(super) fn approve(&self, setup: &mut Setup) -> Result<Arc<Credentials>> {
+        setup.requests = self.requests;
+        let obstacle = self.rows.obstacle();
+        self.credentials.clone().filter(|_| obstacle.is_none()).with_context(|| obstacle.unwrap_or_default())
+    }
+}
+
+/// What the proxy for this very kubeconfig remembers, be it installed or only running.
+async fn remembered(host: &Host, setup: &Setup, installed: Option<&Setup>) -> BTreeSet<SocketAddr> {
+    let served = match installed {
+        Some(installed) => Some(installed.kubeconfig.clone()),
+        None => control::status(&setup.state_dir).await.ok().and_then(|status| status.kubeconfig),
+    };
+    let is_same = served.as_ref() == Some(&setup.kubeconfig);
+    if is_same { state::remembered(host, setup).into_iter().collect() } else { BTreeSet::new() }
+}
+
+async fn check_install(rows: &mut Rows, host: &Host, installed: &Setup) -> Standing {
+    let standing = Standing::of_installed(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
+    let verdict = match standing.state {
+        State::Protected if standing.fix.is_none() => Verdict::Ok,
+        State::Protected | State::Relayed => Verdict::Warning,
+        State::Direct | State::Absent | State::Unknown => Verdict::Survivable,
+    };
+    rows.add("install", verdict, standing.in_one_line());
+    standing
+}
+
+fn check_credentials(rows: &mut Rows, loaded: Result<Arc<Credentials>>) -> Option<Arc<Credentials>> {
+    let usable = loaded.map_err(|error| format!("{error:#}")).and_then(|it| it.unusable().map_or(Ok(it), Err));
+    let credentials = usable.map_err(|problem| rows.add("credentials", Verdict::Failed, problem)).ok()?;
+    let until = credentials.expires.map(|end| format!(", valid until {end}")).unwrap_or_default();
+    rows.add("credentials", Verdict::Ok, format!("{}{until}", credentials.client));
+    credentials.warnings.iter().for_each(|warning| rows.add("credentials", Verdict::Warning, warning));
+    if !credentials.server.prefix.is_empty() {
+        let detail = "the kubeconfig's server has a path, which no relay can add: while the proxy is away the client \
+                      has no route, and after 20 s it is restarted direct";
+        rows.add("relay", Verdict::Warning, detail);
+    }
+    Some(credentials)
+}
+
+fn check_config(rows: &mut Rows, host: &Host, setup: &Setup) {
+    let Some(file) = &setup.config else { return };
+    match crate::config::Config::load(&host.path(file)) {
+        Ok((_, warnings)) => {
+            rows.add("config", Verdict::Ok, file.display().to_string());
+            warnings.into_iter().for_each(|warning| rows.add("config", Verdict::Warning, warning));
+        }
+        Err(error) => rows.add("config", Verdict::Failed, format!("{error:#}")),
+    }
+}
+
+fn check_ports(rows: &mut Rows, setup: &Setup, installed: Option<&Setup>) {
+    for (flag, address) in [("--listen", setup.listen), ("--metrics-listen", setup.metrics_listen)] {
+        let is_ours =
+            installed.is_some_and(|ours| [ours.listen.port(), ours.metrics_listen.port()].contains(&address.port()));
+        let (verdict, detail) = match std::net::TcpListener::bind(address) {
+            Ok(_) => (Verdict::Ok, "free".into()),
+            Err(error) if is_ours && error.kind() == std::io::ErrorKind::AddrInUse => {
+                (Verdict::Ok, "in use, and assigned to the installed proxy".into())
+            }
+            Err(error) => {
+                (Verdict::Failed, format!("{error}: free it (`ss -ltnp` shows who has it), or pass another {flag}"))
+            }
+        };
+        rows.add(format!("port {address}"), verdict, detail);
+    }
+}
+
+async fn check_client_version(rows: &mut Rows, host: &Host, setup: &Setup) -> Option<Minor> {
+    const SUBJECT: &str = "client version";
+    let Some(found) = version::of_client(host, setup).await else {
+        rows.add(SUBJECT, Verdict::Ok, "not known here; pass --client-version to see which servers are too old");
+        return None;
+    };
+    let detail = format!("{}, from {}", found.version, found.source);
+    // The flag is remembered, and so outlives an upgrade of the client.
+    let actual = if setup.client_version.is_some() { version::on_disk(host, &setup.kubeconfig).await } else { None };
+    match actual.filter(|actual| actual.version != found.version) {
+        Some(actual) => {
+            let (source, version) = (actual.source, actual.version);
+            let detail = format!("{detail}, but {source} says {version}: install with `--client-version auto`");
+            rows.add(SUBJECT, Verdict::Warning, detail);
+        }
+        None => rows.add(SUBJECT, Verdict::Ok, detail),
+    }
+    Some(found.version)
+}

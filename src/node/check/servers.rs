@@ -1,0 +1,161 @@
+//! Calls each API server that the proxy would know of.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, timeout};
+
+use super::rows::{Rows, Verdict};
+use crate::backends::direct::Direct;
+use crate::backends::{Failure, HostPort, discovery, resolve};
+use crate::credentials::Credentials;
+use crate::node::setup::Setup;
+use crate::policy::reply;
+use crate::policy::skew::{Minor, Needs, ServerVersion};
+use crate::policy::state::{Blame, Cause};
+use crate::terminal;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Returns those that work.
+pub async fn check(
+    rows: &mut Rows,
+    credentials: &Arc<Credentials>,
+    setup: &Setup,
+    needs: Needs,
+    remembered: BTreeSet<SocketAddr>,
+) -> BTreeSet<SocketAddr> {
+    let entry = HostPort::from(&credentials.server);
+    let names: Vec<HostPort> = std::iter::once(entry).chain(setup.backends.iter().flat_map(|b| b.parse())).collect();
+    let lookups = join_all(names.iter().map(|name| timeout(PATIENCE, resolve::lookup(&name.host, name.port)))).await;
+    let (mut entries, mut named) = (BTreeSet::new(), BTreeSet::new());
+    for (index, (name, found)) in names.iter().zip(lookups).enumerate() {
+        match found.unwrap_or_else(|late| Err(late.into())) {
+            Ok(addresses) if index == 0 => entries.extend(addresses),
+            Ok(addresses) => named.extend(addresses),
+            Err(error) => {
+                let detail = format!("{error:#}: correct the name, /etc/hosts or /etc/resolv.conf");
+                rows.add(format!("backend {name}"), Verdict::Survivable, detail);
+            }
+        }
+    }
+    let known = &(&entries | &named) | &remembered;
+    let mut calls = join_all(known.iter().map(|&address| call(credentials, address))).await;
+    let listed: BTreeSet<_> = calls.iter().flat_map(|call| &call.listed).copied().collect();
+    calls.extend(join_all(listed.difference(&known).map(|&address| call(credentials, address))).await);
+
+    let entry_version = calls.iter().filter(|call| entries.contains(&call.address)).filter_map(|it| it.version).min();
+    let mut working = BTreeSet::new();
+    let mut barred = 0;
+    let unlisted = &(&(&remembered - &listed) - &entries) - &named;
+    for Call { address, outcome, version, .. } in calls {
+        let sources =
+            [(&entries, "kubeconfig"), (&named, "configured"), (&listed, "discovered"), (&unlisted, "remembered")];
+        let sources: Vec<_> = sources.iter().filter(|(set, _)| set.contains(&address)).map(|(_, name)| *name).collect();
+        let passed_over = needs.judge(version, entries.contains(&address), entry_version);
+        match passed_over {
+            _ if outcome.is_err() => {}
+            Some(why) if why.is_barred() => barred += 1,
+            _ => _ = working.insert(address),
+        }
+        let (verdict, detail) = match (outcome, passed_over) {
+            (Ok(_), Some(why)) => (Verdict::Warning, format!("passed over: {why} ({})", sources.join(", "))),
+            (Ok(detail), None) => (Verdict::Ok, format!("{detail} ({})", sources.join(", "))),
+            // The cluster has most likely replaced it.
+            (Err(detail), _) if unlisted.contains(&address) => (Verdict::Warning, format!("{detail} (remembered)")),
+            (Err(detail), _) => (Verdict::Survivable, detail),
+        };
+        rows.add(format!("backend {address}"), verdict, detail);
+    }
+    // Beside a list from the cluster, the kubeconfig's server is only another way to one of those.
+    let choices = if listed.is_empty() { working.len() } else { (&working & &(&listed | &named)).len() };
+    if working.is_empty() {
+        let which = if barred > 0 { " that the client may use" } else { "" };
+        rows.add("backends", Verdict::Failed, format!("no API server{which} works: mend one of the failures above"));
+    } else if choices < 2 {
+        let fix = match listed.is_empty() {
+            _ if barred > 0 => "finish the upgrade of the others",
+            true => "this user cannot list the others: grant that, or name them with --backend",
+            false => "add another, or make it reachable from this host",
+        };
+        rows.add(
+            "backends",
+            Verdict::Warning,
+            format!("only one API server to choose from, so nothing to fail over to; {fix}"),
+        );
+    }
+    working
+}
+
+struct Call {
+    address: SocketAddr,
+    outcome: Result<String, String>,
+    /// Of the API that it serves.
+    version: Option<Minor>,
+    /// The API servers that this one knows of.
+    listed: Vec<SocketAddr>,
+}
+
+async fn call(credentials: &Arc<Credentials>, address: SocketAddr) -> Call {
+    let silent =
+        || format!("no answer in {} s: check that the server runs and no firewall drops this", PATIENCE.as_secs());
+    let open = async { Direct::open(credentials.clone(), address).await.map_err(explain) };
+    let server = match timeout(PATIENCE, open).await.unwrap_or_else(|_| Err(silent())) {
+        Ok(server) => server,
+        Err(detail) => return Call { address, outcome: Err(detail), version: None, listed: Vec::new() },
+    };
+    // A server that has lost etcd still knows the others.
+    let (outcome, listed, version) = tokio::join!(
+        timeout(PATIENCE, authenticate(&server)),
+        timeout(PATIENCE, discovery::ask(&server)),
+        timeout(PATIENCE, server.get("/version")),
+    );
+    let version = version.ok().and_then(|answer| ServerVersion::parse(answer.ok()?.body()));
+    Call {
+        address,
+        outcome: outcome.unwrap_or_else(|_| Err(silent())),
+        version: version.map(|version| version.minor),
+        listed: listed.ok().flatten().unwrap_or_default(),
+    }
+}
+
+async fn authenticate(server: &Direct) -> Result<String, String> {
+    let began = Instant::now();
+    // Unlike /readyz, this is closed to anonymous callers, so it proves that the credentials count.
+    match server.get("/api").await.map_err(explain)?.status().as_u16() {
+        // A path is looked up only after the caller has been let in.
+        200 | 404 => {}
+        401 => {
+            return Err("it refuses the credentials (401): renew them, or check that this is the right cluster".into());
+        }
+        403 => {
+            return Err(
+                "it forbids /api (403): check that the kubeconfig names a user, or wait if it has just started".into(),
+            );
+        }
+        other => return Err(format!("it answers /api with {other}: check the address, and read the server's log")),
+    }
+    let latency = terminal::span(began.elapsed());
+    let ready = server.get("/readyz").await.map_err(explain)?;
+    if !ready.status().is_success() {
+        let (status, failing) = (ready.status().as_u16(), reply::failing_checks(ready.body()));
+        return Err(format!(
+            "it is not ready ({status}) {}: read the server's log",
+            failing[..failing.len().min(5)].join(", ")
+        ));
+    }
+    Ok(format!("authenticated in {latency}, ready"))
+}
+
+fn explain(failure: Failure) -> String {
+    let fix = match failure.blame {
+        Blame::Server(Cause::Untrusted) => {
+            "check that it belongs to this cluster, and the kubeconfig's CA and tls-server-name"
+        }
+        _ => "check that an API server listens there and that this host may reach it",
+    };
+    format!("{failure}: {fix}")
+}

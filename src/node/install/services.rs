@@ -1,0 +1,138 @@
+//! Starts the guard, the proxy and the client from the files that are in place, and waits until each works.
+//!
+//! On a host that is not live, only a controller's manifest changes.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use tokio::time::{Instant, timeout};
+
+use super::proof;
+use crate::evidence::control;
+use crate::evidence::route::{Route, View};
+use crate::node::client::Client;
+use crate::node::host::{Host, say, until};
+use crate::node::route;
+use crate::node::setup::Setup;
+use crate::node::standing::ask_guard;
+use crate::proxy::ping;
+
+/// A kubelet that cannot renew through the proxy must be off it again before its node turns NotReady.
+const KUBELET_PATIENCE: Duration = Duration::from_secs(20);
+const ANSWER: Duration = Duration::from_secs(2);
+
+pub struct Services<'a> {
+    pub host: &'a Host,
+    pub setup: &'a Setup,
+    pub patience: Duration,
+}
+
+impl Services<'_> {
+    /// A guard that has not changed is restarted only to forgive the proxy's relapses.
+    pub async fn start_guard(&self, changed: bool) -> Result<()> {
+        let Self { host, setup, .. } = self;
+        let (client, unit) = (setup.client, setup.client.watchdog_unit());
+        if !host.is_live() {
+            return Ok(());
+        }
+        let was_sent_direct = host.remove(&client.fallback_file())?;
+        if !changed && !was_sent_direct && self.view().await.is_ok_and(|view| view.proxy_serves) {
+            return Ok(());
+        }
+        host.systemctl(&["daemon-reload"]).await?;
+        host.systemctl(&["restart", &unit]).await?;
+        if setup.guarded {
+            let started = until(self.patience, async || self.view().await).await;
+            started.with_context(|| format!("the watchdog did not start (see `journalctl -u {unit}`)"))?;
+        }
+        Ok(())
+    }
+
+    /// Waits for a proxy that has the port, and if it was `replaced`, for one that has started since.
+    pub async fn start_proxy(&self, replaced: bool) -> Result<()> {
+        let Self { host, setup, patience } = *self;
+        if !host.is_live() {
+            return Ok(());
+        }
+        let began = Instant::now();
+        if !setup.is_pod() && (replaced || control::status(&setup.state_dir).await.is_err()) {
+            host.systemctl(&["daemon-reload"]).await?;
+            host.systemctl(&["restart", &setup.client.proxy_unit()]).await?;
+        }
+        say(format!("waiting for the proxy on {}", setup.listen));
+        let started = async {
+            if host.has(setup.client.stale_file()) {
+                // It can use the earlier proxy until that goes, and nothing after it.
+                until(patience, async || self.is_vacated(began).await).await?;
+                self.restart_client().await?;
+            }
+            until(patience, async || self.proxy_serves(replaced.then_some(began)).await).await
+        };
+        let failed = || format!("the proxy did not start in {} s (see {})", patience.as_secs(), setup.log_hint());
+        started.await.with_context(failed)
+    }
+
+    /// Puts the client on the proxy unless it is there, and waits for proof that this works.
+    pub async fn move_client(&self) -> Result<()> {
+        let Self { host, setup, patience } = *self;
+        let client = setup.client;
+        if !host.is_live() {
+            return route::through_proxy(host, setup).await;
+        }
+        host.systemctl(&["daemon-reload"]).await?;
+        let since = Timestamp::now();
+        if !route::is_proxied(host, client) {
+            host.remove(&client.fallback_file())?;
+            self.restart_client().await?;
+        }
+        let patience = if client == Client::Kubelet { patience.min(KUBELET_PATIENCE) } else { patience };
+        say(format!("waiting for the {client} to reach its Lease"));
+        let passed = async || {
+            proof::lease_request_passed(setup, since)?;
+            ensure!(route::is_proxied(host, client), "the {client} has gone direct meanwhile");
+            self.proxy_serves(None).await
+        };
+        let passed = until(patience, passed).await;
+        passed.with_context(|| format!("no renewal passed through the proxy in {} s", patience.as_secs()))
+    }
+
+    pub async fn is_relayed(&self) -> bool {
+        self.view().await.is_ok_and(|view| view.tally.route == Some(Route::Relayed))
+    }
+
+    async fn restart_client(&self) -> Result<()> {
+        let (host, client) = (self.host, self.setup.client);
+        say(format!("restarting the {client} on the proxy"));
+        route::through_proxy(host, self.setup).await?;
+        host.remove(&client.stale_file())?;
+        ensure!(route::is_proxied(host, client), "the kubelet started direct: `journalctl -u kubelet` says why");
+        Ok(())
+    }
+
+    /// Whether the port has left the proxy that had it at `began`.
+    async fn is_vacated(&self, began: Instant) -> Result<()> {
+        if self.view().await.is_ok_and(|view| view.relay_serves) {
+            return Ok(());
+        }
+        self.proxy_serves(Some(began)).await
+    }
+
+    async fn proxy_serves(&self, started_after: Option<Instant>) -> Result<()> {
+        let setup = self.setup;
+        let status = timeout(ANSWER, control::status(&setup.state_dir)).await??;
+        let is_new = started_after.is_none_or(|at| status.uptime_seconds <= at.elapsed().as_secs_f64());
+        ensure!(is_new, "the earlier proxy is still running");
+        if !setup.guarded {
+            return timeout(ANSWER, ping(setup.listen, &setup.serving_ca)).await?;
+        }
+        let view = self.view().await?;
+        let reason = if view.tally.route == Some(Route::Direct) { "it has not proved itself" } else { &view.reason };
+        ensure!(view.proxy_serves && !status.waiting_for_port, "{reason}");
+        Ok(())
+    }
+
+    async fn view(&self) -> Result<View> {
+        ask_guard(self.setup.client).await.context("the watchdog does not answer")
+    }
+}

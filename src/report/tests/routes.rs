@@ -1,0 +1,85 @@
+//! Time in which the guard says that the client did not go through the proxy.
+
+use super::*;
+
+impl Journal {
+    fn route(self, route: &str) -> Self {
+        self.put(json!({"kind": "route", "route": route, "reason": "a reason"}))
+    }
+
+    /// For this many times 15 s.
+    fn detour(self, route: &str, beats: usize) -> Self {
+        self.route(route).times(beats, |journal| journal.wait(15.0).route(route))
+    }
+
+    fn reboot(mut self, seconds: f64) -> Self {
+        (self.epoch, self.uptime, self.boot) = (self.epoch + self.uptime + seconds - 5.0, 5.0, "two");
+        self
+    }
+}
+
+#[test]
+fn time_on_the_relay_is_no_gap_and_blames_nobody() {
+    for (unnoticed, stops) in [(9.9, true), (0.1, false), (15.0, false)] {
+        let journal = Journal::new().wait(unnoticed);
+        let journal = if stops { journal.put(json!({"kind": "stop"})) } else { journal };
+        let journal = journal.detour("relayed", 6).start().wait(7.0).route("protected").renew(3);
+        let report = journal.report();
+        assert_eq!(
+            (report.verdict, report.relayed_seconds.round(), report.restarts),
+            (RenewalsFine, 97.0, 1),
+            "{report}"
+        );
+        assert!(report.longest_gaps[0].seconds < 11.0 && report.summary.contains("not on record"), "{report}");
+        assert!(!journal.incident(Relayed).ongoing);
+    }
+}
+
+#[test]
+fn a_client_that_was_sent_direct_is_charged_only_for_the_time_with_no_route() {
+    let journal = Journal::new().wait(6.0).route("unserved").wait(15.0).route("unserved").wait(10.0).route("direct");
+    let journal = journal.wait(3.0).start().times(5, |it| it.idle(1).route("direct")).route("protected").renew(3);
+    let report = journal.report();
+    assert_eq!(journal.verdicts(), [ProxyNotRunning, Direct], "{report}");
+    assert_eq!((report.longest_gaps[0].seconds.round(), report.direct_seconds.round()), (31.0, 78.0), "{report}");
+}
+
+#[test]
+fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
+    let mut journal = Journal::new().detour("relayed", 40);
+    for verdict in [RenewalsFine, NoRenewals] {
+        let incident = journal.incident(Relayed);
+        assert_eq!(
+            (incident.ongoing, incident.duration_seconds.round(), journal.report().verdict),
+            (true, 600.0, verdict)
+        );
+        journal.text.clear();
+    }
+}
+
+#[test]
+fn a_window_counts_only_its_own_part_of_a_detour() {
+    let journal = Journal::new().detour("relayed", 4);
+    let (since, journal) = (journal.time(), journal.detour("relayed", 2));
+    let (until, journal) = (journal.time(), journal.detour("relayed", 4).start().route("protected").renew(2));
+    let report = journal.report_of(Window { since: Some(since), until: Some(until) });
+    assert_eq!(report.relayed_seconds.round(), 30.0, "{report}");
+}
+
+#[test]
+fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_wall_clock_says() {
+    for away in [120.0, -1e9] {
+        let journal = Journal::new().put(json!({"kind": "stop"})).detour("relayed", 2).reboot(away);
+        let journal = journal.detour("relayed", 1).start().wait(6.0).route("protected").renew(3);
+        assert_eq!(journal.verdicts(), [Relayed, HostRebooted, Relayed], "{}", journal.report());
+        assert_eq!((journal.report().reboots, journal.report().relayed_seconds.round()), (1, 51.0));
+    }
+}
+
+#[test]
+fn a_guard_that_stops_writing_is_not_believed_for_ever() {
+    let journal = Journal::new().detour("relayed", 1).start().renew(4).idle(4).renew(1);
+    assert_eq!(journal.verdicts(), [Relayed, ClientSilent], "{}", journal.report());
+    let journal = Journal::new().detour("relayed", 1).wait(300.0).start().renew(2);
+    assert_eq!(journal.verdicts(), [Relayed, ProxyNotRunning], "{}", journal.report());
+}

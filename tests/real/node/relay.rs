@@ -1,0 +1,198 @@
+//! The port changes hands between the proxy and the host's relay, and the kubelet is not restarted for it.
+
+use std::net::TcpListener;
+use std::time::Instant;
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::calm::{LONGEST_GAP, unnoticed};
+use super::fleet::all_stay_ready;
+use super::machine::{BREAK, KUBELET, Machine, WATCHDOG};
+use crate::lab::{
+    FLOATING, Fault, KUBELET_CONF, LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words,
+};
+
+#[test]
+fn upgrades_deaths_hangs_and_a_new_key_restart_no_kubelet() {
+    all_stay_ready(&[
+        ("upgraded", upgrades),
+        ("bereft", deaths),
+        ("kops", a_replaced_kubeconfig),
+        ("evicted", last_resort),
+    ]);
+}
+
+fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
+    machine.leasegate(&["install"]);
+    let (kubelet, pod, image) = (machine.kubelet_pid(), machine.pod(), machine.images());
+    assert!(machine.kubelet_is_proxied() && image[0].contains("io.cri-containerd.pinned=pinned"), "{image:?}");
+    assert!(!machine.leasegate(&["install"]).contains("wrote"));
+    assert_eq!((machine.kubelet_pid(), machine.pod()), (kubelet, pod));
+
+    machine.run(&[
+        "sh",
+        "-c",
+        &format!("cp \"$0\" /run/newer && echo >>/run/newer && {BREAK} \"$0\" >/run/bad"),
+        LEASEGATE,
+    ]);
+    unnoticed(lab, &machine.name, "an upgrade", LONGEST_GAP, || {
+        let outcome: Value = serde_json::from_str(&machine.run(&["/run/newer", "install", "--json"])).unwrap();
+        assert_eq!((&outcome["outcome"], &outcome["standing"]["state"]), (&"installed".into(), &"protected".into()));
+    });
+    assert!(machine.pod() != pod && machine.images() != image && machine.images().len() == 1);
+
+    let (files, image) = (machine.installed_files(), machine.images());
+    machine.sh("chmod +x /run/bad");
+    unnoticed(lab, &machine.name, "a bad version and its rollback", LONGEST_GAP, || {
+        let error = machine.error_of(&["/run/bad", "install", "--timeout=45s"]);
+        assert!(error.contains("did not start") && error.contains("the kubelet is behind it"), "{error}");
+    });
+    assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_pid()), (files, image, kubelet));
+    assert_eq!(machine.state(), "protected");
+    None
+}
+
+fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
+    machine.leasegate(&["install"]);
+    let (kubelet, name) = (machine.kubelet_pid(), &machine.name);
+    let until_relayed = |event: &str, limit| {
+        let began = Instant::now();
+        wait_until("the relay", secs(20), || machine.metrics().contains("leasegate_route{route=\"relayed\"} 1"));
+        eprintln!("{event}: relayed after {:.2?}", began.elapsed());
+        assert!(began.elapsed() <= limit, "{event}: {:?}", began.elapsed());
+    };
+
+    machine.write("/run/refused", "--state-dir");
+    unnoticed(lab, name, "a death", LONGEST_GAP, || {
+        signal(machine.pod().unwrap(), Signal::KILL);
+        until_relayed("a death", secs(2));
+        lab.leases.wait_for_renewals(name, 2);
+        let status = machine.output(&[LEASEGATE, "status", "--exit-code"]);
+        let text = String::from_utf8_lossy(&status.stdout);
+        assert!(text.starts_with("relayed: ") && text.contains("\nReason: the proxy is not running\nFix: "), "{text}");
+        assert_eq!(status.status.code(), Some(3));
+        assert!(!machine.metrics().contains("last_renewal"), "a series that stands still would page");
+        machine.sh("rm /run/refused");
+        machine.wait_for_state("protected");
+    });
+    let report: Value = serde_json::from_str(&machine.leasegate(&["report", "--json"])).unwrap();
+    assert!(report["verdict"] == "renewals_fine" && report["relayed_seconds"].as_f64() > Some(15.0), "{report:#}");
+    let metrics = machine.metrics();
+    let relayed =
+        metrics.lines().find_map(|line| line.strip_prefix("leasegate_route_seconds_total{route=\"relayed\"} "));
+    assert!(relayed.unwrap().parse::<f64>().unwrap() > 15.0, "{metrics}");
+
+    // The first process too, so that only the host can help. The lab is allowed a second beyond the 5 s.
+    let pod = machine.pod().unwrap();
+    unnoticed(lab, name, "a hang", LONGEST_GAP + secs(5), || {
+        [pod, children_of(pod)[0]].into_iter().for_each(|pid| signal(pid, Signal::STOP));
+        until_relayed("a hang", secs(6));
+        machine.wait_for_state("protected");
+    });
+    assert!(machine.pod() != Some(pod) && machine.kubelet_pid() == kubelet);
+    None
+}
+
+/// As under kops: the key is in the kubeconfig, which lies beside other pods' Secrets and so is mounted alone.
+fn a_replaced_kubeconfig(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
+    const FILE: &str = "/var/lib/kubelet/kubeconfig";
+    let replace = || {
+        machine.write("/var/lib/kubelet/next", lab.pki().kubeconfig(&lab.pki().node(&machine.name), FLOATING));
+        machine.run(&["mv", "/var/lib/kubelet/next", FILE]);
+    };
+    replace();
+    machine.sh(&format!(
+        "sed -i 's|={KUBELET_CONF}|={FILE}|' /etc/systemd/system/kubelet.service.d/10-kubeadm.conf
+         sed -i 's/^rotateCertificates:.*//' /var/lib/kubelet/config.yaml
+         rm /var/lib/kubelet/pki/kubelet-client-*"
+    ));
+    machine.leasegate(&["install"]);
+    let kubelet = machine.kubelet_pid();
+    let pod_is_replaced = |old| {
+        wait_until("a new container", secs(90), || machine.pod().is_some_and(|new| Some(new) != old));
+        machine.wait_for_state("protected");
+        machine.wait_for_renewal_through_proxy();
+    };
+
+    // The kubelet goes on with the old key, which the new container finds in no file of the host's.
+    unnoticed(lab, &machine.name, "a new key", LONGEST_GAP, || {
+        let old = machine.pod();
+        replace();
+        pod_is_replaced(old);
+    });
+    assert_eq!(machine.kubelet_pid(), kubelet);
+
+    let old = machine.pod();
+    replace();
+    machine.run(&["systemctl", "restart", KUBELET]);
+    pod_is_replaced(old);
+    assert!(machine.kubelet_is_proxied());
+    None
+}
+
+fn last_resort(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
+    machine.leasegate(&["install"]);
+    machine.write("/run/refused", "--state-dir");
+    let watchdog = machine.systemd.process(WATCHDOG).unwrap();
+    watchdog.signal(Signal::STOP);
+    signal(machine.pod().unwrap(), Signal::KILL);
+    let squatter = wait_for("the port", secs(10), || machine.in_network(|| TcpListener::bind("127.0.0.1:7443")).ok());
+    watchdog.signal(Signal::CONT);
+    wait_until("the kubelet to be sent direct", secs(40), || !machine.kubelet_is_proxied());
+    drop(squatter);
+    machine.wait_for_state("direct");
+    let (status, check) = (machine.output(&[LEASEGATE, "status"]), machine.output(&[LEASEGATE, "check"]));
+    for output in [status, check] {
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(!output.status.success() && text.contains("another program has its port"), "{text}");
+    }
+    wait_until("the metrics", secs(10), || machine.metrics().contains("leasegate_route{route=\"direct\"} 1"));
+    lab.leases.wait_for_renewals(&machine.name, 1);
+    machine.run(&["systemctl", "restart", KUBELET]);
+    assert!(!machine.kubelet_is_proxied(), "it outlasts a restart of the kubelet");
+
+    machine.sh("rm /run/refused");
+    machine.leasegate(&["install"]);
+    let kubelet = machine.kubelet_pid();
+    wait_until("the wipe", secs(10), || machine.output(&["rm", "-rf", "/var/lib/leasegate"]).status.success());
+    lab.leases.wait_for_renewals(&machine.name, 1);
+    let status = machine.output(&[LEASEGATE, "status"]).stdout;
+    assert!(String::from_utf8_lossy(&status).contains("has been wiped") && machine.kubelet_pid() == kubelet);
+    machine.leasegate(&["install"]);
+    assert_eq!(machine.state(), "protected");
+    None
+}
+
+#[test]
+fn with_the_floating_address_on_a_server_that_has_lost_etcd_check_and_an_upgrade_use_the_others() {
+    let lab = Lab::start(2);
+    let machine = Machine::joined(&lab, "adrift");
+    machine.leasegate(&["install"]);
+    machine.proxy.wait_for_healthy(2);
+    let sick = lab.floating_server();
+    lab.strike(Fault::StorageLoss, std::slice::from_ref(&sick));
+    // The lab moves the floating address, which a balancer that checks only the port would not.
+    machine.nft(&format!(
+        "add chain ip routes stuck {{ type nat hook output priority -110; }}; \
+         add rule ip routes stuck ip daddr {} dnat to {}",
+        FLOATING.ip(),
+        sick.ip
+    ));
+    wait_until("the proxy to give up on it", secs(120), || {
+        let status = machine.proxy.status();
+        let mut backends = status["backends"].as_array().unwrap().iter();
+        backends.any(|it| it["address"] == FLOATING.to_string() && it["state"] == "failed")
+    });
+
+    let check: Value = serde_json::from_slice(&machine.output(&[LEASEGATE, "check", "--json"]).stdout).unwrap();
+    let result = |name: String| {
+        check["checks"].as_array().unwrap().iter().find(|row| row["check"] == name).unwrap()["result"].clone()
+    };
+    assert_eq!(result(format!("backend {FLOATING}")), "failed", "{check:#}");
+    assert_eq!(result(format!("backend {}", lab.sound_servers()[0].address())), "ok", "{check:#}");
+    assert!(!check.to_string().contains("no API server works"), "{check:#}");
+    unnoticed(&lab, "adrift", "an upgrade", LONGEST_GAP, || {
+        machine.leasegate(&words("install --client-version 1.20"));
+    });
+}

@@ -1,0 +1,205 @@
+//! A worker's whole life under a real systemd and the real kubeadm. Start it with `tests/real/run --vm`.
+
+mod guest;
+mod kubeadm;
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use self::guest::{Guest, NAME};
+use crate::lab::{BUSYBOX, Lab, secs, wait_until};
+use crate::node::calm::{LONGEST_GAP, unnoticed};
+
+const MANIFEST: &str = "/etc/kubernetes/manifests/leasegate.yaml";
+/// The proxy's two processes.
+const PROXY: &str = "$(pgrep -f -- 'leasegate run .*--guarded')";
+
+struct Life<'a> {
+    lab: &'a Lab,
+    guest: Guest,
+    join: String,
+    is_pod: bool,
+}
+
+#[test]
+#[ignore = "takes a quarter of an hour"]
+fn as_a_pod() {
+    live(true);
+}
+
+#[test]
+#[ignore = "takes a quarter of an hour"]
+fn as_a_unit() {
+    live(false);
+}
+
+fn live(is_pod: bool) {
+    let lab = Lab::start(1);
+    let life = Life { join: kubeadm::prepare(&lab), guest: Guest::start(&lab), lab: &lab, is_pod };
+    life.guest.sh(&life.join);
+    lab.wait_until_ready(NAME);
+    life.upgrade_from_the_first_release();
+    life.upgrade();
+    life.death_and_hang();
+    life.shutdown_and_boot();
+    life.reset_and_join();
+    life.uninstall_and_install();
+}
+
+impl Life<'_> {
+    fn kind(&self) -> &'static str {
+        if self.is_pod { "pod" } else { "unit" }
+    }
+
+    fn install(&self, binary: &str) -> String {
+        format!("/lab/{binary} install {}", if self.is_pod { "" } else { "--systemd" })
+    }
+
+    /// For an event that may restart the kubelet, this many times.
+    #[track_caller]
+    fn restarts(&self, event: &str, times: usize, happen: impl FnOnce()) {
+        let (starts, since) = (self.guest.kubelet_starts(), self.lab.leases.wait_until_due(NAME));
+        happen();
+        self.lab.leases.wait_for_renewals(NAME, 1);
+        let gap = self.lab.leases.longest_gap(NAME, since);
+        eprintln!("{}, {event}: longest gap {gap:.1?}", self.kind());
+        assert!(gap < secs(40) && self.guest.kubelet_starts() == starts + times, "{event}");
+    }
+
+    #[track_caller]
+    fn unnoticed(&self, event: &str, extra: u64, happen: impl FnOnce()) {
+        let starts = self.guest.kubelet_starts();
+        unnoticed(self.lab, NAME, &format!("{}, {event}", self.kind()), LONGEST_GAP + secs(extra), happen);
+        assert_eq!(self.guest.kubelet_starts(), starts, "{event}");
+    }
+
+    fn upgrade_from_the_first_release(&self) {
+        let (guest, backend) = (&self.guest, self.lab.servers()[0].address());
+        guest.sh(&format!("{} --timeout 3m --backend {backend}", self.install("first")));
+        self.lab.leases.wait_for_renewals(NAME, 1);
+        let journal = "cat /var/lib/leasegate/journal/client-*";
+        let old_journal = guest.sh(journal);
+        self.restarts("an upgrade from the first release", 1, || _ = guest.sh("leasegate install --timeout 3m"));
+        assert!(guest.sh(journal).starts_with(&old_journal));
+        let status = guest.json("leasegate status --json");
+        let sources = status["backends"][0]["sources"].to_string();
+        assert!(status["state"] == "protected" && sources.contains("configured"), "{status:#}");
+        assert!(sources.contains("remembered"), "{status:#}");
+
+        let units = ["leasegate-watchdog", "leasegate"];
+        for unit in &units[..if self.is_pod { 1 } else { 2 }] {
+            eprint!("{}", guest.sh(&format!("systemd-analyze security --threshold=25 {unit}.service | tail -1")));
+            guest.sh(&format!(
+                "systemd-analyze security --threshold=25 {unit}.service
+                 grep -q '^Seccomp:.2' /proc/$(systemctl show -P MainPID {unit})/status"
+            ));
+        }
+    }
+
+    fn upgrade(&self) {
+        let guest = &self.guest;
+        self.unnoticed("an upgrade", 0, || _ = guest.sh("/lab/newer install --timeout 3m"));
+        self.unnoticed("a bad version and its rollback", 0, || {
+            let outcome = guest.json("/lab/bad install --json --timeout 70s");
+            assert!(outcome["outcome"] == "undone" && outcome["standing"]["state"] == "protected", "{outcome:#}");
+        });
+    }
+
+    fn death_and_hang(&self) {
+        let guest = &self.guest;
+        // By the guest's clock, to the guard's record.
+        let strike = |event: &str, signal: &str, then: &str, limit: f64| {
+            let script = format!("pids={PROXY}; read -r now _ </proc/uptime; kill -{signal} $pids; {then}; echo $now");
+            let struck: f64 = guest.sh(&script).trim().parse().unwrap();
+            guest.wait_for_state("relayed");
+            let records = guest.sh("cat /var/lib/leasegate/journal/host-*");
+            let relayed = records.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+            let mut after = relayed
+                .filter(|it| it["route"] == "relayed")
+                .map(|it| it["uptime_ms"].as_f64().unwrap() / 1e3 - struck);
+            let after = after.find(|after| *after > 0.0).unwrap();
+            eprintln!("{}, {event}: relayed after {after:.2} s", self.kind());
+            assert!(after <= limit, "{event}");
+        };
+        let (keep_away, bring_back) = match self.is_pod {
+            true => (format!("mv {MANIFEST} /root"), format!("mv /root/leasegate.yaml {MANIFEST}")),
+            false => ("systemctl stop leasegate".into(), "systemctl start leasegate".into()),
+        };
+        self.unnoticed("a death", 0, || {
+            strike("a death", "KILL", &keep_away, 2.0);
+            self.lab.leases.wait_for_renewals(NAME, 3);
+            eprint!("{}", guest.sh("leasegate status --exit-code || test $? = 3"));
+            guest.sh(&bring_back);
+            guest.wait_for_state("protected");
+        });
+        self.unnoticed("a hang", 6, || {
+            strike("a hang", "STOP", "true", 5.0);
+            guest.wait_for_state("protected");
+        });
+    }
+
+    fn shutdown_and_boot(&self) {
+        const PODS: &str = "/api/v1/namespaces/kube-system";
+        let (api, guest) = (self.lab.api(), &self.guest);
+        let container = json!({"name": "flush", "image": BUSYBOX, "imagePullPolicy": "Never",
+            "command": ["sh", "-c", "trap 'sleep 30; exit 0' TERM; sleep 86400 & wait"]});
+        let spec = json!({"nodeName": NAME, "hostNetwork": true, "automountServiceAccountToken": false,
+            "priorityClassName": "system-node-critical", "terminationGracePeriodSeconds": 45, "containers": [container]});
+        api.send("POST", &format!("{PODS}/serviceaccounts"), &json!({"metadata": {"name": "default"}}));
+        api.send("POST", &format!("{PODS}/pods"), &json!({"metadata": {"name": "flush"}, "spec": spec}));
+        let status = || api.get(&format!("{PODS}/pods/flush")).json()["status"].take();
+        wait_until("the pod to run", secs(120), || status()["phase"] == "Running");
+
+        let began = Instant::now();
+        guest.shut_down();
+        eprintln!("{}, a shutdown: {:.0?}, and the pod is {}", self.kind(), began.elapsed(), status()["phase"]);
+        assert_eq!(status()["containerStatuses"][0]["state"]["terminated"]["exitCode"], 0, "{:#}", status());
+
+        let booted = Timestamp::now();
+        guest.boot();
+        guest.wait_for_state("protected");
+        self.lab.leases.wait_for_renewals(NAME, 1);
+        let first = self.lab.leases.renewals(NAME).into_iter().find(|time| *time > booted).unwrap();
+        let report = guest.json("leasegate report --json");
+        let incidents = report["incidents"].as_array().unwrap();
+        let verdicts: Vec<_> = incidents.iter().map(|incident| incident["verdict"].as_str().unwrap()).collect();
+        eprintln!(
+            "{}, a boot: first renewal after {:.0?}; {verdicts:?}",
+            self.kind(),
+            booted.duration_until(first).unsigned_abs()
+        );
+        assert!(report["reboots"] == 1 && verdicts.ends_with(&["host_rebooted", "relayed"]), "{report:#}");
+        assert_eq!(guest.kubelet_starts(), 1);
+        eprint!("{}", guest.sh("leasegate status; leasegate check; leasegate report"));
+    }
+
+    fn reset_and_join(&self) {
+        let guest = &self.guest;
+        guest.sh("kubeadm reset --force");
+        eprint!("{}", guest.sh("leasegate status --exit-code | grep -B1 -A1 'has been reset'"));
+        guest.sh("test ! -s /var/lib/leasegate/kubeconfig");
+        self.lab.kubectl(&["delete", "node", NAME]);
+        guest.sh(&self.join);
+        let (joined, starts) = (Instant::now(), guest.kubelet_starts());
+        assert_eq!(guest.json("leasegate check --json")["passed"], false);
+        guest.wait_for_state("protected");
+        eprintln!("{}, a reset and a join: protected after {:.0?}", self.kind(), joined.elapsed());
+        self.lab.leases.wait_for_renewals(NAME, 2);
+        assert!(guest.json("leasegate status --json")["renewals"].as_u64() > Some(0));
+        assert_eq!(guest.kubelet_starts(), starts + 1);
+    }
+
+    /// Ends with a rollback to the first release, which must find the host as it would have left it.
+    fn uninstall_and_install(&self) {
+        let guest = &self.guest;
+        self.restarts("an uninstall", 1, || _ = guest.sh("leasegate uninstall"));
+        assert_eq!(
+            guest.sh("find /etc /opt /run/leasegate/ -path '*leasegate*' ! -type d; ss -Hltn 'sport = 7443'"),
+            ""
+        );
+        self.restarts("an install", 1, || _ = guest.sh(&self.install("leasegate")));
+        self.restarts("a rollback to the first release", 0, || _ = guest.sh("/lab/first install --timeout 3m"));
+    }
+}

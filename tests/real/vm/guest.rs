@@ -1,0 +1,120 @@
+//! A Debian machine with a real systemd, under software emulation, whose only link is the lab's bridge.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr};
+use std::sync::Mutex;
+
+use serde_json::Value;
+
+use crate::lab::{BUSYBOX, Host, LEASEGATE, LOAD_BUSYBOX, Lab, Process, Release, secs, wait_until, words};
+use crate::node::machine::BREAK;
+
+/// As its disk was made.
+pub const NAME: &str = "vm";
+const SHELL: &str = "10.77.3.1:2222";
+
+pub struct Guest {
+    host: Host,
+    /// Holds its disks, which are too large for the lab's own directory.
+    dir: tempfile::TempDir,
+    qemu: Mutex<Option<Process>>,
+}
+
+impl Guest {
+    /// In /lab it has `leasegate`, a `newer` one, a `bad` one, and the `first` release.
+    pub fn start(lab: &Lab) -> Guest {
+        let (host, dir) = (lab.host("hypervisor"), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let [kubelet, kubeadm] = ["kubelet", "kubeadm"].map(|name| Release::under_test().program(name));
+        let (parts, ip) = (parts(), host.ip);
+        host.sh(&format!(
+            "ip link add bridge type bridge; ip tuntap add tap0 mode tap; ip address flush eth0
+             for link in eth0 tap0; do ip link set $link master bridge up; done
+             ip address add {ip}/16 dev bridge; ip link set bridge up
+             cd {}; mkdir lab; cp {kubelet} {kubeadm} {LEASEGATE} lab; cp {parts}/leasegate-def6d19 lab/first
+             strip lab/leasegate lab/first
+             cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK} lab/leasegate >lab/bad; chmod +x lab/bad
+             mke2fs -q -t ext4 -d lab programs 1G; rm -r lab
+             cp --sparse=always {parts}/disk root",
+            dir.path().display()
+        ));
+        let guest = Guest { host, dir, qemu: Mutex::default() };
+        guest.boot();
+        guest.sh(&format!("systemctl start containerd; set -- {BUSYBOX}\n{LOAD_BUSYBOX}"));
+        guest
+    }
+
+    pub fn boot(&self) {
+        let (parts, dir) = (parts(), self.dir.path().display());
+        let line = format!(
+            "qemu-system-x86_64 -accel tcg -cpu Westmere -m 2G -nodefaults -display none -serial stdio -no-reboot \
+             -kernel {parts}/kernel -initrd {parts}/initrd -device virtio-rng-pci \
+             -drive file={dir}/root,if=virtio,format=raw,cache=unsafe -drive file={dir}/programs,if=virtio,format=raw,readonly=on \
+             -netdev tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab,romfile= -append"
+        );
+        let kernel =
+            "root=/dev/vda rw console=ttyS0 quiet mitigations=off net.ifnames=0 systemd.journald.forward_to_console=0";
+        let qemu = self.host.spawn("qemu", &[&words(&line)[..], &[kernel]].concat());
+        wait_until("the machine to boot", secs(300), || {
+            assert!(qemu.is_running(), "{}", qemu.log());
+            self.try_sh("test -x /lab/kubelet").is_some_and(|(ok, _)| ok)
+        });
+        *self.qemu.lock().unwrap() = Some(qemu);
+    }
+
+    /// Through logind, which lets the kubelet delay it.
+    pub fn shut_down(&self) {
+        self.try_sh("systemctl poweroff");
+        self.qemu.lock().unwrap().take().unwrap().wait(secs(300));
+    }
+
+    /// Runs a script that must succeed, and returns all that it printed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let (succeeded, text) = self.try_sh(script).expect("the machine does not answer");
+        assert!(succeeded, "`{script}` failed:\n{text}");
+        text
+    }
+
+    pub fn try_sh(&self, script: &str) -> Option<(bool, String)> {
+        let mut shell = self.host.connect(SHELL.parse::<SocketAddr>().unwrap()).ok()?;
+        shell.set_read_timeout(Some(secs(600))).ok()?;
+        shell.write_all(format!("(set -e\n{script}\n) </dev/null 2>&1; printf '\\n%s' $?\n").as_bytes()).ok()?;
+        shell.shutdown(Shutdown::Write).ok()?;
+        let mut bytes = Vec::new();
+        shell.read_to_end(&mut bytes).ok()?;
+        String::from_utf8_lossy(&bytes).rsplit_once('\n').map(|(text, status)| (status == "0", text.into()))
+    }
+
+    #[track_caller]
+    pub fn json(&self, command: &str) -> Value {
+        let text = self.sh(&format!("{command} 2>/dev/null || true"));
+        serde_json::from_str(&text).unwrap_or_else(|_| panic!("`{command}` printed: {text}"))
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, state: &str) {
+        // Each question costs the emulated CPU more than the pause between them.
+        let wait = "until leasegate status --json --exit-code | grep -q '^  \"state\": \"STATE\"'; do sleep 2; done";
+        self.sh(&format!("timeout 400 bash <<'END'\n{}\nEND", wait.replace("STATE", state)));
+    }
+
+    /// In this boot.
+    pub fn kubelet_starts(&self) -> usize {
+        self.sh("journalctl -b _PID=1 -o cat").lines().filter(|line| line.starts_with("Started kubelet")).count()
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let logs = "journalctl -b -n 40 -u 'leasegate*'; journalctl -b -n 15 -u kubelet | cut -c-300
+                        leasegate status || tail /var/log/pods/*leasegate*/*/*";
+            eprintln!("{}", self.try_sh(logs).unwrap_or_default().1);
+        }
+        self.qemu.lock().into_iter().for_each(|qemu| qemu.iter().for_each(Process::kill));
+    }
+}
+
+fn parts() -> String {
+    std::env::var("LAB_VM").expect("start this with `tests/real/run --vm`")
+}
