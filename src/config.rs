@@ -109,6 +109,8 @@ tunables! {
 
     /// For a caller's TLS handshake.
     handshake_timeout: Duration = secs(10), TIME;
+    /// Connections through `--relay-listen`. One more is closed at once.
+    max_relayed: u64 = 256, 1..=100_000;
     /// Connections that have not shown valid credentials. One more closes the oldest.
     max_strangers: u64 = 512, 1..=1_000_000;
     /// Memory for those connections' requests and responses. Past it they get 429. Callers whose token an API server

@@ -3,7 +3,7 @@
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -56,11 +56,17 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
 
 /// Reads a YAML or JSON file, in any Unicode encoding that it marks.
 pub fn read_yaml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    serde_saphyr::from_reader(read(path)?.as_slice()).map_err(syntax_error)
+    from_yaml(&read(path)?)
 }
 
 pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
-    serde_saphyr::from_reader(text.as_bytes()).map_err(syntax_error)
+    from_yaml(text.as_bytes())
+}
+
+/// Of a key that is given twice, the last counts, as it does for the kubelet and kubectl.
+fn from_yaml<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
+    let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+    serde_saphyr::from_reader_with_options(bytes, options).map_err(syntax_error)
 }
 
 /// Gives the place only: the parser's own message quotes the file, which may hold a key.
@@ -82,6 +88,32 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     file.as_file().sync_all()?;
     file.persist(path)?;
     File::open(dir)?.sync_all()
+}
+
+/// `path` without symbolic links, as a host whose root directory is `root` would name it, whether or not it exists.
+pub fn resolve(root: &Path, path: &Path) -> PathBuf {
+    let parts = |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
+    let (mut done, mut rest, mut links_left) = (PathBuf::new(), parts(path), 40);
+    while let Some(part) = rest.pop() {
+        match part.to_str() {
+            Some("/") => done.clear(),
+            Some(".") => {}
+            Some("..") => _ = done.pop(),
+            _ => match std::fs::read_link(root.join(&done).join(&part)) {
+                Ok(target) if links_left > 0 => {
+                    links_left -= 1;
+                    rest.extend(parts(&target));
+                }
+                _ => done.push(part),
+            },
+        }
+    }
+    Path::new("/").join(done)
+}
+
+/// Where this process finds that host's `path`. No link leads out of `root`.
+pub fn below(root: &Path, path: &Path) -> PathBuf {
+    root.join(resolve(root, path).components().skip(1).collect::<PathBuf>())
 }
 
 /// Changes whenever the file does, at the price of one `stat`.

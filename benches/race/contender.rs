@@ -6,6 +6,7 @@ use crate::lab::{Client, KUBELET_CONF, Lab, Layout, Node, Process, Proxy, Server
 use crate::{meter, parallel};
 
 const LISTEN: &str = "127.0.0.1:7443";
+pub const RELAY: &str = "127.0.0.1:7449";
 const HAPROXY_GLOBAL: &str = "global\n nbthread 1\n maxconn 4000\n";
 const TUNED_CHECK: &str = "check inter 1s fall 2 on-marked-down shutdown-sessions";
 
@@ -73,7 +74,7 @@ impl Field {
                 lab.servers().iter().all(|server| listed.contains(&format!("\"{}\"", server.ip)))
             })
         });
-        let proxy = nodes[0].start_proxy(&[]);
+        let proxy = nodes[0].start_proxy(&["--relay-listen", RELAY]);
         proxy.wait_for_healthy(lab.servers().len());
         let ranking = proxy.ranking(lab);
         lab.float_to(&ranking[0]);

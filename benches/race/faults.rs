@@ -70,15 +70,7 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Round {
         _ => None,
     };
     let _ticking = if witness.is_some() { tick_through_elections(survivor) } else { tick(survivor) };
-    for contender in &mut field.contenders {
-        // As many as there are servers, so that one is on the victim even where each request takes the next server.
-        contender.client.keep_watching(field.ranking.len());
-        contender.client.keep_renewing(PACE);
-    }
-    wait_until_steady(&field);
-    assert_all_use_the_victim(lab, &field, start);
-
-    field.contenders.iter().for_each(|contender| contender.client.reset());
+    warm_up(lab, &mut field, start);
     if let Some(fault) = scenario {
         lab.strike(fault, &field.ranking);
     }
@@ -106,6 +98,19 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Round {
     };
     print(scenario, &round);
     round
+}
+
+/// Returns when every contender renews and watches smoothly on the victim, with nothing counted yet.
+pub fn warm_up(lab: &Lab, field: &mut Field, start: Timestamp) {
+    for contender in &mut field.contenders {
+        // As many as there are servers, so that one is on the victim even where each request takes the next server.
+        contender.client.keep_watching(field.ranking.len());
+        contender.client.keep_renewing(PACE);
+    }
+    wait_until_steady(field);
+    assert_all_use_the_victim(lab, field, start);
+
+    field.contenders.iter().for_each(|contender| contender.client.reset());
 }
 
 fn print(scenario: Option<Fault>, round: &Round) {

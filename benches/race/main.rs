@@ -20,6 +20,7 @@ mod pace;
 mod page;
 mod parallel;
 mod plot;
+mod relay;
 mod results;
 mod rounds;
 mod stalled;
@@ -49,7 +50,7 @@ const COSTS: [Part; 4] = [
 /// Exits with 1 if a target is missed or a part fails.
 #[derive(Parser)]
 struct Args {
-    /// `faults`, one fault by name, `none`, `pace`, `idle`, `overhead`, `links`, `stalled`, `fleet`, or `page` to
+    /// `faults`, one fault by name, `none`, `pace`, `relay`, `idle`, `overhead`, `links`, `stalled`, `fleet`, or `page` to
     /// measure nothing. By default, everything. The page takes the other parts from earlier runs.
     parts: Vec<String>,
     /// How often each fault but quorum-loss is repeated [default: 3, or 1 in a trial]
@@ -73,7 +74,9 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let mut known: Vec<_> = faults::scenarios().map(faults::name).collect();
-    known.extend(COSTS.map(|(name, _)| name).iter().chain(&["faults", "pace", "fleet", "page"]).map(|n| n.to_string()));
+    known.extend(
+        COSTS.map(|(name, _)| name).iter().chain(&["faults", "pace", "relay", "fleet", "page"]).map(|n| n.to_string()),
+    );
     if let Some(unknown) = args.parts.iter().find(|part| !known.contains(part)) {
         eprintln!("There is no part named {unknown}. Choose from: {}", known.join(", "));
         return ExitCode::from(2);
@@ -97,6 +100,9 @@ fn measure(args: &Args) -> Vec<String> {
     let mut venue = Venue::new(|| Layout::of(3).stacked().relays(), &mut failed);
     if wanted("pace") {
         venue.run("pace", pace::measure);
+    }
+    if wanted("relay") {
+        venue.run("relay", relay::measure);
     }
     // Two-of-five adds servers, so it goes last.
     let mut scenarios: Vec<_> = faults::scenarios().filter(|f| wanted("faults") || wanted(&faults::name(*f))).collect();

@@ -20,6 +20,7 @@ pub fn all() -> Vec<(&'static str, String)> {
         ("silence", by_fault(SILENCE)),
         ("election", election()),
         ("pace", pace()),
+        ("relay", crate::relay::as_table()),
         ("far", far()),
         ("lossy", lossy()),
         ("costs", costs()),

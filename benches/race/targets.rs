@@ -9,6 +9,7 @@ use crate::links::{Far, Lossy};
 use crate::markdown::{self, MISSING};
 use crate::overhead::Overhead;
 use crate::pace::{self, Pace};
+use crate::relay::{self, Row};
 use crate::results::{load, worst};
 use crate::rounds::{DELAY, Measure, Rounds, SILENCE};
 use crate::stalled::Stalled;
@@ -51,7 +52,9 @@ fn target(name: &str, limit: f64, figure: impl FnOnce() -> Option<f64>) -> Targe
 }
 
 fn all() -> impl Iterator<Item = Target> {
-    [one_server(), all_of_etcd(), at_pace(), on_bad_links(), on_the_node(), on_the_servers()].into_iter().flatten()
+    [one_server(), all_of_etcd(), at_pace(), of_the_relay(), on_bad_links(), on_the_node(), on_the_servers()]
+        .into_iter()
+        .flatten()
 }
 
 /// Over those of the faults that have been run, so that one part alone is judged too.
@@ -129,6 +132,21 @@ fn at_pace() -> Vec<Target> {
         target("Open connections, with the coordinator", 4.0, || worst_of_all(|pace| pace.with_lookout.connections)),
     ];
     limits.into_iter().flat_map(of_fault).chain(overall).collect()
+}
+
+fn of_the_relay() -> Vec<Target> {
+    let figures = || load::<relay::Figures>("relay");
+    let of_silence = |figure: fn(Row) -> f64| figures()?.silence.map(figure).into_iter().reduce(f64::max);
+    vec![
+        target("The relay's port: watch silence above the proxy's, s", 0.5, || of_silence(|it| it.relay - it.proxy)),
+        target("The same silence ÷ the best TCP peer's", 0.5, || {
+            of_silence(|it| it.relay / it.peers.into_iter().fold(f64::MAX, f64::min))
+        }),
+        target("Its relists", 0.0, || Some(figures()?.relists as f64)),
+        target("Its CPU per MiB ÷ nginx's", 1.2, || {
+            figures().map(|it| it.cpu_per_mib.relay / it.cpu_per_mib.peers[0])
+        }),
+    ]
 }
 
 fn on_bad_links() -> Vec<Target> {

@@ -27,6 +27,7 @@ pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
         configured: Vec::new(),
         client_version: None,
         store: None,
+        host_files: None,
         follows_drains: false,
         observer: Box::new(|_| {}),
     });

@@ -8,15 +8,18 @@ pub mod client;
 pub mod direct;
 pub mod discovery;
 pub mod drains;
+pub mod host_files;
 mod monitor;
 mod own;
 mod pace;
+mod relayed;
 pub mod resolve;
 mod roster;
 pub mod routing;
 mod store;
 pub mod transport;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +30,8 @@ use self::discovery::{List, Names};
 use self::drains::{Book, Listener};
 use self::monitor::{Driver, Monitor};
 use self::own::Own;
+pub use self::relayed::Departure;
+use self::relayed::Relayer;
 pub use self::resolve::HostPort;
 use self::roster::Roster;
 pub use self::roster::{Happening, Observer};
@@ -48,6 +53,8 @@ pub struct Setup {
     pub network: Arc<dyn Network>,
     /// Each `--backend`.
     pub configured: Vec<HostPort>,
+    /// Holds newer copies of /etc/hosts and /etc/resolv.conf than a pod has.
+    pub host_files: Option<PathBuf>,
     /// Overrides what the client's requests say.
     pub client_version: Option<Minor>,
     /// Where backends and drains are remembered.
@@ -61,6 +68,7 @@ pub struct Backends {
     pub budget: Arc<Budget>,
     pub monitor: Arc<Monitor>,
     pub router: Router,
+    pub relayer: Relayer,
     pub own: Arc<Own>,
     pub list: Arc<List>,
     pub drains: Arc<Book>,
@@ -70,17 +78,24 @@ pub struct Backends {
 
 impl Backends {
     pub fn start(setup: Setup) -> Arc<Self> {
-        let Setup { keeper, config, network, configured, client_version, store, follows_drains, observer } = setup;
+        let Setup { keeper, config, network, configured, host_files, client_version, store, follows_drains, observer } =
+            setup;
         let core = Core::new(table(&keeper, client_version, network.clone()), fastrand::u64(..), Instant::now());
         let monitor = Arc::new(Monitor::new(core, Roster::new(observer), config.clone(), network.clone()));
         let (opened, openings) = tokio::sync::mpsc::unbounded_channel();
+        let relayer = Relayer {
+            monitor: monitor.clone(),
+            network: network.clone(),
+            config: config.clone(),
+            opened: opened.clone(),
+        };
         let outbound =
             Outbound { dialler: Dialler::new(network.clone(), config.clone()), keeper: keeper.clone(), opened };
         let budget = Budget::new(&config);
         let own = Arc::new(Own::new(Route::for_client(Arc::new(outbound), budget.open(Trust::Client)), keeper.clone()));
         let drains = Arc::new(Book::open(monitor.clone(), config.clone(), network.clone(), store.clone()));
         let list = Arc::new(List::new(monitor.clone(), own.clone(), config.clone()));
-        let names = Names { keeper: keeper.clone(), configured };
+        let names = Names { keeper: keeper.clone(), configured, host_files };
         let remembered = store.as_deref().map(discovery::recall).unwrap_or_default();
         monitor.tell(Event::Founded(remembered, names.unresolved()));
 
@@ -98,7 +113,7 @@ impl Backends {
             tasks.spawn("the cluster's drains", Listener { monitor, own, book, config, network }.follow());
         }
         let router = Router::new(monitor.clone(), own.clone(), config, client_version, tasks.stopping.clone());
-        Arc::new(Self { keeper, budget, monitor, router, own, list, drains, tasks })
+        Arc::new(Self { keeper, budget, monitor, router, relayer, own, list, drains, tasks })
     }
 
     /// Waits, for at most `limit`, until the first list has been read and its servers checked.

@@ -1,6 +1,7 @@
 //! A server's name as an operator writes it, and its addresses.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use tokio::time::timeout;
 
+use super::host_files::{self, HOSTS, RESOLV_CONF};
 use crate::credentials::Server;
 use crate::policy::server_list::MAX_ADDRESSES;
 
@@ -52,16 +54,22 @@ impl std::fmt::Display for HostPort {
 }
 
 /// Uses `/etc/hosts` and DNS. glibc's resolver would load the host's NSS modules into a static binary, and can crash.
-#[expect(clippy::disallowed_methods, reason = "offloaded, and `build` is told to read no file")]
 pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
+    lookup_with(None, host, port).await
+}
+
+/// Prefers the two files in the directory `copies`.
+#[expect(clippy::disallowed_methods, reason = "offloaded, and `build` is told to read no file")]
+pub async fn lookup_with(copies: Option<PathBuf>, host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
     if let Ok(ip) = host.parse::<IpAddr>() {
         return Ok(vec![(ip, port).into()]);
     }
     let name = host.to_owned();
-    let read = move || (in_hosts_file(&name), hickory_resolver::system_conf::read_system_conf());
-    let (listed, system) = crate::disk::offload(read).await;
-    // A host with no name server still has its hosts file.
-    let (config, mut options) = system.unwrap_or_default();
+    let read = move || {
+        let [hosts, resolv_conf] = [HOSTS, RESOLV_CONF].map(|file| host_files::read(file, copies.as_deref()));
+        (host_files::listed(&hosts, &name), host_files::resolver(&resolv_conf))
+    };
+    let (listed, (config, mut options)) = crate::disk::offload(read).await;
     options.use_hosts_file = ResolveHosts::Never;
     options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
     let builder = hickory_resolver::Resolver::builder_with_config(config, TokioRuntimeProvider::default());
@@ -72,19 +80,6 @@ pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
         _ => found.await.with_context(|| format!("cannot resolve {host}; check DNS and /etc/hosts"))?.iter().collect(),
     };
     Ok(found.into_iter().take(MAX_ADDRESSES).map(|ip| (ip, port).into()).collect())
-}
-
-/// The resolver would still ask DNS for the family that the file lacks, and wait for it when DNS is down.
-#[expect(clippy::disallowed_methods, reason = "it is listed itself")]
-fn in_hosts_file(host: &str) -> Vec<IpAddr> {
-    use hickory_resolver::proto::op::Query;
-    use hickory_resolver::proto::rr::{Name, RecordType};
-    let (Ok(hosts), Ok(name)) = (hickory_resolver::Hosts::from_system(), Name::from_utf8(host)) else {
-        return Vec::new();
-    };
-    let found =
-        [RecordType::A, RecordType::AAAA].map(|kind| hosts.lookup_static_host(&Query::query(name.clone(), kind)));
-    found.iter().flatten().flat_map(|found| found.answers()).filter_map(|record| record.data.ip_addr()).collect()
 }
 
 #[cfg(test)]

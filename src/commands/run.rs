@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 
 use crate::backends::HostPort;
 use crate::config::Config;
@@ -45,6 +45,9 @@ pub struct Args {
     /// Where to serve /metrics and /livez, in plain HTTP
     #[arg(long, value_name = "ADDR")]
     metrics_listen: Option<SocketAddr>,
+    /// Also pass TCP on from here, unopened, to the best API server: for kube-proxy and the node's other clients
+    #[arg(long, value_name = "ADDR")]
+    relay_listen: Option<SocketAddr>,
     /// Settings in YAML or JSON, applied again whenever they change. `leasegate config` prints the defaults
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -86,10 +89,12 @@ async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn sockets(args: &Args) -> anyhow::Result<Sockets> {
+    let relay = args.relay_listen.map(port::unbound).transpose().context("cannot listen on --relay-listen")?;
     if args.guarded {
         return Ok(Sockets {
             callers: port::unbound(args.listen)?,
             metrics: args.metrics_listen.map(port::unbound).transpose()?,
+            relay,
             door: Some(claim::door(args.listen).await?),
         });
     }
@@ -98,12 +103,13 @@ async fn sockets(args: &Args) -> anyhow::Result<Sockets> {
         Some(address) => Some(claim::port(address, "--metrics-listen").await?),
         None => None,
     };
-    Ok(Sockets { callers, metrics, door: None })
+    Ok(Sockets { callers, metrics, relay, door: None })
 }
 
 #[deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
-    let (mut stop, (lifeline, sockets)) = (Stop::listen()?.ignoring_hangup()?, Lifeline::attach()?);
+    let mut stop = Stop::listen()?.ignoring_hangup()?;
+    let (lifeline, sockets) = Lifeline::attach(args.metrics_listen.is_some(), args.relay_listen.is_some())?;
     let source = match args.kubeconfig {
         Some(path) => {
             Source::Kubeconfig { path, cert_dir: args.cert_dir.map(std::path::absolute).transpose()?, root: None }
@@ -115,6 +121,7 @@ async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
         dir: args.state_dir,
         listen: if args.guarded { args.listen } else { sockets.callers.local_addr()? },
         metrics_listen: args.metrics_listen,
+        relay_listen: args.relay_listen,
         guarded: args.guarded,
         backends: args.backends,
         client_version: args.client_version,

@@ -12,6 +12,7 @@ use crate::node::client::Client;
 use crate::node::host::{Host, absolute};
 use crate::node::setup::Setup;
 use crate::node::standing::{Standing, State};
+use crate::report::count;
 use crate::terminal::{plain, span, table};
 
 /// Show how this node stands, which API server its proxy uses, why not the others, and when the Lease was last renewed
@@ -114,7 +115,12 @@ fn render(status: &Status) -> String {
             backend.reason.clone(),
         ]
     });
-    let mut lines = [heading, renewal, discovery, String::new()].map(|line| plain(&line)).to_vec();
+    let relay = status.relay.as_ref().filter(|relay| relay.open).map(|relay| {
+        let connections = count(relay.connections.values().sum::<usize>() as u64, "connection");
+        format!("Other clients: {connections} through {}", relay.listen)
+    });
+    let lines = [heading, renewal, discovery].into_iter().chain(relay).chain([String::new()]);
+    let mut lines: Vec<_> = lines.map(|line| plain(&line)).collect();
     lines.push(table(&["BACKEND", "", "STATE", "VERSION", "WATCHES", "WHY"], rows));
     let dropped = [(status.dropped_records, "journal records"), (status.dropped_log_lines, "log lines")];
     let dropped =

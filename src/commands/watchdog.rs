@@ -11,8 +11,8 @@ pub struct Args {
     /// The program whose proxy to watch
     #[arg(long = "for", value_name = "CLIENT", default_value = "kubelet")]
     client: Client,
-    /// Only choose the kubeconfig for the kubelet that is about to start
-    #[arg(long, conflicts_with = "client")]
+    /// Only choose the kubeconfig for that program, which is about to start
+    #[arg(long)]
     choose: bool,
     /// Choose for the host whose root is DIR
     #[arg(long, value_name = "DIR", requires = "choose")]
@@ -22,7 +22,8 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let host = Host::new(args.root.as_deref())?;
     if args.choose {
-        route::choose(&host).await.map_err(|error| error.context("the kubelet starts DIRECT, without the proxy"))?;
+        let chosen = route::choose(&host, args.client).await;
+        chosen.map_err(|error| error.context(format!("the {} starts DIRECT, without the proxy", args.client)))?;
         return Ok(ExitCode::SUCCESS);
     }
     super::raise_descriptor_limit();

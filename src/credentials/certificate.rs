@@ -91,11 +91,15 @@ impl Identity {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             name.starts_with("kubelet-client-") && name.ends_with(".pem")
         };
-        let mut earlier: Vec<_> = listing.map(|entry| entry.path()).filter(is_client).collect();
+        let mut earlier: Vec<_> = listing.map(|entry| dir.join(entry.file_name())).filter(is_client).collect();
         earlier.sort_unstable();
         for path in earlier.iter().rev().take(EARLIER_FILES) {
-            self.pins
-                .extend(crate::disk::read(path).ok().and_then(|pem| Pair::parse(&pem, &pem).ok()).map(|pair| pair.pin));
+            self.pins.extend(
+                crate::disk::read(&kubeconfig.locate(path))
+                    .ok()
+                    .and_then(|pem| Pair::parse(&pem, &pem).ok())
+                    .map(|pair| pair.pin),
+            );
         }
 
         let Some(rotated) = kubeconfig.file(&dir.join(ROTATED)).ok().and_then(|pem| Pair::parse(&pem, &pem).ok())

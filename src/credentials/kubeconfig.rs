@@ -20,7 +20,7 @@ pub struct Kubeconfig {
     pub namespace: Option<String>,
     /// Every path that was read, or tried.
     pub files: Vec<PathBuf>,
-    root: Option<PathBuf>,
+    pub root: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -64,6 +64,9 @@ pub struct Cluster {
     certificate_authority_data: Option<String>,
     insecure_skip_tls_verify: Option<bool>,
     proxy_url: Option<String>,
+    /// The client acts on these two itself.
+    pub disable_compression: Option<Value>,
+    pub extensions: Option<Value>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -83,9 +86,11 @@ pub struct User {
 }
 
 impl Kubeconfig {
+    /// With a `root`, `path` and all that it names are those of the host whose root directory that is.
     pub fn read(path: &Path, root: Option<&Path>) -> anyhow::Result<Self> {
         let path = std::path::absolute(path)?;
-        let file: Option<File> = crate::disk::read_yaml(&path)?;
+        let file: Option<File> =
+            crate::disk::read_yaml(&root.map_or(path.clone(), |root| crate::disk::below(root, &path)))?;
         let file = file.context("it is empty; name the file that the client itself uses")?;
         let current = file.current_context.filter(|name| !name.is_empty());
         let context = pick("context", file.contexts, current.as_deref())?.context;
@@ -94,9 +99,7 @@ impl Kubeconfig {
         let user = pick("user", file.users, context.user.as_deref())?;
         let (user_name, mut user) = (user.name.unwrap_or_default(), user.user.unwrap_or_default());
 
-        let seen_from_root = root.and_then(|root| path.strip_prefix(std::path::absolute(root).ok()?).ok());
-        let seen_from_root = Path::new("/").join(seen_from_root.unwrap_or(&path));
-        let dir = seen_from_root.parent().unwrap_or(&path);
+        let dir = path.parent().unwrap_or(&path);
         let paths = [&mut cluster.certificate_authority, &mut user.client_certificate, &mut user.client_key];
         for path in paths.into_iter().chain([&mut user.token_file]) {
             *path = path.take().filter(|path| !path.as_os_str().is_empty()).map(|path| dir.join(path));
@@ -142,6 +145,11 @@ impl Kubeconfig {
     pub fn authority(&mut self) -> anyhow::Result<Vec<u8>> {
         let (data, path) =
             (self.cluster.certificate_authority_data.clone(), self.cluster.certificate_authority.clone());
+        ensure!(
+            data.is_some() || path.is_some(),
+            "it has no `certificate-authority`, and leasegate does not trust the system's; add that or \
+             `certificate-authority-data`"
+        );
         self.material("certificate-authority", data, path)
     }
 
@@ -166,16 +174,14 @@ impl Kubeconfig {
 
     /// Notes `path` as one to watch for changes, and returns where it is to be read.
     pub fn follow(&mut self, path: &Path) -> PathBuf {
-        let below = |root: &Path, path: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
-        let path = self.root.as_deref().map_or_else(|| path.to_owned(), |root| below(root, path));
-        if !self.files.contains(&path) {
-            self.files.push(path.clone());
+        if !self.files.iter().any(|known| known == path) {
+            self.files.push(path.to_owned());
         }
-        // The kubelet's link to its current certificate is absolute, and would lead out of the root.
-        match (&self.root, path.read_link()) {
-            (Some(root), Ok(target)) if target.is_absolute() && !target.starts_with(root) => below(root, &target),
-            _ => path,
-        }
+        self.locate(path)
+    }
+
+    pub fn locate(&self, path: &Path) -> PathBuf {
+        self.root.as_deref().map_or_else(|| path.to_owned(), |root| crate::disk::below(root, path))
     }
 }
 

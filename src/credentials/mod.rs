@@ -37,7 +37,7 @@ pub enum Source {
         path: PathBuf,
         /// Where the kubelet rotates its certificate, if not in the usual place.
         cert_dir: Option<PathBuf>,
-        /// Absolute paths in the kubeconfig are read below this directory.
+        /// All paths are read below this directory, and no plugin is run: it would be this machine's.
         root: Option<PathBuf>,
     },
     /// A pod's service account.
@@ -95,6 +95,9 @@ impl Credentials {
     pub async fn load(source: &Source) -> anyhow::Result<Arc<Self>> {
         let source = source.clone();
         let mut credentials = crate::disk::offload(move || Self::read(&source)).await?;
+        if credentials.kubeconfig.root.is_some() {
+            return Ok(Arc::new(credentials));
+        }
         match credentials.token.header().await {
             Err(token::Error::YieldsCertificate(command)) => {
                 return Err(token::Error::YieldsCertificate(command).into());
@@ -155,7 +158,7 @@ impl Credentials {
             warnings,
             problem,
             files: kubeconfig.files.clone(),
-            runs_plugin: kubeconfig.user.exec.is_some(),
+            runs_plugin: token.has_plugin(),
             upstream: Arc::new(Upstream::new(&kubeconfig, &authority, current.map(|pair| pair.key))?),
             token,
             uses_certificate: kubeconfig.user.has_certificate(),

@@ -121,7 +121,11 @@ impl Serving {
             trusted += &pem::encode_config(&pem::Pem::new("CERTIFICATE", ca.to_vec()), style);
         }
         let trusted = base64::prelude::BASE64_STANDARD.encode(trusted);
-        json!({ "server": self.url(), "certificate-authority-data": trusted, "tls-server-name": name })
+        let own = &credentials.kubeconfig.cluster;
+        json!({
+            "server": self.url(), "certificate-authority-data": trusted, "tls-server-name": name,
+            "disable-compression": own.disable_compression, "extensions": own.extensions,
+        })
     }
 
     pub fn url(&self) -> String {

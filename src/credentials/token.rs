@@ -87,11 +87,17 @@ impl Token {
             _ => kubeconfig.user.token.clone(),
         };
         let fixed = text.map(|text| bearer(&text).context("the token is empty or not one line of text; replace it"));
-        let plugin = match kubeconfig.user.exec.clone().filter(|_| fixed.is_none()) {
+        // client-go runs no plugin for a user that has a token or a certificate.
+        let is_needed = fixed.is_none() && !kubeconfig.user.has_certificate();
+        let plugin = match kubeconfig.user.exec.clone().filter(|_| is_needed) {
             Some(exec) => Some(Arc::new(Plugin::new(Value::Object(exec), kubeconfig)?)),
             None => None,
         };
         Ok(Self { fixed: fixed.transpose()?, earlier: Vec::new(), plugin })
+    }
+
+    pub(super) fn has_plugin(&self) -> bool {
+        self.plugin.is_some()
     }
 
     pub async fn header(&self) -> Result<Option<HeaderValue>, Error> {
@@ -138,6 +144,18 @@ impl Plugin {
                 "server": format!("https://{host}:{}{}", server.port, server.prefix),
                 "certificate-authority-data": base64::prelude::BASE64_STANDARD.encode(kubeconfig.authority()?),
             });
+            let cluster = &kubeconfig.cluster;
+            let mut extensions = cluster.extensions.iter().filter_map(Value::as_array).flatten();
+            let config = extensions.find(|it| it["name"] == "client.authentication.k8s.io/exec");
+            let optional = [
+                ("tls-server-name", cluster.tls_server_name.clone().map(Value::from)),
+                ("disable-compression", cluster.disable_compression.clone()),
+                ("config", config.map(|it| it["extension"].clone())),
+            ];
+            optional
+                .into_iter()
+                .filter_map(|(key, value)| Some((key, value?)))
+                .for_each(|(key, value)| spec["cluster"][key] = value);
         }
         let info = json!({ "apiVersion": exec.api_version, "kind": "ExecCredential", "spec": spec }).to_string();
         Ok(Self { exec, info, last_run: Arc::default(), issued: Lock::default() })

@@ -18,6 +18,7 @@ pub struct Metrics {
     pub hedges: IntCounterVec,
     pub retries: IntCounterVec,
     pub refused: IntCounterVec,
+    pub relay_closed: IntCounterVec,
 }
 
 /// What a scrape needs besides the [`Status`].
@@ -52,7 +53,14 @@ impl Metrics {
                 &["class", "reason", "result"],
             )?,
             refused: IntCounterVec::new(opts("refused_total", "Callers that the proxy turned away."), &["reason"])?,
+            relay_closed: IntCounterVec::new(
+                opts("relay_closed_total", "Relayed connections that the proxy closed."),
+                &["reason"],
+            )?,
         };
+        for reason in ["failed", "drained", "limit", "no_backend"] {
+            this.relay_closed.with_label_values(&[reason]);
+        }
         // A series that appears only with its first event hides that event from `rate`.
         for result in ["ok", "conflict", "error", "cancelled"] {
             this.requests.with_label_values(&["PUT", result]);
@@ -98,12 +106,13 @@ impl Metrics {
     /// Made anew for each scrape, so that a backend's series go when it does.
     pub fn render(&self, status: &Status, readings: &Readings) -> prometheus::Result<String> {
         let registry = Registry::new();
-        let kept: [Box<dyn Collector>; 5] = [
+        let kept: [Box<dyn Collector>; 6] = [
             Box::new(self.requests.clone()),
             Box::new(self.attempts.clone()),
             Box::new(self.hedges.clone()),
             Box::new(self.retries.clone()),
             Box::new(self.refused.clone()),
+            Box::new(self.relay_closed.clone()),
         ];
         kept.into_iter().try_for_each(|collector| registry.register(collector))?;
         let gauges = |name, help, labels: &[&str]| {
@@ -158,7 +167,14 @@ impl Metrics {
         readings.tally.register(&registry)?;
         let states = gauges("backend_state", "1 for each backend's current state.", &["backend", "state"])?;
         let active = gauges("backend_active", "1 for the backend that takes new requests.", &["backend"])?;
+        let relayed = gauges("relay_connections", "Open connections through the relay's port.", &["backend"])?;
+        let bytes = counters("relay_bytes_total", "What has passed through that port.", &["to"])?;
+        let relay = status.relay.as_ref();
+        bytes.with_label_values(&["servers"]).inc_by(relay.map_or(0, |relay| relay.bytes_to_servers));
+        bytes.with_label_values(&["callers"]).inc_by(relay.map_or(0, |relay| relay.bytes_to_callers));
         for backend in &status.backends {
+            let open = relay.and_then(|relay| relay.connections.get(&backend.address));
+            relayed.with_label_values(&[&backend.address]).set(open.map_or(0.0, |open| *open as f64));
             states.with_label_values(&[backend.address.as_str(), backend.state.name()]).set(1.0);
             active.with_label_values(&[&backend.address]).set(f64::from(backend.active));
         }

@@ -66,4 +66,6 @@ pub struct View {
     /// A sound proxy has the port, and nothing is relayed any more.
     pub proxy_serves: bool,
     pub relay_serves: bool,
+    /// Open connections on the port for the node's other clients, while the guard has that.
+    pub others: usize,
 }

@@ -37,8 +37,22 @@ pub struct Status {
     /// The client seems to have stopped using the proxy.
     #[serde(default)]
     pub bypassed: bool,
+    /// `None` without `--relay-listen`.
+    #[serde(default)]
+    pub relay: Option<RelayStatus>,
     /// Each names something that needs an operator.
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RelayStatus {
+    pub listen: std::net::SocketAddr,
+    /// The proxy has that port.
+    pub open: bool,
+    /// By backend.
+    pub connections: std::collections::BTreeMap<String, usize>,
+    pub bytes_to_servers: u64,
+    pub bytes_to_callers: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -109,7 +109,10 @@ impl Core {
         match event {
             Event::Opened(link, opening) => {
                 network.opened(link, opening, now);
-                roll.verified(opening.address, agenda);
+                // A relayed connection has shown us no certificate.
+                if opening.own || opening.round_trip.is_some() {
+                    roll.verified(opening.address, agenda);
+                }
             }
             Event::Activity(link, activity) => {
                 network.owner(link).into_iter().for_each(|at| network.to(at).update(link, activity, now));

@@ -8,7 +8,18 @@ use std::path::PathBuf;
 /// Emptied by a reboot, which ends a client's time on the direct connection.
 pub const RUN_DIR: &str = "/run/leasegate";
 pub const UNIT_DIR: &str = "/etc/systemd/system";
+/// Where systemd looks for units. The first has the last word.
+pub const UNIT_PATH: [&str; 5] = [
+    UNIT_DIR,
+    "/run/systemd/system",
+    "/usr/local/lib/systemd/system",
+    "/usr/lib/systemd/system",
+    "/lib/systemd/system",
+];
 pub const KUBELET_UNIT: &str = "kubelet.service";
+pub const KUBELITE_UNIT: &str = "snap.microk8s.daemon-kubelite.service";
+/// A link, which each refresh of the snap points at a new copy.
+pub const MICROK8S_DATA: &str = "/var/snap/microk8s/current";
 /// The guard's exit status when it has no setup to go by, and has sent the client direct.
 pub const GAVE_UP: u8 = 3;
 
@@ -64,12 +75,7 @@ impl Client {
         format!("{}-watchdog.service", self.proxy_name())
     }
 
-    /// Sorts last, even after `override.conf`: the last `EnvironmentFile` wins.
-    pub fn drop_in(self) -> PathBuf {
-        format!("{UNIT_DIR}/{KUBELET_UNIT}.d/zz-{}.conf", self.proxy_name()).into()
-    }
-
-    /// Exists while the kubelet was last started on the proxy.
+    /// Exists while a client that a unit starts was last started on the proxy.
     pub fn environment_file(self) -> PathBuf {
         format!("{RUN_DIR}/{self}.env").into()
     }

@@ -10,9 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
 use tokio::process::Command;
 
-use super::client::RUN_DIR;
+use super::client::{Client, KUBELET_UNIT, KUBELITE_UNIT, MICROK8S_DATA, RUN_DIR, UNIT_DIR, UNIT_PATH};
+use crate::disk;
 
 /// Longer than systemd waits for a unit to stop.
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
@@ -29,6 +31,7 @@ static STDOUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
 #[derive(Clone)]
 pub struct Host {
     root: Option<PathBuf>,
+    is_microk8s: bool,
 }
 
 impl Host {
@@ -37,7 +40,30 @@ impl Host {
             ensure!(root.is_dir(), "--root {} is not a directory", root.display());
         }
         // Not made canonical, which would turn /proc/PID/root into this machine's root.
-        Ok(Self { root: root.map(std::path::absolute).transpose()? })
+        let host = Self { root: root.map(std::path::absolute).transpose()?, is_microk8s: true };
+        let has_kubelet_unit = UNIT_PATH.iter().any(|dir| host.has(Path::new(dir).join(KUBELET_UNIT)));
+        // Our own drop-in still tells while the snap is being refreshed, and after it has been removed.
+        let has_drop_in = Client::value_variants().iter().any(|&client| host.has(host.drop_in(client)));
+        Ok(Self { is_microk8s: has_drop_in || (host.has(MICROK8S_DATA) && !has_kubelet_unit), ..host })
+    }
+
+    pub fn is_microk8s(&self) -> bool {
+        self.is_microk8s
+    }
+
+    /// The service that runs the kubelet.
+    pub fn kubelet_unit(&self) -> &'static str {
+        if self.is_microk8s { KUBELITE_UNIT } else { KUBELET_UNIT }
+    }
+
+    /// Whether that service runs `client` too. Otherwise it is a static pod.
+    pub fn starts_by_unit(&self, client: Client) -> bool {
+        self.is_microk8s || client == Client::Kubelet
+    }
+
+    /// Sorts last, even after `override.conf`: the last `EnvironmentFile` wins.
+    pub fn drop_in(&self, client: Client) -> PathBuf {
+        format!("{UNIT_DIR}/{}.d/zz-{}.conf", self.kubelet_unit(), client.proxy_name()).into()
     }
 
     /// Whether this is the running machine, whose services can be asked and restarted.
@@ -53,36 +79,14 @@ impl Host {
     /// absolute one does not lead out of the root.
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         match &self.root {
-            Some(root) => root.join(self.resolve(path.as_ref()).components().skip(1).collect::<PathBuf>()),
+            Some(root) => disk::below(root, path.as_ref()),
             None => path.as_ref().into(),
         }
     }
 
-    /// The host's own name for a file that this process finds at `path`.
-    pub fn own_name(&self, path: &Path) -> PathBuf {
-        Path::new("/").join(self.root.as_ref().and_then(|root| path.strip_prefix(root).ok()).unwrap_or(path))
-    }
-
     /// `path` without symbolic links, whether or not it exists.
     pub fn resolve(&self, path: &Path) -> PathBuf {
-        let parts = |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
-        let root = self.root.as_deref().unwrap_or(Path::new("/"));
-        let (mut done, mut rest, mut links_left) = (PathBuf::new(), parts(path), 40);
-        while let Some(part) = rest.pop() {
-            match part.to_str() {
-                Some("/") => done.clear(),
-                Some(".") => {}
-                Some("..") => _ = done.pop(),
-                _ => match fs::read_link(root.join(&done).join(&part)) {
-                    Ok(target) if links_left > 0 => {
-                        links_left -= 1;
-                        rest.extend(parts(&target));
-                    }
-                    _ => done.push(part),
-                },
-            }
-        }
-        Path::new("/").join(done)
+        disk::resolve(self.root.as_deref().unwrap_or(Path::new("/")), path)
     }
 
     pub fn has(&self, path: impl AsRef<Path>) -> bool {
@@ -103,9 +107,24 @@ impl Host {
         text.with_context(|| format!("{} is not UTF-8 text", path.display()))
     }
 
+    /// For a file whose reader skips comments unread, in whatever encoding they are.
+    pub fn read_lossy(&self, path: &Path) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.read(path)?.unwrap_or_default()).into())
+    }
+
     pub fn write(&self, path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         self.make_dir(path.parent().unwrap_or(path))?;
-        crate::disk::replace(&self.path(path), bytes, mode).with_context(|| format!("cannot write {}", path.display()))
+        disk::replace(&self.path(path), bytes, mode).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Makes `path` a symbolic link to `target`, unless it is one.
+    pub fn link(&self, path: &Path, target: &Path) -> Result<()> {
+        let link = self.path(path.parent().unwrap_or(path)).join(path.file_name().unwrap_or_default());
+        if link.read_link().is_ok_and(|found| found == target) {
+            return Ok(());
+        }
+        self.remove(path)?;
+        std::os::unix::fs::symlink(target, link).with_context(|| format!("cannot create {}", path.display()))
     }
 
     pub fn make_dir(&self, dir: &Path) -> Result<()> {
@@ -159,7 +178,7 @@ impl Host {
 
     /// Whether `unit` is stopped and will stay so, unlike one that systemd is about to start again.
     pub async fn is_stopped(&self, unit: &str) -> bool {
-        is_in_state(unit, b"inactive").await
+        !self.is_live() || is_in_state(unit, b"inactive").await
     }
 
     /// Whether its main program has been started.

@@ -15,7 +15,6 @@ use serde::Serialize;
 
 use self::services::Services;
 use super::check::{self, Rows};
-use super::client::{Client, KUBELET_UNIT};
 use super::files::containerd;
 use super::files::plan::{File, Plan};
 use super::files::state::Contents;
@@ -68,7 +67,7 @@ pub async fn run(request: Request<'_>, account: &mut Account) -> Result<()> {
     account.checks = report.rows.clone();
     let credentials = report.approve(&mut setup).context("the check failed, so nothing was changed")?;
     if host.is_live() {
-        ensure!(!host.is_stopped(KUBELET_UNIT).await, "the kubelet is stopped: start it first");
+        ensure!(!host.is_stopped(host.kubelet_unit()).await, "the kubelet is stopped: start it first");
         if let Some(socket) = &setup.containerd_socket {
             containerd::images(socket, client)
                 .await
@@ -174,7 +173,7 @@ async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) ->
     }
     match client {
         _ if !before.client_must_restart || !host.is_live() => {}
-        Client::Kubelet => host.write(&client.stale_file(), b"", 0o644)?,
+        _ if host.starts_by_unit(client) => host.write(&client.stale_file(), b"", 0o644)?,
         // Only a change to its manifest restarts it.
         _ => route::direct(host, client).await?,
     }

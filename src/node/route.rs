@@ -1,21 +1,23 @@
 //! Sends a client through the proxy, or direct.
 
+mod kubelite;
+
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::client::{Client, KUBELET_UNIT, RUN_DIR};
+use super::client::{Client, RUN_DIR};
 use super::files::render;
 use super::files::state::{self, Contents, KUBECONFIG};
 use super::host::Host;
 use super::setup::Setup;
 use super::survey::controller::Manifest;
 use super::survey::kubelet::Kubelet;
+use super::survey::microk8s;
 
-/// Runs before each start of the kubelet, in its environment. An error leaves the kubelet direct.
-pub async fn choose(host: &Host) -> Result<()> {
-    let client = Client::Kubelet;
+/// Runs before each start of the kubelet's unit, in its environment. An error leaves the client direct.
+pub async fn choose(host: &Host, client: Client) -> Result<()> {
     host.remove(&client.stale_file())?;
     if let Some(reason) = why_sent_direct(host, client) {
         bail!("it was sent direct, because {reason}");
@@ -29,6 +31,14 @@ pub async fn choose(host: &Host) -> Result<()> {
     );
 
     let variable = setup.variable.as_deref().context("the setup names no variable of the kubelet's unit")?;
+    if host.is_microk8s() {
+        kubelite::attach(host, &setup)?;
+        return host.write(
+            &client.environment_file(),
+            render::environment(variable, microk8s::SUFFIX).as_bytes(),
+            0o600,
+        );
+    }
     let before = std::env::var_os(variable).unwrap_or_default();
     let before = before.to_str().with_context(|| format!("${variable} is not UTF-8 text"))?;
     let value = format!("{before} --kubeconfig={}", setup.state_dir.join(KUBECONFIG).display());
@@ -56,15 +66,18 @@ pub(super) async fn refresh(host: &Host, setup: &Setup) -> Result<bool> {
 
 pub(super) fn is_proxied(host: &Host, client: Client) -> bool {
     match client {
-        Client::Kubelet => host.has(client.environment_file()),
+        _ if host.starts_by_unit(client) => host.has(client.environment_file()),
         _ => manifest(host, client).is_ok_and(|manifest| manifest.is_some_and(|manifest| manifest.is_proxied())),
     }
 }
 
 /// Restarts the client on the proxy.
 pub(super) async fn through_proxy(host: &Host, setup: &Setup) -> Result<()> {
-    if setup.client == Client::Kubelet {
-        return host.systemctl(&["restart", KUBELET_UNIT]).await;
+    if host.is_microk8s() {
+        kubelite::attach(host, setup)?;
+    }
+    if host.starts_by_unit(setup.client) {
+        return host.systemctl(&["restart", host.kubelet_unit()]).await;
     }
     let manifest = manifest(host, setup.client)?.with_context(|| format!("the {}'s manifest is gone", setup.client))?;
     mount(host, &manifest, &setup.state_dir.join(KUBECONFIG).to_string_lossy())
@@ -80,16 +93,24 @@ pub(super) async fn send_direct(host: &Host, client: Client, reason: &str) -> Re
     if is_proxied(host, client) { direct(host, client).await } else { Ok(()) }
 }
 
-/// Restarts the client direct, unless it is stopped. The kubelet's drop-in must be gone, or it must have been sent direct.
+/// Restarts the client direct, unless it is stopped. Its drop-in must be gone, or it must have been sent direct.
 pub(super) async fn direct(host: &Host, client: Client) -> Result<()> {
-    if client == Client::Kubelet {
-        host.systemctl(&["try-restart", KUBELET_UNIT]).await?;
+    if host.starts_by_unit(client) {
+        // A unit that is gone, as with a snap that has been removed, cannot be restarted and need not be.
+        if !host.is_stopped(host.kubelet_unit()).await {
+            host.systemctl(&["try-restart", host.kubelet_unit()]).await?;
+        }
         return host.remove(&client.environment_file()).map(drop);
     }
     match manifest(host, client)? {
         Some(manifest) if manifest.is_proxied() => mount(host, &manifest, &manifest.kubeconfig),
         _ => Ok(()),
     }
+}
+
+/// Takes back what was changed in the host's own files, once the client is direct.
+pub(super) fn tidy(host: &Host, client: Client) -> Result<()> {
+    if host.is_microk8s() { kubelite::detach(host, client) } else { Ok(()) }
 }
 
 pub(super) fn why_sent_direct(host: &Host, client: Client) -> Option<String> {

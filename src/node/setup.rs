@@ -45,6 +45,19 @@ pub struct Setup {
     pub relay_to: Option<String>,
     #[serde(default)]
     pub requests: Requests,
+    /// The port for the node's other clients. `None` if it is off, or was taken at the install.
+    #[serde(default)]
+    pub relay_listen: Option<SocketAddr>,
+    /// What `--relay-listen` last said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relay_flag: Option<RelayFlag>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RelayFlag {
+    Off,
+    At(SocketAddr),
 }
 
 /// Of the pod. Nothing is asked of a resource that is zero.
@@ -99,7 +112,7 @@ impl Setup {
     }
 
     pub fn source(&self, host: &Host) -> Source {
-        Source::Kubeconfig { path: host.path(&self.kubeconfig), cert_dir: self.cert_dir.clone(), root: host.root() }
+        Source::Kubeconfig { path: self.kubeconfig.clone(), cert_dir: self.cert_dir.clone(), root: host.root() }
     }
 
     pub async fn credentials(&self, host: &Host) -> Result<Arc<Credentials>> {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::client::{Client, KUBELET_UNIT};
+use super::client::Client;
 use super::files::state;
 use super::host::Host;
 use super::route;
@@ -55,7 +55,7 @@ impl Bypass {
         } else if let Some(reason) = route::why_sent_direct(host, client) {
             Some(Self::SentDirect(reason))
         } else {
-            Some(if host.has(client.drop_in()) { Self::Strayed } else { Self::Dismantled })
+            Some(if host.has(host.drop_in(client)) { Self::Strayed } else { Self::Dismantled })
         }
     }
 
@@ -63,7 +63,7 @@ impl Bypass {
         match self {
             Self::Reset => format!("the node has been reset, and {} is gone", setup.kubeconfig.display()),
             Self::SentDirect(why) => format!("it was sent direct as a last resort, because {why}"),
-            Self::Dismantled => format!("{} is gone", setup.client.drop_in().display()),
+            Self::Dismantled => "leasegate's drop-in for the kubelet's unit is gone".into(),
             Self::Strayed => "it was started on its own kubeconfig, as after a join or `kubeadm upgrade`".into(),
         }
     }
@@ -88,8 +88,9 @@ impl Standing {
         if let Some(bypass) = Bypass::find(host, setup) {
             return Self::bypassed(setup, &bypass);
         }
-        if client == Client::Kubelet && host.is_stopped(KUBELET_UNIT).await {
-            return Self::unknown("the kubelet is stopped").because(None, "run `systemctl start kubelet`");
+        if host.starts_by_unit(client) && host.is_stopped(host.kubelet_unit()).await {
+            return Self::unknown(&format!("the {client} is stopped"))
+                .because(None, &format!("run `systemctl start {}`", host.kubelet_unit()));
         }
         let mut standing = Self::by_guard(setup, ask_guard(client).await, proxy_answers);
         if let Err(error) = state::require(host, setup) {

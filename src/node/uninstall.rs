@@ -6,13 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::client::{Client, KUBELET_UNIT, unit_file};
+use super::client::{Client, unit_file};
 use super::files::containerd;
 use super::files::state::{KUBECONFIG, SERVING};
 use super::host::{Host, say};
 use super::route;
 use super::setup::Setup;
+use super::standing::ask_guard;
 use super::survey::kubelet::Kubelet;
+use crate::backends::host_files::{HOSTS, RESOLV_CONF};
+use crate::evidence::control;
+use crate::report::count;
 
 /// Whether any part of an install for `client` is on the host.
 pub fn finds_traces(host: &Host, client: Client) -> bool {
@@ -28,6 +32,22 @@ pub fn describe(host: &Host, client: Client) {
     traces(host, client).iter().for_each(|file| say(format!("would remove {}", file.display())));
 }
 
+/// Such callers are pointed at the port by their own settings, which no uninstall can change.
+pub async fn warn_of_other_clients(host: &Host, client: Client) {
+    let Some(setup) = Setup::load(host, client).ok().flatten().filter(|_| host.is_live()) else { return };
+    let Some(address) = setup.relay_listen else { return };
+    let relay = control::status(&setup.state_dir).await.ok().and_then(|status| status.relay);
+    let by_proxy: usize = relay.iter().flat_map(|relay| relay.connections.values()).sum();
+    let open = by_proxy + ask_guard(client).await.map_or(0, |view| view.others);
+    if open > 0 {
+        say(format!(
+            "warning: {address} has {}, such as kube-proxy's or the network agent's. With no leasegate their clients \
+             cannot reach the API: point them back at the control plane.",
+            count(open as u64, "open connection")
+        ));
+    }
+}
+
 /// The setup goes last, so this can be repeated if it fails.
 pub async fn remove(host: &Host, client: Client) -> Result<()> {
     let setup = Setup::load(host, client).ok().flatten();
@@ -37,7 +57,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
 
     // The guard stays until the client is direct. With no drop-in it puts nothing back, even if this is killed.
     let was_proxied = route::is_proxied(host, client);
-    let had_drop_in = delete(host, &client.drop_in())?;
+    let had_drop_in = delete(host, &host.drop_in(client))?;
     if had_drop_in || was_proxied {
         host.systemctl(&["daemon-reload"]).await?;
     }
@@ -46,13 +66,14 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
         delete(host, &manifest)?;
     }
     // A controller's manifest that cannot be read may still name the proxy: `direct` then stops the removal.
-    if was_proxied || client != Client::Kubelet {
+    if was_proxied || !host.starts_by_unit(client) {
         route::direct(host, client).await.context("cannot go direct, so the rest was left running")?;
     }
     if was_proxied {
         say(format!("restarted the {client} on the direct connection"));
     }
 
+    route::tidy(host, client)?;
     stop(host, &client.watchdog_unit()).await;
     stop(host, &client.proxy_unit()).await;
     delete(host, &manifest)?;
@@ -64,11 +85,11 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
         {
             say(format!("warning: the image is still pinned: {error:#}"));
         }
-        if had_pod && !host.is_stopped(KUBELET_UNIT).await {
+        if had_pod && !host.is_stopped(host.kubelet_unit()).await {
             wait_for_exit(&state_dir).await;
         }
     }
-    for name in [KUBECONFIG, SERVING] {
+    for name in [KUBECONFIG, SERVING, HOSTS, RESOLV_CONF] {
         delete(host, &state_dir.join(name))?;
     }
     let _ = std::fs::remove_dir_all(host.path(client.guard_dir()));
@@ -77,7 +98,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     }
     let own_dirs = client.binary().ancestors().skip(1).take(2).map(PathBuf::from).collect::<Vec<_>>();
     for dir in
-        own_dirs.iter().map(PathBuf::as_path).chain(client.setup_file().parent()).chain(client.drop_in().parent())
+        own_dirs.iter().map(PathBuf::as_path).chain(client.setup_file().parent()).chain(host.drop_in(client).parent())
     {
         // Fails, as it should, while anything else is in there.
         let _ = std::fs::remove_dir(host.path(dir));
@@ -91,7 +112,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
 
 fn traces(host: &Host, client: Client) -> Vec<PathBuf> {
     let all = [
-        client.drop_in(),
+        host.drop_in(client),
         route::manifest_dir(host, client).join(client.manifest_name()),
         unit_file(&client.proxy_unit()),
         unit_file(&client.watchdog_unit()),

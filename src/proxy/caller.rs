@@ -64,9 +64,13 @@ impl Proxy {
 
     /// Each stranger can cost several descriptors, and most of them must stay free for the client.
     pub(super) fn stranger_limit(&self) -> usize {
-        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
-        self.settings.live.load().max_strangers.min(descriptors / 16).max(1) as usize
+        self.settings.live.load().max_strangers.min(descriptor_share()).max(1) as usize
     }
+}
+
+/// How many connections one kind of caller other than the client may have.
+pub(super) fn descriptor_share() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) / 16
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&HeaderValue> {

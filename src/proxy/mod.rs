@@ -9,6 +9,7 @@ mod listener;
 mod monitoring;
 mod observer;
 mod ping;
+mod relay_port;
 mod reload;
 mod request;
 mod socket;
@@ -28,6 +29,7 @@ use tokio_util::task::TaskTracker;
 use self::admission::Admission;
 use self::lease::Leases;
 pub use self::ping::ping;
+use self::relay_port::RelayPort;
 use self::reload::Settings;
 use crate::backends::transport::System;
 use crate::backends::{Backends, HostPort, Setup, Store};
@@ -52,6 +54,7 @@ pub struct Options {
     pub dir: PathBuf,
     pub listen: SocketAddr,
     pub metrics_listen: Option<SocketAddr>,
+    pub relay_listen: Option<SocketAddr>,
     /// The host's guard stands behind it, and writes the client's kubeconfig.
     pub guarded: bool,
     pub backends: Vec<HostPort>,
@@ -68,7 +71,8 @@ pub struct Options {
 pub struct Sockets {
     pub callers: TcpListener,
     pub metrics: Option<TcpListener>,
-    /// Only with `metrics`.
+    /// Never bound yet: a port that is taken must not keep the client waiting.
+    pub relay: Option<TcpListener>,
     pub door: Option<UnixListener>,
 }
 
@@ -81,6 +85,7 @@ pub struct Proxy {
     metrics: Arc<Metrics>,
     admission: Admission,
     leases: Leases,
+    relay: RelayPort,
     started: (Instant, jiff::Timestamp),
     /// Callers' connections, which a shutdown waits for.
     connections: TaskTracker,
@@ -118,6 +123,7 @@ impl Proxy {
             configured: options.backends.clone(),
             client_version: options.client_version,
             store: Some(Store::open(&options.dir, handover.clone()).await),
+            host_files: options.guarded.then(|| options.dir.clone()),
             follows_drains: true,
             observer,
         });
@@ -132,6 +138,7 @@ impl Proxy {
             journal,
             metrics,
             leases: Leases::default(),
+            relay: RelayPort::default(),
             started: (Instant::now(), jiff::Timestamp::now()),
             connections: TaskTracker::new(),
             kubeconfig_rewritten: AtomicBool::new(false),
@@ -154,6 +161,9 @@ impl Proxy {
             door.set_nonblocking(true)?;
             tasks
                 .spawn("the side door", this.clone().keep_door(tokio::net::UnixListener::from_std(door)?, tls.clone()));
+        }
+        if let Some((socket, address)) = sockets.relay.zip(this.options.relay_listen) {
+            tasks.spawn("the relay", this.clone().serve_relay(socket, address));
         }
         tasks.spawn("the listener", this.clone().accept(sockets.callers, tls));
         tasks.spawn("the control socket", this.clone().serve_control());
@@ -216,6 +226,7 @@ pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> an
         dir: dir.to_owned(),
         listen: callers.local_addr()?,
         metrics_listen: None,
+        relay_listen: None,
         guarded: false,
         backends,
         client_version: None,
@@ -224,5 +235,5 @@ pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> an
         restarts: 0,
         handover,
     };
-    Proxy::start(options, Sockets { callers, metrics: None, door: None }).await
+    Proxy::start(options, Sockets { callers, metrics: None, relay: None, door: None }).await
 }

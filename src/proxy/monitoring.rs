@@ -160,6 +160,7 @@ impl Proxy {
             dropped_log_lines: crate::log::dropped(),
             waiting_for_port: !self.has_port.load(Relaxed),
             bypassed: self.bypass().is_some(),
+            relay: self.relay_status(),
             warnings: self.warnings(),
         }
     }
@@ -178,6 +179,7 @@ impl Proxy {
             format!("the disk under {files} does not answer, so changes there are not seen; check that disk")
         }));
         warnings.extend(crate::log::problem());
+        warnings.extend(self.relay_warning());
         warnings.iter().map(|warning| crate::terminal::plain(warning)).collect()
     }
 

@@ -22,14 +22,15 @@ pub struct Lifeline {
 
 impl Lifeline {
     /// Takes over the listeners, and beats from the runtime that serves the requests, so a wedged one stops beating.
-    pub fn attach() -> anyhow::Result<(Self, Sockets)> {
+    pub fn attach(has_metrics: bool, has_relay: bool) -> anyhow::Result<(Self, Sockets)> {
         const MISUSE: &str = "`--serving` is for leasegate's own use; leave it out";
         rustix::thread::set_name(c"leasegate")?;
         let stream = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         let mut listeners = wire::receive(&stream, &mut [0]).context(MISUSE)?.1.into_iter();
         let sockets = Sockets {
             callers: listeners.next().context(MISUSE)?.into(),
-            metrics: listeners.next().map(Into::into),
+            metrics: has_metrics.then(|| listeners.next()).flatten().map(Into::into),
+            relay: has_relay.then(|| listeners.next()).flatten().map(Into::into),
             door: listeners.next().map(Into::into),
         };
         let mut line = Vec::new();

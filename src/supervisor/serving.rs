@@ -45,9 +45,9 @@ struct Heard {
 impl Serving {
     pub async fn spawn(sockets: &Sockets, restarts: u64, notes: &Notes) -> anyhow::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let mut listeners: Vec<_> =
-            std::iter::once(&sockets.callers).chain(&sockets.metrics).map(AsFd::as_fd).collect();
-        listeners.extend(sockets.door.as_ref().map(AsFd::as_fd));
+        let Sockets { callers, metrics, relay, door } = sockets;
+        let mut listeners: Vec<_> = std::iter::once(callers).chain(metrics).chain(relay).map(AsFd::as_fd).collect();
+        listeners.extend(door.as_ref().map(AsFd::as_fd));
         wire::send(&ours, &listeners)?;
         ours.set_nonblocking(true)?;
 

@@ -15,6 +15,10 @@ async fn check(kubeconfig: Kubeconfig, flags: &[&str]) -> Ran {
     if !flags.contains(&"--listen") {
         command.args(["--listen", "127.0.0.1:0"]);
     }
+    if !flags.contains(&"--relay-listen") {
+        command.args(["--relay-listen", "off"]);
+    }
+    command.env_remove("https_proxy").env("HTTPS_PROXY", "http://127.0.0.1:1");
     command.args(flags).current_dir(&dir);
     let ran = tokio::task::spawn_blocking(move || Ran::of(&mut command)).await.unwrap();
     assert_eq!(dir.path().read_dir().unwrap().count(), 1, "check wrote a file");
@@ -81,7 +85,7 @@ async fn one_server_to_choose_from_is_a_warning_behind_a_floating_address_too() 
 async fn credentials_that_cannot_work_are_refused_by_name() {
     let cluster = Cluster::start(2).await.unwrap();
     let stranger = Authority::new("another").unwrap().client("system:node:worker").unwrap();
-    check(node_of(&cluster).certificate(&stranger), &[]).await.fails(&["401", "no API server works"]);
+    check(node_of(&cluster).certificate(&stranger), &[]).await.fails(&["401", "no API server works", "HTTPS_PROXY"]);
 
     let mut proxied = node_of(&cluster);
     proxied.cluster["proxy-url"] = "http://127.0.0.1:1".into();
@@ -96,11 +100,14 @@ async fn credentials_that_cannot_work_are_refused_by_name() {
 }
 
 #[tokio::test]
-async fn a_port_in_use_is_a_failure() {
+async fn a_port_in_use_is_a_failure_but_for_the_relays() {
     let (cluster, taken) = (Cluster::start(2).await.unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = taken.local_addr().unwrap().to_string();
     let table = check(node_of(&cluster), &["--listen", &address]).await.fails(&[]);
     assert_row(&table, address, &["FAILED", "in use", "--listen"]);
+    let address = taken.local_addr().unwrap().to_string();
+    let table = check(node_of(&cluster), &["--relay-listen", &address]).await.succeeds(&[]);
+    assert_row(&table, address, &["warning", "in use", "--relay-listen"]);
 }
 
 #[tokio::test]

@@ -25,12 +25,11 @@ fn assert_shipped(root: &Root, path: &str) {
 }
 
 #[test]
-fn the_cluster_api_template_installs_the_shipped_pod_and_units() {
-    let template = include_str!("../../deploy/node/kubeadm-config-template.yaml");
-    let template: Value = serde_saphyr::from_str(template).unwrap();
-    let command = template["spec"]["template"]["spec"]["postKubeadmCommands"][0].as_str().unwrap();
+fn the_cluster_api_patch_installs_the_shipped_pod_and_units() {
+    let patch: Value = serde_json::from_str(include_str!("../../deploy/cluster-api/install.json")).unwrap();
+    let command = patch[0]["value"].as_str().unwrap();
     let root = Root::kubeadm();
-    root.run(&command.split(' ').skip(1).take_while(|word| *word != "||").collect::<Vec<_>>()).succeeds(&[]);
+    root.run(&command.split(' ').skip(2).take_while(|word| *word != "||").collect::<Vec<_>>()).succeeds(&[]);
     for path in [MANIFEST, DROP_IN, "/etc/systemd/system/leasegate-watchdog.service"] {
         assert_shipped(&root, path);
     }

@@ -167,3 +167,18 @@ fn json_gives_the_outcome_and_the_checks_and_nothing_else() {
     let written = install(&[]);
     assert_eq!((&written["outcome"], &written["error"]), (&json!("written"), &json!(null)));
 }
+
+#[test]
+fn the_relays_port_is_the_kubelets_by_default_and_can_be_moved_or_closed() {
+    let root = Root::kubeadm();
+    let port = |flags: &[&str]| {
+        root.install(flags);
+        root.arguments(MANIFEST).iter().find_map(|it| it.strip_prefix("--relay-listen=").map(String::from))
+    };
+    assert_eq!(port(&[]).as_deref(), Some("127.0.0.1:7449"));
+    assert_eq!(port(&["--metrics-listen", "127.0.0.1:7449"]), None);
+    assert_eq!([port(&["--relay-listen", "[::1]:7000"]), port(&[])], [(); 2].map(|()| Some("[::1]:7000".into())));
+    assert_eq!([port(&["--relay-listen", "off"]), port(&[])], [None, None]);
+    root.refuses(&["--relay-listen", "0.0.0.0:7000"], &["loopback"]);
+    root.refuses(&["--relay-listen", "127.0.0.1:7443"], &["a port of its own"]);
+}

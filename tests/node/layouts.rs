@@ -96,9 +96,7 @@ fn another_layout_is_told_which_flags_it_needs() {
 #[test]
 fn an_unsupported_distribution_is_named() {
     Root::bare().refuses(&[], &["no kubelet.service", "leasegate run"]);
-    for (name, dir) in
-        [("k3s", "/var/lib/rancher/k3s"), ("RKE2", "/var/lib/rancher/rke2"), ("MicroK8s", "/var/snap/microk8s")]
-    {
+    for (name, dir) in [("k3s", "/var/lib/rancher/k3s"), ("RKE2", "/var/lib/rancher/rke2"), ("k0s", "/var/lib/k0s")] {
         let root = Root::bare();
         root.write(&format!("{dir}/file"), "");
         root.refuses(&[], &[name, "leasegate run"]);

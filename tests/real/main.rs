@@ -13,6 +13,7 @@ mod failover;
 mod identity;
 mod network;
 mod node;
+mod others;
 mod sick;
 mod transparency;
 mod vm;

@@ -2,6 +2,7 @@
 
 mod guest;
 mod kubeadm;
+mod microk8s;
 
 use std::time::Instant;
 

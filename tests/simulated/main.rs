@@ -20,6 +20,7 @@ mod limits;
 mod network;
 mod operation;
 mod ranking;
+mod relay;
 mod reload;
 mod retries;
 mod sick;

@@ -1,13 +1,14 @@
 //! Turns the names that an operator gave into backends, off every request's path.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 
 use crate::backends::monitor::Monitor;
 use crate::backends::pace::{backoff, jittered, rest};
-use crate::backends::resolve::{HostPort, lookup};
+use crate::backends::resolve::{HostPort, lookup_with};
 use crate::config::Live;
 use crate::credentials::Keeper;
 use crate::health::Event;
@@ -17,6 +18,7 @@ pub struct Names {
     pub keeper: Arc<Keeper>,
     /// Each `--backend`.
     pub configured: Vec<HostPort>,
+    pub host_files: Option<PathBuf>,
 }
 
 impl Names {
@@ -30,10 +32,10 @@ impl Names {
     }
 
     pub async fn follow(self, monitor: Arc<Monitor>, config: Live) {
-        let mut failures = 0;
+        let (mut failures, copies) = (0, self.host_files.as_ref());
         loop {
             let lookups = self.all().map(|(name, entry)| async move {
-                let found = Box::pin(lookup(&name.host, name.port)).await;
+                let found = Box::pin(lookup_with(copies.cloned(), &name.host, name.port)).await;
                 if let (Err(error), 0) = (&found, failures) {
                     tracing::warn!("{error:#}");
                 }

@@ -58,6 +58,11 @@ impl Failure {
             Some(rustls::Error::AlertReceived(alert)) => {
                 Self::never_sent(Cause::Denied, format!("it refused the TLS handshake ({alert:?})"))
             }
+            // rustls has no name for this one, and passes on only its verifier's.
+            Some(tls) if tls.to_string().contains("CaUsedAsEndEntity") => Self::never_sent(
+                Cause::Untrusted,
+                "its serving certificate is itself a CA, which is not supported; give it one that a CA has signed",
+            ),
             Some(tls) => Self::never_sent(Cause::Untrusted, format!("it cannot be verified: {tls}")),
             None if matches!(error.kind(), HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut) => {
                 Self::never_sent(Cause::Silent, format!("cannot connect: {}", error.kind()))

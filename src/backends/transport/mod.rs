@@ -18,5 +18,5 @@ pub use self::failure::Failure;
 pub use self::head::{Head, strip_hop_by_hop};
 pub use self::network::{Network, System, Wire};
 pub use self::pool::{Line, Outbound, Route};
-pub use self::pulse::Pulse;
+pub use self::pulse::{Metered, Pulse};
 pub use self::upload::Upload;

@@ -36,7 +36,7 @@ pub struct Pulse {
 }
 
 impl Pulse {
-    pub(super) fn new() -> Arc<Self> {
+    pub fn new() -> Arc<Self> {
         let (streams, used, avoided, retired, abandoned, ended, pinger, task) = Default::default();
         let (id, heard) = (LinkId(OPENED.fetch_add(1, Relaxed)), Lock::new(Instant::now()));
         Arc::new(Self { id, heard, streams, used, avoided, retired, abandoned, ended, pinger, task })
@@ -94,7 +94,7 @@ impl Pulse {
 }
 
 /// A socket that tells its pulse of every sign of the peer's life.
-pub(super) struct Metered {
+pub struct Metered {
     wire: Box<dyn Wire>,
     pulse: Arc<Pulse>,
     /// The last write found no room. Only the peer's acknowledgements make more.

@@ -14,10 +14,11 @@ use anyhow::{Context, Result};
 pub use self::rows::Rows;
 use self::rows::Verdict;
 use super::client::Client;
-use super::files::state;
+use super::files::{containerd, state};
 use super::host::Host;
 use super::setup::{Requests, Setup};
 use super::standing::{Standing, State};
+use super::survey::kubelet::{Kubelet, is_https_proxy};
 use super::survey::version;
 use crate::credentials::Credentials;
 use crate::evidence::control;
@@ -30,6 +31,8 @@ pub struct Report {
     credentials: Option<Arc<Credentials>>,
     /// What the pod may ask for, and displace nobody.
     requests: Requests,
+    /// The port for other clients, if it can be had.
+    relay_listen: Option<SocketAddr>,
 }
 
 /// Of a host that is not live, only the files are checked.
@@ -42,8 +45,14 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Repor
     let credentials = check_credentials(&mut rows, setup.credentials(host).await);
     check_config(&mut rows, host, setup);
     let mut requests = Requests::USUAL;
+    let mut relay_listen = setup.relay_listen;
+    let kubelet = Kubelet::find(host).ok();
+    if let Some(kubelet) = kubelet.as_ref().filter(|_| setup.is_pod()) {
+        check_image_policy(&mut rows, kubelet, setup.client);
+    }
     if host.is_live() {
         check_ports(&mut rows, setup, installed);
+        relay_listen = relay_listen.filter(|&address| check_relay_port(&mut rows, address, installed));
     }
     if let Some(credentials) = credentials.as_ref().filter(|_| host.is_live()) {
         let version = check_client_version(&mut rows, host, setup).await;
@@ -51,17 +60,25 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Repor
         needs.strict |= setup.client != Client::Kubelet;
         let remembered = remembered(host, setup, installed).await;
         let working = servers::check(&mut rows, credentials, setup, needs, remembered).await;
+        let in_own_environment =
+            std::env::vars_os().any(|(name, value)| is_https_proxy(&name.to_string_lossy(), &value.to_string_lossy()));
+        if working.is_empty() && (in_own_environment || kubelet.is_some_and(|kubelet| kubelet.has_https_proxy)) {
+            let detail = "it is set, and leasegate does not use it, because it must reach each API server itself: if \
+                          that is the only way out, leasegate cannot serve this node";
+            rows.add("HTTPS_PROXY", Verdict::Warning, detail);
+        }
         if setup.is_pod() && !working.is_empty() {
             requests = room::check(&mut rows, host, setup, &working).await;
         }
     }
-    Report { rows, standing, credentials, requests }
+    Report { rows, standing, credentials, requests, relay_listen }
 }
 
 impl Report {
     /// Fits `setup` to the node and gives the credentials, if a proxy can work here.
     pub(super) fn approve(&self, setup: &mut Setup) -> Result<Arc<Credentials>> {
         setup.requests = self.requests;
+        setup.relay_listen = self.relay_listen;
         let obstacle = self.rows.obstacle();
         self.credentials.clone().filter(|_| obstacle.is_none()).with_context(|| obstacle.unwrap_or_default())
     }
@@ -111,6 +128,31 @@ fn check_config(rows: &mut Rows, host: &Host, setup: &Setup) {
         }
         Err(error) => rows.add("config", Verdict::Failed, format!("{error:#}")),
     }
+}
+
+fn check_image_policy(rows: &mut Rows, kubelet: &Kubelet, client: Client) {
+    if let Some(policy) = kubelet.config.policy_against(&containerd::repository(client)) {
+        let detail = format!(
+            "under {policy} the kubelet would never start the pod, whose image is in no registry: pass --systemd, or \
+             use NeverVerifyAllowlistedImages with localhost/leasegate/* in preloadedImagesVerificationAllowlist"
+        );
+        rows.add("image policy", Verdict::Failed, detail);
+    }
+}
+
+/// The client does not need this one, so it is no reason to stop.
+fn check_relay_port(rows: &mut Rows, address: SocketAddr, installed: Option<&Setup>) -> bool {
+    let is_ours = installed.and_then(|it| it.relay_listen).is_some_and(|ours| ours.port() == address.port());
+    let (verdict, detail) = match std::net::TcpListener::bind(address) {
+        Ok(_) => (Verdict::Ok, "free".into()),
+        Err(_) if is_ours => (Verdict::Ok, "in use, and assigned to the installed proxy".into()),
+        Err(error) => (
+            Verdict::Warning,
+            format!("{error}, so the node's other clients get no relay: free it, or pass another --relay-listen"),
+        ),
+    };
+    rows.add(format!("port {address}"), verdict, detail);
+    verdict == Verdict::Ok
 }
 
 fn check_ports(rows: &mut Rows, setup: &Setup, installed: Option<&Setup>) {

@@ -31,6 +31,7 @@ pub async fn check(
     let entry = HostPort::from(&credentials.server);
     let names: Vec<HostPort> = std::iter::once(entry).chain(setup.backends.iter().flat_map(|b| b.parse())).collect();
     let lookups = join_all(names.iter().map(|name| timeout(PATIENCE, resolve::lookup(&name.host, name.port)))).await;
+    let by_name: Vec<Vec<_>> = lookups.iter().flatten().flatten().cloned().collect();
     let (mut entries, mut named) = (BTreeSet::new(), BTreeSet::new());
     for (index, (name, found)) in names.iter().zip(lookups).enumerate() {
         match found.unwrap_or_else(|late| Err(late.into())) {
@@ -49,6 +50,11 @@ pub async fn check(
 
     let entry_version = calls.iter().filter(|call| entries.contains(&call.address)).filter_map(|it| it.version).min();
     let mut working = BTreeSet::new();
+    let answered: BTreeSet<_> = calls.iter().filter(|call| call.outcome.is_ok()).map(|call| call.address).collect();
+    let has_working_twin = |address: SocketAddr| {
+        let mut twins = by_name.iter().filter(|addresses| addresses.contains(&address)).flatten();
+        twins.any(|twin| twin.is_ipv4() != address.is_ipv4() && answered.contains(twin))
+    };
     let mut barred = 0;
     let unlisted = &(&(&remembered - &listed) - &entries) - &named;
     for Call { address, outcome, version, .. } in calls {
@@ -64,6 +70,10 @@ pub async fn check(
         let (verdict, detail) = match (outcome, passed_over) {
             (Ok(_), Some(why)) => (Verdict::Warning, format!("passed over: {why} ({})", sources.join(", "))),
             (Ok(detail), None) => (Verdict::Ok, format!("{detail} ({})", sources.join(", "))),
+            // A client tries a name's other family too, and `localhost` often has one that nothing listens on.
+            (Err(detail), _) if !listed.contains(&address) && has_working_twin(address) => {
+                (Verdict::Warning, format!("{detail} (its name works in the other address family)"))
+            }
             // The cluster has most likely replaced it.
             (Err(detail), _) if unlisted.contains(&address) => (Verdict::Warning, format!("{detail} (remembered)")),
             (Err(detail), _) => (Verdict::Survivable, detail),

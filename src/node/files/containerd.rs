@@ -13,12 +13,12 @@ use crate::node::host;
 
 /// Names the binary as well as the release: a new build is then a new manifest, which the kubelet acts on.
 pub fn image_name(client: Client, binary: &[u8]) -> String {
-    format!("{}{}-{}", repository(client), env!("CARGO_PKG_VERSION"), image::fingerprint(binary))
+    format!("{}:{}-{}", repository(client), env!("CARGO_PKG_VERSION"), image::fingerprint(binary))
 }
 
 /// `localhost` keeps a missing image from being fetched from a registry that someone else could fill.
-fn repository(client: Client) -> String {
-    format!("localhost/leasegate/{client}:")
+pub fn repository(client: Client) -> String {
+    format!("localhost/leasegate/{client}")
 }
 
 /// Loads the image if it is missing, and pins it against the kubelet's garbage collection.
@@ -44,7 +44,7 @@ pub async fn release(socket: &Path, client: Client, keep: impl Fn(&str) -> bool)
 
 pub async fn images(socket: &Path, client: Client) -> Result<Vec<String>> {
     let names = ctr(socket, &["list", "--quiet"], Stdio::null()).await?;
-    Ok(names.lines().filter(|name| name.starts_with(&repository(client))).map(String::from).collect())
+    Ok(names.lines().filter(|name| name.starts_with(&(repository(client) + ":"))).map(String::from).collect())
 }
 
 async fn ctr(socket: &Path, args: &[&str], input: Stdio) -> Result<String> {

@@ -67,7 +67,7 @@ impl Plan {
             binary: File { path: client.binary(), bytes: binary, mode: 0o755 },
             proxy: File { mode: if setup.is_pod() { 0o600 } else { 0o644 }, ..text(setup.proxy_file(), proxy) },
             watchdog: text(unit_file(&client.watchdog_unit()), render::watchdog_unit(&setup, credentials.runs_plugin)),
-            drop_in: text(client.drop_in(), render::drop_in(&setup)),
+            drop_in: text(host.drop_in(client), render::drop_in(&setup, host.starts_by_unit(client))),
             state,
             setup,
         })
@@ -81,7 +81,7 @@ impl Plan {
 fn pod(host: &Host, setup: &Setup, credentials: &Credentials, binary: &[u8]) -> Result<String> {
     image::require_static(binary)?;
     ensure!(!credentials.runs_plugin, "the kubeconfig's exec plugin cannot run inside the image: pass --systemd");
-    let files = credentials.files.iter().map(|file| host.own_name(file));
+    let files = credentials.files.iter().cloned();
     let files = files.chain([setup.kubeconfig.clone()]).chain(setup.config.clone()).map(|file| absolute(&file));
     let mounts = mounts::covering(host, &files.collect::<Result<Vec<_>>>()?);
     // A file that is mounted alone and has been replaced takes a new pod, so it must make a new manifest.

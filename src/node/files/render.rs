@@ -185,22 +185,23 @@ ReadWritePaths={writable}
 }
 
 /// The kubelet pulls the other units in, so none of them needs enabling.
-pub fn drop_in(setup: &Setup) -> String {
+pub fn drop_in(setup: &Setup, starts_client: bool) -> String {
     let client = setup.client;
     // `After` also keeps the relay up, in a shutdown, until the kubelet has gone.
     let mut text = format!("{HEADER}\n[Unit]\nWants={0}\nAfter={0}\n", client.watchdog_unit());
     if !setup.is_pod() {
         text += &format!("Wants={0}\nAfter={0}\n", client.proxy_unit());
     }
-    if client == Client::Kubelet {
+    if starts_client {
         text += &format!(
             "
 [Service]
-# The file adds the proxy's --kubeconfig. If anything here fails there is no file, and the kubelet starts direct.
+# The file adds the proxy's --kubeconfig. If anything here fails there is no file, and the {client} starts direct.
 ExecStartPre=-/bin/rm -f {file}
-ExecStartPre=-{binary} watchdog --choose
+ExecStartPre=-{binary} watchdog --choose{which}
 EnvironmentFile=-{file}
 ",
+            which = if client == Client::Kubelet { String::new() } else { format!(" --for={client}") },
             file = client.environment_file().display(),
             binary = client.binary().display(),
         );
@@ -223,6 +224,7 @@ fn run_arguments(setup: &Setup) -> Vec<String> {
     arguments.extend(paths.iter().filter_map(|(flag, path)| Some(format!("--{flag}={}", (*path)?.display()))));
     arguments.push(format!("--listen={}", setup.listen));
     arguments.push(format!("--metrics-listen={}", setup.metrics_listen));
+    arguments.extend(setup.relay_listen.map(|address| format!("--relay-listen={address}")));
     arguments.push("--guarded".into());
     arguments.extend(setup.client_version.iter().map(|version| format!("--client-version={version}")));
     arguments.extend(setup.backends.iter().map(|backend| format!("--backend={backend}")));

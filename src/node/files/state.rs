@@ -1,6 +1,6 @@
-//! The two files of the state directory that the host writes and the proxy only reads.
+//! The files of the state directory that the host writes and the proxy only reads.
 //!
-//! They are changed in place. Replacing one would lift the read-only mount that covers it in the running pod. The
+//! The kubeconfig and the serving key are changed in place. Replacing one would lift the read-only mount that covers it in the running pod. The
 //! proxy may write to the directory around them, so nothing here follows a link or waits on a pipe.
 
 use std::fs::{self, File, OpenOptions};
@@ -12,6 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 
+use crate::backends::host_files::{HOSTS, RESOLV_CONF};
 use crate::backends::{BACKENDS, discovery};
 use crate::credentials::{Credentials, serving};
 use crate::node::host::Host;
@@ -96,6 +97,19 @@ pub fn forget_key(host: &Host, setup: &Setup) -> Result<bool> {
     }
     open(host, setup, KUBECONFIG, OpenOptions::new().write(true).truncate(true))?.sync_all()?;
     Ok(true)
+}
+
+/// A copy that cannot be brought up to date is removed, which leaves the pod with its own.
+pub fn copy_host_files(host: &Host, setup: &Setup) {
+    for name in [HOSTS, RESOLV_CONF] {
+        let copy = host.path(&setup.state_dir).join(name);
+        let original = crate::disk::read(&host.path(Path::new("/etc").join(name))).unwrap_or_default();
+        if !read(host, setup, name).is_ok_and(|found| found == original)
+            && crate::disk::replace(&copy, &original, 0o600).is_err()
+        {
+            _ = fs::remove_file(copy);
+        }
+    }
 }
 
 /// The API servers that the proxy remembers. The pod wrote them, so they are only worth a verified dial.

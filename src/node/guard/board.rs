@@ -94,7 +94,10 @@ impl Servers {
         for address in detour.iter().chain(&self.entries).chain(&self.remembered) {
             // The relay knows no versions, and an older server would have a controller delete what it cannot see.
             let is_allowed = setup.client == Client::Kubelet || self.entries.contains(address);
-            if is_allowed && *address != setup.listen && !servers.contains(address) {
+            if is_allowed
+                && ![Some(setup.listen), setup.relay_listen].contains(&Some(*address))
+                && !servers.contains(address)
+            {
                 servers.push(*address);
             }
         }

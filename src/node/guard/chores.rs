@@ -11,7 +11,7 @@ use super::board::Board;
 use super::judge::Chore;
 use crate::credentials::Credentials;
 use crate::disk::offload;
-use crate::node::client::{Client, KUBELET_UNIT};
+use crate::node::client::Client;
 use crate::node::files::plan::Plan;
 use crate::node::files::{containerd, image, state};
 use crate::node::host::Host;
@@ -34,7 +34,7 @@ pub async fn carry_out(board: Arc<Board>, chore: Chore) {
     let (host, setup) = (board.host.clone(), board.setup.load_full());
     let done = on_own_thread(async move || {
         // Nobody waits for a stopped kubelet's proxy. One that is restarted in a shutdown stops delaying it.
-        if host.is_stopped(KUBELET_UNIT).await || host.is_going_down().await {
+        if host.is_stopped(host.kubelet_unit()).await || host.is_going_down().await {
             return Ok(());
         }
         match chore {
@@ -61,7 +61,7 @@ async fn bring_back(host: &Host, setup: &Setup) -> Result<()> {
     let client = setup.client;
     let Some(_lock) = host.try_lock()? else { return Ok(()) };
     let is_settled = match client {
-        Client::Kubelet => true,
+        _ if host.starts_by_unit(client) => true,
         _ => route::manifest(host, client)?.is_some_and(|manifest| {
             setup.kubeconfig.as_os_str() == manifest.mounted.as_str()
                 && manifest.age(host).is_ok_and(|age| age >= SETTLED)
@@ -80,6 +80,17 @@ async fn bring_back(host: &Host, setup: &Setup) -> Result<()> {
         send_direct(host, client, "it started direct again; `journalctl -u kubelet` says why").await?;
     }
     Ok(())
+}
+
+/// A pod has copies of /etc/hosts and /etc/resolv.conf that no later edit reaches, so it is given newer ones.
+pub async fn copy_host_files(board: Arc<Board>) {
+    loop {
+        let (host, setup) = (board.host.clone(), board.setup.load_full());
+        if setup.is_pod() {
+            offload(move || state::copy_host_files(&host, &setup)).await;
+        }
+        sleep(2 * LOOK).await;
+    }
 }
 
 /// Mends what others undo. Returns if only a new guard can: a directory that is made anew is read-only to this one.
@@ -145,7 +156,7 @@ impl Upkeep {
             (Some(Bypass::Strayed), Ok(false)) => return restore(host, setup).await,
             (Some(Bypass::Strayed), Ok(true)) if !host.has(setup.proxy_file()) => return restore(host, setup).await,
             // Its kubeconfig names another server now. A kubelet finds that out when it next starts.
-            (None, Ok(false)) if setup.client != Client::Kubelet => route::direct(host, setup.client).await?,
+            (None, Ok(false)) if !host.starts_by_unit(setup.client) => route::direct(host, setup.client).await?,
             (_, Err(_)) => self.copied = self.copied.take().filter(|_| !self.saw_reset),
             _ => {}
         }

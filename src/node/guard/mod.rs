@@ -59,6 +59,7 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     tasks.spawn("the side door", probe::follow_proxy(board.clone()));
     tasks.spawn("trials", probe::try_requests(board.clone()));
     tasks.spawn("upkeep", chores::keep_up(board.clone()));
+    tasks.spawn("copying /etc/hosts", chores::copy_host_files(board.clone()));
     tasks.spawn("the journal", writer);
     tasks.spawn("the control socket", answer_status(board.clone()));
     tasks.spawn("keeping the binary cached", crate::disk::keep_binary_cached());
@@ -126,6 +127,7 @@ impl Driver {
         view.proxy_serves = orders.dismiss && seen.relayed == 0;
         view.relay_serves = seen.port == Port::Ours;
         view.reason.clone_from(&orders.reason);
+        view.others = self.post.other_connections();
         let Some(route) = orders.route else { return };
         view.tally.route = Some(route);
         if self.diary.note(route, &orders.reason) {

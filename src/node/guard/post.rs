@@ -1,4 +1,4 @@
-//! Stands in for the proxy on its ports: the relay on the client's, and the guard's own pages on the metrics port.
+//! Stands in for the proxy on its ports: relays on the client's and the other clients', and pages on the metrics'.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -29,9 +29,15 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Post {
     relay: Relay,
-    callers: Option<AbortOnDropHandle<()>>,
-    metrics: Option<AbortOnDropHandle<()>>,
+    /// For the node's other clients. It has a limit of its own, so that they cannot crowd the client out.
+    others: Relay,
+    /// Each is the task that holds a port.
+    callers: Option<Task>,
+    other_callers: Option<Task>,
+    metrics: Option<Task>,
 }
+
+type Task = AbortOnDropHandle<()>;
 
 #[derive(Clone)]
 struct Relay {
@@ -43,7 +49,8 @@ struct Relay {
 impl Post {
     pub fn new(board: Arc<Board>) -> Self {
         let relay = Relay { board, connections: TaskTracker::new(), dismissed: watch::Sender::new(false) };
-        Self { relay, callers: None, metrics: None }
+        let others = Relay { connections: TaskTracker::new(), ..relay.clone() };
+        Self { relay, others, callers: None, other_callers: None, metrics: None }
     }
 
     /// Takes whichever of the ports is free.
@@ -56,31 +63,44 @@ impl Post {
             Some(Some(_)) if setup.relay_to.is_none() => Port::Free,
             Some(Some(listener)) => {
                 board.servers_wanted.notify_one();
-                self.callers = Some(AbortOnDropHandle::new(tokio::spawn(self.relay.clone().accept(listener))));
+                self.callers = Some(spawn(self.relay.clone().accept(listener)));
                 Port::Ours
             }
         };
         if port == Port::Taken && board.view.lock().proxy_runs {
-            self.metrics = None;
-        } else if self.metrics.is_none() {
-            let serve = |listener| AbortOnDropHandle::new(tokio::spawn(pages::serve(listener, board.clone())));
-            self.metrics = listen(setup.metrics_listen).map(serve);
+            (self.other_callers, self.metrics) = (None, None);
+            return port;
+        }
+        if self.metrics.is_none() {
+            self.metrics = listen(setup.metrics_listen).map(|listener| spawn(pages::serve(listener, board.clone())));
+        }
+        if self.other_callers.is_none() {
+            let listener = setup.relay_listen.and_then(listen);
+            self.other_callers = listener.map(|listener| spawn(self.others.clone().accept(listener)));
         }
         port
     }
 
     /// Connections that are open stay so.
     pub fn release(&mut self) {
-        (self.callers, self.metrics) = (None, None);
+        (self.callers, self.other_callers, self.metrics) = (None, None, None);
     }
 
     pub fn dismiss(&self, dismissed: bool) {
         self.relay.dismissed.send_if_modified(|was| std::mem::replace(was, dismissed) != dismissed);
     }
 
+    pub fn other_connections(&self) -> usize {
+        self.others.connections.len()
+    }
+
     pub fn connections(&self) -> usize {
         self.relay.connections.len()
     }
+}
+
+fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Task {
+    AbortOnDropHandle::new(tokio::spawn(work))
 }
 
 fn listen(address: SocketAddr) -> Option<TcpListener> {

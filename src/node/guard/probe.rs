@@ -70,7 +70,7 @@ fn note(board: &Board, pid: i32, change: impl FnOnce(&mut Running)) {
 async fn converse(board: &Board, stream: UnixStream, pid: i32) -> Result<(), Option<Fault>> {
     let (setup, credentials) = (board.setup.load_full(), board.credentials());
     // A plugin gives each of its callers another token, so the proxy could not know ours.
-    let identity = credentials.as_deref().filter(|it| it.uses_certificate || !it.runs_plugin);
+    let identity = credentials.as_deref().filter(|it| !it.runs_plugin);
     let mut visit = Visit::open(stream, &setup, identity).await.map_err(|error| {
         error.downcast_ref::<io::Error>().filter(|it| it.kind() == io::ErrorKind::InvalidData).map(|_| Fault::Untrusted)
     })?;

@@ -10,7 +10,7 @@ use super::judge;
 use crate::backends::{HostPort, resolve};
 use crate::credentials::Keeper;
 use crate::disk::offload;
-use crate::node::client::{Client, KUBELET_UNIT};
+use crate::node::client::Client;
 use crate::node::files::state;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
@@ -33,7 +33,7 @@ pub async fn follow_client(board: Arc<Board>) {
         // A kubelet that has yet to start, as in a boot, has taken no route.
         let has_strayed =
             setup.client == Client::Kubelet && matches!(client, judge::Client::Direct { may_return: true, .. });
-        if has_strayed && !board.host.is_active(KUBELET_UNIT).await {
+        if has_strayed && !board.host.is_active(board.host.kubelet_unit()).await {
             client = judge::Client::Changing;
         }
         if !setup.guarded {

@@ -86,7 +86,9 @@ impl Services<'_> {
             host.remove(&client.fallback_file())?;
             self.restart_client().await?;
         }
-        let patience = if client == Client::Kubelet { patience.min(KUBELET_PATIENCE) } else { patience };
+        // MicroK8s restarts its API server with its kubelet, which takes longer.
+        let patience =
+            if client == Client::Kubelet && !host.is_microk8s() { patience.min(KUBELET_PATIENCE) } else { patience };
         say(format!("waiting for the {client} to reach its Lease"));
         let passed = async || {
             proof::lease_request_passed(setup, since)?;
@@ -106,7 +108,11 @@ impl Services<'_> {
         say(format!("restarting the {client} on the proxy"));
         route::through_proxy(host, self.setup).await?;
         host.remove(&client.stale_file())?;
-        ensure!(route::is_proxied(host, client), "the kubelet started direct: `journalctl -u kubelet` says why");
+        ensure!(
+            route::is_proxied(host, client),
+            "the {client} started direct: `journalctl -u {}` says why",
+            host.kubelet_unit()
+        );
         Ok(())
     }
 

@@ -74,7 +74,8 @@ impl Manifest {
 fn kubeconfig_volume(pod: &Value) -> Option<(String, String, String)> {
     let container = pod.pointer("/spec/containers/0")?;
     let words = ["command", "args"].into_iter().filter_map(|key| container.get(key)?.as_array()).flatten();
-    let kubeconfig = last_flag(&words.filter_map(Value::as_str).collect::<Vec<_>>(), "--kubeconfig")?;
+    let words: Vec<_> = words.filter_map(Value::as_str).collect();
+    let kubeconfig = last_flag(&words, "--kubeconfig")?;
     let mount = container.get("volumeMounts")?.as_array()?.iter().find(|mount| mount["mountPath"] == kubeconfig)?;
     let index = pod.pointer("/spec/volumes")?.as_array()?.iter().position(|volume| volume["name"] == mount["name"])?;
     let pointer = format!("/spec/volumes/{index}/hostPath/path");

@@ -1,18 +1,21 @@
 //! Turns the operator's flags, the earlier install and the host's layout into a setup.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::controller::Manifest;
-use super::kubelet::Kubelet;
+use super::kubelet::{Kubelet, last_flag};
+use super::microk8s;
 use crate::backends::HostPort;
 use crate::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
 use crate::node::client::{Client, KUBELET_UNIT};
 use crate::node::host::{Host, absolute};
-use crate::node::setup::{self, Requests, Setup};
+use crate::node::setup::{self, RelayFlag, Requests, Setup};
 use crate::policy::skew::Minor;
+
+const RELAY_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7449);
 
 // The flags that `check` and `install` share.
 #[derive(clap::Args)]
@@ -35,6 +38,10 @@ pub struct ProxyFlags {
     /// The address of /metrics and /livez [default: 127.0.0.1:7444; port 7446 or 7448 likewise]
     #[arg(long, value_name = "ADDR")]
     pub metrics_listen: Option<SocketAddr>,
+    /// The relay's port for kube-proxy and the node's other clients, or `off` [default: 127.0.0.1:7449 for the kubelet's
+    /// proxy, and otherwise off]
+    #[arg(long, value_name = "ADDR", value_parser = relay_flag)]
+    relay_listen: Option<RelayFlag>,
     /// A file of tunables for the proxy
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -54,6 +61,11 @@ impl ClientVersion {
     fn parse(text: &str) -> Result<Self, &'static str> {
         if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Fixed) }
     }
+}
+
+fn relay_flag(text: &str) -> Result<RelayFlag, &'static str> {
+    let address = || text.parse().map(RelayFlag::At).map_err(|_| "write an address such as 127.0.0.1:7449, or `off`");
+    if text == "off" { Ok(RelayFlag::Off) } else { address() }
 }
 
 // The flags that say where on the host the proxy goes.
@@ -78,6 +90,8 @@ impl ProxyFlags {
     fn setup(&self, kubeconfig: &Path, earlier: Option<&Setup>) -> Result<Setup> {
         let (listen, metrics) = earlier.map_or(self.client.default_addresses(), |e| (e.listen, e.metrics_listen));
         let given: Vec<_> = self.backends.iter().map(HostPort::to_string).collect();
+        let own_ports = [self.listen.unwrap_or(listen).port(), self.metrics_listen.unwrap_or(metrics).port()];
+        let relay_flag = self.relay_listen.or(earlier.and_then(|e| e.relay_flag));
         Ok(Setup {
             version: setup::VERSION,
             client: self.client,
@@ -96,6 +110,13 @@ impl ProxyFlags {
             containerd_socket: None,
             manifest_dir: None,
             variable: None,
+            relay_listen: match relay_flag {
+                Some(RelayFlag::At(address)) => Some(address),
+                Some(RelayFlag::Off) => None,
+                None => Some(RELAY_LISTEN)
+                    .filter(|relay| self.client == Client::Kubelet && !own_ports.contains(&relay.port())),
+            },
+            relay_flag,
             guarded: true,
             relay_to: None,
             requests: Requests::USUAL,
@@ -116,7 +137,9 @@ impl ProxyFlags {
                 (self.find(host, &kubelet, installed)?, Some(kubelet))
             }
         };
-        if let Some(kubelet) = kubelet.filter(|_| !systemd && installed.is_none_or(Setup::is_pod)) {
+        if let Some(kubelet) =
+            kubelet.filter(|_| !systemd && !host.is_microk8s() && installed.is_none_or(Setup::is_pod))
+        {
             setup.manifest_dir = installed.and_then(|it| it.manifest_dir.clone()).or(kubelet.manifest_dir);
             setup.containerd_socket = setup.manifest_dir.is_some().then_some(kubelet.runtime_socket);
         }
@@ -128,11 +151,18 @@ impl ProxyFlags {
         let client = self.client;
         let found = match client {
             Client::Kubelet => kubelet.kubeconfig.clone(),
+            _ if host.is_microk8s() => {
+                ensure!(
+                    !microk8s::is_worker(host),
+                    "this MicroK8s worker runs no {client}: run this on a control-plane node"
+                );
+                last_flag(&microk8s::Args::read(host, client)?.arguments(), "--kubeconfig").map(PathBuf::from)
+            }
             _ => Some(controller(host, kubelet.manifest_dir.as_deref(), client)?.kubeconfig.into()),
         };
         let kubeconfig = self.kubeconfig.clone().or(earlier.map(|e| e.kubeconfig.clone())).or(found);
         let kubeconfig =
-            kubeconfig.with_context(|| format!("{KUBELET_UNIT} names no kubeconfig: pass --kubeconfig"))?;
+            kubeconfig.with_context(|| format!("{} names no kubeconfig: pass --kubeconfig", host.kubelet_unit()))?;
         let mut setup = self.setup(&kubeconfig, earlier)?;
         if client == Client::Kubelet {
             setup.cert_dir = first([setup.cert_dir.as_ref(), kubelet.cert_dir.as_ref()])?;
@@ -149,7 +179,7 @@ pub fn decide(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Optio
     setup.state_dir = first([flags.state_dir.as_ref()])?.unwrap_or(setup.state_dir);
     setup.manifest_dir = kubelet.manifest_dir;
 
-    if !flags.systemd && earlier.is_none_or(Setup::is_pod) {
+    if !flags.systemd && !host.is_microk8s() && earlier.is_none_or(Setup::is_pod) {
         ensure!(
             setup.manifest_dir.is_some(),
             "the kubelet has no staticPodPath: pass --systemd, or --manifest-dir if it does run static pods"
@@ -163,7 +193,16 @@ pub fn decide(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Optio
         );
         setup.containerd_socket = named.or(Some(kubelet.runtime_socket));
     }
-    if setup.client == Client::Kubelet {
+    if host.is_microk8s() {
+        ensure!(
+            !microk8s::is_strict(host) || setup.state_dir.starts_with(microk8s::COMMON),
+            "a strictly confined MicroK8s cannot read {}: pass a --state-dir in {}",
+            setup.state_dir.display(),
+            microk8s::COMMON
+        );
+        microk8s::Args::read(host, setup.client)?.with_variable()?;
+        setup.variable = Some(microk8s::variable(setup.client));
+    } else if setup.client == Client::Kubelet {
         setup.variable = Some(kubelet.variable.with_context(|| {
             format!(
                 "{KUBELET_UNIT} leaves no room for another flag: add $KUBELET_EXTRA_ARGS to the end of its ExecStart"
@@ -194,6 +233,13 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
     ensure!(listen.ip().is_loopback(), "--listen {listen} is open to other hosts: use a loopback address");
     ensure!(listen.port() != 0 && setup.metrics_listen.port() != 0, "port 0 changes at each start: choose a port");
     ensure!(listen.port() != setup.metrics_listen.port(), "--listen and --metrics-listen need different ports");
+    if let Some(relay) = setup.relay_listen {
+        ensure!(relay.ip().is_loopback(), "--relay-listen {relay} is open to other hosts: use a loopback address");
+        ensure!(
+            ![0, listen.port(), setup.metrics_listen.port()].contains(&relay.port()),
+            "--relay-listen {relay} needs a port of its own: choose another, or pass `--relay-listen off`"
+        );
+    }
     // It goes into a command line, unit settings and another program's manifest, each with its own quoting.
     ensure!(
         dir.to_string_lossy().chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)),

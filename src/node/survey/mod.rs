@@ -3,5 +3,7 @@
 pub mod controller;
 pub mod flags;
 pub mod kubelet;
+mod kubelet_config;
+pub mod microk8s;
 mod unit;
 pub mod version;

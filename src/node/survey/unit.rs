@@ -5,17 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::node::client::{RUN_DIR, UNIT_DIR};
+use crate::node::client::{RUN_DIR, UNIT_PATH};
 use crate::node::host::Host;
 
-/// The first has the last word.
-const SEARCH_PATH: [&str; 5] = [
-    UNIT_DIR,
-    "/run/systemd/system",
-    "/usr/local/lib/systemd/system",
-    "/usr/lib/systemd/system",
-    "/lib/systemd/system",
-];
+pub struct Service {
+    pub words: Vec<Word>,
+    pub variables: BTreeMap<String, String>,
+}
 
 /// One word of `ExecStart`, and the arguments that it stands for.
 pub struct Word {
@@ -25,11 +21,11 @@ pub struct Word {
 }
 
 /// `None` if the host has no such unit. leasegate's own environment file is left out.
-pub fn command_line(host: &Host, unit: &str) -> Result<Option<Vec<Word>>> {
+pub fn service(host: &Host, unit: &str) -> Result<Option<Service>> {
     let Some(files) = files(host, unit) else { return Ok(None) };
     let (mut command, mut variables, mut environment_files) = (String::new(), BTreeMap::new(), Vec::new());
     for file in files {
-        for (key, value) in settings(&host.read_text(&file)?.unwrap_or_default()) {
+        for (key, value) in settings(&host.read_lossy(&file)?) {
             match key.as_str() {
                 "ExecStart" => command = value,
                 "Environment" if value.is_empty() => variables.clear(),
@@ -41,16 +37,16 @@ pub fn command_line(host: &Host, unit: &str) -> Result<Option<Vec<Word>>> {
         }
     }
     for file in environment_files.iter().filter(|file| !file.starts_with(RUN_DIR)) {
-        variables.extend(assignments(&host.read_text(file)?.unwrap_or_default()));
+        variables.extend(assignments(&host.read_lossy(file)?));
     }
-    Ok(Some(split(&command).into_iter().map(|word| expand(word, &variables)).collect()))
+    Ok(Some(Service { words: split(&command).into_iter().map(|word| expand(word, &variables)).collect(), variables }))
 }
 
 /// The unit file, then its drop-ins in the order that they apply.
 fn files(host: &Host, unit: &str) -> Option<Vec<PathBuf>> {
-    let main = SEARCH_PATH.iter().map(|dir| Path::new(dir).join(unit)).find(|file| host.has(file))?;
+    let main = UNIT_PATH.iter().map(|dir| Path::new(dir).join(unit)).find(|file| host.has(file))?;
     let mut drop_ins = BTreeMap::new();
-    for dir in SEARCH_PATH.iter().rev().map(|dir| Path::new(dir).join(format!("{unit}.d"))) {
+    for dir in UNIT_PATH.iter().rev().map(|dir| Path::new(dir).join(format!("{unit}.d"))) {
         let names = host.path(&dir).read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
         let names = names.filter(|name| name.as_encoded_bytes().ends_with(b".conf"));
         drop_ins.extend(names.map(|name| (name.clone(), dir.join(name))));
@@ -131,6 +127,7 @@ fn split(text: &str) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::node::client::UNIT_DIR;
 
     #[test]
     fn environment_values_may_be_quoted_continued_or_commented_out() {
@@ -159,7 +156,7 @@ mod tests {
             std::fs::write(&unit_file, &unit).unwrap();
             std::fs::write(host.path("/env"), &environment).unwrap();
             // A variable's name goes into the environment file that `install` writes.
-            let Ok(Some(words)) = command_line(&host, "k.service") else { continue };
+            let Ok(Some(Service { words, .. })) = service(&host, "k.service") else { continue };
             let mut variables = words.iter().filter_map(|word| word.variable.as_ref());
             assert!(variables.all(|name| !name.is_empty() && !name.contains(['=', '\n', '"', '$'])));
             read += 1;

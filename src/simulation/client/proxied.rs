@@ -50,6 +50,7 @@ impl Proxied {
             configured: Vec::new(),
             client_version: None,
             store: None,
+            host_files: None,
             follows_drains: true,
             observer: Box::new(move |happening| observe(&observed, happening)),
         });

@@ -14,7 +14,7 @@ fn a_kubelet_with_no_other_route_starts_the_pod_from_cold_and_rides_out_each_fau
     let _dns = dns::serve(&machine, "api.lab.example", FLOATING.ip().to_string().parse().unwrap());
     let second = lab.servers()[1].clone();
     machine.sh(&format!(
-        "echo nameserver 127.0.0.1 >/etc/resolv.conf
+        "printf '%s\\n' 'search a.example\\032b.example' 'nameserver 127.0.0.1' >/etc/resolv.conf
          echo {} second.lab.example >>/etc/hosts
          sed -i 's|^resolvConf:.*|resolvConf: /etc/resolv.conf|' /var/lib/kubelet/config.yaml
          sed -i 's|server: .*|server: https://api.lab.example:6443\\n    tls-server-name: kubernetes|' {KUBELET_CONF}",
@@ -37,6 +37,11 @@ fn a_kubelet_with_no_other_route_starts_the_pod_from_cold_and_rides_out_each_fau
         let refused = std::fs::File::options().create(true).append(true).open(format!("/proc/{pod}/root/{file}"));
         assert_eq!(refused.unwrap_err().kind(), std::io::ErrorKind::ReadOnlyFilesystem, "{file}");
     }
+
+    // An edit on the host reaches the pod, even one that replaces the file.
+    let third = lab.servers()[2].clone();
+    machine.sh(&format!("sed -i 's/{} second/{} second/' /etc/hosts", second.ip, third.ip));
+    wait_until("the new address", secs(120), || proxy.backend(&third)["sources"].to_string().contains("configured"));
 
     for fault in [Fault::StorageLoss, Fault::TwoOfFive, Fault::Freeze, Fault::PowerOff, Fault::Terminate] {
         proxy.wait_for_healthy(if fault == Fault::TwoOfFive { 3 } else { 2 });

@@ -62,7 +62,8 @@ fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.restore_link();
     lab.leases.wait_for_renewals(&machine.name, 1);
 
-    machine.leasegate(&["install", "--systemd"]);
+    let _squatter = machine.in_network(|| std::net::TcpListener::bind("127.0.0.1:7449")).unwrap();
+    assert!(machine.leasegate(&["install", "--systemd"]).contains("other clients get no relay"));
     machine.verify_units();
     let exposure = machine
         .output(&words("systemd-analyze security --offline=yes --threshold=25 /etc/systemd/system/leasegate.service"));

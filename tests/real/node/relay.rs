@@ -63,6 +63,14 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
         assert!(began.elapsed() <= limit, "{event}: {:?}", began.elapsed());
     };
 
+    let other_client = || {
+        let line = format!(
+            "kubectl --kubeconfig {KUBELET_CONF} --server https://127.0.0.1:7449 --tls-server-name kubernetes get node {name}"
+        );
+        machine.run(&words(&line));
+    };
+    other_client();
+
     machine.write("/run/refused", "--state-dir");
     unnoticed(lab, name, "a death", LONGEST_GAP, || {
         signal(machine.pod().unwrap(), Signal::KILL);
@@ -72,6 +80,11 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
         let text = String::from_utf8_lossy(&status.stdout);
         assert!(text.starts_with("relayed: ") && text.contains("\nReason: the proxy is not running\nFix: "), "{text}");
         assert_eq!(status.status.code(), Some(3));
+        other_client();
+        let _caller = machine.connect(([127, 0, 0, 1], 7449).into()).unwrap();
+        wait_until("the warning", secs(8), || {
+            machine.leasegate(&["uninstall", "--dry-run"]).contains("7449 has 1 open")
+        });
         assert!(!machine.metrics().contains("last_renewal"), "a series that stands still would page");
         machine.sh("rm /run/refused");
         machine.wait_for_state("protected");

@@ -24,13 +24,14 @@ impl Guest {
     /// In /lab it has `leasegate`, a `newer` one, a `bad` one, and the `first` release.
     pub fn start(lab: &Lab) -> Guest {
         let (host, dir) = (lab.host("hypervisor"), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
-        let [kubelet, kubeadm] = ["kubelet", "kubeadm"].map(|name| Release::under_test().program(name));
+        let programs = ["kubelet", "kubeadm", "kube-controller-manager", "kube-scheduler"];
+        let programs = programs.map(|name| Release::under_test().program(name)).join(" ");
         let (parts, ip) = (parts(), host.ip);
         host.sh(&format!(
             "ip link add bridge type bridge; ip tuntap add tap0 mode tap; ip address flush eth0
              for link in eth0 tap0; do ip link set $link master bridge up; done
              ip address add {ip}/16 dev bridge; ip link set bridge up
-             cd {}; mkdir lab; cp {kubelet} {kubeadm} {LEASEGATE} lab; cp {parts}/leasegate-def6d19 lab/first
+             cd {}; mkdir lab; cp {programs} {LEASEGATE} lab; cp {parts}/leasegate-def6d19 lab/first
              strip lab/leasegate lab/first
              cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK} lab/leasegate >lab/bad; chmod +x lab/bad
              mke2fs -q -t ext4 -d lab programs 1G; rm -r lab

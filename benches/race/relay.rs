@@ -1,0 +1,115 @@
+//! The relay's port beside the TCP proxies. The node's own client renews through leasegate meanwhile, as a kubelet would.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::contender::{Arena, Contender, Field, Kind, RELAY, US};
+use crate::lab::{Client, Fault, KUBELET_CONF, secs, tick};
+use crate::markdown::{numbers, table};
+use crate::results::{load, median, save};
+use crate::{faults, meter, trial};
+
+pub const FAULTS: [Fault; 2] = [Fault::PowerOff, Fault::StorageLoss];
+const PEERS: [Kind; 3] = [Kind::Nginx, Kind::HaproxyKubespray, Kind::HaproxyTcp];
+const WINDOW: Duration = secs(8);
+
+/// One figure for each way through.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Row {
+    pub relay: f64,
+    pub proxy: f64,
+    /// In the order of [`PEERS`], so nginx is first.
+    pub peers: [f64; 3],
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Figures {
+    /// For each of [`FAULTS`], the median round, in seconds.
+    pub silence: [Row; 2],
+    pub relists: usize,
+    /// In ms.
+    pub cpu_per_mib: Row,
+}
+
+impl Row {
+    fn of(relay: f64, of_kind: impl Fn(usize) -> f64) -> Row {
+        Row { relay, proxy: of_kind(US), peers: PEERS.map(|kind| of_kind(kind as usize)) }
+    }
+
+    fn median(rows: &[Row]) -> Row {
+        let of = |figure: &dyn Fn(&Row) -> f64| median(rows.iter().map(figure));
+        Row { relay: of(&|it| it.relay), proxy: of(&|it| it.proxy), peers: [0, 1, 2].map(|n| of(&|it| it.peers[n])) }
+    }
+}
+
+pub fn measure(arena: &Arena) {
+    let mut relists = 0;
+    let silence = FAULTS.map(|fault| {
+        let rounds: Vec<_> = (0..trial::or(3, 1)).map(|_| round(arena, fault, &mut relists)).collect();
+        Row::median(&rounds)
+    });
+    save("relay", &Figures { silence, relists, cpu_per_mib: cpu_per_mib(arena) });
+}
+
+fn relayed(field: &Field) -> Client {
+    let (node, server) = (&field.contenders[US].node, format!("--server=https://{RELAY}"));
+    Client::start(
+        node,
+        &node.name,
+        &["--kubeconfig", KUBELET_CONF, &server, "--tls-server-name=kubernetes.default.svc"],
+    )
+}
+
+fn round(arena: &Arena, fault: Fault, relists: &mut usize) -> Row {
+    let (lab, start) = (&arena.lab, Timestamp::now());
+    let mut field = Field::start(arena);
+    lab.prepare(fault, &field.ranking);
+    let (_ticking, mut other) = (tick(field.ranking.last().unwrap()), relayed(&field));
+    other.keep_watching(field.ranking.len());
+    faults::warm_up(lab, &mut field, start);
+    other.reset();
+    lab.strike(fault, &field.ranking);
+    sleep(WINDOW);
+
+    let seen = other.experience();
+    assert!(seen.watches_ended > 0, "the fault missed the relay");
+    *relists += seen.relists;
+    let row = Row::of(seen.worst_silence, |kind| field.contenders[kind].client.experience().worst_silence);
+    eprintln!("relay, {fault}: deaf {:.2} s; the proxy {:.2} s; the peers {:.2?}", row.relay, row.proxy, row.peers);
+    other.process.kill();
+    drop(field);
+    lab.heal();
+    row
+}
+
+/// They take turns, so that all meet the same noise.
+fn cpu_per_mib(arena: &Arena) -> Row {
+    let field = Field::start(arena);
+    let (other, list) = (relayed(&field), arena.lab.list_chore("large", trial::or(21, 2), 1_000_000).path);
+    let cost = |through: &Contender, client: &Client| {
+        let (pids, before) = (through.pids(), meter::cpu(&through.pids()));
+        let bytes = client.download(&list);
+        (meter::cpu(&pids) - before) * 1e3 / (bytes as f64 / f64::from(1 << 20))
+    };
+    let own = |kind: usize| cost(&field.contenders[kind], &field.contenders[kind].client);
+    let rounds: Vec<_> = (0..trial::or(9, 1)).map(|_| Row::of(cost(&field.contenders[US], &other), own)).collect();
+    other.process.kill();
+    Row::median(&rounds)
+}
+
+pub fn as_table() -> String {
+    let figures = load::<Figures>("relay");
+    let row = |name: &str, row: Option<Row>| {
+        let cells = [row.map(|it| it.relay), row.map(|it| it.proxy)];
+        numbers(name, 2, cells.into_iter().chain((0..PEERS.len()).map(|n| row.map(|it| it.peers[n]))))
+    };
+    let silence = FAULTS
+        .iter()
+        .enumerate()
+        .map(|(n, fault)| row(&format!("Watch silence, {fault}, s"), figures.as_ref().map(|it| it.silence[n])));
+    let cpu = row("CPU per MiB, ms", figures.as_ref().map(|it| it.cpu_per_mib));
+    table(&format!("Measure|The relay|The proxy|{}", PEERS.map(Kind::label).join("|")), silence.chain([cpu]))
+}

@@ -1,0 +1,43 @@
+//! Makes and unmakes the edit by which a MicroK8s client can be sent through the proxy.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::node::client::Client;
+use crate::node::files::state::KUBECONFIG;
+use crate::node::host::Host;
+use crate::node::setup::Setup;
+use crate::node::survey::kubelet::last_flag;
+use crate::node::survey::microk8s::{self, Args};
+
+/// Safe to repeat, as it must be: a join replaces the file, and a revert of the snap the link too.
+pub fn attach(host: &Host, setup: &Setup) -> Result<()> {
+    let args = Args::read(host, setup.client)?;
+    let edited = args.with_variable()?;
+    let arguments = args.arguments();
+    let named = Path::new(last_flag(&arguments, "--kubeconfig").unwrap_or_default());
+    host.link(&microk8s::link(named), &setup.state_dir.join(KUBECONFIG))?;
+    rewrite(host, &args, &edited)
+}
+
+pub fn detach(host: &Host, client: Client) -> Result<()> {
+    let Ok(args) = Args::read(host, client) else { return Ok(()) };
+    rewrite(host, &args, &args.without_variable())?;
+    let arguments = args.arguments();
+    last_flag(&arguments, "--kubeconfig")
+        .map_or(Ok(()), |named| host.remove(&microk8s::link(Path::new(named))).map(drop))
+}
+
+/// The `microk8s` group may edit these files, and must stay able to.
+fn rewrite(host: &Host, args: &Args, text: &str) -> Result<()> {
+    if args.text == text {
+        return Ok(());
+    }
+    let path = host.path(&args.file);
+    let before = path.metadata()?;
+    host.write(&args.file, &Args::bytes(text), before.mode() & 0o777)?;
+    std::os::unix::fs::chown(&path, Some(before.uid()), Some(before.gid()))
+        .with_context(|| format!("cannot give {} back to its owner", args.file.display()))
+}

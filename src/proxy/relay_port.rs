@@ -1,0 +1,114 @@
+//! The port for the node's other clients, such as kube-proxy. Each does TLS with an API server itself.
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::net::TcpStream;
+use tokio::time::sleep;
+use tokio_util::task::TaskTracker;
+
+use super::Proxy;
+use super::guarded::wait_for_port;
+use super::listener::ACCEPT_PAUSE;
+use crate::backends::Departure;
+use crate::evidence::route::Route;
+use crate::evidence::status::RelayStatus;
+use crate::port;
+use crate::relay::{Passage, Traffic};
+use crate::sync::Lock;
+
+#[derive(Default)]
+pub struct RelayPort {
+    /// Its address once it is open, and until then why it is not.
+    bound: Lock<Option<Result<SocketAddr, String>>>,
+    /// Those that are still being dialled too.
+    callers: TaskTracker,
+    by_backend: Lock<BTreeMap<SocketAddr, usize>>,
+    traffic: Traffic,
+}
+
+impl Proxy {
+    pub(super) async fn serve_relay(self: Arc<Self>, socket: TcpListener, address: SocketAddr) {
+        // A guard lets go of it together with the client's port, so that wait is no news.
+        while let Err(error) = port::take(&socket, address)
+            && !self.options.guarded
+        {
+            *self.relay.bound.lock() = Some(Err(error.to_string()));
+            self.pause().await;
+        }
+        let Ok(listener) = wait_for_port(socket, address).await else { return };
+        *self.relay.bound.lock() = listener.local_addr().ok().map(Ok);
+        loop {
+            match listener.accept().await {
+                Ok(_) if self.relay.callers.len() >= self.relay_limit() => self.count_relayed("limit"),
+                Ok((caller, _)) => {
+                    _ = self.connections.spawn(self.relay.callers.track_future(self.clone().pass(caller)))
+                }
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn pass(self: Arc<Self>, caller: TcpStream) {
+        let stopping = &self.backends.tasks.stopping;
+        _ = caller.set_nodelay(true);
+        let Some(Some((server, stay))) = stopping.run_until_cancelled(self.backends.relayer.connect()).await else {
+            return self.count_relayed("no_backend");
+        };
+        *self.relay.by_backend.lock().entry(stay.backend).or_default() += 1;
+        let passage = Passage::new(&self.relay.traffic);
+        let stop = async {
+            stopping.cancelled().await;
+            stay.last_call(&passage).await;
+        };
+        tokio::select! {
+            () = passage.carry(caller, server) => {}
+            () = stop => {}
+            departure = stay.ends(&passage) => self.count_relayed(match departure {
+                Departure::Failed => "failed",
+                Departure::Drained => "drained",
+            }),
+        }
+        self.relay.by_backend.lock().retain(|backend, count| {
+            *count -= usize::from(*backend == stay.backend);
+            *count > 0
+        });
+    }
+
+    fn count_relayed(&self, reason: &str) {
+        self.metrics.relay_closed.with_label_values(&[reason]).inc();
+    }
+
+    /// Each costs two descriptors, and most of them must stay free for the client.
+    fn relay_limit(&self) -> usize {
+        self.settings.live.load().max_relayed.min(super::caller::descriptor_share()).max(1) as usize
+    }
+
+    pub(super) fn relay_status(&self) -> Option<RelayStatus> {
+        let (RelayPort { bound, by_backend, traffic, .. }, wanted) = (&self.relay, self.options.relay_listen?);
+        let bound = bound.lock().clone().and_then(Result::ok);
+        Some(RelayStatus {
+            listen: bound.unwrap_or(wanted),
+            open: bound.is_some(),
+            connections: by_backend.lock().iter().map(|(backend, count)| (backend.to_string(), *count)).collect(),
+            bytes_to_servers: traffic.to_servers.load(Relaxed),
+            bytes_to_callers: traffic.to_callers.load(Relaxed),
+        })
+    }
+
+    fn has_long_had_port(&self) -> bool {
+        self.has_port.load(Relaxed) && self.guards_tally().is_some_and(|it| it.route == Some(Route::Protected))
+    }
+
+    pub(super) fn relay_warning(&self) -> Option<String> {
+        let address = self.options.relay_listen?;
+        let why = match self.relay.bound.lock().clone() {
+            Some(bound) => bound.err()?,
+            None => self.has_long_had_port().then_some("it is in use")?.into(),
+        };
+        Some(format!("cannot open the relay's port {address} ({why}); free it, or give another --relay-listen"))
+    }
+}
