@@ -61,12 +61,13 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Round {
     let lab = &arena.lab;
     let start = Timestamp::now();
     let mut field = Field::start(arena);
-    let survivor = field.ranking.last().unwrap();
+    let ranking = field.ranking.clone();
+    let survivor = ranking.last().unwrap();
     scenario.iter().for_each(|fault| lab.prepare(*fault, &field.ranking));
     // The member that is asked about the election, if there is to be one.
     let witness = match scenario {
         Some(Fault::LeaderPowerOff) => Some(survivor),
-        Some(Fault::QuorumLoss) => Some(&field.ranking[0]),
+        Some(Fault::QuorumLoss) => Some(&ranking[0]),
         _ => None,
     };
     let _ticking = if witness.is_some() { tick_through_elections(survivor) } else { tick(survivor) };

@@ -27,6 +27,7 @@ spec:
         - "--state-dir=/var/lib/leasegate"
         - "--listen=127.0.0.1:7443"
         - "--metrics-listen=127.0.0.1:7444"
+        - "--relay-listen=127.0.0.1:7449"
         - "--guarded"
       # No limits: a throttled or killed proxy delays renewals.
       resources:
