@@ -110,14 +110,15 @@ async fn stalled_readers_stay_within_the_bound(frozen: bool) {
     rig.until_seen("GET", "/sim/bytes/", 2500).await;
     reader.freeze(frozen);
     release.cancel();
-    until("more than the bound has been sent", async || {
+    // The servers share this thread with the test, so each step has its own limit, and the whole a longer one.
+    let began = Instant::now();
+    while rig.cluster.streamed() <= 900 << 20 {
+        assert!(began.elapsed() < 5 * PATIENCE, "gave up waiting until more than the bound has been sent");
         rig.renew(&client).await;
         watch.hears(&rig).await;
         assert_eq!(get(&client, "/sim/bytes/1000000").await.body().len(), 1_000_000);
         assert!(peak.memory() < 256 << 10, "{} KiB are held", peak.memory());
-        rig.cluster.streamed() > 900 << 20
-    })
-    .await;
+    }
 }
 
 #[tokio::test]

@@ -27,9 +27,10 @@ async fn each_fault_is_survived_and_named() {
         let (rig, client) = Rig::running(3, &[HEDGING]).await;
         let first = rig.active().await;
         first.fail(fault);
-        rig.renew(&client).await;
-        rig.until_status(&format!("{fault:?} is named"), |status| {
-            let last = &status["backends"][2];
+        // Until a read of the Lease has passed, a check may have only /readyz to go by, which a denial spares.
+        until(&format!("{fault:?} is named"), async || {
+            rig.renew(&client).await;
+            let last = &rig.status().await["backends"][2];
             last["address"] == first.address().to_string()
                 && last["state"] == "failed"
                 && causes.iter().any(|cause| last["cause"] == *cause)

@@ -27,7 +27,7 @@ async fn other(rig: &Rig) -> Caller {
 }
 
 async fn closed(rig: &Rig, reason: &str) -> f64 {
-    rig.metric(&format!("leasegate_relay_closed_total{{reason=\"{reason}\"}}")).await
+    rig.metric(&format!("relay_closed_total{{reason=\"{reason}\"}}")).await
 }
 
 #[tokio::test]
@@ -50,7 +50,7 @@ async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way(
         }
         assert_eq!(served_by(&get(&other(&rig).await, SERVICES).await), second.address(), "{fault:?}");
         assert_eq!(closed(&rig, "failed").await, 1.0);
-        assert!(rig.metric("leasegate_relay_bytes_total{to=\"callers\"}").await > 0.0);
+        assert!(rig.metric("relay_bytes_total{to=\"callers\"}").await > 0.0);
     }
 }
 
@@ -59,6 +59,7 @@ async fn a_dial_that_fails_is_not_seen_by_the_caller() {
     let (rig, ..) = relaying(2, &[NO_PROBES, NO_STANDBY_PROBES, NO_DISCOVERY]).await;
     let [first, second] = rig.ranked().await;
     first.fail(Fault::Terminated);
+    until("its port is closed", async || TcpStream::connect(first.address()).await.is_err()).await;
     assert_eq!(served_by(&get(&other(&rig).await, SERVICES).await), second.address());
 }
 
