@@ -23,18 +23,13 @@ const SELDOM: Duration = Duration::from_secs(60);
 /// Returns if a release that cannot share its ports has been installed.
 pub async fn follow_client(board: Arc<Board>) {
     loop {
-        let (host, known) = (board.host.clone(), board.setup.load_full());
-        let look = move || {
-            // With no setup, the last one is the best that there is.
-            let setup = Setup::load(&host, known.client).ok().flatten().map_or(known, Arc::new);
-            (client(&host, &setup), setup)
-        };
-        let (mut client, setup) = offload(look).await;
-        // A kubelet that has yet to start, as in a boot, has taken no route.
-        let has_strayed =
-            setup.client == Client::Kubelet && matches!(client, judge::Client::Direct { may_return: true, .. });
-        if has_strayed && !board.host.is_active(board.host.kubelet_unit()).await {
-            client = judge::Client::Changing;
+        let (mut client, mut setup) = look(&board).await;
+        if setup.client == Client::Kubelet && matches!(client, judge::Client::Direct { may_return: true, .. }) {
+            // A kubelet that has yet to start, as in a boot, has taken no route. One that has just started may have.
+            match board.host.is_active(board.host.kubelet_unit()).await {
+                true => (client, setup) = look(&board).await,
+                false => client = judge::Client::Changing,
+            }
         }
         if !setup.guarded {
             return;
@@ -43,6 +38,16 @@ pub async fn follow_client(board: Arc<Board>) {
         *board.client.lock() = client;
         sleep(OFTEN).await;
     }
+}
+
+async fn look(board: &Board) -> (judge::Client, Arc<Setup>) {
+    let (host, known) = (board.host.clone(), board.setup.load_full());
+    offload(move || {
+        // With no setup, the last one is the best that there is.
+        let setup = Setup::load(&host, known.client).ok().flatten().map_or(known, Arc::new);
+        (client(&host, &setup), setup)
+    })
+    .await
 }
 
 fn client(host: &Host, setup: &Setup) -> judge::Client {
