@@ -17,6 +17,8 @@
 //! - **drain**: an order to leave a backend that still works.
 //! - **guard**: the process on the host that watches an installed proxy. It runs as `leasegate watchdog`.
 //! - **relay**: passes TCP on unopened. The guard's takes the proxy's port while the proxy is away.
+//! - **notice**: what a node says of itself on its Node object.
+//! - **installer**: the chart's pod on each node. It waits for a **turn**, and has the host run `install`.
 //! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
 
 // Nothing may block the request thread or the supervisor: see clippy.toml. The modules that are excused run in neither,
@@ -39,10 +41,14 @@ mod disk;
 mod doctor;
 mod door;
 mod evidence;
+#[allow(clippy::disallowed_methods, clippy::print_stderr)]
+mod fleet;
 #[cfg(test)]
 mod fuzz;
 mod handover;
 mod health;
+#[allow(clippy::disallowed_methods)]
+mod installer;
 #[allow(clippy::disallowed_methods)]
 mod log;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
@@ -63,6 +69,7 @@ mod supervisor;
 mod sync;
 mod tasks;
 mod terminal;
+mod version;
 
 pub use commands::main;
 

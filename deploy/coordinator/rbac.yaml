@@ -36,11 +36,10 @@ metadata:
   name: leasegate-coordinator
   namespace: kube-system
 rules:
-  # `list` and `watch` let its own requests leave a drained server, as a proxy's do.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [leasegate-drains]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, create, patch]
   # The lookout writes this Lease, and reads it from each API server. Without this rule there is no lookout.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

@@ -1,6 +1,7 @@
 # Merge this into the configuration of a Prometheus that runs in the cluster and may list pods in kube-system.
 #
-# The metrics port is on loopback unless you open it: leasegate install --metrics-listen 0.0.0.0:7444
+# It finds proxies that are pods. Their metrics port is on loopback unless you open it, with the chart's
+# metrics.open or `leasegate install --metrics-listen 0.0.0.0:7444`. The chart's PodMonitor needs neither step.
 rule_files: [alerts.yaml]
 
 scrape_configs:

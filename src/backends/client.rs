@@ -10,12 +10,17 @@ use tokio::time::Instant;
 
 use super::routing::{Call, Followed, Trail};
 use super::transport::{Head, Payload, System};
-use super::{Backends, Download, Setup};
+use super::{Backends, Download, HostPort, Setup};
 use crate::config::{Config, Live};
 use crate::credentials::{Keeper, Source};
 use crate::policy::classify::{Class, classify};
 
 pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
+    connect_with(source, Vec::new()).await
+}
+
+/// `configured` are API servers to try besides that of `source`.
+pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::Result<kube::Client> {
     let keeper = Keeper::new(source).await?;
     if let Some(problem) = &keeper.current().problem {
         anyhow::bail!("cannot use the credentials: {problem}");
@@ -24,7 +29,7 @@ pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
         keeper: keeper.clone(),
         config: Live::default(),
         network: Arc::new(System),
-        configured: Vec::new(),
+        configured,
         client_version: None,
         store: None,
         host_files: None,
@@ -58,8 +63,9 @@ async fn send(
     let head = Head::own(parts, &backends.keeper.current()).await?;
     let (payload, trail) = (Payload::Whole(body.collect_bytes().await?), Trail::default());
     let deadline = Some(Instant::now() + Config::default().request_deadline);
+    let tunnel = (kind.class == Class::Upgrade).then(|| backends.own.route.fresh());
     let call = Call {
-        route: &backends.own.route,
+        route: tunnel.as_ref().unwrap_or(&backends.own.route),
         head: &head,
         payload,
         kind: &kind,

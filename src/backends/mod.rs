@@ -11,7 +11,7 @@ pub mod drains;
 pub mod host_files;
 mod monitor;
 mod own;
-mod pace;
+pub mod pace;
 mod relayed;
 pub mod resolve;
 mod roster;

@@ -19,11 +19,17 @@ pub struct Args {
     /// The image's name and tag
     #[arg(long, default_value = concat!("localhost/leasegate:", env!("CARGO_PKG_VERSION")), value_parser = reference)]
     name: String,
+    /// A leasegate to put in it, in place of this one; repeat it for an image of several architectures
+    #[arg(long = "binary", value_name = "FILE")]
+    binaries: Vec<PathBuf>,
 }
 
-pub async fn run(Args { output, name }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { output, name, binaries }: Args) -> anyhow::Result<ExitCode> {
     let mut archive = Vec::new();
-    let digest = image::write(&image::own_binary()?, &name, &mut archive)?;
+    let read = |file: &PathBuf| std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+    let binaries: Vec<_> =
+        if binaries.is_empty() { vec![image::own_binary()?] } else { binaries.iter().map(read).collect::<Result<_, _>>()? };
+    let digest = image::write(&binaries.iter().map(Vec::as_slice).collect::<Vec<_>>(), &name, &mut archive)?;
     let failed = || format!("cannot write {}", output.display());
     if output.as_os_str() == "-" {
         ensure!(!std::io::stdout().is_terminal(), "an archive is not for a terminal: redirect it, or name a file");

@@ -10,6 +10,7 @@ mod doctor;
 mod drain;
 mod image;
 mod install;
+mod installer;
 mod man;
 mod report;
 mod run;
@@ -32,7 +33,8 @@ const STATE_DIR: &str = "/var/lib/leasegate";
 
 /// Keeps a Kubernetes node's Lease fresh, and its watches alive, while API servers fail or are replaced.
 #[derive(Parser)]
-#[command(name = "leasegate", version, after_help = "New here? `leasegate demo` needs no cluster and no root.")]
+#[command(name = "leasegate", version = crate::version::IN_WORDS)]
+#[command( after_help = "New here? `leasegate demo` needs no cluster and no root.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -62,13 +64,17 @@ enum Command {
     Man(man::Args),
     #[command(hide = true)]
     Watchdog(watchdog::Args),
+    #[command(hide = true)]
+    Installer(installer::Args),
+    #[command(hide = true)]
+    InstallerJob(installer::JobArgs),
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // What runs unattended drops lines rather than wait for their reader. Any other command waits, and loses none.
-    let unattended = matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_));
+    let unattended = matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_));
     let Ok(_running) = unattended.then(log::start).transpose() else {
         eprintln!("leasegate: cannot start a thread; raise the limit on processes");
         return ExitCode::FAILURE;
@@ -112,6 +118,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Completions(args) => completions::run(args).await,
             Command::Man(args) => man::run(args).await,
             Command::Watchdog(args) => watchdog::run(args).await,
+            Command::Installer(args) => installer::run(args).await,
+            Command::InstallerJob(args) => installer::run_job(args).await,
         }
     });
     runtime.shutdown_background();

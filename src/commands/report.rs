@@ -2,10 +2,19 @@ use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
 
+use crate::backends::client;
+use crate::credentials::Source;
+use crate::fleet::census::Census;
+use crate::fleet::gather::{Gathered, Manner};
+use crate::fleet::story::Story;
+use crate::node::client::Client;
+use crate::node::host::Host;
+use crate::node::setup;
 use crate::report::{Report, Window};
 
 /// Say from the journal what happened to the Lease
@@ -13,12 +22,21 @@ use crate::report::{Report, Window};
 /// Shows renewals, latency by backend, hedges and the longest gaps, and groups trouble into incidents, each with a
 /// verdict and its evidence. It needs no API server and no running proxy, so a copy of the directory will do.
 /// It judges only the time that the journal covers, and says separately how long ago that ends.
+///
+/// With --fleet, it gathers the reports of a cluster's nodes, or of many copied directories, and makes one incident of
+/// what many nodes saw. Nodes that do not answer are listed, and are no failure.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  leasegate report --state-dir /var/lib/leasegate --since 2h --html report.html")]
+#[command(after_help = "Examples:
+  leasegate report --state-dir /var/lib/leasegate --since 2h --html report.html
+  leasegate report --fleet --kubeconfig admin.conf --since 12h --html fleet.html
+  leasegate report --fleet --state-dir copies/*")]
 pub struct Args {
-    /// The proxy's state directory
-    #[arg(long, value_name = "DIR", default_value = super::STATE_DIR)]
-    state_dir: PathBuf,
+    /// The proxy's state directory. With --fleet, any number of copies [default: /var/lib/leasegate]
+    #[arg(long, value_name = "DIR", num_args = 1..)]
+    state_dir: Vec<PathBuf>,
+    /// Read the kubelet's journal on the host whose root is DIR
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["state_dir", "fleet"])]
+    root: Option<PathBuf>,
     /// Leave out what is older than this, such as `2h`, `3d` or `2030-01-31T08:00:00Z`
     #[arg(long, value_name = "AGE|TIME", value_parser = parse_time)]
     since: Option<Timestamp>,
@@ -27,6 +45,24 @@ pub struct Args {
     until: Option<Timestamp>,
     #[command(flatten)]
     output: Output,
+
+    /// Merge the reports of many nodes
+    #[arg(long, help_heading = "Across a fleet")]
+    fleet: bool,
+    /// An administrator's kubeconfig
+    #[arg(long, value_name = "ADMIN", requires = "fleet", help_heading = "Across a fleet")]
+    kubeconfig: Option<PathBuf>,
+    /// Only the nodes that match this label selector
+    #[arg(long, short = 'l', requires = "kubeconfig", help_heading = "Across a fleet")]
+    selector: Option<String>,
+    /// How many nodes to ask at once
+    #[arg(long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    #[arg(requires = "kubeconfig", help_heading = "Across a fleet")]
+    concurrency: u16,
+    /// How long to wait for each node
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = humantime::parse_duration)]
+    #[arg(requires = "kubeconfig", help_heading = "Across a fleet")]
+    timeout: Duration,
 }
 
 #[derive(clap::Args)]
@@ -43,9 +79,35 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some((since, until)) = args.since.zip(args.until) {
         anyhow::ensure!(since <= until, "--until ({until:.0}) is before --since ({since:.0}); swap them");
     }
-    let report = Report::read(&args.state_dir, Window { since: args.since, until: args.until })?;
-    args.output.write(&report, Report::html)?;
+    let window = Window { since: args.since, until: args.until };
+    if args.fleet {
+        args.output.write(&on_fleet(&args, window).await?, Story::html)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let dir = match (&args.state_dir[..], &args.root) {
+        ([], None) => super::STATE_DIR.into(),
+        ([], Some(root)) => Host::new(Some(root)).map(|host| host.path(setup::state_dir(&host, Client::Kubelet)))?,
+        ([dir], _) => dir.clone(),
+        _ => anyhow::bail!("several state directories need --fleet, which merges their reports"),
+    };
+    args.output.write(&Report::read(&dir, window)?, Report::html)?;
     Ok(ExitCode::SUCCESS)
+}
+
+async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<Story> {
+    let has_source = args.kubeconfig.is_some() || !args.state_dir.is_empty();
+    anyhow::ensure!(has_source, "--fleet needs an administrator's --kubeconfig, or copied directories as --state-dir");
+    args.output.check()?;
+    let mut gathered = Gathered::default();
+    if let Some(admin) = &args.kubeconfig {
+        super::raise_descriptor_limit();
+        let client = client::connect(Source::file(admin)).await?;
+        let census = Census::take(&client, args.selector.as_deref()).await?;
+        let manner = Manner { window, concurrency: args.concurrency.into(), patience: args.timeout };
+        gathered.ask(client, census, &manner).await?;
+    }
+    gathered.read_copies(&args.state_dir, window);
+    Ok(Story::of(gathered))
 }
 
 impl Output {

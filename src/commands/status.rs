@@ -6,7 +6,11 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::Serialize;
 
+use crate::backends::client;
+use crate::credentials::Source;
 use crate::evidence::control;
+use crate::fleet::census::Census;
+use crate::fleet::coverage::Coverage;
 use crate::evidence::status::Status;
 use crate::node::client::Client;
 use crate::node::host::{Host, absolute};
@@ -19,18 +23,29 @@ use crate::terminal::{plain, span, table};
 ///
 /// The first line begins with `protected`, `relayed`, `direct`, `not installed` or `unknown`. The exit status is 0 if a
 /// proxy answers, and 1 if none does.
+///
+/// With --fleet, it shows how every node of a cluster stands, by what each says on its Node object.
 #[derive(clap::Args)]
 pub struct Args {
     /// The proxy's state directory
-    #[arg(long, value_name = "DIR", default_value = super::STATE_DIR)]
+    #[arg(long, value_name = "DIR", default_value = super::STATE_DIR, conflicts_with = "fleet")]
     state_dir: PathBuf,
     /// Print JSON
     #[arg(long)]
     json: bool,
     /// Exit with 0 if protected, 3 if relayed, 4 if direct, 5 if not installed and 6 if unknown. With this, --json
-    /// prints the state even when no proxy answers
+    /// prints the state even when no proxy answers. With --fleet, the highest of any worker counts
     #[arg(long)]
     exit_code: bool,
+    /// Show coverage, versions, the nodes that are not protected, and the API servers in use
+    #[arg(long, requires = "kubeconfig", help_heading = "Across a fleet")]
+    fleet: bool,
+    /// An administrator's kubeconfig
+    #[arg(long, value_name = "ADMIN", requires = "fleet", help_heading = "Across a fleet")]
+    kubeconfig: Option<PathBuf>,
+    /// Only the nodes that match this label selector
+    #[arg(long, short = 'l', requires = "fleet", help_heading = "Across a fleet")]
+    selector: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -42,6 +57,9 @@ struct Document<'a> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if let Some(admin) = &args.kubeconfig {
+        return on_fleet(&args, admin).await;
+    }
     let status = control::status(&args.state_dir).await;
     let standing = standing(&args.state_dir, &status).await?;
     match (&status, args.json) {
@@ -51,13 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         (Err(_), false) => writeln!(std::io::stdout(), "{standing}")?,
     }
     match status {
-        _ if args.exit_code => Ok(ExitCode::from(match standing.state {
-            State::Protected => 0,
-            State::Relayed => 3,
-            State::Direct => 4,
-            State::Absent => 5,
-            State::Unknown => 6,
-        })),
+        _ if args.exit_code => Ok(exit_code(standing.state)),
         Ok(_) => Ok(ExitCode::SUCCESS),
         Err(error) if standing.state == State::Unknown => Err(error),
         Err(_) => {
@@ -68,6 +80,26 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             )
         }
     }
+}
+
+async fn on_fleet(args: &Args, admin: &Path) -> anyhow::Result<ExitCode> {
+    let client = client::connect(Source::file(admin)).await?;
+    let coverage = Coverage::of(Census::take(&client, args.selector.as_deref()).await?);
+    match args.json {
+        true => super::print_json(&coverage)?,
+        false => write!(std::io::stdout(), "{coverage}")?,
+    }
+    Ok(if args.exit_code { exit_code(coverage.worst()) } else { ExitCode::SUCCESS })
+}
+
+fn exit_code(state: State) -> ExitCode {
+    ExitCode::from(match state {
+        State::Protected => 0,
+        State::Relayed => 3,
+        State::Direct => 4,
+        State::Absent => 5,
+        State::Unknown => 6,
+    })
 }
 
 /// A proxy that is gone, or confined to its pod, cannot tell of this itself.
@@ -89,7 +121,8 @@ async fn standing(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result
 fn render(status: &Status) -> String {
     let ago = |seconds| span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
     let restarts = if status.restarts > 0 { format!(" (restarts: {})", status.restarts) } else { String::new() };
-    let Status { version, client, listen, .. } = status;
+    let Status { client, listen, .. } = status;
+    let version = crate::version::joined(&status.version, status.build.as_deref());
     let verb = if status.waiting_for_port { "waits to serve" } else { "serves" };
     let heading =
         format!("leasegate {version} {verb} {client} on {listen}, up {}{restarts}", ago(status.uptime_seconds));

@@ -36,7 +36,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // One client that is stuck must not keep the others behind their proxies.
     let mut errors = Vec::new();
     for client in clients {
-        uninstall::warn_of_other_clients(&host, client).await;
+        if let Some(warning) = uninstall::other_clients(&host, client).await {
+            say(format!("warning: {warning}"));
+        }
         if args.dry_run {
             uninstall::describe(&host, client);
             continue;

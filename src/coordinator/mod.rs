@@ -5,7 +5,7 @@
 mod cordons;
 mod identity;
 mod lookout;
-mod objects;
+pub mod objects;
 pub mod publish;
 mod reconciler;
 mod registration;

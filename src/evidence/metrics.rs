@@ -199,8 +199,8 @@ pub fn of_guard(tally: &Tally) -> prometheus::Result<String> {
 }
 
 fn register_build(registry: &Registry) -> prometheus::Result<()> {
-    let build = GaugeVec::new(opts("build_info", "The running version."), &["version"])?;
-    build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1.0);
+    let build = GaugeVec::new(opts("build_info", "The running version."), &["version", "build"])?;
+    build.with_label_values(&[crate::version::RELEASE, crate::version::BUILD]).set(1.0);
     registry.register(Box::new(build))
 }
 

@@ -8,6 +8,9 @@ use crate::policy::state::{Cause, State};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
+    /// Tells two builds of one version apart. The first release had none.
+    #[serde(default)]
+    pub build: Option<String>,
     /// The user that the proxy serves, such as `system:node:worker-1`.
     pub client: String,
     /// Its minor version, such as `1.34`, if that is known.

@@ -23,7 +23,7 @@ pub const MICROK8S_DATA: &str = "/var/snap/microk8s/current";
 /// The guard's exit status when it has no setup to go by, and has sent the client direct.
 pub const GAVE_UP: u8 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Client {
     Kubelet,

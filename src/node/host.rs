@@ -178,12 +178,17 @@ impl Host {
 
     /// Whether `unit` is stopped and will stay so, unlike one that systemd is about to start again.
     pub async fn is_stopped(&self, unit: &str) -> bool {
-        !self.is_live() || is_in_state(unit, b"inactive").await
+        !self.is_live() || state_of(unit).await.is_some_and(|state| state == "inactive")
+    }
+
+    /// Whether `unit`, which nothing restarts, may still have a process. In doubt, it has.
+    pub async fn is_running(&self, unit: &str) -> bool {
+        state_of(unit).await.is_none_or(|state| state != "inactive" && state != "failed")
     }
 
     /// Whether its main program has been started.
     pub async fn is_active(&self, unit: &str) -> bool {
-        is_in_state(unit, b"active").await
+        state_of(unit).await.is_some_and(|state| state == "active")
     }
 
     /// True from the moment that a shutdown is asked for, while the kubelet still delays it to stop its pods.
@@ -195,9 +200,9 @@ impl Host {
     }
 }
 
-async fn is_in_state(unit: &str, wanted: &[u8]) -> bool {
-    let state = output(Command::new("systemctl").args(["is-active", unit]), Stdio::null()).await;
-    state.is_ok_and(|state| state.stdout.trim_ascii() == wanted)
+async fn state_of(unit: &str) -> Option<String> {
+    let state = output(Command::new("systemctl").args(["is-active", unit]), Stdio::null()).await.ok()?;
+    String::from_utf8(state.stdout.trim_ascii().into()).ok()
 }
 
 /// Runs a program to its successful end, and gives what it printed.

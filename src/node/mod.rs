@@ -21,6 +21,9 @@ pub mod files;
 pub mod route;
 pub mod standing;
 
+// Saying so to the cluster.
+pub mod notice;
+
 // Finding out whether a proxy would work.
 pub mod check;
 

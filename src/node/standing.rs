@@ -14,7 +14,7 @@ use crate::evidence::route::{Route, View};
 use crate::evidence::status::Status;
 use crate::terminal::plain;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Protected,
@@ -23,6 +23,18 @@ pub enum State {
     Direct,
     Absent,
     Unknown,
+}
+
+impl State {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Protected => "protected",
+            Self::Relayed => "relayed",
+            Self::Direct => "direct",
+            Self::Absent => "not installed",
+            Self::Unknown => "unknown",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -176,14 +188,7 @@ impl Standing {
 
 impl fmt::Display for Standing {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let word = match self.state {
-            State::Protected => "protected",
-            State::Relayed => "relayed",
-            State::Direct => "direct",
-            State::Absent => "not installed",
-            State::Unknown => "unknown",
-        };
-        write!(f, "{word}: {}", plain(&self.summary))?;
+        write!(f, "{}: {}", self.state.label(), plain(&self.summary))?;
         for (label, text) in [("Reason", &self.reason), ("Fix", &self.fix)] {
             text.iter().try_for_each(|text| write!(f, "\n{label}: {}", plain(text)))?;
         }

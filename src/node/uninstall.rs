@@ -5,18 +5,24 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tokio::time::timeout;
 
 use super::client::{Client, unit_file};
 use super::files::containerd;
-use super::files::state::{KUBECONFIG, SERVING};
+use super::files::state::{self, KUBECONFIG, SERVING};
 use super::host::{Host, say};
+use super::notice::{EXPIRY, NodeObject};
 use super::route;
 use super::setup::Setup;
 use super::standing::ask_guard;
-use super::survey::kubelet::Kubelet;
+use super::survey::kubelet::{Kubelet, node_name};
 use crate::backends::host_files::{HOSTS, RESOLV_CONF};
+use crate::backends::resolve;
 use crate::evidence::control;
 use crate::report::count;
+
+/// Enough to pass over a server that is silent. Everything else has been removed by then.
+const NOTICE_PATIENCE: Duration = Duration::from_secs(7);
 
 /// Whether any part of an install for `client` is on the host.
 pub fn finds_traces(host: &Host, client: Client) -> bool {
@@ -32,20 +38,20 @@ pub fn describe(host: &Host, client: Client) {
     traces(host, client).iter().for_each(|file| say(format!("would remove {}", file.display())));
 }
 
-/// Such callers are pointed at the port by their own settings, which no uninstall can change.
-pub async fn warn_of_other_clients(host: &Host, client: Client) {
-    let Some(setup) = Setup::load(host, client).ok().flatten().filter(|_| host.is_live()) else { return };
-    let Some(address) = setup.relay_listen else { return };
+/// Tells of the callers of the relay's port. Their own settings point them there, which no uninstall can change.
+pub async fn other_clients(host: &Host, client: Client) -> Option<String> {
+    let setup = Setup::load(host, client).ok().flatten().filter(|_| host.is_live())?;
+    let address = setup.relay_listen?;
     let relay = control::status(&setup.state_dir).await.ok().and_then(|status| status.relay);
     let by_proxy: usize = relay.iter().flat_map(|relay| relay.connections.values()).sum();
     let open = by_proxy + ask_guard(client).await.map_or(0, |view| view.others);
-    if open > 0 {
-        say(format!(
-            "warning: {address} has {}, such as kube-proxy's or the network agent's. With no leasegate their clients \
+    (open > 0).then(|| {
+        format!(
+            "{address} has {}, such as kube-proxy's or the network agent's. With no leasegate their clients \
              cannot reach the API: point them back at the control plane.",
             count(open as u64, "open connection")
-        ));
-    }
+        )
+    })
 }
 
 /// The setup goes last, so this can be repeated if it fails.
@@ -78,7 +84,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     stop(host, &client.proxy_unit()).await;
     delete(host, &manifest)?;
     if host.is_live() {
-        let stored = setup.map(|setup| setup.containerd_socket);
+        let stored = setup.as_ref().map(|setup| setup.containerd_socket.clone());
         let socket = stored.unwrap_or_else(|| Some(Kubelet::find(host).ok().filter(|_| had_pod)?.runtime_socket));
         if let Some(socket) = socket
             && let Err(error) = containerd::release(&socket, client, |_| false).await
@@ -107,7 +113,20 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     host.systemctl(&["daemon-reload"]).await?;
     // A guard that gave up is listed as failed even after its unit is gone.
     let _ = host.systemctl(&["reset-failed", &client.watchdog_unit()]).await;
+    if let Some(setup) = setup.filter(|setup| host.is_live() && client == Client::Kubelet && host.has(&setup.kubeconfig))
+        && let Err(error) = timeout(NOTICE_PATIENCE, take_notice_down(host, &setup)).await.context("no answer").flatten()
+    {
+        let minutes = EXPIRY.as_secs() / 60;
+        say(format!("warning: cannot tell the cluster ({error:#}); the Node's notice expires in {minutes} minutes"));
+    }
     Ok(())
+}
+
+async fn take_notice_down(host: &Host, setup: &Setup) -> Result<()> {
+    let credentials = setup.credentials(host).await?;
+    let mut servers = resolve::lookup(&credentials.server.host, credentials.server.port).await.unwrap_or_default();
+    servers.extend(state::remembered(host, setup));
+    NodeObject { name: node_name(host, &credentials), credentials, servers }.post(None).await
 }
 
 fn traces(host: &Host, client: Client) -> Vec<PathBuf> {

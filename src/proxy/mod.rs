@@ -44,7 +44,6 @@ use crate::handover::Handover;
 use crate::policy::skew::Minor;
 use crate::sync::Lock;
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Callers wait in the socket's backlog this long for the first checks, so that they start on the right backend.
 const SETTLING: Duration = Duration::from_millis(300);
 const JOURNAL_CLOSE: Duration = Duration::from_secs(1);
@@ -114,7 +113,7 @@ impl Proxy {
         let journal = Journal::open(&options.dir, config.clone(), handover.clone())?;
         let metrics = Arc::new(Metrics::new()?);
         let credentials = keeper.current();
-        journal.write(Event::Start { version: VERSION.into(), client: credentials.client.clone() }, Duration::ZERO);
+        journal.write(Event::Start { version: crate::version::RELEASE.into(), client: credentials.client.clone() }, Duration::ZERO);
         let observer = observer::new(journal.clone(), metrics.clone());
         let backends = Backends::start(Setup {
             keeper,

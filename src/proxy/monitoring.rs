@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::guarded::wait_for_port;
 use super::listener::ACCEPT_PAUSE;
-use super::{Proxy, VERSION, ping};
+use super::{Proxy, ping};
 use crate::credentials::Source;
 use crate::evidence::control::{self, Command};
 use crate::evidence::metrics::Readings;
@@ -138,7 +138,8 @@ impl Proxy {
         };
         let backends: Vec<_> = self.backends.monitor.roster.ranking().iter().enumerate().map(describe).collect();
         Status {
-            version: VERSION.into(),
+            version: crate::version::RELEASE.into(),
+            build: Some(crate::version::BUILD.into()),
             client: credentials.client.clone(),
             client_version: self.backends.monitor.needs().version.map(|version| version.to_string()),
             kubeconfig: match &self.options.source {

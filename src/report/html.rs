@@ -9,12 +9,7 @@ use super::{Overall, Report, date};
 impl Report {
     pub fn html(&self) -> String {
         let body = html! {
-            dl.figures {
-                @for (name, value) in self.figures() {
-                    @let (figure, rest) = value.split_once(' ').unwrap_or((&value, ""));
-                    div { dt { (name) } dd { b { (figure) } " " (rest) } }
-                }
-            }
+            (draw::figures(self.figures()))
             h2 { "Latency of lease requests, and the state of each backend" }
             (self.chart)
             h2 { "Incidents" }

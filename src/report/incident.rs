@@ -1,13 +1,13 @@
 //! Incidents, and the words for them.
 
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::clock::Moment;
 use super::{count, rounded, seconds};
 use crate::evidence::record::Cause;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     BackendFailed,
@@ -139,7 +139,7 @@ impl Finding {
 }
 
 impl Verdict {
-    fn advice(self) -> &'static str {
+    pub fn advice(self) -> &'static str {
         match self {
             Self::BackendFailed => "Unless it was being replaced, read that server's log and its etcd member's.",
             Self::EtcdElection => {
@@ -182,7 +182,8 @@ pub fn own_conflicts(n: u64) -> Option<String> {
     })
 }
 
-fn how(cause: Cause) -> &'static str {
+/// What a server did, as the rest of a sentence.
+pub fn how(cause: Cause) -> &'static str {
     match cause {
         Cause::Refused => "refused connections",
         Cause::Silent => "went silent, as if powered off, frozen or cut off",

@@ -32,7 +32,7 @@ use serde::Serialize;
 
 use self::analysis::Analysis;
 use self::draw::chart::Chart;
-pub use self::incident::Incident;
+pub use self::incident::{Incident, Verdict, how};
 use self::latency::Percentiles;
 use self::merge::Merge;
 use self::reader::{Entry, Reader};

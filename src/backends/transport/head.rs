@@ -37,7 +37,8 @@ impl Head {
 
     /// A request of the proxy's own, made as the client.
     pub async fn own(parts: http::request::Parts, credentials: &Credentials) -> Result<Self, Failure> {
-        let mut head = Self::forwarded(parts, false);
+        let upgrade = parts.headers.contains_key(header::UPGRADE);
+        let mut head = Self::forwarded(parts, upgrade);
         head.headers.entry(header::USER_AGENT).or_insert(USER_AGENT);
         let token = credentials.token.header().await.map_err(|error| Failure::never_sent(Cause::Denied, error))?;
         head.headers.extend(token.map(|token| (header::AUTHORIZATION, token)));

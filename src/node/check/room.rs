@@ -16,7 +16,7 @@ use crate::credentials::{Credentials, Source};
 use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::setup::{Requests, Setup};
-use crate::node::survey::kubelet::Kubelet;
+use crate::node::survey::kubelet::{Kubelet, node_name};
 
 const SUBJECT: &str = "room for the pod";
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -87,8 +87,7 @@ async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Optio
         (_, Some(path)) => Source::Kubeconfig { path, cert_dir: kubelet.cert_dir, root: None },
     };
     let credentials = Credentials::load(&source).await?;
-    let hostname = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let name = credentials.node.clone().unwrap_or_else(|| kubelet.hostname.unwrap_or_else(hostname).to_lowercase());
+    let name = node_name(host, &credentials);
     let encoded: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
     let server = Direct::open(credentials, server).await?;
     // From the server's cache, which has an index of pods by node. etcd would have to read every pod in the cluster.

@@ -1,10 +1,11 @@
-//! An OCI archive that holds this very binary and nothing else. The same binary always gives the same bytes.
+//! An OCI archive that holds a leasegate binary and nothing else. The same binary always gives the same bytes.
 
 use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
+const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 
 /// Unlike its path, this still names the running program after an upgrade has replaced the file.
@@ -15,8 +16,8 @@ pub fn own_binary() -> Result<Vec<u8>> {
 pub fn require_static(binary: &[u8]) -> Result<()> {
     ensure!(
         needs_loader(binary) == Some(false),
-        "this leasegate is linked dynamically, so it cannot run in an empty image: build it inside a checkout with \
-         `cargo install --locked --path .`, which links statically, or use `leasegate install --systemd`"
+        "this leasegate is no static 64-bit program, so it cannot run in an empty image: use a release's, or one \
+         that `cargo install --locked` has built, or `leasegate install --systemd`"
     );
     Ok(())
 }
@@ -30,10 +31,43 @@ fn needs_loader(elf: &[u8]) -> Option<bool> {
     Some(headers.any(|header| header.starts_with(&3u32.to_ne_bytes())))
 }
 
-/// Writes the archive, and gives the image's digest.
-pub fn write(binary: &[u8], name: &str, to: impl Write) -> Result<String> {
+/// Writes the archive, and gives the image's digest. Several binaries make one image for all their architectures.
+pub fn write(binaries: &[&[u8]], name: &str, to: impl Write) -> Result<String> {
+    let (mut blobs, mut entries) = (Vec::new(), Vec::<Value>::new());
+    for binary in binaries {
+        let (entry, parts) = image(binary)?;
+        let is_new = entries.iter().all(|other| other["platform"] != entry["platform"]);
+        ensure!(is_new, "two of the binaries are for {}: give one for each", entry["platform"]["architecture"]);
+        entries.push(entry);
+        blobs.extend(parts);
+    }
+    let index = |entries: &[Value]| json!({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": entries}).to_string();
+    let mut entry = match &entries[..] {
+        [only] => only.clone(),
+        several => {
+            let list = Blob::new(INDEX_TYPE, index(several).into());
+            let entry = list.descriptor();
+            blobs.push(list);
+            entry
+        }
+    };
+    entry["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
+    let digest = entry["digest"].as_str().unwrap_or_default().to_owned();
+
+    let mut archive = tar::Builder::new(to);
+    append(&mut archive, "oci-layout", 0o644, br#"{"imageLayoutVersion":"1.0.0"}"#)?;
+    append(&mut archive, "index.json", 0o644, index(&[entry]).as_bytes())?;
+    for blob in &blobs {
+        append(&mut archive, &format!("blobs/sha256/{}", blob.hash), 0o644, &blob.bytes)?;
+    }
+    archive.into_inner()?.flush()?;
+    Ok(digest)
+}
+
+/// Its entry in an index, and what that refers to.
+fn image(binary: &[u8]) -> Result<(Value, [Blob; 3])> {
     require_static(binary)?;
-    let platform = json!({"architecture": architecture()?, "os": "linux"});
+    let platform = json!({"architecture": architecture(binary)?, "os": "linux"});
     let mut layer = tar::Builder::new(Vec::new());
     append(&mut layer, "leasegate", 0o755, binary)?;
     let layer = Blob::new("application/vnd.oci.image.layer.v1.tar", layer.into_inner()?);
@@ -52,27 +86,18 @@ pub fn write(binary: &[u8], name: &str, to: impl Write) -> Result<String> {
     let manifest = Blob::new(MANIFEST_TYPE, manifest.to_string().into());
     let mut entry = manifest.descriptor();
     entry["platform"] = platform;
-    entry["annotations"] = json!({"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name});
-    let index =
-        json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": [entry]});
-
-    let mut archive = tar::Builder::new(to);
-    append(&mut archive, "oci-layout", 0o644, br#"{"imageLayoutVersion":"1.0.0"}"#)?;
-    append(&mut archive, "index.json", 0o644, index.to_string().as_bytes())?;
-    for blob in [&manifest, &config, &layer] {
-        append(&mut archive, &format!("blobs/sha256/{}", blob.hash), 0o644, &blob.bytes)?;
-    }
-    archive.into_inner()?.flush()?;
-    Ok(manifest.digest())
+    Ok((entry, [manifest, config, layer]))
 }
 
-fn architecture() -> Result<&'static str> {
-    Ok(match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        "powerpc64" => "ppc64le",
-        same @ ("s390x" | "riscv64") => same,
-        other => bail!("there is no image for {other}: use `leasegate install --systemd`"),
+fn architecture(elf: &[u8]) -> Result<&'static str> {
+    let machine = elf.strip_prefix(b"\x7fELF").and_then(|rest| rest.get(14..)?.first_chunk());
+    Ok(match machine.map(|bytes| u16::from_ne_bytes(*bytes)) {
+        Some(62) => "amd64",
+        Some(183) => "arm64",
+        Some(21) => "ppc64le",
+        Some(22) => "s390x",
+        Some(243) => "riscv64",
+        _ => bail!("there is no image for this binary's architecture: use `leasegate install --systemd`"),
     })
 }
 
@@ -124,7 +149,7 @@ mod tests {
     #[test]
     fn a_dynamically_linked_binary_is_refused_with_the_fix() {
         // Only the leasegate binary is linked statically; this test's own is not.
-        let error = write(&own_binary().unwrap(), "a:b", Vec::new()).unwrap_err().to_string();
-        assert!(error.contains("cargo install --locked --path .") && error.contains("--systemd"), "{error}");
+        let error = write(&[&own_binary().unwrap()], "a:b", Vec::new()).unwrap_err().to_string();
+        assert!(error.contains("cargo install --locked") && error.contains("--systemd"), "{error}");
     }
 }

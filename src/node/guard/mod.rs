@@ -6,6 +6,7 @@
 mod board;
 mod chores;
 mod diary;
+mod herald;
 mod judge;
 mod post;
 mod probe;
@@ -30,6 +31,7 @@ use super::setup::Setup;
 use crate::disk::offload;
 use crate::evidence::control;
 use crate::evidence::route::Route;
+use crate::signals::Stop;
 use crate::tasks::Tasks;
 use crate::terminal::plain;
 
@@ -38,7 +40,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// A tick that took longer was the host's pause, or the guard's own starvation, and the proxy is not charged for it.
 const LONGEST_TICK: Duration = Duration::from_millis(300);
 
-/// Runs until a new guard must take over, which systemd then starts.
+/// Runs until it is stopped, or until a new guard must take over, which systemd then starts.
 pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     let setup = match Setup::load(host, client) {
         Ok(Some(setup)) => setup,
@@ -63,9 +65,22 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     tasks.spawn("the journal", writer);
     tasks.spawn("the control socket", answer_status(board.clone()));
     tasks.spawn("keeping the binary cached", crate::disk::keep_binary_cached());
-    tasks.spawn("judging", Driver { post: Post::new(board.clone()), board, judge, diary, chore: None }.run());
-    tracing::warn!("the task for {} has ended, so a new watchdog takes over", tasks.lost().await);
-    Ok(ExitCode::FAILURE)
+    if client == Client::Kubelet {
+        tasks.spawn("the Node's notice", herald::keep_posting(board.clone()));
+    }
+    let driver = Driver { post: Post::new(board.clone()), board: board.clone(), judge, diary, chore: None };
+    tasks.spawn("judging", driver.run());
+    let mut stop = Stop::listen()?;
+    tokio::select! {
+        lost = tasks.lost() => {
+            tracing::warn!("the task for {lost} has ended, so a new watchdog takes over");
+            Ok(ExitCode::FAILURE)
+        }
+        () = stop.requested() => {
+            herald::say_farewell(&board).await;
+            Ok(ExitCode::SUCCESS)
+        }
+    }
 }
 
 async fn give_up(host: &Host, client: Client, reason: &str) -> Result<ExitCode> {

@@ -32,6 +32,9 @@ pub struct ProxyFlags {
     /// An API server, besides those that are discovered; may be repeated
     #[arg(long = "backend", value_name = "HOST:PORT", value_delimiter = ',')]
     pub backends: Vec<HostPort>,
+    /// Forget each --backend of an earlier install
+    #[arg(long, conflicts_with = "backends")]
+    no_backends: bool,
     /// The proxy's address [default: 127.0.0.1:7443; port 7445 for the controller manager, 7447 for the scheduler]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<SocketAddr>,
@@ -98,7 +101,7 @@ impl ProxyFlags {
             kubeconfig: absolute(kubeconfig)?,
             cert_dir: first([self.cert_dir.as_ref(), earlier.and_then(|e| e.cert_dir.as_ref())])?,
             config: first([self.config.as_ref(), earlier.and_then(|e| e.config.as_ref())])?,
-            backends: earlier.filter(|_| given.is_empty()).map_or(given, |e| e.backends.clone()),
+            backends: earlier.filter(|_| given.is_empty() && !self.no_backends).map_or(given, |e| e.backends.clone()),
             client_version: match self.client_version {
                 Some(ClientVersion::Fixed(version)) => Some(version.to_string()),
                 Some(ClientVersion::Auto) => None,

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use super::kubelet_config::Config;
 use super::{microk8s, unit};
+use crate::credentials::Credentials;
 use crate::node::client::{Client, KUBELET_UNIT};
 use crate::node::host::Host;
 
@@ -70,6 +71,14 @@ impl Kubelet {
             config,
         })
     }
+}
+
+/// The name of the Node of the kubelet that has these credentials.
+pub fn node_name(host: &Host, credentials: &Credentials) -> String {
+    credentials.node.clone().unwrap_or_else(|| {
+        let overridden = Kubelet::find(host).ok().and_then(|kubelet| kubelet.hostname);
+        overridden.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into()).to_lowercase()
+    })
 }
 
 /// Whether Go would take this variable for an HTTPS proxy.

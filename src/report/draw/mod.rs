@@ -1,6 +1,6 @@
 //! The parts of a self-contained page, shared by `report` and `compare`.
 
-mod axes;
+pub mod axes;
 pub mod chart;
 pub mod strip;
 
@@ -27,12 +27,24 @@ pub fn page(title: &str, scope: &str, verdict: (&str, Option<bool>), body: Marku
                 }
                 footer {
                     @for note in notes { p { (note) } }
-                    p { "leasegate " (env!("CARGO_PKG_VERSION")) }
+                    p { "leasegate " (crate::version::IN_WORDS) }
                 }
             }
         }
     };
     page.into_string()
+}
+
+/// The first word of each value is set large.
+pub fn figures(figures: impl IntoIterator<Item = (&'static str, String)>) -> Markup {
+    html! {
+        dl.figures {
+            @for (name, value) in figures {
+                @let (figure, rest) = value.split_once(' ').unwrap_or((&value, ""));
+                div { dt { (name) } dd { b { (figure) } " " (rest) } }
+            }
+        }
+    }
 }
 
 pub fn table((header, rows): (Vec<&str>, Vec<Vec<String>>)) -> Markup {

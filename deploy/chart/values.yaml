@@ -1,0 +1,80 @@
+# A release's packaged chart names that release's image here. From a checkout, push the archive that `leasegate image`
+# writes to a registry of yours and name it, or load it on each node.
+image:
+  repository: localhost/leasegate
+  # The chart's appVersion if empty. Give each build a tag of its own: a node changes only when the pod does.
+  tag: ""
+  # Takes the tag's place.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in kube-system.
+  pullSecrets: []
+
+# `removed` takes leasegate off every node, a few at a time. `helm uninstall` alone changes no node.
+state: installed
+
+# The Linux workers to protect. A node that stops matching keeps what it has. To take leasegate off one node, label it
+# leasegate/enabled=false.
+nodes:
+  selector: {}
+  # As in a node affinity. All must match.
+  matchExpressions: []
+  tolerations:
+    - operator: Exists
+
+# `pod` or `unit`. Exec plugins, runtimes other than containerd, and nodes with no room for a pod need `unit`.
+runAs: pod
+
+# The proxy's config file: see docs/configuration.md.
+settings: {}
+# API servers besides those that are discovered, as HOST:PORT.
+backends: []
+# The port for kube-proxy and the node's other clients, or "off".
+relayListen: 127.0.0.1:7449
+
+rollout:
+  # How many nodes change at once, after the first has succeeded alone.
+  turns: 2
+  # A node that goes silent in its turn keeps it for this many seconds.
+  turnTimeout: 120
+  # How many installer pods an upgrade replaces at once. They only wait for a turn, and change nothing until then. Keep
+  # it above the number of nodes that may be dead, since the DaemonSet counts those against it.
+  maxUnavailable: 34%
+
+removal:
+  # Remove leasegate even from a node on which kube-proxy or another client still uses the relay's port.
+  strandCallers: false
+
+# Proxies on the control-plane hosts, which change one at a time.
+controlPlane:
+  controllerManager: false
+  scheduler: false
+  kubelet: false
+
+# Drains an API server when its Node is cordoned, and keeps a lookout.
+coordinator:
+  enabled: false
+  replicas: 2
+
+metrics:
+  # Serve /metrics on the node's addresses, with no authentication. The PodMonitor turns this on.
+  open: false
+  # These two need the Prometheus Operator. Give them the labels by which your Prometheus selects such objects.
+  podMonitor:
+    enabled: false
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    namespace: kube-system
+    labels:
+      grafana_dashboard: "1"
+
+installer:
+  # With no requests and no priority class, the pod displaces no workload.
+  resources: {}
+  # On the node's loopback, for the pod's readiness.
+  probePort: 7450

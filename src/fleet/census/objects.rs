@@ -1,0 +1,180 @@
+//! The few fields that a census reads, a page at a time. Whole Nodes would not fit: each lists its images.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use kube::client::Body;
+use kube::core::Status;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use crate::policy::reply;
+
+const PAGE: &str = "500";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Hands each item to `visit`, with the API server's time.
+pub async fn list<T: DeserializeOwned>(
+    client: &kube::Client,
+    path: &str,
+    selector: Option<&str>,
+    mut visit: impl FnMut(T, Timestamp),
+) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Page<T> {
+        metadata: Metadata,
+        items: Vec<T>,
+    }
+    let mut next = String::new();
+    loop {
+        let pairs = [("limit", PAGE), ("continue", &next), ("labelSelector", selector.unwrap_or_default())];
+        let given = pairs.into_iter().filter(|(_, value)| !value.is_empty());
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
+        let read = async {
+            let request = http::Request::get(format!("{path}?{query}")).body(Body::empty())?;
+            let (head, body) = client.send(request).await?.into_parts();
+            anyhow::Ok((head, body.collect_bytes().await?))
+        };
+        let (head, body) = tokio::time::timeout(PATIENCE, read).await.context("no answer")??;
+        if !head.status.is_success() {
+            bail!(serde_json::from_slice::<Status>(&body).map_or(head.status.to_string(), |status| status.message));
+        }
+        let page: Page<T> = serde_json::from_slice(&body)?;
+        let now = reply::date(&head.headers).unwrap_or_else(Timestamp::now);
+        page.items.into_iter().for_each(|item| visit(item, now));
+        next = page.metadata.next;
+        if next.is_empty() {
+            return Ok(());
+        }
+    }
+}
+
+/// A node writes its own times, and one that is out of range must not fail the whole list.
+fn lenient<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Option<Timestamp>, D::Error> {
+    Ok(Option::<String>::deserialize(from)?.and_then(|text| text.parse().ok()))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    managed_fields: Vec<Write>,
+    #[serde(rename = "continue")]
+    next: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Write {
+    #[serde(deserialize_with = "lenient")]
+    time: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: Metadata,
+    pub status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub conditions: Vec<Condition>,
+    pub node_info: NodeInfo,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct NodeInfo {
+    #[serde(rename = "bootID")]
+    pub boot_id: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    pub reason: String,
+    pub message: String,
+    #[serde(deserialize_with = "lenient")]
+    pub last_heartbeat_time: Option<Timestamp>,
+    #[serde(deserialize_with = "lenient")]
+    pub last_transition_time: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Lease {
+    pub metadata: Metadata,
+    spec: LeaseSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct LeaseSpec {
+    #[serde(deserialize_with = "lenient")]
+    renew_time: Option<Timestamp>,
+}
+
+/// One moment, by two clocks.
+#[derive(Clone, Copy)]
+pub struct Renewal {
+    pub by_node: Timestamp,
+    pub by_server: Timestamp,
+}
+
+impl Lease {
+    pub fn renewal(&self) -> Option<Renewal> {
+        let by_node = self.spec.renew_time?;
+        let by_server = self.metadata.managed_fields.iter().filter_map(|write| write.time).max();
+        Some(Renewal { by_node, by_server: by_server.unwrap_or(by_node) })
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: PodSpec,
+    pub status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodSpec {
+    pub node_name: String,
+    pub containers: Vec<Container>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Container {
+    pub image: String,
+    pub args: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodStatus {
+    pub container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ContainerStatus {
+    pub ready: bool,
+    pub state: ContainerState,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ContainerState {
+    pub running: Option<IgnoredAny>,
+}

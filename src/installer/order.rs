@@ -1,0 +1,84 @@
+//! What the chart asks of a node.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::node::client::Client;
+use crate::node::files::image::fingerprint;
+
+pub const SETTINGS_DIR: &str = "/etc/leasegate";
+pub const SETTINGS_PREFIX: &str = "chart-settings-";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Order {
+    /// Those to protect. With none, leasegate is taken off the node.
+    pub clients: Vec<Client>,
+    pub systemd: bool,
+    pub settings: Map<String, Value>,
+    pub backends: Vec<String>,
+    /// Of the kubelet's proxy.
+    pub relay_listen: Option<String>,
+    pub open_metrics: bool,
+    /// Remove it even while other clients use the relay's port.
+    pub strand_callers: bool,
+}
+
+/// An order, as one pod has it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Task {
+    pub order: Order,
+    /// The DaemonSet's name.
+    pub rollout: String,
+    /// The hash of its pod template.
+    pub revision: String,
+    pub host_ip: IpAddr,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub rollout: String,
+    pub revision: String,
+    pub failure: Option<String>,
+}
+
+impl Task {
+    /// Named after its content, so that an install that is undone finds the earlier settings untouched.
+    pub fn settings_file(&self) -> (PathBuf, String) {
+        let text = format!("{:#}\n", Value::Object(self.order.settings.clone()));
+        (format!("{SETTINGS_DIR}/{SETTINGS_PREFIX}{}.yaml", fingerprint(text.as_bytes())).into(), text)
+    }
+
+    /// For `install`. Each flag that the chart owns is given, so that none is kept from an earlier install.
+    pub fn flags(&self, client: Client) -> Vec<String> {
+        let order = &self.order;
+        let mut metrics = client.default_addresses().1;
+        if order.open_metrics {
+            let any = if self.host_ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            metrics = SocketAddr::new(any, metrics.port());
+        }
+        let mut flags = vec![
+            format!("--for={client}"),
+            format!("--config={}", self.settings_file().0.display()),
+            format!("--metrics-listen={metrics}"),
+        ];
+        flags.extend(order.systemd.then(|| "--systemd".into()));
+        flags.extend(order.backends.is_empty().then(|| "--no-backends".into()));
+        flags.extend(order.backends.iter().map(|backend| format!("--backend={backend}")));
+        let relay = order.relay_listen.as_ref().filter(|_| client == Client::Kubelet);
+        flags.extend(relay.map(|address| format!("--relay-listen={address}")));
+        flags
+    }
+
+    /// Differs whenever an install for `client` by the program with the fingerprint `program` would.
+    pub fn wish(&self, client: Client, program: &str) -> String {
+        fingerprint(format!("{program} {:?}", self.flags(client)).as_bytes())
+    }
+
+    pub fn outcome(&self, failure: Option<String>) -> Outcome {
+        Outcome { rollout: self.rollout.clone(), revision: self.revision.clone(), failure }
+    }
+}

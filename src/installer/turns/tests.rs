@@ -1,0 +1,86 @@
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use http::{Method, Request, Response};
+use kube::client::Body;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::*;
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Keeps Leases, and tells the paused clock's time.
+fn server() -> kube::Client {
+    let (stored, start) = (Arc::new(Mutex::new(HashMap::<String, Vec<u8>>::new())), Instant::now());
+    let answer = move |request: Request<Body>| {
+        let stored = stored.clone();
+        async move {
+            let (head, body) = request.into_parts();
+            let body = body.collect_bytes().await?;
+            let mut stored = stored.lock().unwrap();
+            let lease = stored.entry(head.uri.path().into()).or_insert(br#"{"metadata": {}}"#.into());
+            if head.method == Method::PUT {
+                *lease = body.into();
+            }
+            let date = httpdate::fmt_http_date(std::time::UNIX_EPOCH + start.elapsed());
+            anyhow::Ok(Response::builder().header("date", date).body(Body::from(lease.clone()))?)
+        }
+    };
+    kube::Client::new(tower::service_fn(answer), "kube-system")
+}
+
+fn nodes<const N: usize>(server: &kube::Client, revision: &str, count: usize) -> [Turns; N] {
+    std::array::from_fn(|number| Turns {
+        leases: Api::default_namespaced(server.clone()),
+        rollout: "r".into(),
+        revision: revision.into(),
+        node: format!("node-{number}"),
+        count,
+        timeout: TIMEOUT,
+    })
+}
+
+async fn take(node: &Turns) -> Result<usize, Wait> {
+    node.take().await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_node_goes_alone_and_then_as_many_as_there_are_turns() {
+    let [a, b, c, d] = nodes(&server(), "1", 2);
+    assert_eq!((take(&a).await, take(&b).await), (Ok(0), Err(Wait::Busy)));
+    assert_eq!((a.find_own().await.unwrap(), b.find_own().await.unwrap()), (Some(0), None));
+    a.finish(Some(0), "1", None).await.unwrap();
+    assert_eq!(take(&b).await.unwrap() + take(&c).await.unwrap(), 1);
+    assert_eq!(take(&d).await, Err(Wait::Busy));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_stops_its_own_revision_and_no_other() {
+    let server = server();
+    let ([a, b], [_, newer]) = (nodes(&server, "1", 2), nodes(&server, "2", 2));
+    a.finish(take(&a).await.ok(), "1", Some("no port")).await.unwrap();
+    for node in [&a, &b] {
+        assert!(matches!(take(node).await, Err(Wait::Stopped(stop)) if stop.to_string().contains("node-0: no port")));
+    }
+    newer.finish(Some(take(&newer).await.unwrap()), "2", Some("bad")).await.unwrap();
+    newer.finish(None, "1", Some("a job that an earlier pod began")).await.unwrap();
+    assert!(matches!(take(&newer).await, Err(Wait::Stopped(stop)) if stop.reason == "bad"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_lasts_while_it_is_kept_and_passes_on_when_its_node_dies_but_not_three_times_in_a_row() {
+    let [a, b, c, d] = nodes(&server(), "1", 1);
+    _ = timeout(5 * TIMEOUT, a.keep(take(&a).await.ok())).await;
+    for next in [&b, &c] {
+        assert_eq!(take(next).await, Err(Wait::Busy));
+        sleep(TIMEOUT + Duration::from_secs(2)).await;
+        assert_eq!(take(next).await, Ok(0));
+        // One that comes back frees nobody else's turn.
+        a.finish(Some(0), "1", None).await.unwrap();
+        assert_eq!(take(&d).await, Err(Wait::Busy));
+        _ = timeout(TIMEOUT / 2, a.keep(Some(0))).await;
+        assert_eq!(next.find_own().await.unwrap(), Some(0));
+    }
+    sleep(TIMEOUT).await;
+    assert!(matches!(take(&d).await, Err(Wait::Stopped(stop)) if stop.reason.contains("3 nodes")));
+}
