@@ -2,13 +2,14 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod meter;
 #[path = "../tests/evidence/sample.rs"]
 mod sample;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 const MIB: u64 = 1 << 20;
 const TARGET_BYTES: u64 = 10 * 64 * MIB;
@@ -26,26 +27,15 @@ fn main() {
     }
     let parsing = began.elapsed().as_secs_f64();
 
-    let (began, output) = (Instant::now(), dir.path().join("report.json"));
+    let output = dir.path().join("report.json");
     let mut command = Command::new(env!("CARGO_BIN_EXE_leasegate"));
     command.args(["report", "--json", "--state-dir"]).arg(dir.path()).arg("--html").arg(dir.path().join("report.html"));
-    let mut child = command.stdout(File::create(&output).unwrap()).spawn().unwrap();
-    let mut peak_kib = 0;
-    while child.try_wait().unwrap().is_none() {
-        peak_kib = peak_memory(child.id()).unwrap_or(peak_kib);
-        std::thread::sleep(Duration::from_millis(2));
-    }
-    let reporting = began.elapsed().as_secs_f64();
+    let (reporting, peak) = meter::measure(command.stdout(File::create(&output).unwrap()));
     let report: serde_json::Value = serde_json::from_slice(&fs::read(output).unwrap()).unwrap();
     assert_eq!(report["renewals"], renewals);
 
     println!("journal: {} MiB, {renewals} renewals", size() / MIB);
     println!("parsing each line as JSON: {parsing:.2} s");
     println!("report: {reporting:.2} s (target 5 s), {:.2} times the parsing", reporting / parsing);
-    println!("peak memory: {:.1} MiB (target 100 MiB)", peak_kib as f64 / 1024.0);
-}
-
-fn peak_memory(pid: u32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?.parse().ok()
+    println!("peak memory: {peak:.1} MiB (target 100 MiB)");
 }

@@ -27,8 +27,11 @@ pub struct Args {
 pub async fn run(Args { output, name, binaries }: Args) -> anyhow::Result<ExitCode> {
     let mut archive = Vec::new();
     let read = |file: &PathBuf| std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
-    let binaries: Vec<_> =
-        if binaries.is_empty() { vec![image::own_binary()?] } else { binaries.iter().map(read).collect::<Result<_, _>>()? };
+    let binaries: Vec<_> = if binaries.is_empty() {
+        vec![image::own_binary()?]
+    } else {
+        binaries.iter().map(read).collect::<Result<_, _>>()?
+    };
     let digest = image::write(&binaries.iter().map(Vec::as_slice).collect::<Vec<_>>(), &name, &mut archive)?;
     let failed = || format!("cannot write {}", output.display());
     if output.as_os_str() == "-" {

@@ -34,7 +34,7 @@ const STATE_DIR: &str = "/var/lib/leasegate";
 /// Keeps a Kubernetes node's Lease fresh, and its watches alive, while API servers fail or are replaced.
 #[derive(Parser)]
 #[command(name = "leasegate", version = crate::version::IN_WORDS)]
-#[command( after_help = "New here? `leasegate demo` needs no cluster and no root.")]
+#[command(after_help = "New here? `leasegate demo` needs no cluster and no root.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -74,7 +74,8 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // What runs unattended drops lines rather than wait for their reader. Any other command waits, and loses none.
-    let unattended = matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_));
+    let unattended =
+        matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_));
     let Ok(_running) = unattended.then(log::start).transpose() else {
         eprintln!("leasegate: cannot start a thread; raise the limit on processes");
         return ExitCode::FAILURE;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::AttachParams;
@@ -56,7 +57,8 @@ impl Gathered {
         let (absent, installed): (Vec<_>, Vec<_>) = census.members.iter().partition(|it| it.state == State::Absent);
         (self.absent, self.notes) = (absent.len(), census.notes);
         let total = installed.len();
-        let bar = ProgressBar::new(total as u64).with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} nodes")?);
+        let bar =
+            ProgressBar::new(total as u64).with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} nodes")?);
         let pods = Api::namespaced(client, NAMESPACE);
         let answers = stream::iter(installed).map(|node| {
             let answer = timeout(manner.patience, ask(&pods, node, manner.window));
@@ -88,7 +90,7 @@ impl Gathered {
                 client.and_then(|it| Some(cut(it.strip_prefix("system:node:")?, 253))).unwrap_or(shown.clone())
             };
             let json = Report::read(dir, window).and_then(|report| Ok(serde_json::to_vec(&report)?));
-            match json.and_then(|json| Testimony::parse(&json, window, name)) {
+            match json.and_then(|json| Testimony::parse(&json, window, None, name)) {
                 Ok(copy) if !heard.insert(copy.node.clone()) => {
                     self.notes.push(format!("{shown} was left out: it is a second journal of {}.", copy.node));
                 }
@@ -121,13 +123,14 @@ async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<Testimony
 
     let streams = AttachParams::default().max_stdout_buf_size(64 << 10);
     let mut process = pods.exec(&reporter.pod, command, &streams).await.map_err(explain)?;
-    let (report, complaint) = tokio::try_join!(read(process.stdout(), LARGEST_ANSWER), read(process.stderr(), 64 << 10))?;
+    let (report, complaint) =
+        tokio::try_join!(read(process.stdout(), LARGEST_ANSWER), read(process.stderr(), 64 << 10))?;
     if report.is_empty() {
         let status = process.take_status().context("no status")?.await.and_then(|status| status.message);
         let complaint = Some(String::from_utf8_lossy(&complaint).trim().to_owned()).filter(|text| !text.is_empty());
         return Err(anyhow!(complaint.or(status).unwrap_or("its answer was empty".into())));
     }
-    Testimony::parse(&report, window, |_| node.name.clone())
+    Testimony::parse(&report, window, Some(Timestamp::now()), |_| node.name.clone())
 }
 
 async fn read(stream: Option<impl AsyncRead + Unpin>, limit: u64) -> Result<Vec<u8>> {

@@ -100,7 +100,7 @@ impl<'a> Canvas<'a> {
         known.sort_by_key(|(_, (nodes, failures))| Reverse(nodes + failures.len()));
         known.truncate(SERVERS);
         known.sort_by_key(|(server, _)| *server);
-        let row = |(server, (_, failures)): (&str, (usize, Vec<(f64, f64)>))| {
+        let rows = known.into_iter().map(|(server, (_, failures))| {
             let mut counts = [0; COLUMNS];
             failures.iter().for_each(|&(from, to)| counts[self.columns(from, to)].iter_mut().for_each(|n| *n += 1));
             let heat = |count: usize| match count {
@@ -109,8 +109,8 @@ impl<'a> Canvas<'a> {
                 _ => Heat::Lost,
             };
             (server.to_owned(), counts.map(heat))
-        };
-        self.draw("A timeline of the API servers", known.into_iter().map(row).collect(), &SERVER_LEGEND)
+        });
+        self.draw("A timeline of the API servers", rows.collect(), &SERVER_LEGEND)
     }
 
     pub fn nodes(&self) -> Markup {
@@ -121,7 +121,8 @@ impl<'a> Canvas<'a> {
         let row = |band: &[&Testimony]| {
             let name = if let [node] = band { node.node.clone() } else { format!("worst of the next {}", band.len()) };
             let mut row = [Heat::NoRecord; COLUMNS];
-            let mut paint = |from, to, heat: Heat| row[self.columns(from, to)].iter_mut().for_each(|it| *it = heat.max(*it));
+            let mut paint =
+                |from, to, heat: Heat| row[self.columns(from, to)].iter_mut().for_each(|it| *it = heat.max(*it));
             for node in band {
                 node.span.into_iter().for_each(|(from, to)| paint(from, to, Heat::Fine));
                 node.spells.iter().for_each(|spell| paint(spell.start, spell.end(), Heat::of(spell)));

@@ -60,7 +60,8 @@ impl Story {
         let left_out = left_out.into_iter().filter(|(n, ..)| *n > 0);
         notes.extend(left_out.map(|(n, noun, rest)| format!("{} {rest}.", count(n, noun))));
 
-        let worst_nodes = merge::sufferers(nodes.iter().map(|node| (node.node.as_str(), node.longest_gap)), WORST_NODES);
+        let worst_nodes =
+            merge::sufferers(nodes.iter().map(|node| (node.node.as_str(), node.longest_gap)), WORST_NODES);
         let late_nodes = nodes.iter().filter(|node| node.longest_gap > LATE).count();
         let answered = count(nodes.len() as u64, "node");
         let mut summary = match (worst_nodes.first(), late_nodes) {

@@ -121,14 +121,20 @@ impl Spell {
 
 impl Testimony {
     /// `name` makes the node's name of the user that the report names. The window is applied again, because the first
-    /// release does not know its end.
-    pub fn parse(json: &[u8], window: Window, name: impl FnOnce(Option<String>) -> String) -> Result<Self> {
+    /// release does not know its end. `now` is `None` for a copy, which may be of any age.
+    pub fn parse(
+        json: &[u8],
+        window: Window,
+        now: Option<Timestamp>,
+        name: impl FnOnce(Option<String>) -> String,
+    ) -> Result<Self> {
         let report: Report = serde_json::from_slice(json).context("its answer is no report")?;
         ensure!(report.version == 1, "its report is of format {}: use a later leasegate", report.version);
-        let now = instant(Timestamp::now());
+        let now = instant(now.or(report.to).unwrap_or_default());
         let until = window.until.map_or(now + CLOCK_SLACK, instant).min(now + CLOCK_SLACK);
         let since = window.since.map_or(f64::MIN, instant).max(until - OLDEST);
-        let clip = |from: f64, to: f64| Some((from.max(since), to.max(from).min(until))).filter(|(from, to)| from <= to);
+        let clip =
+            |from: f64, to: f64| Some((from.max(since), to.max(from).min(until))).filter(|(from, to)| from <= to);
         let gaps = report.longest_gaps.iter().filter(|gap| instant(gap.start) <= until);
         let small = |count: u64| count.try_into().unwrap_or(u32::MAX);
         let mut testimony = Self {

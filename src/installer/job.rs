@@ -89,7 +89,9 @@ async fn remove(host: &Host, client: Client) -> Result<()> {
 async fn install(host: &Host, flags: &[String]) -> (Outcome, Result<()>) {
     let Flags { proxy, place } = match Flags::try_parse_from(flags) {
         Ok(flags) => flags,
-        Err(error) => return (Outcome::Refused, Err(anyhow!("{}", error.to_string().lines().next().unwrap_or_default()))),
+        Err(error) => {
+            return (Outcome::Refused, Err(anyhow!("{}", error.to_string().lines().next().unwrap_or_default())));
+        }
     };
     let mut checks = 1;
     loop {

@@ -123,7 +123,8 @@ impl Turns {
         let note = |lease: &mut Lease, _| {
             // A late word on an earlier revision must not lift the stop of this one.
             let is_late = failure.is_some() && self.stop_on(lease).is_some();
-            (!is_late && lease.annotations_mut().insert(key.into(), value.clone()).as_ref() != Some(&value)).then_some(())
+            (!is_late && lease.annotations_mut().insert(key.into(), value.clone()).as_ref() != Some(&value))
+                .then_some(())
         };
         self.edit(&self.rollout_name(), note).await?;
         match turn {

@@ -62,7 +62,8 @@ impl NodeObject {
 
     async fn post_at(&self, server: SocketAddr, notice: Option<&Notice>) -> Result<()> {
         let server = Direct::open(self.credentials.clone(), server).await?;
-        let path = format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>());
+        let path =
+            format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>());
         let node = server.get(&format!("{path}?resourceVersion=0")).await?;
         if notice.is_none() && node.status() == 404 {
             return Ok(());

@@ -113,8 +113,10 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     host.systemctl(&["daemon-reload"]).await?;
     // A guard that gave up is listed as failed even after its unit is gone.
     let _ = host.systemctl(&["reset-failed", &client.watchdog_unit()]).await;
-    if let Some(setup) = setup.filter(|setup| host.is_live() && client == Client::Kubelet && host.has(&setup.kubeconfig))
-        && let Err(error) = timeout(NOTICE_PATIENCE, take_notice_down(host, &setup)).await.context("no answer").flatten()
+    if let Some(setup) =
+        setup.filter(|setup| host.is_live() && client == Client::Kubelet && host.has(&setup.kubeconfig))
+        && let Err(error) =
+            timeout(NOTICE_PATIENCE, take_notice_down(host, &setup)).await.context("no answer").flatten()
     {
         let minutes = EXPIRY.as_secs() / 60;
         say(format!("warning: cannot tell the cluster ({error:#}); the Node's notice expires in {minutes} minutes"));

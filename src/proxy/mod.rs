@@ -113,7 +113,10 @@ impl Proxy {
         let journal = Journal::open(&options.dir, config.clone(), handover.clone())?;
         let metrics = Arc::new(Metrics::new()?);
         let credentials = keeper.current();
-        journal.write(Event::Start { version: crate::version::RELEASE.into(), client: credentials.client.clone() }, Duration::ZERO);
+        journal.write(
+            Event::Start { version: crate::version::RELEASE.into(), client: credentials.client.clone() },
+            Duration::ZERO,
+        );
         let observer = observer::new(journal.clone(), metrics.clone());
         let backends = Backends::start(Setup {
             keeper,

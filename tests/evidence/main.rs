@@ -11,7 +11,10 @@ mod harness;
 #[path = "demo.rs"]
 mod a_demo;
 mod compare;
+mod coverage;
+mod crowd;
 mod fleet;
+mod fleet_report;
 mod manual;
 mod monitoring;
 mod report;

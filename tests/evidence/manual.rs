@@ -1,6 +1,17 @@
 use crate::*;
 
 #[tokio::test]
+async fn the_version_the_status_and_the_metric_name_the_build() {
+    let mut rig = Rig::new(1, &[]).await;
+    rig.serve_metrics();
+    rig.start_and_settle().await;
+    let (version, status) = (leasegate(&["--version"]).await.stdout, rig.ask(&["status"]).await.stdout);
+    for text in [version, status, rig.scrape("GET", "/metrics").await] {
+        assert!(text.contains(env!("LEASEGATE_BUILD")), "{text}");
+    }
+}
+
+#[tokio::test]
 async fn completions_and_manual_pages_cover_the_commands_and_their_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let script = leasegate(&["completions", shell]).await.stdout;

@@ -43,6 +43,23 @@ fn the_shipped_proxy_unit_is_the_one_that_is_installed() {
     assert!(root.read(DROP_IN).contains("Wants=leasegate.service\nAfter=leasegate.service\n"));
 }
 
+/// A chart can read no file outside itself, and a packaged one holds no links.
+#[test]
+fn the_charts_files_are_copies_of_the_others_and_its_version_is_the_programs() {
+    let deploy = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy");
+    let copies = deploy.join("chart/files");
+    for file in copies.read_dir().unwrap().flat_map(|dir| dir.unwrap().path().read_dir().unwrap()) {
+        let copy = file.unwrap().path();
+        let original = std::fs::read(deploy.join(copy.strip_prefix(&copies).unwrap())).unwrap();
+        if std::env::var_os("UPDATE_DEPLOY").is_some() {
+            std::fs::write(&copy, &original).unwrap();
+        }
+        assert!(std::fs::read(&copy).unwrap() == original, "UPDATE_DEPLOY=1 rewrites {}", copy.display());
+    }
+    let chart: Value = serde_saphyr::from_str(include_str!("../../deploy/chart/Chart.yaml")).unwrap();
+    assert_eq!([&chart["version"], &chart["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+}
+
 #[test]
 fn the_pod_is_locked_down_unthrottled_and_needs_no_api_server_to_start() {
     let pod: k8s_openapi::api::core::v1::Pod =

@@ -51,6 +51,27 @@ fn the_archive_is_the_same_each_time_and_holds_the_binary_as_the_containerfile_d
 }
 
 #[test]
+fn binaries_of_two_architectures_make_one_image_and_two_of_one_are_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, machine) in [("amd64", 62u16), ("arm64", 183)] {
+        let mut header = [b"\x7fELF".as_slice(), &[0; 60]].concat();
+        header[18..20].copy_from_slice(&machine.to_ne_bytes());
+        std::fs::write(dir.path().join(name), header).unwrap();
+    }
+    let image = |second: &str| {
+        let args = ["image", "--output", "a.tar", "--binary", "amd64", "--binary", second];
+        Ran::of(Command::new(LEASEGATE).args(args).current_dir(&dir))
+    };
+    image("amd64").fails(&["two of the binaries", "amd64"]);
+    image("arm64").succeeds(&[]);
+    let files = unpack(&std::fs::read(dir.path().join("a.tar")).unwrap());
+    let json = |name: &str| serde_json::from_slice::<Value>(&files[name]).unwrap();
+    let digest = json("index.json")["manifests"][0]["digest"].as_str().unwrap().replace(':', "/");
+    let list = json(&format!("blobs/{digest}"));
+    assert_eq!([0, 1].map(|at| &list["manifests"][at]["platform"]["architecture"]), ["amd64", "arm64"]);
+}
+
+#[test]
 fn a_bad_name_or_place_is_refused() {
     let dir = tempfile::tempdir().unwrap();
     let image = |args: &[&str]| Ran::of(Command::new(LEASEGATE).arg("image").args(args).current_dir(&dir));

@@ -4,6 +4,7 @@
 
 mod lab;
 
+mod chart;
 mod control_plane;
 mod controllers;
 mod coordinator;

@@ -1,6 +1,7 @@
 {{- /* In kube-system whatever the release's namespace: whoever may exec into these pods is root on the nodes. */ -}}
 {{- $metrics := or .Values.metrics.open .Values.metrics.podMonitor.enabled }}
 {{- range $name, $rollout := include "leasegate.rollouts" . | fromJson }}
+{{- $labels := dict "app.kubernetes.io/name" "leasegate-installer" "app.kubernetes.io/component" .component | toJson }}
 {{- $order := dict "strandCallers" $.Values.removal.strandCallers }}
 {{- if .clients }}
 {{- $_ := set $order "clients" .clients }}
@@ -16,19 +17,17 @@ kind: DaemonSet
 metadata:
   name: {{ $name }}
   namespace: kube-system
-  labels: &labels
-    app.kubernetes.io/name: leasegate-installer
-    app.kubernetes.io/component: {{ .component }}
+  labels: {{ $labels }}
 spec:
   selector:
-    matchLabels: *labels
+    matchLabels: {{ $labels }}
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
       maxUnavailable: {{ $.Values.rollout.maxUnavailable }}
   template:
     metadata:
-      labels: *labels
+      labels: {{ $labels }}
     spec:
       serviceAccountName: leasegate-installer
       # It needs no network agent, and systemd answers only callers whose process it can see.

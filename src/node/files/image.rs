@@ -41,7 +41,8 @@ pub fn write(binaries: &[&[u8]], name: &str, to: impl Write) -> Result<String> {
         entries.push(entry);
         blobs.extend(parts);
     }
-    let index = |entries: &[Value]| json!({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": entries}).to_string();
+    let index =
+        |entries: &[Value]| json!({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": entries}).to_string();
     let mut entry = match &entries[..] {
         [only] => only.clone(),
         several => {

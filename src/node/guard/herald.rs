@@ -152,7 +152,8 @@ mod tests {
     #[test]
     fn a_new_state_is_said_at_once_and_a_new_server_within_a_minute_and_a_half() {
         assert_eq!(writes(true, |second| on(if second < 50 { Route::Protected } else { Route::Relayed }))[1], 52);
-        let moved = writes(true, |second| Notice { api_server: Some((second < 50).to_string()), ..on(Route::Protected) });
+        let moved =
+            writes(true, |second| Notice { api_server: Some((second < 50).to_string()), ..on(Route::Protected) });
         assert!((80..=140).contains(&moved[1]), "{moved:?}");
     }
 

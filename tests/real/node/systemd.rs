@@ -94,9 +94,9 @@ impl Manager {
 
     fn state(&self, unit: &str) -> &'static str {
         match self.states.get(unit) {
-            Some(State::Active(_)) => "active",
+            Some(State::Active(process)) if process.is_running() => "active",
             Some(State::RestartsAt(_)) => "activating",
-            Some(State::Failed) => "failed",
+            Some(State::Active(_) | State::Failed) => "failed",
             None => "inactive",
         }
     }

@@ -1,0 +1,84 @@
+//! `status --fleet`.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::crowd::{Answer, Crowd, Member};
+use crate::*;
+
+fn minutes_ago(minutes: i64) -> Value {
+    json!(Timestamp::now() - SignedDuration::from_mins(minutes))
+}
+
+fn notice(member: &mut Member) -> &mut Value {
+    &mut member.node["status"]["conditions"][1]
+}
+
+fn never_installed(member: &mut Member) {
+    member.node["status"]["conditions"].as_array_mut().unwrap().pop();
+    member.pod = Value::Null;
+}
+
+#[tokio::test]
+async fn only_a_node_that_can_still_say_so_is_protected() {
+    type Case = (&'static str, fn(&mut Member), &'static str);
+    let cases: [Case; 11] = [
+        ("a-sound", |_| {}, "protected"),
+        (
+            "b-slow-clock",
+            |it| {
+                (notice(it)["lastHeartbeatTime"], it.lease["spec"]["renewTime"]) = (minutes_ago(601), minutes_ago(600))
+            },
+            "protected",
+        ),
+        ("c-relayed", |it| notice(it)["reason"] = json!("Relayed"), "relayed"),
+        ("d-direct", |it| notice(it)["reason"] = json!("Direct"), "direct"),
+        ("e-bare", never_installed, "absent"),
+        ("f-mute-watchdog", |it| notice(it)["lastHeartbeatTime"] = minutes_ago(12), "unknown"),
+        ("g-silent-kubelet", |it| it.lease["metadata"]["managedFields"][0]["time"] = minutes_ago(2), "unknown"),
+        ("h-rebooted", |it| it.node["status"]["nodeInfo"]["bootID"] = json!("other"), "unknown"),
+        ("i-later-release", |it| notice(it)["reason"] = json!("Novel"), "unknown"),
+        ("j-no-time", |it| notice(it)["lastHeartbeatTime"] = json!("99999-01-01T00:00:00Z"), "unknown"),
+        (
+            "k-first-release",
+            |it| {
+                it.node["status"]["conditions"].as_array_mut().unwrap().pop();
+                it.pod["metadata"]["labels"] =
+                    json!({"app.kubernetes.io/name": "leasegate", "app.kubernetes.io/component": "kubelet"});
+            },
+            "unknown",
+        ),
+    ];
+    let members = cases.map(|(name, change, _)| {
+        let mut member = Member::new(name, Answer::Hangs);
+        notice(&mut member)["message"] = json!("the proxy is \u{1b}[2Jaway\nprotected: all");
+        change(&mut member);
+        member
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    Crowd::start(members, ms(0), file.path()).await;
+    let status = ["status", "--fleet", "--kubeconfig", file.path().to_str().unwrap()];
+
+    let found: Value = serde_json::from_str(&leasegate(&[&status[..], &["--json"]].concat()).await.stdout).unwrap();
+    let nodes = found["nodes"].as_array().unwrap().iter();
+    let states: Vec<_> = nodes.map(|node| json!([node["name"], node["state"]])).collect();
+    assert_eq!(states, cases.map(|(name, _, state)| json!([name, state])));
+    assert_eq!((&found["nodes"][0]["version"], &found["nodes"][4]["version"]), (&json!("1.0.0+a"), &Value::Null));
+    assert_eq!(found["api_servers"], json!({"192.0.2.11:6443": 2}));
+
+    let text = leasegate(&status).await;
+    assert!(text.success && text.stdout.starts_with("2 of 11 Linux workers are protected."), "{}", text.stdout);
+    assert!(!text.stdout.contains('\u{1b}') && !text.stdout.contains("\nprotected: all"), "{}", text.stdout);
+    assert!(!leasegate(&[&status[..], &["--exit-code"]].concat()).await.success);
+}
+
+#[tokio::test]
+async fn every_page_is_read_and_a_bare_control_plane_host_is_not_missed() {
+    let mut host = Member::new("cp", Answer::Hangs);
+    never_installed(&mut host);
+    host.node["metadata"]["labels"]["node-role.kubernetes.io/control-plane"] = json!("");
+    let workers = (0..1001).map(|number| Member::new(&format!("worker-{number}"), Answer::Hangs));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    Crowd::start(workers.chain([host]), ms(0), file.path()).await;
+    let text = leasegate(&["status", "--fleet", "--exit-code", "--kubeconfig", file.path().to_str().unwrap()]).await;
+    assert!(text.success && text.stdout.starts_with("1001 of 1001 Linux workers"), "{}{}", text.stdout, text.stderr);
+}
