@@ -1,5 +1,6 @@
 //! A worker's whole life under a real systemd and the real kubeadm. Start it with `tests/real/run --vm`.
 
+mod chart;
 mod guest;
 mod kubeadm;
 mod microk8s;
