@@ -106,8 +106,10 @@ struct Denial(String);
 /// The API server's own sentence, without kube's dump of the whole `Status`.
 pub fn explain(error: kube::Error) -> anyhow::Error {
     match error {
-        kube::Error::Api(status) if status.code == StatusCode::FORBIDDEN => Denial(status.message).into(),
-        kube::Error::Api(status) => anyhow::anyhow!(status.message),
+        kube::Error::Api(status) => {
+            let text = if status.message.is_empty() { "the server gives no reason".into() } else { status.message };
+            if status.code == StatusCode::FORBIDDEN { Denial(text).into() } else { anyhow::anyhow!(text) }
+        }
         other => other.into(),
     }
 }

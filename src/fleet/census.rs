@@ -142,7 +142,9 @@ fn judge(node: Node, renewal: Option<Renewal>, now: Timestamp, pods: Pods) -> Me
     let unknown = |reason: &str| (State::Unknown, Some(reason.to_owned()));
     let said = condition(notice::CONDITION);
     let (state, reason) = match said {
-        None if pods.proxy.is_some() => unknown("it has a proxy's pod but says nothing, as the first release does"),
+        None if pods.proxy.is_some() => unknown(
+            "it has a proxy's pod but says nothing: it runs the first release, or is being installed or removed",
+        ),
         None => (State::Absent, pods.unready),
         Some(_) if is_silent => unknown("its kubelet has gone silent"),
         Some(_) if annotation(notice::BOOT).is_some_and(|boot| !node.status.node_info.boot_id.starts_with(&boot)) => {

@@ -73,7 +73,7 @@ impl Display for Coverage {
         }
         writeln!(f)?;
         for stop in &self.stopped_rollouts {
-            writeln!(f, "\n{}", plain(&stop.to_string()))?;
+            writeln!(f, "\n{}", stop.lines().join("\n  "))?;
         }
         for (heading, counts) in [("VERSION", &self.versions), ("API SERVER IN USE", &self.api_servers)] {
             let mut rows: Vec<_> = counts.iter().collect();

@@ -79,7 +79,7 @@ impl Installer {
             let turn = match self.turns.take().await? {
                 Ok(turn) => turn,
                 Err(Wait::Busy) => return Ok(Some("waiting for a turn".into())),
-                Err(Wait::Stopped(stop)) => return Ok(Some(stop.to_string())),
+                Err(Wait::Stopped(stop)) => return Ok(Some(stop.lines().join(" "))),
             };
             readiness.set(Some("it is this node's turn; `journalctl -u leasegate-installer` has the steps".into()));
             if let Err(error) = workshop.start(&self.task).await {

@@ -2,7 +2,6 @@
 //! say which revision has worked on a node, and which has failed. Times are the API server's.
 
 use std::convert::Infallible;
-use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -14,6 +13,7 @@ use kube::{Api, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 use crate::coordinator::objects;
+use crate::terminal::plain;
 
 /// On the rollout's Lease: the revision that has been installed on some node. Until then there is one turn.
 const PROVEN: &str = "leasegate/proven";
@@ -55,17 +55,19 @@ impl Stop {
     pub fn on(annotations: &std::collections::BTreeMap<String, String>) -> Option<Self> {
         serde_json::from_str(annotations.get(STOPPED)?).ok()
     }
-}
 
-impl fmt::Display for Stop {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+    /// For a terminal, so the node's own words are escaped.
+    pub fn lines(&self) -> [String; 3] {
         let Self { rollout, node, reason, .. } = self;
-        write!(
-            f,
-            "The rollout has stopped at {node}: {}. Change the values or roll back, or mend the node and run `kubectl \
-             -n kube-system rollout restart daemonset/{rollout}`.",
-            reason.replace('\n', ". ").trim_end_matches('.')
-        )
+        [
+            format!("The rollout has stopped at {node}."),
+            format!("Reason: {}.", reason.replace(".\n", ". ").replace('\n', ". ").trim_end_matches('.')),
+            format!(
+                "Fix: change the values or roll back, or mend the node and run `kubectl -n kube-system rollout \
+                 restart daemonset/{rollout}`."
+            ),
+        ]
+        .map(|line| plain(&line))
     }
 }
 

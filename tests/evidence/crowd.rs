@@ -138,7 +138,9 @@ impl Crowd {
         let pod = path.strip_suffix("/exec").and_then(|path| path.rsplit('/').next());
         match pod.map(|pod| self.answers[pod].clone()) {
             None => plain(if path == "/readyz" { 200 } else { 404 }, "{}".into()),
-            Some(Answer::Forbidden) => plain(403, "{}".into()),
+            Some(Answer::Forbidden) => {
+                plain(403, json!({"status": "Failure", "code": 403, "message": "is forbidden"}).to_string())
+            }
             Some(answer) => {
                 let accept = derive_accept_key(request.headers()[header::SEC_WEBSOCKET_KEY].as_bytes());
                 tokio::spawn(self.run(hyper::upgrade::on(&mut request), answer));

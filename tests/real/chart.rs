@@ -59,6 +59,9 @@ impl Fleet<'_> {
         let starts = || self.machines.each_ref().map(|machine| machine.systemd.starts(KUBELET));
         let (before, since) = (starts(), Timestamp::now());
         happen(self);
+        if kubelet_restarts > 0 {
+            self.lab.leases.wait_for_renewals(WORKERS[2], 1);
+        }
         let gaps = WORKERS.map(|name| self.lab.leases.longest_gap(name, since));
         eprintln!(
             "chart, {event}: longest gaps {gaps:.1?} in {:.0}",
@@ -156,17 +159,18 @@ impl Fleet<'_> {
     fn remove(&self) {
         self.lab.kubectl(&["label", "node", WORKERS[0], "leasegate/enabled=false"]);
         wait_until("one node's removal", secs(200), || self.operator.has_rolled_out("leasegate-remover", 1));
-        assert_eq!(self.operator.status()["states"], json!({"absent": 1, "protected": 2}));
+        self.operator.wait_for_nodes("one fewer", |node| {
+            node["state"] == if node["name"] == WORKERS[0] { "absent" } else { "protected" }
+        });
 
         self.operator.helm("upgrade leasegate CHART --reuse-values --set state=removed");
         wait_until("the removal", secs(300), || self.operator.has_rolled_out("leasegate-remover", 3));
         assert!(!self.operator.helm("uninstall leasegate").contains("still-on-the-nodes"));
-        assert_eq!(self.operator.status()["states"], json!({"absent": 3}));
+        self.operator.wait_for_nodes("bare", |node| node["state"] == "absent");
         for machine in &self.machines {
             assert!(!machine.kubelet_is_proxied());
             assert_eq!(machine.installed_files(), "");
         }
-        self.lab.leases.wait_for_renewals(WORKERS[2], 1);
     }
 }
 

@@ -7,8 +7,6 @@ use http_body_util::StreamBody;
 use crate::harness::*;
 
 const MIB: usize = 1 << 20;
-/// Moving this much data makes every check slow, and that is not what is tested.
-const PATIENT: [(&str, &str); 3] = [("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")];
 
 fn watch_path() -> String {
     format!("{SERVICES}?watch=true")
@@ -95,40 +93,6 @@ async fn past_the_budget_a_stalled_list_is_reset_and_a_stalled_watch_ends_cleanl
         // A part of a list must never look whole, and client-go relists after a watch that is reset.
         assert!(ends.iter().all(|length| length.is_some() == is_watch), "{path}: {ends:?}");
     }
-}
-
-/// With `frozen`, the reader has granted client-go's windows and then stopped reading its socket.
-async fn stalled_readers_stay_within_the_bound(frozen: bool) {
-    let _turn = heavy().await;
-    let (rig, client) = Rig::running(1, &PATIENT).await;
-    let mut watch = Watch::open(&client).await;
-    let release = CancellationToken::new();
-    rig.cluster.script(Script::new("GET", "/sim/bytes/50000000", Action::Hold(release.clone())).always());
-    let peak = Peak::of(rig.serving());
-    let reader = Stingy::connect(&rig, &rig.login, if frozen { 4 << 20 } else { 1000 }).await;
-    let _stalled: Vec<_> = (0..2500).map(|_| reader.get("/sim/bytes/50000000")).collect();
-    rig.until_seen("GET", "/sim/bytes/", 2500).await;
-    reader.freeze(frozen);
-    release.cancel();
-    // The servers share this thread with the test, so each step has its own limit, and the whole a longer one.
-    let began = Instant::now();
-    while rig.cluster.streamed() <= 900 << 20 {
-        assert!(began.elapsed() < 5 * PATIENCE, "gave up waiting until more than the bound has been sent");
-        rig.renew(&client).await;
-        watch.hears(&rig).await;
-        assert_eq!(get(&client, "/sim/bytes/1000000").await.body().len(), 1_000_000);
-        assert!(peak.memory() < 256 << 10, "{} KiB are held", peak.memory());
-    }
-}
-
-#[tokio::test]
-async fn thousands_of_stalled_readers_stay_within_the_bound_and_hold_up_nobody() {
-    stalled_readers_stay_within_the_bound(false).await;
-}
-
-#[tokio::test]
-async fn a_frozen_reader_of_thousands_of_responses_stays_within_the_bound_and_holds_up_nobody() {
-    stalled_readers_stay_within_the_bound(true).await;
 }
 
 /// A write of exactly `length` bytes, which it declares or not.

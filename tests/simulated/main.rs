@@ -10,7 +10,6 @@ mod compatibility;
 mod credentials;
 mod discovery;
 mod drains;
-mod greedy;
 mod handover;
 mod hedging;
 mod identity;

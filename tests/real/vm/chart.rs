@@ -36,5 +36,8 @@ fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
     assert!(report["unanswered"] == json!([]) && report["renewals"].as_u64() > Some(0), "{report:#}");
 
     roll("upgrade leasegate CHART --set state=removed", "leasegate-remover", "absent");
-    assert_eq!(guest.sh("find /etc /opt -path '*leasegate*'; systemctl --failed --no-legend | grep leasegate || true"), "");
+    assert_eq!(
+        guest.sh("find /etc /opt -path '*leasegate*'; systemctl --failed --no-legend | grep leasegate || true"),
+        ""
+    );
 }

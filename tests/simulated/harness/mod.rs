@@ -27,6 +27,8 @@ pub use self::watch::*;
 
 /// How long anything may take on a loaded machine. No test that passes waits for this.
 pub const PATIENCE: Duration = Duration::from_secs(25);
+/// Settings for tests that move so much data that every check is slow.
+pub const PATIENT: [(&str, &str); 3] = [("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")];
 
 pub const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -42,10 +44,4 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 
 pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
     tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
-}
-
-/// Held by a test that keeps both cores busy. Several at once would starve each other past [`PATIENCE`].
-pub async fn heavy() -> impl Drop {
-    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    tokio::time::timeout(20 * PATIENCE, TURN.lock()).await.expect("gave up waiting for the other heavy tests")
 }

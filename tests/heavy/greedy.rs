@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::harness::*;
+use crate::*;
 
 /// The default, in KiB.
 const STRANGER_MEMORY: usize = 32 << 10;

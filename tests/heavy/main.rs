@@ -1,0 +1,19 @@
+//! Simulated tests that keep both cores busy. Cargo runs one test program at a time, so here they starve no others.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+// Each test binary uses a part of it.
+#[allow(dead_code, unused_imports)]
+#[path = "../simulated/harness/mod.rs"]
+mod harness;
+
+mod greedy;
+mod stalled;
+
+use harness::*;
+
+/// Several at once would starve each other past [`PATIENCE`].
+async fn heavy() -> impl Drop {
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    tokio::time::timeout(20 * PATIENCE, TURN.lock()).await.expect("gave up waiting for the other heavy tests")
+}
