@@ -69,7 +69,7 @@ tunables! {
     check_patience: Duration = secs(1), TIME;
     /// A check that takes longer has failed, and writes are cut after this much silence. `/readyz` can take 4 s.
     check_timeout: Duration = secs(5), TIME;
-    /// How long a new or returning backend must stay good before it is preferred. Relapses double it, up to 8 times.
+    /// How long a new or returning backend must stay good before it is preferred. Relapses double it, up to eightfold.
     recovery_time: Duration = secs(20), TIME_OR_ZERO;
     /// Each node adds its own part of this to `recovery_time`, so that a fleet arrives gradually.
     recovery_spread: Duration = secs(40), TIME_OR_ZERO;

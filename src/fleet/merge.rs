@@ -141,7 +141,7 @@ fn describe(Run { start, seen, .. }: &Run) -> Incident {
     let worst_nodes = sufferers(gaps, WORST_NODES);
     Incident {
         verdict,
-        summary: format!("{}, as {} saw it.", summary(verdict, &servers), count(nodes as u64, "node")),
+        summary: format!("{}. {} saw it.", summary(verdict, &servers), count(nodes as u64, "node")),
         start: timestamp(*start),
         end: timestamp(seen.iter().map(|Seen(_, spell)| spell.end()).fold(*start, f64::max)),
         ongoing: seen.iter().any(|Seen(_, spell)| spell.ongoing),

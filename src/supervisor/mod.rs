@@ -25,6 +25,7 @@ pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result
     let mut stop = Stop::listen()?.ignoring_hangup()?;
     let mut has_served = false;
     let mut notes = Notes::new();
+    let mut start_limit = hang_limit;
     for restarts in 0u64.. {
         let spawned = tokio::select! {
             () = stop.requested() => break,
@@ -40,7 +41,7 @@ pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result
                 let ended = tokio::select! {
                     biased;
                     () = stop.requested() => None,
-                    ended = serving.watch(hang_limit) => Some(ended?),
+                    ended = serving.watch(hang_limit, start_limit) => Some(ended?),
                 };
                 let Some(ended) = ended else {
                     // A caller that is refused resumes its watches; one left in the backlog would only wait.
@@ -49,6 +50,7 @@ pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result
                     return Ok(ExitCode::SUCCESS);
                 };
                 has_served |= serving.was_ready();
+                start_limit = next_start_limit(start_limit, hang_limit, serving.was_ready());
                 let gave_up = !serving.was_ready() && ended.signal().is_none();
                 notes.extend(serving.bury());
                 if gave_up && !has_served {
@@ -61,4 +63,24 @@ pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result
         tokio::select! { () = stop.requested() => break, () = sleep(pause) => {} }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// On a starved host a start may need longer than `hang_limit`, and would then never finish.
+fn next_start_limit(last: Duration, hang_limit: Duration, was_ready: bool) -> Duration {
+    if was_ready { hang_limit } else { (2 * last).min(8 * hang_limit) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_start_that_does_not_finish_gives_the_next_longer_until_one_does() {
+        let (hang_limit, mut limit) = (Duration::from_secs(3), Duration::from_secs(3));
+        let limits = [false, false, false, false, true].map(|was_ready| {
+            limit = next_start_limit(limit, hang_limit, was_ready);
+            limit.as_secs()
+        });
+        assert_eq!(limits, [6, 12, 24, 24, 3]);
+    }
 }

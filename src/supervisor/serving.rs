@@ -69,8 +69,8 @@ impl Serving {
         self.heard.ready
     }
 
-    /// Returns when the process has ended, by itself or because it hung.
-    pub async fn watch(&mut self, hang_limit: Duration) -> io::Result<ExitStatus> {
+    /// Returns when the process has ended, by itself or because it hung. `start_limit` holds until it is ready.
+    pub async fn watch(&mut self, hang_limit: Duration, start_limit: Duration) -> io::Result<ExitStatus> {
         // Waits are counted, not time: after a pause of the whole host, both processes wake up late.
         let mut missed = 0;
         loop {
@@ -83,8 +83,9 @@ impl Serving {
                 Err(_) if self.is_dying() => break,
                 Err(_) => missed += 1,
             }
-            if BEAT * missed >= hang_limit {
-                tracing::error!("the serving process has hung for {hang_limit:?}");
+            let limit = if self.heard.ready { hang_limit } else { start_limit };
+            if BEAT * missed >= limit {
+                tracing::error!("the serving process has hung for {limit:?}");
                 break;
             }
         }
@@ -100,7 +101,7 @@ impl Serving {
         if let Some(pid) = self.process.id().and_then(|pid| Pid::from_raw(pid as i32)) {
             rustix::process::kill_process(pid, Signal::TERM)?;
         }
-        self.watch(hang_limit).await?;
+        self.watch(hang_limit, hang_limit).await?;
         self.bury();
         Ok(())
     }

@@ -54,7 +54,7 @@ async fn what_many_nodes_saw_is_one_incident_and_few_are_asked_at_once() {
     assert_eq!(incidents[0]["servers"], json!([{"address": "192.0.2.11:6443", "nodes": 24, "cause": "hung"}]));
     assert_eq!(incidents[0]["worst_nodes"][0], json!({"name": "worker-23", "gap_seconds": 33.0}));
     assert_eq!(incidents[1]["servers"], json!([]));
-    assert!([text, page].iter().all(|form| form.contains("as 24 nodes saw it")));
+    assert!([text, page].iter().all(|form| form.contains("24 nodes saw it")));
     assert!((2..=4).contains(&crowd.most_running.load(Ordering::SeqCst)));
 }
 

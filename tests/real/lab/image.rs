@@ -7,7 +7,7 @@ pub const BUSYBOX: &str = "lab.invalid/busybox:1";
 
 /// Loads the image that its argument names.
 pub const LOAD_BUSYBOX: &str = r#"
-mkdir -p /run/busybox/root/{bin,tmp} && cd /run/busybox
+mkdir -p /var/tmp/busybox/root/{bin,tmp} && cd /var/tmp/busybox
 cp "$(command -v busybox)" root/bin/
 chroot root /bin/busybox --install -s /bin
 tar -C root -cf layer.tar .

@@ -18,6 +18,8 @@ pub struct Guest {
     /// Holds its disks, which are too large for the lab's own directory.
     dir: tempfile::TempDir,
     qemu: Mutex<Option<Process>>,
+    /// Among the logs that a failed test keeps.
+    journal: std::path::PathBuf,
 }
 
 impl Guest {
@@ -32,13 +34,13 @@ impl Guest {
              for link in eth0 tap0; do ip link set $link master bridge up; done
              ip address add {ip}/16 dev bridge; ip link set bridge up
              cd {}; mkdir lab; cp {programs} {LEASEGATE} lab; cp {parts}/leasegate-def6d19 lab/first
-             strip lab/leasegate lab/first
+             strip lab/first
              cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK} lab/leasegate >lab/bad; chmod +x lab/bad
              mke2fs -q -t ext4 -d lab programs 1G; rm -r lab
              cp --sparse=always {parts}/disk root",
             dir.path().display()
         ));
-        let guest = Guest { host, dir, qemu: Mutex::default() };
+        let guest = Guest { host, dir, qemu: Mutex::default(), journal: lab.dir().join("logs/vm.journal") };
         guest.boot();
         guest.sh(&format!("systemctl start containerd; set -- {BUSYBOX}\n{LOAD_BUSYBOX}"));
         guest
@@ -111,6 +113,8 @@ impl Drop for Guest {
             let logs = "journalctl -b -n 40 -u 'leasegate*'; journalctl -b -n 15 -u kubelet | cut -c-300
                         leasegate status || tail /var/log/pods/*leasegate*/*/*";
             eprintln!("{}", self.try_sh(logs).unwrap_or_default().1);
+            let all = "journalctl -o short-precise; tail -n 200 /var/log/pods/*/*/* /var/lib/leasegate/journal/*";
+            _ = std::fs::write(&self.journal, self.try_sh(all).unwrap_or_default().1);
         }
         self.qemu.lock().into_iter().for_each(|qemu| qemu.iter().for_each(Process::kill));
     }
