@@ -5,15 +5,18 @@ mod guest;
 mod kubeadm;
 mod microk8s;
 
-use std::time::Instant;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use self::guest::{Guest, NAME};
 use crate::lab::{BUSYBOX, Lab, secs, wait_until};
-use crate::node::calm::{LONGEST_GAP, unnoticed};
+use crate::node::calm::unnoticed;
 
+/// An emulated kubelet on a busy CPU is seconds late by itself. The tests with a native one hold it to 12 s.
+const LONGEST_GAP: Duration = secs(15);
 const MANIFEST: &str = "/etc/kubernetes/manifests/leasegate.yaml";
 /// The proxy's two processes.
 const PROXY: &str = "$(pgrep -f -- 'leasegate run .*--guarded')";
@@ -26,13 +29,13 @@ struct Life<'a> {
 }
 
 #[test]
-#[ignore = "takes a quarter of an hour"]
+#[ignore = "takes twenty minutes"]
 fn as_a_pod() {
     live(true);
 }
 
 #[test]
-#[ignore = "takes a quarter of an hour"]
+#[ignore = "takes twenty minutes"]
 fn as_a_unit() {
     live(false);
 }
@@ -42,12 +45,17 @@ fn live(is_pod: bool) {
     let life = Life { join: kubeadm::prepare(&lab), guest: Guest::start(&lab), lab: &lab, is_pod };
     life.guest.sh(&life.join);
     lab.wait_until_ready(NAME);
-    life.upgrade_from_the_first_release();
-    life.upgrade();
-    life.death_and_hang();
-    life.shutdown_and_boot();
-    life.reset_and_join();
-    life.uninstall_and_install();
+    let steps = [
+        Life::upgrade_from_the_first_release,
+        Life::upgrade,
+        Life::death_and_hang,
+        Life::shutdown_and_boot,
+        Life::reset_and_join,
+        Life::uninstall_and_install,
+    ];
+    // A run is long, so one step's failure should not hide the next one's.
+    let failed = steps.into_iter().filter(|step| catch_unwind(AssertUnwindSafe(|| step(&life))).is_err()).count();
+    assert_eq!(failed, 0, "steps failed: see above");
 }
 
 impl Life<'_> {
@@ -92,11 +100,11 @@ impl Life<'_> {
 
         let units = ["leasegate-watchdog", "leasegate"];
         for unit in &units[..if self.is_pod { 1 } else { 2 }] {
-            eprint!("{}", guest.sh(&format!("systemd-analyze security --threshold=25 {unit}.service | tail -1")));
-            guest.sh(&format!(
-                "systemd-analyze security --threshold=25 {unit}.service
+            let script = format!(
+                "systemd-analyze security --threshold=25 {unit}.service >/tmp/exposure; tail -1 /tmp/exposure
                  grep -q '^Seccomp:.2' /proc/$(systemctl show -P MainPID {unit})/status"
-            ));
+            );
+            eprint!("{}", guest.sh(&script));
         }
     }
 

@@ -21,6 +21,8 @@ metadata:
 spec:
   selector:
     matchLabels: {{ $labels }}
+  # A kubelet that has just restarted can call a pod ready before it has probed it.
+  minReadySeconds: 5
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:

@@ -9,7 +9,7 @@ use crate::chart::operator::Operator;
 use crate::lab::{Lab, secs, wait_until};
 
 #[test]
-#[ignore = "takes five minutes"]
+#[ignore = "takes ten minutes"]
 fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
     let lab = Lab::start(1);
     let (join, operator, guest) = (kubeadm::prepare(&lab), Operator::new(&lab), Guest::start(&lab));
@@ -22,7 +22,7 @@ fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
         operator.helm(line);
         wait_until(set, secs(600), || {
             assert!(!operator.has_stopped(), "{}", operator.leasegate("status --fleet"));
-            operator.has_rolled_out(set, 1)
+            operator.has_rolled_out(set, 1) && operator.turn_holders().is_empty()
         });
         operator.wait_for_nodes(state, |node| node["state"] == state);
         eprintln!("chart, {line}: longest gap {:.1?}", lab.leases.longest_gap(NAME, since));

@@ -97,7 +97,7 @@ impl Guest {
     #[track_caller]
     pub fn wait_for_state(&self, state: &str) {
         // Each question costs the emulated CPU more than the pause between them.
-        let wait = "until leasegate status --json --exit-code | grep -q '^  \"state\": \"STATE\"'; do sleep 2; done";
+        let wait = "until leasegate status --json --exit-code | grep -q '^  \"state\": \"STATE\"'; do sleep 4; done";
         self.sh(&format!("timeout 400 bash <<'END'\n{}\nEND", wait.replace("STATE", state)));
     }
 

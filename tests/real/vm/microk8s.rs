@@ -3,9 +3,10 @@
 use base64::prelude::*;
 use serde_json::Value;
 
+use super::LONGEST_GAP;
 use super::guest::{Guest, NAME};
 use crate::lab::{Lab, secs, wait_until, words};
-use crate::node::calm::{LONGEST_GAP, unnoticed};
+use crate::node::calm::unnoticed;
 
 const UNIT: &str = "snap.microk8s.daemon-kubelite";
 const SNAP: &str = "/var/snap/microk8s";
