@@ -122,7 +122,7 @@ async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<Testimony
     command.extend(window.until.filter(|_| reporter.knows_until).map(|until| format!("--until={until}")));
 
     let streams = AttachParams::default().max_stdout_buf_size(64 << 10);
-    let mut process = pods.exec(&reporter.pod, command, &streams).await.map_err(explain)?;
+    let mut process = pods.exec(&reporter.pod, command, &streams).await.map_err(without_url)?;
     let (report, complaint) =
         tokio::try_join!(read(process.stdout(), LARGEST_ANSWER), read(process.stderr(), 64 << 10))?;
     if report.is_empty() {
@@ -131,6 +131,13 @@ async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<Testimony
         return Err(anyhow!(complaint.or(status).unwrap_or("its answer was empty".into())));
     }
     Testimony::parse(&report, window, Some(Timestamp::now()), |_| node.name.clone())
+}
+
+/// When a server cannot reach a kubelet, it quotes the whole URL before the cause.
+fn without_url(error: kube::Error) -> anyhow::Error {
+    let text = format!("{:#}", explain(error));
+    let cause = text.split_once(" \"https://").and_then(|(_, rest)| rest.split_once("\": "));
+    anyhow!(cause.map_or(text.clone(), |(_, cause)| format!("the API server cannot reach its kubelet: {cause}")))
 }
 
 async fn read(stream: Option<impl AsyncRead + Unpin>, limit: u64) -> Result<Vec<u8>> {

@@ -45,6 +45,8 @@ pub struct Analysis {
     stopped: bool,
     is_node: bool,
     late: bool,
+    /// Of the late stretches that no recorded renewal begins, such as a reboot after time on the relay.
+    longest_wait: f64,
     pace: Pace,
     stretch: Option<Stretch>,
     episode: Option<Episode>,
@@ -310,6 +312,9 @@ impl Analysis {
         }
         let known = !(late && lost > 0);
         self.late |= late && known && self.origin.is_some();
+        if late && known && !renewed && self.origin.is_some() {
+            self.longest_wait = self.longest_wait.max(gap);
+        }
         let unpriced = std::mem::take(&mut self.unpriced);
         if !renewed || !known || (ongoing && !late) {
             return;
@@ -405,7 +410,12 @@ impl Analysis {
             report.incidents.push(incident);
         }
 
-        let longest = report.longest_gaps.first().map(|gap| format!(" The longest gap was {}.", seconds(gap.seconds)));
+        let longest = match report.longest_gaps.first().map(|gap| gap.seconds) {
+            gap if self.longest_wait > gap.unwrap_or_default() => {
+                Some(format!(" The longest gap was at least {}.", seconds(self.longest_wait)))
+            }
+            gap => gap.map(|gap| format!(" The longest gap was {}.", seconds(gap))),
+        };
         let elsewhere = [(report.relayed_seconds, "was relayed"), (report.direct_seconds, "connected directly")];
         let elsewhere = elsewhere.iter().filter(|(time, _)| *time > 0.0);
         let elsewhere: String = elsewhere

@@ -35,7 +35,8 @@ pub struct Member {
 pub enum Answer {
     Prints(Bytes),
     Fails(&'static str),
-    Forbidden,
+    /// By the API server, with this message.
+    Refused(&'static str),
     Hangs,
 }
 
@@ -138,8 +139,8 @@ impl Crowd {
         let pod = path.strip_suffix("/exec").and_then(|path| path.rsplit('/').next());
         match pod.map(|pod| self.answers[pod].clone()) {
             None => plain(if path == "/readyz" { 200 } else { 404 }, "{}".into()),
-            Some(Answer::Forbidden) => {
-                plain(403, json!({"status": "Failure", "code": 403, "message": "is forbidden"}).to_string())
+            Some(Answer::Refused(message)) => {
+                plain(403, json!({"status": "Failure", "code": 403, "message": message}).to_string())
             }
             Some(answer) => {
                 let accept = derive_accept_key(request.headers()[header::SEC_WEBSOCKET_KEY].as_bytes());
@@ -160,7 +161,7 @@ impl Crowd {
         let (channel, output, status) = match answer {
             Answer::Prints(output) => (1, output, json!({"status": "Success"})),
             Answer::Fails(output) => (2, output.into(), json!({"status": "Failure", "message": "exit code 1"})),
-            Answer::Hangs | Answer::Forbidden => std::future::pending().await,
+            Answer::Hangs | Answer::Refused(_) => std::future::pending().await,
         };
         for part in output.chunks(32 << 10) {
             socket.send(Message::binary([&[channel], part].concat())).await.ok()?;

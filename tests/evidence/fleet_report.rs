@@ -68,11 +68,12 @@ async fn nodes_that_fail_or_lie_are_listed_or_kept_as_text_and_spoil_nothing() {
     };
     let refused = [
         ("a", Answer::Hangs, "no answer in 8s"),
-        ("b", Answer::Forbidden, "is forbidden"),
+        ("b", Answer::Refused("is forbidden"), "is forbidden"),
         ("c", Answer::Fails("no journal <script>\u{1b}[2J"), "no journal"),
         ("d", Answer::Prints("[".repeat(100_000).into()), "no report"),
         ("e", Answer::Prints(vec![b' '; 3 << 20].into()), "over 2048 KiB"),
         ("f", changed(|report| report["version"] = json!(2)), "later leasegate"),
+        ("g", Answer::Refused("error: Post \"https://192.0.2.7:10250/exec\": refused"), "reach its kubelet: refused"),
     ];
     let liar = changed(|report| {
         report["client"] = json!("system:node:sound");

@@ -73,6 +73,7 @@ fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_
         let journal = journal.detour("relayed", 1).start().wait(6.0).route("protected").renew(3);
         assert_eq!(journal.verdicts(), [Relayed, HostRebooted, Relayed], "{}", journal.report());
         assert_eq!((journal.report().reboots, journal.report().relayed_seconds.round()), (1, 51.0));
+        assert_eq!(journal.report().summary.contains("late. The longest gap was at least"), away > 0.0);
     }
 }
 
