@@ -60,7 +60,9 @@ async fn a_failure_stops_its_own_revision_and_no_other() {
     let ([a, b], [_, newer]) = (nodes(&server, "1", 2), nodes(&server, "2", 2));
     a.finish(take(&a).await.ok(), "1", Some("no port")).await.unwrap();
     for node in [&a, &b] {
-        assert!(matches!(take(node).await, Err(Wait::Stopped(stop)) if stop.lines().concat().contains("node-0: no port")));
+        assert!(
+            matches!(take(node).await, Err(Wait::Stopped(stop)) if stop.lines().concat().contains("node-0: no port"))
+        );
     }
     newer.finish(Some(take(&newer).await.unwrap()), "2", Some("bad")).await.unwrap();
     newer.finish(None, "1", Some("a job that an earlier pod began")).await.unwrap();
