@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+// Each test binary uses a part of it.
+#[allow(dead_code)]
 mod harness;
 
 mod buffers;
