@@ -61,7 +61,7 @@ async fn a_failure_stops_its_own_revision_and_no_other() {
     a.finish(take(&a).await.ok(), "1", Some("no port")).await.unwrap();
     for node in [&a, &b] {
         assert!(
-            matches!(take(node).await, Err(Wait::Stopped(stop)) if stop.lines().concat().contains("node-0: no port"))
+            matches!(take(node).await, Err(Wait::Stopped(stop)) if stop.lines().concat().contains("at node-0.Reason: no port"))
         );
     }
     newer.finish(Some(take(&newer).await.unwrap()), "2", Some("bad")).await.unwrap();
