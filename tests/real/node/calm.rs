@@ -9,17 +9,23 @@ use crate::lab::{Lab, secs};
 /// A kubelet's usual 10.4 s, and time for one retry.
 pub const LONGEST_GAP: Duration = secs(12);
 
-/// Strikes just before a renewal is due, and then holds the node to a short gap and no relist. Returns the gap.
+/// Holds the node to a short gap and no relist.
 #[track_caller]
-pub fn unnoticed(lab: &Lab, node: &str, event: &str, limit: Duration, happen: impl FnOnce()) -> Duration {
+pub fn unnoticed(lab: &Lab, node: &str, event: &str, limit: Duration, happen: impl FnOnce()) {
+    let relists = relists(lab, node, survived(lab, node, event, limit, happen));
+    assert!(relists.is_empty(), "{event}: {relists:?}");
+}
+
+/// Strikes just before a renewal is due, and then holds the node to a short gap. Returns when it struck.
+#[track_caller]
+pub fn survived(lab: &Lab, node: &str, event: &str, limit: Duration, happen: impl FnOnce()) -> Timestamp {
     let since = lab.leases.wait_until_due(node);
     happen();
     lab.leases.wait_for_renewals(node, 1);
     let gap = lab.leases.longest_gap(node, since);
-    let relists = relists(lab, node, since);
-    eprintln!("{node}, {event}: longest gap {gap:.1?}, {} relists", relists.len());
-    assert!(gap <= limit && relists.is_empty(), "{event}: {gap:?}, {relists:?}");
-    gap
+    eprintln!("{node}, {event}: longest gap {gap:.1?}");
+    assert!(gap <= limit, "{event}: {gap:?}");
+    since
 }
 
 /// The watch of a pod's own Secret or ConfigMap opens with a list, and is none.

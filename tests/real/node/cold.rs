@@ -64,6 +64,8 @@ fn a_kubelet_with_no_other_route_starts_the_pod_from_cold_and_rides_out_each_fau
     wait_until("two slow renewals", secs(60), || {
         proxy.journal("lease", since).iter().filter(is_slow_renewal).count() >= 2
     });
-    assert!(proxy.journal("lease", since).iter().all(is_renewal), "{:?}", proxy.journal("lease", since));
+    // The watchdog reads the Lease through a proxy that is in trouble.
+    let records = proxy.journal("lease", since);
+    assert!(records.iter().all(|record| is_renewal(record) || record["stranger"] == true), "{records:?}");
     assert_eq!((machine.pod(), machine.kubelet_is_proxied()), (Some(pod), true));
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::calm::{LONGEST_GAP, unnoticed};
+use super::calm::{LONGEST_GAP, survived, unnoticed};
 use super::fleet::all_stay_ready;
 use super::machine::{BREAK, KUBELET, Machine, WATCHDOG};
 use crate::lab::{
@@ -98,7 +98,8 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
 
     // The first process too, so that only the host can help. The lab is allowed a second beyond the 5 s.
     let pod = machine.pod().unwrap();
-    unnoticed(lab, name, "a hang", LONGEST_GAP + secs(5), || {
+    // A process that is killed with requests unread resets its connections, and the kubelet may then list again.
+    survived(lab, name, "a hang", LONGEST_GAP + secs(5), || {
         [pod, children_of(pod)[0]].into_iter().for_each(|pid| signal(pid, Signal::STOP));
         until_relayed("a hang", secs(6));
         machine.wait_for_state("protected");
