@@ -239,7 +239,8 @@ impl Core {
         self.roll.passed(address, began, &mut self.agenda);
         let waiting = self.roll.ranking.iter().filter(|standing| {
             let role = self.roll.role(standing, self.network.to(standing.address));
-            let is_idle = self.roll.servers.get(&standing.address).is_some_and(|server| server.trial.is_none());
+            let trial = self.roll.servers.get(&standing.address).and_then(|server| server.trial.as_ref());
+            let is_idle = trial.is_none_or(|trial| trial.charge != Charge::Full);
             is_news && is_idle && standing.state == State::Failed && role == Role::InUse
         });
         let waiting: Vec<_> = waiting.map(|standing| standing.address).collect();

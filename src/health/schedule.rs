@@ -67,21 +67,22 @@ impl Schedule {
             _ => None,
         };
         let urged = gap.is_some_and(|gap| self.tried.is_none_or(|tried| agenda.reached(tried + gap)));
-        if !urged && running.is_some() {
-            return None;
-        }
-        if let Some(path) = self.canary.take_if(|_| !urged) {
-            return Some(Charge::Stall(path));
-        }
         let pause = self.pause(standing, role, agenda).map(|pause| pause.mul_f64(self.jitter));
-        let due = pause.is_some_and(|pause| agenda.reached(self.known + pause));
-        let appointed = self.appointment.take_if(|time| agenda.reached(*time)).is_some();
-        if urged || ((due || appointed) && !standing.works) {
-            self.urge = Urge::None;
-            self.tried = Some(agenda.now);
-            return Some(Charge::Full);
+        let due = [pause.map(|pause| self.known + pause), self.appointment].into_iter().flatten().min();
+        let due = due.is_some_and(|time| agenda.reached(time));
+        // A canary sits on a failed backend for seconds, and must not hold up what its next check leads to.
+        let charge = match running {
+            _ if urged || (due && !standing.works) => Charge::Full,
+            Some(_) => return None,
+            None if let Some(path) = self.canary.take() => return Some(Charge::Stall(path)),
+            None if due => Charge::Routine,
+            None => return None,
+        };
+        self.appointment.take_if(|time| agenda.now >= *time);
+        if charge == Charge::Full {
+            (self.urge, self.tried) = (Urge::None, Some(agenda.now));
         }
-        (due || appointed).then_some(Charge::Routine)
+        Some(charge)
     }
 
     fn pause(&self, standing: &Standing, role: Role, agenda: &Agenda) -> Option<Duration> {

@@ -26,6 +26,26 @@ fn a_silent_server_loses_its_watches_within_two_and_a_half_seconds_and_its_write
 }
 
 #[test]
+fn a_canary_that_is_lost_with_its_server_delays_neither_the_cut_nor_the_next_check() {
+    let mut scene = Scene::new(3);
+    let first = scene.order()[0];
+    scene.renew(first);
+    scene.strike(&[first], Mode::Silent);
+    scene.pass(20_000);
+    assert_within(scene.when(&Order::Close(scene.watched)), 4000..6500);
+
+    let mut scene = Scene::new(3);
+    scene.renew(first);
+    scene.strike(&[first], Mode::Hung);
+    scene.tell(Event::Complaint(first));
+    scene.pass(1500);
+    scene.strike(&[first], Mode::Hung);
+    scene.pass(6000);
+    let is_next = |order: &Order| matches!(order, Order::Check(_, check) if check.address == first);
+    assert_within(scene.orders.iter().find(|(_, order)| is_next(order)).map(|(at, _)| at.as_millis()), 0..1200);
+}
+
+#[test]
 fn survivors_that_are_far_away_are_witnesses_all_the_same() {
     let mut scene = Scene::new(3);
     let order = scene.order();

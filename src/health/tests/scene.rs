@@ -94,6 +94,12 @@ impl Scene {
         self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default()).hear(event);
     }
 
+    /// Sends the canary on its way.
+    pub fn renew(&mut self, on: SocketAddr) {
+        let answer = r#"{"metadata":{"resourceVersion":"7"}}"#;
+        self.core.renewed(on, "/lease".parse().unwrap(), answer.into(), self.now);
+    }
+
     pub fn order(&self) -> Vec<SocketAddr> {
         self.ranking.iter().map(|standing| standing.address).collect()
     }
