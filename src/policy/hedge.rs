@@ -116,6 +116,12 @@ impl Hedge {
         self.held.is_some()
     }
 
+    /// The attempts in flight, once there is no further one to start.
+    pub fn last_hopes(&self) -> Option<impl Iterator<Item = usize>> {
+        let is_spent = self.attempts.len() == self.candidates && !self.is_decided();
+        is_spent.then(|| (0..self.attempts.len()).filter(|&index| self.attempts[index].ended.is_none()))
+    }
+
     /// How long an attempt that has ended took.
     pub fn latency(&self, index: usize) -> Duration {
         let Attempt { started, ended, .. } = self.attempts[index];

@@ -9,6 +9,7 @@ use http::{Response, StatusCode};
 use tokio::time::{Instant, timeout};
 
 use super::attempt::{Answer, Attempt, Call, DEMOTED, candidates};
+use super::comebacks::Comebacks;
 use super::failover::{Attempts, Ending, Unanswered, failover};
 use super::race::race;
 use crate::backends::backend::Backend;
@@ -148,7 +149,17 @@ impl Attempts for Forwarding<'_> {
             if let Some(line) = self.call.route.try_acquire(best.address, self.call.route.lane(self.call.kind)) {
                 break (best.clone(), line);
             }
-            match Box::pin(self.connect(&remaining)).await {
+            let comebacks = Comebacks::from_now(&self.monitor.roster);
+            let connected = tokio::select! {
+                biased;
+                connected = Box::pin(self.connect(&remaining)) => connected,
+                // The dials that are left may all be to dead servers, which take half a minute to give up.
+                back = comebacks.instead_of(best) => {
+                    self.tried.retain(|address| *address != back.address);
+                    continue;
+                }
+            };
+            match connected {
                 // It may have come back as another version while we dialled.
                 Some((backend, _)) if backend.standing().is_barred() => self.tried.push(backend.address),
                 Some(connected) => break connected,

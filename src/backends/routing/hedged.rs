@@ -10,6 +10,7 @@ use http::Response;
 use tokio::time::{Instant, sleep_until};
 
 use super::attempt::{Attempt, Call, candidates};
+use super::comebacks::Comebacks;
 use super::failover::Unanswered;
 use super::soundings::{Echo, Soundings, Way};
 use crate::backends::monitor::Monitor;
@@ -40,6 +41,8 @@ pub(super) struct Contest<'a> {
     complain_at: Option<Instant>,
     /// Storage has dropped a copy, and so perhaps all those before this one.
     trusted_from: usize,
+    /// Looked for once the plan has run out.
+    comebacks: Option<Comebacks<'a>>,
 }
 
 pub(super) struct Won {
@@ -82,6 +85,7 @@ impl<'a> Contest<'a> {
             soundings: Soundings::new(own, call, now + delay, (fresh > 0 && is_alone).then_some(first), config),
             complain_at: Some(now + config.check_patience),
             trusted_from: 0,
+            comebacks: None,
         })
     }
 
@@ -91,6 +95,7 @@ impl<'a> Contest<'a> {
             let reranked = self.monitor.roster.changed();
             let now = Instant::now();
             self.review(now);
+            self.welcome_back();
             let until = match self.hedge.step(now) {
                 Step::Start(index) => {
                     running.push(self.start(index, now).map(move |answer| (index, answer)));
@@ -148,6 +153,16 @@ impl<'a> Contest<'a> {
         if self.complain_at.take_if(|time| now >= *time).is_some() {
             self.monitor.tell(Event::Complaint(first.address));
         }
+    }
+
+    /// The copies that are left may all wait for dead servers, so a backend that comes back and has none is sent one.
+    fn welcome_back(&mut self) -> Option<()> {
+        let holders: Vec<_> = self.hedge.last_hopes()?.map(|index| self.plan[index].backend.address).collect();
+        let comebacks = self.comebacks.get_or_insert_with(|| Comebacks::from_now(&self.monitor.roster));
+        let backend = comebacks.look().filter(|back| !holders.contains(&back.address))?;
+        self.plan.push(Way { backend, fresh: None });
+        self.hedge.again();
+        Some(())
     }
 
     /// A read has come back from storage while our copies have not, so one more is sent the way that it went.

@@ -1,6 +1,7 @@
 //! Takes a request to the backends: hedged, or to one after another.
 
 mod attempt;
+mod comebacks;
 mod failover;
 mod follow;
 mod forward;
