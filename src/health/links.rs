@@ -226,7 +226,7 @@ impl Links {
         // The leases' connection needs no frequent pings while a busy one's say the same.
         let watched = self.links.values().any(|link| link.is_busy() && link.can_be_pinged());
         let troubled = self.links.values().any(|link| matches!(link.trouble, Trouble::Late | Trouble::Avoided));
-        let stands_in = troubled || (role == Role::InUse && !watched);
+        let stands_in = role == Role::InUse && !watched;
         let idle_limit = if role == Role::Spare { SPARE_IDLE_LIMIT } else { IDLE_LIMIT };
         let mut late = false;
         self.links.retain(|&id, link| {
@@ -236,7 +236,9 @@ impl Links {
                 agenda.order(Order::Close(id));
                 return false;
             }
-            let often = link.is_busy() || (stands_in && link.opening.own && link.opening.lane == Lane::Lease);
+            // Behind one address, any connection may be the only one that leads to a sound server.
+            let is_wanted = troubled || (stands_in && link.opening.lane == Lane::Lease);
+            let often = link.is_busy() || (is_wanted && link.opening.own);
             if agenda.reached(link.heard + timing.ping_interval(often)) {
                 link.ping(id, agenda);
             }

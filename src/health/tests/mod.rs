@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use self::scene::{Mode, Scene, at};
 use super::{Event, Leave, Order};
+use crate::policy::classify::Lane;
 use crate::policy::state::{Blame, Cause, Outlook, State};
 
 #[track_caller]
@@ -121,6 +122,18 @@ fn a_forgotten_flow_loses_its_watches_and_its_writes_wait_as_long_as_client_gos(
     assert_within(scene.when(&Order::Abandon(scene.watched)), 3000..6000);
     assert_within(scene.when(&Order::Close(scene.watched)), 45_000..46_500);
     assert_eq!((scene.order()[0], scene.standing(first).state), (first, State::Healthy));
+}
+
+#[test]
+fn an_idle_connection_that_leads_to_a_sound_server_is_a_witness_against_a_silent_one() {
+    let mut scene = Scene::new(1);
+    let sound = scene.watched;
+    scene.watched = scene.open(at(1), Lane::Main);
+    for (id, link) in &mut scene.links {
+        (link.forgotten, link.idle) = (*id != sound, *id != scene.watched);
+    }
+    scene.pass(50_000);
+    assert_within(scene.when(&Order::Abandon(scene.watched)), 3000..6000);
 }
 
 #[test]

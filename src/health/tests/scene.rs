@@ -32,6 +32,7 @@ pub struct Link {
     lane: Lane,
     /// Nothing crosses it, whatever its server does.
     pub forgotten: bool,
+    pub idle: bool,
     pub heard: Instant,
 }
 
@@ -143,7 +144,7 @@ impl Scene {
             }
             let core = self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default());
             for (id, link) in &self.links {
-                let streams = usize::from(link.lane == Lane::Main);
+                let streams = usize::from(!link.idle);
                 core.hear(Event::Activity(*id, Activity { heard: link.heard, streams, used: true, retired: false }));
             }
             let (orders, wake) = core.step();
@@ -153,10 +154,10 @@ impl Scene {
         }
     }
 
-    fn open(&mut self, address: SocketAddr, lane: Lane) -> LinkId {
+    pub fn open(&mut self, address: SocketAddr, lane: Lane) -> LinkId {
         self.opened += 1;
         let id = LinkId(self.opened);
-        self.links.insert(id, Link { address, lane, forgotten: false, heard: self.now });
+        self.links.insert(id, Link { address, lane, forgotten: false, idle: lane != Lane::Main, heard: self.now });
         self.tell(Event::Opened(id, Opening { address, lane, own: true, round_trip: Some(self.round_trip(address)) }));
         id
     }
