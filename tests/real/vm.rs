@@ -191,7 +191,8 @@ impl Life<'_> {
         let guest = &self.guest;
         guest.sh("kubeadm reset --force");
         eprint!("{}", guest.sh("leasegate status --exit-code | grep -B1 -A1 'has been reset'"));
-        guest.sh("test ! -s /var/lib/leasegate/kubeconfig");
+        // `status` sees the reset at once, and the watchdog in its next round.
+        guest.sh("timeout 10 sh -c 'while test -s /var/lib/leasegate/kubeconfig; do sleep 1; done'");
         self.lab.kubectl(&["delete", "node", NAME]);
         guest.sh(&self.join);
         let (joined, starts) = (Instant::now(), guest.kubelet_starts());
