@@ -4,6 +4,7 @@
 pub mod claim;
 pub mod lifeline;
 mod serving;
+mod silence;
 mod wire;
 
 use std::os::unix::process::ExitStatusExt;

@@ -14,6 +14,7 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
+use super::silence::{Silence, Vitals};
 use super::wire::{self, BEAT, Inheritance, Report};
 use crate::handover::{self, Notes};
 use crate::log;
@@ -71,22 +72,25 @@ impl Serving {
 
     /// Returns when the process has ended, by itself or because it hung. `start_limit` holds until it is ready.
     pub async fn watch(&mut self, hang_limit: Duration, start_limit: Duration) -> io::Result<ExitStatus> {
-        // Waits are counted, not time: after a pause of the whole host, both processes wake up late.
-        let mut missed = 0;
+        let mut silence = Silence::default();
         loop {
             match timeout(BEAT + BEAT / 10, self.listen()).await {
-                Ok(Ok(1..)) => missed = 0,
+                Ok(Ok(1..)) => silence = Silence::default(),
                 Ok(_) => match timeout(BEAT, self.process.wait()).await {
                     Ok(ended) => return ended,
                     Err(_) => break,
                 },
-                Err(_) if self.is_dying() => break,
-                Err(_) => missed += 1,
-            }
-            let limit = if self.heard.ready { hang_limit } else { start_limit };
-            if BEAT * missed >= limit {
-                tracing::error!("the serving process has hung for {limit:?}");
-                break;
+                Err(_) => {
+                    let vitals = self.process.id().and_then(Vitals::of);
+                    let limit = if self.heard.ready { hang_limit } else { start_limit };
+                    if vitals.is_some_and(|it| it.is_dying) {
+                        break;
+                    }
+                    if silence.miss(vitals) >= limit {
+                        tracing::error!("the serving process has hung for {limit:?}");
+                        break;
+                    }
+                }
             }
         }
         if let Some(ended) = self.process.try_wait()? {
@@ -123,14 +127,6 @@ impl Serving {
             lifeline.async_io(Interest::READABLE, || wire::receive(&*lifeline, &mut buffer)).await?;
         heard.take(&buffer[..count], connections);
         Ok(count)
-    }
-
-    /// While one of its threads is stuck on a disk, a dead process keeps its descriptors and sends no SIGCHLD. It has
-    /// given up its memory, though.
-    #[expect(clippy::disallowed_methods, reason = "/proc is on no disk")]
-    fn is_dying(&self) -> bool {
-        let memory = self.process.id().and_then(|pid| std::fs::read(format!("/proc/{pid}/statm")).ok());
-        memory.is_some_and(|pages| pages.starts_with(b"0 "))
     }
 }
 
