@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{AbortHandle, BoxFuture, abortable};
 use futures_util::stream::FuturesUnordered;
@@ -16,6 +17,10 @@ use crate::backends::own::Own;
 use crate::backends::transport::{Pulse, Route};
 use crate::config::Live;
 use crate::health::{Check, CheckId, Event, LinkId, Opening, Order};
+
+/// After this much work, requests get the thread. With many backends and little CPU, the next step is due as soon as
+/// one ends.
+const TURN: Duration = Duration::from_millis(1);
 
 pub struct Driver {
     monitor: Arc<Monitor>,
@@ -39,8 +44,15 @@ impl Driver {
     }
 
     pub async fn run(mut self, mut opened: UnboundedReceiver<(Arc<Pulse>, Opening)>) {
+        let mut worked = Duration::ZERO;
         loop {
+            let began = Instant::now();
             let wake = self.step();
+            worked += began.elapsed();
+            if worked >= TURN {
+                worked = Duration::ZERO;
+                tokio::task::yield_now().await;
+            }
             tokio::select! {
                 biased;
                 Some((link, opening)) = opened.recv() => self.admit(link, opening),
