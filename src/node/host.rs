@@ -176,6 +176,13 @@ impl Host {
         Ok(())
     }
 
+    /// Whether systemd has read the files of `unit` since they last changed. In doubt, it has not.
+    pub async fn is_loaded(&self, unit: &str) -> bool {
+        let ask = ["show", "--property=LoadState,NeedDaemonReload", unit];
+        let shown = run(Command::new("systemctl").args(ask), Stdio::null()).await.unwrap_or_default();
+        ["LoadState=loaded", "NeedDaemonReload=no"].iter().all(|wanted| shown.lines().any(|line| line == *wanted))
+    }
+
     /// Whether `unit` is stopped and will stay so, unlike one that systemd is about to start again.
     pub async fn is_stopped(&self, unit: &str) -> bool {
         !self.is_live() || state_of(unit).await.is_some_and(|state| state == "inactive")

@@ -138,6 +138,7 @@ struct Before {
     install: Option<(Setup, Vec<File>)>,
     state: Option<Contents>,
     had_state_dir: bool,
+    changes_units: bool,
     /// The client is behind a proxy now, and would trust neither the new one nor the relay.
     client_must_restart: bool,
 }
@@ -153,7 +154,12 @@ impl Before {
         }
         let is_whole = plan.files().iter().all(|file| host.has(&file.path));
         let changes_trust = earlier.as_ref().is_none_or(|earlier| setup.changes_trust_of(earlier));
+        let mut changes_units = false;
+        for unit in [&plan.watchdog, &plan.drop_in].into_iter().chain((!setup.is_pod()).then_some(&plan.proxy)) {
+            changes_units |= unit.is_stale(host)?;
+        }
         Ok(Self {
+            changes_units,
             state: earlier.as_ref().and_then(|earlier| Contents::found(host, earlier)),
             install: earlier.filter(|_| is_whole).map(|earlier| (earlier, files)),
             had_state_dir: host.has(&setup.state_dir),
@@ -164,7 +170,7 @@ impl Before {
 
 async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) -> Result<()> {
     let (setup, client) = (&plan.setup, plan.setup.client);
-    let services = Services { host, setup, patience };
+    let services = Services { host, setup, patience, changes_units: before.changes_units };
     let new_setup = plan.setup_file.put(host)?;
     let new_binary = plan.binary.put(host)?;
     if let Some(socket) = setup.containerd_socket.as_ref().filter(|_| host.is_live()) {
@@ -219,7 +225,7 @@ async fn undo(host: &Host, plan: &Plan, before: Before, patience: Duration) -> R
         let runs_proxy = file.path == plan.proxy.path || (!earlier.is_pod() && file.path == plan.binary.path);
         replaced |= file.put(host)? && runs_proxy;
     }
-    let services = Services { host, setup: &earlier, patience };
+    let services = Services { host, setup: &earlier, patience, changes_units: before.changes_units };
     let returned = async {
         services.start_guard(true).await?;
         services.start_proxy(replaced).await?;

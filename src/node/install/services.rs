@@ -26,6 +26,8 @@ pub struct Services<'a> {
     pub host: &'a Host,
     pub setup: &'a Setup,
     pub patience: Duration,
+    /// This install writes a unit or a drop-in.
+    pub changes_units: bool,
 }
 
 impl Services<'_> {
@@ -40,7 +42,7 @@ impl Services<'_> {
         if !changed && !was_sent_direct && self.view().await.is_ok_and(|view| view.proxy_serves) {
             return Ok(());
         }
-        host.systemctl(&["daemon-reload"]).await?;
+        self.load(&unit).await?;
         host.systemctl(&["restart", &unit]).await?;
         if setup.guarded {
             let started = until(self.patience, async || self.view().await).await;
@@ -51,13 +53,13 @@ impl Services<'_> {
 
     /// Waits for a proxy that has the port, and if it was `replaced`, for one that has started since.
     pub async fn start_proxy(&self, replaced: bool) -> Result<()> {
-        let Self { host, setup, patience } = *self;
+        let Self { host, setup, patience, .. } = *self;
         if !host.is_live() {
             return Ok(());
         }
         let began = Instant::now();
         if !setup.is_pod() && (replaced || control::status(&setup.state_dir).await.is_err()) {
-            host.systemctl(&["daemon-reload"]).await?;
+            self.load(&setup.client.proxy_unit()).await?;
             host.systemctl(&["restart", &setup.client.proxy_unit()]).await?;
         }
         say(format!("waiting for the proxy on {}", setup.listen));
@@ -75,12 +77,12 @@ impl Services<'_> {
 
     /// Puts the client on the proxy unless it is there, and waits for proof that this works.
     pub async fn move_client(&self) -> Result<()> {
-        let Self { host, setup, patience } = *self;
+        let Self { host, setup, patience, .. } = *self;
         let client = setup.client;
         if !host.is_live() {
             return route::through_proxy(host, setup).await;
         }
-        host.systemctl(&["daemon-reload"]).await?;
+        self.load(host.kubelet_unit()).await?;
         let since = Timestamp::now();
         if !route::is_proxied(host, client) {
             host.remove(&client.fallback_file())?;
@@ -101,6 +103,15 @@ impl Services<'_> {
 
     pub async fn is_relayed(&self) -> bool {
         self.view().await.is_ok_and(|view| view.tally.route == Some(Route::Relayed))
+    }
+
+    /// On a busy host a reload takes enough CPU from the kubelet to fail a renewal, so none is made needlessly.
+    /// systemd knows of what a killed install wrote, but goes by the files' times, which a stepped clock defeats.
+    async fn load(&self, unit: &str) -> Result<()> {
+        if self.changes_units || !self.host.is_loaded(unit).await {
+            self.host.systemctl(&["daemon-reload"]).await?;
+        }
+        Ok(())
     }
 
     async fn restart_client(&self) -> Result<()> {

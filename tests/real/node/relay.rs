@@ -27,8 +27,11 @@ fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
     let (kubelet, pod, image) = (machine.kubelet_pid(), machine.pod(), machine.images());
     assert!(machine.kubelet_is_proxied() && image[0].contains("io.cri-containerd.pinned=pinned"), "{image:?}");
+    // A file that systemd has not read, such as a killed install leaves.
+    machine.write("/etc/systemd/system/kubelet.service.d/20-unread.conf", "[Service]\nEnvironment=UNREAD=1\n");
+    let reloads = machine.systemd.reloads() + 1;
     assert!(!machine.leasegate(&["install"]).contains("wrote"));
-    assert_eq!((machine.kubelet_pid(), machine.pod()), (kubelet, pod));
+    assert_eq!((machine.kubelet_pid(), machine.pod(), machine.systemd.reloads()), (kubelet, pod, reloads));
 
     machine.run(&[
         "sh",
@@ -49,6 +52,7 @@ fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
         assert!(error.contains("did not start") && error.contains("the kubelet is behind it"), "{error}");
     });
     assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_pid()), (files, image, kubelet));
+    assert_eq!(machine.systemd.reloads(), reloads, "no unit has changed");
     assert_eq!(machine.state(), "protected");
     None
 }

@@ -22,9 +22,10 @@ struct Manager {
     units: BTreeMap<String, Unit>,
     states: BTreeMap<String, State>,
     starts: BTreeMap<String, usize>,
+    reloads: usize,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 struct Unit(Vec<(String, String)>);
 
 enum State {
@@ -37,8 +38,8 @@ impl Systemd {
     pub fn start(host: &Host) -> Systemd {
         host.write("/usr/local/sbin/systemctl", include_str!("systemctl.sh"));
         fs::create_dir(host.path("/run/systemctl")).unwrap();
-        let mut manager =
-            Manager { host: host.clone(), units: BTreeMap::new(), states: BTreeMap::new(), starts: BTreeMap::new() };
+        let (units, states, starts) = Default::default();
+        let mut manager = Manager { host: host.clone(), units, states, starts, reloads: 0 };
         manager.reload();
         let manager = Arc::new(Mutex::new(manager));
         let served = manager.clone();
@@ -60,6 +61,10 @@ impl Systemd {
     pub fn starts(&self, unit: &str) -> usize {
         self.manager.lock().unwrap().starts[unit]
     }
+
+    pub fn reloads(&self) -> usize {
+        self.manager.lock().unwrap().reloads
+    }
 }
 
 impl Manager {
@@ -77,6 +82,7 @@ impl Manager {
         match *request {
             ["daemon-reload"] => self.reload(),
             ["is-active", unit] => return (if self.state(unit) == "active" { 0 } else { 3 }, self.state(unit)),
+            ["show", "--property=LoadState,NeedDaemonReload", unit] => return (0, self.load_state(unit)),
             [_, unit] if !self.units.contains_key(unit) && !self.states.contains_key(unit) => {
                 return (5, "Unit not loaded.");
             }
@@ -101,7 +107,20 @@ impl Manager {
         }
     }
 
+    fn load_state(&self, unit: &str) -> &'static str {
+        match self.units.get(unit) {
+            None => "LoadState=not-found\nNeedDaemonReload=no",
+            loaded if loaded == self.read_units().get(unit) => "LoadState=loaded\nNeedDaemonReload=no",
+            Some(_) => "LoadState=loaded\nNeedDaemonReload=yes",
+        }
+    }
+
     fn reload(&mut self) {
+        self.units = self.read_units();
+        self.reloads += 1;
+    }
+
+    fn read_units(&self) -> BTreeMap<String, Unit> {
         let names = |dir: &str, suffix: &str| {
             let entries = fs::read_dir(self.host.path(dir)).into_iter().flatten().flatten();
             let files = entries.filter(|entry| entry.file_type().unwrap().is_file());
@@ -116,7 +135,7 @@ impl Manager {
             let text: String = [file.clone()].into_iter().chain(drop_ins).map(|file| self.text(&file)).collect();
             (name, Unit(text.lines().filter(|line| !line.starts_with('#')).filter_map(setting).collect()))
         };
-        self.units = names(UNIT_DIR, ".service").into_iter().map(load).collect();
+        names(UNIT_DIR, ".service").into_iter().map(load).collect()
     }
 
     fn text(&self, file: &str) -> String {
