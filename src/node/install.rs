@@ -227,6 +227,11 @@ async fn undo(host: &Host, plan: &Plan, before: Before, patience: Duration) -> R
     }
     let services = Services { host, setup: &earlier, patience, changes_units: before.changes_units };
     let returned = async {
+        // A restart of the guard would take away the client's only route, so the proxy goes first. Should that fail,
+        // the new guard may be what is broken, and the earlier one gets its turn.
+        if earlier.guarded && !is_renewed && services.is_relayed().await {
+            _ = services.start_proxy(std::mem::take(&mut replaced)).await;
+        }
         services.start_guard(true).await?;
         services.start_proxy(replaced).await?;
         services.move_client().await

@@ -4,6 +4,8 @@ use std::net::TcpListener;
 use std::time::Instant;
 
 use jiff::Timestamp;
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use serde_json::Value;
 
 use super::calm::{LONGEST_GAP, survived, unnoticed};
@@ -53,6 +55,9 @@ fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     });
     assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_pid()), (files, image, kubelet));
     assert_eq!(machine.systemd.reloads(), reloads, "no unit has changed");
+    let started = |pid: u32| Stat::from_file(format!("/proc/{pid}/stat")).unwrap().starttime;
+    let (proxy, watchdog) = (machine.pod().unwrap(), machine.systemd.process(WATCHDOG).unwrap().pid);
+    assert!(started(proxy) < started(watchdog), "the relay was restarted while it was the only route");
     assert_eq!(machine.state(), "protected");
     None
 }
