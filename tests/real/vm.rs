@@ -192,7 +192,9 @@ impl Life<'_> {
         guest.sh("kubeadm reset --force");
         eprint!("{}", guest.sh("leasegate status --exit-code | grep -B1 -A1 'has been reset'"));
         // `status` sees the reset at once, and the watchdog in its next round.
-        guest.sh("timeout 10 sh -c 'while test -s /var/lib/leasegate/kubeconfig; do sleep 1; done'");
+        wait_until("the copied key to go", secs(10), || {
+            guest.try_sh("test ! -s /var/lib/leasegate/kubeconfig").is_some_and(|(is_gone, _)| is_gone)
+        });
         self.lab.kubectl(&["delete", "node", NAME]);
         guest.sh(&self.join);
         let (joined, starts) = (Instant::now(), guest.kubelet_starts());
@@ -214,7 +216,10 @@ impl Life<'_> {
         self.restarts("an install", 1, || _ = guest.sh(&self.install("leasegate")));
         // That release's watchdog waits 20 s for a pod, and an emulated kubelet takes longer to start one.
         if !self.is_pod {
-            self.restarts("a rollback to the first release", 0, || _ = guest.sh("/lab/first install --timeout 3m"));
+            // As the manual says for a slow host: that release takes a wait for the CPU for a hang.
+            guest.sh("echo 'hang_limit: 30s' >/etc/leasegate.yaml");
+            let roll_back = "/lab/first install --timeout 3m --config /etc/leasegate.yaml";
+            self.restarts("a rollback to the first release", 0, || _ = guest.sh(roll_back));
         }
     }
 }
