@@ -9,6 +9,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 
@@ -183,9 +185,7 @@ pub fn signal(pid: u32, which: Signal) {
 /// The living children of a process.
 pub fn children_of(parent: u32) -> Vec<u32> {
     let is_child = |pid: &u32| {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-        let mut fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-        fields.next() != Some("Z") && fields.next() == Some(&parent.to_string())
+        Stat::from_file(format!("/proc/{pid}/stat")).is_ok_and(|stat| stat.state != 'Z' && stat.ppid == parent as i32)
     };
     let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.filter(is_child).collect()

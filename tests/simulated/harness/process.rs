@@ -6,6 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::until;
@@ -28,11 +30,11 @@ impl Process {
 
     /// The first process's child, if it has one just now. A dead one may linger, but has no memory.
     pub fn serving(&self) -> Option<Pid> {
-        let parent = self.0.id().to_string();
+        let parent = self.0.id() as i32;
         fs::read_dir("/proc").unwrap().flatten().find_map(|entry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-            let fields = stat(pid)?;
-            (fields[1] == parent && fields[20] != "0").then_some(pid)
+            let stat = stat(pid)?;
+            (stat.ppid == parent && stat.vsize != 0).then_some(pid)
         })
     }
 
@@ -65,13 +67,11 @@ pub fn signal(pid: Pid, signal: Signal) {
 }
 
 pub fn is_alive(pid: Pid) -> bool {
-    stat(pid).is_some_and(|fields| fields[0] != "Z")
+    stat(pid).is_some_and(|stat| stat.state != 'Z')
 }
 
-/// The fields of `/proc/PID/stat` that follow the command's name.
-fn stat(pid: Pid) -> Option<Vec<String>> {
-    let text = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    Some(text.rsplit_once(')')?.1.split_whitespace().map(str::to_owned).collect())
+fn stat(pid: Pid) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
 pub fn descriptors(pid: Pid) -> usize {
