@@ -192,9 +192,7 @@ impl Life<'_> {
         guest.sh("kubeadm reset --force");
         eprint!("{}", guest.sh("leasegate status --exit-code | grep -B1 -A1 'has been reset'"));
         // `status` sees the reset at once, and the watchdog in its next round.
-        wait_until("the copied key to go", secs(10), || {
-            guest.try_sh("test ! -s /var/lib/leasegate/kubeconfig").is_some_and(|(is_gone, _)| is_gone)
-        });
+        wait_until("the copied key to go", secs(10), || guest.succeeds("test ! -s /var/lib/leasegate/kubeconfig"));
         self.lab.kubectl(&["delete", "node", NAME]);
         guest.sh(&self.join);
         let (joined, starts) = (Instant::now(), guest.kubelet_starts());

@@ -58,7 +58,7 @@ impl Guest {
         let qemu = self.host.spawn("qemu", &[&words(&line)[..], &[kernel]].concat());
         wait_until("the machine to boot", secs(300), || {
             assert!(qemu.is_running(), "{}", qemu.log());
-            self.try_sh("test -x /lab/kubelet").is_some_and(|(ok, _)| ok)
+            self.succeeds("test -x /lab/kubelet")
         });
         *self.qemu.lock().unwrap() = Some(qemu);
     }
@@ -77,7 +77,12 @@ impl Guest {
         text
     }
 
-    pub fn try_sh(&self, script: &str) -> Option<(bool, String)> {
+    /// False too if the machine does not answer.
+    pub fn succeeds(&self, script: &str) -> bool {
+        self.try_sh(script).is_some_and(|(succeeded, _)| succeeded)
+    }
+
+    fn try_sh(&self, script: &str) -> Option<(bool, String)> {
         let mut shell = self.host.connect(SHELL.parse::<SocketAddr>().unwrap()).ok()?;
         shell.set_read_timeout(Some(secs(600))).ok()?;
         shell.write_all(format!("(set -e\n{script}\n) </dev/null 2>&1; printf '\\n%s' $?\n").as_bytes()).ok()?;
