@@ -50,8 +50,7 @@ impl Hedge {
     }
 
     pub fn step(&mut self, now: Instant) -> Step {
-        let in_flight = self.attempts.iter().filter(|attempt| attempt.ended.is_none());
-        let outlook = in_flight.map(|attempt| attempt.outlook).min();
+        let outlook = self.best_outlook();
         if let Some((index, until)) = self.held {
             let answered = self.attempts[index].ended.map_or(now, |(at, _)| at);
             let until = match outlook {
@@ -111,6 +110,12 @@ impl Hedge {
         self.owed += 1;
     }
 
+    /// Adds a candidate. It waits its turn like any other, unless no attempt in flight is hopeful.
+    pub fn widen(&mut self) {
+        self.candidates += 1;
+        self.owed += usize::from(self.best_outlook() != Some(Outlook::Hopeful));
+    }
+
     /// Whether storage has answered, so that no further attempt will start.
     pub fn is_decided(&self) -> bool {
         self.held.is_some()
@@ -132,6 +137,11 @@ impl Hedge {
     pub fn overtaken(&self, winner: usize) -> impl Iterator<Item = usize> {
         let decisive = matches!(self.attempts[winner].ended, Some((_, Reply::Success | Reply::Conflict)));
         (0..winner).filter(move |&i| decisive && matches!(self.attempts[i].ended, None | Some((_, Reply::Refusal))))
+    }
+
+    /// Of the attempts in flight.
+    fn best_outlook(&self) -> Option<Outlook> {
+        self.attempts.iter().filter(|attempt| attempt.ended.is_none()).map(|attempt| attempt.outlook).min()
     }
 
     fn earliest_answer(&self) -> Option<usize> {

@@ -74,6 +74,24 @@ async fn an_error_starts_the_next_attempt_with_no_delay() {
 }
 
 #[tokio::test]
+async fn a_backend_that_comes_back_gets_no_copy_while_one_elsewhere_is_not_yet_overdue() {
+    let (rig, client) = Rig::running(2, &[]).await;
+    let [refusing, holding] = rig.ranked().await;
+    let release = CancellationToken::new();
+    rig.cluster.script(Script::new("PUT", LEASE, Action::Respond(500, &[])).on(&refusing));
+    rig.cluster.script(Script::new("PUT", LEASE, Action::Hold(release.clone())).on(&holding));
+    let answer = in_background(&client, rig.lease_put("?timeout=60s"));
+    rig.until_seen("PUT", LEASE, 2).await;
+    refusing.fail(Fault::Terminated);
+    rig.until_state(&refusing, "failed").await;
+    refusing.heal().unwrap();
+    rig.until_state(&refusing, "healthy").await;
+    release.cancel();
+    assert_eq!(served_by(&answer.await.unwrap()), holding.address());
+    assert_eq!(outcomes(&rig.lease_records(1).await[0]), ["answered", "won"]);
+}
+
+#[tokio::test]
 async fn a_flow_control_429_is_passed_on_and_starts_no_attempt() {
     let (rig, client) = Rig::running(3, &[]).await;
     rig.cluster.script(Script::new("PUT", LEASE, Action::Respond(429, FLOW_CONTROL)));

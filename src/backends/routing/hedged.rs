@@ -155,13 +155,13 @@ impl<'a> Contest<'a> {
         }
     }
 
-    /// The copies that are left may all wait for dead servers, so a backend that comes back and has none is sent one.
+    /// The copies that are left may all wait for dead servers, so a backend that comes back and has none is next.
     fn welcome_back(&mut self) -> Option<()> {
         let holders: Vec<_> = self.hedge.last_hopes()?.map(|index| self.plan[index].backend.address).collect();
         let comebacks = self.comebacks.get_or_insert_with(|| Comebacks::from_now(&self.monitor.roster));
         let backend = comebacks.look().filter(|back| !holders.contains(&back.address))?;
         self.plan.push(Way { backend, fresh: None });
-        self.hedge.again();
+        self.hedge.widen();
         Some(())
     }
 

@@ -8,9 +8,10 @@ use tokio::time::{Instant, sleep};
 use super::failover::{Attempts, Ending, failover};
 use super::{Unanswered, race};
 use crate::backends::Failure;
-use crate::policy::hedge::Hedge;
+use crate::policy::hedge::{Hedge, Step};
 use crate::policy::reply::Reply::{self, *};
 use crate::policy::state::Cause;
+use crate::policy::state::Outlook::{Doubtful, Hopeful, Hopeless};
 
 const DELAY: u64 = 50;
 const DEADLINE: u64 = 10_000;
@@ -198,8 +199,6 @@ proptest! {
 
 #[test]
 fn no_answer_is_held_for_a_copy_on_a_backend_that_is_known_to_be_dead() {
-    use crate::policy::hedge::Step;
-    use crate::policy::state::Outlook::{Doubtful, Hopeful, Hopeless};
     let began = Instant::now();
     let step = |reply, outlook| {
         let mut hedge = Hedge::new(2, ms(DELAY), began + ms(DEADLINE));
@@ -214,4 +213,18 @@ fn no_answer_is_held_for_a_copy_on_a_backend_that_is_known_to_be_dead() {
     assert_eq!(step(Refusal, Doubtful), Step::Wait(began + ms(DEADLINE)));
     assert_eq!(step(Refusal, Hopeless), Step::Deliver(1));
     assert_eq!(step(Broken, Hopeless), Step::Wait(began + ms(DEADLINE)), "there is no answer to pass on");
+}
+
+#[test]
+fn a_backend_that_comes_back_waits_its_turn_only_behind_a_hopeful_copy() {
+    let began = Instant::now();
+    let step = |outlook, after| {
+        let mut hedge = Hedge::new(1, ms(DELAY), began + ms(DEADLINE));
+        assert_eq!(hedge.step(began), Step::Start(0));
+        hedge.expect(0, outlook);
+        hedge.widen();
+        hedge.step(began + ms(after))
+    };
+    assert_eq!(step(Hopeful, 1), Step::Wait(began + ms(DELAY)));
+    assert_eq!([step(Hopeful, DELAY), step(Doubtful, 1), step(Hopeless, 1)], [Step::Start(1); 3]);
 }
