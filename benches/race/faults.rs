@@ -14,6 +14,7 @@ use crate::{election, results, trial};
 
 const PACE: Duration = Duration::from_millis(50);
 const WARM_UP: Duration = secs(2);
+const SET_UPS: usize = 5;
 
 #[derive(Serialize, Deserialize)]
 pub struct Round {
@@ -51,13 +52,18 @@ pub fn race(arena: &Arena, scenario: Option<Fault>, rounds: usize, window: Durat
     let rounds = if scenario == Some(Fault::QuorumLoss) { 1 } else { rounds };
     let mut finished = Vec::new();
     for _ in 0..rounds {
-        finished.push(round(arena, scenario, window));
+        finished.push(on_target(|| round(arena, scenario, window)));
         results::save(&name(scenario), &finished);
         arena.lab.heal();
     }
 }
 
-fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Round {
+/// Sets a round up again if it was called off. That is decided before its fault, so no result is ever dropped.
+pub fn on_target<T>(mut round: impl FnMut() -> Option<T>) -> T {
+    (0..SET_UPS).find_map(|_| round()).expect("the contenders do not stay on the victim")
+}
+
+fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Option<Round> {
     let lab = &arena.lab;
     let start = Timestamp::now();
     let mut field = Field::start(arena);
@@ -71,7 +77,7 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Round {
         _ => None,
     };
     let _ticking = if witness.is_some() { tick_through_elections(survivor) } else { tick(survivor) };
-    warm_up(lab, &mut field, start);
+    warm_up(lab, &mut field, start)?;
     if let Some(fault) = scenario {
         lab.strike(fault, &field.ranking);
     }
@@ -98,20 +104,24 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Round {
         surplus: outage.map(|outage| attempts::surplus(lab, proxy, outage)),
     };
     print(scenario, &round);
-    round
+    Some(round)
 }
 
-/// Returns when every contender renews and watches smoothly on the victim, with nothing counted yet.
-pub fn warm_up(lab: &Lab, field: &mut Field, start: Timestamp) {
+/// Returns when every contender renews and watches smoothly on the victim, with nothing counted yet. It gives `None`
+/// if one may have left the victim meanwhile, because a fault that misses proves nothing.
+pub fn warm_up(lab: &Lab, field: &mut Field, start: Timestamp) -> Option<()> {
     for contender in &mut field.contenders {
         // As many as there are servers, so that one is on the victim even where each request takes the next server.
         contender.client.keep_watching(field.ranking.len());
         contender.client.keep_renewing(PACE);
     }
-    wait_until_steady(field);
-    assert_all_use_the_victim(lab, field, start);
-
+    let watches_ended = wait_until_steady(field);
+    if watches_ended > 0 || !all_use_the_victim(lab, field, start) {
+        eprintln!("a contender may have left the victim ({watches_ended} watches ended), so the round is set up again");
+        return None;
+    }
     field.contenders.iter().for_each(|contender| contender.client.reset());
+    Some(())
 }
 
 fn print(scenario: Option<Fault>, round: &Round) {
@@ -132,24 +142,30 @@ fn print(scenario: Option<Fault>, round: &Round) {
     }
 }
 
-/// After the last round's fault, a server's connections to etcd can take seconds to retransmit.
-fn wait_until_steady(field: &Field) {
+/// After the last round's fault, a server's connections to etcd can take seconds to retransmit. Returns how many
+/// watches ended meanwhile.
+fn wait_until_steady(field: &Field) -> usize {
+    let seen = || field.contenders.iter().map(|contender| contender.client.experience());
+    let ended = || seen().map(|seen| seen.watches_ended).sum::<usize>();
+    let mut ended_before = 0;
     wait_until("all contenders to run smoothly", secs(90), || {
+        ended_before += ended();
         field.contenders.iter().for_each(|contender| contender.client.reset());
         sleep(WARM_UP);
-        let mut seen = field.contenders.iter().map(|contender| contender.client.experience());
-        seen.all(|seen| seen.worst_delay < 0.5 && seen.worst_silence < 0.5)
+        seen().all(|seen| seen.worst_delay < 0.5 && seen.worst_silence < 0.5)
     });
+    ended_before + ended()
 }
 
-/// A fault that misses proves nothing.
-fn assert_all_use_the_victim(lab: &Lab, field: &Field, since: Timestamp) {
-    let mut requests = lab.requests(since);
+/// Whether each has opened a watch there since `start`, and has renewed there in the last second.
+fn all_use_the_victim(lab: &Lab, field: &Field, start: Timestamp) -> bool {
+    let lately = Timestamp::now() - secs(1);
+    let mut requests = lab.requests(start);
     requests.retain(|request| request.server == field.ranking[0].name && !request.is_own());
-    for contender in &field.contenders {
-        for verb in ["update", "watch"] {
-            let hit = requests.iter().any(|request| request.user == contender.node.user() && request.verb == verb);
-            assert!(hit, "{} sent no {verb} to the victim", contender.node.name);
-        }
-    }
+    field.contenders.iter().all(|contender| {
+        let has_sent = |verb, since| {
+            requests.iter().any(|it| it.user == contender.node.user() && it.verb == verb && it.time >= since)
+        };
+        has_sent("watch", start) && has_sent("update", lately)
+    })
 }

@@ -48,7 +48,8 @@ impl Row {
 pub fn measure(arena: &Arena) {
     let mut relists = 0;
     let silence = FAULTS.map(|fault| {
-        let rounds: Vec<_> = (0..trial::or(3, 1)).map(|_| round(arena, fault, &mut relists)).collect();
+        let rounds: Vec<_> =
+            (0..trial::or(3, 1)).map(|_| faults::on_target(|| round(arena, fault, &mut relists))).collect();
         Row::median(&rounds)
     });
     save("relay", &Figures { silence, relists, cpu_per_mib: cpu_per_mib(arena) });
@@ -63,13 +64,16 @@ fn relayed(field: &Field) -> Client {
     )
 }
 
-fn round(arena: &Arena, fault: Fault, relists: &mut usize) -> Row {
+fn round(arena: &Arena, fault: Fault, relists: &mut usize) -> Option<Row> {
     let (lab, start) = (&arena.lab, Timestamp::now());
     let mut field = Field::start(arena);
     lab.prepare(fault, &field.ranking);
     let (_ticking, mut other) = (tick(field.ranking.last().unwrap()), relayed(&field));
     other.keep_watching(field.ranking.len());
-    faults::warm_up(lab, &mut field, start);
+    if faults::warm_up(lab, &mut field, start).is_none() {
+        other.process.kill();
+        return None;
+    }
     other.reset();
     lab.strike(fault, &field.ranking);
     sleep(WINDOW);
@@ -82,7 +86,7 @@ fn round(arena: &Arena, fault: Fault, relists: &mut usize) -> Row {
     other.process.kill();
     drop(field);
     lab.heal();
-    row
+    Some(row)
 }
 
 /// They take turns, so that all meet the same noise.
