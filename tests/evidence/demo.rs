@@ -3,8 +3,7 @@ use crate::*;
 #[tokio::test]
 async fn the_demo_stalls_the_direct_side_three_times_and_the_proxied_side_never() {
     let mut demo = Running::start(&["demo"]);
-    until("it shows progress", async || demo.read("stdout").contains("+1")).await;
-    assert!(demo.child.try_wait().unwrap().is_none(), "the progress was not live");
+    demo.until_it_says("stdout", "+1").await;
     let status = tokio::time::timeout(PATIENCE * 4, demo.child.wait()).await.unwrap().unwrap();
 
     let text = demo.read("stdout");
@@ -24,7 +23,7 @@ async fn the_demo_stalls_the_direct_side_three_times_and_the_proxied_side_never(
 #[tokio::test]
 async fn the_demo_cleans_up_on_ctrl_c_and_keeps_its_story_out_of_json() {
     let mut demo = Running::start(&["demo", "--json"]);
-    until("it begins", async || demo.read("stderr").contains("1/3")).await;
+    demo.until_it_says("stderr", "1/3").await;
     assert_eq!((demo.interrupt().await, demo.read("stdout").as_str()), (Some(130), ""));
     assert_eq!(fs::read_dir(demo.dir.path().join("tmp")).unwrap().count(), 0);
 }

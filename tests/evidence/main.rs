@@ -52,12 +52,18 @@ impl Running {
 
     async fn measuring(arguments: &[&str]) -> Self {
         let mut running = Self::start(arguments);
-        until("it measures", async || {
-            assert!(running.child.try_wait().unwrap().is_none(), "{}", running.read("stderr"));
-            running.read("stderr").contains("Measuring")
+        running.until_it_says("stderr", "Measuring").await;
+        running
+    }
+
+    /// It must still be running then.
+    async fn until_it_says(&mut self, stream: &str, text: &str) {
+        until(&format!("it says {text:?}"), async || {
+            let has_said = self.read(stream).contains(text);
+            assert!(self.child.try_wait().unwrap().is_none(), "it has ended: {}", self.read("stderr"));
+            has_said
         })
         .await;
-        running
     }
 
     async fn interrupt(&mut self) -> Option<i32> {

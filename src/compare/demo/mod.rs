@@ -15,6 +15,7 @@ use super::{Comparison, Measurement, Mode, Side};
 use crate::credentials::Source;
 use crate::evidence::control;
 use crate::evidence::record::State;
+use crate::evidence::status::Status;
 use crate::policy::classify::LeaseName;
 use crate::proxy;
 use crate::report::{Report, Window};
@@ -111,11 +112,13 @@ impl Stage<'_> {
         let mut ticks = interval_at(Instant::now(), PERIOD);
         for _ in 0..100 {
             ticks.tick().await;
-            let backends = control::status(self.state_dir).await?.backends;
+            // The proxy makes its socket in the background, so that no disk can delay its start.
+            let Ok(Status { backends, .. }) = control::status(self.state_dir).await else { continue };
             if backends.len() == self.cluster.servers.len() && backends.iter().all(|b| b.state == State::Healthy) {
                 return Ok(());
             }
         }
+        control::status(self.state_dir).await?;
         anyhow::bail!("the proxy did not find the simulated servers healthy in 10 s")
     }
 
