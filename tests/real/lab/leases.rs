@@ -68,6 +68,8 @@ impl Leases {
     /// Returns just before a kubelet's next renewal, the worst moment for a fault, with the time.
     #[track_caller]
     pub fn wait_until_due(&self, name: &str) -> Timestamp {
+        // A kubelet that has just restarted has renewed out of turn, perhaps since the last look.
+        self.observer.poll();
         let pause = wait_for(&format!("a renewal of {name}"), secs(90), || {
             let due = *self.renewals(name).last()? + NEARLY_DUE;
             Duration::try_from(due.duration_since(Timestamp::now())).ok()
