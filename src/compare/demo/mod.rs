@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tokio::time::{Instant, interval_at};
 
 use self::screen::{Row, Screen};
@@ -15,7 +15,7 @@ use super::{Comparison, Measurement, Mode, Side};
 use crate::credentials::Source;
 use crate::evidence::control;
 use crate::evidence::record::State;
-use crate::evidence::status::Status;
+use crate::node::host::until;
 use crate::policy::classify::LeaseName;
 use crate::proxy;
 use crate::report::{Report, Window};
@@ -109,17 +109,16 @@ pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> 
 impl Stage<'_> {
     /// Until all are checked the proxy may yet change servers, and a fault that misses would prove nothing.
     async fn settle(&self) -> anyhow::Result<()> {
-        let mut ticks = interval_at(Instant::now(), PERIOD);
-        for _ in 0..100 {
-            ticks.tick().await;
-            // The proxy makes its socket in the background, so that no disk can delay its start.
-            let Ok(Status { backends, .. }) = control::status(self.state_dir).await else { continue };
-            if backends.len() == self.cluster.servers.len() && backends.iter().all(|b| b.state == State::Healthy) {
-                return Ok(());
-            }
-        }
-        control::status(self.state_dir).await?;
-        anyhow::bail!("the proxy did not find the simulated servers healthy in 10 s")
+        // Asking can fail at first too, because the proxy makes its socket in the background.
+        until(Duration::from_secs(10), async || {
+            let backends = control::status(self.state_dir).await?.backends;
+            ensure!(
+                backends.len() == self.cluster.servers.len() && backends.iter().all(|b| b.state == State::Healthy),
+                "the proxy did not find the simulated servers healthy in 10 s"
+            );
+            Ok(())
+        })
+        .await
     }
 
     async fn play(&self, act: &Act, number: usize) -> anyhow::Result<()> {
