@@ -46,6 +46,8 @@ struct Log {
     /// By watch.
     last_heard: Vec<Instant>,
     earlier_breaks: usize,
+    /// Watches that did not end cleanly.
+    watches_cut: usize,
 }
 
 /// What a client went through. Times are in seconds, and include a wait that is still going on.
@@ -177,6 +179,7 @@ impl Client {
     pub fn reset(&self) {
         let mut log = self.log.lock().unwrap();
         (log.seen, log.delays, log.earlier_breaks) = (Experience::default(), Vec::new(), self.broken_streams());
+        log.watches_cut = 0;
         log.last_heard.fill(Instant::now());
     }
 
@@ -192,7 +195,8 @@ impl Client {
             waiting,
             worst_silence: log.seen.worst_silence.max(silent),
             silent,
-            relists: log.seen.relists + self.broken_streams() - log.earlier_breaks,
+            // kubectl logs a broken list or write in the same words as a broken watch.
+            relists: log.seen.relists + log.watches_cut.min(self.broken_streams() - log.earlier_breaks),
             ..log.seen
         }
     }
@@ -277,7 +281,11 @@ impl Watch {
 
     async fn follow(&mut self, mut body: Incoming) {
         let (opened, mut heard, mut refused, mut pending) = (Instant::now(), false, false, Vec::new());
-        while let Some(Ok(frame)) = body.frame().await {
+        while let Some(frame) = body.frame().await {
+            let Ok(frame) = frame else {
+                self.log.lock().unwrap().watches_cut += 1;
+                break;
+            };
             pending.extend_from_slice(&frame.into_data().unwrap_or_default());
             while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
                 let event: Value = serde_json::from_slice(&pending[..end]).unwrap();
