@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::thread;
 
 use procfs_core::FromRead;
@@ -19,6 +19,9 @@ use super::wait::{secs, wait_for};
 /// Outlives the namespaces, and the test process too if that is killed, to remove the lab's directory.
 const KEEPER: &str = r#"unshare --pid --fork --mount --net bash -c "$1" sandbox "$2"; rm -rf "$2""#;
 const LOG_TAIL: usize = 15;
+
+/// Those of every test, since a panic in a lab's thread does not say whose lab that is.
+static PANICS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 pub struct Sandbox {
     /// On tmpfs, because a busy disk under etcd passes for a fault.
@@ -33,6 +36,7 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn open() -> Arc<Sandbox> {
         assert!(std::env::var_os("LAB_TOOLS").is_some(), "start this with tests/real/run");
+        remember_panics();
         let dir = tempfile::Builder::new().prefix("leasegate-lab-").tempdir_in("/dev/shm").unwrap().keep();
         fs::create_dir(dir.join("logs")).unwrap();
         let mut keeper = Command::new("bash")
@@ -94,6 +98,7 @@ impl Sandbox {
             }
         }
         eprintln!("The whole logs, audit logs and journals are in {}", kept.display());
+        eprintln!("The failures so far in this run:\n{}", PANICS.lock().unwrap().join("\n"));
     }
 }
 
@@ -101,6 +106,18 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         self.close();
     }
+}
+
+/// So that they can be repeated below the logs, which would bury them.
+fn remember_panics() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let print = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANICS.lock().unwrap().push(format!("{:.900}", panic.to_string()));
+            print(panic);
+        }));
+    });
 }
 
 fn show_tail(log: &Path, count: usize) {
