@@ -106,10 +106,15 @@ impl Fleet<'_> {
     fn explain_a_fault(&self) {
         self.machines.iter().for_each(|machine| machine.proxy.wait_for_healthy(2));
         let (since, victim) = (Timestamp::now(), self.machines[0].proxy.active(self.lab));
-        let users = self.machines.iter().filter(|machine| machine.proxy.active(self.lab).ip == victim.ip).count();
+        let mut users: Vec<_> = self.machines.iter().map(|machine| &machine.proxy).collect();
+        users.retain(|proxy| proxy.active(self.lab).ip == victim.ip);
         self.lab.strike(Fault::StorageLoss, std::slice::from_ref(&victim));
         WORKERS.iter().for_each(|name| self.lab.leases.wait_for_renewals(name, 1));
-        wait_until("the verdict", secs(30), || self.machines[0].proxy.backend(&victim)["state"] == "failed");
+        // Each node comes to its verdict a second after its own renewal.
+        let condemns = |record: &Value| record["backend"] == json!(victim.address()) && record["state"] == "failed";
+        wait_until("each user's verdict", secs(30), || {
+            users.iter().all(|proxy| proxy.journal("backend", since).iter().any(condemns))
+        });
         self.lab.heal();
 
         let page = format!("{}/fleet.html", env!("CARGO_TARGET_TMPDIR"));
@@ -121,7 +126,7 @@ impl Fleet<'_> {
             (&json!("backend_failed"), &json!(victim.address()), &json!([])),
             "{report:#}"
         );
-        assert!(incident["nodes"].as_u64() >= Some(users as u64), "{report:#}");
+        assert!(incident["nodes"].as_u64() >= Some(users.len() as u64), "{report:#}");
     }
 
     fn upgrade(&self) {
