@@ -59,6 +59,9 @@ fn start_with_an_old_role(lab: &Lab) -> Process {
 fn suspicion_after(lab: &Lab, fault: Fault, victim: &Server) -> Value {
     let targets = std::slice::from_ref(victim);
     lab.prepare(fault, targets);
+    // A move of etcd's leader can drop a member's read. It then serves none for 7 s, and is rightly suspected.
+    lab.wait_for_storage();
+    wait_for_no_suspicion(lab);
     lab.strike(fault, targets);
     let struck = Instant::now();
     let names_it = |suspicion: &Value| suspicion["address"] == victim.address().to_string();
@@ -69,7 +72,11 @@ fn suspicion_after(lab: &Lab, fault: Fault, victim: &Server) -> Value {
 
 fn heal(lab: &Lab) {
     lab.heal();
-    wait_until("the suspicion to be withdrawn", secs(60), || document(lab, "suspicions").is_empty());
+    wait_for_no_suspicion(lab);
+}
+
+fn wait_for_no_suspicion(lab: &Lab) {
+    wait_until("every suspicion to be withdrawn", secs(60), || document(lab, "suspicions").is_empty());
 }
 
 fn document(lab: &Lab, name: &str) -> Vec<Value> {
