@@ -12,7 +12,8 @@ use super::calm::{LONGEST_GAP, survived, unnoticed};
 use super::fleet::all_stay_ready;
 use super::machine::{BREAK, KUBELET, Machine, WATCHDOG};
 use crate::lab::{
-    FLOATING, Fault, KUBELET_CONF, LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words,
+    FLOATING, Fault, KUBELET_CONF, LEASEGATE, Lab, Signal, children_of, secs, signal, sleep_until, wait_for,
+    wait_until, words,
 };
 
 #[test]
@@ -84,6 +85,7 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     unnoticed(lab, name, "a death", LONGEST_GAP, || {
         signal(machine.pod().unwrap(), Signal::KILL);
         until_relayed("a death", secs(2));
+        let relayed = Timestamp::now();
         lab.leases.wait_for_renewals(name, 2);
         let status = machine.output(&[LEASEGATE, "status", "--exit-code"]);
         let text = String::from_utf8_lossy(&status.stdout);
@@ -95,6 +97,8 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
             machine.leasegate(&["uninstall", "--dry-run"]).contains("7449 has 1 open")
         });
         assert!(!machine.metrics().contains("last_renewal"), "a series that stands still would page");
+        // For longer than a renewal may be late, however soon the kubelet tries the pod again.
+        sleep_until(relayed + secs(16));
         machine.sh("rm /run/refused");
         machine.wait_for_state("protected");
     });
