@@ -83,7 +83,7 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
         lab.wait_until_ready(&node.name);
         // The node controller lifts the taint that a node is born with.
         wait_until("the node controller", secs(90), || node_object(&lab, &node.name)["spec"]["taints"].is_null());
-        wait_until("a Lease", secs(30), || !lab.leases.renewals(&node.name).is_empty());
+        lab.leases.wait_until_seen(&node.name);
     }
     let ready_since = ready_condition(&lab, "healthy")["lastTransitionTime"].clone();
 

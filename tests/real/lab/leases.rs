@@ -56,6 +56,11 @@ impl Leases {
         gaps.map(|pair| pair[1].duration_since(pair[0]).unsigned_abs()).max().unwrap_or_default()
     }
 
+    #[track_caller]
+    pub fn wait_until_seen(&self, name: &str) {
+        wait_until(&format!("a first Lease of {name}"), secs(60), || !self.renewals(name).is_empty());
+    }
+
     /// Waits for `count` renewals that begin after this call. The first may be up to a minute late.
     #[track_caller]
     pub fn wait_for_renewals(&self, name: &str, count: usize) {

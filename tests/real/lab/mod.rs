@@ -168,11 +168,13 @@ impl Lab {
         (node, proxy)
     }
 
-    /// A new node whose kubelet is Ready on the floating address, with its watches open.
+    /// A new node whose kubelet is Ready on the floating address, with its watches open and a Lease.
     pub fn direct_node(&self, name: &str) -> Node {
         let node = self.node(name);
         node.start_kubelet(KUBELET_CONF, &[]);
         self.wait_until_settled(&node);
+        // A kubelet whose first renewal comes before its Node exists makes the Lease 10 s later.
+        self.leases.wait_until_seen(name);
         node
     }
 

@@ -48,7 +48,7 @@ impl Machine {
         self.run(&["systemctl", "daemon-reload"]);
         self.run(&["systemctl", "start", KUBELET]);
         lab.wait_until_ready(&self.name);
-        wait_until("a first Lease", secs(60), || !lab.leases.renewals(&self.name).is_empty());
+        lab.leases.wait_until_seen(&self.name);
     }
 
     #[track_caller]
