@@ -4,14 +4,14 @@ pub mod operator;
 mod templates;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use self::operator::{NEWER, Operator, images};
-use crate::lab::{Background, Fault, Lab, Release, secs, wait_until};
+use crate::lab::{Fault, Lab, Release, secs, wait_until};
 use crate::node::calm::LONGEST_GAP;
+use crate::node::lapses::Lapses;
 use crate::node::machine::{KUBELET, Machine};
 
 const WORKERS: [&str; 3] = ["worker-1", "worker-2", "worker-3"];
@@ -36,22 +36,14 @@ fn a_fleet_is_installed_explained_upgraded_rolled_back_and_removed() {
     });
     machines.iter().for_each(|machine| machine.boot(&lab));
 
-    let (api, lapses) = (lab.servers()[0].api(), Arc::new(Mutex::new(Vec::new())));
-    let noted = lapses.clone();
-    let _observer = Background::every(secs(1), move || {
-        let nodes = api.get("/api/v1/nodes?resourceVersion=0").json();
-        let conditions = nodes["items"].as_array().into_iter().flatten();
-        let conditions = conditions.flat_map(|node| node["status"]["conditions"].as_array().unwrap());
-        noted.lock().unwrap().extend(conditions.filter(|it| it["type"] == "Ready" && it["status"] != "True").cloned());
-    });
-
+    let lapses = Lapses::observe(lab.servers()[0].api(), &WORKERS);
     let fleet = Fleet { lab: &lab, operator, machines };
     fleet.step("a first install", 1, Fleet::install);
     fleet.step("a fault", 0, Fleet::explain_a_fault);
     fleet.step("an upgrade", 0, Fleet::upgrade);
     fleet.step("a bad upgrade and its rollback", 0, Fleet::stop_and_roll_back);
     fleet.step("the removal", 1, Fleet::remove);
-    assert_eq!(*lapses.lock().unwrap(), [Value::Null; 0]);
+    assert_eq!(lapses.unexplained(), [Value::Null; 0]);
 }
 
 impl Fleet<'_> {

@@ -5,6 +5,7 @@ mod cold;
 mod controllers;
 mod dns;
 mod fleet;
+pub mod lapses;
 mod lifecycle;
 pub mod machine;
 mod relay;

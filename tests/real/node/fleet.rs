@@ -1,13 +1,13 @@
 //! Runs scenarios side by side, each on a worker of its own that a real node controller judges.
 
-use std::sync::{Arc, Mutex};
 use std::thread;
 
 use jiff::Timestamp;
 use serde_json::Value;
 
+use super::lapses::Lapses;
 use super::machine::Machine;
-use crate::lab::{Background, Lab, Release, secs, words};
+use crate::lab::{Lab, Release, words};
 
 /// Returns when it restarted the kubelet with no API server in reach, if it did.
 pub type Scenario = fn(&Lab, &Machine) -> Option<Timestamp>;
@@ -28,13 +28,7 @@ pub fn all_stay_ready(scenarios: &[(&'static str, Scenario)]) {
 
 fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
     let machine = Machine::joined(lab, name);
-    let (since, api, lapses) = (Timestamp::now(), lab.api(), Arc::new(Mutex::new(Vec::new())));
-    let noted = lapses.clone();
-    let _observer = Background::every(secs(1), move || {
-        let node = api.get(&format!("/api/v1/nodes/{name}")).json();
-        let conditions = node["status"]["conditions"].as_array().unwrap().iter();
-        noted.lock().unwrap().extend(conditions.filter(|c| c["type"] == "Ready" && c["status"] != "True").cloned());
-    });
+    let (since, lapses) = (Timestamp::now(), Lapses::observe(lab.api(), &[name]));
     let blind_start = scenario(lab, &machine);
     lab.leases.wait_for_renewals(name, 1);
     let gap = lab.leases.longest_gap(name, since);
@@ -46,5 +40,6 @@ fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
         lapse["message"] == "CSINode is not yet initialized"
             && blind_start.is_some_and(|start| began.as_second() >= start.as_second())
     };
-    assert!(lapses.lock().unwrap().iter().all(is_kubelets_own), "{name}: {lapses:?}");
+    let lapses = lapses.unexplained();
+    assert!(lapses.iter().all(is_kubelets_own), "{name}: {lapses:?}");
 }

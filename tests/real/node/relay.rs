@@ -150,12 +150,13 @@ fn a_replaced_kubeconfig(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     });
     assert_eq!(machine.kubelet_pid(), kubelet);
 
-    let old = machine.pod();
+    // The old container refuses the new key, so this kubelet has no route until the relay takes the port.
+    let (old, blind_start) = (machine.pod(), Timestamp::now());
     replace();
     machine.run(&["systemctl", "restart", KUBELET]);
     pod_is_replaced(old);
     assert!(machine.kubelet_is_proxied());
-    None
+    Some(blind_start)
 }
 
 fn last_resort(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
