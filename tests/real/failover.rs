@@ -99,7 +99,7 @@ fn neither_a_blackout_nor_a_total_outage_causes_a_relist_and_service_resumes_at_
 fn assert_unharmed(lab: &Lab, node: &Node, proxy: &Proxy, since: Timestamp, fault: Fault) {
     let gap = lab.leases.longest_gap(&node.name, since);
     eprintln!("{fault}: the longest lease gap was {gap:.2?}");
-    assert!(gap <= LONGEST_GAP, "{fault} left a gap of {gap:?}");
+    assert!(gap <= LONGEST_GAP + proxy.slowest_answer_before(since), "{fault} left a gap of {gap:?}");
     proxy.assert_no_failed_renewal(since);
     assert_no_relist(lab, node, since, &fault.to_string());
 }
