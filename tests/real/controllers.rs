@@ -83,7 +83,7 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
         lab.wait_until_ready(&node.name);
         // The node controller lifts the taint that a node is born with.
         wait_until("the node controller", secs(90), || node_object(&lab, &node.name)["spec"]["taints"].is_null());
-        lab.leases.wait_until_seen(&node.name);
+        lab.leases.wait_until_seen(&node.name, secs(30));
     }
     let ready_since = ready_condition(&lab, "healthy")["lastTransitionTime"].clone();
 

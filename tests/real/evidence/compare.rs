@@ -21,7 +21,7 @@ fn compare_shows_the_direct_side_suffering_what_a_real_kubelet_does_and_the_prox
     }
     for (name, _) in FLEET {
         lab.wait_until_ready(name);
-        lab.leases.wait_until_seen(name);
+        lab.leases.wait_until_seen(name, secs(30));
     }
     let on_node = || Compare::start(&nodes[2], &format!("--state-dir {}", proxies[0].state_dir));
 

@@ -174,7 +174,7 @@ impl Lab {
         node.start_kubelet(KUBELET_CONF, &[]);
         self.wait_until_settled(&node);
         // A kubelet whose first renewal comes before its Node exists makes the Lease 10 s later.
-        self.leases.wait_until_seen(name);
+        self.leases.wait_until_seen(name, secs(60));
         node
     }
 

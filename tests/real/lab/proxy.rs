@@ -131,7 +131,6 @@ impl Proxy {
         files.sort();
         let text: String = files.iter().filter_map(|file| fs::read_to_string(file).ok()).collect();
         let records = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        let began = |record: &Value| record["time"].as_str().unwrap().parse::<Timestamp>().unwrap();
         records.filter(|record| record["kind"] == kind && began(record) >= since).collect()
     }
 
@@ -139,7 +138,7 @@ impl Proxy {
     /// busy moment of the machine lengthens the next gap by design.
     pub fn slowest_answer_before(&self, fault: Timestamp) -> Duration {
         let mut records = self.journal("lease", Timestamp::MIN);
-        records.retain(|record| record["time"].as_str().unwrap().parse::<Timestamp>().unwrap() < fault);
+        records.retain(|record| began(record) < fault);
         let attempts = records.iter().flat_map(|record| record["attempts"].as_array().into_iter().flatten());
         let times = attempts.filter(|it| it["outcome"] == "won").map(|it| it["latency_ms"].as_f64().unwrap());
         Duration::from_secs_f64(times.fold(0.0, f64::max) / 1000.0)
@@ -160,4 +159,8 @@ impl Proxy {
         let ca = kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"].as_str().unwrap();
         Api::new(&self.host, self.listen(), &String::from_utf8(BASE64_STANDARD.decode(ca).unwrap()).unwrap(), user)
     }
+}
+
+fn began(record: &Value) -> Timestamp {
+    record["time"].as_str().unwrap().parse().unwrap()
 }

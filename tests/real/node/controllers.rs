@@ -24,7 +24,7 @@ fn the_controllers_are_installed_relayed_follow_kubeadm_and_are_removed() {
         write_manifest(&machine, name, 1);
     }
     machine.boot(&lab);
-    lab.leases.wait_until_seen("kube-scheduler");
+    lab.leases.wait_until_seen("kube-scheduler", secs(60));
 
     let proxies = ["controller-manager", "scheduler"].map(|name| {
         machine.leasegate(&["install", "--for", name]);

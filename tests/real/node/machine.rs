@@ -48,7 +48,7 @@ impl Machine {
         self.run(&["systemctl", "daemon-reload"]);
         self.run(&["systemctl", "start", KUBELET]);
         lab.wait_until_ready(&self.name);
-        lab.leases.wait_until_seen(&self.name);
+        lab.leases.wait_until_seen(&self.name, secs(60));
     }
 
     #[track_caller]

@@ -86,7 +86,7 @@ fn on_microk8s() {
     let lab = Lab::start(1);
     let guest = Guest::start(&lab);
     lay_out(&lab, &guest);
-    wait_until("the node", secs(300), || !lab.leases.renewals(NAME).is_empty());
+    lab.leases.wait_until_seen(NAME, secs(300));
     let args = guest.sh(&format!("cat {SNAP}/current/args/*"));
     let status = |dir: &str| guest.json(&format!("leasegate status --json --exit-code --state-dir /var/lib/{dir}"));
     let all_work = || {
