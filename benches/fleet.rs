@@ -3,12 +3,9 @@
 
 #![allow(clippy::unwrap_used)]
 
-#[allow(dead_code)]
-#[path = "../tests/evidence/crowd.rs"]
-mod crowd;
+use support::crowd;
 mod meter;
-#[path = "../tests/evidence/sample.rs"]
-mod sample;
+use support::sample;
 
 use std::fs::{self, File};
 use std::io::{BufReader, Write};

@@ -3,8 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod meter;
-#[path = "../tests/evidence/sample.rs"]
-mod sample;
+use support::sample;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};

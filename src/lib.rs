@@ -25,59 +25,34 @@
 // or only on threads of their own.
 #![cfg_attr(not(test), deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout))]
 
-mod backends;
-mod budget;
+mod base;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
-mod commands;
-#[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
-mod compare;
-mod config;
+mod cli;
 #[allow(clippy::disallowed_methods)]
 mod coordinator;
-mod credentials;
-#[allow(clippy::disallowed_methods)]
-mod disk;
-#[allow(clippy::disallowed_methods)]
-mod doctor;
-mod door;
-mod evidence;
-#[allow(clippy::disallowed_methods, clippy::print_stderr)]
-mod fleet;
-#[cfg(test)]
-mod fuzz;
-mod handover;
 mod health;
-#[allow(clippy::disallowed_methods)]
-mod installer;
-#[allow(clippy::disallowed_methods)]
-mod log;
+mod k8s;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 mod node;
 mod policy;
-mod port;
 mod proxy;
-mod relay;
-#[allow(clippy::disallowed_methods)]
-mod report;
-mod signals;
-#[doc(hidden)]
-#[allow(clippy::disallowed_methods)]
-pub mod sim;
 #[cfg(test)]
 mod simulation;
-mod supervisor;
-mod sync;
-mod tasks;
-mod terminal;
-mod version;
+mod telemetry;
+#[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
+mod tools;
+mod upstream;
 
-pub use commands::main;
+pub use crate::cli::main;
+/// For the tests. It is no part of the interface.
+#[doc(hidden)]
+pub use crate::tools::mock;
 
-/// For the benchmarks. Like `sim`, it is no part of the interface.
+/// For the benchmarks. Like `mock`, it is no part of the interface.
 #[doc(hidden)]
 pub mod hot_path {
-    pub use crate::evidence::record::Record;
     pub use crate::policy::classify::classify;
     pub use crate::policy::hedge::Hedge;
     pub use crate::policy::reply::Reply;
+    pub use crate::telemetry::record::Record;
 }

@@ -3,8 +3,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-#[path = "../../tests/real/lab/mod.rs"]
-mod lab;
+use support::lab;
 
 mod attempts;
 mod contender;

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::contender::Arena;
 use crate::idle::{KUBELET_PACE, KUBELET_WATCHES};
-use crate::lab::{Client, FLOATING, Fault, Host, LEASEGATE, Lab, Process, Proxy, Server, secs, tick, wait_until};
+use crate::lab::{Client, FLOATING, Fault, Host, Lab, Process, Proxy, Server, binary, secs, tick, wait_until};
 use crate::{parallel, results, trial};
 
 pub const FAULTS: [Fault; 3] = [Fault::StorageLoss, Fault::WatchStall, Fault::PowerOff];
@@ -160,7 +160,7 @@ fn start_coordinator(lab: &Lab) -> Process {
     let kubeconfig = lab.file("coordinator.conf", &lab.pki().kubeconfig_with(&[("token", token.trim())], FLOATING));
     let host = lab.host("coordinator");
     let url = format!("https://{}:9443/", host.ip);
-    let process = host.spawn("coordinator", &[LEASEGATE, "coordinator", "--kubeconfig", &kubeconfig, "--url", &url]);
+    let process = host.spawn("coordinator", &[binary(), "coordinator", "--kubeconfig", &kubeconfig, "--url", &url]);
     wait_until("the lookout", secs(30), || process.log().contains("keeping a lookout over 3 API servers"));
     process
 }

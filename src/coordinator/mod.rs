@@ -5,7 +5,6 @@
 mod cordons;
 mod identity;
 mod lookout;
-pub mod objects;
 pub mod publish;
 mod reconciler;
 mod registration;
@@ -62,8 +61,8 @@ async fn repeat(job: &str, every: Duration, wake: &Notify, round: impl AsyncFn()
         let failure = match timeout(PATIENCE, round()).await {
             Ok(Ok(())) => None,
             Ok(Err(error)) => {
-                let denied = objects::is_denial(&error);
-                let why = crate::terminal::plain(&format!("{error:#}"));
+                let denied = crate::k8s::objects::is_denial(&error);
+                let why = crate::base::terminal::plain(&format!("{error:#}"));
                 Some(if denied || why.contains("forbidden") { format!("{why}; {GRANT}") } else { why })
             }
             Err(_) => Some(format!("no API server answered within {PATIENCE:?}")),

@@ -7,7 +7,7 @@ use anyhow::Context;
 use jiff::Timestamp;
 use kube::Client;
 
-use super::objects;
+use crate::k8s::objects;
 use crate::policy::drain::{CONFIG_MAP, Drain, Drains, KEY, NAMESPACE};
 use crate::policy::listing::UnknownVersion;
 

@@ -11,7 +11,8 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
 
 use super::cordons::{self, Host};
-use super::{objects, publish};
+use super::publish;
+use crate::k8s::objects;
 use crate::policy::drain::CONTROL_PLANE;
 
 /// One round. It lists afresh: acting on a stale watch would undo the webhook's work.

@@ -17,7 +17,7 @@ use rustls::pki_types::ServerName;
 use tokio::sync::watch;
 
 use super::identity::Identity;
-use super::objects;
+use crate::k8s::objects;
 use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
 
 /// Of the Secret, the Service and the ValidatingWebhookConfiguration.

@@ -19,8 +19,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::cordons::{self, Host};
+use super::publish;
 use super::registration::Serving;
-use super::{objects, publish};
+use crate::k8s::objects;
 
 /// A review holds two copies of a Node.
 const MAX_BODY: usize = 8 << 20;

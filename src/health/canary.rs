@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use tokio::time::Instant;
 
-use super::agenda::Agenda;
+use super::output::Agenda;
 use crate::policy::resource_version;
 
 #[derive(Default)]

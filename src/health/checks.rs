@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::agenda::Agenda;
-use super::links::Network;
+use super::connections::Network;
 use super::message::{Check, CheckId, LinkId, Order};
-use super::question::{Fault, Question};
+use super::output::Agenda;
+use super::probe::{Fault, Question};
 
 #[derive(Default)]
 pub struct Checks {

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::question::{Fault, Question};
+use super::member::{Members, Named};
+use super::probe::{Fault, Question};
 use crate::policy::classify::Lane;
 use crate::policy::drain::Drain;
-use crate::policy::member::{Members, Named};
 use crate::policy::skew::{Needs, ServerVersion};
 
 /// One connection.

@@ -5,20 +5,24 @@
 //! active backend. Watches are ended for a backend that fails while a witness passes. Writes and responses are cut
 //! only when that has gone on for seconds, with nothing at all heard from the server.
 
-mod agenda;
+mod backends;
 mod canary;
 mod checks;
-mod links;
+mod connections;
+mod evaluation;
+pub mod member;
 mod message;
-mod question;
-mod roll;
+mod output;
+mod peer_check;
+mod probe;
+pub mod rank;
 mod schedule;
-mod search;
 mod server;
+pub mod state;
 #[cfg(test)]
 mod tests;
 mod timing;
-mod trial;
+pub mod tracker;
 mod version;
 
 use std::net::SocketAddr;
@@ -29,25 +33,24 @@ use http::uri::PathAndQuery;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use self::agenda::Agenda;
+use self::backends::Roll;
 use self::canary::Canary;
 use self::checks::Checks;
-use self::links::{Network, Role};
+use self::connections::{Network, Role};
+use self::evaluation::{Court, Trial, Verdict};
 pub use self::message::{Activity, Check, CheckId, Event, Leave, LinkId, Opening, Order};
-use self::question::{Charge, Proof};
-pub use self::question::{Fault, Question};
-use self::roll::Roll;
+use self::output::Agenda;
+use self::probe::{Charge, Proof};
+pub use self::probe::{Fault, Question};
 use self::schedule::Urge;
 pub use self::timing::DEPARTURE;
 use self::timing::Timing;
-use self::trial::{Court, Trial, Verdict};
-use crate::config::Config;
+use crate::base::config::Config;
+use crate::health::rank::{Standing, Table};
+use crate::health::state::{Cause, State};
+use crate::health::tracker::Witness;
 use crate::policy::classify::Lane;
-use crate::policy::health::Witness;
-use crate::policy::member;
-use crate::policy::rank::{Standing, Table};
 use crate::policy::skew::Needs;
-use crate::policy::state::{Cause, State};
 
 /// A standby that has failed this many checks in a row is also tried on a new connection, in case it hides others.
 const STUCK_AFTER: u32 = 3;

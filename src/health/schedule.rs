@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::agenda::Agenda;
-use super::links::Role;
-use super::question::Charge;
-use crate::policy::rank::Standing;
-use crate::policy::state::State;
+use super::connections::Role;
+use super::output::Agenda;
+use super::probe::Charge;
+use super::rank::Standing;
+use super::state::State;
 
 pub struct Schedule {
     pub urge: Urge,

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 
 use tokio::time::Instant;
 
-use super::agenda::Agenda;
-use super::links::Links;
+use super::connections::Links;
+use super::evaluation::Trial;
 use super::message::{Leave, Order};
+use super::output::Agenda;
 use super::schedule::{Schedule, Urge};
-use super::trial::Trial;
 use super::version::Version;
 
 pub struct Server {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::Config;
+use crate::base::config::Config;
 
 /// Shorter than the API server's 90 s, so that no write races its closing of an idle connection.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(80);

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 
 use tokio::time::Instant;
 
-use super::agenda::Agenda;
-use super::links::Links;
+use super::connections::Links;
 use super::message::{LinkId, Order};
+use super::output::Agenda;
 use super::timing::VERSION_RETRY_LIMIT;
 use crate::policy::skew::ServerVersion;
 

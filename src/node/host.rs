@@ -14,7 +14,8 @@ use clap::ValueEnum;
 use tokio::process::Command;
 
 use super::client::{Client, KUBELET_UNIT, KUBELITE_UNIT, MICROK8S_DATA, RUN_DIR, UNIT_DIR, UNIT_PATH};
-use crate::disk;
+use crate::base::backoff::until;
+use crate::base::disk;
 
 /// Longer than systemd waits for a unit to stop.
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
@@ -233,7 +234,7 @@ async fn output(command: &mut Command, input: Stdio) -> Result<Output> {
 pub fn say(step: impl AsRef<str>) {
     use std::io::Write;
     for line in step.as_ref().lines() {
-        let line = crate::terminal::plain(line);
+        let line = crate::base::terminal::plain(line);
         let _ = match STDOUT_IS_TAKEN.load(Relaxed) {
             true => writeln!(std::io::stderr(), "{line}"),
             false => writeln!(std::io::stdout(), "{line}"),
@@ -244,17 +245,6 @@ pub fn say(step: impl AsRef<str>) {
 /// Leaves standard output to JSON.
 pub fn say_to_stderr() {
     STDOUT_IS_TAKEN.store(true, Relaxed);
-}
-
-/// Repeats `attempt` until it succeeds, or gives its last error.
-pub async fn until<T>(patience: Duration, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
-    let began = tokio::time::Instant::now();
-    loop {
-        match attempt().await {
-            Err(_) if began.elapsed() < patience => tokio::time::sleep(Duration::from_millis(200)).await,
-            outcome => return outcome,
-        }
-    }
 }
 
 pub fn absolute(path: &Path) -> Result<PathBuf> {

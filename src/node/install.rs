@@ -15,14 +15,14 @@ use serde::Serialize;
 
 use self::services::Services;
 use super::check::{self, Rows};
+use super::detect::flags::{self, HostFlags, ProxyFlags};
 use super::files::containerd;
 use super::files::plan::{File, Plan};
 use super::files::state::Contents;
 use super::host::{Host, say};
 use super::setup::Setup;
-use super::survey::flags::{self, HostFlags, ProxyFlags};
 use super::{route, uninstall};
-use crate::signals::Stop;
+use crate::base::signals::Stop;
 
 pub struct Request<'a> {
     pub host: &'a Host,

@@ -12,22 +12,25 @@ pub mod host;
 pub mod setup;
 
 // Reading the host.
-pub mod survey;
+pub mod detect;
 
 // Writing files.
 pub mod files;
 
 // Moving the client, and saying where it is.
 pub mod route;
-pub mod standing;
+pub mod status;
 
 // Saying so to the cluster.
-pub mod notice;
+pub mod condition;
 
 // Finding out whether a proxy would work.
 pub mod check;
 
 // The commands that act.
-pub mod guard;
 pub mod install;
 pub mod uninstall;
+pub mod watchdog;
+
+// The chart's pod, which has the host run those.
+pub mod installer;

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::client::{Client, RUN_DIR};
+use super::detect::controller::Manifest;
+use super::detect::kubelet::Kubelet;
+use super::detect::microk8s;
 use super::files::render;
 use super::files::state::{self, Contents, KUBECONFIG};
 use super::host::Host;
 use super::setup::Setup;
-use super::survey::controller::Manifest;
-use super::survey::kubelet::Kubelet;
-use super::survey::microk8s;
 
 /// Runs before each start of the kubelet's unit, in its environment. An error leaves the client direct.
 pub async fn choose(host: &Host, client: Client) -> Result<()> {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::client::{Client, unit_file};
 use super::host::Host;
-use crate::credentials::{Credentials, Source};
+use crate::k8s::credentials::{Credentials, Source};
 
 pub const VERSION: u32 = 1;
 

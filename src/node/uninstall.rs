@@ -8,18 +8,18 @@ use anyhow::{Context, Result};
 use tokio::time::timeout;
 
 use super::client::{Client, unit_file};
+use super::condition::{EXPIRY, NodeObject};
+use super::detect::kubelet::{Kubelet, node_name};
 use super::files::containerd;
 use super::files::state::{self, KUBECONFIG, SERVING};
 use super::host::{Host, say};
-use super::notice::{EXPIRY, NodeObject};
 use super::route;
 use super::setup::Setup;
-use super::standing::ask_guard;
-use super::survey::kubelet::{Kubelet, node_name};
-use crate::backends::host_files::{HOSTS, RESOLV_CONF};
-use crate::backends::resolve;
-use crate::evidence::control;
-use crate::report::count;
+use super::status::ask_guard;
+use crate::base::terminal::count;
+use crate::k8s::host_files::{HOSTS, RESOLV_CONF};
+use crate::k8s::resolve;
+use crate::telemetry::control;
 
 /// Enough to pass over a server that is silent. Everything else has been removed by then.
 const NOTICE_PATIENCE: Duration = Duration::from_secs(7);

@@ -242,7 +242,7 @@ mod tests {
     #[test]
     fn no_mangled_uri_panics_or_makes_another_write_repeatable() {
         let seeds = [&format!("{LEASES}/n1?timeout=1m0.5s&dryRun=All"), "/api/v1/watch/namespaces/a/pods/p/proxy/x"];
-        for bytes in crate::fuzz::mutations(seeds.map(str::as_bytes), 30_000) {
+        for bytes in crate::base::fuzz::mutations(seeds.map(str::as_bytes), 30_000) {
             let Ok(uri) = Uri::try_from(bytes) else { continue };
             let path = percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy();
             assert!(!classify(&Method::PATCH, &uri, &HeaderMap::new()).repeatable, "{uri}");

@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn no_damaged_document_panics_or_changes_when_it_is_written_back() {
-        for bytes in crate::fuzz::mutations([VERSION_1.as_bytes(), YAML.as_bytes()], 2000) {
+        for bytes in crate::base::fuzz::mutations([VERSION_1.as_bytes(), YAML.as_bytes()], 2000) {
             let Ok(document) = Drains::parse(&String::from_utf8_lossy(&bytes)) else { continue };
             assert!(document.drains.iter().all(|drain| drain.reason().len() < 1100));
             assert_eq!(Drains::parse(&document.to_json()).unwrap().drains, document.drains);

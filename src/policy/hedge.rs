@@ -5,7 +5,16 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::reply::Reply;
-use super::state::Outlook;
+
+/// Whether an attempt that is waiting on a backend can still be expected to get an answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outlook {
+    Hopeful,
+    /// The backend is in trouble that may well be everybody's.
+    Doubtful,
+    /// It is known to be dead or hung.
+    Hopeless,
+}
 
 /// How long an answer from storage waits for our other copies when all of those are doubtful.
 const DOUBTFUL_HOLD: Duration = Duration::from_millis(150);

@@ -16,7 +16,7 @@ pub fn entries(text: &str, key: &str) -> anyhow::Result<Vec<Value>> {
     if text.trim().is_empty() {
         return Ok(Vec::new());
     }
-    let mut document: Value = serde_json::from_str(text).or_else(|_| crate::disk::parse_yaml(text))?;
+    let mut document: Value = serde_json::from_str(text).or_else(|_| crate::base::disk::parse_yaml(text))?;
     ensure!(document.is_object(), "it is not a JSON object");
     let version = &document["version"];
     if !version.is_null() && version != VERSION {

@@ -3,14 +3,10 @@
 pub mod classify;
 pub mod delay;
 pub mod drain;
-pub mod health;
 pub mod hedge;
 pub mod listing;
-pub mod member;
-pub mod rank;
 pub mod reply;
 pub mod resource_version;
 pub mod server_list;
 pub mod skew;
-pub mod state;
 pub mod suspicion;

@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn no_damaged_body_panics_or_yields_a_version_that_could_alter_a_url() {
-        for body in crate::fuzz::mutations([JSON, PROTOBUF], 30_000) {
+        for body in crate::base::fuzz::mutations([JSON, PROTOBUF], 30_000) {
             assert!(of(&body).is_none_or(|version| !version.is_empty() && !version.contains(['&', '/', '%', '"'])));
         }
     }

@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn no_damaged_list_panics_or_yields_an_unusable_address() {
-        for body in crate::fuzz::mutations([SLICES, ENDPOINTS], 10_000) {
+        for body in crate::base::fuzz::mutations([SLICES, ENDPOINTS], 10_000) {
             assert!(parse(&body).into_iter().flatten().all(|at| at.port() != 0 && !at.ip().is_unspecified()));
         }
     }

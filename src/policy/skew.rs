@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn no_damaged_answer_panics_or_yields_an_endless_text() {
-        for body in crate::fuzz::mutations([EMULATING], 5000) {
+        for body in crate::base::fuzz::mutations([EMULATING], 5000) {
             assert!(ServerVersion::parse(&body).is_none_or(|version| version.text.chars().count() <= TEXT_LIMIT));
         }
     }

@@ -71,7 +71,7 @@ mod tests {
 
     #[test]
     fn no_damaged_document_panics_or_yields_a_version_that_could_alter_a_url() {
-        for bytes in crate::fuzz::mutations([VERSION_1.as_bytes()], 2000) {
+        for bytes in crate::base::fuzz::mutations([VERSION_1.as_bytes()], 2000) {
             let suspicions = parse(&String::from_utf8_lossy(&bytes)).unwrap_or_default();
             let mut versions = suspicions.iter().filter_map(|suspicion| suspicion.lease_version.as_ref());
             assert!(versions.all(|version| !version.is_empty() && !version.contains(['&', '/', '%', '"', '='])));

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::budget::{Account, Budget, Trust};
-use crate::sync::Lock;
+use crate::base::sync::Lock;
+use crate::k8s::budget::{Account, Budget, Trust};
 
 pub struct Admission {
     budget: Arc<Budget>,

@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderValue, header};
 use super::Proxy;
 use super::admission::Seat;
 use super::errors::Refusal;
-use crate::backends::transport::Route;
-use crate::budget::Trust;
+use crate::k8s::budget::Trust;
+use crate::k8s::transport::Route;
 
 /// One connection to the listener.
 pub struct Caller {

@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 
-use crate::backends::routing::{Trail, Unanswered};
+use crate::upstream::routing::{Trail, Unanswered};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {

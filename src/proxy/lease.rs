@@ -11,12 +11,12 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::Proxy;
 use super::errors::Refusal;
 use super::request::Admitted;
-use crate::backends::routing::{Trace, Trail, Unanswered};
-use crate::backends::transport::Payload;
-use crate::evidence::record::{Attempt, Event, LeaseRequest, Outcome};
-use crate::evidence::status::Renewal;
+use crate::base::sync::Lock;
+use crate::k8s::transport::Payload;
 use crate::policy::classify::{Classified, LeaseName};
-use crate::sync::Lock;
+use crate::telemetry::record::{Attempt, Event, LeaseRequest, Outcome};
+use crate::telemetry::status::Renewal;
+use crate::upstream::routing::{Trace, Trail, Unanswered};
 
 #[derive(Default)]
 pub struct Leases {

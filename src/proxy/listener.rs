@@ -17,11 +17,11 @@ use tracing::Instrument;
 use super::Proxy;
 use super::admission::Seat;
 use super::caller::Caller;
-use super::guarded::wait_for_port;
 use super::request::UPLOAD_WINDOW;
 use super::socket::Socket;
-use crate::budget::Trust;
-use crate::credentials;
+use super::standby::wait_for_port;
+use crate::k8s::budget::Trust;
+use crate::k8s::credentials;
 
 /// Time for the connection that was shed to give its descriptor back.
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(5);

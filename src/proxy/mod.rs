@@ -3,16 +3,16 @@
 mod admission;
 mod caller;
 mod errors;
-mod guarded;
 mod lease;
 mod listener;
 mod monitoring;
 mod observer;
-mod ping;
 mod relay_port;
 mod reload;
 mod request;
 mod socket;
+mod standby;
+pub mod supervisor;
 mod tunnel;
 
 use std::collections::BTreeSet;
@@ -28,21 +28,21 @@ use tokio_util::task::TaskTracker;
 
 use self::admission::Admission;
 use self::lease::Leases;
-pub use self::ping::ping;
 use self::relay_port::RelayPort;
 use self::reload::Settings;
-use crate::backends::transport::System;
-use crate::backends::{Backends, HostPort, Setup, Store};
-use crate::credentials::serving::{KUBECONFIG, Serving};
-use crate::credentials::{Acceptor, Keeper, Source};
-use crate::disk::offload;
-use crate::evidence::journal::Journal;
-use crate::evidence::metrics::Metrics;
-use crate::evidence::record::Event;
-use crate::evidence::route::Tally;
-use crate::handover::Handover;
+use crate::base::disk::offload;
+use crate::base::handover::Handover;
+use crate::base::network::System;
+use crate::base::sync::Lock;
+use crate::k8s::credentials::serving::{KUBECONFIG, Serving};
+use crate::k8s::credentials::{Acceptor, Keeper, Source};
+use crate::k8s::resolve::HostPort;
 use crate::policy::skew::Minor;
-use crate::sync::Lock;
+use crate::telemetry::journal::Journal;
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::record::Event;
+use crate::telemetry::route::Tally;
+use crate::upstream::{Backends, Setup, Store};
 
 /// Callers wait in the socket's backlog this long for the first checks, so that they start on the right backend.
 const SETTLING: Duration = Duration::from_millis(300);
@@ -114,7 +114,7 @@ impl Proxy {
         let metrics = Arc::new(Metrics::new()?);
         let credentials = keeper.current();
         journal.write(
-            Event::Start { version: crate::version::RELEASE.into(), client: credentials.client.clone() },
+            Event::Start { version: crate::base::version::RELEASE.into(), client: credentials.client.clone() },
             Duration::ZERO,
         );
         let observer = observer::new(journal.clone(), metrics.clone());
@@ -157,7 +157,7 @@ impl Proxy {
             tasks.spawn("reloading the settings", this.clone().follow_config(path));
         }
         tasks.spawn("the journal", this.journal.clone().watch());
-        tasks.spawn("keeping the binary cached", crate::disk::keep_binary_cached());
+        tasks.spawn("keeping the binary cached", crate::base::disk::keep_binary_cached());
         this.backends.settled(SETTLING).await;
         if let Some(door) = sockets.door {
             door.set_nonblocking(true)?;

@@ -9,15 +9,16 @@ use anyhow::anyhow;
 use tokio::net::UnixListener;
 use tokio::time::{sleep, timeout};
 
-use super::guarded::wait_for_port;
+use super::Proxy;
 use super::listener::ACCEPT_PAUSE;
-use super::{Proxy, ping};
-use crate::credentials::Source;
-use crate::evidence::control::{self, Command};
-use crate::evidence::metrics::Readings;
-use crate::evidence::pages::{self, Pages};
-use crate::evidence::status::{BackendStatus, Renewal, Status};
-use crate::policy::state::State;
+use super::standby::wait_for_port;
+use crate::health::state::State;
+use crate::k8s::credentials::Source;
+use crate::k8s::ping::ping;
+use crate::telemetry::admin::{self, Pages};
+use crate::telemetry::control::{self, Command};
+use crate::telemetry::metrics::Readings;
+use crate::telemetry::status::{BackendStatus, Renewal, Status};
 
 const LIVENESS_LIMIT: Duration = Duration::from_secs(3);
 
@@ -45,7 +46,7 @@ impl Proxy {
                 () = self.control_deleted() => {}
             }
             // Closing it frees the deleted file, which is work for the disk.
-            crate::disk::offload(move || drop(listener)).await;
+            crate::base::disk::offload(move || drop(listener)).await;
         }
     }
 
@@ -93,7 +94,7 @@ impl Proxy {
 
     pub(super) async fn serve_metrics(self: Arc<Self>, socket: TcpListener, address: SocketAddr) {
         if let Ok(listener) = wait_for_port(socket, address).await {
-            pages::serve(listener, self).await;
+            admin::serve(listener, self).await;
         }
     }
 
@@ -114,7 +115,7 @@ impl Proxy {
 
     fn status(&self) -> Status {
         let (credentials, seen) = (self.backends.keeper.current(), self.leases.seen.lock().clone());
-        let describe = |(place, backend): (usize, &Arc<crate::backends::Backend>)| {
+        let describe = |(place, backend): (usize, &Arc<crate::upstream::Backend>)| {
             let (standing, active) = (backend.standing(), place == 0);
             let reason = match (standing.state, active) {
                 _ if let Some(why) = standing.passed_over.filter(|_| standing.works) => format!("passed over: {why}"),
@@ -138,8 +139,8 @@ impl Proxy {
         };
         let backends: Vec<_> = self.backends.monitor.roster.ranking().iter().enumerate().map(describe).collect();
         Status {
-            version: crate::version::RELEASE.into(),
-            build: Some(crate::version::BUILD.into()),
+            version: crate::base::version::RELEASE.into(),
+            build: Some(crate::base::version::BUILD.into()),
             client: credentials.client.clone(),
             client_version: self.backends.monitor.needs().version.map(|version| version.to_string()),
             kubeconfig: match &self.options.source {
@@ -158,7 +159,7 @@ impl Proxy {
             discovery_age_seconds: self.backends.list.age().map(|age| age.as_secs_f64()),
             certificate_expires: credentials.expires,
             dropped_records: self.journal.dropped(),
-            dropped_log_lines: crate::log::dropped(),
+            dropped_log_lines: crate::telemetry::log::dropped(),
             waiting_for_port: !self.has_port.load(Relaxed),
             bypassed: self.bypass().is_some(),
             relay: self.relay_status(),
@@ -179,9 +180,9 @@ impl Proxy {
         warnings.extend(self.hung_files.lock().iter().map(|files| {
             format!("the disk under {files} does not answer, so changes there are not seen; check that disk")
         }));
-        warnings.extend(crate::log::problem());
+        warnings.extend(crate::telemetry::log::problem());
         warnings.extend(self.relay_warning());
-        warnings.iter().map(|warning| crate::terminal::plain(warning)).collect()
+        warnings.iter().map(|warning| crate::base::terminal::plain(warning)).collect()
     }
 
     /// Why the client seems to have stopped using the proxy.

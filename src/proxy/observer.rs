@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::backends::{Happening, Observer};
-use crate::evidence::journal::Journal;
-use crate::evidence::metrics::Metrics;
-use crate::evidence::record::Event;
-use crate::policy::state::State;
+use crate::health::state::State;
+use crate::telemetry::journal::Journal;
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::record::Event;
+use crate::upstream::{Happening, Observer};
 
 pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
     Box::new(move |happening| match happening {
         Happening::Changed { before, now } => {
-            let (backend, state, reason) = (now.address, now.state.label(), crate::terminal::plain(&now.reason));
+            let (backend, state, reason) = (now.address, now.state.label(), crate::base::terminal::plain(&now.reason));
             let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
                 State::Failed => tracing::warn!("{backend} has failed: {reason}"),

@@ -10,14 +10,14 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use super::Proxy;
-use super::guarded::wait_for_port;
 use super::listener::ACCEPT_PAUSE;
-use crate::backends::Departure;
-use crate::evidence::route::Route;
-use crate::evidence::status::RelayStatus;
-use crate::port;
-use crate::relay::{Passage, Traffic};
-use crate::sync::Lock;
+use super::standby::wait_for_port;
+use crate::base::port;
+use crate::base::splice::{Passage, Traffic};
+use crate::base::sync::Lock;
+use crate::telemetry::route::Route;
+use crate::telemetry::status::RelayStatus;
+use crate::upstream::Departure;
 
 #[derive(Default)]
 pub struct RelayPort {

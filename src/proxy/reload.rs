@@ -10,12 +10,12 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::{Options, Proxy};
-use crate::config::{Config, Live};
-use crate::credentials::{Credentials, keyring};
-use crate::disk::{Stamp, offload};
-use crate::handover::Handover;
+use crate::base::config::{Config, Live};
+use crate::base::disk::{Stamp, offload};
+use crate::base::handover::Handover;
+use crate::base::sync::Lock;
 use crate::health::Event;
-use crate::sync::Lock;
+use crate::k8s::credentials::{Credentials, keyring};
 
 const NOTE: &str = "settings";
 /// A look at a few small files that takes this long is reported.

@@ -13,11 +13,11 @@ use super::Proxy;
 use super::caller::{Caller, Identity};
 use super::errors::Refusal;
 use super::lease::Entry;
-use crate::backends::Download;
-use crate::backends::routing::{Call, Followed, Trail};
-use crate::backends::transport::{Head, Payload, Upload};
-use crate::budget::{Account, Outbox, Trust, Use};
+use crate::k8s::budget::{Account, Outbox, Trust, Use};
+use crate::k8s::transport::Download;
+use crate::k8s::transport::{Head, Payload, Upload};
 use crate::policy::classify::{Class, Classified, classify};
+use crate::upstream::routing::{Call, Followed, Trail};
 
 pub type Body = Either<Download, Followed>;
 
@@ -46,10 +46,10 @@ pub(super) struct Admitted<'a> {
 impl Proxy {
     pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<Outbox<Body>> {
         let account = &caller.seat.account;
-        if request.uri().path() == super::ping::PATH {
+        if request.uri().path() == crate::k8s::ping::PATH {
             return own(Response::new(Bytes::from_static(b"ok\n")), account);
         }
-        if caller.is_guard && request.uri().path() == crate::door::PATH {
+        if caller.is_guard && request.uri().path() == crate::base::probe_socket::PATH {
             return own(Box::pin(self.answer_guard(caller, request.headers())).await, account);
         }
         let (kind, trail) = (classify(request.method(), request.uri(), request.headers()), Trail::default());
@@ -154,7 +154,7 @@ impl Proxy {
 }
 
 impl Admitted<'_> {
-    pub fn call<'a>(&'a self, route: &'a crate::backends::transport::Route, payload: Payload) -> Call<'a> {
+    pub fn call<'a>(&'a self, route: &'a crate::k8s::transport::Route, payload: Payload) -> Call<'a> {
         let Self { head, kind, trail, .. } = self;
         let deadline = kind.class.handling().has_deadline.then_some(self.deadline);
         Call { route, head, payload, kind, deadline, stranger: self.identity.stranger, trail }

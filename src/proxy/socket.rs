@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::oneshot;
 
-use crate::budget::{Account, Trust};
+use crate::k8s::budget::{Account, Trust};
 
 /// h2 sets memory aside for every request that it can read before any of them is looked at, and a request can be as
 /// short as 13 bytes. So a stranger is read this much at a time, and then waits for its turn.

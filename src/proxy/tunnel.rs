@@ -9,9 +9,9 @@ use tokio_util::sync::CancellationToken;
 use super::Proxy;
 use super::errors::Refusal;
 use super::request::{Admitted, Body};
-use crate::backends::routing::Answer;
-use crate::backends::transport::Payload;
 use crate::health::Leave;
+use crate::k8s::transport::Payload;
+use crate::upstream::routing::Answer;
 
 impl Proxy {
     pub(super) async fn tunnel(

@@ -1,5 +1,5 @@
 //! The real routing, health core and discovery on a paused clock and an in-memory network, beside a model of a direct
-//! connection. A seed draws a [`plan::Plan`], [`run::run`] carries it out, and [`judge::judge`] holds the result
+//! connection. A seed draws a [`plan::Plan`], [`run::run`] carries it out, and [`invariants::judge`] holds the result
 //! against the promises. `docs/simulation.md` has the commands.
 //!
 //! A run must replay exactly, so nothing here or under `Backends` may use an unbiased `select!`, the order of a hash
@@ -9,13 +9,13 @@ mod client;
 mod clock;
 mod cluster;
 mod fault;
-mod judge;
-mod ledger;
+mod history;
+mod inject;
+mod invariants;
 mod net;
 mod pki;
 mod plan;
 mod run;
 mod state;
-mod strike;
 mod tests;
 mod world;

@@ -13,7 +13,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde_json::json;
 
 use super::net::FLOATING;
-use crate::sim::{Identity, Kubeconfig};
+use crate::tools::mock::{Identity, Kubeconfig};
 
 pub struct Pki {
     authority: CertifiedIssuer<'static, KeyPair>,

@@ -9,13 +9,13 @@ use tokio::time::sleep;
 use super::client::{self, Direct, Proxied};
 use super::clock::secs;
 use super::cluster::Cluster;
-use super::ledger::{Caller, Ledger};
+use super::history::{Caller, Ledger};
+use super::inject;
 use super::net::Node;
 use super::pki::Pki;
 use super::plan::Plan;
-use super::strike;
 use super::world::World;
-use crate::credentials::{Keeper, Source};
+use crate::k8s::credentials::{Keeper, Source};
 
 /// Set, it has every run print what happens in it.
 pub const TRACE: &str = "SIMULATION_TRACE";
@@ -40,9 +40,9 @@ async fn play(plan: &Plan, pki: &Pki, keeper: Arc<Keeper>) -> Ledger {
     let world = World::start(plan.clone(), std::env::var_os(TRACE).is_some());
     world.clock.trace(format_args!("{plan:?}"));
     let cluster = Cluster::start(&world, pki);
-    tokio::spawn(strike::float(world.clone()));
+    tokio::spawn(inject::float(world.clone()));
     for strike in &plan.strikes {
-        tokio::spawn(strike::strike(world.clone(), cluster.clone(), *strike));
+        tokio::spawn(inject::strike(world.clone(), cluster.clone(), *strike));
     }
 
     let proxy = Proxied::start(&world, keeper).await;

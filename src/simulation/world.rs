@@ -9,11 +9,11 @@ use rustls::time_provider::TimeProvider;
 use tokio::sync::Notify;
 
 use super::clock::Clock;
-use super::ledger::Ledger;
+use super::history::Ledger;
 use super::net::Net;
 use super::plan::Plan;
 use super::state::State;
-use crate::sync::Lock;
+use crate::base::sync::Lock;
 
 pub struct World {
     pub plan: Plan,

@@ -1,6 +1,6 @@
 //! The coordinator's lookout. How soon it speaks is tested beside its judge, on a clock of the test's own.
 
-use leasegate::sim::{Action, Script};
+use leasegate::mock::{Action, Script};
 use tokio::process::Child;
 
 use super::*;

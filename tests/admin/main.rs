@@ -7,7 +7,7 @@ mod lookout;
 use std::process::Output;
 use std::time::Duration;
 
-use leasegate::sim::{Cluster, Fault};
+use leasegate::mock::{Cluster, Fault};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -2,10 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-// Each test binary uses a part of it.
-#[allow(dead_code, unused_imports)]
-#[path = "../simulated/harness/mod.rs"]
-mod harness;
+use support::harness;
 
 mod greedy;
 mod stalled;

@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::process::Command;
 
-use leasegate::sim::{Action, Authority, Cluster, Discovery, Fault, Kubeconfig, Script};
+use leasegate::mock::{Action, Authority, Cluster, Discovery, Fault, Kubeconfig, Script};
 
 use crate::fixture::{LEASEGATE, Ran};
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use leasegate::sim::{Authority, Kubeconfig};
+use leasegate::mock::{Authority, Kubeconfig};
 use serde_json::{Value, json};
 
 pub const LEASEGATE: &str = env!("CARGO_BIN_EXE_leasegate");

@@ -203,7 +203,7 @@ impl Operator {
         lab.route_service(&pod, &lab.servers());
         let environment = lab.pod_environment(&pod, namespace, name);
         let run = [
-            LEASEGATE,
+            binary(),
             "run",
             "--in-cluster",
             "--state-dir=/var/lib/sidecar",

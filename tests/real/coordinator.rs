@@ -36,7 +36,7 @@ fn a_cordon_drains_its_server_and_never_depends_on_the_coordinator() {
 fn an_operator_drains_for_the_whole_cluster(scene: &Scene) {
     let admin = scene.lab.admin_kubeconfig();
     let order = |verb, server: &Server| {
-        scene.lab.desk.run(&[LEASEGATE, verb, &server.address().to_string(), "--kubeconfig", &admin])
+        scene.lab.desk.run(&[binary(), verb, &server.address().to_string(), "--kubeconfig", &admin])
     };
     let server = scene.proxy.active(&scene.lab);
     assert_eq!(scene.lab.api().send("DELETE", DRAINS, &Value::Null).status, 200);
@@ -107,7 +107,7 @@ fn the_fault_after_a_cordon_causes_no_hedge(scene: &Scene) {
 
     lab.heal();
     let said =
-        lab.desk.run(&[LEASEGATE, "undrain", &victim.address().to_string(), "--kubeconfig", &lab.admin_kubeconfig()]);
+        lab.desk.run(&[binary(), "undrain", &victim.address().to_string(), "--kubeconfig", &lab.admin_kubeconfig()]);
     assert!(said.contains(&format!("kubectl uncordon {}", victim.name)), "{said}");
     lab.kubectl(&["uncordon", &victim.name]);
     wait_until("the uncordon to lift the drain", secs(60), || proxy.backend(&victim)["state"] == "healthy");

@@ -43,7 +43,7 @@ fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
     lab.strike(Fault::StorageLoss, &servers[3..]);
     lab.strike(Fault::Freeze, &servers[4..]);
     let (mixed, table) = std::thread::scope(|scope| {
-        let table = scope.spawn(|| lab.desk.output(&[LEASEGATE, "doctor", "--kubeconfig", &lab.admin_kubeconfig()]));
+        let table = scope.spawn(|| lab.desk.output(&[binary(), "doctor", "--kubeconfig", &lab.admin_kubeconfig()]));
         (Examination::of(&lab), String::from_utf8(table.join().unwrap().stdout).unwrap())
     });
     println!("{table}");
@@ -98,7 +98,7 @@ struct Examination {
 impl Examination {
     fn of(lab: &Lab) -> Examination {
         let (kubeconfig, start) = (lab.kubeconfig("doctor", "system:masters", FLOATING), Instant::now());
-        let output = lab.desk.output(&[LEASEGATE, "doctor", "--json", "--kubeconfig", &kubeconfig]);
+        let output = lab.desk.output(&[binary(), "doctor", "--json", "--kubeconfig", &kubeconfig]);
         let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         println!("the doctor took {:.1?}", start.elapsed());
         assert!(start.elapsed() < secs(25), "a server that hangs must not hold it up");

@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-mod lab;
+use support::lab;
 
 mod chart;
 mod control_plane;

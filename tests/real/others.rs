@@ -44,7 +44,7 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
         proxy.wait_for_healthy(2);
         // So that every connection is on the one server.
         node.run(&[
-            crate::lab::LEASEGATE,
+            crate::lab::binary(),
             "drain",
             &lab.servers()[1].address().to_string(),
             "--state-dir",
@@ -123,6 +123,6 @@ fn check_passes_when_localhost_also_names_an_address_that_nothing_listens_on() {
     let server_line = "https://localhost:6443\n    tls-server-name: kubernetes";
     server.write("/run/kubeconfig", kubeconfig.replace(&format!("https://{}", server.address()), server_line));
     server.sh("echo ::1 localhost >>/etc/hosts; nft insert rule inet faults output ip6 daddr ::1 reject");
-    let table = server.run(&[crate::lab::LEASEGATE, "check", "--kubeconfig", "/run/kubeconfig"]);
+    let table = server.run(&[crate::lab::binary(), "check", "--kubeconfig", "/run/kubeconfig"]);
     assert!(table.contains("other address family"), "{table}");
 }

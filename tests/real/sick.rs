@@ -1,8 +1,6 @@
 //! Disks that really hang or fill. The API servers are simulated, since nothing here depends on them.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../simulated/harness/mod.rs"]
-mod harness;
+use support::harness;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -96,12 +94,12 @@ fn counted_as_dropped(journal: &str) -> usize {
 #[tokio::test]
 async fn a_disk_that_hangs_under_every_file_costs_no_renewal_no_process_and_no_record() {
     let mut rig = Rig::new(2, &[]).await;
-    fs::copy(BINARY, rig.path("leasegate")).unwrap();
+    fs::copy(binary(), rig.path("leasegate")).unwrap();
     rig.environment.push(("COPY", rig.name("leasegate")));
     let disk = Disk::that_can_hang(&mut rig).await;
     rig.prelude = Some(r#"shift; exec nsenter -m -t "$DISK" "$COPY" "$@""#);
     let client = disk.start(&mut rig).await;
-    let size = fs::metadata(BINARY).unwrap().len();
+    let size = fs::metadata(binary()).unwrap().len();
     until("the whole binary has been read", async || {
         let io = fs::read_to_string(format!("/proc/{}/io", disk.0.first())).unwrap();
         io.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() >= size

@@ -3,10 +3,10 @@
 //! The [`judge`] decides. This file carries out its orders, each on the [`line`] to one server: reads and writes of
 //! the [`beacon`], and suspicions for the [`board`].
 
-mod beacon;
-mod board;
-mod judge;
-mod line;
+mod client;
+mod detector;
+mod probe_lease;
+mod publish;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -19,11 +19,11 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use kube::Client;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
-use self::judge::{Check, Event, Judge, Order, Outcome, TICK};
-use super::objects;
-use crate::credentials::{Credentials, Keeper};
+use self::detector::{Check, Event, Judge, Order, Outcome, TICK};
+use crate::base::terminal::plain;
+use crate::k8s::credentials::{Credentials, Keeper};
+use crate::k8s::objects;
 use crate::policy::server_list;
-use crate::terminal::plain;
 
 /// Between calls of [`Lookout::review`].
 pub const ROUND: Duration = Duration::from_secs(5);
@@ -48,7 +48,7 @@ impl Lookout {
     /// The unhurried part: makes sure of its rights, learns which servers there are, and withdraws suspicions.
     pub async fn review(&self) -> anyhow::Result<()> {
         self.keeper.reload().await;
-        if let Err(error) = beacon::write(&self.cluster).await {
+        if let Err(error) = probe_lease::write(&self.cluster).await {
             if objects::is_denial(&error) {
                 self.judge.borrow_mut().stand_down();
             }
@@ -58,7 +58,7 @@ impl Lookout {
         let list = list.map_err(objects::explain).context("cannot read the list of API servers")?;
         let servers = server_list::parse(list.as_bytes()).context("the list of API servers is not JSON")?;
         self.enlist(&servers);
-        board::withdraw(&self.cluster, |address| self.judge.borrow().is_cleared(address)).await
+        publish::withdraw(&self.cluster, |address| self.judge.borrow().is_cleared(address)).await
     }
 
     fn enlist(&self, servers: &[SocketAddr]) {
@@ -100,7 +100,7 @@ impl Lookout {
                 Some(Event::Checked(address, check, outcome))
             }
             Order::Beat { through } => {
-                let written = timeout(REQUEST_LIMIT, beacon::write(&self.line(through))).await;
+                let written = timeout(REQUEST_LIMIT, probe_lease::write(&self.line(through))).await;
                 Some(Event::Beaten(written.ok().and_then(Result::ok)))
             }
             Order::Publish { suspect, check, through } => {
@@ -112,7 +112,7 @@ impl Lookout {
     }
 
     async fn check(&self, address: SocketAddr, check: &Check) -> Outcome {
-        let outcome = match timeout(REQUEST_LIMIT, beacon::read(&self.line(address), check)).await {
+        let outcome = match timeout(REQUEST_LIMIT, probe_lease::read(&self.line(address), check)).await {
             Ok(Ok(outcome)) => return outcome,
             Ok(Err(_)) => Outcome::Moot,
             // The checks of storage show whether the connection is sound.
@@ -128,7 +128,7 @@ impl Lookout {
             Check::Storage => (None, "does not answer from etcd"),
             Check::Cache(version) => (Some(version.as_str()), "has a watch cache that stands still"),
         };
-        let raised = timeout(REQUEST_LIMIT, board::raise(&self.line(through), suspect, lease_version)).await;
+        let raised = timeout(REQUEST_LIMIT, publish::raise(&self.line(through), suspect, lease_version)).await;
         raised.map_err(|_| anyhow!("{through} did not answer within {REQUEST_LIMIT:?}"))??;
         tracing::warn!("{suspect} {trouble}, while {through} works; told the nodes to check it");
         Ok(())
@@ -137,7 +137,7 @@ impl Lookout {
     fn line(&self, address: SocketAddr) -> Client {
         let open = || {
             let credentials = self.keeper.current();
-            (credentials.clone(), line::open(credentials, address))
+            (credentials.clone(), client::open(credentials, address))
         };
         self.lines.borrow_mut().entry(address).or_insert_with(open).1.clone()
     }

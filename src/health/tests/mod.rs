@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use self::scene::{Mode, Scene, at};
 use super::{Event, Leave, Order};
+use crate::health::state::{Blame, Cause, State};
 use crate::policy::classify::Lane;
-use crate::policy::state::{Blame, Cause, Outlook, State};
+use crate::policy::hedge::Outlook;
 
 #[track_caller]
 fn assert_within(when: Option<u128>, range: std::ops::Range<u128>) {

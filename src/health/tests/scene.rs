@@ -8,12 +8,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+use crate::health::member::Named;
+use crate::health::rank::{Standing, Table};
+use crate::health::state::Blame;
 use crate::health::{Activity, Check, CheckId, Core, Event, Fault, Leave, LinkId, Opening, Order};
 use crate::policy::classify::Lane;
-use crate::policy::member::Named;
-use crate::policy::rank::{Standing, Table};
 use crate::policy::skew::{Needs, ServerVersion};
-use crate::policy::state::Blame;
 
 pub const TICK: Duration = Duration::from_millis(10);
 

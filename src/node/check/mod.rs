@@ -1,7 +1,7 @@
 //! Finds out whether a proxy would work, and changes nothing.
 
+mod capacity;
 mod quantity;
-mod room;
 mod rows;
 mod servers;
 
@@ -14,15 +14,15 @@ use anyhow::{Context, Result};
 pub use self::rows::Rows;
 use self::rows::Verdict;
 use super::client::Client;
+use super::detect::kubelet::{Kubelet, is_https_proxy};
+use super::detect::version;
 use super::files::{containerd, state};
 use super::host::Host;
 use super::setup::{Requests, Setup};
-use super::standing::{Standing, State};
-use super::survey::kubelet::{Kubelet, is_https_proxy};
-use super::survey::version;
-use crate::credentials::Credentials;
-use crate::evidence::control;
+use super::status::{Standing, State};
+use crate::k8s::credentials::Credentials;
 use crate::policy::skew::{Minor, Needs};
+use crate::telemetry::control;
 
 pub struct Report {
     pub rows: Rows,
@@ -68,7 +68,7 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Repor
             rows.add("HTTPS_PROXY", Verdict::Warning, detail);
         }
         if setup.is_pod() && !working.is_empty() {
-            requests = room::check(&mut rows, host, setup, &working).await;
+            requests = capacity::check(&mut rows, host, setup, &working).await;
         }
     }
     Report { rows, standing, credentials, requests, relay_listen }
@@ -121,7 +121,7 @@ fn check_credentials(rows: &mut Rows, loaded: Result<Arc<Credentials>>) -> Optio
 
 fn check_config(rows: &mut Rows, host: &Host, setup: &Setup) {
     let Some(file) = &setup.config else { return };
-    match crate::config::Config::load(&host.path(file)) {
+    match crate::base::config::Config::load(&host.path(file)) {
         Ok((_, warnings)) => {
             rows.add("config", Verdict::Ok, file.display().to_string());
             warnings.into_iter().for_each(|warning| rows.add("config", Verdict::Warning, warning));

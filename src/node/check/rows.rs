@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::terminal;
+use crate::base::terminal;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -9,14 +9,16 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout};
 
 use super::rows::{Rows, Verdict};
-use crate::backends::direct::Direct;
-use crate::backends::{Failure, HostPort, discovery, resolve};
-use crate::credentials::Credentials;
+use crate::base::terminal;
+use crate::health::state::{Blame, Cause};
+use crate::k8s::credentials::Credentials;
+use crate::k8s::direct::Direct;
+use crate::k8s::resolve::{self, HostPort};
+use crate::k8s::transport::Failure;
 use crate::node::setup::Setup;
 use crate::policy::reply;
 use crate::policy::skew::{Minor, Needs, ServerVersion};
-use crate::policy::state::{Blame, Cause};
-use crate::terminal;
+use crate::upstream::discovery;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 

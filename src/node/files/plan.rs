@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::state::Contents;
 use super::{containerd, image, mounts, render};
-use crate::backends::HostPort;
-use crate::credentials::Credentials;
+use crate::k8s::credentials::Credentials;
+use crate::k8s::resolve::HostPort;
 use crate::node::client::unit_file;
 use crate::node::host::{Host, absolute, say};
 use crate::node::setup::Setup;

@@ -12,13 +12,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 
-use crate::backends::host_files::{HOSTS, RESOLV_CONF};
-use crate::backends::{BACKENDS, discovery};
-use crate::credentials::{Credentials, serving};
+use crate::k8s::credentials::{Credentials, serving};
+use crate::k8s::host_files::{HOSTS, RESOLV_CONF};
 use crate::node::host::Host;
 use crate::node::setup::Setup;
+use crate::upstream::{BACKENDS, discovery};
 
-pub use crate::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
+pub use crate::k8s::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
 
 const LARGEST: u64 = 4 << 20;
 
@@ -103,9 +103,9 @@ pub fn forget_key(host: &Host, setup: &Setup) -> Result<bool> {
 pub fn copy_host_files(host: &Host, setup: &Setup) {
     for name in [HOSTS, RESOLV_CONF] {
         let copy = host.path(&setup.state_dir).join(name);
-        let original = crate::disk::read(&host.path(Path::new("/etc").join(name))).unwrap_or_default();
+        let original = crate::base::disk::read(&host.path(Path::new("/etc").join(name))).unwrap_or_default();
         if !read(host, setup, name).is_ok_and(|found| found == original)
-            && crate::disk::replace(&copy, &original, 0o600).is_err()
+            && crate::base::disk::replace(&copy, &original, 0o600).is_err()
         {
             _ = fs::remove_file(copy);
         }

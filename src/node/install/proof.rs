@@ -6,10 +6,10 @@ use std::io::{Read, Seek, SeekFrom};
 use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
-use crate::evidence::journal;
-use crate::evidence::record::{Event, Record};
 use crate::node::client::Client;
 use crate::node::setup::Setup;
+use crate::telemetry::journal;
+use crate::telemetry::record::{Event, Record};
 
 pub fn lease_request_passed(setup: &Setup, since: Timestamp) -> Result<()> {
     let mut tail = Vec::new();

@@ -9,14 +9,15 @@ use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
 use super::proof;
-use crate::evidence::control;
-use crate::evidence::route::{Route, View};
+use crate::base::backoff::until;
+use crate::k8s::ping::ping;
 use crate::node::client::Client;
-use crate::node::host::{Host, say, until};
+use crate::node::host::{Host, say};
 use crate::node::route;
 use crate::node::setup::Setup;
-use crate::node::standing::ask_guard;
-use crate::proxy::ping;
+use crate::node::status::ask_guard;
+use crate::telemetry::control;
+use crate::telemetry::route::{Route, View};
 
 /// A kubelet that cannot renew through the proxy must be off it again before its node turns NotReady.
 const KUBELET_PATIENCE: Duration = Duration::from_secs(20);

@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::node::client::Client;
+use crate::node::detect::kubelet::last_flag;
+use crate::node::detect::microk8s::{self, Args};
 use crate::node::files::state::KUBECONFIG;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
-use crate::node::survey::kubelet::last_flag;
-use crate::node::survey::microk8s::{self, Args};
 
 /// Safe to repeat, as it must be: a join replaces the file, and a revert of the snap the link too.
 pub fn attach(host: &Host, setup: &Setup) -> Result<()> {

@@ -15,11 +15,11 @@ use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 
 use super::rest::{Body, Broken, Transport};
+use crate::base::sync::Lock;
 use crate::simulation::clock::secs;
 use crate::simulation::net::{FLOATING, Node};
 use crate::simulation::pki::Pki;
 use crate::simulation::world::World;
-use crate::sync::Lock;
 
 const DIAL_TIMEOUT: Duration = secs(30);
 const HANDSHAKE_TIMEOUT: Duration = secs(10);

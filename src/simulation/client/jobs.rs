@@ -10,7 +10,7 @@ use super::rest::Client;
 use crate::policy::resource_version;
 use crate::simulation::clock::{ms, secs};
 use crate::simulation::cluster::{LEASE, PODS, STATUS, filler};
-use crate::simulation::ledger::{Finish, Miss, Renewal, Work};
+use crate::simulation::history::{Finish, Miss, Renewal, Work};
 use crate::simulation::plan::Load;
 
 const LEASE_TIMEOUT: Duration = secs(10);

@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use self::direct::Direct;
 pub use self::proxied::Proxied;
 use self::rest::{Client, Transport};
-use super::ledger::{Caller, Work};
+use super::history::{Caller, Work};
 use super::world::World;
 
 pub fn start_kubelet(world: &Arc<World>, caller: Caller, transport: Arc<dyn Transport>) {

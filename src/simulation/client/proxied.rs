@@ -14,18 +14,19 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::rest::{Body, Broken, Transport};
-use crate::backends::routing::{Call, Trail};
-use crate::backends::transport::{Head, Network, Payload, Route, Wire};
-use crate::backends::{Backends, Happening, Setup};
-use crate::budget::Trust;
-use crate::config::Live;
-use crate::credentials::Keeper;
+use crate::base::config::Live;
+use crate::base::network::{Network, Wire};
+use crate::health::state::State;
+use crate::k8s::budget::Trust;
+use crate::k8s::credentials::Keeper;
+use crate::k8s::transport::{Head, Payload, Route};
 use crate::policy::classify::{Class, classify};
-use crate::policy::state::State;
 use crate::simulation::clock::ms;
-use crate::simulation::ledger::Attempt;
+use crate::simulation::history::Attempt;
 use crate::simulation::net::{Node, address};
 use crate::simulation::world::World;
+use crate::upstream::routing::{Call, Trail};
+use crate::upstream::{Backends, Happening, Setup};
 
 // As the serving process has them.
 const SETTLING: Duration = ms(300);

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use crate::simulation::clock::secs;
 use crate::simulation::cluster::LEASE;
-use crate::simulation::ledger::{self, Caller, REQUEST_ID, STRANGER_TOKEN};
+use crate::simulation::history::{self, Caller, REQUEST_ID, STRANGER_TOKEN};
 use crate::simulation::world::World;
 
 const RETRIES: usize = 10;
@@ -64,7 +64,7 @@ impl Client {
     async fn once(&self, method: &Method, path: &str, body: &Bytes) -> Result<(usize, Response<Body>), Broken> {
         let Self { world, caller, .. } = self;
         let id = world.ledger.lock().requests.len();
-        world.ledger.lock().requests.push(ledger::Request {
+        world.ledger.lock().requests.push(history::Request {
             caller: *caller,
             at: world.clock.now(),
             method: method.clone(),

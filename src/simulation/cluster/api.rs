@@ -13,7 +13,7 @@ use super::exchange::Peer;
 use super::watch::{Watch, notices};
 use crate::policy::resource_version;
 use crate::simulation::clock::secs;
-use crate::simulation::ledger::REQUEST_ID;
+use crate::simulation::history::REQUEST_ID;
 use crate::simulation::net::{FLOATING, Node, address};
 use crate::simulation::world::World;
 

@@ -11,7 +11,7 @@ use http::{Request, Response, StatusCode, header};
 
 use super::api::{self, Answer, Asked};
 use super::process::Process;
-use crate::simulation::ledger::{Arrival, OwnRequest, REQUEST_ID};
+use crate::simulation::history::{Arrival, OwnRequest, REQUEST_ID};
 use crate::simulation::net::{Node, address};
 
 #[derive(Clone, Copy)]

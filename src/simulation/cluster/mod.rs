@@ -17,7 +17,7 @@ pub use self::api::{LEASE, PODS, STATUS, filler};
 use self::process::Process;
 use super::pki::Pki;
 use super::world::World;
-use crate::sync::Lock;
+use crate::base::sync::Lock;
 
 pub struct Cluster {
     world: Arc<World>,

@@ -9,8 +9,8 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+use crate::base::sync::Lock;
 use crate::simulation::world::World;
-use crate::sync::Lock;
 
 pub struct Process {
     pub world: Arc<World>,

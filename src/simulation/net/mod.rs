@@ -20,7 +20,7 @@ use self::fabric::{Connection, Fabric};
 pub use self::link::Narrow;
 pub use self::socket::Socket;
 use super::clock::secs;
-use crate::sync::Lock;
+use crate::base::sync::Lock;
 
 /// The kubeconfig's server.
 pub const FLOATING: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 100)), 6443);

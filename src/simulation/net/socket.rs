@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Side;
 use super::fabric::Fabric;
-use crate::sync::Lock;
+use crate::base::sync::Lock;
 
 pub struct Socket {
     fabric: Arc<Lock<Fabric>>,

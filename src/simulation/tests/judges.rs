@@ -4,8 +4,8 @@ use http::Method;
 
 use super::kept;
 use crate::simulation::clock::secs;
-use crate::simulation::judge::judge;
-use crate::simulation::ledger::{Caller, Ledger, Miss, Request};
+use crate::simulation::history::{Caller, Ledger, Miss, Request};
+use crate::simulation::invariants::judge;
 use crate::simulation::plan::{Load, Pace, Plan};
 
 #[test]

@@ -4,8 +4,8 @@ mod model;
 mod scenarios;
 mod seeds;
 
-use super::judge::judge;
-use super::ledger::Ledger;
+use super::history::Ledger;
+use super::invariants::judge;
 use super::plan::Plan;
 use super::run::run;
 

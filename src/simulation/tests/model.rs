@@ -2,7 +2,7 @@
 
 use crate::simulation::clock::{ms, secs};
 use crate::simulation::fault::{Fault, Target};
-use crate::simulation::ledger::Work;
+use crate::simulation::history::Work;
 use crate::simulation::net::Narrow;
 use crate::simulation::plan::{Load, Pace, Plan};
 use crate::simulation::run::run;

@@ -5,7 +5,7 @@ use jiff::SignedDuration;
 use super::kept;
 use crate::simulation::clock::{ms, secs};
 use crate::simulation::fault::{Fault, Target};
-use crate::simulation::ledger::Work;
+use crate::simulation::history::Work;
 use crate::simulation::net::Narrow;
 use crate::simulation::plan::{Load, Pace, Plan, WARM};
 use crate::simulation::state::Ailment;

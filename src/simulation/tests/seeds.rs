@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use super::summary;
-use crate::simulation::judge::judge;
+use crate::simulation::invariants::judge;
 use crate::simulation::plan::Plan;
 use crate::simulation::run::{TRACE, run};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::lab::{LEASEGATE, Lab, secs, wait_until, words};
+use crate::lab::{Lab, binary, secs, wait_until, words};
 use crate::node::machine::BREAK;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
@@ -18,9 +18,10 @@ pub struct Operator<'a> {
 
 /// Returns a directory of archives, tagged `good`, `newer` and `bad`.
 pub fn images(lab: &Lab) -> String {
+    let leasegate = binary();
     let dir = format!("{}/images", lab.dir().display());
     lab.desk.sh(&format!(
-        "mkdir {dir}; cd {dir}; strip -o good {LEASEGATE}; {BREAK} good >bad
+        "mkdir {dir}; cd {dir}; strip -o good {leasegate}; {BREAK} good >bad
          LC_ALL=C sed s/{}/{NEWER}/g good >newer
          for tag in good newer bad; do ./good image --binary $tag --name localhost/leasegate:$tag -o $tag.tar; done
          rm good newer bad",
@@ -56,7 +57,8 @@ impl<'a> Operator<'a> {
 
     #[track_caller]
     pub fn leasegate(&self, line: &str) -> String {
-        self.lab.desk.run(&words(&format!("{LEASEGATE} {line} --kubeconfig {}", self.kubeconfig)))
+        let leasegate = binary();
+        self.lab.desk.run(&words(&format!("{leasegate} {line} --kubeconfig {}", self.kubeconfig)))
     }
 
     #[track_caller]

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::components::{Components, assert_leadership_held, grant_rights, wait_for_leaders};
 use super::renewer::Renewer;
-use crate::lab::{Fault, LEASEGATE, Lab, Layout, Release, Server, secs, sleep_until, wait_for};
+use crate::lab::{Fault, Lab, Layout, Release, Server, binary, secs, sleep_until, wait_for};
 
 /// The race holds the exact figure. This allows for a busy machine, and a write that waits for etcd's timeout takes 7 s.
 const LONGEST_LAG: SignedDuration = SignedDuration::from_secs(2);
@@ -85,7 +85,7 @@ fn quorum_is_lost(lab: &Lab) {
 /// The kinds of the doctor's findings.
 fn examine(lab: &Lab, entry: &Server) -> Vec<Value> {
     let kubeconfig = lab.kubeconfig("doctor", "system:masters", entry.address());
-    let output = lab.desk.output(&[LEASEGATE, "doctor", "--json", "--kubeconfig", &kubeconfig]);
+    let output = lab.desk.output(&[binary(), "doctor", "--json", "--kubeconfig", &kubeconfig]);
     let examination: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     let findings = examination["findings"].as_array().unwrap();
     findings.iter().for_each(|finding| eprintln!("doctor: {}: {}", finding["kind"], finding["message"]));
@@ -95,7 +95,7 @@ fn examine(lab: &Lab, entry: &Server) -> Vec<Value> {
 #[track_caller]
 fn wait_for_incident(renewer: &Renewer, verdict: &str) -> Value {
     let find = || {
-        let report = renewer.node.run(&[LEASEGATE, "report", "--json", "--state-dir", &renewer.proxy.state_dir]);
+        let report = renewer.node.run(&[binary(), "report", "--json", "--state-dir", &renewer.proxy.state_dir]);
         let report: Value = serde_json::from_str(&report).unwrap();
         report["incidents"].as_array().unwrap().iter().find(|incident| incident["verdict"] == verdict).cloned()
     };

@@ -9,7 +9,7 @@ use super::components::{
     Components, LEADERS, Owners, assert_leadership_held, assert_no_long_gap, grant_rights, wait_for_leaders,
 };
 use crate::lab::{
-    BUSYBOX, FLOATING, KUBELET_CONF, LEASEGATE, Lab, Layout, Node, Proxy, Release, Server, Signal, secs, wait_until,
+    BUSYBOX, FLOATING, KUBELET_CONF, Lab, Layout, Node, Proxy, Release, Server, Signal, binary, secs, wait_until,
 };
 
 /// 1.34 serves this API, and 1.33 answers 404 for it.
@@ -141,7 +141,7 @@ impl Scene {
 
     fn order(&self, verb: &str, server: &Server) {
         let admin = self.lab.kubeconfig("operator", "system:masters", server.address());
-        self.lab.desk.run(&[LEASEGATE, verb, &server.address().to_string(), "--kubeconfig", &admin]);
+        self.lab.desk.run(&[binary(), verb, &server.address().to_string(), "--kubeconfig", &admin]);
     }
 
     fn first_hosts_proxies(&self) -> impl Iterator<Item = &Proxy> {

@@ -18,7 +18,7 @@ fn the_lookout_names_one_sick_server_and_is_silent_when_all_are() {
     let coordinator = start_with_an_old_role(&lab);
     lab.kubectl(&["apply", "-k", DEPLOY]);
     wait_until("the lookout", secs(60), || coordinator.log().contains("lookout over 3 API servers"));
-    let order = |verb| lab.desk.run(&[LEASEGATE, verb, "192.0.2.1:6443", "--kubeconfig", &lab.admin_kubeconfig()]);
+    let order = |verb| lab.desk.run(&[binary(), verb, "192.0.2.1:6443", "--kubeconfig", &lab.admin_kubeconfig()]);
     order("drain");
 
     let victim = lab.servers()[0].clone();
@@ -48,7 +48,7 @@ fn start_with_an_old_role(lab: &Lab) -> Process {
     assert_eq!(lab.api().send("PUT", ROLE, &role).status, 200);
     let token = lab.kubectl(&["-n", "kube-system", "create", "token", "leasegate-coordinator"]);
     let kubeconfig = lab.file("coordinator.conf", &lab.pki().kubeconfig_with(&[("token", token.trim())], FLOATING));
-    let coordinator = lab.host("pod").spawn("coordinator", &[LEASEGATE, "coordinator", "--kubeconfig", &kubeconfig]);
+    let coordinator = lab.host("pod").spawn("coordinator", &[binary(), "coordinator", "--kubeconfig", &kubeconfig]);
     wait_until("it to work on, and say what it lacks", secs(30), || {
         let log = coordinator.log();
         log.contains("registered the webhook") && log.contains("cannot keep a lookout: cannot write the Lease")

@@ -60,7 +60,7 @@ impl Scene {
         let account = pod["spec"]["serviceAccountName"].as_str().unwrap();
         let environments = self.pods.each_ref().map(|host| self.lab.pod_environment(host, "kube-system", account));
         let start =
-            |n: usize| self.pods[n].spawn("in-cluster", &[&words(&environments[n])[..], &[LEASEGATE], &args].concat());
+            |n: usize| self.pods[n].spawn("in-cluster", &[&words(&environments[n])[..], &[binary()], &args].concat());
         let replicas = [0, 1].map(start);
         self.wait_until_called("service");
         replicas
@@ -77,7 +77,7 @@ impl Scene {
                 self.listener(n),
                 self.listener(0)
             );
-            self.pods[0].spawn(&format!("outside-{n}"), &[&[LEASEGATE], &words(&flags)[..]].concat())
+            self.pods[0].spawn(&format!("outside-{n}"), &[&[binary()], &words(&flags)[..]].concat())
         });
         self.wait_until_called("url");
         (0..2).for_each(|n| wait_until("both replicas", secs(30), || self.replica(n).try_get("/healthz").is_ok()));

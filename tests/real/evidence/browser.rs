@@ -4,10 +4,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::lab::LEASEGATE;
+use crate::lab::binary;
 
-#[path = "../../evidence/sample.rs"]
-mod sample;
+use support::sample;
 
 /// The page may run no script, so this one measures it from outside its frame.
 const PROBE: &str = r#"<iframe src="report.html" width="WIDTH" height="900" onload="
@@ -35,10 +34,8 @@ fn two_weeks_are_legible_offline_in_light_and_dark_on_wide_and_narrow_screens() 
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("browser");
     let _ = fs::remove_dir_all(&dir);
     sample::write(&dir, 14 * sample::DAY);
-    let report = Command::new(LEASEGATE)
-        .args(["report", "--state-dir", ".", "--html", "report.html"])
-        .current_dir(&dir)
-        .output();
+    let report =
+        Command::new(binary()).args(["report", "--state-dir", ".", "--html", "report.html"]).current_dir(&dir).output();
     assert!(report.unwrap().status.success());
     fs::remove_dir_all(dir.join("journal")).unwrap();
     assert!(fs::metadata(dir.join("report.html")).unwrap().len() < 200_000);

@@ -3,7 +3,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::lab::{Fault, Host, KUBELET_CONF, LEASEGATE, Lab, Process, Signal, secs, wait_until};
+use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, Signal, binary, secs, wait_until};
 
 const FLEET: [(&str, &str); 4] = [("direct-1", "no"), ("direct-2", "no"), ("proxied-1", "yes"), ("proxied-2", "yes")];
 
@@ -83,9 +83,10 @@ struct Compare {
 
 impl Compare {
     fn start(host: &Host, arguments: &str) -> Self {
+        let leasegate = binary();
         host.write("/run/compare.log", "");
         let line =
-            format!("exec {LEASEGATE} compare --json --grace 17s {arguments} >/run/compare.json 2>/run/compare.log");
+            format!("exec {leasegate} compare --json --grace 17s {arguments} >/run/compare.json 2>/run/compare.log");
         let process = host.spawn("compare", &["sh", "-c", &line]);
         wait_until("compare to start", secs(40), || {
             assert!(process.is_running(), "{}", host.read("/run/compare.log"));

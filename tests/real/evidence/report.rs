@@ -3,7 +3,7 @@ use std::thread;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::lab::{Fault, LEASEGATE, Lab, Node, Proxy, Signal, secs, wait_for, wait_until};
+use crate::lab::{Fault, Lab, Node, Proxy, Signal, binary, secs, wait_for, wait_until};
 
 #[test]
 fn report_gives_each_fault_its_verdict_and_names_the_server() {
@@ -108,7 +108,7 @@ impl<'a> Subject<'a> {
     }
 
     fn report(&self) -> Value {
-        serde_json::from_str(&self.node.run(&[LEASEGATE, "report", "--json", "--state-dir", &self.proxy.state_dir]))
+        serde_json::from_str(&self.node.run(&[binary(), "report", "--json", "--state-dir", &self.proxy.state_dir]))
             .unwrap()
     }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::machine::{Machine, is_renewal};
-use crate::lab::{BUSYBOX, LEASEGATE, Lab, Proxy, Release, Signal, secs, signal, sleep_until, wait_until};
+use crate::lab::{BUSYBOX, Lab, Proxy, Release, Signal, binary, secs, signal, sleep_until, wait_until};
 
 const MANIFESTS: &str = "/etc/kubernetes/manifests";
 
@@ -56,7 +56,7 @@ fn the_controllers_are_installed_relayed_follow_kubeadm_and_are_removed() {
     let gaps = ["kube-controller-manager", "kube-scheduler"].map(|lease| lab.leases.longest_gap(lease, since));
     eprintln!("the manager's upgrade and the scheduler's death: longest gaps {gaps:.1?}");
     assert_eq!(leaders(), before);
-    let status = machine.output(&[LEASEGATE, "status", "--state-dir", "/var/lib/leasegate-scheduler"]).stdout;
+    let status = machine.output(&[binary(), "status", "--state-dir", "/var/lib/leasegate-scheduler"]).stdout;
     assert!(status.starts_with(b"relayed: the scheduler"), "{}", String::from_utf8_lossy(&status));
 
     let manifest = |name| machine.read(&format!("{MANIFESTS}/kube-{name}.yaml"));

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::fleet::all_stay_ready;
 use super::machine::{KUBELET_GROUP, Machine, WATCHDOG};
-use crate::lab::{LEASEGATE, Lab, Signal, children_of, secs, signal, wait_for, wait_until, words};
+use crate::lab::{Lab, Signal, binary, children_of, secs, signal, wait_for, wait_until, words};
 
 #[test]
 fn kills_failed_installs_and_uninstalls_never_make_a_node_not_ready() {
@@ -55,7 +55,7 @@ fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
 fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     // The proxy answers everyone but the kubelet.
     machine.nft(&format!("insert rule inet faults output meta skgid {KUBELET_GROUP} tcp dport 7443 drop"));
-    let error = machine.error_of(&[LEASEGATE, "install"]);
+    let error = machine.error_of(&[binary(), "install"]);
     assert!(error.contains("no renewal passed") && error.contains("Everything was undone"), "{error}");
     assert_is_gone(machine);
     assert!(!machine.path("/var/lib/leasegate").exists());

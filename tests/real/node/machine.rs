@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::systemd::Systemd;
-use crate::lab::{Host, LEASEGATE, Lab, Node, Proxy, children_of, secs, wait_for, wait_until};
+use crate::lab::{Host, Lab, Node, Proxy, binary, children_of, secs, wait_for, wait_until};
 
 pub const KUBELET: &str = "kubelet.service";
 pub const WATCHDOG: &str = "leasegate-watchdog.service";
@@ -53,7 +53,7 @@ impl Machine {
 
     #[track_caller]
     pub fn leasegate(&self, args: &[&str]) -> String {
-        self.run(&[&[LEASEGATE], args].concat())
+        self.run(&[&[binary()], args].concat())
     }
 
     /// Runs a command that must fail, and returns its error.
@@ -66,7 +66,7 @@ impl Machine {
 
     /// How `status` says that the kubelet stands.
     pub fn state(&self) -> String {
-        let status = self.output(&[LEASEGATE, "status", "--json", "--exit-code"]).stdout;
+        let status = self.output(&[binary(), "status", "--json", "--exit-code"]).stdout;
         serde_json::from_slice::<Value>(&status).unwrap()["state"].as_str().unwrap().into()
     }
 

@@ -12,8 +12,8 @@ use super::calm::{LONGEST_GAP, survived, unnoticed};
 use super::fleet::all_stay_ready;
 use super::machine::{BREAK, KUBELET, Machine, WATCHDOG};
 use crate::lab::{
-    FLOATING, Fault, KUBELET_CONF, LEASEGATE, Lab, Signal, children_of, secs, signal, sleep_until, wait_for,
-    wait_until, words,
+    FLOATING, Fault, KUBELET_CONF, Lab, Signal, binary, children_of, secs, signal, sleep_until, wait_for, wait_until,
+    words,
 };
 
 #[test]
@@ -40,7 +40,7 @@ fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
         "sh",
         "-c",
         &format!("cp \"$0\" /run/newer && echo >>/run/newer && {BREAK} \"$0\" >/run/bad"),
-        LEASEGATE,
+        binary(),
     ]);
     unnoticed(lab, &machine.name, "an upgrade", LONGEST_GAP, || {
         let outcome: Value = serde_json::from_str(&machine.run(&["/run/newer", "install", "--json"])).unwrap();
@@ -87,7 +87,7 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
         until_relayed("a death", secs(2));
         let relayed = Timestamp::now();
         lab.leases.wait_for_renewals(name, 2);
-        let status = machine.output(&[LEASEGATE, "status", "--exit-code"]);
+        let status = machine.output(&[binary(), "status", "--exit-code"]);
         let text = String::from_utf8_lossy(&status.stdout);
         assert!(text.starts_with("relayed: ") && text.contains("\nReason: the proxy is not running\nFix: "), "{text}");
         assert_eq!(status.status.code(), Some(3));
@@ -170,7 +170,7 @@ fn last_resort(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     wait_until("the kubelet to be sent direct", secs(40), || !machine.kubelet_is_proxied());
     drop(squatter);
     machine.wait_for_state("direct");
-    let (status, check) = (machine.output(&[LEASEGATE, "status"]), machine.output(&[LEASEGATE, "check"]));
+    let (status, check) = (machine.output(&[binary(), "status"]), machine.output(&[binary(), "check"]));
     for output in [status, check] {
         let text = String::from_utf8_lossy(&output.stdout);
         assert!(!output.status.success() && text.contains("another program has its port"), "{text}");
@@ -185,7 +185,7 @@ fn last_resort(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     let kubelet = machine.kubelet_pid();
     wait_until("the wipe", secs(10), || machine.output(&["rm", "-rf", "/var/lib/leasegate"]).status.success());
     lab.leases.wait_for_renewals(&machine.name, 1);
-    let status = machine.output(&[LEASEGATE, "status"]).stdout;
+    let status = machine.output(&[binary(), "status"]).stdout;
     assert!(String::from_utf8_lossy(&status).contains("has been wiped") && machine.kubelet_pid() == kubelet);
     machine.leasegate(&["install"]);
     assert_eq!(machine.state(), "protected");
@@ -213,7 +213,7 @@ fn with_the_floating_address_on_a_server_that_has_lost_etcd_check_and_an_upgrade
         backends.any(|it| it["address"] == FLOATING.to_string() && it["state"] == "failed")
     });
 
-    let check: Value = serde_json::from_slice(&machine.output(&[LEASEGATE, "check", "--json"]).stdout).unwrap();
+    let check: Value = serde_json::from_slice(&machine.output(&[binary(), "check", "--json"]).stdout).unwrap();
     let result = |name: String| {
         check["checks"].as_array().unwrap().iter().find(|row| row["check"] == name).unwrap()["result"].clone()
     };

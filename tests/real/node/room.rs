@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::fleet::all_stay_ready;
 use super::machine::{KUBELET, Machine};
-use crate::lab::{BUSYBOX, KUBELET_CONF, LEASEGATE, Lab, secs, wait_until};
+use crate::lab::{BUSYBOX, KUBELET_CONF, Lab, binary, secs, wait_until};
 
 #[test]
 fn no_workload_is_evicted_and_a_node_that_joins_again_is_protected_again() {
@@ -49,9 +49,9 @@ fn no_place_is_left(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     };
     allow(1);
     let is_undisturbed = start_workload(lab, "crowded", json!({}));
-    assert!(!machine.output(&[LEASEGATE, "check"]).status.success());
+    assert!(!machine.output(&[binary(), "check"]).status.success());
     machine.leasegate(&["check", "--systemd"]);
-    let error = machine.error_of(&[LEASEGATE, "install"]);
+    let error = machine.error_of(&[binary(), "install"]);
     assert!(
         error.contains("would evict") && error.contains("--systemd") && machine.installed_files().is_empty(),
         "{error}"
@@ -75,7 +75,7 @@ fn reset(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
          for task in $(ctr -n k8s.io tasks list -q); do ctr -n k8s.io tasks kill -s KILL $task || true; done"
     ));
     wait_until("the copy to go", secs(20), || machine.read("/var/lib/leasegate/kubeconfig").is_empty());
-    let status = machine.error_of(&[LEASEGATE, "status"]);
+    let status = machine.error_of(&[binary(), "status"]);
     assert!(status.contains("the node has been reset"), "{status}");
 
     machine.run(&["systemctl", "start", KUBELET]);

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use serde_json::Value;
 
-use crate::lab::{BUSYBOX, Host, LEASEGATE, LOAD_BUSYBOX, Lab, Process, Release, secs, wait_until, words};
+use crate::lab::{BUSYBOX, Host, LOAD_BUSYBOX, Lab, Process, Release, binary, secs, wait_until, words};
 use crate::node::machine::BREAK;
 
 /// As its disk was made.
@@ -25,6 +25,7 @@ pub struct Guest {
 impl Guest {
     /// In /lab it has `leasegate`, a `newer` one, a `bad` one, and the `first` release.
     pub fn start(lab: &Lab) -> Guest {
+        let leasegate = binary();
         let (host, dir) = (lab.host("hypervisor"), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
         let programs = ["kubelet", "kubeadm", "kube-controller-manager", "kube-scheduler"];
         let programs = programs.map(|name| Release::under_test().program(name)).join(" ");
@@ -33,7 +34,7 @@ impl Guest {
             "ip link add bridge type bridge; ip tuntap add tap0 mode tap; ip address flush eth0
              for link in eth0 tap0; do ip link set $link master bridge up; done
              ip address add {ip}/16 dev bridge; ip link set bridge up
-             cd {}; mkdir lab; cp {programs} {LEASEGATE} lab; cp {parts}/release-def6d19 lab/first
+             cd {}; mkdir lab; cp {programs} {leasegate} lab; cp {parts}/release-def6d19 lab/first
              cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK} lab/leasegate >lab/bad; chmod +x lab/bad
              mke2fs -q -t ext4 -d lab programs 1G; rm -r lab
              cp --sparse=always {parts}/disk root",

@@ -1,0 +1,196 @@
+//! Passes a TCP connection on unopened, so that the caller does TLS with the API server itself.
+//!
+//! Nothing here holds a key, or looks at a byte. It knows only how many passed, and when.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::io::InspectReader;
+
+use super::network::{Network, Wire};
+use super::sync::Lock;
+
+/// client-go's own limit on a dial.
+const DIAL_LIMIT: Duration = Duration::from_secs(30);
+/// client-go relists after a watch that ends within a second of its opening. A caller that has sent nothing for this
+/// long has no such watch, and most likely no request in flight.
+const LULL: Duration = Duration::from_millis(1300);
+/// How long a server may go on sending after its caller has hung up.
+const LINGER: Duration = Duration::from_secs(30);
+const UP_BUFFER: usize = 8 << 10;
+const DOWN_BUFFER: usize = 64 << 10;
+
+/// Connects to the first of `servers` that answers. Each has `head_start` to itself, unless it fails sooner.
+pub async fn dial(
+    network: &dyn Network,
+    servers: &[SocketAddr],
+    head_start: Duration,
+) -> Option<(SocketAddr, Box<dyn Wire>)> {
+    let (mut untried, mut dials) = (servers.iter(), FuturesUnordered::new());
+    loop {
+        let dial = |&address| async move { (address, timeout(DIAL_LIMIT, network.connect(address)).await) };
+        dials.extend(untried.next().map(dial));
+        let ended = tokio::select! {
+            ended = dials.next() => ended?,
+            () = sleep(head_start), if untried.len() > 0 => continue,
+        };
+        if let (address, Ok(Ok(wire))) = ended {
+            return Some((address, wire));
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    pub to_servers: AtomicU64,
+    pub to_callers: AtomicU64,
+}
+
+/// One relayed connection. Dropping [`Self::carry`] closes both ends, after which client-go resumes its watches.
+pub struct Passage<'a> {
+    traffic: &'a Traffic,
+    caller_spoke: Lock<Instant>,
+}
+
+impl<'a> Passage<'a> {
+    pub fn new(traffic: &'a Traffic) -> Self {
+        Self { traffic, caller_spoke: Lock::new(Instant::now()) }
+    }
+
+    /// Returns when either end has closed the connection.
+    pub async fn carry(&self, caller: impl Wire, server: impl Wire) {
+        let ((from_caller, to_caller), (from_server, to_server)) = (tokio::io::split(caller), tokio::io::split(server));
+        let up = copy(from_caller, to_server, UP_BUFFER, |count| {
+            self.traffic.to_servers.fetch_add(count, Relaxed);
+            *self.caller_spoke.lock() = Instant::now();
+        });
+        let mut down = pin!(copy(from_server, to_caller, DOWN_BUFFER, |count| {
+            self.traffic.to_callers.fetch_add(count, Relaxed);
+        }));
+        tokio::select! {
+            _ = &mut down => {}
+            // A server that has stopped reading may still have an answer on its way.
+            _ = up => drop(timeout(LINGER, down).await),
+        }
+    }
+
+    /// Waits for a moment at which closing costs the caller nothing, but for no longer than `limit`.
+    pub async fn lull(&self, limit: Duration) {
+        let latest = Instant::now() + limit;
+        loop {
+            let due = latest.min(*self.caller_spoke.lock() + LULL);
+            if due <= Instant::now() {
+                return;
+            }
+            sleep_until(due).await;
+        }
+    }
+}
+
+async fn copy(
+    from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    buffer: usize,
+    count: impl Fn(u64),
+) -> io::Result<()> {
+    let from = InspectReader::new(from, |bytes: &[u8]| count(bytes.len() as u64));
+    tokio::io::copy_buf(&mut BufReader::with_capacity(buffer, from), &mut to).await?;
+    to.shutdown().await
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use futures_util::future::BoxFuture;
+    use tokio::io::{AsyncReadExt, duplex};
+
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+    const REFUSES: u16 = 0;
+    const SILENT: u16 = u16::MAX;
+
+    /// A server's port is the milliseconds that it takes to answer.
+    struct ByPort;
+
+    impl Network for ByPort {
+        fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>> {
+            let connect = async move {
+                sleep(Duration::from_millis(address.port().into())).await;
+                let wire: Box<dyn Wire> = Box::new(duplex(1).0);
+                if address.port() == REFUSES { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(wire) }
+            };
+            connect.boxed()
+        }
+
+        fn is_local(&self, _: std::net::IpAddr) -> bool {
+            false
+        }
+
+        fn wall_clock(&self) -> jiff::Timestamp {
+            jiff::Timestamp::UNIX_EPOCH
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_next_server_is_dialled_at_once_after_a_refusal_and_after_the_head_start_in_silence() {
+        for (ports, winner, millis) in [
+            (&[600, 10][..], Some(600), 600),
+            (&[REFUSES, 10], Some(10), 10),
+            (&[SILENT, SILENT, 10], Some(10), 2010),
+            (&[1500, SILENT], Some(1500), 1500),
+            (&[REFUSES, REFUSES], None, 0),
+            (&[SILENT], None, 30_000),
+            (&[], None, 0),
+        ] {
+            let servers: Vec<SocketAddr> = ports.iter().map(|&port| ([192, 0, 2, 1], port).into()).collect();
+            let began = Instant::now();
+            let found = dial(&ByPort, &servers, SECOND).await.map(|(address, _)| address.port());
+            assert_eq!((found, began.elapsed().as_millis()), (winner, millis), "{ports:?}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_still_arrives_after_the_caller_has_finished_and_a_mute_server_is_let_go() {
+        let traffic = Traffic::default();
+        let (passage, (mut caller, near), (far, mut server)) = (Passage::new(&traffic), duplex(64), duplex(64));
+        let ends = async {
+            caller.write_all(b"question").await.unwrap();
+            caller.shutdown().await.unwrap();
+            let (mut asked, mut answered) = (Vec::new(), Vec::new());
+            server.read_to_end(&mut asked).await.unwrap();
+            server.write_all(b"answer").await.unwrap();
+            caller.read_to_end(&mut answered).await.unwrap();
+            (asked, answered)
+        };
+        let both = timeout(2 * LINGER, async { tokio::join!(passage.carry(near, far), ends) });
+        assert_eq!(both.await.unwrap().1, (b"question".to_vec(), b"answer".to_vec()));
+        assert_eq!((traffic.to_servers.load(Relaxed), traffic.to_callers.load(Relaxed)), (8, 6));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lull_comes_over_a_second_after_the_callers_last_byte_or_at_the_limit() {
+        for (sends, millis) in [(3, 2000 + LULL.as_millis()), (100, 10_000)] {
+            let traffic = Traffic::default();
+            let (passage, (mut caller, near), (far, _server)) = (Passage::new(&traffic), duplex(512), duplex(512));
+            let talk = async {
+                for _ in 0..sends {
+                    caller.write_all(b"x").await.unwrap();
+                    sleep(SECOND).await;
+                }
+                std::future::pending::<()>().await;
+            };
+            let began = Instant::now();
+            tokio::select! { () = passage.lull(10 * SECOND) => {}, () = passage.carry(near, far) => {}, () = talk => {} }
+            assert_eq!(began.elapsed().as_millis(), millis);
+        }
+    }
+}

@@ -1,0 +1,43 @@
+use std::process::ExitCode;
+
+use serde_json::json;
+
+use crate::node::detect::flags::ProxyFlags;
+use crate::node::host::{Host, say};
+use crate::node::setup::Setup;
+
+/// Find out whether the proxy would work here, changing nothing
+///
+/// Reads the credentials, tries the ports, and makes an authenticated call to each API server: the kubeconfig's, those
+/// given with --backend, those that the proxy remembers, and those that the cluster lists. It also works out whether
+/// the pod fits on the node. Each failure comes with its cause and its fix.
+/// A server that would be passed over, because it is older than the client, gets a warning.
+///
+/// The exit status is 1 if anything failed, or if leasegate is installed and bypassed. A warning is no failure.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    proxy: ProxyFlags,
+    /// Check for `install --systemd`, which needs no room for a pod
+    #[arg(long)]
+    systemd: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(Args { proxy, systemd, json }: Args) -> anyhow::Result<ExitCode> {
+    let host = Host::new(None)?;
+    let installed = Setup::load(&host, proxy.client).ok().flatten();
+    let setup = proxy.foresee(&host, installed.as_ref(), systemd)?;
+    let report = crate::node::check::run(&host, &setup, installed.as_ref()).await;
+    let passed = report.rows.all_passed();
+    if json {
+        super::print_json(
+            &json!({"version": 1, "passed": passed, "checks": report.rows, "standing": report.standing}),
+        )?;
+    } else {
+        say(report.rows.table());
+    }
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

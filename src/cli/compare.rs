@@ -1,0 +1,184 @@
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::report::Output;
+use crate::base::signals::Stop;
+use crate::k8s::credentials::{Credentials, Source};
+use crate::policy::classify::LeaseName;
+use crate::telemetry::control;
+use crate::tools::compare::fleet::Fleet;
+use crate::tools::compare::heartbeat::{self, Heartbeat, Writes};
+use crate::tools::compare::{Comparison, Measurement, Mode, Verdict};
+use crate::upstream::client;
+
+const REDRAW: Duration = Duration::from_millis(250);
+/// In a pipe, a line every 10 s.
+const REDRAWS_A_LINE: u64 = 40;
+
+/// Measure the proxy against a direct connection
+///
+/// On a node, it makes the same lease calls in turn directly, as a kubelet would, and through the running proxy.
+/// They are reads and dry runs, and never change the Lease.
+///
+/// With --fleet, it watches the real Leases of two cohorts of nodes. Run either through a control-plane rollout.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  leasegate compare --for 5m --html compare.html --gate
+  leasegate compare --fleet --kubeconfig admin.conf --direct '!leasegate' --proxied leasegate
+
+Exit status with --gate:
+  0 the proxy did better, or no differently    3 it did worse    4 too few samples")]
+pub struct Args {
+    /// The running proxy's state directory
+    #[arg(long, value_name = "DIR", default_value = super::STATE_DIR, conflicts_with = "fleet")]
+    state_dir: PathBuf,
+    /// How long to measure, such as `5m` [default: until Ctrl-C]
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_time)]
+    duration: Option<Duration>,
+    /// With --fleet, an administrator's. On a node, the client's own [default: the one that the proxy serves]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Count gaps longer than this: the controller manager's --node-monitor-grace-period
+    #[arg(long, value_name = "TIME", default_value = "50s", value_parser = parse_time)]
+    grace: Duration,
+    /// Let the exit status tell the verdict, to gate a staged roll-out
+    #[arg(long)]
+    gate: bool,
+    #[command(flatten)]
+    output: Output,
+
+    /// The time between calls on each side
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = parse_time)]
+    #[arg(conflicts_with = "fleet", help_heading = "On a node")]
+    interval: Duration,
+    /// The Lease to call on [default: the one that the client renews]
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_lease)]
+    #[arg(conflicts_with = "fleet", help_heading = "On a node")]
+    lease: Option<LeaseName>,
+    /// Where the kubelet rotates its certificate, if `run` had to be told
+    #[arg(long, value_name = "DIR", conflicts_with = "fleet", help_heading = "On a node")]
+    cert_dir: Option<PathBuf>,
+
+    /// Compare two cohorts of nodes by their real renewals
+    #[arg(long, requires_all = ["kubeconfig", "direct", "proxied"], help_heading = "Across a fleet")]
+    fleet: bool,
+    /// A label selector for the nodes that connect directly
+    #[arg(long, value_name = "SELECTOR", requires = "fleet", help_heading = "Across a fleet")]
+    direct: Option<String>,
+    /// A label selector for the nodes that run the proxy
+    #[arg(long, value_name = "SELECTOR", requires = "fleet", help_heading = "Across a fleet")]
+    proxied: Option<String>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.output.check()?;
+    let measurement = match (&args.kubeconfig, &args.direct, &args.proxied) {
+        (Some(kubeconfig), Some(direct), Some(proxied)) => {
+            on_fleet(&args, Source::file(kubeconfig), [direct, proxied]).await?
+        }
+        _ => on_node(&args).await?,
+    };
+    let comparison = measurement.conclude();
+    args.output.write(&comparison, Comparison::html)?;
+    Ok(match comparison.verdict {
+        Verdict::ProxiedWorse if args.gate => 3.into(),
+        Verdict::TooFewSamples if args.gate => 4.into(),
+        _ => ExitCode::SUCCESS,
+    })
+}
+
+async fn on_node(args: &Args) -> anyhow::Result<Measurement> {
+    let status = control::status(&args.state_dir).await?;
+    let source = |path| Source::Kubeconfig { path, cert_dir: args.cert_dir.clone(), root: None };
+    let own = args.kubeconfig.clone().or(status.kubeconfig).map_or_else(Source::in_cluster, source);
+    let credentials = Credentials::load(&own).await?;
+    if let Some(problem) = &credentials.problem {
+        anyhow::bail!("cannot act as the proxy's client: {problem}");
+    }
+    let proxied = source(args.state_dir.join("kubeconfig"));
+    Credentials::load(&proxied).await?;
+
+    let renewed = status.last_renewal.map(|renewal| LeaseName { namespace: renewal.namespace, name: renewal.name });
+    let nodes = credentials.node.clone().map(|name| LeaseName { namespace: "kube-node-lease".into(), name });
+    let lease = args.lease.clone().or(renewed).or(nodes);
+    let lease = lease.context("the proxy's client has renewed no Lease yet; name one with --lease NAMESPACE/NAME")?;
+    let [mut direct, mut proxied] = [own, proxied].map(|source| Heartbeat::new(source, lease.clone(), Writes::DryRun));
+    // One side that is refused is a result. Two are a mistake.
+    if let (Err(error), Err(_)) = tokio::join!(direct.prepare(), proxied.prepare()) {
+        return Err(error);
+    }
+
+    let scope = format!("Reads and dry runs of the Lease {}/{}", lease.namespace, lease.name);
+    let measurement = RefCell::new(Measurement::new(Mode::Node, scope, args.grace.as_secs_f64()));
+    let progress = || measurement.borrow().progress(measurement.borrow().now());
+    measure(args.duration, heartbeat::interleave(&measurement, [direct, proxied], args.interval), progress).await?;
+    Ok(measurement.into_inner())
+}
+
+async fn on_fleet(args: &Args, admin: Source, [direct, proxied]: [&String; 2]) -> anyhow::Result<Measurement> {
+    let fleet = Fleet::find(client::connect(admin).await?, [direct.clone(), proxied.clone()]).await?;
+    let scope = format!("Nodes that match `{direct}` (direct) and `{proxied}` (proxied)");
+    let measurement = RefCell::new(Measurement::new(Mode::Fleet, scope, args.grace.as_secs_f64()));
+    measure(args.duration, fleet.observe(&measurement), || measurement.borrow().progress(fleet.confirmed())).await?;
+    let mut measurement = measurement.into_inner();
+    fleet.close(&mut measurement);
+    Ok(measurement)
+}
+
+/// Runs `work` until the time is up or a signal comes, with its progress on standard error.
+async fn measure(
+    duration: Option<Duration>,
+    work: impl Future<Output = Infallible>,
+    progress: impl Fn() -> String,
+) -> anyhow::Result<()> {
+    let mut stop = Stop::listen()?;
+    let until = duration
+        .map_or("until Ctrl-C".into(), |time| format!("for {}, or until Ctrl-C", humantime::format_duration(time)));
+    // Progress that nobody reads must not end the measurement.
+    let _ = writeln!(std::io::stderr(), "Measuring {until}.");
+    let bar = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{spinner} {msg}")?);
+    let show = async {
+        for redraw in 1.. {
+            tokio::time::sleep(REDRAW).await;
+            if !bar.is_hidden() {
+                bar.set_message(progress());
+                bar.tick();
+            } else if redraw % REDRAWS_A_LINE == 0 {
+                let _ = writeln!(std::io::stderr(), "{}", progress());
+            }
+        }
+    };
+    tokio::select! {
+        never = work => match never {},
+        () = show => {}
+        () = stop.requested() => {}
+        () = tokio::time::sleep(duration.unwrap_or(Duration::MAX)) => {}
+    }
+    bar.finish_and_clear();
+    Ok(())
+}
+
+fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(365 * 86_400);
+    let time = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
+    time.ok_or("give a time with its unit, from `10ms` to `365d`, such as `30s` or `5m`")
+}
+
+fn parse_lease(text: &str) -> Result<LeaseName, &'static str> {
+    let is_name = |part: &str| {
+        part.starts_with(char::is_alphanumeric) && part.bytes().all(|c| c.is_ascii_alphanumeric() || b"-.".contains(&c))
+    };
+    match text.split_once('/') {
+        Some((namespace, name)) if is_name(namespace) && is_name(name) => {
+            Ok(LeaseName { namespace: namespace.into(), name: name.into() })
+        }
+        _ => Err("give NAMESPACE/NAME, such as `kube-system/kube-scheduler`"),
+    }
+}

@@ -1,0 +1,138 @@
+//! The command line. Each command has a file with its `Args` and a `run`.
+
+mod check;
+mod compare;
+mod completions;
+mod config;
+mod coordinator;
+mod demo;
+mod doctor;
+mod drain;
+mod image;
+mod install;
+mod installer;
+mod man;
+mod report;
+mod run;
+mod status;
+mod uninstall;
+mod watchdog;
+
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::telemetry::log;
+
+/// Where `install` keeps the kubelet's proxy.
+const STATE_DIR: &str = "/var/lib/leasegate";
+
+/// Keeps a Kubernetes node's Lease fresh, and its watches alive, while API servers fail or are replaced.
+#[derive(Parser)]
+#[command(name = "leasegate", version = crate::base::version::IN_WORDS)]
+#[command(after_help = "New here? `leasegate demo` needs no cluster and no root.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// What to log to standard error, such as `debug` or `warn,leasegate=debug`
+    #[arg(long, global = true, env = "LEASEGATE_LOG", default_value = "warn,leasegate=info", value_name = "FILTER")]
+    #[arg(display_order = 100)]
+    log: Targets,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Run(run::Args),
+    Status(status::Args),
+    Report(report::Args),
+    Compare(compare::Args),
+    Drain(drain::Args),
+    Undrain(drain::UndrainArgs),
+    Check(check::Args),
+    Doctor(doctor::Args),
+    Install(install::Args),
+    Uninstall(uninstall::Args),
+    Image(image::Args),
+    Coordinator(coordinator::Args),
+    Config(config::Args),
+    Completions(completions::Args),
+    Man(man::Args),
+    #[command(hide = true)]
+    Watchdog(watchdog::Args),
+    #[command(hide = true)]
+    Installer(installer::Args),
+    #[command(hide = true)]
+    InstallerJob(installer::JobArgs),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // What runs unattended drops lines rather than wait for their reader. Any other command waits, and loses none.
+    let unattended =
+        matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_));
+    let Ok(_running) = unattended.then(log::start).transpose() else {
+        eprintln!("leasegate: cannot start a thread; raise the limit on processes");
+        return ExitCode::FAILURE;
+    };
+    let writer =
+        move || -> Box<dyn Write> { if unattended { Box::new(log::Writer) } else { Box::new(std::io::stderr()) } };
+    let stderr = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
+    let stderr = stderr.with_target(false).with_ansi(std::io::stderr().is_terminal());
+    tracing_subscriber::registry().with(stderr.with_filter(cli.log)).init();
+
+    run(cli.command).unwrap_or_else(|error| {
+        // `leasegate report | head` is no failure.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        let lines: Vec<_> = format!("{error:#}").lines().map(crate::base::terminal::plain).collect();
+        _ = writer().write_all(format!("leasegate: {}\n", lines.join("\n")).as_bytes());
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    // One thread: a request then crosses no core, and a wedged task stops the heartbeat that the supervisor watches.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Demo(args) => demo::run(args).await,
+            Command::Run(args) => run::run(args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Report(args) => report::run(args).await,
+            Command::Compare(args) => compare::run(args).await,
+            Command::Drain(args) => drain::run(args).await,
+            Command::Undrain(args) => drain::undrain(args).await,
+            Command::Check(args) => check::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
+            Command::Install(args) => install::run(args).await,
+            Command::Uninstall(args) => uninstall::run(args).await,
+            Command::Image(args) => image::run(args).await,
+            Command::Coordinator(args) => coordinator::run(args).await,
+            Command::Config(args) => config::run(args).await,
+            Command::Completions(args) => completions::run(args).await,
+            Command::Man(args) => man::run(args).await,
+            Command::Watchdog(args) => watchdog::run(args).await,
+            Command::Installer(args) => installer::run(args).await,
+            Command::InstallerJob(args) => installer::run_job(args).await,
+        }
+    });
+    runtime.shutdown_background();
+    result
+}
+
+fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}
+
+/// For what holds a descriptor for each of its callers.
+fn raise_descriptor_limit() {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

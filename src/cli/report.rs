@@ -1,0 +1,146 @@
+use std::fmt::Display;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::Timestamp;
+
+use crate::k8s::credentials::Source;
+use crate::node::client::Client;
+use crate::node::host::Host;
+use crate::node::setup;
+use crate::tools::fleet::collect::{Gathered, Manner};
+use crate::tools::fleet::inventory::Census;
+use crate::tools::fleet::report::Story;
+use crate::tools::report::{Report, Window};
+use crate::upstream::client;
+
+/// Say from the journal what happened to the Lease
+///
+/// Shows renewals, latency by backend, hedges and the longest gaps, and groups trouble into incidents, each with a
+/// verdict and its evidence. It needs no API server and no running proxy, so a copy of the directory will do.
+/// It judges only the time that the journal covers, and says separately how long ago that ends.
+///
+/// With --fleet, it gathers the reports of a cluster's nodes, or of many copied directories, and makes one incident of
+/// what many nodes saw. Nodes that do not answer are listed, and are no failure.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  leasegate report --state-dir /var/lib/leasegate --since 2h --html report.html
+  leasegate report --fleet --kubeconfig admin.conf --since 12h --html fleet.html
+  leasegate report --fleet --state-dir copies/*")]
+pub struct Args {
+    /// The proxy's state directory. With --fleet, any number of copies [default: /var/lib/leasegate]
+    #[arg(long, value_name = "DIR", num_args = 1..)]
+    state_dir: Vec<PathBuf>,
+    /// Read the kubelet's journal on the host whose root is DIR
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["state_dir", "fleet"])]
+    root: Option<PathBuf>,
+    /// Leave out what is older than this, such as `2h`, `3d` or `2030-01-31T08:00:00Z`
+    #[arg(long, value_name = "AGE|TIME", value_parser = parse_time)]
+    since: Option<Timestamp>,
+    /// Leave out what is newer than this, given in the same way
+    #[arg(long, value_name = "AGE|TIME", value_parser = parse_time)]
+    until: Option<Timestamp>,
+    #[command(flatten)]
+    output: Output,
+
+    /// Merge the reports of many nodes
+    #[arg(long, help_heading = "Across a fleet")]
+    fleet: bool,
+    /// An administrator's kubeconfig
+    #[arg(long, value_name = "ADMIN", requires = "fleet", help_heading = "Across a fleet")]
+    kubeconfig: Option<PathBuf>,
+    /// Only the nodes that match this label selector
+    #[arg(long, short = 'l', requires = "kubeconfig", help_heading = "Across a fleet")]
+    selector: Option<String>,
+    /// How many nodes to ask at once
+    #[arg(long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    #[arg(requires = "kubeconfig", help_heading = "Across a fleet")]
+    concurrency: u16,
+    /// How long to wait for each node
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = humantime::parse_duration)]
+    #[arg(requires = "kubeconfig", help_heading = "Across a fleet")]
+    timeout: Duration,
+}
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Print JSON instead of text
+    #[arg(long)]
+    pub json: bool,
+    /// Also write a self-contained page with a plot
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if let Some((since, until)) = args.since.zip(args.until) {
+        anyhow::ensure!(since <= until, "--until ({until:.0}) is before --since ({since:.0}); swap them");
+    }
+    let window = Window { since: args.since, until: args.until };
+    if args.fleet {
+        args.output.write(&on_fleet(&args, window).await?, Story::html)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let dir = match (&args.state_dir[..], &args.root) {
+        ([], None) => super::STATE_DIR.into(),
+        ([], Some(root)) => Host::new(Some(root)).map(|host| host.path(setup::state_dir(&host, Client::Kubelet)))?,
+        ([dir], _) => dir.clone(),
+        _ => anyhow::bail!("several state directories need --fleet, which merges their reports"),
+    };
+    args.output.write(&Report::read(&dir, window)?, Report::html)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<Story> {
+    let has_source = args.kubeconfig.is_some() || !args.state_dir.is_empty();
+    anyhow::ensure!(has_source, "--fleet needs an administrator's --kubeconfig, or copied directories as --state-dir");
+    args.output.check()?;
+    let mut gathered = Gathered::default();
+    if let Some(admin) = &args.kubeconfig {
+        super::raise_descriptor_limit();
+        let client = client::connect(Source::file(admin)).await?;
+        let census = Census::take(&client, args.selector.as_deref()).await?;
+        let manner = Manner { window, concurrency: args.concurrency.into(), patience: args.timeout };
+        gathered.ask(client, census, &manner).await?;
+    }
+    gathered.read_copies(&args.state_dir, window);
+    Ok(Story::of(gathered))
+}
+
+impl Output {
+    /// Fails now for a page that could not be written later, when a long measurement would be lost.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let Some(path) = &self.html else { return Ok(()) };
+        let existed = path.exists();
+        let opened = std::fs::File::options().append(true).create(true).open(path);
+        opened.with_context(|| format!("cannot write {}", path.display()))?;
+        if !existed {
+            std::fs::remove_file(path)?;
+        }
+        Ok(())
+    }
+
+    /// Neither a closed pipe nor a full disk costs the other form.
+    pub fn write<T: Display + serde::Serialize>(&self, result: &T, html: fn(&T) -> String) -> anyhow::Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(result)? + "\n" } else { result.to_string() };
+        let printed = std::io::stdout().write_all(text.as_bytes());
+        if let Some(path) = &self.html {
+            std::fs::write(path, html(result)).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        match printed {
+            // The exit status may be a gate, and must not depend on who is reading.
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+            printed => printed.context("cannot print the result"),
+        }
+    }
+}
+
+fn parse_time(text: &str) -> Result<Timestamp, &'static str> {
+    match humantime::parse_duration(text) {
+        Ok(age) => Ok(Timestamp::now().checked_sub(age).unwrap_or(Timestamp::MIN)),
+        Err(_) => text.parse().map_err(|_| "give an age such as `2h`, or a time such as `2030-01-31T08:00:00Z`"),
+    }
+}

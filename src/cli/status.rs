@@ -1,0 +1,165 @@
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use serde::Serialize;
+
+use crate::base::terminal::count;
+use crate::base::terminal::{plain, span, table};
+use crate::k8s::credentials::Source;
+use crate::node::client::Client;
+use crate::node::host::{Host, absolute};
+use crate::node::setup::Setup;
+use crate::node::status::{Standing, State};
+use crate::telemetry::control;
+use crate::telemetry::status::Status;
+use crate::tools::fleet::coverage::Coverage;
+use crate::tools::fleet::inventory::Census;
+use crate::upstream::client;
+
+/// Show how this node stands, which API server its proxy uses, why not the others, and when the Lease was last renewed
+///
+/// The first line begins with `protected`, `relayed`, `direct`, `not installed` or `unknown`. The exit status is 0 if a
+/// proxy answers, and 1 if none does.
+///
+/// With --fleet, it shows how every node of a cluster stands, by what each says on its Node object.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The proxy's state directory
+    #[arg(long, value_name = "DIR", default_value = super::STATE_DIR, conflicts_with = "fleet")]
+    state_dir: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Exit with 0 if protected, 3 if relayed, 4 if direct, 5 if not installed and 6 if unknown. With this, --json
+    /// prints the state even when no proxy answers. With --fleet, the highest of any worker counts
+    #[arg(long)]
+    exit_code: bool,
+    /// Show coverage, versions, the nodes that are not protected, and the API servers in use
+    #[arg(long, requires = "kubeconfig", help_heading = "Across a fleet")]
+    fleet: bool,
+    /// An administrator's kubeconfig
+    #[arg(long, value_name = "ADMIN", requires = "fleet", help_heading = "Across a fleet")]
+    kubeconfig: Option<PathBuf>,
+    /// Only the nodes that match this label selector
+    #[arg(long, short = 'l', requires = "fleet", help_heading = "Across a fleet")]
+    selector: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Document<'a> {
+    #[serde(flatten)]
+    standing: &'a Standing,
+    #[serde(flatten)]
+    status: Option<&'a Status>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if let Some(admin) = &args.kubeconfig {
+        return on_fleet(&args, admin).await;
+    }
+    let status = control::status(&args.state_dir).await;
+    let standing = standing(&args.state_dir, &status).await?;
+    match (&status, args.json) {
+        (Err(_), true) if !args.exit_code => {}
+        (_, true) => super::print_json(&Document { standing: &standing, status: status.as_ref().ok() })?,
+        (Ok(status), false) => writeln!(std::io::stdout(), "{standing}\n\n{}", render(status))?,
+        (Err(_), false) => writeln!(std::io::stdout(), "{standing}")?,
+    }
+    match status {
+        _ if args.exit_code => Ok(exit_code(standing.state)),
+        Ok(_) => Ok(ExitCode::SUCCESS),
+        Err(error) if standing.state == State::Unknown => Err(error),
+        Err(_) => {
+            let why = standing.reason.unwrap_or(standing.summary);
+            anyhow::bail!(
+                "no proxy answers in {}, so none is running with this --state-dir: {why}",
+                args.state_dir.display()
+            )
+        }
+    }
+}
+
+async fn on_fleet(args: &Args, admin: &Path) -> anyhow::Result<ExitCode> {
+    let client = client::connect(Source::file(admin)).await?;
+    let coverage = Coverage::of(Census::take(&client, args.selector.as_deref()).await?);
+    match args.json {
+        true => super::print_json(&coverage)?,
+        false => write!(std::io::stdout(), "{coverage}")?,
+    }
+    Ok(if args.exit_code { exit_code(coverage.worst()) } else { ExitCode::SUCCESS })
+}
+
+fn exit_code(state: State) -> ExitCode {
+    ExitCode::from(match state {
+        State::Protected => 0,
+        State::Relayed => 3,
+        State::Direct => 4,
+        State::Absent => 5,
+        State::Unknown => 6,
+    })
+}
+
+/// A proxy that is gone, or confined to its pod, cannot tell of this itself.
+async fn standing(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<Standing> {
+    let host = Host::new(None)?;
+    let cause = status.as_ref().err().and_then(|error| error.downcast_ref::<io::Error>()).map(io::Error::kind);
+    if cause == Some(io::ErrorKind::PermissionDenied) {
+        return Ok(Standing::unknown("the state directory is closed to this user").because(None, "run this as root"));
+    }
+    let wanted = absolute(dir).unwrap_or(dir.into());
+    let mut setups = Client::value_variants().iter().filter_map(|&client| Setup::load(&host, client).ok().flatten());
+    Ok(match setups.find(|setup| setup.state_dir == wanted) {
+        Some(setup) => Standing::of_installed(&host, &setup, status.is_ok()).await,
+        None if cause == Some(io::ErrorKind::TimedOut) => Standing::unknown("the proxy, or its disk, does not answer"),
+        None => Standing::of_other(status.as_ref().ok(), || host.has(dir.join("journal"))),
+    })
+}
+
+fn render(status: &Status) -> String {
+    let ago = |seconds| span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+    let restarts = if status.restarts > 0 { format!(" (restarts: {})", status.restarts) } else { String::new() };
+    let Status { client, listen, .. } = status;
+    let version = crate::base::version::joined(&status.version, status.build.as_deref());
+    let verb = if status.waiting_for_port { "waits to serve" } else { "serves" };
+    let heading =
+        format!("leasegate {version} {verb} {client} on {listen}, up {}{restarts}", ago(status.uptime_seconds));
+    let renewal = status.last_renewal.as_ref().map_or("Last renewal: none since the start".into(), |last| {
+        format!(
+            "Last renewal: {} ago, {}/{} through {}",
+            ago(last.age_seconds),
+            last.namespace,
+            last.name,
+            last.backend
+        )
+    });
+    let discovery = status
+        .discovery_age_seconds
+        .map_or("Server list: not read from the cluster".into(), |age| format!("Server list: read {} ago", ago(age)));
+    let rows = status.backends.iter().map(|backend| {
+        [
+            backend.address.clone(),
+            if backend.active { "in use" } else { "" }.into(),
+            backend.state.label().into(),
+            backend.version.clone().unwrap_or_else(|| "-".into()),
+            backend.watches.to_string(),
+            backend.reason.clone(),
+        ]
+    });
+    let relay = status.relay.as_ref().filter(|relay| relay.open).map(|relay| {
+        let connections = count(relay.connections.values().sum::<usize>() as u64, "connection");
+        format!("Other clients: {connections} through {}", relay.listen)
+    });
+    let lines = [heading, renewal, discovery].into_iter().chain(relay).chain([String::new()]);
+    let mut lines: Vec<_> = lines.map(|line| plain(&line)).collect();
+    lines.push(table(&["BACKEND", "", "STATE", "VERSION", "WATCHES", "WHY"], rows));
+    let dropped = [(status.dropped_records, "journal records"), (status.dropped_log_lines, "log lines")];
+    let dropped =
+        dropped.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what} were dropped"));
+    lines.extend(
+        status.warnings.iter().cloned().chain(dropped).map(|warning| format!("\nWarning: {}", plain(&warning))),
+    );
+    lines.join("\n")
+}

@@ -1,0 +1,225 @@
+use jiff::Timestamp;
+
+use super::*;
+use crate::health::member::{self, Named};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn at(n: u8) -> SocketAddr {
+    ([192, 0, 2, n], 6443).into()
+}
+
+/// One node's table, with a clock of its own.
+struct Node {
+    table: Table,
+    now: Instant,
+    config: Config,
+}
+
+impl Node {
+    fn new(name: &str, servers: &[u8]) -> Self {
+        let table = Table::new(name.into(), Needs::default(), Box::new(|ip| ip == at(99).ip()));
+        let mut node = Self { table, now: Instant::now(), config: Config::default() };
+        node.list(servers);
+        node.table.founding = false;
+        node
+    }
+
+    fn list(&mut self, servers: &[u8]) {
+        let listed: Vec<_> = servers.iter().copied().map(at).collect();
+        self.table.edit_members(self.now, &self.config, |members| member::apply_list(members, &listed));
+        listed.iter().for_each(|address| self.pass(*address));
+    }
+
+    fn pass(&mut self, address: SocketAddr) {
+        self.table.passed(address, self.now, &self.config);
+    }
+
+    fn fail(&mut self, address: SocketAddr, witness: Witness) -> bool {
+        self.table.failed(address, self.now, Cause::Unready, "unready".into(), witness)
+    }
+
+    fn drain(&mut self, address: SocketAddr) {
+        let (since, until) = (Timestamp::MIN, Timestamp::MAX);
+        self.table.drains.push(Drain {
+            address: address.to_string(),
+            source: "operator".into(),
+            node: None,
+            since,
+            until,
+        });
+    }
+
+    fn order(&mut self) -> Vec<SocketAddr> {
+        self.table.rank().iter().map(|standing| standing.address).collect()
+    }
+
+    fn active(&mut self) -> SocketAddr {
+        self.order()[0]
+    }
+
+    /// How long `address` must keep passing before it is active.
+    fn wait_for(&mut self, address: SocketAddr) -> Duration {
+        let start = self.now;
+        while self.active() != address {
+            assert!(self.now - start < 600 * SECOND, "{address} never became active");
+            self.pass(address);
+            self.now += SECOND;
+        }
+        self.now - start
+    }
+}
+
+#[test]
+fn the_order_follows_the_states_and_omits_nobody() {
+    let mut node = Node::new("n", &[1, 2, 3, 4, 99]);
+    let entry = [Named { name: "vip:6443".into(), entry: true, addresses: Some(vec![at(5)]) }];
+    node.table.edit_members(node.now, &node.config, |members| member::apply_names(members, &entry));
+    node.pass(at(5));
+    node.list(&[1, 2, 3, 6, 99]);
+    node.drain(at(2));
+    node.fail(at(3), Witness::Unasked);
+    assert_eq!(node.order(), [99, 1, 6, 2, 5, 4, 3].map(at));
+}
+
+#[test]
+fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed_one_too() {
+    let mut node = Node::new("n", &[1, 2, 3, 99]);
+    for (server, version) in [(1, "1.34"), (2, "1.34"), (3, "1.35"), (99, "1.33")] {
+        let version = ServerVersion { text: version.into(), minor: version.parse().unwrap() };
+        *node.table.signs(at(server)).unwrap() =
+            Signs { version: Some(version), version_holds: true, ..Signs::default() };
+    }
+    assert_eq!(node.active(), at(99));
+    node.table.needs.version = "1.34".parse().ok();
+    node.drain(at(2));
+    node.fail(at(3), Witness::Unasked);
+    assert_eq!(node.order(), [1, 2, 99, 3].map(at));
+    let ranked = node.table.rank();
+    assert!(ranked[2].yields_to(&ranked[1]) && !ranked[1].yields_to(&ranked[2]));
+    node.table.needs.strict = true;
+    assert_eq!(node.order(), [1, 2, 3, 99].map(at));
+}
+
+#[test]
+fn an_overtaken_backend_loses_the_next_request_and_keeps_its_watches() {
+    let mut node = Node::new("n", &[1, 2, 3]);
+    let order = node.order();
+    node.table.overtaken(order[0], order[1], node.now);
+    let ranked = node.table.rank();
+    assert_eq!(ranked[0].address, order[1]);
+    assert!(!ranked[2].yields_to(&ranked[0]));
+}
+
+#[test]
+fn the_winner_takes_over_even_when_every_backend_has_failed() {
+    let mut node = Node::new("n", &[1, 2, 3]);
+    let order = node.order();
+    order.iter().for_each(|address| _ = node.fail(*address, Witness::Lacking));
+    node.table.overtaken(order[0], order[2], node.now);
+    assert_eq!(node.active(), order[2]);
+}
+
+#[test]
+fn nothing_moves_when_all_fail_together_whoever_returns_first() {
+    let mut node = Node::new("n", &[1, 2, 3]);
+    let order = node.order();
+    assert!(!node.fail(order[0], Witness::Lacking));
+    assert_eq!(node.active(), order[0]);
+    node.fail(order[1], Witness::Unasked);
+    node.fail(order[2], Witness::Unasked);
+    for returning in [2, 1, 0] {
+        node.pass(order[returning]);
+        assert_eq!(node.active(), order[0]);
+    }
+    assert_eq!(node.table.rank()[0].state, State::Healthy);
+}
+
+#[test]
+fn watches_leave_at_the_first_witness_but_at_the_second_after_a_shared_fault() {
+    let mut node = Node::new("n", &[1, 2]);
+    assert!(node.fail(at(1), Witness::Found));
+    assert!(!node.fail(at(2), Witness::Lacking));
+    assert!(!node.fail(at(2), Witness::Found));
+    assert!(node.fail(at(2), Witness::Found));
+}
+
+#[test]
+fn a_return_is_damped_and_more_so_after_each_relapse() {
+    let mut node = Node::new("n", &[1, 2, 3]);
+    let preferred = node.active();
+    let waits = [(); 3].map(|()| {
+        node.fail(preferred, Witness::Found);
+        node.wait_for(preferred).as_secs()
+    });
+    assert!((20..=62).contains(&waits[0]), "{waits:?}");
+    assert!(waits[1] > waits[0] * 3 / 2 && waits[2] > waits[1] * 3 / 2, "{waits:?}");
+}
+
+#[test]
+fn a_flapping_backend_never_gets_traffic_back() {
+    let mut node = Node::new("n", &[1, 2, 3]);
+    let flapping = node.active();
+    for second in 0..600 {
+        if second % 10 < 3 {
+            node.fail(flapping, Witness::Found);
+        } else {
+            node.pass(flapping);
+        }
+        node.now += SECOND;
+        assert_ne!(node.active(), flapping);
+    }
+}
+
+#[test]
+fn draining_every_backend_moves_nothing_further() {
+    let mut node = Node::new("n", &[1, 2]);
+    let order = node.order();
+    node.drain(order[0]);
+    let ranked = node.table.rank();
+    assert!(ranked[1].yields_to(&ranked[0]));
+    node.drain(order[1]);
+    let ranked = node.table.rank();
+    assert_eq!(ranked[0].address, order[1]);
+    assert!(!ranked[0].yields_to(&ranked[1]) && !ranked[1].yields_to(&ranked[0]));
+}
+
+#[test]
+fn a_list_of_unreachable_addresses_does_not_take_the_traffic() {
+    let mut node = Node::new("n", &[1]);
+    node.table.edit_members(node.now, &node.config, |members| member::apply_list(members, &[at(2)]));
+    assert_eq!(node.active(), at(1));
+}
+
+#[test]
+fn five_thousand_nodes_stay_even_through_a_rollout_and_arrive_gradually() {
+    let mut servers = vec![1, 2, 3];
+    let mut fleet: Vec<_> = (0..5000).map(|n| Node::new(&format!("system:node:worker-{n}"), &servers)).collect();
+    let loads = |fleet: &mut [Node], servers: &[u8]| {
+        let active: Vec<_> = fleet.iter_mut().map(Node::active).collect();
+        servers.iter().map(|n| active.iter().filter(|address| **address == at(*n)).count()).collect::<Vec<_>>()
+    };
+    let assert_even = |loads: Vec<usize>| {
+        let even = 5000 / loads.len();
+        assert!(loads.iter().all(|load| load.abs_diff(even) * 10 <= even), "{loads:?}");
+    };
+    assert_even(loads(&mut fleet, &servers));
+    for new in [4, 5, 6] {
+        servers.push(new);
+        fleet.iter_mut().for_each(|node| node.list(&servers));
+        let mut arrived = 0;
+        for _ in 0..6 {
+            for node in &mut fleet {
+                node.now += 10 * SECOND;
+                node.pass(at(new));
+            }
+            let now = loads(&mut fleet, &[new])[0];
+            assert!(now - arrived < 1250 / 3, "{arrived} to {now} in ten seconds");
+            arrived = now;
+        }
+        assert_even(loads(&mut fleet, &servers));
+        let old = servers.remove(0);
+        fleet.iter_mut().for_each(|node| node.drain(at(old)));
+        assert_even(loads(&mut fleet, &servers));
+    }
+}

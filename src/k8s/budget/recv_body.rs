@@ -1,0 +1,40 @@
+//! The reader's end of a response whose backlog counts against a share.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body::Frame;
+
+use super::account::Account;
+use super::backlog::{Backlog, Interrupted};
+use super::share::{Reader, Share};
+use crate::base::sync::Lock;
+
+pub struct Inbox {
+    reader: Arc<Reader>,
+    share: Arc<Share>,
+    id: u64,
+}
+
+impl Inbox {
+    pub fn new(stream: h2::RecvStream, account: &Account) -> Self {
+        let reader = Arc::new(Reader { backlog: Lock::new(Backlog::new(stream)), holder: account.holder.clone() });
+        let share = account.share().clone();
+        Self { id: share.enrol(reader.clone()), reader, share }
+    }
+
+    pub fn poll_frame(&self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Interrupted>>> {
+        self.reader.backlog.lock().poll(cx, self.share.is_tight())
+    }
+
+    pub fn is_end_stream(&self) -> bool {
+        self.reader.backlog.lock().is_end_stream()
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.share.forget(self.id);
+    }
+}

@@ -1,0 +1,61 @@
+//! One connection to one server, with nothing of the proxy's about it: no failover, no retry, client-go's pings.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use tokio::time::{sleep_until, timeout};
+
+use super::credentials::Credentials;
+use super::transport::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Target};
+use crate::base::config::Live;
+use crate::base::network::System;
+use crate::health::member::Member;
+use crate::policy::classify::Lane;
+
+const PING_AFTER: Duration = Duration::from_secs(30);
+const PING_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct Direct {
+    connection: Arc<Connection>,
+    credentials: Arc<Credentials>,
+}
+
+impl Direct {
+    pub async fn open(credentials: Arc<Credentials>, address: SocketAddr) -> Result<Self, Failure> {
+        let target = Target::new(address, &Member::default(), &credentials)?;
+        let dialler = Dialler::new(Arc::new(System), Live::default());
+        let (connection, round_trip) = dialler.dial(target, Lane::Main, true, &credentials, None).await?;
+        if round_trip.is_some() {
+            let pulse = connection.pulse.clone();
+            tokio::spawn(async move {
+                tokio::select! { () = pulse.ended() => {}, () = until_dead(&pulse) => pulse.close() }
+            });
+        }
+        Ok(Self { connection, credentials })
+    }
+
+    /// The request's URI is a path and a query.
+    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Download>, Failure> {
+        let (parts, body) = request.into_parts();
+        self.connection.slot().send(&Head::own(parts, &self.credentials).await?, &mut Payload::Whole(body)).await
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Response<Bytes>, Failure> {
+        let (head, mut payload) = (Head::get(path, &self.credentials).await?, Payload::EMPTY);
+        Download::whole(self.connection.slot().send(&head, &mut payload).await?).await
+    }
+}
+
+async fn until_dead(pulse: &Pulse) {
+    loop {
+        let heard = pulse.heard();
+        sleep_until(heard + PING_AFTER).await;
+        if heard == pulse.heard() && timeout(PING_TIMEOUT, pulse.ping()).await != Ok(true) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A server's name as an operator writes it, and its addresses.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::Context;
+use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
+use hickory_resolver::net::runtime::TokioRuntimeProvider;
+use tokio::time::timeout;
+
+use super::credentials::Server;
+use super::host_files::{self, HOSTS, RESOLV_CONF};
+use crate::policy::server_list::MAX_ADDRESSES;
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub host: String,
+    pub port: u16,
+}
+
+impl From<&Server> for HostPort {
+    fn from(server: &Server) -> Self {
+        Self { host: server.host.clone(), port: server.port }
+    }
+}
+
+impl FromStr for HostPort {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let bare = text.strip_prefix("https://").unwrap_or(text).trim_end_matches('/');
+        if let Ok(address) = bare.parse::<SocketAddr>() {
+            return Ok(Self { host: address.ip().to_string(), port: address.port() });
+        }
+        let is_name =
+            |host: &str| !host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));
+        match bare.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
+            Some((host, Ok(port @ 1..))) if is_name(host) => Ok(Self { host: host.to_ascii_lowercase(), port }),
+            _ => Err("write it as HOST:PORT, such as 10.0.0.1:6443 or [fd00::1]:6443".into()),
+        }
+    }
+}
+
+impl std::fmt::Display for HostPort {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+/// Uses `/etc/hosts` and DNS. glibc's resolver would load the host's NSS modules into a static binary, and can crash.
+pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
+    lookup_with(None, host, port).await
+}
+
+/// Prefers the two files in the directory `copies`.
+#[expect(clippy::disallowed_methods, reason = "offloaded, and `build` is told to read no file")]
+pub async fn lookup_with(copies: Option<PathBuf>, host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
+    if let Ok(ip) = host.parse::<IpAddr>() {
+        return Ok(vec![(ip, port).into()]);
+    }
+    let name = host.to_owned();
+    let read = move || {
+        let [hosts, resolv_conf] = [HOSTS, RESOLV_CONF].map(|file| host_files::read(file, copies.as_deref()));
+        (host_files::listed(&hosts, &name), host_files::resolver(&resolv_conf))
+    };
+    let (listed, (config, mut options)) = crate::base::disk::offload(read).await;
+    options.use_hosts_file = ResolveHosts::Never;
+    options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
+    let builder = hickory_resolver::Resolver::builder_with_config(config, TokioRuntimeProvider::default());
+    let found =
+        async { anyhow::Ok(timeout(LOOKUP_TIMEOUT, builder.with_options(options).build()?.lookup_ip(host)).await??) };
+    let found = match listed {
+        listed if !listed.is_empty() => listed,
+        _ => found.await.with_context(|| format!("cannot resolve {host}; check DNS and /etc/hosts"))?.iter().collect(),
+    };
+    Ok(found.into_iter().take(MAX_ADDRESSES).map(|ip| (ip, port).into()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_read_as_people_write_it() {
+        for (text, clean) in
+            [("https://CP-1.example:6443/", "cp-1.example:6443"), (" [FD00:0::1]:443", "[fd00::1]:443")]
+        {
+            assert_eq!(text.parse::<HostPort>().unwrap().to_string(), clean);
+        }
+        for text in ["10.0.0.1", "fd00::1:6443", ":6443", "cp:0", "cp:70000", "a\nb:1"] {
+            assert!(text.parse::<HostPort>().unwrap_err().contains("HOST:PORT"), "{text}");
+        }
+    }
+}

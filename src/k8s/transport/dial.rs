@@ -1,0 +1,160 @@
+//! Opens one verified connection.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::uri::Authority;
+use hyper_util::rt::TokioIo;
+use tokio::io::BufReader;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::connection::{MAX_STREAMS, Sender};
+use super::handle::Metered;
+use super::{Connection, Failure, Pulse, window};
+use crate::base::config::{Config, Live};
+use crate::base::network::{Network, Wire};
+use crate::health::member::Member;
+use crate::k8s::budget::{Account, Intake, Permit, Trust};
+use crate::k8s::credentials::{Credentials, Handshake, TrustedTime};
+use crate::k8s::resolve::HostPort;
+use crate::policy::classify::Lane;
+
+/// The kernel backs off for seconds between SYNs; a server that returns must be found sooner.
+const RECONNECT: Duration = Duration::from_millis(400);
+/// Fewer, larger frames cost less CPU for each byte of a list.
+const MAX_FRAME: u32 = 256 << 10;
+/// rustls reads 4 KiB at a time, which would be 256 system calls for each MiB of a list.
+const READ_BUFFER: usize = 128 << 10;
+/// For both, on the connections of strangers, which may be many.
+const STRANGER_BUFFER: u32 = 32 << 10;
+
+/// How a server is addressed.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub address: SocketAddr,
+    pub authority: Authority,
+    pub prefix: String,
+    entry: bool,
+}
+
+impl Target {
+    pub fn new(address: SocketAddr, member: &Member, credentials: &Credentials) -> Result<Self, Failure> {
+        let server = &credentials.server;
+        // A gateway may route by this name, and an API server ignores it.
+        let authority = HostPort::from(server).to_string();
+        // A prefix belongs to a gateway in front of the API servers, never to one that the cluster lists.
+        let prefix = if member.is_named() || !member.discovered { server.prefix.clone() } else { String::new() };
+        let authority = authority.parse().map_err(super::head::unaddressable)?;
+        Ok(Self { address, authority, prefix, entry: member.hides_others() })
+    }
+}
+
+pub struct Dialler {
+    pub network: Arc<dyn Network>,
+    pub config: Live,
+    time: Arc<TrustedTime>,
+}
+
+impl Dialler {
+    pub fn new(network: Arc<dyn Network>, config: Live) -> Self {
+        Self { network, config, time: Arc::default() }
+    }
+
+    /// Also returns the first ping's round trip, if the server speaks HTTP/2. With no `permit`, it is in no budget.
+    pub async fn dial(
+        &self,
+        target: Target,
+        lane: Lane,
+        with_certificate: bool,
+        credentials: &Credentials,
+        permit: Option<Permit>,
+    ) -> Result<(Arc<Connection>, Option<Duration>), Failure> {
+        let (config, pulse, upstream) = (self.config.load_full(), Pulse::new(), credentials.upstream.clone());
+        let account = permit.as_ref().map(|permit| permit.account().clone());
+        let open = async {
+            // Reads that are larger than the buffer go past it.
+            let buffer = match lane {
+                Lane::Lease | Lane::Tunnel => 1,
+                Lane::Main | Lane::Watch if is_strangers(account.as_deref()) => STRANGER_BUFFER as usize,
+                Lane::Main | Lane::Watch => READ_BUFFER,
+            };
+            let tcp =
+                BufReader::with_capacity(buffer, Metered::new(self.connect(target.address).await?, pulse.clone()));
+            let now = self.network.wall_clock();
+            let handshake = Handshake { entry: target.entry, with_certificate, http1_only: lane == Lane::Tunnel, now };
+            let connector = upstream.connector(handshake, self.time.clone()).map_err(io::Error::other)?;
+            let tls = connector.connect(upstream.name.clone(), tcp).await?;
+            let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
+            let io = Intake::new(tls, permit);
+            if is_http2 {
+                return speak_http2(io, lane, &config, account.clone(), &pulse).await;
+            }
+            let (sender, driver) =
+                hyper::client::conn::http1::handshake(TokioIo::new(io)).await.map_err(io::Error::other)?;
+            pulse.run(driver.with_upgrades(), None).await;
+            Ok((Sender::Http1(sender.into()), None))
+        };
+        let opened = timeout(config.connect_timeout, open)
+            .await
+            .map_err(|_| Failure::unanswered_dial(config.connect_timeout))?;
+        let (sender, round_trip) = opened.map_err(|error| Failure::connecting(&error))?;
+        Ok((Arc::new(Connection { sender, pulse, target, upstream, account }), round_trip))
+    }
+
+    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Wire>> {
+        let again = async {
+            sleep(RECONNECT).await;
+            loop {
+                if let Ok(result) = timeout(RECONNECT, self.network.connect(address)).await {
+                    return result;
+                }
+            }
+        };
+        // The first try stays open, for links that are slower than `RECONNECT`.
+        tokio::select! { biased; first = self.network.connect(address) => first, later = again => later }
+    }
+}
+
+async fn speak_http2(
+    io: impl Wire + 'static,
+    lane: Lane,
+    config: &Config,
+    account: Option<Arc<Account>>,
+    pulse: &Pulse,
+) -> io::Result<(Sender, Option<Duration>)> {
+    let widest = if lane == Lane::Watch { config.watch_window_bytes } else { config.stream_window_bytes } as u32;
+    let window = account.as_ref().map_or(widest, |account| account.window(widest));
+    let (sender, mut driver) = h2::client::Builder::new()
+        .initial_window_size(window)
+        // Covers every stream's window, or a few stalled readers would block them all.
+        .initial_connection_window_size(widest * MAX_STREAMS as u32)
+        .max_frame_size(if is_strangers(account.as_deref()) { STRANGER_BUFFER } else { MAX_FRAME })
+        .max_header_list_size(config.max_header_bytes as u32)
+        // Late frames for cancelled hedges count as errors, and enough of them would close the connection.
+        .max_local_error_reset_streams(None)
+        .enable_push(false)
+        .handshake(io)
+        .await
+        .map_err(io_error)?;
+    // The first pong shows that the server accepted us, and follows its limit on streams.
+    let mut pinger = driver.ping_pong().ok_or(io::ErrorKind::Unsupported)?;
+    let pinged = Instant::now();
+    tokio::select! {
+        biased;
+        ended = &mut driver => return Err(ended.map_or_else(io_error, |()| io::ErrorKind::UnexpectedEof.into())),
+        pong = pinger.ping(h2::Ping::opaque()) => pong.map_err(io_error)?,
+    };
+    pulse.run(window::follow(driver, window, widest, account), Some(pinger)).await;
+    Ok((Sender::Http2(sender), Some(pinged.elapsed())))
+}
+
+fn is_strangers(account: Option<&Account>) -> bool {
+    account.is_some_and(|account| account.trust() < Trust::Client)
+}
+
+fn io_error(error: h2::Error) -> io::Error {
+    let text = error.to_string();
+    error.into_io().unwrap_or_else(|| io::Error::other(text))
+}

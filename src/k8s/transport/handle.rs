@@ -1,0 +1,161 @@
+//! A connection's vital signs, and the switches by which the health core's orders reach it. It decides nothing.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+
+use h2::{Ping, PingPong};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::base::network::Wire;
+use crate::base::sync::Lock;
+use crate::health::{Activity, LinkId};
+
+static OPENED: AtomicU64 = AtomicU64::new(0);
+
+pub struct Pulse {
+    pub id: LinkId,
+    heard: Lock<Instant>,
+    pub(super) streams: AtomicUsize,
+    pub(super) used: AtomicBool,
+    /// New requests prefer another connection.
+    pub(super) avoided: AtomicBool,
+    /// It takes no new request.
+    pub(super) retired: AtomicBool,
+    abandoned: CancellationToken,
+    /// Its socket has been dropped.
+    ended: CancellationToken,
+    pinger: tokio::sync::Mutex<Option<PingPong>>,
+    task: OnceLock<AbortHandle>,
+}
+
+impl Pulse {
+    pub fn new() -> Arc<Self> {
+        let (streams, used, avoided, retired, abandoned, ended, pinger, task) = Default::default();
+        let (id, heard) = (LinkId(OPENED.fetch_add(1, Relaxed)), Lock::new(Instant::now()));
+        Arc::new(Self { id, heard, streams, used, avoided, retired, abandoned, ended, pinger, task })
+    }
+
+    /// Runs the connection until it ends or is closed. Dropping `driver` fails every stream on it.
+    pub(super) async fn run(&self, driver: impl Future + Send + 'static, pinger: Option<PingPong>) {
+        *self.pinger.lock().await = pinger;
+        self.task.get_or_init(|| tokio::spawn(async { _ = driver.await }).abort_handle());
+    }
+
+    pub fn heard(&self) -> Instant {
+        *self.heard.lock()
+    }
+
+    pub fn activity(&self) -> Activity {
+        Activity {
+            heard: self.heard(),
+            streams: self.streams.load(Relaxed),
+            used: self.used.swap(false, Relaxed),
+            retired: self.retired.load(Relaxed),
+        }
+    }
+
+    /// Returns whether the pong came. It has no time limit of its own.
+    pub async fn ping(&self) -> bool {
+        match &mut *self.pinger.lock().await {
+            Some(pinger) => pinger.ping(Ping::opaque()).await.is_ok(),
+            None => false,
+        }
+    }
+
+    pub fn avoid(&self, avoided: bool) {
+        self.avoided.store(avoided, Relaxed);
+    }
+
+    /// It takes no new request, and tells what can leave it without loss to do so.
+    pub fn abandon(&self) {
+        self.retired.store(true, Relaxed);
+        self.abandoned.cancel();
+    }
+
+    pub async fn abandoned(&self) {
+        self.abandoned.cancelled().await;
+    }
+
+    pub fn close(&self) {
+        self.retired.store(true, Relaxed);
+        self.task.get().into_iter().for_each(AbortHandle::abort);
+    }
+
+    pub async fn ended(&self) {
+        self.ended.cancelled().await;
+    }
+}
+
+/// A socket that tells its pulse of every sign of the peer's life.
+pub struct Metered {
+    wire: Box<dyn Wire>,
+    pulse: Arc<Pulse>,
+    /// The last write found no room. Only the peer's acknowledgements make more.
+    blocked: bool,
+}
+
+impl Metered {
+    pub fn new(wire: Box<dyn Wire>, pulse: Arc<Pulse>) -> Self {
+        Self { wire, pulse, blocked: false }
+    }
+
+    fn hear(&self) {
+        *self.pulse.heard.lock() = Instant::now();
+    }
+
+    fn wrote(&mut self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        if std::mem::replace(&mut self.blocked, result.is_pending()) && matches!(result, Poll::Ready(Ok(_))) {
+            self.hear();
+        }
+        result
+    }
+}
+
+impl Drop for Metered {
+    fn drop(&mut self) {
+        self.pulse.ended.cancel();
+    }
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.wire).poll_read(cx, buffer))?;
+        self.hear();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let result = Pin::new(&mut self.wire).poll_write(cx, bytes);
+        self.wrote(result)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let result = Pin::new(&mut self.wire).poll_write_vectored(cx, slices);
+        self.wrote(result)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.wire.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.wire).poll_shutdown(cx)
+    }
+}

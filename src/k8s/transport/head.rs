@@ -1,0 +1,116 @@
+//! A request's method, path and headers, ready to be addressed to any backend.
+
+use http::header::{self, HeaderName};
+use http::uri::{PathAndQuery, Scheme};
+use http::{HeaderMap, HeaderValue, Method, Request, Uri};
+
+use super::{Failure, Target};
+use crate::health::state::{Blame, Cause};
+use crate::k8s::credentials::Credentials;
+
+const USER_AGENT: HeaderValue = HeaderValue::from_static(concat!("leasegate/", env!("CARGO_PKG_VERSION")));
+
+const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+/// Of a caller's own, in the journal.
+const AUDIT_ID_LIMIT: usize = 128;
+
+#[derive(Clone)]
+pub struct Head {
+    pub method: Method,
+    pub path: PathAndQuery,
+    pub headers: HeaderMap,
+}
+
+impl Head {
+    /// A caller's request. Nothing is added to it.
+    pub fn forwarded(parts: http::request::Parts, upgrade: bool) -> Self {
+        let mut headers = parts.headers;
+        // HTTP/2 has no such headers: h2 refuses a request that carries one.
+        if !upgrade && parts.version < http::Version::HTTP_2 {
+            strip_hop_by_hop(&mut headers);
+        }
+        headers.remove(header::HOST);
+        headers.remove(header::EXPECT);
+        let path = parts.uri.into_parts().path_and_query.unwrap_or(PathAndQuery::from_static("/"));
+        Self { method: parts.method, path, headers }
+    }
+
+    /// A request of the proxy's own, made as the client.
+    pub async fn own(parts: http::request::Parts, credentials: &Credentials) -> Result<Self, Failure> {
+        let upgrade = parts.headers.contains_key(header::UPGRADE);
+        let mut head = Self::forwarded(parts, upgrade);
+        head.headers.entry(header::USER_AGENT).or_insert(USER_AGENT);
+        let token = credentials.token.header().await.map_err(|error| Failure::never_sent(Cause::Denied, error))?;
+        head.headers.extend(token.map(|token| (header::AUTHORIZATION, token)));
+        Ok(head)
+    }
+
+    pub async fn get(path: &str, credentials: &Credentials) -> Result<Self, Failure> {
+        Self::own(Request::get(path).body(()).map_err(unaddressable)?.into_parts().0, credentials).await
+    }
+
+    /// The same request under an `Audit-ID`, by which the API server's audit log knows it: the caller's own if it
+    /// has one. Returns that too.
+    pub fn audited(&self) -> (Self, String) {
+        let mut head = self.clone();
+        if let Some(own) = self.headers.get(AUDIT_ID) {
+            return (head, String::from_utf8_lossy(own.as_bytes()).chars().take(AUDIT_ID_LIMIT).collect());
+        }
+        let id = random_uuid();
+        if let Ok(mut value) = HeaderValue::try_from(&id) {
+            // Each is used once, and would only push others out of the connection's header table.
+            value.set_sensitive(true);
+            head.headers.insert(AUDIT_ID, value);
+        }
+        (head, id)
+    }
+
+    /// A read, of the proxy's own, of the object that this request is about. It has the same caller's credentials.
+    pub fn reading(&self) -> Result<Self, Failure> {
+        let identifies = |name: &HeaderName| name == header::AUTHORIZATION || name.as_str().starts_with("impersonate-");
+        let kept = self.headers.iter().filter(|(name, _)| identifies(name));
+        let mut headers: HeaderMap = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+        headers.insert(header::USER_AGENT, USER_AGENT);
+        Ok(Self { method: Method::GET, path: self.path.path().parse().map_err(unaddressable)?, headers })
+    }
+
+    pub(super) fn to(&self, target: &Target, http2: bool) -> Result<Request<()>, Failure> {
+        let path = match target.prefix.as_str() {
+            "" => self.path.clone(),
+            prefix => format!("{prefix}{}", self.path).parse().map_err(unaddressable)?,
+        };
+        let mut request = Request::new(());
+        (*request.method_mut(), *request.headers_mut()) = (self.method.clone(), self.headers.clone());
+        let mut uri = http::uri::Parts::default();
+        uri.path_and_query = Some(path);
+        if http2 {
+            (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(target.authority.clone()));
+        } else {
+            request.headers_mut().insert(header::HOST, target.authority.as_str().parse().map_err(unaddressable)?);
+        }
+        *request.uri_mut() = Uri::from_parts(uri).map_err(unaddressable)?;
+        Ok(request)
+    }
+}
+
+/// Of version 4, as the API server's own are.
+fn random_uuid() -> String {
+    let (first, last) = (fastrand::u32(..), fastrand::u64(..1 << 48));
+    let (second, third, fourth) = (fastrand::u16(..), fastrand::u16(0x4000..0x5000), fastrand::u16(0x8000..0xc000));
+    format!("{first:08x}-{second:04x}-{third:04x}-{fourth:04x}-{last:012x}")
+}
+
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let named = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let named: Vec<HeaderName> =
+        named.flat_map(|list| list.split(',')).filter_map(|name| name.trim().parse().ok()).collect();
+    let standard = [header::CONNECTION, header::TE, header::TRANSFER_ENCODING, header::UPGRADE];
+    let old = [const { HeaderName::from_static("keep-alive") }, const { HeaderName::from_static("proxy-connection") }];
+    for name in named.into_iter().chain(standard).chain(old) {
+        headers.remove(name);
+    }
+}
+
+pub(super) fn unaddressable(error: impl std::fmt::Display) -> Failure {
+    Failure::never_sent(Blame::Ourselves, format!("the request cannot be addressed: {error}"))
+}

@@ -1,0 +1,214 @@
+//! The connections that serve one caller.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use http::Response;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Slot, Target};
+use crate::base::sync::Lock;
+use crate::health::Opening;
+use crate::health::rank::Standing;
+use crate::health::state::{Blame, Cause};
+use crate::k8s::budget::{Account, Permit};
+use crate::k8s::credentials::Keeper;
+use crate::policy::classify::{Class, Classified, Lane};
+
+/// How often a waiting request looks whether a silent connection has spoken again.
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
+/// A request waits for this many dials that get no answer. By default that is client-go's 30 s.
+const DIALS: u32 = 3;
+/// A GOAWAY can cross a request several times in a row by chance.
+const RESENDS: usize = 4;
+
+/// What all routes share.
+pub struct Outbound {
+    pub dialler: Dialler,
+    pub keeper: Arc<Keeper>,
+    /// Tells the monitor of each new connection.
+    pub opened: UnboundedSender<(Arc<Pulse>, Opening)>,
+}
+
+/// One caller's way to every backend. No connection belongs to two routes, so no caller can ride on another's.
+pub struct Route {
+    outbound: Arc<Outbound>,
+    /// The client's, which alone may carry its certificate.
+    own: bool,
+    account: Arc<Account>,
+    pools: Lock<BTreeMap<(SocketAddr, Lane), SharedPool>>,
+}
+
+/// Room for one request on one connection.
+pub struct Line {
+    slot: Slot,
+    pub link: Arc<Pulse>,
+}
+
+type SharedPool = Arc<Lock<Pool>>;
+type Dialling = Shared<BoxFuture<'static, Result<(), Failure>>>;
+
+#[derive(Default)]
+struct Pool {
+    connections: Vec<Arc<Connection>>,
+    /// One dial serves all who wait, and outlives them, so that a cancelled hedge still leaves a warm connection.
+    dialling: Option<Dialling>,
+}
+
+impl Route {
+    pub fn for_client(outbound: Arc<Outbound>, account: Arc<Account>) -> Self {
+        Self { outbound, own: true, account, pools: Lock::default() }
+    }
+
+    /// For another caller, on connections that carry no certificate.
+    pub fn for_stranger(&self, account: Arc<Account>) -> Self {
+        Self { own: false, account, ..self.fresh() }
+    }
+
+    /// The same caller, with no connections yet.
+    pub fn fresh(&self) -> Self {
+        Self { outbound: self.outbound.clone(), own: self.own, account: self.account.clone(), pools: Lock::default() }
+    }
+
+    /// A window is set for a whole connection, so watches share one only while theirs is the same as all else's.
+    pub fn lane(&self, kind: &Classified) -> Lane {
+        let has_own_window = || {
+            let config = self.outbound.dialler.config.load();
+            config.watch_window_bytes != config.stream_window_bytes
+        };
+        if kind.class == Class::Watch && has_own_window() { Lane::Watch } else { kind.lane() }
+    }
+
+    /// Sends on `line`, and again on another connection to that backend if it provably did not take the request. A
+    /// request that `moves` stops waiting on a connection that has been given up. Also returns the one that answered.
+    pub async fn send(
+        &self,
+        backend: &Standing,
+        lane: Lane,
+        mut line: Line,
+        head: &Head,
+        payload: &mut Payload,
+        moves: bool,
+    ) -> Result<(Response<Download>, Arc<Pulse>), Failure> {
+        let mut resends = 0;
+        loop {
+            let Line { slot, link } = line;
+            let result = tokio::select! {
+                biased;
+                result = slot.send(head, payload) => result,
+                () = link.abandoned(), if moves => Err(Failure::maybe_sent(Blame::Exchange, "its connection went dead")),
+            };
+            match result {
+                Err(failure) if !failure.may_have_run() && !payload.is_spent() && resends < RESENDS => resends += 1,
+                result => return result.map(|response| (response, link)),
+            }
+            line = self.acquire(backend, lane).await?;
+        }
+    }
+
+    pub async fn acquire(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
+        match self.try_acquire(backend.address, lane) {
+            Some(line) => Ok(line),
+            None => Box::pin(self.wait_for_line(backend, lane)).await,
+        }
+    }
+
+    pub fn try_acquire(&self, address: SocketAddr, lane: Lane) -> Option<Line> {
+        let credentials = self.outbound.keeper.current();
+        let pool = self.pool(address, lane);
+        let connections = &mut pool.lock().connections;
+        // The server checks the certificate on every request, so an old connection would one day answer 401.
+        let is_current =
+            |open: &Arc<Connection>| Arc::ptr_eq(&open.upstream, &credentials.upstream) && !open.is_closed();
+        connections.retain(is_current);
+        let open = connections.iter().find(|open| !open.pulse.avoided.load(Relaxed) && open.has_room())?;
+        Some(Line { slot: open.slot(), link: open.pulse.clone() })
+    }
+
+    async fn wait_for_line(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
+        let gives_up = Instant::now() + DIALS * self.outbound.dialler.config.load().connect_timeout;
+        loop {
+            let pool = self.pool(backend.address, lane);
+            match timeout(LOOK_AGAIN, self.dial(&pool, backend, lane)).await {
+                // A direct connection would wait out a link that is down, for as long as one of ours does.
+                Ok(Err(failure)) if failure.blame == Cause::Silent.into() && self.has_connection(backend.address) => {
+                    sleep(LOOK_AGAIN).await;
+                }
+                Ok(Err(failure)) if failure.is_unanswered_dial() && Instant::now() < gives_up => {}
+                Ok(Err(failure)) => return Err(failure),
+                Ok(Ok(())) | Err(_) => {}
+            }
+            if let Some(line) = self.try_acquire(backend.address, lane) {
+                return Ok(line);
+            }
+        }
+    }
+
+    fn has_connection(&self, address: SocketAddr) -> bool {
+        let pools = self.pools.lock();
+        let mut pools = pools.range((address, Lane::Lease)..=(address, Lane::Tunnel));
+        pools.any(|(_, pool)| pool.lock().connections.iter().any(|open| !open.is_closed()))
+    }
+
+    fn dial(&self, pool: &SharedPool, backend: &Standing, lane: Lane) -> Dialling {
+        let start = || {
+            let (pool, outbound, own) = (Arc::downgrade(pool), self.outbound.clone(), self.own);
+            let (credentials, address) = (outbound.keeper.current(), backend.address);
+            let target = Target::new(address, &backend.member, &credentials);
+            let permit = Permit::new(&self.account).ok_or_else(|| {
+                Failure::never_sent(Blame::Ourselves, "callers other than the client have all the connections they may")
+            });
+            let task = tokio::spawn(async move {
+                let with_certificate = own && credentials.uses_certificate;
+                let dialled =
+                    async { outbound.dialler.dial(target?, lane, with_certificate, &credentials, Some(permit?)).await }
+                        .await;
+                let pool = pool.upgrade().unwrap_or_default();
+                let mut pool = pool.lock();
+                pool.dialling = None;
+                let (connection, round_trip) = dialled?;
+                // The core treats the two alike.
+                let lane = if lane == Lane::Watch { Lane::Main } else { lane };
+                _ = outbound.opened.send((connection.pulse.clone(), Opening { address, lane, own, round_trip }));
+                pool.connections.push(connection);
+                Ok(())
+            });
+            task.map(|ended| ended.unwrap_or_else(|error| Err(Failure::never_sent(Blame::Ourselves, error))))
+                .boxed()
+                .shared()
+        };
+        pool.lock().dialling.get_or_insert_with(start).clone()
+    }
+
+    /// Takes `other`'s connections in place of ours, whose running requests finish.
+    pub fn adopt(&self, other: &Self, address: SocketAddr, lane: Lane) {
+        let theirs = std::mem::take(&mut other.pool(address, lane).lock().connections);
+        for old in std::mem::replace(&mut self.pool(address, lane).lock().connections, theirs) {
+            old.pulse.retired.store(true, Relaxed);
+            // Only our own watch stays on this lane, and it must follow.
+            if lane == Lane::Lease {
+                old.pulse.abandon();
+            }
+        }
+    }
+
+    fn pool(&self, address: SocketAddr, lane: Lane) -> SharedPool {
+        let mut pools = self.pools.lock();
+        if let Some(pool) = pools.get(&(address, lane)) {
+            return pool.clone();
+        }
+        pools.retain(|_, pool| {
+            let state = pool.lock();
+            Arc::strong_count(pool) > 1
+                || state.dialling.is_some()
+                || state.connections.iter().any(|open| !open.is_closed())
+        });
+        pools.entry((address, lane)).or_default().clone()
+    }
+}

@@ -1,0 +1,192 @@
+//! Finds out what the pod may ask for. A static pod is critical, so the kubelet evicts workloads until it fits.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use http_body_util::{BodyExt, Limited};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::quantity::{held_by, thousandths};
+use super::rows::{Rows, Verdict};
+use crate::k8s::credentials::{Credentials, Source};
+use crate::k8s::direct::Direct;
+use crate::node::client::Client;
+use crate::node::detect::kubelet::{Kubelet, node_name};
+use crate::node::host::Host;
+use crate::node::setup::{Requests, Setup};
+
+const SUBJECT: &str = "room for the pod";
+const PATIENCE: Duration = Duration::from_secs(15);
+/// Of the list of one node's pods.
+const LARGEST: usize = 128 << 20;
+const WAY_OUT: &str = "pass --systemd, which needs no pod";
+
+/// What is left when every other pod has its share.
+#[derive(Debug, PartialEq)]
+struct Room {
+    free: Requests,
+    pods: u64,
+    max_pods: u64,
+}
+
+pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeSet<SocketAddr>) -> Requests {
+    let mut measured = Err(anyhow!("no API server works"));
+    for &server in servers.iter().take(3) {
+        if measured.is_err() {
+            measured = timeout(PATIENCE, measure(host, setup, server)).await.context("no answer").flatten();
+        }
+    }
+    let (verdict, detail, requests) = judge(measured, host.has(setup.proxy_file()));
+    rows.add(SUBJECT, verdict, detail);
+    requests
+}
+
+/// A pod that `has_a_place` is only being replaced, and so adds none to the count.
+fn judge(measured: Result<Option<Room>>, has_a_place: bool) -> (Verdict, String, Requests) {
+    let (usual, nothing) = (Requests::USUAL, Requests::default());
+    let room = match measured {
+        Ok(Some(room)) => room,
+        Ok(None) => return (Verdict::Ok, "the node has not registered, so it runs no workload".into(), usual),
+        Err(error) if has_a_place => {
+            return (Verdict::Warning, format!("not known ({error:#}), so the pod asks for nothing"), nothing);
+        }
+        Err(error) => {
+            let detail = format!("cannot tell whether it would evict a workload ({error:#}): mend that, or {WAY_OUT}");
+            return (Verdict::Failed, detail, nothing);
+        }
+    };
+    let Room { free: Requests { millicores, mebibytes }, pods, max_pods } = room;
+    let fitted = Requests { millicores: millicores.min(usual.millicores), mebibytes: mebibytes.min(usual.mebibytes) };
+    let left = format!("{millicores}m of CPU and {mebibytes} MiB of memory are not yet requested");
+    if pods >= max_pods && !has_a_place {
+        let detail = format!(
+            "the node runs {pods} pods and may run {max_pods}, so the kubelet would evict one: move a pod away, raise \
+             maxPods, or {WAY_OUT}"
+        );
+        (Verdict::Failed, detail, fitted)
+    } else if fitted == usual {
+        (Verdict::Ok, format!("{left}; {pods} other pods of {max_pods}"), fitted)
+    } else {
+        let detail = format!(
+            "only {left}, so the pod asks for {}m and {} MiB and evicts nothing. On a busy node it may then wait for \
+             the CPU; to avoid that, {WAY_OUT}",
+            fitted.millicores, fitted.mebibytes
+        );
+        (Verdict::Warning, detail, fitted)
+    }
+}
+
+/// With the kubelet's rights, whichever client the proxy is for. `None` if the cluster has no such Node.
+async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Option<Room>> {
+    let kubelet = Kubelet::find(host)?;
+    let source = match (setup.client, kubelet.kubeconfig) {
+        (Client::Kubelet, _) | (_, None) => setup.source(host),
+        (_, Some(path)) => Source::Kubeconfig { path, cert_dir: kubelet.cert_dir, root: None },
+    };
+    let credentials = Credentials::load(&source).await?;
+    let name = node_name(host, &credentials);
+    let encoded: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
+    let server = Direct::open(credentials, server).await?;
+    // From the server's cache, which has an index of pods by node. etcd would have to read every pod in the cluster.
+    let list = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{encoded}&resourceVersion=0");
+    let mut pods = get(&server, &list).await?.context("the server has no pods")?["items"].take();
+    let pods = pods.as_array_mut().map(std::mem::take).unwrap_or_default();
+    match get(&server, &format!("/api/v1/nodes/{encoded}")).await? {
+        Some(node) => room(&node, pods, static_pods(host, setup), &name, setup.client).map(Some),
+        None if pods.is_empty() => Ok(None),
+        None => bail!("the Node {name} has been deleted under its pods"),
+    }
+}
+
+async fn get(server: &Direct, path: &str) -> Result<Option<Value>> {
+    let answer = server.send(http::Request::get(path).body(Default::default())?).await?;
+    match answer.status().as_u16() {
+        200 => {}
+        404 => return Ok(None),
+        other => bail!("the server answers {path} with {other}"),
+    }
+    let body = Limited::new(answer.into_body(), LARGEST).collect().await.map_err(|error| anyhow!(error))?;
+    Ok(Some(serde_json::from_slice(&body.to_bytes())?))
+}
+
+fn static_pods(host: &Host, setup: &Setup) -> Vec<Value> {
+    let entries = setup.manifest_dir.iter().flat_map(|dir| host.path(dir).read_dir()).flatten().flatten();
+    let files =
+        entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".") && entry.path().is_file());
+    files
+        .filter_map(|file| crate::base::disk::read_yaml::<Value>(&file.path()).ok())
+        .filter(|it| it["kind"] == "Pod")
+        .collect()
+}
+
+/// A static pod's mirror in the API may be missing or out of date, so its manifest stands in for it.
+fn room(node: &Value, listed: Vec<Value>, manifests: Vec<Value>, node_name: &str, client: Client) -> Result<Room> {
+    let key = |pod: &Value, suffix: &str| {
+        let field = |name: &str| pod["metadata"][name].as_str().map(str::to_owned);
+        (field("namespace").unwrap_or("default".into()), field("name").unwrap_or_default() + suffix)
+    };
+    let suffix = format!("-{node_name}");
+    let is_live = |pod: &Value| !matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+    let listed = listed.into_iter().filter(is_live).map(|pod| (key(&pod, ""), pod));
+    let mut pods: std::collections::BTreeMap<_, _> =
+        listed.chain(manifests.into_iter().map(|pod| (key(&pod, &suffix), pod))).collect();
+    pods.remove(&("kube-system".into(), client.proxy_name() + &suffix));
+
+    let allocatable = |resource: &str| {
+        thousandths(&node["status"]["allocatable"][resource]).with_context(|| format!("the Node lists no {resource}"))
+    };
+    let free = |resource| {
+        allocatable(resource).map(|all| pods.values().map(|pod| held_by(pod, resource)).fold(all, u64::saturating_sub))
+    };
+    Ok(Room {
+        free: Requests { millicores: free("cpu")?, mebibytes: (free("memory")? / 1000) >> 20 },
+        pods: pods.len() as u64,
+        max_pods: allocatable("pods")? / 1000,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_other_pod_counts_once_and_our_own_and_finished_ones_not_at_all() {
+        let pod = |name: &str, cpu: &str, phase: &str| {
+            let containers = [json!({"resources": {"requests": {"cpu": cpu, "memory": "100Mi"}}})];
+            json!({"metadata": {"name": name, "namespace": "kube-system"}, "spec": {"containers": containers},
+                "status": {"phase": phase}})
+        };
+        let node = json!({"status": {"allocatable": {"cpu": "2", "memory": "307300Ki", "pods": "110"}}});
+        let listed =
+            [("app", "1", "Running"), ("job", "1", "Succeeded"), ("leasegate-w", "25m", ""), ("vip-w", "1m", "")];
+        let manifests = [("leasegate", "25m", ""), ("vip", "490m", ""), ("unmirrored", "500m", "")];
+        let pods = |all: &[(&str, &str, &str)]| all.iter().map(|(name, cpu, phase)| pod(name, cpu, phase)).collect();
+        let expected = Room { free: Requests { millicores: 10, mebibytes: 0 }, pods: 3, max_pods: 110 };
+        assert_eq!(room(&node, pods(&listed), pods(&manifests), "w", Client::Kubelet).unwrap(), expected);
+    }
+
+    #[test]
+    fn the_pod_asks_for_no_more_than_is_left_and_never_takes_a_place_that_may_not_be_there() {
+        let room =
+            |millicores, pods| Ok(Some(Room { free: Requests { millicores, mebibytes: 99 }, pods, max_pods: 9 }));
+        for (measured, has_a_place, verdict, millicores) in [
+            (room(25, 8), false, Verdict::Ok, 25),
+            (room(24, 8), false, Verdict::Warning, 24),
+            (room(0, 8), false, Verdict::Warning, 0),
+            (room(99, 9), false, Verdict::Failed, 25),
+            (room(99, 9), true, Verdict::Ok, 25),
+            (Ok(None), false, Verdict::Ok, 25),
+            (Err(anyhow!("403")), false, Verdict::Failed, 0),
+            (Err(anyhow!("403")), true, Verdict::Warning, 0),
+        ] {
+            let (found, detail, requests) = judge(measured, has_a_place);
+            assert!(found == verdict && requests.millicores == millicores, "{detail}");
+            assert!(found != Verdict::Failed || detail.contains("--systemd"), "{detail}");
+        }
+    }
+}

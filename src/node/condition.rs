@@ -1,0 +1,179 @@
+//! What a node says of itself on its Node object: a condition, three annotations, and an Event for each change.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use http::{Method, Request, header};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::status::State;
+use crate::k8s::credentials::Credentials;
+use crate::k8s::direct::Direct;
+use crate::k8s::transport::Download;
+use crate::telemetry::journal;
+
+pub const CONDITION: &str = "LeasegateProtected";
+pub const VERSION: &str = "leasegate/version";
+pub const API_SERVER: &str = "leasegate/api-server";
+/// The start of the boot's ID. A notice from an earlier boot is not believed.
+pub const BOOT: &str = "leasegate/boot";
+/// As often as a kubelet repeats its own status.
+pub const HEARTBEAT: Duration = Duration::from_secs(300);
+/// A notice is not believed once two heartbeats have been missed.
+pub const EXPIRY: Duration = Duration::from_secs(660);
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const SERVERS_TRIED: usize = 4;
+const LONGEST_MESSAGE: usize = 500;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notice {
+    pub state: State,
+    pub message: String,
+    pub version: String,
+    /// The backend in use.
+    pub api_server: Option<String>,
+}
+
+/// One Node, reached with its kubelet's own rights and never through the proxy.
+pub struct NodeObject {
+    pub name: String,
+    pub credentials: Arc<Credentials>,
+    /// Best first.
+    pub servers: Vec<SocketAddr>,
+}
+
+impl NodeObject {
+    /// `None` takes the notice down.
+    pub async fn post(&self, notice: Option<&Notice>) -> Result<()> {
+        let mut outcome = Err(anyhow!("no API server is known"));
+        for &server in self.servers.iter().take(SERVERS_TRIED) {
+            outcome = timeout(PATIENCE, self.post_at(server, notice)).await.unwrap_or(Err(anyhow!("no answer")));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn post_at(&self, server: SocketAddr, notice: Option<&Notice>) -> Result<()> {
+        let server = Direct::open(self.credentials.clone(), server).await?;
+        let path =
+            format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>());
+        let node = server.get(&format!("{path}?resourceVersion=0")).await?;
+        if notice.is_none() && node.status() == 404 {
+            return Ok(());
+        }
+        ensure!(node.status().is_success(), "the server answers {path} with {}", node.status().as_u16());
+        let Some(Change { patch, event }) = change(&serde_json::from_slice(node.body())?, notice, Timestamp::now())
+        else {
+            return Ok(());
+        };
+        let kind = "application/strategic-merge-patch+json";
+        send(&server, Method::PATCH, &format!("{path}/status"), kind, &patch).await?;
+        if let Some(event) = event {
+            // The condition is the record. An Event may be lost, as any may.
+            _ = send(&server, Method::POST, "/api/v1/namespaces/default/events", "application/json", &event).await;
+        }
+        Ok(())
+    }
+}
+
+async fn send(server: &Direct, method: Method, path: &str, kind: &str, body: &Value) -> Result<()> {
+    let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, kind);
+    let answer = Download::whole(server.send(request.body(body.to_string().into())?).await?).await?;
+    ensure!(answer.status().is_success(), "the server answers {path} with {}", answer.status().as_u16());
+    Ok(())
+}
+
+struct Change {
+    patch: Value,
+    event: Option<Value>,
+}
+
+/// `None` if there is nothing to take down.
+fn change(node: &Value, notice: Option<&Notice>, now: Timestamp) -> Option<Change> {
+    let before = node["status"]["conditions"].as_array().and_then(|all| all.iter().find(|it| it["type"] == CONDITION));
+    let now = now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+    let patch = |annotations: [Option<&str>; 3], condition: Value| {
+        let [version, api_server, boot] = annotations;
+        json!({
+            "metadata": {"annotations": {VERSION: version, API_SERVER: api_server, BOOT: boot}},
+            "status": {"conditions": [condition]},
+        })
+    };
+    let Some(notice) = notice else {
+        return before.map(|_| Change {
+            patch: patch([None; 3], json!({"type": CONDITION, "$patch": "delete"})),
+            event: Some(event(node, "Normal", "Removed", "leasegate was taken off this node", &now)),
+        });
+    };
+
+    let reason = reason(notice.state);
+    let message: String = notice.message.chars().take(LONGEST_MESSAGE).collect();
+    let (status, kind) = match notice.state {
+        State::Protected => ("True", "Normal"),
+        State::Relayed | State::Direct | State::Absent => ("False", "Warning"),
+        State::Unknown => ("Unknown", "Warning"),
+    };
+    let since = before.filter(|it| it["reason"] == reason).and_then(|it| it["lastTransitionTime"].as_str());
+    let is_news = since.is_none() || node["metadata"]["annotations"][VERSION] != notice.version;
+    let condition = json!({
+        "type": CONDITION, "status": status, "reason": reason, "message": message,
+        "lastHeartbeatTime": now, "lastTransitionTime": since.unwrap_or(&now),
+    });
+    Some(Change {
+        patch: patch([Some(&notice.version), notice.api_server.as_deref(), Some(&journal::boot())], condition),
+        event: is_news.then(|| event(node, kind, reason, &format!("leasegate {}: {message}", notice.version), &now)),
+    })
+}
+
+/// The condition's `reason`.
+pub fn reason(state: State) -> &'static str {
+    match state {
+        State::Protected => "Protected",
+        State::Relayed => "Relayed",
+        State::Direct => "Direct",
+        State::Absent | State::Unknown => "Unknown",
+    }
+}
+
+fn event(node: &Value, kind: &str, reason: &str, message: &str, now: &str) -> Value {
+    let name = node["metadata"]["name"].as_str().unwrap_or_default();
+    json!({
+        "metadata": {"generateName": "leasegate-"},
+        // A kubelet gives the name for the UID too, and `kubectl describe node` looks for that.
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name},
+        "source": {"component": "leasegate", "host": name},
+        "type": kind, "reason": format!("Leasegate{reason}"), "message": message,
+        "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_new_state_or_version_is_an_event_and_only_a_new_state_a_transition() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let first = Notice { state: State::Protected, message: "a".into(), version: "1".into(), api_server: None };
+        assert!(change(&json!({}), None, at(0)).is_none());
+        let Change { patch: node, event } = change(&json!({}), Some(&first), at(0)).unwrap();
+        assert_eq!(event.unwrap()["reason"], "LeasegateProtected");
+        for (notice, is_event, is_transition) in [
+            (Notice { message: "b".into(), api_server: Some("c:1".into()), ..first.clone() }, false, false),
+            (Notice { version: "2".into(), ..first.clone() }, true, false),
+            (Notice { state: State::Relayed, ..first.clone() }, true, true),
+        ] {
+            let Change { patch, event } = change(&node, Some(&notice), at(9)).unwrap();
+            let condition = &patch["status"]["conditions"][0];
+            let has_moved = condition["lastTransitionTime"] == condition["lastHeartbeatTime"];
+            assert_eq!((event.is_some(), has_moved), (is_event, is_transition), "{notice:?}");
+        }
+    }
+}

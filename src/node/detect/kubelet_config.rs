@@ -1,0 +1,62 @@
+//! The kubelet's config file, with the drop-ins of its `--config-dir` laid over it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value};
+
+use crate::node::host::Host;
+
+#[derive(Default)]
+pub struct Config(Map<String, Value>);
+
+impl Config {
+    pub fn read(host: &Host, file: Option<&Path>, dir: Option<&Path>) -> Result<Self> {
+        let mut config = Self(file.map(|file| settings(host, file)).transpose()?.unwrap_or_default());
+        // Only the main file's paths are taken from where that file is.
+        if let Some((path, beside)) = config.text("staticPodPath").zip(file.and_then(Path::parent)) {
+            config.0.insert("staticPodPath".into(), beside.join(path).to_string_lossy().into());
+        }
+        for drop_in in dir.map(|dir| drop_ins(host, dir)).unwrap_or_default() {
+            config.0.extend(settings(host, &drop_in)?);
+        }
+        Ok(config)
+    }
+
+    /// `None` if it is empty too.
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.0.get(key)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    /// The policy, if under it the kubelet would try to pull an image of `repository` that is there already.
+    pub fn policy_against(&self, repository: &str) -> Option<&str> {
+        let allows = |pattern: &str| match pattern.strip_suffix('*') {
+            Some(prefix) => repository.starts_with(prefix),
+            None => pattern == repository,
+        };
+        let listed = self.0.get("preloadedImagesVerificationAllowlist").and_then(Value::as_array).into_iter().flatten();
+        let is_listed = listed.filter_map(Value::as_str).any(allows);
+        self.text("imagePullCredentialsVerificationPolicy")
+            .filter(|&policy| policy == "AlwaysVerify" || (policy == "NeverVerifyAllowlistedImages" && !is_listed))
+    }
+}
+
+fn settings(host: &Host, file: &Path) -> Result<Map<String, Value>> {
+    if !host.has(file) {
+        return Ok(Map::new());
+    }
+    let read = crate::base::disk::read_yaml::<Option<_>>(&host.path(file));
+    read.map(Option::unwrap_or_default).with_context(|| format!("the kubelet's {}", file.display()))
+}
+
+/// In the kubelet's order: by name, with each subdirectory's files in that directory's place.
+fn drop_ins(host: &Host, dir: &Path) -> Vec<PathBuf> {
+    let mut entries: Vec<_> = host.path(dir).read_dir().into_iter().flatten().flatten().collect();
+    entries.sort_by_key(std::fs::DirEntry::file_name);
+    let files = entries.into_iter().flat_map(|entry| match dir.join(entry.file_name()) {
+        path if entry.file_type().is_ok_and(|kind| kind.is_dir()) => drop_ins(host, &path),
+        path if path.as_os_str().as_encoded_bytes().ends_with(b".conf") => vec![path],
+        _ => Vec::new(),
+    });
+    files.collect()
+}

@@ -1,0 +1,167 @@
+//! Makes the host as a task says. It runs as a unit of the host's, and needs neither the pod nor the API.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::{Parser, ValueEnum};
+use tokio::process::Command;
+
+use super::job_runner::{EARLIER_PROGRAM, Workshop};
+use super::record::Record;
+use super::spec::{SETTINGS_DIR, SETTINGS_PREFIX, Task};
+use crate::node::client::Client;
+use crate::node::detect::flags::{HostFlags, ProxyFlags};
+use crate::node::files::image;
+use crate::node::host::{self, Host, say};
+use crate::node::install::{self, Account, Outcome, Request};
+use crate::node::setup::{RelayFlag, Setup};
+use crate::node::uninstall;
+
+const PATIENCE: Duration = Duration::from_secs(90);
+/// A check that fails has changed nothing, and one bad moment of the API should not stop a fleet.
+const CHECKS: u32 = 3;
+const BETWEEN_CHECKS: Duration = Duration::from_secs(5);
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Flags {
+    #[command(flatten)]
+    proxy: ProxyFlags,
+    #[command(flatten)]
+    place: HostFlags,
+}
+
+pub async fn run(host: &Host) -> Result<()> {
+    let workshop = Workshop(host);
+    let task = workshop.take()?;
+    let done = carry_out(host, &task).await;
+    remove_unused_settings(host);
+    workshop.hand_back(&task.outcome(done.as_ref().err().map(|error| format!("{error:#}")))).await?;
+    done
+}
+
+async fn carry_out(host: &Host, task: &Task) -> Result<()> {
+    let (order, mut record) = (&task.order, Record::load(host));
+    // The kubelet goes last: just after its restart it is slow to act on a changed manifest.
+    let clients = Client::value_variants().iter().rev().copied();
+    for client in clients.clone().filter(|client| !order.clients.contains(client)) {
+        if order.clients.is_empty() || record.wishes.contains_key(&client) {
+            if let Some(callers) = uninstall::other_clients(host, client).await.filter(|_| !order.strand_callers) {
+                bail!("{callers} Nothing was changed; removal.strandCallers overrides this.");
+            }
+            remove(host, client).await?;
+            record.wishes.remove(&client);
+            record.store(host)?;
+        }
+    }
+
+    let program = image::fingerprint(&image::own_binary()?);
+    for client in clients.filter(|client| order.clients.contains(client)) {
+        let (file, settings) = task.settings_file();
+        host.write(&file, settings.as_bytes(), 0o644)?;
+        let before = record.wishes.insert(client, String::new());
+        record.store(host)?;
+        let (outcome, installed) = match Setup::load(host, client)? {
+            Some(earlier) if earlier.is_pod() == order.systemd && !host.is_microk8s() => {
+                change_kind(host, &earlier, task.flags(client)).await
+            }
+            _ => install(host, &task.flags(client)).await,
+        };
+        match (outcome, before) {
+            (Outcome::Installed, _) => _ = record.wishes.insert(client, task.wish(client, &program)),
+            (Outcome::Stuck, _) => {}
+            (_, Some(before)) => _ = record.wishes.insert(client, before),
+            (_, None) => _ = record.wishes.remove(&client),
+        }
+        record.store(host)?;
+        installed?;
+    }
+    Record { revision: task.revision.clone(), ..record }.store(host)
+}
+
+async fn remove(host: &Host, client: Client) -> Result<()> {
+    let _lock = host.lock().await?;
+    if uninstall::finds_traces(host, client) { uninstall::remove(host, client).await } else { Ok(()) }
+}
+
+async fn install(host: &Host, flags: &[String]) -> (Outcome, Result<()>) {
+    let Flags { proxy, place } = match Flags::try_parse_from(flags) {
+        Ok(flags) => flags,
+        Err(error) => {
+            return (Outcome::Refused, Err(anyhow!("{}", error.to_string().lines().next().unwrap_or_default())));
+        }
+    };
+    let mut checks = 1;
+    loop {
+        let mut account = Account::default();
+        let request = Request { host, proxy: &proxy, place: &place, dry_run: false, timeout: PATIENCE };
+        let result = install::run(request, &mut account).await;
+        if account.outcome != Outcome::Refused || checks == CHECKS {
+            return (account.outcome, result);
+        }
+        checks += 1;
+        tokio::time::sleep(BETWEEN_CHECKS).await;
+    }
+}
+
+/// From a pod to a unit, or back, by way of the direct connection. If that fails, the earlier program returns.
+async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (Outcome, Result<()>) {
+    let removed = async {
+        let program = host.read(&earlier.client.binary())?.context("the installed program is gone")?;
+        host.write(Path::new(EARLIER_PROGRAM), &program, 0o755)?;
+        remove(host, earlier.client).await
+    };
+    if let Err(error) = removed.await {
+        return (Outcome::Stuck, Err(error));
+    }
+    let (outcome, installed) = install(host, &[flags, operators_flags(earlier)].concat()).await;
+    let Err(error) = installed else { return (outcome, Ok(())) };
+    say(format!("putting the earlier install back: {error:#}"));
+    let mut command = Command::new(EARLIER_PROGRAM);
+    command.arg("install").args(operators_flags(earlier)).args(charts_flags(earlier));
+    match host::run(&mut command, Stdio::null()).await {
+        Ok(_) => (Outcome::Undone, Err(anyhow!("{error:#}\nThe earlier install was then put back."))),
+        Err(stuck) => (Outcome::Stuck, Err(anyhow!("{error:#}\nThe earlier install cannot be put back: {stuck:#}"))),
+    }
+}
+
+/// What only an install by hand can have set, and an uninstall forgets.
+fn operators_flags(setup: &Setup) -> Vec<String> {
+    let paths = [
+        ("kubeconfig", Some(&setup.kubeconfig)),
+        ("state-dir", Some(&setup.state_dir)),
+        ("cert-dir", setup.cert_dir.as_ref()),
+        ("manifest-dir", setup.manifest_dir.as_ref()),
+    ];
+    let paths = paths.into_iter().filter_map(|(flag, path)| Some(format!("--{flag}={}", path?.display())));
+    let version = setup.client_version.iter().map(|version| format!("--client-version={version}"));
+    paths.chain(version).chain([format!("--listen={}", setup.listen)]).collect()
+}
+
+fn charts_flags(setup: &Setup) -> Vec<String> {
+    let mut flags = vec![format!("--for={}", setup.client), format!("--metrics-listen={}", setup.metrics_listen)];
+    let socket = setup.containerd_socket.as_ref();
+    flags.push(socket.map_or("--systemd".into(), |socket| format!("--containerd-socket={}", socket.display())));
+    flags.extend(setup.config.iter().map(|file| format!("--config={}", file.display())));
+    flags.extend(setup.backends.iter().map(|backend| format!("--backend={backend}")));
+    flags.extend(setup.relay_flag.map(|flag| match flag {
+        RelayFlag::Off => "--relay-listen=off".into(),
+        RelayFlag::At(address) => format!("--relay-listen={address}"),
+    }));
+    flags
+}
+
+fn remove_unused_settings(host: &Host) {
+    let setups = Client::value_variants().iter().map(|&client| Setup::load(host, client));
+    let Ok(setups) = setups.collect::<Result<Vec<_>>>() else { return };
+    for entry in host.path(SETTINGS_DIR).read_dir().into_iter().flatten().flatten() {
+        let file = Path::new(SETTINGS_DIR).join(entry.file_name());
+        let is_used = setups.iter().flatten().any(|setup| setup.config.as_ref() == Some(&file));
+        if !is_used && entry.file_name().to_string_lossy().starts_with(SETTINGS_PREFIX) {
+            _ = host.remove(&file);
+        }
+    }
+    _ = std::fs::remove_dir(host.path(SETTINGS_DIR));
+}

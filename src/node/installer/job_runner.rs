@@ -1,0 +1,110 @@
+//! The unit and the files by which the pod hands a task to the host, and gets the outcome back.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::spec::{Outcome, Task};
+use crate::node::client::{RUN_DIR, unit_file};
+use crate::node::files::image;
+use crate::node::host::Host;
+
+const UNIT: &str = "leasegate-installer.service";
+const PROGRAM: &str = "/opt/leasegate/installer/leasegate";
+/// A copy of the program that is being replaced.
+pub const EARLIER_PROGRAM: &str = "/opt/leasegate/installer/earlier";
+const GIVEN: &str = "task.json";
+const TAKEN: &str = "task-taken.json";
+const OUTCOME: &str = "task-outcome.json";
+
+pub struct Workshop<'a>(pub &'a Host);
+
+#[derive(Debug, PartialEq)]
+pub enum Progress {
+    Idle,
+    Running,
+    Ended(Outcome),
+}
+
+fn file(name: &str) -> PathBuf {
+    Path::new(RUN_DIR).join(name)
+}
+
+impl Workshop<'_> {
+    pub async fn start(&self, task: &Task) -> Result<()> {
+        let Self(host) = self;
+        // SIGTERM makes an install undo itself, which takes time. Nothing enables the unit, so no boot starts it.
+        let unit = format!(
+            "# Written by leasegate's installer pod for one job, and removed after it.
+[Unit]
+Description=leasegate install or removal, for the Helm chart
+
+[Service]
+ExecStart={PROGRAM} installer-job
+KillMode=mixed
+RuntimeMaxSec=900
+TimeoutStopSec=300
+"
+        );
+        host.write(Path::new(PROGRAM), &image::own_binary()?, 0o755)?;
+        host.write(&unit_file(UNIT), unit.as_bytes(), 0o644)?;
+        host.write(&file(GIVEN), &serde_json::to_vec(task)?, 0o600)?;
+        host.systemctl(&["daemon-reload"]).await?;
+        host.systemctl(&["start", UNIT]).await
+    }
+
+    /// A task that was given and never taken is no job: its pod went before it could start one.
+    pub async fn progress(&self) -> Result<Progress> {
+        let Self(host) = self;
+        if !host.has(file(GIVEN)) && !host.has(file(TAKEN)) {
+            return Ok(Progress::Idle);
+        }
+        if host.is_running(UNIT).await {
+            return Ok(Progress::Running);
+        }
+        let Some(task) = host.read(&file(TAKEN))? else { return Ok(Progress::Idle) };
+        Ok(Progress::Ended(match host.read(&file(OUTCOME))? {
+            Some(outcome) => serde_json::from_slice(&outcome)?,
+            None => {
+                let failure = format!("the job ended with no outcome: read `journalctl -u {UNIT}`");
+                serde_json::from_slice::<Task>(&task)?.outcome(Some(failure))
+            }
+        }))
+    }
+
+    pub async fn clear(&self) -> Result<()> {
+        for name in [GIVEN, TAKEN, OUTCOME] {
+            self.0.remove(&file(name))?;
+        }
+        self.dismantle().await?;
+        _ = self.0.systemctl(&["reset-failed", UNIT]).await;
+        Ok(())
+    }
+
+    pub fn take(&self) -> Result<Task> {
+        let Self(host) = self;
+        host.remove(&file(OUTCOME))?;
+        std::fs::rename(host.path(file(GIVEN)), host.path(file(TAKEN))).context("no installer has left a task")?;
+        Ok(serde_json::from_slice(&host.read(&file(TAKEN))?.unwrap_or_default())?)
+    }
+
+    /// The job clears up too, since its pod may be gone for good.
+    pub async fn hand_back(&self, outcome: &Outcome) -> Result<()> {
+        self.0.write(&file(OUTCOME), &serde_json::to_vec(outcome)?, 0o600)?;
+        self.dismantle().await
+    }
+
+    async fn dismantle(&self) -> Result<()> {
+        let Self(host) = self;
+        host.remove(Path::new(PROGRAM))?;
+        host.remove(Path::new(EARLIER_PROGRAM))?;
+        for dir in Path::new(PROGRAM).ancestors().skip(1).take(2) {
+            // Fails, as it should, while anything else is in there.
+            _ = std::fs::remove_dir(host.path(dir));
+        }
+        if host.remove(&unit_file(UNIT))? {
+            host.systemctl(&["daemon-reload"]).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! The chart's pod on one node. It compares the node with its [`order`], waits for one of the [`turns`], and has the
+//! host's systemd carry out the [`job`]. So a pod that is deleted, evicted or stuck leaves nothing half done.
+
+pub mod job;
+mod job_runner;
+mod record;
+pub mod spec;
+pub mod turns;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::net::TcpListener;
+use tokio::time::{Instant, sleep};
+
+use self::job_runner::{Progress, Workshop};
+use self::record::Record;
+use self::spec::Task;
+use self::turns::{Turns, Wait};
+use super::client::Client;
+use super::host::Host;
+use super::status::ask_guard;
+use crate::base::backoff::jittered;
+use crate::base::sync::Lock;
+use crate::base::terminal::plain;
+use crate::telemetry::admin::{self, Pages};
+use crate::telemetry::route::Route;
+
+const SECOND: Duration = Duration::from_secs(1);
+/// Between looks at a node that is as it should be. They ask nothing of the API.
+const REST: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+pub struct Installer {
+    pub host: Host,
+    pub task: Task,
+    pub turns: Turns,
+    /// Of this program.
+    pub fingerprint: String,
+}
+
+/// What the installer waits for, or `None` once the node is as its order says.
+#[derive(Clone)]
+struct Readiness {
+    awaited: Arc<Lock<Option<String>>>,
+    clients: Arc<[Client]>,
+}
+
+impl Installer {
+    /// `probe` serves the pod's readiness, which is the node's protection.
+    pub async fn run(&self, probe: SocketAddr) -> Infallible {
+        let awaited = Arc::new(Lock::new(Some(String::new())));
+        let readiness = Readiness { awaited, clients: self.task.order.clients.clone().into() };
+        tokio::spawn(readiness.clone().serve(probe));
+        let mut waiting_since = Instant::now();
+        loop {
+            let awaited = self.step(&readiness).await.unwrap_or_else(|error| Some(format!("{error:#}")));
+            if awaited.is_none() {
+                waiting_since = Instant::now();
+            }
+            // Thousands may wait, so each asks ever more seldom. That adds about a tenth to a rollout.
+            let pause = awaited.as_ref().map_or(REST, |_| (waiting_since.elapsed() / 10).clamp(SECOND, LONGEST_PAUSE));
+            readiness.set(awaited);
+            sleep(jittered(pause)).await;
+        }
+    }
+
+    /// Returns what it waits for.
+    async fn step(&self, readiness: &Readiness) -> Result<Option<String>> {
+        let workshop = Workshop(&self.host);
+        if workshop.progress().await? != Progress::Idle {
+            // An earlier pod began it.
+            self.see_through(&workshop, self.turns.find_own().await?).await?;
+        }
+        while !Record::settle(&self.host, &self.task, &self.fingerprint)? {
+            let turn = match self.turns.take().await? {
+                Ok(turn) => turn,
+                Err(Wait::Busy) => return Ok(Some("waiting for a turn".into())),
+                Err(Wait::Stopped(stop)) => return Ok(Some(stop.lines().join(" "))),
+            };
+            readiness.set(Some("it is this node's turn; `journalctl -u leasegate-installer` has the steps".into()));
+            if let Err(error) = workshop.start(&self.task).await {
+                let reason = format!("cannot start the job: {error:#}");
+                self.turns.finish(Some(turn), &self.task.revision, Some(&reason)).await?;
+                return Ok(Some(reason));
+            }
+            self.see_through(&workshop, Some(turn)).await?;
+        }
+        Ok(None)
+    }
+
+    /// The job's outcome stays on the host until the cluster has been told of it.
+    async fn see_through(&self, workshop: &Workshop<'_>, turn: Option<usize>) -> Result<()> {
+        let ending = async {
+            loop {
+                match workshop.progress().await? {
+                    Progress::Running => sleep(SECOND).await,
+                    Progress::Ended(outcome) => return anyhow::Ok(Some(outcome)),
+                    Progress::Idle => return Ok(None),
+                }
+            }
+        };
+        let outcome = tokio::select! { outcome = ending => outcome?, never = self.turns.keep(turn) => match never {} };
+        let outcome = outcome.unwrap_or_else(|| self.task.outcome(Some("the job did not start".into())));
+        if outcome.rollout == self.task.rollout {
+            self.turns.finish(turn, &outcome.revision, outcome.failure.as_deref()).await?;
+        }
+        workshop.clear().await
+    }
+}
+
+impl Readiness {
+    fn set(&self, awaited: Option<String>) {
+        if std::mem::replace(&mut *self.awaited.lock(), awaited.clone()) != awaited {
+            tracing::info!("{}", plain(awaited.as_deref().unwrap_or("this node is as the chart says")));
+        }
+    }
+
+    async fn serve(self, address: SocketAddr) {
+        // The pod that this one replaces may have the port for a moment.
+        for tries in 1u64.. {
+            match TcpListener::bind(address).await {
+                Ok(listener) => return admin::serve(listener, self).await,
+                Err(error) if tries == 10 => tracing::warn!("cannot listen on {address}: {error}; set probePort"),
+                Err(_) => {}
+            }
+            sleep(SECOND).await;
+        }
+    }
+}
+
+impl Pages for Readiness {
+    fn metrics(&self) -> Result<String> {
+        Ok(String::new())
+    }
+
+    async fn livez(&self) -> Result<()> {
+        let awaited = self.awaited.lock().clone();
+        ensure!(awaited.is_none(), "{}", awaited.unwrap_or_default());
+        for &client in self.clients.iter() {
+            let view = ask_guard(client).await.with_context(|| format!("the {client}'s watchdog does not answer"))?;
+            ensure!(view.tally.route == Some(Route::Protected), "the {client} is not protected: {}", view.reason);
+        }
+        Ok(())
+    }
+}

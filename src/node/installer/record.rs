@@ -1,0 +1,97 @@
+//! What the chart has installed on this host. With it, a pod that is merely replaced takes no turn.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::spec::Task;
+use crate::node::client::Client;
+use crate::node::host::Host;
+use crate::node::setup::Setup;
+use crate::node::status::Bypass;
+use crate::node::uninstall;
+
+const FILE: &str = "/etc/leasegate/chart.json";
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// Empty while an install is under way.
+    pub wishes: BTreeMap<Client, String>,
+    /// The last that found the node in order.
+    pub revision: String,
+}
+
+impl Record {
+    /// One that is lost or damaged costs only an install that changes nothing.
+    pub fn load(host: &Host) -> Self {
+        serde_json::from_slice(&host.read(Path::new(FILE)).ok().flatten().unwrap_or_default()).unwrap_or_default()
+    }
+
+    pub fn store(&self, host: &Host) -> Result<()> {
+        match self.wishes.is_empty() {
+            true => host.remove(Path::new(FILE)).map(drop),
+            false => host.write(Path::new(FILE), &serde_json::to_vec_pretty(self)?, 0o644),
+        }
+    }
+
+    /// Whether the node needs no job.
+    ///
+    /// One that an operator has uninstalled by hand, or that was sent direct, is left so until the next revision.
+    pub fn settle(host: &Host, task: &Task, program: &str) -> Result<bool> {
+        let (clients, record) = (&task.order.clients, Self::load(host));
+        if clients.is_empty() {
+            let is_clean = !Client::value_variants().iter().any(|&client| uninstall::finds_traces(host, client));
+            return Ok(is_clean && record.wishes.is_empty());
+        }
+        if record.wishes != clients.iter().map(|&client| (client, task.wish(client, program))).collect() {
+            return Ok(false);
+        }
+        if record.revision != task.revision {
+            let is_in_use = |&client: &Client| {
+                Setup::load(host, client).ok().flatten().is_some_and(|setup| Bypass::find(host, &setup).is_none())
+            };
+            if !clients.iter().all(is_in_use) {
+                return Ok(false);
+            }
+            Self { revision: task.revision.clone(), ..record }.store(host)?;
+        }
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::installer::spec::Order;
+
+    #[test]
+    fn a_job_is_needed_for_another_program_or_order_and_after_an_uninstall_only_for_a_new_revision() {
+        let dir = tempfile::tempdir().unwrap();
+        let host = Host::new(Some(dir.path())).unwrap();
+        let order = Order { clients: vec![Client::Kubelet], ..Order::default() };
+        let task = Task { order, rollout: "a".into(), revision: "1".into(), host_ip: [127, 0, 0, 1].into() };
+        let is_settled = |change: fn(&mut Task), program| {
+            let mut task = task.clone();
+            change(&mut task);
+            Record::settle(&host, &task, program).unwrap()
+        };
+        assert!(!is_settled(|_| {}, "old") && is_settled(|task| task.order.clients.clear(), "old"));
+
+        let wishes = [(Client::Kubelet, task.wish(Client::Kubelet, "old"))].into();
+        Record { wishes, revision: "1".into() }.store(&host).unwrap();
+        assert!(is_settled(|_| {}, "old") && !is_settled(|_| {}, "new"));
+        let changes: [fn(&mut Task); 6] = [
+            |task| task.revision = "2".into(),
+            |task| task.order.systemd = true,
+            |task| task.order.open_metrics = true,
+            |task| task.order.clients.clear(),
+            |task| task.order.backends.push("a:1".into()),
+            |task| _ = task.order.settings.insert("hedge".into(), false.into()),
+        ];
+        assert!(changes.into_iter().all(|change| !is_settled(change, "old")));
+    }
+}

@@ -1,0 +1,204 @@
+//! How a client stands, in the words that `status`, `check` and `install` give to people and scripts.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::client::Client;
+use super::files::state;
+use super::host::Host;
+use super::route;
+use super::setup::Setup;
+use crate::base::terminal::plain;
+use crate::telemetry::control::{self, Command};
+use crate::telemetry::route::{Route, View};
+use crate::telemetry::status::Status;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Protected,
+    Relayed,
+    /// Installed, but bypassed.
+    Direct,
+    Absent,
+    Unknown,
+}
+
+impl State {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Protected => "protected",
+            Self::Relayed => "relayed",
+            Self::Direct => "direct",
+            Self::Absent => "not installed",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Standing {
+    pub state: State,
+    pub summary: String,
+    pub reason: Option<String>,
+    pub fix: Option<String>,
+}
+
+/// Why an installed client does not use the proxy's kubeconfig.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Bypass {
+    /// Its own kubeconfig is gone, as after `kubeadm reset`.
+    Reset,
+    SentDirect(String),
+    /// The kubelet's drop-in is gone, so somebody is taking leasegate off.
+    Dismantled,
+    /// Nothing keeps it there, and the guard will bring it back.
+    Strayed,
+}
+
+impl Bypass {
+    pub fn find(host: &Host, setup: &Setup) -> Option<Self> {
+        let client = setup.client;
+        if host.path(&setup.kubeconfig).try_exists().is_ok_and(|exists| !exists) {
+            Some(Self::Reset)
+        } else if route::is_proxied(host, client) {
+            None
+        } else if let Some(reason) = route::why_sent_direct(host, client) {
+            Some(Self::SentDirect(reason))
+        } else {
+            Some(if host.has(host.drop_in(client)) { Self::Strayed } else { Self::Dismantled })
+        }
+    }
+
+    pub fn reason(&self, setup: &Setup) -> String {
+        match self {
+            Self::Reset => format!("the node has been reset, and {} is gone", setup.kubeconfig.display()),
+            Self::SentDirect(why) => format!("it was sent direct as a last resort, because {why}"),
+            Self::Dismantled => "leasegate's drop-in for the kubelet's unit is gone".into(),
+            Self::Strayed => "it was started on its own kubeconfig, as after a join or `kubeadm upgrade`".into(),
+        }
+    }
+
+    fn fix(&self, client: Client) -> String {
+        match self {
+            Self::Reset => "join it again, and it is protected by itself; or run `leasegate uninstall`".into(),
+            Self::SentDirect(_) | Self::Dismantled => format!("run {}", install(client)),
+            Self::Strayed => format!("wait for the watchdog to move it back, or run {} now", install(client)),
+        }
+    }
+}
+
+/// `None` if no guard answers.
+pub async fn ask_guard(client: Client) -> Option<View> {
+    control::ask(&client.guard_dir(), &Command::Status).await.ok()
+}
+
+impl Standing {
+    pub async fn of_installed(host: &Host, setup: &Setup, proxy_answers: bool) -> Self {
+        let client = setup.client;
+        if let Some(bypass) = Bypass::find(host, setup) {
+            return Self::bypassed(setup, &bypass);
+        }
+        if host.starts_by_unit(client) && host.is_stopped(host.kubelet_unit()).await {
+            return Self::unknown(&format!("the {client} is stopped"))
+                .because(None, &format!("run `systemctl start {}`", host.kubelet_unit()));
+        }
+        let mut standing = Self::by_guard(setup, ask_guard(client).await, proxy_answers);
+        if let Err(error) = state::require(host, setup) {
+            let fix = format!("run {}", install(client));
+            standing = standing.because(Some(format!("the state directory has been wiped ({error:#})")), &fix);
+        }
+        standing
+    }
+
+    fn bypassed(setup: &Setup, bypass: &Bypass) -> Self {
+        let summary = format!("the {} does not use the proxy", setup.client);
+        Self::new(State::Direct, summary).because(Some(bypass.reason(setup)), &bypass.fix(setup.client))
+    }
+
+    fn by_guard(setup: &Setup, view: Option<View>, proxy_answers: bool) -> Self {
+        let (client, unit) = (setup.client, setup.client.watchdog_unit());
+        let protected = Self::new(State::Protected, format!("the {client} goes through the proxy"));
+        let unserved = Self::unknown(&format!("nothing is known to serve the {client} on {}", setup.listen));
+        let read_log = format!("if this lasts, read {}, then run {}", setup.log_hint(), install(client));
+        let start = format!("run `systemctl start {unit}`");
+        match view.map(|view| (view.tally.route, view.reason)) {
+            Some((Some(Route::Protected), _)) => protected,
+            Some((Some(Route::Relayed), reason)) => {
+                let summary = format!("the {client} reaches the API through the host's relay, unprotected");
+                Self::new(State::Relayed, summary).because(Some(reason), &read_log)
+            }
+            Some((_, reason)) => unserved.because(Some(reason), &read_log),
+            None if !proxy_answers => unserved.because(Some(format!("the proxy and {unit} are stopped")), &start),
+            None if setup.guarded => {
+                protected.because(Some(format!("{unit} is stopped, so there is no relay")), &start)
+            }
+            None => {
+                let fix = format!("run {} from this binary", install(client));
+                protected.because(Some("an earlier release installed it, with no relay".into()), &fix)
+            }
+        }
+    }
+
+    /// Of a state directory that no install uses.
+    pub fn of_other(status: Option<&Status>, has_journal: impl FnOnce() -> bool) -> Self {
+        let absent = Self::new(State::Absent, "no proxy is installed for this state directory".into());
+        let Some(status) = status else {
+            return match has_journal() {
+                true => absent.because(
+                    Some("a proxy ran here, and has been stopped or uninstalled".into()),
+                    "start `leasegate run` again, or run `leasegate install`",
+                ),
+                false => absent.because(
+                    Some("no proxy has ever run here".into()),
+                    "run `leasegate install`, or name the right --state-dir",
+                ),
+            };
+        };
+        let (client, fix) = (&status.client, "start it with the kubeconfig in the state directory");
+        match status {
+            Status { bypassed: true, .. } => Self::new(State::Direct, format!("{client} does not use the proxy"))
+                .because(Some("it has stopped, or runs with another kubeconfig".into()), fix),
+            Status { renewals: 0, .. } => {
+                Self::unknown(&format!("the proxy runs, and {client} has not renewed a Lease through it yet"))
+            }
+            _ => Self::new(State::Protected, format!("{client} goes through the proxy")),
+        }
+    }
+
+    pub fn unknown(summary: &str) -> Self {
+        Self::new(State::Unknown, summary.into())
+    }
+
+    fn new(state: State, summary: String) -> Self {
+        Self { state, summary, reason: None, fix: None }
+    }
+
+    pub fn because(self, reason: Option<String>, fix: &str) -> Self {
+        Self { reason: reason.filter(|reason| !reason.is_empty()), fix: Some(fix.into()), ..self }
+    }
+
+    /// For a table's cell, or an error.
+    pub fn in_one_line(&self) -> String {
+        let parts = [Some(&self.summary), self.reason.as_ref(), self.fix.as_ref()];
+        parts.into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join("; ")
+    }
+}
+
+impl fmt::Display for Standing {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}: {}", self.state.label(), plain(&self.summary))?;
+        for (label, text) in [("Reason", &self.reason), ("Fix", &self.fix)] {
+            text.iter().try_for_each(|text| write!(f, "\n{label}: {}", plain(text)))?;
+        }
+        Ok(())
+    }
+}
+
+fn install(client: Client) -> String {
+    match client {
+        Client::Kubelet => "`leasegate install`".into(),
+        _ => format!("`leasegate install --for {client}`"),
+    }
+}

@@ -1,0 +1,188 @@
+//! The guard's changes to the host. They wait for disks and programs, so each runs on a thread of its own.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::time::{Instant, sleep};
+
+use super::machine::Chore;
+use super::state::Board;
+use crate::base::disk::offload;
+use crate::base::terminal::plain;
+use crate::k8s::credentials::Credentials;
+use crate::node::client::Client;
+use crate::node::files::plan::Plan;
+use crate::node::files::{containerd, image, state};
+use crate::node::host::Host;
+use crate::node::setup::Setup;
+use crate::node::status::Bypass;
+use crate::node::{check, route};
+
+const LOOK: Duration = Duration::from_secs(1);
+/// Between repairs that call the runtime or an API server.
+const REPAIR: Duration = Duration::from_secs(10);
+/// `kubeadm upgrade` watches a manifest that it wrote for up to this long, and must not be disturbed.
+const SETTLED: Duration = Duration::from_secs(300);
+
+async fn on_own_thread<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Send + 'static) -> T {
+    offload(move || tokio::runtime::Handle::current().block_on(work())).await
+}
+
+pub async fn carry_out(board: Arc<Board>, chore: Chore) {
+    let (host, setup) = (board.host.clone(), board.setup.load_full());
+    let done = on_own_thread(async move || {
+        // Nobody waits for a stopped kubelet's proxy. One that is restarted in a shutdown stops delaying it.
+        if host.is_stopped(host.kubelet_unit()).await || host.is_going_down().await {
+            return Ok(());
+        }
+        match chore {
+            Chore::SendDirect(reason) => send_direct(&host, setup.client, &reason).await,
+            Chore::BringBack => bring_back(&host, &setup).await,
+        }
+    });
+    if let Err(error) = done.await {
+        tracing::warn!("{}", plain(&format!("{error:#}")));
+    }
+}
+
+pub async fn send_direct(host: &Host, client: Client, reason: &str) -> Result<()> {
+    tracing::error!(
+        "SENDING THE {} DIRECT, because {}. It is unprotected until this host reboots or `leasegate install --for \
+         {client}` runs again.",
+        client.to_string().to_uppercase(),
+        plain(reason)
+    );
+    route::send_direct(host, client, reason).await.context("cannot send it direct yet")
+}
+
+async fn bring_back(host: &Host, setup: &Setup) -> Result<()> {
+    let client = setup.client;
+    let Some(_lock) = host.try_lock()? else { return Ok(()) };
+    let is_settled = match client {
+        _ if host.starts_by_unit(client) => true,
+        _ => route::manifest(host, client)?.is_some_and(|manifest| {
+            setup.kubeconfig.as_os_str() == manifest.mounted.as_str()
+                && manifest.age(host).is_ok_and(|age| age >= SETTLED)
+        }),
+    };
+    if !is_settled || Bypass::find(host, setup) != Some(Bypass::Strayed) {
+        return Ok(());
+    }
+    // Never in an outage, which a restart would make worse.
+    check::run(host, setup, Some(setup)).await.approve(&mut setup.clone())?;
+    ensure!(route::refresh(host, setup).await?, "the serving certificate has yet to be renewed");
+    tracing::info!("putting the {client} behind the proxy again");
+    route::through_proxy(host, setup).await?;
+    // Otherwise this would restart it again and again.
+    if !route::is_proxied(host, client) {
+        send_direct(host, client, "it started direct again; `journalctl -u kubelet` says why").await?;
+    }
+    Ok(())
+}
+
+/// A pod has copies of /etc/hosts and /etc/resolv.conf that no later edit reaches, so it is given newer ones.
+pub async fn copy_host_files(board: Arc<Board>) {
+    loop {
+        let (host, setup) = (board.host.clone(), board.setup.load_full());
+        if setup.is_pod() {
+            offload(move || state::copy_host_files(&host, &setup)).await;
+        }
+        sleep(2 * LOOK).await;
+    }
+}
+
+/// Mends what others undo. Returns if only a new guard can: a directory that is made anew is read-only to this one.
+pub async fn keep_up(board: Arc<Board>) {
+    let (mut upkeep, mut last_error) = (Upkeep::default(), String::new());
+    loop {
+        let shared = board.clone();
+        let outcome;
+        (outcome, upkeep) = on_own_thread(async move || (upkeep.round(&shared).await, upkeep)).await;
+        if let Err(error) = outcome {
+            let text = format!("{error:#}");
+            if text != last_error {
+                tracing::warn!("{}", plain(&text));
+            }
+            last_error = text;
+            let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+            if kind == Some(ErrorKind::ReadOnlyFilesystem) && upkeep.saw_reset {
+                return;
+            }
+        }
+        sleep(LOOK).await;
+    }
+}
+
+#[derive(Default)]
+struct Upkeep {
+    /// What the proxy's kubeconfig was last made from.
+    copied: Option<Arc<Credentials>>,
+    repaired: Option<Instant>,
+    saw_reset: bool,
+    marked_seen: bool,
+}
+
+impl Upkeep {
+    async fn round(&mut self, board: &Board) -> Result<()> {
+        let (host, setup) = (&board.host, board.setup.load_full());
+        let view = board.view.lock().clone();
+        if view.proxy_serves && !std::mem::replace(&mut self.marked_seen, true) {
+            host.write(&setup.client.seen_file(), b"", 0o644)?;
+        }
+        let bypass = Bypass::find(host, &setup);
+        if bypass == Some(Bypass::Reset) {
+            (self.copied, self.repaired, self.saw_reset) = (None, None, true);
+            if state::forget_key(host, &setup)? {
+                tracing::info!("{} is gone, so the proxy's copy of it has been emptied", setup.kubeconfig.display());
+            }
+            return Ok(());
+        }
+        let credentials = board.credentials();
+        let has_changed = credentials.as_ref().map(Arc::as_ptr) != self.copied.as_ref().map(Arc::as_ptr);
+        let needs_repair = bypass == Some(Bypass::Strayed) || !view.proxy_runs;
+        let is_due = needs_repair && self.repaired.is_none_or(|at| at.elapsed() >= REPAIR);
+        if !(has_changed || is_due) || bypass == Some(Bypass::Dismantled) {
+            return Ok(());
+        }
+        let Some(_lock) = host.try_lock()? else { return Ok(()) };
+        // An install or an uninstall may have ended just now.
+        let Some(setup) = Setup::load(host, setup.client)?.filter(|stored| *stored == *setup) else { return Ok(()) };
+        self.repaired = Some(Instant::now());
+        self.copied = credentials;
+        let fits = route::refresh(host, &setup).await;
+        match (Bypass::find(host, &setup), &fits) {
+            (Some(Bypass::Strayed), Ok(false)) => return restore(host, setup).await,
+            (Some(Bypass::Strayed), Ok(true)) if !host.has(setup.proxy_file()) => return restore(host, setup).await,
+            // Its kubeconfig names another server now. A kubelet finds that out when it next starts.
+            (None, Ok(false)) if !host.starts_by_unit(setup.client) => route::direct(host, setup.client).await?,
+            (_, Err(_)) => self.copied = self.copied.take().filter(|_| !self.saw_reset),
+            _ => {}
+        }
+        if !view.proxy_runs && host.has(setup.proxy_file()) {
+            load_image(&setup).await?;
+        }
+        fits.map(drop)
+    }
+}
+
+/// Writes the files of a client that is direct, as `install` would after a join.
+async fn restore(host: &Host, mut setup: Setup) -> Result<()> {
+    let report = check::run(host, &setup, Some(&setup)).await;
+    let credentials = report.approve(&mut setup).context("cannot put the proxy back")?;
+    let plan = Plan::new(host, setup, &credentials)?;
+    plan.state.write(host, &plan.setup)?;
+    plan.setup_file.put(host)?;
+    load_image(&plan.setup).await?;
+    if plan.setup.is_pod() {
+        plan.proxy.put(host)?;
+    }
+    Ok(())
+}
+
+/// It may have been pruned, or never loaded if only the files were installed.
+async fn load_image(setup: &Setup) -> Result<()> {
+    let Some(socket) = &setup.containerd_socket else { return Ok(()) };
+    containerd::load(socket, setup.client, &image::own_binary()?).await
+}

@@ -1,0 +1,128 @@
+//! What the guard's tasks know. Each of them may be stuck on a disk or a peer, and none waits for another.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::machine::{self, Health, Proxy};
+use crate::base::sync::Lock;
+use crate::k8s::credentials::{Credentials, Keeper};
+use crate::node::client::Client;
+use crate::node::host::Host;
+use crate::node::setup::Setup;
+use crate::telemetry::route::View;
+
+/// Long enough for an upgrade. After that, the kubeconfig's server may well have recovered.
+const DETOUR_LASTS: Duration = Duration::from_secs(120);
+
+pub struct Board {
+    pub host: Host,
+    pub setup: ArcSwap<Setup>,
+    /// Only for trying the proxy as the client would. The relay needs none.
+    pub keeper: ArcSwapOption<Keeper>,
+    pub client: Lock<machine::Client>,
+    pub sighting: Lock<Sighting>,
+    pub servers: Lock<Servers>,
+    /// Prompts a lookup of the kubeconfig's server.
+    pub servers_wanted: Notify,
+    pub view: Lock<View>,
+}
+
+#[derive(Default)]
+pub struct Sighting {
+    /// By its answers at the side door.
+    pub proxy: Proxy,
+    pub troubled: bool,
+    /// The first process of the last proxy through which a request was tried, and the outcome.
+    pub tried: Option<(i32, Health)>,
+}
+
+#[derive(Default)]
+pub struct Servers {
+    /// The addresses of the kubeconfig's server.
+    pub entries: Vec<SocketAddr>,
+    pub remembered: Vec<SocketAddr>,
+    /// Where the proxy last was, and when, if that was because the kubeconfig's server had failed.
+    pub detour: Option<(SocketAddr, Instant)>,
+}
+
+impl Board {
+    pub fn new(host: Host, setup: Setup) -> Self {
+        Self {
+            host,
+            setup: ArcSwap::from_pointee(setup),
+            keeper: ArcSwapOption::empty(),
+            client: Lock::new(machine::Client::Changing),
+            sighting: Lock::default(),
+            servers: Lock::default(),
+            servers_wanted: Notify::new(),
+            view: Lock::default(),
+        }
+    }
+
+    pub fn credentials(&self) -> Option<Arc<Credentials>> {
+        self.keeper.load().as_ref().map(|keeper| keeper.current())
+    }
+}
+
+impl Sighting {
+    /// With the trial taken into account. One that has the port already needs none, until it is in trouble.
+    pub fn proxy(&self) -> Proxy {
+        let mut proxy = self.proxy.clone();
+        if let Proxy::Running(running) = &mut proxy
+            && running.health == Health::Sound
+        {
+            match self.tried.as_ref().filter(|(pid, _)| *pid == running.pid) {
+                Some((_, health)) => running.health = health.clone(),
+                None if running.has_port == Some(true) => {}
+                None => running.health = Health::Unproven,
+            }
+        }
+        proxy
+    }
+}
+
+impl Servers {
+    /// In the order in which the relay dials them.
+    pub fn for_relay(&self, setup: &Setup) -> Vec<SocketAddr> {
+        let detour = self.detour.filter(|(_, at)| at.elapsed() < DETOUR_LASTS).map(|(address, _)| address);
+        let mut servers = Vec::new();
+        for address in detour.iter().chain(&self.entries).chain(&self.remembered) {
+            // The relay knows no versions, and an older server would have a controller delete what it cannot see.
+            let is_allowed = setup.client == Client::Kubelet || self.entries.contains(address);
+            if is_allowed
+                && ![Some(setup.listen), setup.relay_listen].contains(&Some(*address))
+                && !servers.contains(address)
+            {
+                servers.push(*address);
+            }
+        }
+        servers
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_kubeconfigs_server_comes_first_unless_it_had_just_failed_and_a_controller_gets_no_other() {
+        let at = |port| SocketAddr::from(([127, 0, 0, 1], port));
+        let servers = Servers {
+            entries: vec![at(1)],
+            remembered: vec![at(3), at(2), at(1), at(7443)],
+            detour: Some((at(2), Instant::now())),
+        };
+        let mut setup: Setup =
+            serde_json::from_str(include_str!("../../../tests/node/version-1/kubelet.json")).unwrap();
+        assert_eq!(servers.for_relay(&setup), [2, 1, 3].map(at));
+        tokio::time::advance(DETOUR_LASTS).await;
+        assert_eq!(servers.for_relay(&setup), [1, 3, 2].map(at));
+        setup.client = Client::ControllerManager;
+        assert_eq!(servers.for_relay(&setup), [at(1)]);
+    }
+}

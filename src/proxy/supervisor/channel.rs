@@ -1,0 +1,84 @@
+//! The serving process's end of the socket to the supervisor.
+
+use std::convert::Infallible;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsFd;
+
+use anyhow::Context;
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::wire::{self, BEAT, Inheritance, Report};
+use crate::base::handover::{Changes, Handover};
+use crate::proxy::Sockets;
+use crate::telemetry::log;
+
+pub struct Lifeline {
+    pub handover: Handover,
+    ready: watch::Sender<bool>,
+}
+
+impl Lifeline {
+    /// Takes over the listeners, and beats from the runtime that serves the requests, so a wedged one stops beating.
+    pub fn attach(has_metrics: bool, has_relay: bool) -> anyhow::Result<(Self, Sockets)> {
+        const MISUSE: &str = "`--serving` is for leasegate's own use; leave it out";
+        rustix::thread::set_name(c"leasegate")?;
+        let stream = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let mut listeners = wire::receive(&stream, &mut [0]).context(MISUSE)?.1.into_iter();
+        let sockets = Sockets {
+            callers: listeners.next().context(MISUSE)?.into(),
+            metrics: has_metrics.then(|| listeners.next()).flatten().map(Into::into),
+            relay: has_relay.then(|| listeners.next()).flatten().map(Into::into),
+            door: listeners.next().map(Into::into),
+        };
+        let mut line = Vec::new();
+        BufReader::new(&stream).read_until(b'\n', &mut line)?;
+        let inheritance = serde_json::from_slice(&line).ok().context("the first process has gone")?;
+        let Inheritance { notes, dropped_lines } = inheritance;
+        // An orphan would keep the ports from the next proxy. No sooner than this: the signal also comes when the
+        // thread that started us ends, which it has once the inheritance is sent.
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        log::add_dropped(dropped_lines);
+
+        stream.set_nonblocking(true)?;
+        let this = Self { handover: Handover::inherit(notes), ready: watch::Sender::new(false) };
+        let beating = beat(UnixStream::from_std(stream)?, this.handover.clone(), this.ready.subscribe(), dropped_lines);
+        tokio::spawn(async move {
+            // The first process may have died before the signal above was asked for.
+            _ = beating.await;
+            std::process::exit(1);
+        });
+        Ok((this, sockets))
+    }
+
+    pub fn ready(&self) {
+        self.ready.send_replace(true);
+    }
+}
+
+async fn beat(
+    mut stream: UnixStream,
+    handover: Handover,
+    mut ready: watch::Receiver<bool>,
+    mut reported_lines: u64,
+) -> io::Result<Infallible> {
+    loop {
+        // Read first, so that a process that is known to be ready has handed over all that it started with.
+        let is_ready = *ready.borrow_and_update();
+        let Changes { notes, tethered, released } = handover.take_changes();
+        for connection in tethered {
+            // The kernel limits descriptors in flight, and a connection works without its tether.
+            _ = stream.async_io(Interest::WRITABLE, || wire::send(&stream, &[connection.as_fd()])).await;
+        }
+        let dropped_lines = log::dropped() - reported_lines;
+        reported_lines += dropped_lines;
+        stream.write_all(&wire::line(&Report { ready: is_ready, notes, released, dropped_lines })?).await?;
+        tokio::select! {
+            () = sleep(BEAT) => {}
+            () = handover.changed() => {}
+            Ok(()) = ready.changed() => {}
+        }
+    }
+}

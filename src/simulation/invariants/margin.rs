@@ -1,0 +1,135 @@
+//! How much later than the direct client the proxied one may be, and what excuses a request that broke.
+//!
+//! The two do not have the same luck. A fault may strike only the proxy's server, and their packets are lost at
+//! different moments. Each allowance is the most that such luck can cost; `docs/simulation.md` lists them.
+
+use std::time::Duration;
+
+use crate::simulation::clock::{ms, secs};
+use crate::simulation::fault::{Fault, Strike};
+use crate::simulation::history::{Ledger, Work};
+use crate::simulation::net::Side;
+use crate::simulation::plan::Plan;
+use crate::simulation::state::Ailment;
+
+const BASE: Duration = ms(250);
+/// A new connection takes three round trips, and the request a fourth.
+const ROUND_TRIPS: u32 = 4;
+/// For a large body, and for what waits behind it, on a connection whose window an earlier loss has shrunk.
+const BULK_ROUND_TRIPS: u32 = 12;
+/// After a longer one the proxy does not wait for a connection's next retransmission.
+const LONG_BLINK: Duration = ms(4500);
+const LARGE: usize = 100_000;
+/// Checking one server against another, and moving there.
+const MOVE_ROUND_TRIPS: u32 = 6;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    Renewal,
+    Event,
+    List,
+    Write,
+}
+
+pub struct Margins<'a> {
+    pub plan: &'a Plan,
+    pub ledger: &'a Ledger,
+}
+
+impl Margins<'_> {
+    /// For something that began at `from`, and that the proxied client finished at `to`.
+    pub fn lateness(&self, subject: Subject, from: Duration, to: Duration) -> Duration {
+        let round_trip = self.farthest(from, to);
+        let allowances = self.during(from, to).map(|strike| self.allowance(strike, subject, round_trip));
+        // With no server ready, the clients' reflectors back off out of step, and either may be first to try again.
+        let waits = self.ledger.proxied.forced_waits.iter().filter(|_| subject == Subject::Event);
+        let waited = waits.map(|wait| wait.end.min(to).saturating_sub(wait.start.max(from)));
+        let bulk = if subject != Subject::Renewal && self.carries_bulk(from, to) { BULK_ROUND_TRIPS } else { 0 };
+        BASE + round_trip * (ROUND_TRIPS + bulk) + allowances.chain(waited).sum::<Duration>()
+    }
+
+    /// A request may break with a server or a connection that failed under it, or too shortly before it to be known.
+    pub fn excuses_break(&self, from: Duration, to: Duration) -> bool {
+        let destroys = |strike: &Strike| match strike.fault {
+            Fault::Server(_, ailment) => ailment != Ailment::WatchStall,
+            fault => matches!(fault, Fault::NoLeader | Fault::ForgottenFlows | Fault::ResetFlows),
+        };
+        let unknown_since = from.saturating_sub(self.lateness(Subject::List, from, to));
+        self.during(from, to).any(destroys) && self.during(from, to).any(|strike| strike.at >= unknown_since)
+    }
+
+    /// Whether anything gave a reason to end a watch. A short blink, slow or leaderless storage, a flapping list, a wrong
+    /// suspicion and a step of the clock give none.
+    pub fn excuses_move(&self, at: Duration) -> bool {
+        let moves = |strike: &Strike| {
+            use Fault::*;
+            matches!(strike.fault, Server(..) | Drain(_) | Loss(_) | ForgottenFlows | ResetFlows)
+                || (matches!(strike.fault, Blink) && strike.lasts > LONG_BLINK)
+        };
+        self.during(at.saturating_sub(self.lateness(Subject::Event, at, at)), at).any(moves)
+    }
+
+    fn allowance(&self, strike: &Strike, subject: Subject, round_trip: Duration) -> Duration {
+        let moving = round_trip * MOVE_ROUND_TRIPS;
+        match (strike.fault, subject) {
+            (Fault::Server(..), Subject::Renewal) => secs(2) + moving,
+            (Fault::Server(_, Ailment::WatchStall), Subject::List | Subject::Write) => Duration::ZERO,
+            // It may be neither repeated nor cut, so it waits as it would on a direct connection to that server.
+            (Fault::Server(_, Ailment::StorageLoss), Subject::Write) => strike.lasts.max(secs(13)) + moving,
+            (Fault::Server(_, Ailment::StorageLoss | Ailment::WatchStall), _) => secs(13) + moving,
+            (Fault::Server(..), Subject::Event) => ms(2500) + moving,
+            (Fault::Server(..) | Fault::ForgottenFlows, _) => secs(6) + moving,
+            (Fault::ResetFlows, _) => secs(2) + moving,
+            (Fault::NoLeader, _) => strike.lasts + ms(300),
+            // A conflict with our own copy costs a read and another write.
+            (Fault::SlowStorage(slowness), _) => 3 * slowness,
+            (Fault::Blink | Fault::Loss(_) | Fault::Narrow(_), _) => self.tail(strike),
+            (Fault::Drain(_) | Fault::WrongSuspicion(_) | Fault::GoAway, _) => Duration::ZERO,
+            (Fault::FlappingList(_) | Fault::Detour(_) | Fault::ClockStep(_), _) => Duration::ZERO,
+        }
+    }
+
+    /// How long a fault can still be felt after it has healed.
+    fn tail(&self, strike: &Strike) -> Duration {
+        let round_trip = self.farthest(strike.at, strike.at + strike.lasts);
+        match strike.fault {
+            // TCP doubles its waits, so its next try can be as far off as the blink was long.
+            Fault::Blink => strike.lasts + secs(1) + 3 * round_trip,
+            Fault::Loss(_) => 2 * strike.lasts + secs(1) + 3 * round_trip,
+            // Whatever else the client is sending may be ahead in the queue.
+            Fault::Narrow(narrow) => {
+                let bulk = [(self.plan.pace.writes, Side::Server), (self.plan.pace.lists, Side::Node)];
+                let times = bulk.iter().filter_map(|(load, to)| Some(narrow.time_for(load.as_ref()?.bytes, *to)));
+                2 * narrow.queue + times.sum::<Duration>()
+            }
+            Fault::SlowStorage(slowness) => slowness,
+            Fault::ForgottenFlows => secs(45),
+            _ => secs(3) + round_trip * MOVE_ROUND_TRIPS,
+        }
+    }
+
+    fn carries_bulk(&self, from: Duration, to: Duration) -> bool {
+        let loads = [(Work::Write, self.plan.pace.writes), (Work::List, self.plan.pace.lists)];
+        loads.into_iter().filter_map(|(work, load)| Some((work, load.filter(|it| it.bytes >= LARGE)?))).any(
+            |(work, load)| {
+                let mut starts = (1..).map(|turn| load.every * turn).take_while(|began| *began <= to);
+                starts.any(|began| self.ledger.proxied.jobs.get(&(began, work)).is_none_or(|finish| finish.at >= from))
+            },
+        )
+    }
+
+    fn during(&self, from: Duration, to: Duration) -> impl Iterator<Item = &Strike> {
+        self.ledger
+            .struck
+            .iter()
+            .filter(move |strike| strike.at <= to && from <= strike.at + strike.lasts + self.tail(strike))
+    }
+
+    fn farthest(&self, from: Duration, to: Duration) -> Duration {
+        let detours = self.ledger.struck.iter().filter_map(|strike| match strike.fault {
+            Fault::Detour(far) if strike.at <= to && from <= strike.at + strike.lasts + far => Some(far),
+            _ => None,
+        });
+        detours.chain(self.plan.round_trips.iter().copied()).max().unwrap_or_default()
+    }
+}

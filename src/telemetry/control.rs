@@ -1,0 +1,100 @@
+//! The Unix socket in the state directory: one line of JSON each way.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
+
+use super::status::Status;
+use crate::base::disk::offload;
+
+const SOCKET: &str = "control.sock";
+const PATIENCE: Duration = Duration::from_secs(5);
+const LINE_LIMIT: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Command {
+    Status,
+    Drain { address: String, lasts: Duration },
+    Undrain { address: String },
+}
+
+pub async fn status(dir: &Path) -> anyhow::Result<Status> {
+    ask(dir, &Command::Status).await
+}
+
+pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &Command) -> anyhow::Result<T> {
+    let exchange = async {
+        let mut stream = connect(dir.to_owned()).await?;
+        write(&mut stream, command).await?;
+        read::<Result<T, String>>(&mut stream).await
+    };
+    let answer = timeout(PATIENCE, exchange).await.unwrap_or_else(|late| Err(late.into()));
+    let fix = match answer.as_ref().map_err(io::Error::kind) {
+        Err(io::ErrorKind::PermissionDenied) => "run this as the directory's owner, usually root",
+        Err(io::ErrorKind::TimedOut) => "check that the directory's disk answers, and that the proxy is not stopped",
+        _ => "check that `leasegate run` is running with this --state-dir",
+    };
+    answer.with_context(|| format!("no proxy answers in {} ({fix})", dir.display()))?.map_err(|error| anyhow!(error))
+}
+
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
+async fn connect(dir: PathBuf) -> io::Result<UnixStream> {
+    let stream = offload(move || std::os::unix::net::UnixStream::connect(socket_path(&File::open(dir)?))).await?;
+    stream.set_nonblocking(true)?;
+    UnixStream::from_std(stream)
+}
+
+/// The caller holds the directory's lock, so a socket that is there is a dead one.
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
+pub async fn bind(dir: PathBuf) -> io::Result<UnixListener> {
+    let bind = move || {
+        let dir = File::open(dir)?;
+        let path = socket_path(&dir);
+        _ = std::fs::remove_file(&path);
+        let listener = UnixListener::bind(&path)?;
+        std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+        Ok(listener)
+    };
+    offload(bind).await
+}
+
+/// A listener is not told when its file is removed: it only stops getting callers.
+#[expect(clippy::disallowed_methods, reason = "offloaded")]
+pub async fn is_deleted(dir: PathBuf) -> bool {
+    offload(move || dir.is_dir() && matches!(dir.join(SOCKET).try_exists(), Ok(false))).await
+}
+
+pub async fn answer(mut stream: UnixStream, obey: impl FnOnce(Command) -> anyhow::Result<Value>) {
+    let exchange = async {
+        let result = read(&mut stream).await.map_err(anyhow::Error::from).and_then(obey);
+        write(&mut stream, &result.map_err(|error| format!("{error:#}"))).await
+    };
+    _ = timeout(PATIENCE, exchange).await;
+}
+
+/// A socket's path may hold only 107 bytes, and a state directory's can be longer.
+fn socket_path(dir: &File) -> PathBuf {
+    format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()).into()
+}
+
+async fn read<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
+    let mut line = Vec::new();
+    BufReader::new(stream.take(LINE_LIMIT)).read_until(b'\n', &mut line).await?;
+    Ok(serde_json::from_slice(&line)?)
+}
+
+async fn write(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await
+}

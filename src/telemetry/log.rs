@@ -1,0 +1,178 @@
+//! The log of a process that must never wait: a thread of its own writes standard error, and lines that it cannot
+//! write are dropped and counted.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// A reader that has not taken one line in this time has stopped.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+/// For a reader that is only slow.
+const QUEUE_BYTES: usize = 1 << 20;
+
+static QUEUE: Mutex<Queue> = Mutex::new(Queue::new());
+static CHANGED: Condvar = Condvar::new();
+
+struct Queue {
+    lines: VecDeque<Vec<u8>>,
+    bytes: usize,
+    writing_since: Option<Instant>,
+    dropped: u64,
+    /// Of the dropped lines, those that the log itself has not been told of.
+    unannounced: u64,
+}
+
+impl Queue {
+    const fn new() -> Self {
+        Self { lines: VecDeque::new(), bytes: 0, writing_since: None, dropped: 0, unannounced: 0 }
+    }
+
+    fn is_stalled(&self, now: Instant) -> bool {
+        self.writing_since.is_some_and(|since| now - since >= STALLED_AFTER)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.writing_since.is_some() || !self.lines.is_empty()
+    }
+
+    fn push(&mut self, line: &[u8], now: Instant) {
+        if self.is_stalled(now) || self.bytes + line.len() > QUEUE_BYTES {
+            self.drop_line();
+        } else {
+            self.bytes += line.len();
+            self.lines.push_back(line.to_vec());
+        }
+    }
+
+    fn drop_line(&mut self) {
+        self.dropped += 1;
+        self.unannounced += 1;
+    }
+}
+
+/// Takes each write for one whole line, which is how `tracing` writes.
+pub struct Writer;
+
+impl Write for Writer {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        queue().push(line, Instant::now());
+        CHANGED.notify_all();
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// When this is dropped, the last lines get a moment to be written.
+pub struct Running(());
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = CHANGED
+            .wait_timeout_while(queue(), STALLED_AFTER, |queue| queue.is_busy() && !queue.is_stalled(Instant::now()));
+    }
+}
+
+/// Starts the thread, and sends panics through it too.
+pub fn start() -> io::Result<Running> {
+    std::thread::Builder::new().name("log".into()).spawn(|| {
+        _ = std::panic::catch_unwind(write_lines);
+        // A process whose log has died would fail in silence.
+        std::process::abort()
+    })?;
+    std::panic::set_hook(Box::new(|panic| {
+        let thread = std::thread::current();
+        let panic = crate::base::terminal::plain(&panic.to_string().replacen('\n', " ", 1));
+        let mut text = format!("thread '{}' {panic}\n", thread.name().unwrap_or("unnamed"));
+        let trace = std::backtrace::Backtrace::capture();
+        if trace.status() == std::backtrace::BacktraceStatus::Captured {
+            text += &trace.to_string();
+        }
+        _ = Writer.write(text.as_bytes());
+    }));
+    Ok(Running(()))
+}
+
+pub fn dropped() -> u64 {
+    queue().dropped
+}
+
+/// Adds lines that the proxy's other processes dropped.
+pub fn add_dropped(count: u64) {
+    queue().dropped += count;
+}
+
+pub fn problem() -> Option<String> {
+    let stalled = queue().is_stalled(Instant::now());
+    stalled
+        .then(|| "nothing reads standard error, so log lines are dropped; check the log collector and its disk".into())
+}
+
+fn write_lines() {
+    loop {
+        let mut waiting = CHANGED.wait_while(queue(), |it| it.lines.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let line = waiting.lines.pop_front().unwrap_or_default();
+        waiting.bytes -= line.len();
+        waiting.writing_since = Some(Instant::now());
+        drop(waiting);
+
+        let written = io::stderr().write_all(&line);
+        let mut queue = queue();
+        queue.writing_since = None;
+        if written.is_err() {
+            queue.drop_line();
+        } else if queue.unannounced > 0 && queue.lines.is_empty() {
+            let count = std::mem::take(&mut queue.unannounced);
+            let notice = format!("leasegate: standard error did not take every line; {count} were dropped\n");
+            queue.push(notice.as_bytes(), Instant::now());
+        }
+        CHANGED.notify_all();
+    }
+}
+
+fn queue() -> MutexGuard<'static, Queue> {
+    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_wait_for_a_slow_reader_and_not_for_a_stopped_one() {
+        let now = Instant::now();
+        let mut queue = Queue { writing_since: Some(now), ..Queue::new() };
+        queue.push(b"kept\n", now + STALLED_AFTER / 2);
+        queue.push(b"dropped\n", now + STALLED_AFTER);
+        assert_eq!((queue.lines, queue.dropped), ([b"kept\n".to_vec()].into(), 1));
+    }
+
+    /// Runs itself again, with a standard error that nobody reads.
+    #[tokio::test]
+    async fn a_panic_waits_for_no_reader() {
+        const INNER: &str = "LEASEGATE_TEST_PANIC";
+        if std::env::var_os(INNER).is_some() {
+            let _running = start().unwrap();
+            Writer.write_all(&vec![b'\n'; QUEUE_BYTES]).unwrap();
+            (0..2000).take_while(|_| problem().is_none()).for_each(|_| std::thread::sleep(Duration::from_millis(10)));
+            assert!(std::thread::spawn(|| panic!("on purpose")).join().is_err());
+            std::process::exit(40 + dropped() as i32);
+        }
+        let mut command = tokio::process::Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", "telemetry::log::tests::a_panic_waits_for_no_reader", "--nocapture"]).env(INNER, "1");
+        command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::piped()).kill_on_drop(true);
+        let mut inner = command.spawn().unwrap();
+        let ended = tokio::time::timeout(Duration::from_secs(30), inner.wait()).await.unwrap().unwrap();
+        assert_eq!(ended.code(), Some(41));
+    }
+
+    #[test]
+    fn a_flood_takes_bounded_memory() {
+        let (mut queue, now) = (Queue::new(), Instant::now());
+        (0..2000).for_each(|_| queue.push(&[b'x'; 1024], now));
+        assert_eq!((queue.bytes, queue.dropped), (QUEUE_BYTES, 2000 - 1024));
+    }
+}

@@ -1,0 +1,12 @@
+//! What the proxy leaves behind for people to read.
+
+pub mod admin;
+pub mod control;
+pub mod journal;
+#[allow(clippy::disallowed_methods)]
+pub mod log;
+pub mod metrics;
+pub mod record;
+pub mod route;
+mod segments;
+pub mod status;

@@ -1,0 +1,85 @@
+//! What a running proxy says about itself: the JSON of `leasegate status --json`.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::health::state::{Cause, State};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    /// Tells two builds of one version apart. The first release had none.
+    #[serde(default)]
+    pub build: Option<String>,
+    /// The user that the proxy serves, such as `system:node:worker-1`.
+    pub client: String,
+    /// Its minor version, such as `1.34`, if that is known.
+    #[serde(default)]
+    pub client_version: Option<String>,
+    /// The client's own kubeconfig; `None` for a sidecar.
+    pub kubeconfig: Option<std::path::PathBuf>,
+    pub listen: std::net::SocketAddr,
+    pub uptime_seconds: f64,
+    /// How often the serving process has been restarted.
+    pub restarts: u64,
+    pub active: Option<String>,
+    /// Best first.
+    pub backends: Vec<BackendStatus>,
+    /// By the client, through this serving process.
+    pub renewals: u64,
+    pub last_renewal: Option<Renewal>,
+    pub discovery_age_seconds: Option<f64>,
+    pub certificate_expires: Option<Timestamp>,
+    pub dropped_records: u64,
+    /// By the supervisor and all of its serving processes.
+    #[serde(default)]
+    pub dropped_log_lines: u64,
+    /// The host's relay, or another program, still has `listen`.
+    #[serde(default)]
+    pub waiting_for_port: bool,
+    /// The client seems to have stopped using the proxy.
+    #[serde(default)]
+    pub bypassed: bool,
+    /// `None` without `--relay-listen`.
+    #[serde(default)]
+    pub relay: Option<RelayStatus>,
+    /// Each names something that needs an operator.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RelayStatus {
+    pub listen: std::net::SocketAddr,
+    /// The proxy has that port.
+    pub open: bool,
+    /// By backend.
+    pub connections: std::collections::BTreeMap<String, usize>,
+    pub bytes_to_servers: u64,
+    pub bytes_to_callers: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BackendStatus {
+    pub address: String,
+    pub active: bool,
+    pub state: State,
+    pub cause: Option<Cause>,
+    /// Why it is, or is not, in use.
+    pub reason: String,
+    /// Any of `kubeconfig`, `configured`, `discovered` and `remembered`.
+    pub sources: Vec<String>,
+    pub version: Option<String>,
+    /// Why its version ranks it after the others, if it does.
+    #[serde(default)]
+    pub passed_over: Option<String>,
+    pub watches: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Renewal {
+    pub namespace: String,
+    pub name: String,
+    pub backend: String,
+    pub time: Timestamp,
+    pub age_seconds: f64,
+}

@@ -1,0 +1,227 @@
+//! Lease calls over a connection that behaves as a kubelet's does, so that it suffers what a kubelet would.
+//!
+//! That is: one connection, with a watch held open on it; 10 s for a call; and after a failed call, a new connection
+//! only if the old one is broken or idle. [`Direct`] brings client-go's pings.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::Context;
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use serde_json::Value;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Measurement, Side};
+use crate::k8s::credentials::{Credentials, Source};
+use crate::k8s::direct::Direct;
+use crate::k8s::resolve;
+use crate::policy::classify::LeaseName;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// As in Go, each of a name's addresses gets a share of the time, and no less than this.
+const LEAST_DIAL_TIME: Duration = Duration::from_secs(2);
+const REWATCH_PAUSE: Duration = Duration::from_secs(1);
+const LARGEST_LEASE: usize = 3 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Writes {
+    DryRun,
+    /// For simulated servers only.
+    Real,
+}
+
+pub struct Heartbeat {
+    source: Source,
+    lease: LeaseName,
+    writes: Writes,
+    connection: Option<Connection>,
+    /// The Lease as last read. Without it, the next call is a GET.
+    cached: Option<Value>,
+}
+
+struct Connection {
+    server: Direct,
+    watching: Arc<AtomicBool>,
+    _watch: AbortOnDropHandle<()>,
+}
+
+/// Runs the direct and the proxied heartbeat, half a period apart, until it is dropped.
+pub async fn interleave(
+    measurement: &RefCell<Measurement>,
+    [direct, proxied]: [Heartbeat; 2],
+    period: Duration,
+) -> Infallible {
+    let now = Instant::now();
+    tokio::select! {
+        never = direct.beat(measurement, Side::Direct, now, period) => never,
+        never = proxied.beat(measurement, Side::Proxied, now + period / 2, period) => never,
+    }
+}
+
+impl Heartbeat {
+    pub fn new(source: Source, lease: LeaseName, writes: Writes) -> Self {
+        Self { source, lease, writes, connection: None, cached: None }
+    }
+
+    /// Connects, so that the first sample has no handshake in it. An outage is for the measurement to show; only
+    /// a refusal that no amount of waiting would mend is an error.
+    pub async fn prepare(&mut self) -> anyhow::Result<()> {
+        let Ok(Ok(reply)) = timeout(LEAST_DIAL_TIME, self.exchange()).await else { return Ok(()) };
+        let LeaseName { namespace, name } = &self.lease;
+        anyhow::ensure!(
+            !matches!(reply.status().as_u16(), 401 | 403 | 404),
+            "cannot read the Lease {namespace}/{name}: {}; check the credentials, or name another with --lease",
+            refusal(&reply)
+        );
+        Ok(())
+    }
+
+    async fn beat(
+        mut self,
+        measurement: &RefCell<Measurement>,
+        side: Side,
+        first: Instant,
+        period: Duration,
+    ) -> Infallible {
+        let now = || measurement.borrow().now();
+        let start = now();
+        measurement.borrow_mut().tally(side).renew(&self.lease.name, start);
+        let mut ticks = interval_at(first, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        loop {
+            ticks.tick().await;
+            let began = now();
+            let result = self.call().await;
+            let (ended, mut measurement) = (now(), measurement.borrow_mut());
+            let tally = measurement.tally(side);
+            match result {
+                Ok(()) => {
+                    tally.sample(began, ended - began);
+                    tally.renew(&self.lease.name, ended);
+                }
+                Err(error) => tally.fail(began, ended - began, 1, format!("{error:#}")),
+            }
+        }
+    }
+
+    async fn call(&mut self) -> anyhow::Result<()> {
+        let reply = timeout(CALL_TIMEOUT, self.exchange()).await;
+        let result =
+            reply.unwrap_or_else(|_| Err(anyhow::anyhow!("no answer in 10 s"))).and_then(|reply| self.accept(&reply));
+        if result.is_err() {
+            self.connection.take_if(|connection| !connection.watching.load(Ordering::Relaxed));
+        }
+        result
+    }
+
+    fn accept(&mut self, reply: &Response<Bytes>) -> anyhow::Result<()> {
+        match reply.status() {
+            // The real client has renewed since our read. Only storage can say so, so the way there works.
+            StatusCode::CONFLICT => self.cached = None,
+            // A dry run's answer may carry a resourceVersion that was never stored.
+            StatusCode::OK if self.cached.is_some() && self.writes == Writes::DryRun => {}
+            StatusCode::OK => {
+                let lease = serde_json::from_slice(reply.body()).ok().filter(|lease: &Value| lease["spec"].is_object());
+                self.cached = Some(lease.context("the answer is no Lease")?);
+            }
+            status => {
+                // The certificate may have been rotated, and a kubelet would then reconnect.
+                self.connection.take_if(|_| status == StatusCode::UNAUTHORIZED);
+                anyhow::bail!(refusal(reply));
+            }
+        }
+        Ok(())
+    }
+
+    /// A connection that turns out to be broken or sent away costs a kubelet only an immediate second try.
+    async fn exchange(&mut self) -> anyhow::Result<Response<Bytes>> {
+        if let Some(server) = self.connection.as_ref().map(|connection| connection.server.clone()) {
+            match fetch(&server, self.request()?).await {
+                Ok(reply) => return Ok(reply),
+                Err(_) => self.connection = None,
+            }
+        }
+        let server = self.connection.insert(Connection::open(&self.source).await?).server.clone();
+        fetch(&server, self.request()?).await
+    }
+
+    fn request(&self) -> anyhow::Result<Request<Bytes>> {
+        let LeaseName { namespace, name } = &self.lease;
+        let mut uri = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}?timeout=10s");
+        let (method, body) = match (self.cached.clone(), self.writes) {
+            (None, _) => (Method::GET, String::new()),
+            (Some(lease), Writes::DryRun) => {
+                uri.push_str("&dryRun=All");
+                (Method::PUT, lease.to_string())
+            }
+            (Some(mut lease), Writes::Real) => {
+                lease["spec"]["renewTime"] = format!("{:.6}", jiff::Timestamp::now()).into();
+                (Method::PUT, lease.to_string())
+            }
+        };
+        let request = Request::builder().method(method).uri(uri).header("accept", "application/json");
+        Ok(request.header("content-type", "application/json").body(body.into())?)
+    }
+}
+
+impl Connection {
+    async fn open(source: &Source) -> anyhow::Result<Self> {
+        let credentials = Credentials::load(source).await?;
+        let addresses = resolve::lookup(&credentials.server.host, credentials.server.port).await?;
+        let share = (CALL_TIMEOUT / addresses.len().max(1) as u32).max(LEAST_DIAL_TIME);
+        let mut last_error = anyhow::anyhow!("{} has no address", credentials.server.host);
+        for address in addresses {
+            last_error = match timeout(share, Direct::open(credentials.clone(), address)).await {
+                Ok(Ok(server)) => {
+                    let watching = Arc::new(AtomicBool::new(true));
+                    let watch = tokio::spawn(hold_watch(server.clone(), credentials.node.clone(), watching.clone()));
+                    return Ok(Self { server, watching, _watch: AbortOnDropHandle::new(watch) });
+                }
+                Ok(Err(failure)) => anyhow::anyhow!("{address}: {failure}"),
+                Err(_) => anyhow::anyhow!("{address}: no connection in {} s", share.as_secs()),
+            };
+        }
+        Err(last_error)
+    }
+}
+
+/// A node watches itself. Anyone else watches the `kubernetes` Service, as most control-plane users may.
+async fn hold_watch(server: Direct, node: Option<String>, watching: Arc<AtomicBool>) {
+    let (collection, name) = node.as_deref().map_or(("services", "kubernetes"), |node| ("nodes", node));
+    let query = [("watch", "true"), ("resourceVersion", "0"), ("fieldSelector", &format!("metadata.name={name}"))];
+    let uri = format!(
+        "/api/v1/{collection}?{}",
+        form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish()
+    );
+    while let Ok(request) = Request::get(&uri).body(Bytes::new()) {
+        watching.store(true, Ordering::Relaxed);
+        let mut pause = REWATCH_PAUSE;
+        if let Ok(reply) = server.send(request).await {
+            if !reply.status().is_success() {
+                pause *= 30;
+            }
+            let mut events = std::pin::pin!(reply.into_body());
+            while let Some(Ok(_)) = events.frame().await {}
+        }
+        watching.store(false, Ordering::Relaxed);
+        sleep(pause).await;
+    }
+}
+
+async fn fetch(server: &Direct, request: Request<Bytes>) -> anyhow::Result<Response<Bytes>> {
+    let (head, body) = server.send(request).await?.into_parts();
+    let body = Limited::new(body, LARGEST_LEASE).collect().await.map_err(anyhow::Error::from_boxed)?;
+    Ok(Response::from_parts(head, body.to_bytes()))
+}
+
+fn refusal(reply: &Response<Bytes>) -> String {
+    let status: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
+    let message = status["message"].as_str().map(|text| format!(" ({})", String::from_iter(text.chars().take(300))));
+    format!("{}{}", reply.status(), message.unwrap_or_default())
+}

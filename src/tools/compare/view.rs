@@ -1,0 +1,170 @@
+//! Turns sightings of nodes' Leases into gaps, and keeps the observer's own blind spells out of them.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+
+use super::{Measurement, Side};
+use crate::tools::report::seconds;
+
+/// With no news for this long, a renewal may have been missed. It is half of a kubelet's period.
+pub const BLIND: f64 = 5.0;
+/// News this soon after a blind spell tells what happened during it.
+const CATCH_UP: f64 = 1.0;
+
+#[derive(Default)]
+pub struct View {
+    cohorts: HashMap<String, Side>,
+    nodes: HashMap<String, Node>,
+    /// When the view was last known to be current.
+    pub confirmed: f64,
+    sight_regained: Option<f64>,
+}
+
+struct Node {
+    side: Side,
+    renewed: Option<Timestamp>,
+    period: f64,
+    /// Its open gap began with a renewal that was seen, and has been watched throughout.
+    whole: bool,
+}
+
+pub struct Sighting<'a> {
+    pub node: &'a str,
+    pub renewed: Option<Timestamp>,
+    /// How often the node should renew.
+    pub period: f64,
+}
+
+impl View {
+    pub fn enrol(&mut self, measurement: &mut Measurement, cohorts: HashMap<String, Side>) {
+        for (name, node) in self.nodes.extract_if(|name, node| cohorts.get(name) != Some(&node.side)) {
+            measurement.tally(node.side).dismiss(&name);
+        }
+        self.cohorts = cohorts;
+    }
+
+    /// The view is current at `now`. Call it before passing on what was learned then.
+    pub fn confirm(&mut self, measurement: &mut Measurement, now: f64) {
+        let unseen = now - std::mem::replace(&mut self.confirmed, now);
+        if unseen > BLIND {
+            measurement.blind.push(unseen);
+            measurement.tallies.iter_mut().for_each(|tally| tally.skip(unseen));
+            self.nodes.values_mut().for_each(|node| node.whole = false);
+            self.sight_regained = Some(now);
+        }
+    }
+
+    /// Returns whether it was news.
+    pub fn see(&mut self, measurement: &mut Measurement, Sighting { node: name, renewed, period }: Sighting) -> bool {
+        let Some(&side) = self.cohorts.get(name) else { return false };
+        let (tally, now) = (measurement.tally(side), self.confirmed);
+        let Some(node) = self.nodes.get_mut(name) else {
+            self.nodes.insert(name.to_owned(), Node { side, renewed, period, whole: false });
+            tally.renew(name, now);
+            return true;
+        };
+        if node.renewed == renewed {
+            return false;
+        }
+        // The node's own clock takes out our delay in hearing of it, and ours keeps a step of that clock out.
+        let by_node = renewed.zip(node.renewed).map(|(new, old)| new.duration_since(old).as_secs_f64());
+        let at = match by_node.filter(|gap| node.whole && *gap > 0.0).zip(tally.since(name)) {
+            Some((gap, since)) => (since + gap).clamp(now - BLIND, now),
+            None => now,
+        };
+        let gap = tally.renew(name, at).unwrap_or(0.0);
+        if node.whole {
+            tally.sample(at, gap);
+        }
+        count_misses(measurement, name, node, at, gap);
+        let whole = self.sight_regained.is_none_or(|regained| now - regained > CATCH_UP);
+        *node = Node { side, renewed, period, whole };
+        true
+    }
+
+    /// A node that is being removed stops renewing first, and that is no stall.
+    pub fn retain(&mut self, measurement: &mut Measurement, exists: impl Fn(&str) -> bool) {
+        for (name, node) in self.nodes.extract_if(|name, _| !exists(name)) {
+            measurement.tally(node.side).dismiss(&name);
+        }
+    }
+
+    pub fn close(mut self, measurement: &mut Measurement, now: f64) {
+        self.confirm(measurement, now);
+        for (name, node) in &self.nodes {
+            let gap = measurement.tally(node.side).release(name, now).unwrap_or(0.0);
+            count_misses(measurement, name, node, now, gap);
+        }
+    }
+}
+
+fn count_misses(measurement: &mut Measurement, name: &str, node: &Node, at: f64, gap: f64) {
+    let missed = (gap / node.period - 0.5) as u64;
+    if missed > 0 {
+        measurement.tally(node.side).fail(at, gap, missed, format!("{name} did not renew for {}", seconds(gap)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use super::super::{Comparison, Mode};
+    use super::*;
+
+    /// Looks at one node every second but those in `blind`. `stamp` is its renewTime at each second, if it exists.
+    fn observe(blind: Range<i64>, stamp: impl Fn(i64) -> Option<i64>) -> Comparison {
+        let (mut measurement, mut view) = (Measurement::new(Mode::Fleet, String::new(), 50.0), View::default());
+        view.enrol(&mut measurement, HashMap::from([("a".into(), Side::Direct)]));
+        for second in (0..=200).filter(|second| !blind.contains(second)) {
+            view.confirm(&mut measurement, second as f64);
+            view.retain(&mut measurement, |_| stamp(second).is_some());
+            if let Some(stamp) = stamp(second) {
+                let renewed = Timestamp::from_second(stamp).ok();
+                view.see(&mut measurement, Sighting { node: "a", renewed, period: 10.0 });
+            }
+        }
+        view.close(&mut measurement, 200.0);
+        measurement.conclude()
+    }
+
+    fn steady(second: i64) -> i64 {
+        second / 10 * 10
+    }
+
+    #[test]
+    fn blind_time_is_reported_and_is_no_gap() {
+        let seen = observe(43..125, |second| Some(steady(second)));
+        assert_eq!((seen.blind_seconds, seen.direct.worst_gap_seconds, seen.direct.failures), (83.0, 10.0, 0));
+        assert_eq!(seen.direct.percentiles.unwrap().p50_ms, 10_000.0);
+        let seen = observe(150..201, |second| Some(steady(second)));
+        assert_eq!((seen.blind_seconds, seen.direct.worst_gap_seconds), (51.0, 10.0));
+    }
+
+    #[test]
+    fn a_stall_counts_whether_or_not_it_ends_and_only_as_far_as_it_was_seen() {
+        let stalled = |until: i64| move |second| Some(if (40..until).contains(&second) { 40 } else { steady(second) });
+        let figures =
+            |seen: Comparison| (seen.direct.worst_gap_seconds, seen.direct.gaps_past_grace, seen.direct.failures);
+        assert_eq!(figures(observe(0..0, stalled(140))), (100.0, 1, 9));
+        assert_eq!(figures(observe(0..0, stalled(999))), (160.0, 1, 15));
+        assert_eq!(figures(observe(61..80, stalled(140))), (80.0, 1, 7));
+    }
+
+    #[test]
+    fn a_stepped_node_clock_or_a_short_delay_in_hearing_makes_no_gap() {
+        for step in [-3600, 3600] {
+            let seen = observe(0..0, |second| Some(steady(second) + if second >= 100 { step } else { 0 }));
+            assert_eq!(seen.direct.worst_gap_seconds, 10.0);
+        }
+        let seen = observe(100..103, |second| Some(steady(second)));
+        assert_eq!((seen.blind_seconds, seen.direct.worst_gap_seconds), (0.0, 10.0));
+    }
+
+    #[test]
+    fn a_node_that_is_removed_has_not_stalled() {
+        let seen = observe(0..0, |second| (second < 150).then_some(steady(second.min(50))));
+        assert_eq!((seen.direct.worst_gap_seconds, seen.direct.gaps_past_grace), (10.0, 0));
+    }
+}

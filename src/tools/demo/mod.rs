@@ -1,0 +1,184 @@
+//! Breaks simulated API servers under a direct heartbeat and a proxied one.
+
+mod screen;
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use tokio::time::{Instant, interval_at};
+
+use self::screen::{Row, Screen};
+use super::compare::heartbeat::{self, Heartbeat, Writes};
+use super::compare::{Comparison, Measurement, Mode, Side};
+use super::mock::{self, Cluster, Fault, Identity, Kubeconfig, Server};
+use super::report::{Report, Window};
+use crate::base::backoff::until;
+use crate::k8s::credentials::Source;
+use crate::policy::classify::LeaseName;
+use crate::proxy;
+use crate::telemetry::control;
+use crate::telemetry::record::State;
+
+const NAMESPACE: &str = "kube-node-lease";
+const NODES: [&str; 2] = ["direct", "proxied"];
+const PERIOD: Duration = Duration::from_millis(100);
+const GRACE: f64 = 50.0;
+/// Time is drawn in cells, three to a second.
+const CELL: Duration = Duration::from_micros(333_333);
+const FAULT_AT: usize = 4;
+/// Five seconds, which is how long a typical virtual-address manager takes.
+const FAILOVER_AT: usize = FAULT_AT + 15;
+
+const INTRODUCTION: &str = "\
+Three SIMULATED API servers are running on loopback. The proxy is the real one.
+Two nodes renew their Leases ten times a second. One connects as a kubelet does,
+to an address that moves to a sound server 5 s after a fault. The other goes
+through leasegate. Three times, the server under both of them will break.
+";
+
+struct Act {
+    fault: Fault,
+    story: &'static str,
+    cells: usize,
+}
+
+const ACTS: [Act; 3] = [
+    Act { fault: Fault::Terminated, story: "is killed. Connections are refused.", cells: FAILOVER_AT + 5 },
+    Act { fault: Fault::Silent, story: "is powered off. Nothing comes back.", cells: FAILOVER_AT + 5 },
+    Act {
+        fault: Fault::StorageLoss,
+        story: "loses its etcd, as in a control-plane rollout.\n    \
+                It still answers pings, so a kubelet's connection stays on it.",
+        cells: FAULT_AT + 39,
+    },
+];
+
+struct Stage<'a> {
+    cluster: Cluster,
+    identity: Identity,
+    direct_kubeconfig: PathBuf,
+    state_dir: &'a Path,
+    measurement: RefCell<Measurement>,
+    screen: Screen,
+}
+
+/// Tells the story on standard output, or on standard error if that is taken. `dir` is an empty, private directory.
+pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> {
+    let cluster = Cluster::start(3).await.context("cannot start the simulated servers on 127.0.0.11 to 127.0.0.13")?;
+    for node in NODES {
+        cluster.put(&mock::lease_path(NAMESPACE, node), mock::lease(NAMESPACE, node, ""));
+    }
+    let (kubeconfig, state_dir) = (dir.join("proxied.conf"), &dir.join("state"));
+    // Under a node's name, it would look for rotated certificates in this host's /var/lib/kubelet.
+    cluster.write_kubeconfig(&kubeconfig, "demo:proxied")?;
+    let backends = cluster.addresses().into_iter().map(|at| format!("{at}").parse().ok()).collect::<Option<_>>();
+    let proxy = proxy::embed(&kubeconfig, state_dir, backends.context("a simulated server has no address")?).await?;
+
+    let stage = Stage {
+        identity: cluster.client_ca().client("demo:direct")?,
+        cluster,
+        direct_kubeconfig: dir.join("direct.conf"),
+        state_dir,
+        measurement: RefCell::new(Measurement::new(Mode::Node, "Simulated API servers".into(), GRACE)),
+        screen: Screen::new(on_stderr),
+    };
+    stage.screen.say(INTRODUCTION)?;
+    stage.settle().await?;
+    stage.screen.say(&format!(
+        "    {} renewed    {} not renewed\n",
+        stage.screen.cell(true),
+        stage.screen.cell(false)
+    ))?;
+    for (act, number) in ACTS.iter().zip(1..) {
+        stage.play(act, number).await?;
+    }
+    proxy.stop().await;
+
+    stage.screen.say("What `leasegate report` makes of the proxy's journal:")?;
+    for incident in Report::read(state_dir, Window::default())?.incidents {
+        // How each server failed has just been shown.
+        let costs = incident.evidence.iter().skip(incident.failures.len());
+        let lines: String = costs.map(|line| format!("  - {line}\n")).collect();
+        stage.screen.say(&format!("  {}\n{lines}", incident.summary))?;
+    }
+    Ok(stage.measurement.into_inner().conclude())
+}
+
+impl Stage<'_> {
+    /// Until all are checked the proxy may yet change servers, and a fault that misses would prove nothing.
+    async fn settle(&self) -> anyhow::Result<()> {
+        // Asking can fail at first too, because the proxy makes its socket in the background.
+        until(Duration::from_secs(10), async || {
+            let backends = control::status(self.state_dir).await?.backends;
+            ensure!(
+                backends.len() == self.cluster.servers.len() && backends.iter().all(|b| b.state == State::Healthy),
+                "the proxy did not find the simulated servers healthy in 10 s"
+            );
+            Ok(())
+        })
+        .await
+    }
+
+    async fn play(&self, act: &Act, number: usize) -> anyhow::Result<()> {
+        let heartbeat = |kubeconfig: &Path, side: Side| {
+            let lease = LeaseName { namespace: NAMESPACE.into(), name: NODES[side as usize].into() };
+            Heartbeat::new(Source::file(kubeconfig), lease, Writes::Real)
+        };
+        let mut direct = heartbeat(&self.direct_kubeconfig, Side::Direct);
+        let mut proxied = heartbeat(&self.state_dir.join("kubeconfig"), Side::Proxied);
+        proxied.prepare().await?;
+        let victim = self.active().await?;
+        self.float_to(&victim)?;
+        direct.prepare().await?;
+
+        self.screen.say(&format!("{number}/{} The server {} {}", ACTS.len(), victim.address(), act.story))?;
+        tokio::select! {
+            never = heartbeat::interleave(&self.measurement, [direct, proxied], PERIOD) => match never {},
+            result = self.run_script(act, &victim) => result?,
+        }
+        self.measurement.borrow_mut().pause();
+        victim.heal()
+    }
+
+    async fn run_script(&self, act: &Act, victim: &Server) -> anyhow::Result<()> {
+        let mut rows = [Row::default(), Row::default()];
+        let mut ticks = interval_at(Instant::now() + CELL, CELL);
+        for cell in 1..=act.cells {
+            ticks.tick().await;
+            let now = self.measurement.borrow().now();
+            for (row, side) in rows.iter_mut().zip(Side::BOTH) {
+                let renewed = self.measurement.borrow_mut().tally(side).since(NODES[side as usize]).unwrap_or(now);
+                row.push(now - renewed);
+            }
+            self.screen.show(&rows, act.cells)?;
+            if cell == FAULT_AT {
+                victim.fail(act.fault);
+            } else if cell == FAILOVER_AT {
+                self.fail_over(act, victim)?;
+            }
+        }
+        self.screen.keep(&rows, act.cells)
+    }
+
+    async fn active(&self) -> anyhow::Result<Server> {
+        let active = control::status(self.state_dir).await?.active;
+        active.and_then(|address| self.cluster.server(&address)).context("the proxy has no active backend")
+    }
+
+    fn fail_over(&self, act: &Act, victim: &Server) -> anyhow::Result<()> {
+        // A host that takes over an address resets its old connections. A balancer only steers the new ones.
+        if act.fault == Fault::Silent {
+            victim.reset_connections();
+        }
+        let sound = self.cluster.servers.iter().find(|server| server.address() != victim.address());
+        self.float_to(sound.context("no server is left")?)
+    }
+
+    /// The direct heartbeat reads its kubeconfig for each new connection, which stands in for a floating address.
+    fn float_to(&self, server: &Server) -> anyhow::Result<()> {
+        let kubeconfig = Kubeconfig::new(server.address(), self.cluster.server_ca()).certificate(&self.identity);
+        Ok(std::fs::write(&self.direct_kubeconfig, kubeconfig.to_string())?)
+    }
+}

@@ -1,0 +1,129 @@
+//! Gathers the facts, on a schedule that no server can hold up.
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{FutureExt, join_all};
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use kube::core::ObjectList;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::ask::{self, Failed};
+use super::facts::{Facts, Server};
+use super::leases::{self, Reading};
+use super::pauses::Pauses;
+use super::probe::{self, Canary};
+use super::servers::Roster;
+use crate::k8s::credentials::Credentials;
+use crate::k8s::direct::Direct;
+
+const LEASES: &str = "/apis/coordination.k8s.io/v1/leases";
+const FIND_WITHIN: Duration = Duration::from_secs(7);
+const CONNECT_WITHIN: Duration = Duration::from_secs(3);
+/// Kubelets and API servers renew at least once in this time.
+const WATCH_FOR: Duration = Duration::from_secs(11);
+/// Counted from the start, like the next two. It is long, to tell slow storage from none.
+const PROBE_UNTIL: Duration = Duration::from_secs(9);
+/// A late start shortens the watching.
+const WATCH_UNTIL: Duration = Duration::from_secs(12);
+const READ_UNTIL: Duration = Duration::from_secs(15);
+/// The Nodes are the one large read, so it starts this much before the watching ends.
+const NODES_EARLY: Duration = Duration::from_secs(3);
+
+pub async fn survey(credentials: &Arc<Credentials>, entries: &[SocketAddr], given: &[SocketAddr]) -> Facts {
+    let pauses = RefCell::new(Pauses::new());
+    let mut facts = gather(credentials, entries, given, &pauses).await;
+    facts.servers.iter_mut().for_each(|server| server.storage_pause = pauses.borrow().longest(server.address));
+    facts
+}
+
+async fn gather(
+    credentials: &Arc<Credentials>,
+    entries: &[SocketAddr],
+    given: &[SocketAddr],
+    pauses: &RefCell<Pauses>,
+) -> Facts {
+    let start = Instant::now();
+    let roster = Roster::find(credentials, &[entries, given].concat(), FIND_WITHIN).await;
+    let mut unread = Vec::new();
+    let mut servers = note(&mut unread, "the list of API servers", roster).unwrap_or_default().servers(entries, given);
+
+    let (connected, connections) = watch::channel(Vec::new());
+    let examinations = servers.iter_mut().map(async |server| {
+        let opened = ask::open(credentials, server.address, CONNECT_WITHIN).await;
+        let direct = opened.map_err(|failed| server.unreachable = Some(failed.why)).ok()?;
+        connected.send_modify(|all| all.push(direct.clone()));
+        pauses.borrow_mut().follow(server.address, direct.clone());
+        let clock = probe::examine(server, &direct, start + PROBE_UNTIL).await;
+        Some((direct, clock))
+    });
+    let (examined, first) = tokio::join!(join_all(examinations), first_reading(connections, start + PROBE_UNTIL));
+    let mut working: Vec<_> = (servers.iter_mut().zip(&examined))
+        .filter_map(|(server, examined)| Some((server.storage_ms?, server, examined.as_ref()?.0.clone())))
+        .collect();
+    working.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let sources: Vec<_> = working.iter().map(|(_, _, direct)| direct.clone()).collect();
+    let Some(first) = note(&mut unread, "the Leases", first) else {
+        return Facts { servers, unread, ..Facts::default() };
+    };
+
+    let (end, deadline) = ((first.at + WATCH_FOR).min(start + WATCH_UNTIL), start + READ_UNTIL);
+    let (nodes, leases) = tokio::join!(
+        sleep_until(end - NODES_EARLY).then(|()| read_nodes(&sources, deadline)),
+        sleep_until(end).then(|()| read_leases(&sources, deadline)),
+    );
+    let Some((leases, at)) = note(&mut unread, "the Leases", leases) else {
+        return Facts { servers, unread, ..Facts::default() };
+    };
+    let second = Reading { leases, nodes: note(&mut unread, "the Nodes", nodes).unwrap_or_default(), at };
+    // By the slowest clock, no Lease looks older than it is, whichever server stamped it.
+    let clocks = examined.iter().flatten().filter_map(|(_, clock)| *clock);
+    let now =
+        clocks.filter_map(|(time, told)| time.checked_add(told.elapsed()).ok()).min().unwrap_or_else(Timestamp::now);
+
+    examine_caches(working.into_iter().map(|(_, server, direct)| (server, direct)), &second.leases, &second.nodes)
+        .await;
+    Facts { servers, unread, ..leases::digest(&first, &second, now) }
+}
+
+/// Asks the servers that connect promptly, so that those that hang do not put off the start of the watching.
+async fn first_reading(mut connections: watch::Receiver<Vec<Direct>>, deadline: Instant) -> Result<Reading, Failed> {
+    let start = Instant::now();
+    timeout_at(start + CONNECT_WITHIN, connections.wait_for(|all| !all.is_empty())).await.ok();
+    // The others that are well connect in about the same time.
+    tokio::time::sleep(start.elapsed().max(Duration::from_millis(100))).await;
+    let servers = connections.borrow().clone();
+    let deadline = deadline.max(start + CONNECT_WITHIN * 2);
+    let (leases, nodes) = tokio::join!(read_leases(&servers, deadline), read_nodes(&servers, deadline));
+    let (leases, at) = leases?;
+    // These only add to what the second reading shows.
+    Ok(Reading { leases, nodes: nodes.unwrap_or_default(), at })
+}
+
+async fn read_leases(servers: &[Direct], deadline: Instant) -> Result<(Vec<Lease>, Instant), Failed> {
+    let list: ObjectList<Lease> = ask::any(servers, LEASES, Duration::from_millis(200), deadline).await?;
+    Ok((list.items, Instant::now()))
+}
+
+async fn read_nodes(servers: &[Direct], deadline: Instant) -> Result<Vec<Node>, Failed> {
+    let list: ObjectList<Node> = ask::any(servers, "/api/v1/nodes", Duration::from_secs(1), deadline).await?;
+    Ok(list.items)
+}
+
+async fn examine_caches(servers: impl Iterator<Item = (&mut Server, Direct)>, leases: &[Lease], nodes: &[Node]) {
+    let canaries: Vec<_> = Canary::newest("leases", leases).into_iter().chain(Canary::newest("nodes", nodes)).collect();
+    let system = leases.iter().filter(|lease| lease.namespace().as_deref() == Some("kube-system"));
+    let newest = system.filter_map(leases::written).max();
+    join_all(servers.map(async |(server, direct)| probe::examine_cache(server, &direct, &canaries, newest).await))
+        .await;
+}
+
+fn note<T>(unread: &mut Vec<(&'static str, String)>, what: &'static str, result: Result<T, Failed>) -> Option<T> {
+    result.map_err(|failed| unread.push((what, failed.why))).ok()
+}

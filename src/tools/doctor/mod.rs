@@ -1,0 +1,45 @@
+//! Examines a control plane from outside: [`survey`] gathers [`facts`], and [`findings`] judges them.
+
+mod ask;
+mod collect;
+mod facts;
+mod findings;
+mod leases;
+mod pauses;
+mod probe;
+pub mod render;
+mod servers;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+
+pub use findings::Severity;
+
+use crate::k8s::credentials::Credentials;
+
+/// The JSON of `leasegate doctor --json`.
+#[derive(Serialize)]
+pub struct Examination {
+    version: u32,
+    /// That of the worst finding.
+    pub severity: Severity,
+    findings: Vec<findings::Finding>,
+    #[serde(flatten)]
+    facts: facts::Facts,
+}
+
+/// `entries` are the addresses of the kubeconfig's server, and `given` are further API servers.
+pub async fn examine(
+    credentials: &Arc<Credentials>,
+    entries: &[SocketAddr],
+    given: &[SocketAddr],
+    grace: Duration,
+) -> Examination {
+    let facts = collect::survey(credentials, entries, given).await;
+    let findings = findings::judge(&facts, grace);
+    let severity = findings.iter().map(|finding| finding.severity).max().unwrap_or(Severity::Ok);
+    Examination { version: 1, severity, findings, facts }
+}

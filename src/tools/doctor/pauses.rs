@@ -1,0 +1,91 @@
+//! Reads from each server's etcd all through the examination, to catch a time when none of them could.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use http::StatusCode;
+use serde::de::IgnoredAny;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::ask;
+use super::facts::Pause;
+use super::probe::STORED;
+use crate::k8s::direct::Direct;
+
+const BETWEEN_READS: Duration = Duration::from_millis(150);
+/// A read that has waited this long is worth explaining.
+const OVERDUE: Duration = Duration::from_millis(200);
+const READ_LIMIT: Duration = Duration::from_secs(20);
+
+/// The reads stop when this is dropped.
+pub struct Pauses {
+    start: Instant,
+    readers: JoinSet<()>,
+    logs: Vec<(SocketAddr, watch::Receiver<Log>)>,
+}
+
+#[derive(Default)]
+struct Log {
+    /// Since when no read has returned, and whether the server has answered something else meanwhile.
+    waiting: Option<(Instant, bool)>,
+    longest: Option<Pause>,
+}
+
+impl Pauses {
+    pub fn new() -> Self {
+        Self { start: Instant::now(), readers: JoinSet::new(), logs: Vec::new() }
+    }
+
+    pub fn follow(&mut self, address: SocketAddr, server: Direct) {
+        let (log, reader) = watch::channel(Log::default());
+        self.logs.push((address, reader));
+        self.readers.spawn(keep_reading(server, log, self.start));
+    }
+
+    pub fn longest(&self, address: SocketAddr) -> Option<Pause> {
+        let (_, log) = self.logs.iter().find(|(known, _)| *known == address)?;
+        log.borrow().longest_so_far(self.start, false)
+    }
+}
+
+impl Log {
+    fn longest_so_far(&self, start: Instant, ended: bool) -> Option<Pause> {
+        let current = self.waiting.map(|(since, server_answered)| Pause {
+            start_seconds: (since - start).as_secs_f64(),
+            seconds: since.elapsed().as_secs_f64(),
+            ended,
+            server_answered,
+        });
+        self.longest.into_iter().chain(current).max_by(|a, b| a.seconds.total_cmp(&b.seconds))
+    }
+}
+
+async fn keep_reading(server: Direct, log: watch::Sender<Log>, start: Instant) {
+    loop {
+        log.send_modify(|log| log.waiting = log.waiting.or(Some((Instant::now(), false))));
+        let read = tokio::select! {
+            biased;
+            read = ask::json::<IgnoredAny>(&server, STORED, READ_LIMIT) => read,
+            never = rule_out_the_network(&server, &log) => never,
+        };
+        match read {
+            Err(failed) if failed.is_denial() => return log.send_modify(|log| log.waiting = None),
+            Err(failed) if failed.status != Some(StatusCode::NOT_FOUND) => {}
+            _ => log.send_modify(|log| *log = Log { waiting: None, longest: log.longest_so_far(start, true) }),
+        }
+        sleep(BETWEEN_READS).await;
+    }
+}
+
+/// If a request that needs no etcd comes back well before the read does, the wait is etcd's. Never returns.
+async fn rule_out_the_network<T>(server: &Direct, log: &watch::Sender<Log>) -> T {
+    sleep(OVERDUE).await;
+    let asked = Instant::now();
+    if ask::get(server, "/version", READ_LIMIT).await.is_ok() {
+        sleep(OVERDUE.max(asked.elapsed())).await;
+        log.send_modify(|log| log.waiting = log.waiting.map(|(since, _)| (since, true)));
+    }
+    std::future::pending().await
+}

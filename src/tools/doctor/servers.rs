@@ -1,0 +1,126 @@
+//! Which API servers the cluster has, or should have.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::{join, select_ok};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use kube::core::ObjectList;
+use tokio::time::{Instant, sleep};
+
+use super::ask::{self, Failed};
+use super::facts::Server;
+use crate::k8s::credentials::Credentials;
+use crate::k8s::direct::Direct;
+use crate::policy::drain::CONTROL_PLANE;
+use crate::policy::server_list;
+
+const SLICES: &str =
+    "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
+/// After this, a server that has lost its etcd is asked for what its cache remembers.
+const STORAGE_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Roster {
+    listed: Vec<SocketAddr>,
+    /// The names and addresses of the control-plane Nodes.
+    hosts: Vec<(String, Vec<IpAddr>)>,
+}
+
+impl Roster {
+    /// Asks whichever of `ways_in` answers, with fresh tries each second for a floating address on the move.
+    pub async fn find(credentials: &Arc<Credentials>, ways_in: &[SocketAddr], limit: Duration) -> Result<Self, Failed> {
+        let deadline = Instant::now() + limit;
+        let attempt = async |address, delay| {
+            sleep(delay).await;
+            let left = || deadline.saturating_duration_since(Instant::now());
+            let server = ask::open(credentials, address, left()).await?;
+            let nodes = format!("/api/v1/nodes?labelSelector={CONTROL_PLANE}");
+            let (slices, nodes) = join(list(&server, SLICES, left()), list(&server, &nodes, left())).await;
+            let listed = server_list::parse(&slices?).ok_or_else(Failed::unexpected)?;
+            let nodes = nodes.ok().and_then(|body| serde_json::from_slice::<ObjectList<Node>>(&body).ok());
+            Ok(Self::of(listed, &nodes.map(|list| list.items).unwrap_or_default()))
+        };
+        let delays = (0..limit.as_secs()).map(Duration::from_secs);
+        let attempts: Vec<_> =
+            delays.flat_map(|delay| ways_in.iter().map(move |to| Box::pin(attempt(*to, delay)))).collect();
+        if attempts.is_empty() {
+            return Ok(Self::default());
+        }
+        Ok(select_ok(attempts).await?.0)
+    }
+
+    fn of(listed: Vec<SocketAddr>, nodes: &[Node]) -> Self {
+        let host = |node: &Node| {
+            let mut addresses: Vec<_> =
+                node.status.iter().flat_map(|status| status.addresses.iter().flatten()).collect();
+            addresses.sort_by_key(|address| address.type_ != "InternalIP");
+            (node.name_any(), addresses.iter().filter_map(|address| address.address.parse().ok()).collect())
+        };
+        Self {
+            listed,
+            hosts: nodes.iter().filter(|node| node.labels().contains_key(CONTROL_PLANE)).map(host).collect(),
+        }
+    }
+
+    /// The servers to examine, given the kubeconfig's addresses and those from the command line.
+    pub fn servers(&self, entries: &[SocketAddr], given: &[SocketAddr]) -> Vec<Server> {
+        let mut addresses = self.listed.clone();
+        // A dead server leaves the list within half a minute, and its Node stays. While the numbers agree, though,
+        // a Node that is not listed merely advertises another of its addresses.
+        if self.hosts.len() > self.listed.len() {
+            let port = self.listed.iter().chain(entries).next().map_or(6443, SocketAddr::port);
+            let unlisted = self.hosts.iter().filter(|(_, ips)| !self.listed.iter().any(|at| ips.contains(&at.ip())));
+            addresses.extend(unlisted.filter_map(|(_, ips)| Some(SocketAddr::new(*ips.first()?, port))));
+        }
+        addresses.extend(given);
+        addresses.sort();
+        addresses.dedup();
+        let node =
+            |at: &SocketAddr| self.hosts.iter().find(|(_, ips)| ips.contains(&at.ip())).map(|(name, _)| name.clone());
+        let servers = addresses.iter().map(|at| Server { node: node(at), ..Server::new(*at) });
+        let entries = entries.iter().filter(|at| !addresses.contains(at));
+        servers.chain(entries.map(|at| Server { entry: !addresses.is_empty(), ..Server::new(*at) })).collect()
+    }
+}
+
+/// `path` has a query.
+async fn list(server: &Direct, path: &str, limit: Duration) -> Result<Bytes, Failed> {
+    match ask::body(server, path, STORAGE_PATIENCE.min(limit)).await {
+        Ok(list) => Ok(list),
+        Err(_) => ask::body(server, &format!("{path}&resourceVersion=0"), limit.saturating_sub(STORAGE_PATIENCE)).await,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn labels(listed: &[&str], hosts: &[(&str, &str)], entry: &str) -> Vec<String> {
+        let roster = Roster {
+            listed: listed.iter().map(|address| address.parse().unwrap()).collect(),
+            hosts: hosts.iter().map(|(name, ip)| (name.to_string(), vec![ip.parse().unwrap()])).collect(),
+        };
+        let servers = roster.servers(&[entry.parse().unwrap()], &[]);
+        servers.iter().map(|server| if server.entry { "entry".into() } else { server.label() }).collect()
+    }
+
+    #[test]
+    fn a_server_that_has_left_the_list_is_known_by_its_node() {
+        let found = labels(&["192.0.2.1:16443"], &[("a", "192.0.2.1"), ("b", "192.0.2.2")], "192.0.2.9:443");
+        assert_eq!(found, ["192.0.2.1:16443 (a)", "192.0.2.2:16443 (b)", "entry"]);
+    }
+
+    #[test]
+    fn no_server_is_counted_twice() {
+        assert_eq!(labels(&["192.0.2.1:6443"], &[("a", "198.51.100.1")], "192.0.2.1:6443"), ["192.0.2.1:6443"]);
+    }
+
+    #[test]
+    fn with_no_list_the_kubeconfigs_server_is_the_server() {
+        assert_eq!(labels(&[], &[], "192.0.2.9:443"), ["192.0.2.9:443"]);
+    }
+}

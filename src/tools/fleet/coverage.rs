@@ -1,0 +1,102 @@
+//! `status --fleet`.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+
+use serde::Serialize;
+
+use super::inventory::{Census, Member};
+use super::some_of;
+use crate::base::terminal::count;
+use crate::base::terminal::{plain, table};
+use crate::node::installer::turns::Stop;
+use crate::node::status::State;
+
+/// Of reasons, versions or servers. Each node can make up its own.
+const MOST_ROWS: usize = 20;
+
+/// The JSON of `leasegate status --fleet --json`.
+#[derive(Serialize)]
+pub struct Coverage {
+    version: u32,
+    workers: usize,
+    protected_workers: usize,
+    /// These three count all nodes.
+    states: BTreeMap<State, usize>,
+    versions: BTreeMap<String, usize>,
+    api_servers: BTreeMap<String, usize>,
+    stopped_rollouts: Vec<Stop>,
+    notes: Vec<String>,
+    nodes: Vec<Member>,
+}
+
+fn tally<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
+    let mut counts = BTreeMap::new();
+    keys.for_each(|key| *counts.entry(key).or_default() += 1);
+    counts
+}
+
+impl Coverage {
+    pub fn of(Census { members, stops, notes }: Census) -> Self {
+        let workers = members.iter().filter(|node| node.worker);
+        Self {
+            version: 1,
+            workers: workers.clone().count(),
+            protected_workers: workers.filter(|node| node.state == State::Protected).count(),
+            states: tally(members.iter().map(|node| node.state)),
+            versions: tally(members.iter().filter_map(|node| node.version.clone())),
+            api_servers: tally(members.iter().filter_map(|node| node.api_server.clone())),
+            stopped_rollouts: stops,
+            notes,
+            nodes: members,
+        }
+    }
+
+    pub fn worst(&self) -> State {
+        self.expected().map(|node| node.state).max().unwrap_or(State::Absent)
+    }
+
+    /// A control-plane host or a Windows node that has no proxy is not missing one.
+    fn expected(&self) -> impl Iterator<Item = &Member> {
+        self.nodes.iter().filter(|node| node.worker || node.state != State::Absent)
+    }
+}
+
+impl Display for Coverage {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let verb = if self.protected_workers == 1 { "is" } else { "are" };
+        write!(f, "{} of {} {verb} protected.", self.protected_workers, count(self.workers as u64, "Linux worker"))?;
+        let others = self.nodes.iter().filter(|node| !node.worker);
+        if self.nodes.len() > self.workers {
+            let protected = others.clone().filter(|node| node.state == State::Protected).count();
+            write!(f, " Control-plane and other nodes: {protected} of {}.", others.count())?;
+        }
+        writeln!(f)?;
+        for stop in &self.stopped_rollouts {
+            writeln!(f, "\n{}", stop.lines().join("\n  "))?;
+        }
+        for (heading, counts) in [("VERSION", &self.versions), ("API SERVER IN USE", &self.api_servers)] {
+            let mut rows: Vec<_> = counts.iter().collect();
+            rows.sort_by_key(|(_, nodes)| std::cmp::Reverse(**nodes));
+            let rows = rows.into_iter().take(MOST_ROWS).map(|(key, nodes)| [key.clone(), nodes.to_string()]);
+            if !counts.is_empty() {
+                writeln!(f, "\n{}", table(&[heading, "NODES"], rows))?;
+            }
+        }
+
+        let mut groups = BTreeMap::<_, Vec<&str>>::new();
+        for node in self.expected().filter(|node| node.state != State::Protected) {
+            groups.entry((node.state, node.reason.as_deref())).or_default().push(&node.name);
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_by_key(|(_, names)| std::cmp::Reverse(names.len()));
+        for ((state, reason), names) in groups.iter().take(MOST_ROWS) {
+            writeln!(f, "\n{}: {}", state.label(), plain(&some_of(names.iter().copied())))?;
+            reason.iter().try_for_each(|reason| writeln!(f, "  Reason: {}", plain(reason)))?;
+        }
+        if [groups.len(), self.versions.len(), self.api_servers.len()].into_iter().any(|rows| rows > MOST_ROWS) {
+            writeln!(f, "\nOnly the {MOST_ROWS} most common of each are shown; --json has every node.")?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(f, "\n{}", plain(note)))
+    }
+}

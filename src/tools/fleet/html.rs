@@ -1,0 +1,41 @@
+//! The fleet's report as a page.
+
+use maud::html;
+
+use super::charts::Canvas;
+use super::report::Story;
+use crate::tools::report::draw::{self, page};
+
+impl Story {
+    pub fn html(&self) -> String {
+        let body = html! {
+            (draw::figures(self.figures()))
+            @if let Some(canvas) = Canvas::of(self) {
+                h2 { "API servers, as the nodes saw them" }
+                (canvas.servers())
+                h2 { "Nodes, those that suffered most first" }
+                (canvas.nodes())
+            }
+            h2 { "Incidents" }
+            @if self.incidents.is_empty() { p { "None." } }
+            @for (incident, number) in self.incidents.iter().zip(1..) {
+                article id={ "incident-" (number) } {
+                    h3 { span.number { (number) } (incident.summary) }
+                    time datetime=(incident.start) { (incident.when()) }
+                    ul { @for line in incident.evidence() { li { (line) } } }
+                    p.advice { (incident.advice) }
+                }
+            }
+            @if self.late_nodes > 0 {
+                h2 { "Time between renewals" }
+                (draw::table(self.worst_table()))
+            }
+            @if !self.unanswered.is_empty() {
+                h2 { "Nodes that did not answer" }
+                ul { @for node in &self.unanswered { li { b { (node.name) } ": " (node.reason) } } }
+            }
+        };
+        let good = (!self.worst_nodes.is_empty()).then_some(self.late_nodes == 0);
+        page("leasegate fleet report", &self.scope(), (&self.summary, good), body, &self.notes)
+    }
+}

@@ -1,0 +1,181 @@
+//! How each node stands, by its own word, as far as that can still be believed.
+
+mod objects;
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Context, Result, ensure};
+use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
+
+use self::objects::{Lease, Node, Pod, Renewal, list};
+use super::cut;
+use crate::base::terminal::span;
+use crate::node::condition;
+use crate::node::installer::turns::Stop;
+use crate::node::status::State;
+use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
+
+/// Longer than any node controller waits by default.
+const SILENCE: SignedDuration = SignedDuration::from_secs(60);
+const PROXY: &str = "leasegate";
+const INSTALLER: &str = "leasegate-installer";
+
+#[derive(Serialize)]
+pub struct Member {
+    pub name: String,
+    pub state: State,
+    pub version: Option<String>,
+    /// Why it is not protected.
+    pub reason: Option<String>,
+    pub since: Option<Timestamp>,
+    /// The one in use, up to 90 s ago.
+    pub api_server: Option<String>,
+    /// A Linux node that is no control-plane host.
+    pub worker: bool,
+    /// Its kubelet has stopped talking to the API.
+    #[serde(skip)]
+    pub is_silent: bool,
+    #[serde(skip)]
+    pub reporter: Option<Reporter>,
+}
+
+/// A pod in which `leasegate report` can read the node's journal.
+pub struct Reporter {
+    pub pod: String,
+    /// Tells `report` where the journal is.
+    pub flag: String,
+    /// The first release has no `--until`.
+    pub knows_until: bool,
+}
+
+pub struct Census {
+    pub members: Vec<Member>,
+    pub stops: Vec<Stop>,
+    pub notes: Vec<String>,
+}
+
+/// What our pods on one node tell.
+#[derive(Default)]
+struct Pods {
+    reporter: Option<Reporter>,
+    /// The tag of the static pod's image.
+    proxy: Option<String>,
+    /// What the chart's pod is doing, while it is not ready.
+    unready: Option<String>,
+}
+
+impl Census {
+    pub async fn take(client: &kube::Client, selector: Option<&str>) -> Result<Self> {
+        let mut notes = Vec::new();
+        let mut leases = HashMap::new();
+        let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+        let noted = |lease: Lease, now| _ = leases.insert(lease.metadata.name.clone(), (lease.renewal(), now));
+        let listed = list(client, path, None, noted).await;
+        listed.context("cannot list the nodes' Leases; --fleet needs an administrator's kubeconfig")?;
+
+        let (mut pods, mut revisions) = (HashMap::<String, Pods>::new(), BTreeSet::new());
+        let ours = format!("app.kubernetes.io/name in ({PROXY},{INSTALLER})");
+        let noted = |pod: Pod, _| {
+            revisions.extend(pod.metadata.labels.get("controller-revision-hash").cloned());
+            pods.entry(pod.spec.node_name.clone()).or_default().add(&pod);
+        };
+        if let Err(error) = list(client, &format!("/api/v1/namespaces/{NAMESPACE}/pods"), Some(&ours), noted).await {
+            notes.push(format!("The pods in {NAMESPACE} cannot be listed: {error:#}."));
+        }
+
+        let mut stops = Vec::new();
+        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
+        let noted = |lease: Lease, _| stops.extend(Stop::on(&lease.metadata.annotations));
+        if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), noted).await {
+            notes.push(format!("Whether a rollout has stopped is not known: {error:#}."));
+        }
+        // One that has been rolled back or restarted has no pods left.
+        stops.retain(|stop| revisions.contains(&stop.revision));
+
+        let mut members = Vec::new();
+        let judged = |node: Node, now| {
+            let (renewal, listed) = leases.remove(&node.metadata.name).unwrap_or((None, now));
+            let pods = pods.remove(&node.metadata.name).unwrap_or_default();
+            members.push(judge(node, renewal, listed, pods));
+        };
+        let listed = list(client, "/api/v1/nodes", selector, judged).await;
+        listed.context("cannot list the nodes; check the selector, and use an administrator's kubeconfig")?;
+        if let Some(selector) = selector {
+            ensure!(!members.is_empty(), "no node matches `{selector}`; see `kubectl get nodes --show-labels`");
+        }
+        members.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Self { members, stops, notes })
+    }
+}
+
+impl Pods {
+    fn add(&mut self, pod: &Pod) {
+        let label = |key: &str| pod.metadata.labels.get(&format!("app.kubernetes.io/{key}")).map(String::as_str);
+        let Some(container) = pod.spec.containers.first() else { return };
+        let status = pod.status.container_statuses.first();
+        let runs = status.is_some_and(|it| it.state.running.is_some());
+        let reporter =
+            |flag: &str, knows_until| Reporter { pod: pod.metadata.name.clone(), flag: flag.into(), knows_until };
+        if label("name") == Some(INSTALLER) {
+            self.unready = (!status.is_some_and(|it| it.ready)).then(|| match runs {
+                true => format!("the chart's pod is not ready; `kubectl -n {NAMESPACE} logs` says what it waits for"),
+                false => "the chart's pod does not run".into(),
+            });
+            // It outlives the proxy, and serves a unit too.
+            self.reporter = runs.then(|| reporter("--root=/host", true)).or(self.reporter.take());
+        } else if label("component") == Some("kubelet") {
+            self.proxy = container.image.rsplit_once(':').map(|(_, tag)| cut(tag, 80));
+            let dir = container.args.iter().find(|argument| argument.starts_with("--state-dir=")).filter(|_| runs);
+            let is_later = container.args.iter().any(|argument| argument == "--guarded");
+            self.reporter = self.reporter.take().or(dir.map(|flag| reporter(flag, is_later)));
+        }
+    }
+}
+
+/// `now` is the API server's time when it listed the Lease.
+fn judge(node: Node, renewal: Option<Renewal>, now: Timestamp, pods: Pods) -> Member {
+    let annotation = |key: &str| node.metadata.annotations.get(key).map(|text| cut(text, 80));
+    let condition = |kind: &str| node.status.conditions.iter().find(|condition| condition.kind == kind);
+    let is_silent = condition("Ready").is_some_and(|ready| ready.status == "Unknown")
+        || renewal.is_some_and(|renewal| now.duration_since(renewal.by_server) > SILENCE);
+    let unknown = |reason: &str| (State::Unknown, Some(reason.to_owned()));
+    let said = condition(condition::CONDITION);
+    let (state, reason) = match said {
+        None if pods.proxy.is_some() => unknown(
+            "it has a proxy's pod but says nothing: it runs the first release, or is being installed or removed",
+        ),
+        None => (State::Absent, pods.unready),
+        Some(_) if is_silent => unknown("its kubelet has gone silent"),
+        Some(_)
+            if annotation(condition::BOOT).is_some_and(|boot| !node.status.node_info.boot_id.starts_with(&boot)) =>
+        {
+            unknown("it has said nothing since it rebooted")
+        }
+        Some(said) => {
+            // By the node's own clock, which may be wrong.
+            let its_now = renewal.map_or(now, |renewal| renewal.by_node);
+            let age = said.last_heartbeat_time.map(|time| its_now.duration_since(time).as_secs_f64());
+            let known = [State::Protected, State::Relayed, State::Direct];
+            match known.into_iter().find(|state| condition::reason(*state) == said.reason) {
+                _ if age.is_none_or(|age| age.abs() > condition::EXPIRY.as_secs_f64()) => {
+                    unknown(&format!("its watchdog has said nothing for over {}", span(condition::EXPIRY)))
+                }
+                Some(State::Protected) => (State::Protected, None),
+                state => (state.unwrap_or(State::Unknown), Some(cut(&said.message, 500))),
+            }
+        }
+    };
+    let labels = &node.metadata.labels;
+    Member {
+        version: said.and(annotation(condition::VERSION)).or(pods.proxy),
+        since: said.filter(|_| state != State::Unknown).and_then(|said| said.last_transition_time),
+        api_server: annotation(condition::API_SERVER).filter(|_| state == State::Protected),
+        worker: !labels.contains_key(CONTROL_PLANE) && labels.get("kubernetes.io/os").is_none_or(|os| os == "linux"),
+        name: node.metadata.name,
+        reporter: pods.reporter,
+        state,
+        reason,
+        is_silent,
+    }
+}

@@ -1,0 +1,30 @@
+//! A whole cluster, from an administrator's kubeconfig.
+//!
+//! The [`census`] reads what each Node says, and [`coverage`] sums that up for `status --fleet`. For `report --fleet`,
+//! [`gather`] fetches each node's report, a [`testimony`] keeps what matters of it, and [`merge`] makes one incident
+//! of what many nodes saw. Whatever a node says is outside input.
+
+mod charts;
+pub mod collect;
+pub mod coverage;
+mod html;
+pub mod inventory;
+mod merge;
+mod node_report;
+pub mod report;
+mod text;
+
+/// `a, b, c and 4 more`.
+fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 8;
+    let mut names = names.into_iter();
+    let shown = names.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+fn cut(text: &str, longest: usize) -> String {
+    text.chars().take(longest).collect()
+}

@@ -1,0 +1,101 @@
+//! The fleet's report for a terminal, and the words that it shares with the page.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+
+use super::merge::{Incident, in_words};
+use super::report::Story;
+use super::some_of;
+use crate::base::terminal::count;
+use crate::base::terminal::{plain, table};
+use crate::tools::report::{date, how, seconds};
+
+/// More would scroll the rest away.
+const SHOWN: usize = 20;
+
+impl Display for Story {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "{}\n\n{}\n", self.scope(), plain(&self.summary))?;
+        for (name, value) in self.figures() {
+            writeln!(f, "{name:<17}{value}")?;
+        }
+        if self.late_nodes > 0 {
+            let (header, rows) = self.worst_table();
+            writeln!(f, "\n{}", table(&header, rows))?;
+        }
+        if self.incidents.len() > SHOWN {
+            writeln!(f, "\nThe {SHOWN} incidents that touched most nodes follow; --json and --html have the others.")?;
+        }
+        for (incident, number) in self.largest(SHOWN) {
+            writeln!(f, "\nIncident {number}, {}\n  {}", incident.when(), plain(&incident.summary))?;
+            incident.evidence().iter().try_for_each(|line| writeln!(f, "  - {}", plain(line)))?;
+            writeln!(f, "  {}", incident.advice)?;
+        }
+
+        let mut reasons = BTreeMap::<&str, Vec<&str>>::new();
+        self.unanswered.iter().for_each(|node| reasons.entry(&node.reason).or_default().push(&node.name));
+        let mut reasons = Vec::from_iter(reasons);
+        reasons.sort_by_key(|(_, names)| Reverse(names.len()));
+        for (reason, names) in reasons.iter().take(SHOWN) {
+            writeln!(f, "\nNo answer: {}\n  Reason: {}", plain(&some_of(names.iter().copied())), plain(reason))?;
+        }
+        if reasons.len() > SHOWN {
+            writeln!(f, "\n--json and --html list the other nodes that did not answer.")?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(f, "\n{}", plain(note)))
+    }
+}
+
+impl Story {
+    pub(super) fn scope(&self) -> String {
+        let nodes = count(self.nodes.len() as u64, "node");
+        self.from.zip(self.to).map_or(nodes.clone(), |(from, to)| format!("{nodes}, {} to {}", date(from), date(to)))
+    }
+
+    pub(super) fn figures(&self) -> [(&'static str, String); 4] {
+        [
+            ("Nodes", format!("{} of {} answered", self.nodes.len(), self.nodes.len() + self.unanswered.len())),
+            ("Renewals", self.renewals.to_string()),
+            ("Failed requests", self.failed_requests.to_string()),
+            ("Incidents", (self.incidents.len() + self.omitted_incidents).to_string()),
+        ]
+    }
+
+    pub(super) fn worst_table(&self) -> (Vec<&'static str>, Vec<Vec<String>>) {
+        let rows = self.worst_nodes.iter().map(|node| vec![node.name.clone(), seconds(node.gap_seconds)]);
+        (vec!["Nodes that suffered most", "Longest gap"], rows.collect())
+    }
+
+    /// The `most` incidents that touched most nodes, oldest first, with their numbers.
+    pub(super) fn largest(&self, most: usize) -> Vec<(&Incident, usize)> {
+        let mut numbered: Vec<_> = self.incidents.iter().zip(1..).collect();
+        numbered.sort_by_key(|(incident, number)| Reverse((incident.nodes, *number)));
+        numbered.truncate(most);
+        numbered.sort_by_key(|(_, number)| *number);
+        numbered
+    }
+}
+
+impl Incident {
+    pub(super) fn when(&self) -> String {
+        let lasted = seconds(self.end.duration_since(self.start).as_secs_f64());
+        format!("{}, for {lasted}{}", date(self.start), if self.ongoing { " so far" } else { "" })
+    }
+
+    pub(super) fn evidence(&self) -> Vec<String> {
+        let nodes = |number: usize| count(number as u64, "node");
+        let servers = self.servers.iter().map(|server| {
+            let how = server.cause.map_or("did not serve a request in time", how);
+            format!("For {}, {} {how}.", nodes(server.nodes), server.address)
+        });
+        let others = self.verdicts.iter().filter(|(verdict, _)| **verdict != self.verdict);
+        let others = others.map(|(verdict, number)| format!("{}, as {} saw it.", in_words(*verdict), nodes(*number)));
+        let worst = self.worst_nodes.iter().map(|node| format!("{} on {}", seconds(node.gap_seconds), node.name));
+        let worst = Some(worst.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty());
+        // The summary has said it of a lone server.
+        let is_said = self.verdict == crate::tools::report::Verdict::BackendFailed && self.servers.len() == 1;
+        let servers = servers.filter(|_| !is_said);
+        servers.chain(others).chain(worst.map(|list| format!("The longest gaps between renewals: {list}."))).collect()
+    }
+}

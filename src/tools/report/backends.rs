@@ -1,0 +1,116 @@
+//! What the journal has said so far about each backend.
+
+use std::collections::BTreeMap;
+
+use super::BackendSummary;
+use super::draw::chart::{Lane, Standing};
+use super::draw::strip::Strip;
+use super::latency::Latencies;
+use crate::telemetry::record::{Attempt, Outcome, State};
+
+/// Years of rollouts. Beyond it, the one that was heard of longest ago is forgotten.
+const MOST: usize = 512;
+
+#[derive(Default)]
+pub struct Backends {
+    known: BTreeMap<String, Backend>,
+    /// Where the report's window opens; nothing before it is drawn.
+    origin: Option<f64>,
+}
+
+#[derive(Default)]
+pub struct Backend {
+    /// `standing.state` is `None` while no proxy has a view of it.
+    pub standing: Standing,
+    /// Outlives a restart, so that a proxy that finds the same dead server again starts no new incident.
+    pub down: bool,
+    /// It is the kubeconfig's server, and may be another backend under a floating address.
+    pub entry: bool,
+    /// When it last left the cluster's list.
+    pub departed: f64,
+    drawn_until: f64,
+    heard: f64,
+    last_state: Option<State>,
+    lane: Strip<Standing>,
+    attempts: u64,
+    won: u64,
+    hedges_won: u64,
+    latencies: Latencies,
+}
+
+impl Backends {
+    pub fn open_window(&mut self, at: f64) {
+        self.origin = Some(at);
+    }
+
+    /// The backend, with its lane drawn up to `at` and ready for a change.
+    pub fn advance(&mut self, address: &str, at: f64) -> &mut Backend {
+        if self.known.len() >= MOST && !self.known.contains_key(address) {
+            let oldest = self.known.iter().min_by(|a, b| a.1.heard.total_cmp(&b.1.heard)).map(|(name, _)| name.clone());
+            self.known.remove(&oldest.unwrap_or_default());
+        }
+        let backend = self.known.entry(address.to_owned()).or_default();
+        backend.draw(self.origin, at);
+        backend.heard = at;
+        backend
+    }
+
+    pub fn activate(&mut self, address: &str, at: f64) {
+        for backend in self.known.values_mut().filter(|backend| backend.standing.active) {
+            backend.draw(self.origin, at);
+            backend.standing.active = false;
+        }
+        self.advance(address, at).standing.active = true;
+    }
+
+    /// The proxy ended at `at`, and its view with it.
+    pub fn forget_states(&mut self, at: f64) {
+        for backend in self.known.values_mut() {
+            backend.draw(self.origin, at);
+            backend.standing = Standing::default();
+        }
+    }
+
+    pub fn count(&mut self, attempt: &Attempt, is_hedge: bool, at: f64) {
+        let backend = match self.known.get_mut(&attempt.backend) {
+            Some(backend) => backend,
+            None => self.advance(&attempt.backend, at),
+        };
+        let won = attempt.outcome == Outcome::Won;
+        backend.heard = at;
+        backend.attempts += 1;
+        backend.won += u64::from(won);
+        backend.hedges_won += u64::from(won && is_hedge);
+        if attempt.status.is_some() {
+            backend.latencies.record(attempt.latency_ms / 1e3);
+        }
+    }
+
+    /// The backends that are not known to be broken or gone.
+    pub fn candidates(&self) -> impl Iterator<Item = &str> {
+        let usable = |backend: &Backend| !backend.down && backend.standing.state.is_some_and(|s| s != State::Departed);
+        self.known.iter().filter(move |(_, backend)| usable(backend)).map(|(address, _)| address.as_str())
+    }
+
+    pub fn finish(mut self, at: f64) -> (Vec<BackendSummary>, Vec<Lane>) {
+        self.forget_states(at);
+        let seen = self.known.into_iter().filter(|(_, backend)| backend.attempts > 0 || !backend.lane.is_empty());
+        seen.map(|(address, backend)| {
+            let Backend { attempts, won, hedges_won, last_state: state, .. } = backend;
+            let lane = Lane { name: address.clone(), strip: backend.lane, heard: backend.heard };
+            let latency = backend.latencies.percentiles();
+            (BackendSummary { address, state, attempts, won, hedges_won, latency }, lane)
+        })
+        .unzip()
+    }
+}
+
+impl Backend {
+    fn draw(&mut self, origin: Option<f64>, until: f64) {
+        if let Some(origin) = origin.filter(|origin| until >= *origin && self.standing.state.is_some()) {
+            self.lane.paint(self.drawn_until - origin, until - origin, self.standing);
+        }
+        self.last_state = self.standing.state.or(self.last_state);
+        self.drawn_until = until;
+    }
+}

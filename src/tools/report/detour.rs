@@ -1,0 +1,41 @@
+//! Time in which the client did not go through the proxy, so that the journal has none of its renewals.
+
+use super::clock::Moment;
+use super::incident::{Finding, Verdict};
+use crate::telemetry::record::Route;
+
+/// A proxy that is being stopped still finishes what it has been sent.
+const DRAINING: f64 = 2.0;
+const LONGEST_REASON: usize = 300;
+
+pub struct Detour {
+    pub route: Route,
+    pub from: Moment,
+    reason: String,
+}
+
+impl Detour {
+    /// `None` for the route through the proxy.
+    pub fn begin(route: Route, reason: &str, from: Moment) -> Option<Self> {
+        (route != Route::Protected).then(|| Self { route, from, reason: reason.chars().take(LONGEST_REASON).collect() })
+    }
+
+    /// The Lease may have been renewed all along.
+    pub fn has_service(&self) -> bool {
+        self.route != Route::Unserved
+    }
+
+    /// Whether a renewal through the proxy that began at `began` shows that it is over, though no guard has said so.
+    pub fn is_refuted_by(&self, began: Moment) -> bool {
+        began.at - self.from.at > DRAINING
+    }
+
+    pub fn end(self, to: Moment) -> Finding {
+        let verdict = match self.route {
+            Route::Relayed => Verdict::Relayed,
+            Route::Direct => Verdict::Direct,
+            Route::Protected | Route::Unserved => Verdict::ProxyNotRunning,
+        };
+        Finding::new(verdict, self.from, self.from.later(to), format!("The watchdog's reason: {}.", self.reason))
+    }
+}

@@ -1,0 +1,69 @@
+//! How long ago the journal ends. That is told beside the verdict, and is no part of it: the journal may be a copy.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::clock::Moment;
+use super::{date, seconds};
+use crate::telemetry::record::{Event, Record};
+
+/// A running proxy writes something at least every 20 s.
+pub const SILENCE: f64 = 30.0;
+
+/// The journal's last record.
+#[derive(Default)]
+pub struct Newest {
+    /// On the line of its boot's uptime.
+    ended: Option<Moment>,
+    boot: String,
+    is_stop: bool,
+}
+
+pub struct Now {
+    pub time: Timestamp,
+    /// The journal keeps only the start of it.
+    pub boot: String,
+    pub uptime_ms: u64,
+}
+
+impl Newest {
+    pub fn observe(&mut self, record: &Record, took: f64) {
+        self.ended = Some(Moment { at: record.uptime_ms as f64 / 1e3, time: record.time }.plus(took));
+        self.boot.clone_from(&record.boot);
+        self.is_stop = record.event == Event::Stop;
+    }
+
+    pub fn time(&self) -> Option<Timestamp> {
+        self.ended.map(|ended| ended.time)
+    }
+
+    /// In seconds. On the journal's own host, no step of the wall clock bends it.
+    pub fn age(&self, now: &Now) -> Option<f64> {
+        let ended = self.ended?;
+        let same_boot = !self.boot.is_empty() && now.boot.starts_with(&self.boot);
+        let by_wall = now.time.duration_since(ended.time).as_secs_f64();
+        Some(if same_boot { now.uptime_ms as f64 / 1e3 - ended.at } else { by_wall }.max(0.0))
+    }
+
+    /// `None` while it looks like the journal of a running proxy.
+    pub fn remark(&self, now: &Now) -> Option<String> {
+        let age = self.age(now).filter(|age| self.is_stop || *age > SILENCE)?;
+        let why = if self.is_stop {
+            "The proxy was told to stop then."
+        } else {
+            "Unless it is a copy, the proxy is not running or cannot write."
+        };
+        let end = date(self.time()?);
+        Some(format!("The journal ends at {end}, {} ago, and says nothing of later. {why}", seconds(age)))
+    }
+}
+
+impl Now {
+    pub fn read() -> Self {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        Self { time: Timestamp::now(), boot, uptime_ms: uptime.as_millis() as u64 }
+    }
+}

@@ -1,0 +1,170 @@
+//! The time from one renewal to the next, and who is to blame if it is too long.
+
+use std::collections::VecDeque;
+
+use super::clock::Moment;
+use super::incident::{Finding, Verdict, own_conflicts};
+use super::seconds;
+use crate::base::terminal::count;
+use crate::telemetry::record::{Event, LeaseRequest, Record};
+
+/// A proxy starts before its client does, so the wait for the first renewal is judged leniently.
+const FIRST_RENEWAL: f64 = 40.0;
+
+/// How often the client renews: every 10 s for a kubelet and 2 s for a leader, unless it was told otherwise.
+#[derive(Default)]
+pub struct Pace {
+    recent: VecDeque<f64>,
+}
+
+impl Pace {
+    const WINDOW: usize = 15;
+
+    /// Looks ahead, so that the journal's first gaps are judged like the rest.
+    pub fn learn(opening: impl Iterator<Item = Record>) -> Self {
+        let renewed = |record: &Record| matches!(&record.event, Event::Lease(request) if request.is_renewal());
+        let times: Vec<_> = opening.filter(renewed).take(Self::WINDOW).map(|r| r.uptime_ms as f64 / 1e3).collect();
+        let recent: VecDeque<_> = times.windows(2).map(|pair| pair[1] - pair[0]).filter(|gap| *gap > 0.0).collect();
+        Self { recent: if recent.len() < 4 { VecDeque::from([10.0; 4]) } else { recent } }
+    }
+
+    pub fn record(&mut self, gap: f64) {
+        self.recent.truncate(Self::WINDOW - 1);
+        self.recent.push_front(gap);
+    }
+
+    /// The longest that the client may take to renew without being late.
+    pub fn limit(&self) -> f64 {
+        let mut sorted = [0.0; Self::WINDOW];
+        let sorted = &mut sorted[..self.recent.len()];
+        sorted.iter_mut().zip(&self.recent).for_each(|(slot, gap)| *slot = *gap);
+        sorted.sort_unstable_by(f64::total_cmp);
+        // The lower quartile: a spell of late renewals must not become the norm.
+        let period = sorted.get(sorted.len() / 4).copied().unwrap_or_default();
+        (period * 1.5).max(period + 5.0)
+    }
+}
+
+pub struct Stretch {
+    pub from: Moment,
+    /// It began with a renewal, and not with the journal.
+    pub renewed: bool,
+    pub limit: f64,
+    /// Records that were dropped or are unreadable.
+    pub lost: u64,
+    /// From the last record before the proxy's first admitted hole to the first after its last.
+    hole: Option<(Moment, Moment)>,
+    /// A request in it failed or was slow, which an episode tells of.
+    pub troubled: bool,
+    /// The proxy was absent for long enough to have an incident of its own.
+    pub interrupted: bool,
+    /// Absences that were each too short for that.
+    restarts: Option<(Finding, u64)>,
+    rejected: Option<(u16, u64)>,
+    own_conflicts: u64,
+    reads: u64,
+    idle_from: Moment,
+    /// The first and last moment of the client's long silences, and their sum.
+    silence: Option<(Moment, Moment, f64)>,
+}
+
+impl Stretch {
+    pub fn first(from: Moment, pace: &Pace) -> Self {
+        Self { renewed: false, limit: pace.limit().max(FIRST_RENEWAL), ..Self::after_renewal(from, pace) }
+    }
+
+    pub fn after_renewal(from: Moment, pace: &Pace) -> Self {
+        Self {
+            from,
+            renewed: true,
+            limit: pace.limit(),
+            lost: 0,
+            hole: None,
+            troubled: false,
+            interrupted: false,
+            restarts: None,
+            rejected: None,
+            own_conflicts: 0,
+            reads: 0,
+            idle_from: from,
+            silence: None,
+        }
+    }
+
+    pub fn request(&mut self, request: &LeaseRequest, began: Moment, ended: Moment) {
+        self.own_conflicts += u64::from(request.own_conflict);
+        match request.status {
+            // A read that works is no try at renewing: `compare` and standby controllers make them.
+            Some(200..300) if request.method == "GET" => return self.reads += 1,
+            Some(status @ 400..500) => self.rejected = Some((status, self.rejected.map_or(0, |(_, n)| n) + 1)),
+            _ => {}
+        }
+        self.excuse(began, ended);
+    }
+
+    /// The client cannot be called silent from `from` to `to`.
+    pub fn excuse(&mut self, from: Moment, to: Moment) {
+        let idle = from.at - self.idle_from.at;
+        if idle > self.limit {
+            let (first, _, sum) = self.silence.unwrap_or((self.idle_from, from, 0.0));
+            self.silence = Some((first, from, sum + idle));
+        }
+        self.idle_from = self.idle_from.later(to);
+    }
+
+    pub fn restart(&mut self, absence: Finding) {
+        let to = absence.to;
+        let (first, n) = self.restarts.get_or_insert((absence, 0));
+        first.to = to;
+        *n += 1;
+    }
+
+    /// The proxy could not write `count` records between `from` and `to`.
+    pub fn dropped(&mut self, count: u64, from: Moment, to: Moment) {
+        self.lost = self.lost.saturating_add(count);
+        self.hole = Some((self.hole.map_or(from, |(first, _)| first), to));
+    }
+
+    /// What is to be said of a stretch that was not late.
+    pub fn admit_hole(&self) -> Option<Finding> {
+        self.hole.map(|(from, to)| self.missing(from, to))
+    }
+
+    fn missing(&self, from: Moment, to: Moment) -> Finding {
+        let evidence = format!("{} could not be written or read back.", count(self.lost, "record"));
+        Finding::new(Verdict::RecordsMissing, from, to, evidence)
+    }
+
+    /// What is still to be said of a stretch that was late when it ended at `to`.
+    pub fn explain(mut self, to: Moment) -> Option<Finding> {
+        self.excuse(to, to);
+        let whole = |verdict, evidence| Some(Finding::new(verdict, self.from, to, evidence));
+        if self.lost > 0 {
+            return Some(self.missing(self.from, to));
+        }
+        if let Some((from, to, sum)) = self.silence {
+            let evidence = format!("The proxy was running, and for {} no renewal was sent to it.", seconds(sum));
+            let mut finding = Finding::new(Verdict::ClientSilent, from, to, evidence);
+            if self.reads > 0 {
+                finding.evidence.push(format!("The Lease was read {}.", count(self.reads, "time")));
+            }
+            return Some(finding);
+        }
+        if self.interrupted || self.troubled {
+            return None;
+        }
+        match (self.restarts, self.rejected) {
+            (Some((mut finding, n)), _) => {
+                finding.evidence.extend((n > 1).then(|| format!("It started {n} times between two renewals.")));
+                Some(finding)
+            }
+            (None, Some((status, n))) => {
+                let evidence = format!("The API server turned down {}, the last with {status}.", count(n, "request"));
+                let mut finding = whole(Verdict::RenewalsRejected, evidence)?;
+                finding.evidence.extend(own_conflicts(self.own_conflicts));
+                Some(finding)
+            }
+            (None, None) => whole(Verdict::ClientSilent, "The proxy was running, and no request failed.".into()),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! A `kube::Client` that rides on the proxy's own discovery, ranking and failover, so that it outlives a rollout.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use futures_util::FutureExt;
+use http::{Request, Response};
+use http_body_util::Either;
+use tokio::time::Instant;
+
+use super::routing::{Call, Followed, Trail};
+use super::{Backends, Setup};
+use crate::base::config::{Config, Live};
+use crate::base::network::System;
+use crate::k8s::credentials::{Keeper, Source};
+use crate::k8s::resolve::HostPort;
+use crate::k8s::transport::Download;
+use crate::k8s::transport::{Head, Payload};
+use crate::policy::classify::{Class, classify};
+
+pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
+    connect_with(source, Vec::new()).await
+}
+
+/// `configured` are API servers to try besides that of `source`.
+pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::Result<kube::Client> {
+    let keeper = Keeper::new(source).await?;
+    if let Some(problem) = &keeper.current().problem {
+        anyhow::bail!("cannot use the credentials: {problem}");
+    }
+    let backends = Backends::start(Setup {
+        keeper: keeper.clone(),
+        config: Live::default(),
+        network: Arc::new(System),
+        configured,
+        client_version: None,
+        store: None,
+        host_files: None,
+        follows_drains: false,
+        observer: Box::new(|_| {}),
+    });
+    // Apart from the requests, so that none waits for a disk.
+    backends.tasks.spawn("reloading the credentials", async move {
+        loop {
+            tokio::time::sleep(Config::default().reload_interval).await;
+            keeper.reload().await;
+        }
+    });
+    let stops = Arc::new(backends.tasks.stopping.clone().drop_guard());
+    let service = tower::service_fn(move |request| {
+        let (backends, _stops) = (backends.clone(), &stops);
+        async move { send(&backends, request).await }
+    });
+    Ok(kube::Client::new(service, "default"))
+}
+
+async fn send(
+    backends: &Backends,
+    request: Request<kube::client::Body>,
+) -> anyhow::Result<Response<Either<Download, Followed>>> {
+    if let Some(task) = backends.tasks.lost().now_or_never() {
+        anyhow::bail!("this client's task for {task} has ended; start the program again");
+    }
+    let (parts, body) = request.into_parts();
+    let kind = classify(&parts.method, &parts.uri, &parts.headers);
+    let head = Head::own(parts, &backends.keeper.current()).await?;
+    let (payload, trail) = (Payload::Whole(body.collect_bytes().await?), Trail::default());
+    let deadline = Some(Instant::now() + Config::default().request_deadline);
+    let tunnel = (kind.class == Class::Upgrade).then(|| backends.own.route.fresh());
+    let call = Call {
+        route: tunnel.as_ref().unwrap_or(&backends.own.route),
+        head: &head,
+        payload,
+        kind: &kind,
+        deadline,
+        stranger: false,
+        trail: &trail,
+    };
+    let answer = backends.router.forward(call).await.map_err(|error| anyhow!("{error} ({})", trail.describe()))?;
+    Ok(if kind.class == Class::Watch && answer.response.status().is_success() {
+        backends.router.follow(answer).map(Either::Right)
+    } else {
+        answer.response.map(Either::Left)
+    })
+}

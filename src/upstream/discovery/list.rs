@@ -1,0 +1,139 @@
+//! Reads the cluster's own list of its API servers.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use tokio::time::Instant;
+
+use crate::base::backoff::{backoff, jittered, rest};
+use crate::base::config::Live;
+use crate::base::sync::Lock;
+use crate::health::{DEPARTURE, Event};
+use crate::k8s::direct::Direct;
+use crate::policy::hedge::Hedge;
+use crate::policy::reply::Reply;
+use crate::policy::server_list;
+use crate::upstream::internal_client::Own;
+use crate::upstream::monitor::Monitor;
+use crate::upstream::routing::race;
+
+/// Best first. Nodes may only get the Endpoints, and the controller manager may only list.
+const SOURCES: [&str; 2] = [
+    "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes",
+    "/api/v1/namespaces/default/endpoints/kubernetes",
+];
+/// How long a source that was denied is left alone while another works.
+const DENIED_PAUSE: Duration = Duration::from_secs(600);
+/// After the list has lost an address, it is read this many times before the core believes that. With few, each might
+/// fall in the same turn of servers that overwrite each other.
+const SECOND_LOOKS: u32 = 6;
+
+/// So that a fleet's polling never reaches etcd, and a server that has lost etcd still answers.
+fn from_cache(source: &str) -> String {
+    format!("{source}{}resourceVersion=0", if source.contains('?') { '&' } else { '?' })
+}
+
+/// The list as one server gives it, if this user may read it.
+pub async fn ask(server: &Direct) -> Option<Vec<SocketAddr>> {
+    for source in SOURCES {
+        if let Some(answer) =
+            server.get(&from_cache(source)).await.ok().filter(|answer| answer.status() == StatusCode::OK)
+        {
+            return server_list::parse(answer.body());
+        }
+    }
+    None
+}
+
+pub struct List {
+    monitor: Arc<Monitor>,
+    own: Arc<Own>,
+    config: Live,
+    read_at: Lock<Option<Instant>>,
+}
+
+enum Unread {
+    Denied,
+    Unanswered,
+}
+
+impl List {
+    pub(in crate::upstream) fn new(monitor: Arc<Monitor>, own: Arc<Own>, config: Live) -> Self {
+        Self { monitor, own, config, read_at: Lock::default() }
+    }
+
+    /// How long ago it was last read.
+    pub fn age(&self) -> Option<Duration> {
+        self.read_at.lock().map(|read| read.elapsed())
+    }
+
+    pub(in crate::upstream) async fn follow(self: Arc<Self>) {
+        let (mut first_source, mut sources_reset) = (0, Instant::now());
+        let (mut failures, mut second_looks, mut known) = (0, 0, Vec::new());
+        loop {
+            let config = self.config.load_full();
+            self.monitor.roster.wait_for_one_that_works(config.check_patience).await;
+            if sources_reset.elapsed() > DENIED_PAUSE {
+                (first_source, sources_reset) = (0, Instant::now());
+            }
+            let read = if config.discovery { Box::pin(self.read(first_source)).await } else { Err(Unread::Denied) };
+            failures = if read.is_ok() { 0 } else { failures + 1 };
+            let pause = match read {
+                Ok((source, listed)) => {
+                    let shrank = listed.len() < known.len() && listed.iter().all(|address| known.contains(address));
+                    second_looks = if shrank { SECOND_LOOKS } else { second_looks.saturating_sub(1) };
+                    (first_source, known) = (source, listed.clone());
+                    *self.read_at.lock() = Some(Instant::now());
+                    self.monitor.tell(Event::Listed(listed, SOURCES[source]));
+                    let soon = if second_looks > 0 { jittered(DEPARTURE / (SECOND_LOOKS + 1)) } else { Duration::MAX };
+                    jittered(config.discovery_interval).min(soon)
+                }
+                Err(Unread::Unanswered) => backoff(config.check_patience, failures, config.discovery_interval),
+                // A server that has just started denies everything for a while.
+                Err(Unread::Denied) => {
+                    first_source = 0;
+                    self.monitor.tell(Event::ListDenied);
+                    backoff(config.check_patience * 2, failures, config.discovery_interval)
+                }
+            };
+            rest(pause, config.check_patience, &self.monitor.list_is_wanted).await;
+        }
+    }
+
+    /// Also returns the source that gave it.
+    async fn read(&self, first_source: usize) -> Result<(usize, Vec<SocketAddr>), Unread> {
+        let mut empty = Err(Unread::Denied);
+        for (index, source) in SOURCES.iter().enumerate().skip(first_source) {
+            let answer = self.get(&from_cache(source)).await.ok_or(Unread::Unanswered)?;
+            match (answer.status().as_u16(), server_list::parse(answer.body())) {
+                (200, Some(listed)) if listed.is_empty() => empty = Ok((index, listed)),
+                (200, Some(listed)) => return Ok((index, listed)),
+                (200 | 403 | 404, _) => {}
+                _ => return Err(Unread::Unanswered),
+            }
+        }
+        empty
+    }
+
+    /// From whichever backend will serve it.
+    async fn get(&self, path: &str) -> Option<Response<Bytes>> {
+        let config = self.config.load_full();
+        let mut plan: Vec<_> = self.monitor.roster.ranking().iter().map(|backend| backend.standing()).collect();
+        // A denial is the usual answer to some of these reads, and asking all would multiply their cost.
+        if let Some(best) = plan.iter().find(|backend| backend.works) {
+            plan = vec![best.clone()];
+        }
+        let attempt = |index: usize| {
+            let answer = self.own.get(&plan[index], path);
+            async move {
+                let answer = answer.await.ok().map(|(answer, _)| answer);
+                (answer.as_ref().map_or(Reply::Broken, Reply::of_whole), answer)
+            }
+        };
+        let hedge = Hedge::new(plan.len(), config.check_patience / 4, Instant::now() + config.connect_timeout);
+        race(hedge, attempt).await.1?.1
+    }
+}

@@ -1,0 +1,64 @@
+//! Turns the names that an operator gave into backends, off every request's path.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use crate::base::backoff::{backoff, jittered, rest};
+use crate::base::config::Live;
+use crate::health::Event;
+use crate::health::member::Named;
+use crate::k8s::credentials::Keeper;
+use crate::k8s::resolve::{HostPort, lookup_with};
+use crate::upstream::monitor::Monitor;
+
+pub struct Names {
+    pub keeper: Arc<Keeper>,
+    /// Each `--backend`.
+    pub configured: Vec<HostPort>,
+    pub host_files: Option<PathBuf>,
+}
+
+impl Names {
+    /// With only the addresses that need no lookup.
+    pub fn unresolved(&self) -> Vec<Named> {
+        let named = self.all().map(|(name, entry)| {
+            let addresses = name.host.parse().ok().map(|ip| vec![SocketAddr::new(ip, name.port)]);
+            Named { name: name.to_string(), entry, addresses }
+        });
+        named.collect()
+    }
+
+    pub async fn follow(self, monitor: Arc<Monitor>, config: Live) {
+        let (mut failures, copies) = (0, self.host_files.as_ref());
+        loop {
+            let lookups = self.all().map(|(name, entry)| async move {
+                let found = Box::pin(lookup_with(copies.cloned(), &name.host, name.port)).await;
+                if let (Err(error), 0) = (&found, failures) {
+                    tracing::warn!("{error:#}");
+                }
+                Named { name: name.to_string(), entry, addresses: found.ok() }
+            });
+            let named = join_all(lookups).await;
+            failures = if named.iter().all(|name| name.addresses.is_some()) { 0 } else { failures + 1 };
+            monitor.tell(Event::Resolved(named));
+            let config = config.load_full();
+            let pause = match failures {
+                0 => jittered(config.discovery_interval),
+                _ => backoff(config.check_patience, failures, config.discovery_interval.min(config.probe_interval)),
+            };
+            // While no backend works, a name that has moved is the only way out.
+            let is_stranded = !monitor.roster.ranking().iter().any(|backend| backend.standing().works);
+            let pause = if is_stranded { pause.min(config.check_timeout) } else { pause };
+            rest(pause, config.check_patience, &monitor.names_are_wanted).await;
+        }
+    }
+
+    /// Each name, and whether it is the kubeconfig's.
+    fn all(&self) -> impl Iterator<Item = (HostPort, bool)> {
+        let entry = HostPort::from(&self.keeper.current().server);
+        std::iter::once((entry, true)).chain(self.configured.iter().map(|name| (name.clone(), false)))
+    }
+}

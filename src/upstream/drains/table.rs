@@ -1,0 +1,170 @@
+//! The drains in force on this node: its own, and the cluster's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use crate::base::config::Live;
+use crate::base::network::Network;
+use crate::base::sync::Lock;
+use crate::health::Event;
+use crate::k8s::resolve::HostPort;
+use crate::policy::drain::Drain;
+use crate::upstream::backend::Backend;
+use crate::upstream::monitor::Monitor;
+use crate::upstream::store::{self, Store};
+
+pub struct Book {
+    monitor: Arc<Monitor>,
+    config: Live,
+    network: Arc<dyn Network>,
+    store: Option<Arc<Store>>,
+    entries: Lock<Vec<Entry>>,
+    changed: Notify,
+}
+
+#[derive(Clone, PartialEq)]
+struct Entry {
+    stored: Stored,
+    /// What ends it while we run, since the wall clock may step.
+    expires: Instant,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Stored {
+    #[serde(flatten)]
+    drain: Drain,
+    /// It came from the ConfigMap.
+    cluster: bool,
+    /// By this host's clock, and within the limit.
+    ends: Timestamp,
+}
+
+impl Book {
+    pub(in crate::upstream) fn open(
+        monitor: Arc<Monitor>,
+        config: Live,
+        network: Arc<dyn Network>,
+        store: Option<Arc<Store>>,
+    ) -> Self {
+        let document = store.as_ref().map(|store| store.load(store::DRAINS)).unwrap_or_default();
+        let this = Self { monitor, config, network, store, entries: Lock::default(), changed: Notify::new() };
+        let now = this.network.wall_clock();
+        let recall = |Stored { drain, cluster, ends }| this.entry(drain, cluster, between(now, ends));
+        *this.entries.lock() = store::entries(&document["drains"]).map(recall).collect();
+        this.edit(|_| {});
+        this
+    }
+
+    /// Drains a backend on this node. Returns what happened, for the operator.
+    pub fn drain(&self, target: &HostPort, lasts: Duration) -> anyhow::Result<String> {
+        let (since, limit) = (self.network.wall_clock(), self.config.load().drain_limit);
+        let until = later(since, lasts.min(limit));
+        let drain = Drain { address: target.to_string(), source: "operator".into(), node: None, since, until };
+        let ranking = self.monitor.roster.ranking();
+        if !ranking.iter().any(|backend| is_about(&drain, backend)) {
+            let known: Vec<_> = ranking.iter().map(|backend| backend.address.to_string()).collect();
+            bail!("{target} is no backend of this proxy; choose one of: {}", known.join(", "));
+        }
+        self.edit(|entries| {
+            entries.retain(|Entry { stored, .. }| stored.cluster || stored.drain.address != drain.address);
+            entries.push(self.entry(drain, false, lasts));
+        });
+        let mut said = format!("{target} is drained on this node until {until:.0}");
+        if lasts > limit {
+            said += &format!(", which is as long as `drain_limit` ({}) allows", humantime::format_duration(limit));
+        }
+        if self.monitor.roster.ranking().first().is_some_and(|active| active.standing().is_leaving()) {
+            said += "; no undrained backend both works and is as new as the client, so a drained one stays in use";
+        }
+        Ok(said)
+    }
+
+    pub fn undrain(&self, target: &HostPort) -> anyhow::Result<String> {
+        let (name, ranking) = (target.to_string(), self.monitor.roster.ranking());
+        let is_meant = |backend: &&Arc<Backend>| {
+            backend.address.to_string() == name || backend.standing().member.names.contains(&name)
+        };
+        let meant: Vec<_> = ranking.iter().filter(is_meant).collect();
+        let concerns = |Entry { stored, .. }: &Entry| {
+            stored.drain.address == name || meant.iter().any(|backend| is_about(&stored.drain, backend))
+        };
+        let (mut lifted, mut remains) = (false, false);
+        self.edit(|entries| {
+            lifted = entries.extract_if(.., |entry| !entry.stored.cluster && concerns(entry)).count() > 0;
+            remains = entries.iter().any(|entry| concerns(entry) && entry.expires > Instant::now());
+        });
+        match (remains, lifted) {
+            (true, _) => {
+                bail!("{target} is drained for the whole cluster; uncordon its Node, or undrain it with --kubeconfig")
+            }
+            (false, true) => Ok(format!("{target} is no longer drained on this node")),
+            (false, false) => Ok(format!("{target} was not drained on this node")),
+        }
+    }
+
+    /// Replaces the cluster's drains, which are dated by its clock. One that is unchanged keeps the end that it had.
+    pub(super) fn replace_clusters(&self, drains: Vec<Drain>, cluster_now: Timestamp) {
+        self.edit(|entries| {
+            let old: Vec<_> = entries.extract_if(.., |entry| entry.stored.cluster).collect();
+            entries.extend(drains.into_iter().map(|drain| {
+                let lasts = between(cluster_now, drain.until);
+                let known = old.iter().find(|entry| entry.stored.drain == drain).cloned();
+                known.unwrap_or_else(|| self.entry(drain, true, lasts))
+            }));
+        });
+    }
+
+    /// Ends each drain when it is due.
+    pub(in crate::upstream) async fn expire(self: Arc<Self>) {
+        loop {
+            let now = Instant::now();
+            let next = self.entries.lock().iter().map(|entry| entry.expires).filter(|expires| *expires > now).min();
+            match next {
+                Some(next) => _ = timeout_at(next, self.changed.notified()).await.inspect_err(|_| self.edit(|_| {})),
+                None => self.changed.notified().await,
+            }
+        }
+    }
+
+    fn entry(&self, drain: Drain, cluster: bool, lasts: Duration) -> Entry {
+        let lasts = lasts.min(self.config.load().drain_limit);
+        let ends = later(self.network.wall_clock(), lasts);
+        Entry { stored: Stored { drain, cluster, ends }, expires: Instant::now() + lasts }
+    }
+
+    fn edit(&self, edit: impl FnOnce(&mut Vec<Entry>)) {
+        let mut entries = self.entries.lock();
+        let before = entries.clone();
+        edit(&mut entries);
+        let now = Instant::now();
+        // The cluster's are kept when they end, or the next list would start them again.
+        entries.retain(|entry| entry.stored.cluster || entry.expires > now);
+        let running = entries.iter().filter(|entry| entry.expires > now).map(|entry| &entry.stored);
+        self.monitor.tell(Event::Drains(running.map(|it| Drain { until: it.ends, ..it.drain.clone() }).collect()));
+        if let Some(store) = self.store.as_ref().filter(|_| *entries != before) {
+            let stored: Vec<_> = entries.iter().map(|entry| &entry.stored).collect();
+            store.save(store::DRAINS, json!({ "version": store::VERSION, "drains": stored }));
+        }
+        self.changed.notify_one();
+    }
+}
+
+fn is_about(drain: &Drain, backend: &Backend) -> bool {
+    drain.matches(backend.address, &backend.standing().member.names)
+}
+
+fn later(now: Timestamp, by: Duration) -> Timestamp {
+    now.saturating_add(by).unwrap_or(Timestamp::MAX)
+}
+
+/// Zero if `end` has passed.
+fn between(now: Timestamp, end: Timestamp) -> Duration {
+    end.duration_since(now).try_into().unwrap_or_default()
+}

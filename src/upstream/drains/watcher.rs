@@ -1,0 +1,192 @@
+//! Follows the ConfigMap that holds the cluster's drains and its coordinator's suspicions.
+//!
+//! It listens through a server other than the one with the client's watches, since a sick server would not pass on the
+//! news of its own sickness.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use http::StatusCode;
+use http_body_util::BodyExt;
+use jiff::Timestamp;
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::table::Book;
+use crate::base::backoff::{backoff, jittered};
+use crate::base::config::Live;
+use crate::base::network::Network;
+use crate::health::Event;
+use crate::health::rank::Standing;
+use crate::k8s::transport::Download;
+use crate::policy::classify::Lane;
+use crate::policy::drain::{self, CONFIG_MAP, Drains, NAMESPACE};
+use crate::policy::reply;
+use crate::policy::suspicion::{self, Suspicion};
+use crate::upstream::backend::Backend;
+use crate::upstream::internal_client::Own;
+use crate::upstream::monitor::Monitor;
+use crate::upstream::snapshot::Roster;
+
+/// Twice the largest ConfigMap.
+const EVENT_LIMIT: usize = 2 << 20;
+const WATCH_LENGTH: Duration = Duration::from_secs(900);
+/// Watches come and go with no change in the ranking, so the choice of a server is also looked at this often.
+const RECONSIDER: Duration = Duration::from_secs(5);
+/// The `Date` header has whole seconds, so a clock that is this close to the cluster's is taken to agree with it.
+const CLOCKS_AGREE: u64 = 2;
+
+pub struct Listener {
+    pub monitor: Arc<Monitor>,
+    pub own: Arc<Own>,
+    pub book: Arc<Book>,
+    pub config: Live,
+    pub network: Arc<dyn Network>,
+}
+
+enum Ending {
+    Over,
+    Denied,
+}
+
+/// The cluster's time, counted on from one reading so that no step of our own clock can change it.
+#[derive(Clone, Copy)]
+struct ClusterClock(Instant, Timestamp);
+
+impl Listener {
+    pub async fn follow(self) {
+        let (mut failures, mut suspicions) = (0, Vec::new());
+        loop {
+            let (config, began) = (self.config.load_full(), Instant::now());
+            self.monitor.roster.wait_for_one_that_works(config.check_timeout).await;
+            let ending = match choose(&self.monitor.roster, None) {
+                _ if !config.discovery => Ok(Ending::Denied),
+                None => Ok(Ending::Over),
+                Some(backend) => tokio::select! {
+                    biased;
+                    ending = Box::pin(self.listen(&backend, &mut suspicions)) => ending,
+                    () = self.until_another_is_better(&backend) => Ok(Ending::Over),
+                },
+            };
+            if let Err(error) = &ending {
+                tracing::debug!("cannot follow the cluster's drains: {error:#}");
+            }
+            failures = if began.elapsed() > config.check_timeout && ending.is_ok() { 0 } else { failures + 1 };
+            sleep(match ending {
+                Ok(Ending::Denied) => jittered(config.drain_retry_interval),
+                _ => backoff(config.check_patience / 4, failures, config.probe_interval.min(config.check_timeout)),
+            })
+            .await;
+        }
+    }
+
+    async fn until_another_is_better(&self, current: &Backend) {
+        let roster = &self.monitor.roster;
+        let has_changed = || choose(roster, Some(current.address)).is_none_or(|best| best.address != current.address);
+        while !has_changed() {
+            roster.wait_until(RECONSIDER, has_changed).await;
+        }
+    }
+
+    async fn listen(&self, backend: &Backend, suspicions: &mut Vec<Suspicion>) -> anyhow::Result<Ending> {
+        let (standing, limit) = (backend.standing(), self.config.load().request_deadline);
+        let path = format!("/api/v1/namespaces/{NAMESPACE}/configmaps?fieldSelector=metadata.name%3D{CONFIG_MAP}");
+        let (answer, _) = timeout(limit, self.own.get(&standing, &path)).await.context("no answer")??;
+        match answer.status() {
+            StatusCode::OK => {}
+            // One that has just started denies everything for a while.
+            StatusCode::FORBIDDEN if !standing.works => bail!("the list is denied"),
+            StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => return Ok(Ending::Denied),
+            status => bail!("the list is answered with {status}"),
+        }
+        let ours = self.network.wall_clock();
+        let theirs = reply::date(answer.headers());
+        let theirs = theirs.filter(|theirs| theirs.duration_since(ours).as_secs().unsigned_abs() > CLOCKS_AGREE);
+        let clock = ClusterClock(Instant::now(), theirs.unwrap_or(ours));
+        let list: Value = serde_json::from_slice(answer.body())?;
+        self.read(&list["items"][0], clock, suspicions);
+
+        let version = list["metadata"]["resourceVersion"].as_str().unwrap_or_default();
+        let version: String = form_urlencoded::byte_serialize(version.as_bytes()).collect();
+        let length = jittered(WATCH_LENGTH);
+        let path = format!("{path}&watch=true&resourceVersion={version}&timeoutSeconds={}", length.as_secs());
+        let head = self.own.head(&path).await?;
+        let opening = self.own.open(&self.own.route, &standing, Lane::Lease, &head, |_| {});
+        let (response, link) = timeout(limit, opening).await.context("no answer")??;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::FORBIDDEN => return Ok(Ending::Denied),
+            status => bail!("the watch is answered with {status}"),
+        }
+        tokio::select! {
+            biased;
+            read = self.read_events(response.into_body(), clock, suspicions) => read?,
+            () = link.abandoned() => {}
+            () = sleep(length + limit) => {}
+        }
+        Ok(Ending::Over)
+    }
+
+    async fn read_events(
+        &self,
+        mut events: Download,
+        clock: ClusterClock,
+        suspicions: &mut Vec<Suspicion>,
+    ) -> anyhow::Result<()> {
+        let mut pending = Vec::new();
+        while let Some(Ok(frame)) = events.frame().await {
+            pending.extend_from_slice(&frame.into_data().unwrap_or_default());
+            while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
+                let event: Value = serde_json::from_slice(pending.drain(..=end).as_slice())?;
+                match event["type"].as_str() {
+                    Some("ADDED" | "MODIFIED") => self.read(&event["object"], clock, suspicions),
+                    Some("DELETED") => self.read(&Value::Null, clock, suspicions),
+                    Some("BOOKMARK") => {}
+                    _ => bail!("the watch reported an error"),
+                }
+            }
+            ensure!(pending.len() <= EVENT_LIMIT, "an event is too large");
+        }
+        Ok(())
+    }
+
+    /// `known` are the suspicions that have been acted on.
+    fn read(&self, config_map: &Value, ClusterClock(read_at, read): ClusterClock, known: &mut Vec<Suspicion>) {
+        let text = |key| config_map["data"][key].as_str().unwrap_or_default();
+        let complain = |key, error: anyhow::Error| {
+            let error = crate::base::terminal::plain(&format!("{error:#}"));
+            tracing::warn!("ignoring {key} in the ConfigMap {NAMESPACE}/{CONFIG_MAP}: {error}");
+        };
+        let now = read.saturating_add(read_at.elapsed()).unwrap_or(read);
+        match Drains::parse(text(drain::KEY)) {
+            Ok(document) => self.book.replace_clusters(document.drains, now),
+            Err(error) => complain(drain::KEY, error),
+        }
+        match suspicion::parse(text(suspicion::KEY)) {
+            Ok(all) => {
+                for new in all.iter().filter(|suspicion| !known.contains(suspicion)) {
+                    self.monitor.tell(Event::Suspected(new.address, new.lease_version.clone()));
+                }
+                *known = all;
+            }
+            Err(error) => complain(suspicion::KEY, error),
+        }
+    }
+}
+
+/// The server to listen through. The `current` one keeps that job unless another is better at it.
+fn choose(roster: &Roster, current: Option<SocketAddr>) -> Option<Arc<Backend>> {
+    let ranking = roster.ranking();
+    let is_sound = |it: &Standing| it.works && !it.is_leaving() && !it.member.hides_others();
+    let any_watches = ranking.iter().any(|backend| backend.watches.load(Relaxed) > 0);
+    let drawbacks = |(place, backend): &(usize, &Arc<Backend>)| {
+        let standing = backend.standing();
+        // With no watch open yet, the active one is where they will go.
+        let carries = if any_watches { backend.watches.load(Relaxed) > 0 } else { *place == 0 };
+        (!standing.works, !is_sound(&standing), carries, current != Some(backend.address))
+    };
+    ranking.iter().enumerate().min_by_key(drawbacks).map(|(_, backend)| backend.clone())
+}

@@ -1,0 +1,126 @@
+//! The API servers: which there are, how each is doing, and how a request reaches one.
+//!
+//! [`Backends`] only joins the parts. The [`Monitor`] holds the health core and publishes its ranking, the [`Router`]
+//! takes requests where that says, and discovery and the drains tell the monitor what they learn.
+
+mod backend;
+pub mod client;
+pub mod discovery;
+pub mod drains;
+mod internal_client;
+mod monitor;
+mod relayed;
+pub mod routing;
+mod snapshot;
+mod store;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub use self::backend::Backend;
+use self::discovery::{List, Names};
+use self::drains::{Book, Listener};
+use self::internal_client::Own;
+use self::monitor::{Driver, Monitor};
+pub use self::relayed::Departure;
+use self::relayed::Relayer;
+use self::routing::Router;
+use self::snapshot::Roster;
+pub use self::snapshot::{Happening, Observer};
+pub use self::store::{BACKENDS, Store};
+use crate::base::config::Live;
+use crate::base::network::Network;
+use crate::base::tasks::Tasks;
+use crate::health::rank::Table;
+use crate::health::{Core, Event};
+use crate::k8s::budget::{Budget, Trust};
+use crate::k8s::credentials::Keeper;
+use crate::k8s::resolve::HostPort;
+use crate::k8s::transport::{Dialler, Outbound, Route};
+use crate::policy::skew::{Minor, Needs};
+
+pub struct Setup {
+    pub keeper: Arc<Keeper>,
+    pub config: Live,
+    pub network: Arc<dyn Network>,
+    /// Each `--backend`.
+    pub configured: Vec<HostPort>,
+    /// Holds newer copies of /etc/hosts and /etc/resolv.conf than a pod has.
+    pub host_files: Option<PathBuf>,
+    /// Overrides what the client's requests say.
+    pub client_version: Option<Minor>,
+    /// Where backends and drains are remembered.
+    pub store: Option<Arc<Store>>,
+    pub follows_drains: bool,
+    pub observer: Observer,
+}
+
+pub struct Backends {
+    pub keeper: Arc<Keeper>,
+    pub budget: Arc<Budget>,
+    pub monitor: Arc<Monitor>,
+    pub router: Router,
+    pub relayer: Relayer,
+    pub own: Arc<Own>,
+    pub list: Arc<List>,
+    pub drains: Arc<Book>,
+    /// Stopping them also ends every watch.
+    pub tasks: Tasks,
+}
+
+impl Backends {
+    pub fn start(setup: Setup) -> Arc<Self> {
+        let Setup { keeper, config, network, configured, host_files, client_version, store, follows_drains, observer } =
+            setup;
+        let core = Core::new(table(&keeper, client_version, network.clone()), fastrand::u64(..), Instant::now());
+        let monitor = Arc::new(Monitor::new(core, Roster::new(observer), config.clone(), network.clone()));
+        let (opened, openings) = tokio::sync::mpsc::unbounded_channel();
+        let relayer = Relayer {
+            monitor: monitor.clone(),
+            network: network.clone(),
+            config: config.clone(),
+            opened: opened.clone(),
+        };
+        let outbound =
+            Outbound { dialler: Dialler::new(network.clone(), config.clone()), keeper: keeper.clone(), opened };
+        let budget = Budget::new(&config);
+        let own = Arc::new(Own::new(Route::for_client(Arc::new(outbound), budget.open(Trust::Client)), keeper.clone()));
+        let drains = Arc::new(Book::open(monitor.clone(), config.clone(), network.clone(), store.clone()));
+        let list = Arc::new(List::new(monitor.clone(), own.clone(), config.clone()));
+        let names = Names { keeper: keeper.clone(), configured, host_files };
+        let remembered = store.as_deref().map(discovery::recall).unwrap_or_default();
+        monitor.tell(Event::Founded(remembered, names.unresolved()));
+
+        let tasks = Tasks::default();
+        tasks.spawn("health checks", Driver::new(monitor.clone(), own.clone(), config.clone()).run(openings));
+        tasks.spawn("name lookups", names.follow(monitor.clone(), config.clone()));
+        tasks.spawn("discovery", list.clone().follow());
+        tasks.spawn("the expiry of drains", drains.clone().expire());
+        if let Some(store) = store {
+            tasks.spawn("remembering backends", discovery::remember(monitor.clone(), store.clone()));
+            tasks.spawn("writing state", store.write());
+        }
+        if follows_drains {
+            let (monitor, own, book, config) = (monitor.clone(), own.clone(), drains.clone(), config.clone());
+            tasks.spawn("the cluster's drains", Listener { monitor, own, book, config, network }.follow());
+        }
+        let router = Router::new(monitor.clone(), own.clone(), config, client_version, tasks.stopping.clone());
+        Arc::new(Self { keeper, budget, monitor, router, relayer, own, list, drains, tasks })
+    }
+
+    /// Waits, for at most `limit`, until the first list has been read and its servers checked.
+    pub async fn settled(&self, limit: Duration) {
+        self.monitor.roster.wait_until(limit, || self.monitor.is_settled()).await;
+    }
+}
+
+fn table(keeper: &Keeper, client_version: Option<Minor>, network: Arc<dyn Network>) -> Table {
+    let credentials = keeper.current();
+    // Pods that share a service account differ in their host name.
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let seed = if credentials.node.is_some() { credentials.client.clone() } else { host + &credentials.client };
+    Table::new(seed, Needs::of_user(&credentials.client, client_version), Box::new(move |ip| network.is_local(ip)))
+}

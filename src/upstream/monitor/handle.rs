@@ -1,0 +1,65 @@
+//! Holds the core, gives it the time, and publishes its ranking.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::uri::PathAndQuery;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use crate::base::config::Live;
+use crate::base::network::Network;
+use crate::base::sync::Lock;
+use crate::health::{Core, Event, Leave};
+use crate::policy::skew::Needs;
+use crate::upstream::snapshot::Roster;
+
+pub struct Monitor {
+    pub roster: Roster,
+    core: Lock<Core>,
+    config: Live,
+    network: Arc<dyn Network>,
+    /// Has the driver make a step.
+    pub(super) wake: Notify,
+    /// The core wants the list read, and the names looked up.
+    pub(in crate::upstream) list_is_wanted: Notify,
+    pub(in crate::upstream) names_are_wanted: Notify,
+}
+
+impl Monitor {
+    pub(in crate::upstream) fn new(core: Core, roster: Roster, config: Live, network: Arc<dyn Network>) -> Self {
+        let (wake, list_is_wanted, names_are_wanted) = Default::default();
+        Self { roster, core: Lock::new(core), config, network, wake, list_is_wanted, names_are_wanted }
+    }
+
+    /// Whatever this does to the ranking is in force when it returns.
+    pub fn tell(&self, event: Event) {
+        self.with_core(|core| core.hear(event));
+        self.wake.notify_one();
+    }
+
+    pub(in crate::upstream) fn renewed(&self, backend: SocketAddr, path: PathAndQuery, answer: Bytes) {
+        if self.core.lock().renewed(backend, path, answer, Instant::now()) {
+            self.wake.notify_one();
+        }
+    }
+
+    /// What the client is taken to need of a server.
+    pub fn needs(&self) -> Needs {
+        self.core.lock().needs()
+    }
+
+    pub(in crate::upstream) fn is_settled(&self) -> bool {
+        self.core.lock().is_settled()
+    }
+
+    pub(super) fn with_core<T>(&self, work: impl FnOnce(&mut Core) -> T) -> T {
+        let mut core = self.core.lock();
+        let result = work(core.at(Instant::now(), self.network.wall_clock(), self.config.load_full()));
+        if let Some(ranking) = core.take_ranking() {
+            self.roster.publish(ranking).iter().for_each(|forgotten| forgotten.announce(Leave::Gradually));
+        }
+        result
+    }
+}

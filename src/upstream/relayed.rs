@@ -1,0 +1,93 @@
+//! A connection that is relayed unopened: to which backend it goes, and when it must leave.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::backend::Notices;
+use super::monitor::Monitor;
+use crate::base::config::{Config, Live};
+use crate::base::network::{Network, Wire};
+use crate::base::splice::{self, Passage};
+use crate::health::{Event, Leave, Opening};
+use crate::k8s::transport::{Metered, Pulse};
+use crate::policy::classify::Lane;
+
+/// On a backend that has failed, waiting for a lull keeps every watch deaf, to spare the rare one that has just opened.
+const HASTY_LULL: Duration = Duration::from_millis(300);
+/// On one that still works, it costs nothing.
+const PATIENT_LULL: Duration = Duration::from_secs(5);
+
+pub struct Relayer {
+    pub(super) monitor: Arc<Monitor>,
+    pub(super) network: Arc<dyn Network>,
+    pub(super) config: Live,
+    pub(super) opened: UnboundedSender<(Arc<Pulse>, Opening)>,
+}
+
+/// Says when a relayed connection must end.
+pub struct Stay {
+    pub backend: SocketAddr,
+    notices: Arc<Notices>,
+    pulse: Arc<Pulse>,
+    began: Instant,
+    config: Arc<Config>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Departure {
+    Failed,
+    Drained,
+}
+
+impl Relayer {
+    /// To the best backend that takes a connection.
+    pub async fn connect(&self) -> Option<(impl Wire + use<>, Stay)> {
+        let (config, ranking) = (self.config.load_full(), self.monitor.roster.ranking());
+        let plan: Vec<_> =
+            ranking.iter().filter(|it| !it.standing().is_barred()).map(|it| (it.address, it.subscribe())).collect();
+        let addresses: Vec<_> = plan.iter().map(|(address, _)| *address).collect();
+        let dialled = splice::dial(&*self.network, &addresses, config.check_patience).await;
+        let passed_over = addresses.iter().take_while(|it| dialled.as_ref().is_none_or(|(winner, _)| winner != *it));
+        passed_over.for_each(|address| self.monitor.tell(Event::Complaint(*address)));
+        let (address, wire) = dialled?;
+        let notices = plan.into_iter().find(|(known, _)| *known == address)?.1;
+        // The core then watches this backend as closely as one that carries watches.
+        let pulse = Pulse::new();
+        _ = self.opened.send((pulse.clone(), Opening { address, lane: Lane::Tunnel, own: false, round_trip: None }));
+        Some((
+            Metered::new(wire, pulse.clone()),
+            Stay { backend: address, notices, pulse, began: Instant::now(), config },
+        ))
+    }
+}
+
+impl Stay {
+    /// Returns at the moment at which to close it. client-go then resumes its watches on a new connection.
+    pub async fn ends(&self, passage: &Passage<'_>) -> Departure {
+        let failed = async {
+            tokio::select! { () = self.notices.wait(Leave::Now) => {}, () = self.pulse.abandoned() => {} }
+            self.farewell(passage, HASTY_LULL).await;
+        };
+        let drained = async {
+            self.notices.wait(Leave::Gradually).await;
+            tokio::time::sleep(self.config.drain_spread.mul_f64(fastrand::f64())).await;
+            self.farewell(passage, PATIENT_LULL).await;
+        };
+        tokio::select! { biased; () = failed => Departure::Failed, () = drained => Departure::Drained }
+    }
+
+    /// For a proxy that is stopping.
+    pub async fn last_call(&self, passage: &Passage<'_>) {
+        _ = timeout(self.config.watch_min_age, self.farewell(passage, PATIENT_LULL)).await;
+    }
+
+    async fn farewell(&self, passage: &Passage<'_>, limit: Duration) {
+        // Every watch on a young connection is young, and would be listed again.
+        sleep_until(self.began + self.config.watch_min_age).await;
+        passage.lull(limit).await;
+    }
+}

@@ -1,0 +1,119 @@
+//! One copy of a caller's request, sent to one backend. Hedged or not, every attempt is made here.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use http::{Response, StatusCode};
+use tokio::time::Instant;
+
+use super::attempt_log::Trail;
+use super::failover::Unanswered;
+use crate::health::state::Blame;
+use crate::health::{Event, Leave};
+use crate::k8s::transport::{Download, Failure, Head, Line, Payload, Pulse, Route};
+use crate::policy::classify::Classified;
+use crate::upstream::backend::{Backend, Notices};
+use crate::upstream::monitor::Monitor;
+use crate::upstream::snapshot::Roster;
+
+pub struct Call<'a> {
+    pub route: &'a Route,
+    pub head: &'a Head,
+    pub payload: Payload,
+    pub kind: &'a Classified,
+    /// For the response headers.
+    pub deadline: Option<Instant>,
+    /// A stranger's request never changes the ranking.
+    pub stranger: bool,
+    pub trail: &'a Trail,
+}
+
+pub struct Answer<B = Download> {
+    pub response: Response<B>,
+    pub backend: Arc<Backend>,
+    /// All that has been said about the backend since the request was sent.
+    pub notices: Arc<Notices>,
+    /// The connection that carries it.
+    pub link: Arc<Pulse>,
+    pub(super) trace: usize,
+}
+
+/// Where a request may go, best first.
+pub(super) fn candidates(roster: &Roster) -> Result<Vec<Arc<Backend>>, Unanswered> {
+    let ranking = roster.ranking();
+    let mut allowed: Vec<_> = ranking.iter().filter(|backend| !backend.standing().is_barred()).cloned().collect();
+    if allowed.iter().any(|backend| backend.standing().is_reachable()) {
+        allowed.retain(|backend| backend.standing().is_reachable());
+    }
+    match (allowed.is_empty(), ranking.is_empty()) {
+        (false, _) => Ok(allowed),
+        (true, false) => Err(Unanswered::AllOlder),
+        (true, true) => Err(Unanswered::NoBackend),
+    }
+}
+
+pub(super) struct Attempt<'a> {
+    monitor: &'a Monitor,
+    backend: Arc<Backend>,
+    head: Cow<'a, Head>,
+    kind: &'a Classified,
+    stranger: bool,
+    trail: &'a Trail,
+    trace: usize,
+}
+
+impl<'a> Attempt<'a> {
+    /// Puts it on the call's trail.
+    pub fn begin(monitor: &'a Monitor, call: &Call<'a>, backend: Arc<Backend>, started: Instant) -> Self {
+        let (head, audit_id) = match call.kind.lease.as_ref().map(|_| call.head.audited()) {
+            Some((head, id)) => (Cow::Owned(head), Some(id)),
+            None => (Cow::Borrowed(call.head), None),
+        };
+        let trace = call.trail.begin(backend.address, started, audit_id);
+        Self { monitor, backend, head, kind: call.kind, stranger: call.stranger, trail: call.trail, trace }
+    }
+
+    /// Sends it, on `line` if the caller has one, and passes the response through `read`.
+    pub async fn send<B, F: Future<Output = Result<Response<B>, Failure>>>(
+        self,
+        route: &Route,
+        line: Option<Line>,
+        payload: &mut Payload,
+        read: impl FnOnce(Response<Download>) -> F,
+    ) -> Result<Answer<B>, Failure> {
+        let (standing, notices) = (self.backend.standing(), self.backend.subscribe());
+        let (lane, moves) = (route.lane(self.kind), self.kind.class.handling().moves);
+        let exchange = async {
+            let line = match line {
+                Some(line) => line,
+                None => route.acquire(&standing, lane).await?,
+            };
+            let (response, link) = route.send(&standing, lane, line, &self.head, payload, moves).await?;
+            Ok((read(response).await?, link))
+        };
+        let result = tokio::select! {
+            biased;
+            result = exchange => result,
+            () = notices.wait(Leave::Now), if moves => Err(Failure::maybe_sent(Blame::Exchange, DEMOTED)),
+        };
+        self.end(result.as_ref().map(|(response, _)| response.status()));
+        let Self { backend, trace, .. } = self;
+        result.map(|(response, link)| Answer { response, backend, notices, link, trace })
+    }
+
+    /// Anything unexpected asks for a check, unless it is only a stranger being turned away.
+    pub fn end(&self, result: Result<StatusCode, &Failure>) {
+        self.trail.end(self.trace, result);
+        let is_unexpected = match result {
+            Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => !self.stranger,
+            Ok(status) => status.is_server_error() || !self.backend.standing().works,
+            Err(failure) => failure.blame != Blame::Ourselves,
+        };
+        if is_unexpected {
+            self.monitor.tell(Event::Complaint(self.backend.address));
+        }
+    }
+}
+
+/// Why an attempt was given up for another backend's sake.
+pub(super) const DEMOTED: &str = "it failed its checks meanwhile";

@@ -1,0 +1,76 @@
+//! The attempts of one request, kept outside its future so that they outlive a cancellation.
+
+use std::net::SocketAddr;
+
+use http::StatusCode;
+use tokio::time::Instant;
+
+use crate::base::sync::Lock;
+use crate::k8s::transport::Failure;
+
+#[derive(Default)]
+pub struct Trail(Lock<Vec<Trace>>);
+
+#[derive(Clone)]
+pub struct Trace {
+    pub backend: SocketAddr,
+    pub started: Instant,
+    pub ended: Option<(Instant, Result<StatusCode, Failure>)>,
+    /// It began while an earlier one was merely slow.
+    pub on_slowness: bool,
+    pub won: bool,
+    /// A later read on the same server returned first, so storage had dropped it.
+    pub lost: bool,
+    /// A lease request's, by which the server's audit log knows this copy.
+    pub audit_id: Option<String>,
+}
+
+impl Trace {
+    /// Whether storage may have applied it without our hearing so.
+    pub fn may_have_committed(&self) -> bool {
+        match &self.ended {
+            None => true,
+            Some((_, Ok(status))) => status.is_server_error(),
+            Some((_, Err(failure))) => failure.may_have_run(),
+        }
+    }
+}
+
+impl Trail {
+    pub(super) fn begin(&self, backend: SocketAddr, started: Instant, audit_id: Option<String>) -> usize {
+        let mut traces = self.0.lock();
+        let on_slowness = traces.last().is_some_and(|last| last.ended.is_none());
+        traces.push(Trace { backend, started, ended: None, on_slowness, won: false, lost: false, audit_id });
+        traces.len() - 1
+    }
+
+    pub(super) fn end(&self, index: usize, result: Result<StatusCode, &Failure>) {
+        self.0.lock()[index].ended = Some((Instant::now(), result.map_err(Failure::clone)));
+    }
+
+    pub(super) fn win(&self, index: usize) {
+        self.0.lock()[index].won = true;
+    }
+
+    pub(super) fn lose(&self, index: usize) {
+        self.0.lock()[index].lost = true;
+    }
+
+    pub(super) fn is_lost(&self, index: usize) -> bool {
+        self.0.lock()[index].lost
+    }
+
+    pub fn take(&self) -> Vec<Trace> {
+        std::mem::take(&mut self.0.lock())
+    }
+
+    /// What became of each attempt, for a person.
+    pub fn describe(&self) -> String {
+        let describe = |trace: &Trace| match &trace.ended {
+            None => format!("{}: no answer", trace.backend),
+            Some((_, Ok(status))) => format!("{}: {status}", trace.backend),
+            Some((_, Err(failure))) => format!("{}: {failure}", trace.backend),
+        };
+        self.0.lock().iter().map(describe).collect::<Vec<_>>().join("; ")
+    }
+}

@@ -1,0 +1,196 @@
+//! A Lease GET or PUT, sent to further backends until one answers.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use http::Response;
+use tokio::time::{Instant, sleep_until};
+
+use super::attempt::{Attempt, Call, candidates};
+use super::failover::Unanswered;
+use super::lost_write::{Echo, Soundings, Way};
+use super::recovered::Comebacks;
+use crate::base::config::Config;
+use crate::health::Event;
+use crate::health::rank::Standing;
+use crate::k8s::transport::{Download, Payload};
+use crate::policy::classify::Lane;
+use crate::policy::hedge::Outlook;
+use crate::policy::hedge::{Hedge, Step};
+use crate::policy::reply::Reply;
+use crate::upstream::internal_client::Own;
+use crate::upstream::monitor::Monitor;
+
+/// Further connections to an address that hides several servers. With one of three down, all miss once in 81 times.
+const FRESH_CONNECTIONS: usize = 4;
+
+/// The copies of one request.
+pub(super) struct Contest<'a> {
+    monitor: &'a Monitor,
+    call: &'a Call<'a>,
+    body: Bytes,
+    hedge: Hedge,
+    /// Where each attempt has gone, and then where the next will.
+    plan: Vec<Way>,
+    started: usize,
+    soundings: Soundings<'a>,
+    /// When the first backend is checked, if it has not answered: after a slow spell the hedge is far off.
+    complain_at: Option<Instant>,
+    /// Storage has dropped a copy, and so perhaps all those before this one.
+    trusted_from: usize,
+    /// Looked for once the plan has run out.
+    comebacks: Option<Comebacks<'a>>,
+}
+
+pub(super) struct Won {
+    pub response: Response<Bytes>,
+    pub backend: SocketAddr,
+    /// Of the attempt that gave it.
+    pub latency: Duration,
+}
+
+impl<'a> Contest<'a> {
+    pub fn new(
+        monitor: &'a Monitor,
+        own: &'a Own,
+        config: &Config,
+        call: &'a Call<'a>,
+        (delay, spacing): (Duration, Duration),
+        deadline: Instant,
+    ) -> Result<Self, Unanswered> {
+        let Payload::Whole(body) = &call.payload else { return Err(Unanswered::Failed) };
+        let candidates = candidates(&monitor.roster)?;
+        let first = candidates[0].clone();
+        let is_a_server = |other: &Standing| other.is_present() && !other.member.hides_others();
+        // With no other server to turn to, any address may be a load balancer's, whatever the cluster's list says.
+        let is_alone = !candidates[1..].iter().any(|other| is_a_server(&other.standing()));
+        let fresh = match first.standing().member.hides_others() {
+            _ if call.stranger => 0,
+            true => FRESH_CONNECTIONS,
+            false => usize::from(is_alone),
+        };
+        let mut plan: Vec<_> = candidates.into_iter().map(|backend| Way { backend, fresh: None }).collect();
+        plan.splice(1..1, (0..fresh).map(|_| Way { backend: first.clone(), fresh: Some(call.route.fresh().into()) }));
+        let now = Instant::now();
+        Ok(Self {
+            monitor,
+            call,
+            body: body.clone(),
+            hedge: Hedge::new(plan.len(), delay, deadline).spaced(spacing),
+            plan,
+            started: 0,
+            soundings: Soundings::new(own, call, now + delay, (fresh > 0 && is_alone).then_some(first), config),
+            complain_at: Some(now + config.check_patience),
+            trusted_from: 0,
+            comebacks: None,
+        })
+    }
+
+    pub async fn run(mut self) -> Result<Won, Unanswered> {
+        let (mut running, mut ended) = (FuturesUnordered::new(), Vec::new());
+        let winner = loop {
+            let reranked = self.monitor.roster.changed();
+            let now = Instant::now();
+            self.review(now);
+            self.welcome_back();
+            let until = match self.hedge.step(now) {
+                Step::Start(index) => {
+                    running.push(self.start(index, now).map(move |answer| (index, answer)));
+                    continue;
+                }
+                Step::Deliver(index) => break index,
+                Step::TimedOut => return Err(Unanswered::TimedOut),
+                Step::Wait(until) => until,
+            };
+            let sounding = self.soundings.step(now);
+            let until = [sounding, self.complain_at].into_iter().flatten().fold(until, Instant::min);
+            tokio::select! {
+                biased;
+                Some((index, answer)) = running.next() => {
+                    self.hedge.ended(index, answer.as_ref().map_or(Reply::Broken, Reply::of_whole), Instant::now());
+                    self.soundings.ended(index, self.hedge.is_decided());
+                    ended.push((index, answer));
+                }
+                echo = self.soundings.next() => echo.into_iter().for_each(|echo| self.hear(echo)),
+                () = reranked => {}
+                () = sleep_until(until) => {}
+            }
+        };
+        let response = ended.into_iter().find_map(|(index, answer)| answer.filter(|_| index == winner));
+        let response = response.ok_or(Unanswered::Failed)?;
+        self.conclude(winner);
+        Ok(Won { response, backend: self.plan[winner].backend.address, latency: self.hedge.latency(winner) })
+    }
+
+    fn start(&mut self, index: usize, now: Instant) -> impl Future<Output = Option<Response<Bytes>>> + use<'a> {
+        let (copy, call, mut payload) = (self.plan[index].clone(), self.call, Payload::Whole(self.body.clone()));
+        self.started = index + 1;
+        self.soundings.started(index, &copy, now);
+        let attempt = Attempt::begin(self.monitor, call, copy.backend.clone(), now);
+        async move {
+            let route = copy.fresh.as_deref().unwrap_or(call.route);
+            attempt.send(route, None, &mut payload, Download::whole).await.ok().map(|answer| answer.response)
+        }
+    }
+
+    /// Tells the hedge what the health core now knows about the backends that have copies.
+    fn review(&mut self, now: Instant) {
+        for (index, copy) in self.plan[..self.started].iter().enumerate() {
+            let by_storage = if index < self.trusted_from { Outlook::Doubtful } else { Outlook::Hopeful };
+            // What is known of an address says nothing of the server behind a new connection to it.
+            let by_health = if copy.fresh.is_some() { Outlook::Hopeful } else { copy.backend.standing().outlook };
+            self.hedge.expect(index, by_health.max(by_storage));
+        }
+        let first = &self.plan[0].backend;
+        // While it is still the active one, no other is known to be better.
+        let is_left = || self.monitor.roster.ranking().first().is_some_and(|active| active.address != first.address);
+        if self.started == 1 && first.standing().outlook == Outlook::Hopeless && is_left() {
+            self.hedge.hurry();
+        }
+        if self.complain_at.take_if(|time| now >= *time).is_some() {
+            self.monitor.tell(Event::Complaint(first.address));
+        }
+    }
+
+    /// The copies that are left may all wait for dead servers, so a backend that comes back and has none is next.
+    fn welcome_back(&mut self) -> Option<()> {
+        let holders: Vec<_> = self.hedge.last_hopes()?.map(|index| self.plan[index].backend.address).collect();
+        let comebacks = self.comebacks.get_or_insert_with(|| Comebacks::from_now(&self.monitor.roster));
+        let backend = comebacks.look().filter(|back| !holders.contains(&back.address))?;
+        self.plan.push(Way { backend, fresh: None });
+        self.hedge.widen();
+        Some(())
+    }
+
+    /// A read has come back from storage while our copies have not, so one more is sent the way that it went.
+    fn hear(&mut self, Echo { way, lost }: Echo) {
+        lost.into_iter().for_each(|lost| self.call.trail.lose(lost));
+        self.trusted_from = self.started;
+        if let Some(copy) = way.filter(|_| !self.hedge.is_decided()) {
+            self.plan.insert(self.started, copy);
+            self.hedge.again();
+        }
+    }
+
+    fn conclude(&self, index: usize) {
+        let Call { route, trail, stranger, .. } = self.call;
+        trail.win(index);
+        let Way { backend, fresh } = &self.plan[index];
+        let winner = backend.address;
+        // A server whose read came back is well: it was storage that lost its copy.
+        let losers = self.hedge.overtaken(index).filter(|loser| !trail.is_lost(*loser));
+        let losers: Vec<_> = losers.map(|loser| self.plan[loser].backend.address).collect();
+        if losers.is_empty() {
+            return;
+        }
+        fresh.iter().for_each(|fresh| route.adopt(fresh, winner, Lane::Lease));
+        if *stranger {
+            losers.into_iter().for_each(|loser| self.monitor.tell(Event::Complaint(loser)));
+        } else {
+            self.monitor.tell(Event::Overtaken { losers, winner });
+        }
+    }
+}

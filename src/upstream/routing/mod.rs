@@ -1,0 +1,21 @@
+//! Takes a request to the backends: hedged, or to one after another.
+
+mod attempt;
+mod attempt_log;
+mod failover;
+mod forward;
+mod hedged;
+mod lost_write;
+mod race;
+mod recovered;
+mod router;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+pub use self::attempt::{Answer, Call};
+pub use self::attempt_log::{Trace, Trail};
+pub use self::failover::Unanswered;
+pub use self::race::race;
+pub use self::router::Router;
+pub use self::watch::Followed;
