@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Notify;
-
-use super::sync::Lock;
 
 /// By name. They hold keys and tokens, and so are never logged or written to a file.
 pub type Notes = BTreeMap<String, Value>;
@@ -21,7 +20,7 @@ pub struct Handover(Arc<Shared>);
 #[derive(Default)]
 struct Shared {
     supervised: bool,
-    state: Lock<State>,
+    state: Mutex<State>,
     changed: Notify,
 }
 
@@ -43,7 +42,7 @@ pub struct Changes {
 
 impl Handover {
     pub fn inherit(notes: Notes) -> Self {
-        let state = Lock::new(State { notes, ..State::default() });
+        let state = Mutex::new(State { notes, ..State::default() });
         Self(Arc::new(Shared { supervised: true, state, changed: Notify::new() }))
     }
 

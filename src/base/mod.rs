@@ -12,7 +12,6 @@ pub mod port;
 pub mod probe_socket;
 pub mod signals;
 pub mod splice;
-pub mod sync;
 pub mod tasks;
 pub mod terminal;
 pub mod version;

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::io::InspectReader;
 
 use super::network::{Network, Wire};
-use super::sync::Lock;
 
 /// client-go's own limit on a dial.
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
@@ -57,12 +57,12 @@ pub struct Traffic {
 /// One relayed connection. Dropping [`Self::carry`] closes both ends, after which client-go resumes its watches.
 pub struct Passage<'a> {
     traffic: &'a Traffic,
-    caller_spoke: Lock<Instant>,
+    caller_spoke: Mutex<Instant>,
 }
 
 impl<'a> Passage<'a> {
     pub fn new(traffic: &'a Traffic) -> Self {
-        Self { traffic, caller_spoke: Lock::new(Instant::now()) }
+        Self { traffic, caller_spoke: Mutex::new(Instant::now()) }
     }
 
     /// Returns when either end has closed the connection.

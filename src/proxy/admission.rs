@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::base::sync::Lock;
 use crate::k8s::budget::{Account, Budget, Trust};
 
 pub struct Admission {
     budget: Arc<Budget>,
     /// For each level of trust.
-    connections: Lock<[BTreeMap<u64, CancellationToken>; 3]>,
+    connections: Mutex<[BTreeMap<u64, CancellationToken>; 3]>,
     next: AtomicU64,
 }
 
@@ -26,7 +26,7 @@ pub struct Seat {
 
 impl Admission {
     pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, connections: Lock::default(), next: AtomicU64::new(0) }
+        Self { budget, connections: Mutex::default(), next: AtomicU64::new(0) }
     }
 
     /// Also returns whether another connection had to go.

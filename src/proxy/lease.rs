@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Response, StatusCode};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -11,7 +12,6 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::Proxy;
 use super::errors::Refusal;
 use super::request::Admitted;
-use crate::base::sync::Lock;
 use crate::k8s::transport::Payload;
 use crate::policy::classify::{Classified, LeaseName};
 use crate::telemetry::record::{Attempt, Event, LeaseRequest, Outcome};
@@ -20,7 +20,7 @@ use crate::upstream::routing::{Trace, Trail, Unanswered};
 
 #[derive(Default)]
 pub struct Leases {
-    pub seen: Lock<Seen>,
+    pub seen: Mutex<Seen>,
     unrecorded: TaskTracker,
 }
 

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::TaskTracker;
 
@@ -33,7 +34,6 @@ use self::reload::Settings;
 use crate::base::disk::offload;
 use crate::base::handover::Handover;
 use crate::base::network::System;
-use crate::base::sync::Lock;
 use crate::k8s::credentials::serving::{KUBECONFIG, Serving};
 use crate::k8s::credentials::{Acceptor, Keeper, Source};
 use crate::k8s::resolve::HostPort;
@@ -92,9 +92,9 @@ pub struct Proxy {
     kubeconfig_rewritten: AtomicBool,
     has_port: AtomicBool,
     /// What the guard last said, and when.
-    tally: Lock<Option<(Instant, Tally)>>,
+    tally: Mutex<Option<(Instant, Tally)>>,
     /// Those whose disk does not answer.
-    hung_files: Lock<BTreeSet<&'static str>>,
+    hung_files: Mutex<BTreeSet<&'static str>>,
 }
 
 impl Proxy {
@@ -131,7 +131,7 @@ impl Proxy {
         });
         let this = Arc::new(Self {
             has_port: AtomicBool::new(!options.guarded),
-            tally: Lock::default(),
+            tally: Mutex::default(),
             options,
             settings,
             serving,
@@ -144,7 +144,7 @@ impl Proxy {
             started: (Instant::now(), jiff::Timestamp::now()),
             connections: TaskTracker::new(),
             kubeconfig_rewritten: AtomicBool::new(false),
-            hung_files: Lock::default(),
+            hung_files: Mutex::default(),
         });
 
         let tasks = &this.backends.tasks;

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
@@ -14,7 +15,6 @@ use super::listener::ACCEPT_PAUSE;
 use super::standby::wait_for_port;
 use crate::base::port;
 use crate::base::splice::{Passage, Traffic};
-use crate::base::sync::Lock;
 use crate::telemetry::route::Route;
 use crate::telemetry::status::RelayStatus;
 use crate::upstream::Departure;
@@ -22,10 +22,10 @@ use crate::upstream::Departure;
 #[derive(Default)]
 pub struct RelayPort {
     /// Its address once it is open, and until then why it is not.
-    bound: Lock<Option<Result<SocketAddr, String>>>,
+    bound: Mutex<Option<Result<SocketAddr, String>>>,
     /// Those that are still being dialled too.
     callers: TaskTracker,
-    by_backend: Lock<BTreeMap<SocketAddr, usize>>,
+    by_backend: Mutex<BTreeMap<SocketAddr, usize>>,
     traffic: Traffic,
 }
 

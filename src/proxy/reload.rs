@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::{Options, Proxy};
 use crate::base::config::{Config, Live};
 use crate::base::disk::{Stamp, offload};
 use crate::base::handover::Handover;
-use crate::base::sync::Lock;
 use crate::health::Event;
 use crate::k8s::credentials::{Credentials, keyring};
 
@@ -23,7 +23,7 @@ const HUNG_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Settings {
     pub live: Live,
-    pub state: Lock<State>,
+    pub state: Mutex<State>,
     handover: Handover,
 }
 
@@ -38,7 +38,7 @@ pub struct State {
 impl Settings {
     /// A predecessor's settings if there are any, and otherwise the file's.
     pub async fn take_over(options: &Options) -> anyhow::Result<Self> {
-        let this = Self { live: Live::default(), state: Lock::default(), handover: options.handover.clone() };
+        let this = Self { live: Live::default(), state: Mutex::default(), handover: options.handover.clone() };
         let inherited = this.handover.recall::<String>(NOTE).and_then(|text| Config::parse(&text).ok());
         match (inherited, &options.config) {
             (Some((config, _)), _) => this.live.store(Arc::new(config)),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use rustls::pki_types::UnixTime;
 use rustls::time_provider::TimeProvider;
 use tokio::sync::Notify;
@@ -13,16 +14,15 @@ use super::history::Ledger;
 use super::net::Net;
 use super::plan::Plan;
 use super::state::State;
-use crate::base::sync::Lock;
 
 pub struct World {
     pub plan: Plan,
     pub clock: Clock,
     pub net: Net,
-    pub ledger: Lock<Ledger>,
+    pub ledger: Mutex<Ledger>,
     /// How far the nodes' wall clocks are from the true time.
-    pub skew: Lock<SignedDuration>,
-    state: Lock<State>,
+    pub skew: Mutex<SignedDuration>,
+    state: Mutex<State>,
     changed: Notify,
 }
 
@@ -32,9 +32,9 @@ impl World {
         Arc::new(Self {
             clock: Clock::start(traced),
             net: Net::start(&plan.round_trips, &mut luck),
-            ledger: Lock::default(),
-            skew: Lock::default(),
-            state: Lock::new(State::new(plan.round_trips.len(), luck)),
+            ledger: Mutex::default(),
+            skew: Mutex::default(),
+            state: Mutex::new(State::new(plan.round_trips.len(), luck)),
             changed: Notify::new(),
             plan,
         })

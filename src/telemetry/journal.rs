@@ -9,13 +9,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::record::{Event, Record, VERSION};
 pub use super::segments::{Segments, Series, files};
 use crate::base::config::Live;
 use crate::base::handover::Handover;
-use crate::base::sync::Lock;
 
 /// Records of each series that may wait for a slow disk. Past it they are counted and dropped.
 const QUEUE: usize = 16_384;
@@ -49,8 +49,8 @@ struct Shared {
     overflow: AtomicU64,
     /// Records that the journal neither holds nor counts yet.
     unrecorded: AtomicU64,
-    busy_since: Lock<Option<Instant>>,
-    problem: Lock<Option<String>>,
+    busy_since: Mutex<Option<Instant>>,
+    problem: Mutex<Option<String>>,
 }
 
 enum Message {

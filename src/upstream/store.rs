@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Notify;
 
 use crate::base::disk::offload;
 use crate::base::handover::Handover;
-use crate::base::sync::Lock;
 
 pub const BACKENDS: &str = "backends.json";
 pub(super) const DRAINS: &str = "drains.json";
@@ -24,7 +24,7 @@ pub struct Store {
     dir: PathBuf,
     /// Has the latest of each document, under its file's name.
     handover: Handover,
-    unwritten: Lock<BTreeMap<&'static str, Value>>,
+    unwritten: Mutex<BTreeMap<&'static str, Value>>,
     changed: Notify,
 }
 
@@ -32,7 +32,7 @@ impl Store {
     /// A predecessor's documents if there are any, and otherwise the files.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn open(dir: &Path, handover: Handover) -> Arc<Self> {
-        let this = Self { dir: dir.to_owned(), handover, unwritten: Lock::default(), changed: Notify::new() };
+        let this = Self { dir: dir.to_owned(), handover, unwritten: Mutex::default(), changed: Notify::new() };
         for name in [BACKENDS, DRAINS] {
             let path = dir.join(name);
             match this.handover.recall(name) {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::share::Share;
 use super::usage::{Charge, Holder, Trust, Use};
 use crate::base::config::Live;
-use crate::base::sync::Lock;
 
 /// TLS state and buffers, for a connection to an API server.
 pub(super) const CONNECTION_BYTES: u64 = 96 << 10;
@@ -20,7 +20,7 @@ pub struct Budget([Arc<Share>; 3]);
 
 pub struct Account {
     budget: Arc<Budget>,
-    trust: Lock<Trust>,
+    trust: Mutex<Trust>,
     pub(super) holder: Arc<Holder>,
 }
 
@@ -39,7 +39,7 @@ impl Budget {
     }
 
     pub fn open(self: &Arc<Self>, trust: Trust) -> Arc<Account> {
-        Arc::new(Account { budget: self.clone(), trust: Lock::new(trust), holder: Arc::default() })
+        Arc::new(Account { budget: self.clone(), trust: Mutex::new(trust), holder: Arc::default() })
     }
 
     pub fn usage(&self) -> [Usage; 3] {

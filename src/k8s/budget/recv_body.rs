@@ -5,11 +5,11 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::Frame;
+use parking_lot::Mutex;
 
 use super::account::Account;
 use super::backlog::{Backlog, Interrupted};
 use super::share::{Reader, Share};
-use crate::base::sync::Lock;
 
 pub struct Inbox {
     reader: Arc<Reader>,
@@ -19,7 +19,7 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(stream: h2::RecvStream, account: &Account) -> Self {
-        let reader = Arc::new(Reader { backlog: Lock::new(Backlog::new(stream)), holder: account.holder.clone() });
+        let reader = Arc::new(Reader { backlog: Mutex::new(Backlog::new(stream)), holder: account.holder.clone() });
         let share = account.share().clone();
         Self { id: share.enrol(reader.clone()), reader, share }
     }

@@ -6,13 +6,13 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::backlog::Backlog;
 use super::shed;
 use super::usage::{Holder, Tally, Trust, Use};
 use crate::base::config::Live;
-use crate::base::sync::Lock;
 
 /// A sweep is due each time that this part of the limit has arrived, so the limit is overrun by no more.
 const SWEEP_PARTS: u64 = 32;
@@ -25,15 +25,15 @@ pub(super) struct Share {
     pub trust: Trust,
     pub held: Arc<Tally>,
     config: Live,
-    readers: Lock<BTreeMap<u64, Arc<Reader>>>,
+    readers: Mutex<BTreeMap<u64, Arc<Reader>>>,
     next_reader: AtomicU64,
     /// Since the last sweep.
     arrived: AtomicU64,
-    swept: Lock<Swept>,
+    swept: Mutex<Swept>,
 }
 
 pub(super) struct Reader {
-    pub backlog: Lock<Backlog>,
+    pub backlog: Mutex<Backlog>,
     pub holder: Arc<Holder>,
 }
 

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::certificate::Pin;
 use super::{Credentials, Source, keyring};
 use crate::base::disk::{Stamp, offload};
 use crate::base::handover::Handover;
-use crate::base::sync::Lock;
 
 /// Between looks at the files. It bounds the disk reads that callers with unknown keys can cause.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ pub struct Keeper {
     handover: Handover,
     /// Held for the whole of a look at the files, so that a hung disk costs one thread.
     last_look: Arc<tokio::sync::Mutex<Look>>,
-    errors: Lock<Errors>,
+    errors: Mutex<Errors>,
 }
 
 #[derive(Default)]
@@ -56,7 +56,7 @@ impl Keeper {
         };
         handover.keep(NOTE, current.to_note());
         let current = current.into();
-        Ok(Arc::new(Self { source, current, handover, last_look: Arc::default(), errors: Lock::default() }))
+        Ok(Arc::new(Self { source, current, handover, last_look: Arc::default(), errors: Mutex::default() }))
     }
 
     /// Takes in the keys that an earlier proxy left in `dir`. Call it before anything uses the credentials.

@@ -4,14 +4,13 @@
 //! time, so a certificate is also accepted by the clock as it would read had it not stepped since one last verified.
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::time::Instant;
-
-use crate::base::sync::Lock;
 
 #[derive(Debug, Default)]
 pub struct TrustedTime {
     /// When a certificate last verified by the host's clock, and what that read.
-    anchor: Lock<Option<(Instant, Timestamp)>>,
+    anchor: Mutex<Option<(Instant, Timestamp)>>,
 }
 
 impl TrustedTime {

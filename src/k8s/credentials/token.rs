@@ -8,12 +8,12 @@ use anyhow::{Context, anyhow};
 use base64::Engine;
 use http::HeaderValue;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 use super::kubeconfig::Kubeconfig;
-use crate::base::sync::Lock;
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// For a token that states no expiry.
@@ -38,7 +38,7 @@ struct Plugin {
     /// Held during a run.
     last_run: Arc<tokio::sync::Mutex<Option<Run>>>,
     /// The last token, and when it expires. It serves while the plugin hangs, as it does when its disk has.
-    issued: Lock<Option<(HeaderValue, Timestamp)>>,
+    issued: Mutex<Option<(HeaderValue, Timestamp)>>,
 }
 
 /// How a plugin's run ended, and when the next is due.
@@ -158,7 +158,7 @@ impl Plugin {
                 .for_each(|(key, value)| spec["cluster"][key] = value);
         }
         let info = json!({ "apiVersion": exec.api_version, "kind": "ExecCredential", "spec": spec }).to_string();
-        Ok(Self { exec, info, last_run: Arc::default(), issued: Lock::default() })
+        Ok(Self { exec, info, last_run: Arc::default(), issued: Mutex::default() })
     }
 
     async fn header(self: &Arc<Self>) -> Result<HeaderValue, Error> {
@@ -234,7 +234,7 @@ impl From<Token> for Note {
 
 impl From<Note> for Token {
     fn from(note: Note) -> Self {
-        let issued = Lock::new(note.issued.and_then(|(header, expires)| Some((sensitive(header)?, expires))));
+        let issued = Mutex::new(note.issued.and_then(|(header, expires)| Some((sensitive(header)?, expires))));
         Self {
             fixed: note.fixed.and_then(sensitive),
             earlier: note.earlier.into_iter().filter_map(sensitive).collect(),

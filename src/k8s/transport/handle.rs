@@ -8,20 +8,20 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use h2::{Ping, PingPong};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::base::network::Wire;
-use crate::base::sync::Lock;
 use crate::health::{Activity, LinkId};
 
 static OPENED: AtomicU64 = AtomicU64::new(0);
 
 pub struct Pulse {
     pub id: LinkId,
-    heard: Lock<Instant>,
+    heard: Mutex<Instant>,
     pub(super) streams: AtomicUsize,
     pub(super) used: AtomicBool,
     /// New requests prefer another connection.
@@ -38,7 +38,7 @@ pub struct Pulse {
 impl Pulse {
     pub fn new() -> Arc<Self> {
         let (streams, used, avoided, retired, abandoned, ended, pinger, task) = Default::default();
-        let (id, heard) = (LinkId(OPENED.fetch_add(1, Relaxed)), Lock::new(Instant::now()));
+        let (id, heard) = (LinkId(OPENED.fetch_add(1, Relaxed)), Mutex::new(Instant::now()));
         Arc::new(Self { id, heard, streams, used, avoided, retired, abandoned, ended, pinger, task })
     }
 

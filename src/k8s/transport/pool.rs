@@ -9,11 +9,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use http::Response;
+use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Slot, Target};
-use crate::base::sync::Lock;
 use crate::health::Opening;
 use crate::health::rank::Standing;
 use crate::health::state::{Blame, Cause};
@@ -42,7 +42,7 @@ pub struct Route {
     /// The client's, which alone may carry its certificate.
     own: bool,
     account: Arc<Account>,
-    pools: Lock<BTreeMap<(SocketAddr, Lane), SharedPool>>,
+    pools: Mutex<BTreeMap<(SocketAddr, Lane), SharedPool>>,
 }
 
 /// Room for one request on one connection.
@@ -51,7 +51,7 @@ pub struct Line {
     pub link: Arc<Pulse>,
 }
 
-type SharedPool = Arc<Lock<Pool>>;
+type SharedPool = Arc<Mutex<Pool>>;
 type Dialling = Shared<BoxFuture<'static, Result<(), Failure>>>;
 
 #[derive(Default)]
@@ -63,7 +63,7 @@ struct Pool {
 
 impl Route {
     pub fn for_client(outbound: Arc<Outbound>, account: Arc<Account>) -> Self {
-        Self { outbound, own: true, account, pools: Lock::default() }
+        Self { outbound, own: true, account, pools: Mutex::default() }
     }
 
     /// For another caller, on connections that carry no certificate.
@@ -73,7 +73,7 @@ impl Route {
 
     /// The same caller, with no connections yet.
     pub fn fresh(&self) -> Self {
-        Self { outbound: self.outbound.clone(), own: self.own, account: self.account.clone(), pools: Lock::default() }
+        Self { outbound: self.outbound.clone(), own: self.own, account: self.account.clone(), pools: Mutex::default() }
     }
 
     /// A window is set for a whole connection, so watches share one only while theirs is the same as all else's.

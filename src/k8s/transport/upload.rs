@@ -8,16 +8,16 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
+use parking_lot::Mutex;
 use tower::BoxError;
 
-use crate::base::sync::Lock;
 use crate::k8s::budget::{Account, BLOCK, CHUNK_OVERHEAD, Charge, Use};
 
-pub struct Upload(Arc<Lock<Recording>>);
+pub struct Upload(Arc<Mutex<Recording>>);
 
 /// The body from its start, for one attempt. It fails once a later attempt has begun.
 pub(super) struct Replay {
-    recording: Arc<Lock<Recording>>,
+    recording: Arc<Mutex<Recording>>,
     attempt: u32,
     length: SizeHint,
 }
@@ -42,7 +42,7 @@ impl Upload {
         let allowance = Some(if length.lower() > limit { 0 } else { limit });
         let kept = VecDeque::new();
         let recording = Recording { body, length, account, kept, allowance, has_ended: false, attempt: 0, sent: 0 };
-        Self(Arc::new(Lock::new(recording)))
+        Self(Arc::new(Mutex::new(recording)))
     }
 
     pub(super) fn is_spent(&self) -> bool {

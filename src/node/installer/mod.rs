@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 
@@ -24,7 +25,6 @@ use super::client::Client;
 use super::host::Host;
 use super::status::ask_guard;
 use crate::base::backoff::jittered;
-use crate::base::sync::Lock;
 use crate::base::terminal::plain;
 use crate::telemetry::admin::{self, Pages};
 use crate::telemetry::route::Route;
@@ -45,14 +45,14 @@ pub struct Installer {
 /// What the installer waits for, or `None` once the node is as its order says.
 #[derive(Clone)]
 struct Readiness {
-    awaited: Arc<Lock<Option<String>>>,
+    awaited: Arc<Mutex<Option<String>>>,
     clients: Arc<[Client]>,
 }
 
 impl Installer {
     /// `probe` serves the pod's readiness, which is the node's protection.
     pub async fn run(&self, probe: SocketAddr) -> Infallible {
-        let awaited = Arc::new(Lock::new(Some(String::new())));
+        let awaited = Arc::new(Mutex::new(Some(String::new())));
         let readiness = Readiness { awaited, clients: self.task.order.clients.clone().into() };
         tokio::spawn(readiness.clone().serve(probe));
         let mut waiting_since = Instant::now();

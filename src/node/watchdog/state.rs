@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::machine::{self, Health, Proxy};
-use crate::base::sync::Lock;
 use crate::k8s::credentials::{Credentials, Keeper};
 use crate::node::client::Client;
 use crate::node::host::Host;
@@ -24,12 +24,12 @@ pub struct Board {
     pub setup: ArcSwap<Setup>,
     /// Only for trying the proxy as the client would. The relay needs none.
     pub keeper: ArcSwapOption<Keeper>,
-    pub client: Lock<machine::Client>,
-    pub sighting: Lock<Sighting>,
-    pub servers: Lock<Servers>,
+    pub client: Mutex<machine::Client>,
+    pub sighting: Mutex<Sighting>,
+    pub servers: Mutex<Servers>,
     /// Prompts a lookup of the kubeconfig's server.
     pub servers_wanted: Notify,
-    pub view: Lock<View>,
+    pub view: Mutex<View>,
 }
 
 #[derive(Default)]
@@ -56,11 +56,11 @@ impl Board {
             host,
             setup: ArcSwap::from_pointee(setup),
             keeper: ArcSwapOption::empty(),
-            client: Lock::new(machine::Client::Changing),
-            sighting: Lock::default(),
-            servers: Lock::default(),
+            client: Mutex::new(machine::Client::Changing),
+            sighting: Mutex::default(),
+            servers: Mutex::default(),
             servers_wanted: Notify::new(),
-            view: Lock::default(),
+            view: Mutex::default(),
         }
     }
 

@@ -9,13 +9,13 @@ use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, StreamExt};
 use h2::client::SendRequest;
 use http::{Request, Response};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 
 use super::rest::{Body, Broken, Transport};
-use crate::base::sync::Lock;
 use crate::simulation::clock::secs;
 use crate::simulation::net::{FLOATING, Node};
 use crate::simulation::pki::Pki;
@@ -31,7 +31,7 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 pub struct Direct {
     world: Arc<World>,
     tls: TlsConnector,
-    dial: Lock<Option<Dial>>,
+    dial: Mutex<Option<Dial>>,
 }
 
 type Dial = Shared<BoxFuture<'static, Result<Connection, Broken>>>;
@@ -44,7 +44,7 @@ struct Connection {
 
 impl Direct {
     pub fn new(world: &Arc<World>, pki: &Pki) -> Arc<Self> {
-        Arc::new(Self { world: world.clone(), tls: pki.client(world.tls_time(true)).into(), dial: Lock::default() })
+        Arc::new(Self { world: world.clone(), tls: pki.client(world.tls_time(true)).into(), dial: Mutex::default() })
     }
 
     fn connection(&self) -> Dial {
@@ -106,7 +106,7 @@ async fn dial(world: Arc<World>, tls: TlsConnector) -> Result<Connection, Broken
         timeout(HANDSHAKE_TIMEOUT, tls.connect(FLOATING.ip().into(), socket)).await?
     };
     let stream = connecting.await.map_err(broken)?;
-    let heard = Arc::new(Lock::new(Instant::now()));
+    let heard = Arc::new(Mutex::new(Instant::now()));
     let hear = heard.clone();
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)

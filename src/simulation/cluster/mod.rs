@@ -10,6 +10,7 @@ mod watch;
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 
@@ -17,18 +18,17 @@ pub use self::api::{LEASE, PODS, STATUS, filler};
 use self::process::Process;
 use super::pki::Pki;
 use super::world::World;
-use crate::base::sync::Lock;
 
 pub struct Cluster {
     world: Arc<World>,
     tls: TlsAcceptor,
-    processes: Lock<Vec<Arc<Process>>>,
+    processes: Mutex<Vec<Arc<Process>>>,
 }
 
 impl Cluster {
     pub fn start(world: &Arc<World>, pki: &Pki) -> Arc<Self> {
         let this =
-            Self { world: world.clone(), tls: pki.server(world.tls_time(false)).into(), processes: Lock::default() };
+            Self { world: world.clone(), tls: pki.server(world.tls_time(false)).into(), processes: Mutex::default() };
         *this.processes.lock() = (0..world.plan.round_trips.len()).map(|server| this.launch(server)).collect();
         tokio::spawn(change_the_watched_object(world.clone()));
         if world.plan.lookout {

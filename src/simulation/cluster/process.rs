@@ -5,11 +5,11 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::base::sync::Lock;
 use crate::simulation::world::World;
 
 pub struct Process {
@@ -18,9 +18,9 @@ pub struct Process {
     /// It has had SIGTERM.
     pub stopping: CancellationToken,
     pub go_away: Notify,
-    tasks: Lock<JoinSet<()>>,
+    tasks: Mutex<JoinSet<()>>,
     /// While it is frozen, the tasks that would have run.
-    frozen: Arc<Lock<Option<Vec<Waker>>>>,
+    frozen: Arc<Mutex<Option<Vec<Waker>>>>,
 }
 
 impl Process {

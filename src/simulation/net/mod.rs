@@ -13,6 +13,7 @@ use std::sync::{Arc, MutexGuard};
 use std::task::Poll;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -20,7 +21,6 @@ use self::fabric::{Connection, Fabric};
 pub use self::link::Narrow;
 pub use self::socket::Socket;
 use super::clock::secs;
-use crate::base::sync::Lock;
 
 /// The kubeconfig's server.
 pub const FLOATING: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 100)), 6443);
@@ -57,15 +57,15 @@ pub struct Accepted {
 }
 
 pub struct Net {
-    fabric: Arc<Lock<Fabric>>,
-    listeners: Lock<Vec<Option<mpsc::UnboundedSender<Accepted>>>>,
+    fabric: Arc<Mutex<Fabric>>,
+    listeners: Mutex<Vec<Option<mpsc::UnboundedSender<Accepted>>>>,
 }
 
 impl Net {
     pub fn start(round_trips: &[Duration], luck: &mut fastrand::Rng) -> Self {
-        let fabric = Arc::new(Lock::new(Fabric::new(round_trips, luck)));
+        let fabric = Arc::new(Mutex::new(Fabric::new(round_trips, luck)));
         tokio::spawn(pump(fabric.clone()));
-        Self { fabric, listeners: Lock::new(vec![None; round_trips.len()]) }
+        Self { fabric, listeners: Mutex::new(vec![None; round_trips.len()]) }
     }
 
     pub fn fabric(&self) -> MutexGuard<'_, Fabric> {
@@ -130,7 +130,7 @@ impl Net {
 }
 
 /// Delivers each packet at its time.
-async fn pump(fabric: Arc<Lock<Fabric>>) {
+async fn pump(fabric: Arc<Mutex<Fabric>>) {
     let mut timer = pin!(sleep(Duration::ZERO));
     poll_fn(|cx| {
         let mut fabric = fabric.lock();

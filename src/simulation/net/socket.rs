@@ -6,22 +6,22 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Buf;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::Side;
 use super::fabric::Fabric;
-use crate::base::sync::Lock;
 
 pub struct Socket {
-    fabric: Arc<Lock<Fabric>>,
+    fabric: Arc<Mutex<Fabric>>,
     id: u64,
     side: Side,
     shut: bool,
 }
 
 impl Socket {
-    pub(super) fn new(fabric: Arc<Lock<Fabric>>, id: u64, side: Side) -> Self {
+    pub(super) fn new(fabric: Arc<Mutex<Fabric>>, id: u64, side: Side) -> Self {
         Self { fabric, id, side, shut: false }
     }
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::base::backoff::{backoff, jittered, rest};
 use crate::base::config::Live;
-use crate::base::sync::Lock;
 use crate::health::{DEPARTURE, Event};
 use crate::k8s::direct::Direct;
 use crate::policy::hedge::Hedge;
@@ -52,7 +52,7 @@ pub struct List {
     monitor: Arc<Monitor>,
     own: Arc<Own>,
     config: Live,
-    read_at: Lock<Option<Instant>>,
+    read_at: Mutex<Option<Instant>>,
 }
 
 enum Unread {
@@ -62,7 +62,7 @@ enum Unread {
 
 impl List {
     pub(in crate::upstream) fn new(monitor: Arc<Monitor>, own: Arc<Own>, config: Live) -> Self {
-        Self { monitor, own, config, read_at: Lock::default() }
+        Self { monitor, own, config, read_at: Mutex::default() }
     }
 
     /// How long ago it was last read.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::Notify;
@@ -12,7 +13,6 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::base::config::Live;
 use crate::base::network::Network;
-use crate::base::sync::Lock;
 use crate::health::Event;
 use crate::k8s::resolve::HostPort;
 use crate::policy::drain::Drain;
@@ -25,7 +25,7 @@ pub struct Book {
     config: Live,
     network: Arc<dyn Network>,
     store: Option<Arc<Store>>,
-    entries: Lock<Vec<Entry>>,
+    entries: Mutex<Vec<Entry>>,
     changed: Notify,
 }
 
@@ -54,7 +54,7 @@ impl Book {
         store: Option<Arc<Store>>,
     ) -> Self {
         let document = store.as_ref().map(|store| store.load(store::DRAINS)).unwrap_or_default();
-        let this = Self { monitor, config, network, store, entries: Lock::default(), changed: Notify::new() };
+        let this = Self { monitor, config, network, store, entries: Mutex::default(), changed: Notify::new() };
         let now = this.network.wall_clock();
         let recall = |Stored { drain, cluster, ends }| this.entry(drain, cluster, between(now, ends));
         *this.entries.lock() = store::entries(&document["drains"]).map(recall).collect();

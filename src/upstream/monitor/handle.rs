@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::base::config::Live;
 use crate::base::network::Network;
-use crate::base::sync::Lock;
 use crate::health::{Core, Event, Leave};
 use crate::policy::skew::Needs;
 use crate::upstream::snapshot::Roster;
 
 pub struct Monitor {
     pub roster: Roster,
-    core: Lock<Core>,
+    core: Mutex<Core>,
     config: Live,
     network: Arc<dyn Network>,
     /// Has the driver make a step.
@@ -30,7 +30,7 @@ pub struct Monitor {
 impl Monitor {
     pub(in crate::upstream) fn new(core: Core, roster: Roster, config: Live, network: Arc<dyn Network>) -> Self {
         let (wake, list_is_wanted, names_are_wanted) = Default::default();
-        Self { roster, core: Lock::new(core), config, network, wake, list_is_wanted, names_are_wanted }
+        Self { roster, core: Mutex::new(core), config, network, wake, list_is_wanted, names_are_wanted }
     }
 
     /// Whatever this does to the ranking is in force when it returns.

@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 
 use http::StatusCode;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::base::sync::Lock;
 use crate::k8s::transport::Failure;
 
 #[derive(Default)]
-pub struct Trail(Lock<Vec<Trace>>);
+pub struct Trail(Mutex<Vec<Trace>>);
 
 #[derive(Clone)]
 pub struct Trace {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Response, StatusCode};
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::attempt::{Answer, Attempt, Call, DEMOTED, candidates};
@@ -13,7 +14,6 @@ use super::failover::{Attempts, Ending, Unanswered, failover};
 use super::race::race;
 use super::recovered::Comebacks;
 use crate::base::config::Config;
-use crate::base::sync::Lock;
 use crate::health::Event;
 use crate::health::rank::Standing;
 use crate::k8s::transport::{Download, Failure, Line};
@@ -93,7 +93,7 @@ impl<'a> Forwarding<'a> {
         let rivals = candidates.iter().take_while(|it| !first.works || it.standing().is_older() == first.is_older());
         let delay = if first.works { check_patience } else { check_patience / 10 };
         let hedge = Hedge::new(rivals.count(), delay, Instant::now() + silence_limit);
-        let (failed, monitor, call) = (Lock::new(Vec::new()), self.monitor, &self.call);
+        let (failed, monitor, call) = (Mutex::new(Vec::new()), self.monitor, &self.call);
         let dial = |index: usize| {
             let (backend, started, failed) = (&candidates[index], Instant::now(), &failed);
             async move {

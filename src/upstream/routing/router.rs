@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Response, header};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -16,7 +17,6 @@ use super::forward::Forwarding;
 use super::hedged::Contest;
 use super::watch::Followed;
 use crate::base::config::Live;
-use crate::base::sync::Lock;
 use crate::health::Event;
 use crate::health::rank::Standing;
 use crate::health::state::State;
@@ -37,7 +37,7 @@ pub struct Router {
     client_version: Option<Minor>,
     /// Ends every watch.
     stopping: CancellationToken,
-    delay: Lock<HedgeDelay>,
+    delay: Mutex<HedgeDelay>,
     /// Storage has not answered the client's last lease request.
     in_outage: AtomicBool,
 }
@@ -56,7 +56,7 @@ impl Router {
             config,
             client_version,
             stopping,
-            delay: Lock::default(),
+            delay: Mutex::default(),
             in_outage: AtomicBool::new(false),
         }
     }
