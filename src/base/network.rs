@@ -16,13 +16,13 @@ const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 /// that gets through shows that the peer is acknowledging.
 const UNSENT_LIMIT: u32 = 16 << 10;
 
-pub trait Wire: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Wire for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub trait Network: Send + Sync + 'static {
     /// One TCP connect, with no time limit of its own.
-    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>>;
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>>;
     fn is_local(&self, ip: IpAddr) -> bool;
     fn wall_clock(&self) -> Timestamp;
 }
@@ -31,7 +31,7 @@ pub trait Network: Send + Sync + 'static {
 pub struct System;
 
 impl Network for System {
-    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>> {
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>> {
         let connect = async move {
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
@@ -40,7 +40,7 @@ impl Network for System {
             socket.set_tcp_keepalive(&keepalive)?;
             // Sandboxed kernels lack it, and do well enough without.
             _ = socket.set_tcp_notsent_lowat(UNSENT_LIMIT);
-            Ok(Box::new(stream) as Box<dyn Wire>)
+            Ok(Box::new(stream) as Box<dyn Io>)
         };
         connect.boxed()
     }

@@ -13,14 +13,14 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-/// A GET here is answered with an [`Answer`].
+/// A GET here is answered with an [`ProbeAnswer`].
 pub const PATH: &str = "/leasegate/guard";
 /// The header in which the guard passes on its tally, for the proxy's metrics.
 pub const TALLY: &str = "leasegate-tally";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Answer {
+pub struct ProbeAnswer {
     /// The caller showed what the proxy takes for its client's key or token.
     pub knows_client: bool,
     pub has_port: bool,
@@ -37,7 +37,7 @@ pub fn open(listen: SocketAddr) -> io::Result<UnixListener> {
 
 /// A connection to that door, and the first process of the proxy behind it.
 #[expect(clippy::disallowed_methods, reason = "an abstract name is on no disk")]
-pub async fn knock(listen: SocketAddr) -> Option<(UnixStream, Pid)> {
+pub async fn connect(listen: SocketAddr) -> Option<(UnixStream, Pid)> {
     let stream = UnixStream::connect(format!("\0{}", name(listen))).await.ok().filter(is_own_user)?;
     let pid = Pid::from_raw(stream.peer_cred().ok()?.pid()?)?;
     Some((stream, pid))

@@ -3,9 +3,9 @@
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// Catches its signals from the moment that it is made, and for the rest of the process's life.
-pub struct Stop(Vec<Signal>);
+pub struct StopSignal(Vec<Signal>);
 
-impl Stop {
+impl StopSignal {
     /// SIGTERM and SIGINT.
     pub fn listen() -> std::io::Result<Self> {
         Ok(Self(vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))

@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::io::InspectReader;
 
-use super::network::{Network, Wire};
+use super::network::{Io, Network};
 
 /// client-go's own limit on a dial.
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ pub async fn dial(
     network: &dyn Network,
     servers: &[SocketAddr],
     head_start: Duration,
-) -> Option<(SocketAddr, Box<dyn Wire>)> {
+) -> Option<(SocketAddr, Box<dyn Io>)> {
     let (mut untried, mut dials) = (servers.iter(), FuturesUnordered::new());
     loop {
         let dial = |&address| async move { (address, timeout(DIAL_LIMIT, network.connect(address)).await) };
@@ -55,18 +55,18 @@ pub struct Traffic {
 }
 
 /// One relayed connection. Dropping [`Self::carry`] closes both ends, after which client-go resumes its watches.
-pub struct Passage<'a> {
+pub struct Splice<'a> {
     traffic: &'a Traffic,
     caller_spoke: Mutex<Instant>,
 }
 
-impl<'a> Passage<'a> {
+impl<'a> Splice<'a> {
     pub fn new(traffic: &'a Traffic) -> Self {
         Self { traffic, caller_spoke: Mutex::new(Instant::now()) }
     }
 
     /// Returns when either end has closed the connection.
-    pub async fn carry(&self, caller: impl Wire, server: impl Wire) {
+    pub async fn carry(&self, caller: impl Io, server: impl Io) {
         let ((from_caller, to_caller), (from_server, to_server)) = (tokio::io::split(caller), tokio::io::split(server));
         let up = copy(from_caller, to_server, UP_BUFFER, |count| {
             self.traffic.to_servers.fetch_add(count, Relaxed);
@@ -122,10 +122,10 @@ mod tests {
     struct ByPort;
 
     impl Network for ByPort {
-        fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>> {
+        fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>> {
             let connect = async move {
                 sleep(Duration::from_millis(address.port().into())).await;
-                let wire: Box<dyn Wire> = Box::new(duplex(1).0);
+                let wire: Box<dyn Io> = Box::new(duplex(1).0);
                 if address.port() == REFUSES { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(wire) }
             };
             connect.boxed()
@@ -161,7 +161,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_answer_still_arrives_after_the_caller_has_finished_and_a_mute_server_is_let_go() {
         let traffic = Traffic::default();
-        let (passage, (mut caller, near), (far, mut server)) = (Passage::new(&traffic), duplex(64), duplex(64));
+        let (passage, (mut caller, near), (far, mut server)) = (Splice::new(&traffic), duplex(64), duplex(64));
         let ends = async {
             caller.write_all(b"question").await.unwrap();
             caller.shutdown().await.unwrap();
@@ -180,7 +180,7 @@ mod tests {
     async fn a_lull_comes_over_a_second_after_the_callers_last_byte_or_at_the_limit() {
         for (sends, millis) in [(3, 2000 + LULL.as_millis()), (100, 10_000)] {
             let traffic = Traffic::default();
-            let (passage, (mut caller, near), (far, _server)) = (Passage::new(&traffic), duplex(512), duplex(512));
+            let (passage, (mut caller, near), (far, _server)) = (Splice::new(&traffic), duplex(512), duplex(512));
             let talk = async {
                 for _ in 0..sends {
                     caller.write_all(b"x").await.unwrap();

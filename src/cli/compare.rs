@@ -9,13 +9,13 @@ use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::report::Output;
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 use crate::k8s::credentials::{Credentials, Source};
 use crate::policy::classify::LeaseName;
 use crate::telemetry::control;
 use crate::tools::compare::fleet::Fleet;
 use crate::tools::compare::heartbeat::{self, Heartbeat, Writes};
-use crate::tools::compare::{Comparison, Measurement, Mode, Verdict};
+use crate::tools::compare::{Comparison, Measurement, Mode, Winner};
 use crate::upstream::client;
 
 const REDRAW: Duration = Duration::from_millis(250);
@@ -88,8 +88,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let comparison = measurement.conclude();
     args.output.write(&comparison, Comparison::html)?;
     Ok(match comparison.verdict {
-        Verdict::ProxiedWorse if args.gate => 3.into(),
-        Verdict::TooFewSamples if args.gate => 4.into(),
+        Winner::ProxiedWorse if args.gate => 3.into(),
+        Winner::TooFewSamples if args.gate => 4.into(),
         _ => ExitCode::SUCCESS,
     })
 }
@@ -138,7 +138,7 @@ async fn measure(
     work: impl Future<Output = Infallible>,
     progress: impl Fn() -> String,
 ) -> anyhow::Result<()> {
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignal::listen()?;
     let until = duration
         .map_or("until Ctrl-C".into(), |time| format!("for {}, or until Ctrl-C", humantime::format_duration(time)));
     // Progress that nobody reads must not end the measurement.

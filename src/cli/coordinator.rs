@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::net::TcpListener;
 
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 use crate::coordinator::{self, Lookout, Url};
-use crate::k8s::credentials::{Keeper, Source};
+use crate::k8s::credentials::{Reloader, Source};
 use crate::upstream::client;
 
 /// Drain an API server on every node when its Node is cordoned
@@ -45,7 +45,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignal::listen()?;
     let listener = TcpListener::bind(args.listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {}; choose another --listen", args.listen))?;
     let (client, lookout) = tokio::select! {
@@ -70,7 +70,7 @@ async fn connect(kubeconfig: Option<PathBuf>, looks_out: bool) -> anyhow::Result
         Err(error) if kubeconfig.is_none() => return Err(error.context("outside a pod, give --kubeconfig and --url")),
         client => client?,
     };
-    let lookout = if looks_out { Some(Lookout::new(client.clone(), Keeper::new(source).await?)) } else { None };
+    let lookout = if looks_out { Some(Lookout::new(client.clone(), Reloader::new(source).await?)) } else { None };
     Ok((client, lookout))
 }
 

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use super::report::Output;
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 use crate::tools::compare::Comparison;
 use crate::tools::demo;
 
@@ -21,7 +21,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.output.check()?;
     // The proxy's warnings would scribble over the display, which tells the same story.
     let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignal::listen()?;
     let dir = tempfile::tempdir().context("cannot make a temporary directory; set TMPDIR to one that is writable")?;
     let comparison = tokio::select! {
         comparison = demo::perform(dir.path(), args.output.json) => comparison?,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::coordinator::publish;
 use crate::k8s::credentials::Source;
 use crate::k8s::resolve::HostPort;
-use crate::telemetry::control::{self, Command};
+use crate::telemetry::control::{self, ControlCommand};
 use crate::upstream::client;
 
 /// Move traffic off an API server before it is stopped
@@ -54,7 +54,7 @@ pub async fn run(Args { target, lasts }: Args) -> anyhow::Result<ExitCode> {
                 humantime::format_duration(lasts)
             )
         }
-        None => control::ask(&target.state_dir.unwrap_or_default(), &Command::Drain { address, lasts }).await?,
+        None => control::ask(&target.state_dir.unwrap_or_default(), &ControlCommand::Drain { address, lasts }).await?,
     })
 }
 
@@ -62,7 +62,7 @@ pub async fn undrain(UndrainArgs { target }: UndrainArgs) -> anyhow::Result<Exit
     let address = target.backend.to_string();
     say(&match target.kubeconfig {
         Some(admin) => publish::undrain(&client::connect(Source::file(admin)).await?, &address).await?,
-        None => control::ask(&target.state_dir.unwrap_or_default(), &Command::Undrain { address }).await?,
+        None => control::ask(&target.state_dir.unwrap_or_default(), &ControlCommand::Undrain { address }).await?,
     })
 }
 

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use crate::node::detect::flags::{HostFlags, ProxyFlags};
 use crate::node::host::{self, Host};
-use crate::node::install::{self, Account, Request};
+use crate::node::install::{self, InstallProgress, InstallRequest};
 use crate::node::setup::Setup;
-use crate::node::status::Standing;
+use crate::node::status::ClientStatus;
 use crate::telemetry::control;
 
 /// Put this host's kubelet, controller manager or scheduler behind the proxy, or upgrade the proxy
@@ -39,16 +39,16 @@ pub struct Args {
 }
 
 pub async fn run(Args { proxy, place, dry_run, root, timeout, json }: Args) -> anyhow::Result<ExitCode> {
-    let (host, mut account) = (Host::new(root.as_deref())?, Account::default());
+    let (host, mut account) = (Host::new(root.as_deref())?, InstallProgress::default());
     if json {
         host::say_to_stderr();
     }
-    let request = Request { host: &host, proxy: &proxy, place: &place, dry_run, timeout };
+    let request = InstallRequest { host: &host, proxy: &proxy, place: &place, dry_run, timeout };
     let result = install::run(request, &mut account).await;
     if json {
         let standing = match Setup::load(&host, proxy.client).ok().flatten().filter(|_| host.is_live()) {
             Some(setup) => {
-                Some(Standing::of_installed(&host, &setup, control::status(&setup.state_dir).await.is_ok()).await)
+                Some(ClientStatus::of_installed(&host, &setup, control::status(&setup.state_dir).await.is_ok()).await)
             }
             None => None,
         };

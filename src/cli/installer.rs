@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 use crate::k8s::credentials::{Credentials, SERVICE_ACCOUNT_DIR, Source};
 use crate::k8s::resolve::HostPort;
 use crate::node::detect::kubelet::Kubelet;
 use crate::node::files::image;
 use crate::node::host::Host;
-use crate::node::installer::spec::{Order, Task};
+use crate::node::installer::spec::{Spec, Task};
 use crate::node::installer::turns::Turns;
 use crate::node::installer::{Installer, job};
 use crate::policy::drain::NAMESPACE;
@@ -28,7 +28,7 @@ pub struct Args {
     root: PathBuf,
     /// What to install, as JSON
     #[arg(long, env = "LEASEGATE_ORDER", value_parser = order)]
-    order: Order,
+    order: Spec,
     /// The DaemonSet's name, which begins those of its Leases
     #[arg(long, value_name = "NAME")]
     rollout: String,
@@ -55,7 +55,7 @@ pub struct Args {
 pub struct JobArgs {}
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignal::listen()?;
     tokio::select! { error = serve(args) => error, () = stop.requested() => Ok(ExitCode::SUCCESS) }
 }
 
@@ -93,6 +93,6 @@ pub async fn run_job(JobArgs {}: JobArgs) -> anyhow::Result<ExitCode> {
     job::run(&Host::new(None)?).await.map(|()| ExitCode::SUCCESS)
 }
 
-fn order(text: &str) -> serde_json::Result<Order> {
+fn order(text: &str) -> serde_json::Result<Spec> {
     serde_json::from_str(text)
 }

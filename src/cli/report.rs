@@ -12,8 +12,8 @@ use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::setup;
 use crate::tools::fleet::collect::{Gathered, Manner};
-use crate::tools::fleet::inventory::Census;
-use crate::tools::fleet::report::Story;
+use crate::tools::fleet::inventory::Inventory;
+use crate::tools::fleet::report::FleetReport;
 use crate::tools::report::{Report, Window};
 use crate::upstream::client;
 
@@ -81,7 +81,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let window = Window { since: args.since, until: args.until };
     if args.fleet {
-        args.output.write(&on_fleet(&args, window).await?, Story::html)?;
+        args.output.write(&on_fleet(&args, window).await?, FleetReport::html)?;
         return Ok(ExitCode::SUCCESS);
     }
     let dir = match (&args.state_dir[..], &args.root) {
@@ -94,7 +94,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<Story> {
+async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<FleetReport> {
     let has_source = args.kubeconfig.is_some() || !args.state_dir.is_empty();
     anyhow::ensure!(has_source, "--fleet needs an administrator's --kubeconfig, or copied directories as --state-dir");
     args.output.check()?;
@@ -102,12 +102,12 @@ async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<Story> {
     if let Some(admin) = &args.kubeconfig {
         super::raise_descriptor_limit();
         let client = client::connect(Source::file(admin)).await?;
-        let census = Census::take(&client, args.selector.as_deref()).await?;
+        let census = Inventory::take(&client, args.selector.as_deref()).await?;
         let manner = Manner { window, concurrency: args.concurrency.into(), patience: args.timeout };
         gathered.ask(client, census, &manner).await?;
     }
     gathered.read_copies(&args.state_dir, window);
-    Ok(Story::of(gathered))
+    Ok(FleetReport::of(gathered))
 }
 
 impl Output {

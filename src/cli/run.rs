@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 
 use crate::base::config::Config;
 use crate::base::port;
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 use crate::k8s::credentials::{SERVICE_ACCOUNT_DIR, Source, serving};
 use crate::k8s::resolve::HostPort;
 use crate::policy::skew::Minor;
@@ -108,7 +108,7 @@ async fn sockets(args: &Args) -> anyhow::Result<Sockets> {
 
 #[deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
-    let mut stop = Stop::listen()?.ignoring_hangup()?;
+    let mut stop = StopSignal::listen()?.ignoring_hangup()?;
     let (lifeline, sockets) = Lifeline::attach(args.metrics_listen.is_some(), args.relay_listen.is_some())?;
     let source = match args.kubeconfig {
         Some(path) => {

@@ -12,11 +12,11 @@ use crate::k8s::credentials::Source;
 use crate::node::client::Client;
 use crate::node::host::{Host, absolute};
 use crate::node::setup::Setup;
-use crate::node::status::{Standing, State};
+use crate::node::status::{ClientStatus, Protection};
 use crate::telemetry::control;
 use crate::telemetry::status::Status;
 use crate::tools::fleet::coverage::Coverage;
-use crate::tools::fleet::inventory::Census;
+use crate::tools::fleet::inventory::Inventory;
 use crate::upstream::client;
 
 /// Show how this node stands, which API server its proxy uses, why not the others, and when the Lease was last renewed
@@ -51,7 +51,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Document<'a> {
     #[serde(flatten)]
-    standing: &'a Standing,
+    standing: &'a ClientStatus,
     #[serde(flatten)]
     status: Option<&'a Status>,
 }
@@ -71,7 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     match status {
         _ if args.exit_code => Ok(exit_code(standing.state)),
         Ok(_) => Ok(ExitCode::SUCCESS),
-        Err(error) if standing.state == State::Unknown => Err(error),
+        Err(error) if standing.state == Protection::Unknown => Err(error),
         Err(_) => {
             let why = standing.reason.unwrap_or(standing.summary);
             anyhow::bail!(
@@ -84,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn on_fleet(args: &Args, admin: &Path) -> anyhow::Result<ExitCode> {
     let client = client::connect(Source::file(admin)).await?;
-    let coverage = Coverage::of(Census::take(&client, args.selector.as_deref()).await?);
+    let coverage = Coverage::of(Inventory::take(&client, args.selector.as_deref()).await?);
     match args.json {
         true => super::print_json(&coverage)?,
         false => write!(std::io::stdout(), "{coverage}")?,
@@ -92,29 +92,33 @@ async fn on_fleet(args: &Args, admin: &Path) -> anyhow::Result<ExitCode> {
     Ok(if args.exit_code { exit_code(coverage.worst()) } else { ExitCode::SUCCESS })
 }
 
-fn exit_code(state: State) -> ExitCode {
+fn exit_code(state: Protection) -> ExitCode {
     ExitCode::from(match state {
-        State::Protected => 0,
-        State::Relayed => 3,
-        State::Direct => 4,
-        State::Absent => 5,
-        State::Unknown => 6,
+        Protection::Protected => 0,
+        Protection::Relayed => 3,
+        Protection::Direct => 4,
+        Protection::Absent => 5,
+        Protection::Unknown => 6,
     })
 }
 
 /// A proxy that is gone, or confined to its pod, cannot tell of this itself.
-async fn standing(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<Standing> {
+async fn standing(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<ClientStatus> {
     let host = Host::new(None)?;
     let cause = status.as_ref().err().and_then(|error| error.downcast_ref::<io::Error>()).map(io::Error::kind);
     if cause == Some(io::ErrorKind::PermissionDenied) {
-        return Ok(Standing::unknown("the state directory is closed to this user").because(None, "run this as root"));
+        return Ok(
+            ClientStatus::unknown("the state directory is closed to this user").because(None, "run this as root")
+        );
     }
     let wanted = absolute(dir).unwrap_or(dir.into());
     let mut setups = Client::value_variants().iter().filter_map(|&client| Setup::load(&host, client).ok().flatten());
     Ok(match setups.find(|setup| setup.state_dir == wanted) {
-        Some(setup) => Standing::of_installed(&host, &setup, status.is_ok()).await,
-        None if cause == Some(io::ErrorKind::TimedOut) => Standing::unknown("the proxy, or its disk, does not answer"),
-        None => Standing::of_other(status.as_ref().ok(), || host.has(dir.join("journal"))),
+        Some(setup) => ClientStatus::of_installed(&host, &setup, status.is_ok()).await,
+        None if cause == Some(io::ErrorKind::TimedOut) => {
+            ClientStatus::unknown("the proxy, or its disk, does not answer")
+        }
+        None => ClientStatus::of_other(status.as_ref().ok(), || host.has(dir.join("journal"))),
     })
 }
 

@@ -8,13 +8,13 @@ use tokio::time::Instant;
 
 use super::connections::{Links, Role};
 use super::member::{self, Members};
-use super::message::{Leave, Order};
+use super::message::{Action, Leave};
 use super::output::Agenda;
-use super::probe::Fault;
-use super::rank::{Signs, Standing, Table};
+use super::probe::CheckFailure;
+use super::rank::{Assessment, Signs, Table};
 use super::schedule::Urge;
 use super::server::Server;
-use super::state::{Cause, State};
+use super::state::{BackendState, Cause};
 use super::timing::{DEPARTURE, UNSTEADY_LIST};
 use super::tracker::{Phase, Witness};
 
@@ -22,7 +22,7 @@ pub struct Roll {
     pub table: Table,
     pub servers: BTreeMap<SocketAddr, Server>,
     /// Best first.
-    pub ranking: Vec<Standing>,
+    pub ranking: Vec<Assessment>,
     /// The ranking has changed since the driver last took it.
     pub is_new: bool,
     pub wall_clock: Timestamp,
@@ -35,7 +35,7 @@ impl Roll {
         Self { table, servers, ranking, is_new: false, wall_clock, random: fastrand::Rng::with_seed(seed) }
     }
 
-    pub fn standing(&self, address: SocketAddr) -> Option<&Standing> {
+    pub fn standing(&self, address: SocketAddr) -> Option<&Assessment> {
         self.ranking.iter().find(|standing| standing.address == address)
     }
 
@@ -48,14 +48,14 @@ impl Roll {
     }
 
     /// The backends that could take this one's place.
-    pub fn others(&self, address: SocketAddr) -> impl Iterator<Item = &Standing> {
+    pub fn others(&self, address: SocketAddr) -> impl Iterator<Item = &Assessment> {
         self.ranking.iter().filter(move |other| other.address != address && !other.is_barred())
     }
 
-    pub fn role(&self, standing: &Standing, links: &Links) -> Role {
+    pub fn role(&self, standing: &Assessment, links: &Links) -> Role {
         if self.active() == Some(standing.address) || links.is_busy() {
             Role::InUse
-        } else if standing.state == State::Fallback
+        } else if standing.state == BackendState::Fallback
             && self.others(standing.address).filter(|it| it.is_fit()).count() > 1
         {
             Role::Spare
@@ -133,7 +133,7 @@ impl Roll {
     pub fn failed(
         &mut self,
         address: SocketAddr,
-        fault: Fault,
+        fault: CheckFailure,
         witness: Witness,
         links: &mut Links,
         agenda: &mut Agenda,
@@ -147,7 +147,7 @@ impl Roll {
         if self.table.failed(address, agenda.now, cause, fault.detail, witness) {
             server.condemned = Some(agenda.now);
             let leave = if cause == Cause::ShuttingDown { Leave::Gradually } else { Leave::Now };
-            agenda.order(Order::Leave(address, leave));
+            agenda.order(Action::Leave(address, leave));
             if cause == Cause::Silent {
                 server.desert(address, links, agenda);
             }
@@ -171,7 +171,7 @@ impl Roll {
     }
 
     /// Moves the watches off a backend that works and is leaving, once the active one has been seen to work.
-    pub fn give_way(&mut self, standing: &Standing, links: &Links, agenda: &mut Agenda) {
+    pub fn give_way(&mut self, standing: &Assessment, links: &Links, agenda: &mut Agenda) {
         let Some(active) = self.ranking.first() else { return };
         let mut yields = links.is_busy() && standing.yields_to(active);
         if yields && !standing.dismissed && !standing.is_older() {
@@ -197,7 +197,7 @@ impl Roll {
             return;
         }
         for gone in self.servers.extract_if(.., |address, _| self.table.row(*address).is_none()) {
-            agenda.order(Order::Leave(gone.0, Leave::Gradually));
+            agenda.order(Action::Leave(gone.0, Leave::Gradually));
         }
         for standing in &ranking {
             let before = self.ranking.iter().find(|before| before.address == standing.address);
@@ -207,9 +207,9 @@ impl Roll {
                 server.schedule.urge(Urge::Hearsay);
             }
             // A server that goes is often one that has been replaced.
-            let goes = matches!(standing.state, State::Failed | State::Draining);
+            let goes = matches!(standing.state, BackendState::Failed | BackendState::Draining);
             if goes && before.is_some_and(|before| before.state != standing.state) {
-                agenda.order(Order::Rediscover);
+                agenda.order(Action::Rediscover);
             }
         }
         self.ranking = ranking;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::connections::Network;
-use super::message::{Check, CheckId, LinkId, Order};
+use super::message::{Action, Check, CheckId, ConnectionId};
 use super::output::Agenda;
-use super::probe::{Fault, Question};
+use super::probe::{CheckFailure, Question};
 
 #[derive(Default)]
 pub struct Checks {
@@ -25,8 +25,8 @@ pub struct Progress {
     /// The backend on trial, which is another for a witness's check. `None` once that trial is over.
     pub trial: Option<SocketAddr>,
     pub began: Instant,
-    pub sent: Option<(Instant, LinkId)>,
-    pub ended: Option<(Instant, Result<(), Fault>)>,
+    pub sent: Option<(Instant, ConnectionId)>,
+    pub ended: Option<(Instant, Result<(), CheckFailure>)>,
 }
 
 impl Progress {
@@ -34,7 +34,7 @@ impl Progress {
         matches!(self.ended, Some((_, Ok(()))))
     }
 
-    pub fn fault(&self) -> Option<(Instant, &Fault)> {
+    pub fn fault(&self) -> Option<(Instant, &CheckFailure)> {
         self.ended.as_ref().and_then(|(at, result)| Some((*at, result.as_ref().err()?)))
     }
 
@@ -73,7 +73,7 @@ impl Checks {
             ended: None,
         };
         self.checks.insert(id, progress);
-        agenda.order(Order::Check(id, check));
+        agenda.order(Action::Check(id, check));
         agenda.again();
         id
     }
@@ -107,7 +107,7 @@ impl Checks {
 
     pub fn forget(&mut self, agenda: &mut Agenda, unwanted: impl Fn(CheckId, &Progress) -> bool) {
         for (id, _) in self.checks.extract_if(.., |id, check| unwanted(*id, check)) {
-            agenda.order(Order::Forget(id));
+            agenda.order(Action::Forget(id));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::message::{Activity, LinkId, Opening, Order};
+use super::message::{Action, Activity, ConnectionId, Opening};
 use super::output::Agenda;
 use super::timing::{IDLE_LIMIT, SPARE_IDLE_LIMIT};
 use crate::policy::classify::Lane;
@@ -14,7 +14,7 @@ use crate::policy::classify::Lane;
 /// The connections to one backend.
 #[derive(Default)]
 pub struct Links {
-    links: BTreeMap<LinkId, Link>,
+    links: BTreeMap<ConnectionId, Link>,
     /// On any of them, closed ones too.
     heard: Option<Instant>,
     /// The latest pings', newest last.
@@ -71,22 +71,22 @@ impl Link {
         self.pinged.map(|sent| sent.max(self.heard))
     }
 
-    fn ping(&mut self, id: LinkId, agenda: &mut Agenda) {
+    fn ping(&mut self, id: ConnectionId, agenda: &mut Agenda) {
         if self.can_be_pinged() && self.pinged.is_none() {
             self.pinged = Some(agenda.now);
-            agenda.order(Order::Ping(id));
+            agenda.order(Action::Ping(id));
             agenda.again();
         }
     }
 
-    fn abandon(&mut self, id: LinkId, agenda: &mut Agenda) {
+    fn abandon(&mut self, id: ConnectionId, agenda: &mut Agenda) {
         if std::mem::replace(&mut self.trouble, Trouble::Abandoned) != Trouble::Abandoned {
-            agenda.order(Order::Abandon(id));
+            agenda.order(Action::Abandon(id));
         }
     }
 
     /// Returns whether its ping has just become late.
-    fn judge_silence(&mut self, id: LinkId, round_trip: Duration, agenda: &mut Agenda) -> bool {
+    fn judge_silence(&mut self, id: ConnectionId, round_trip: Duration, agenda: &mut Agenda) -> bool {
         let timing = agenda.timing.clone();
         let trouble = match self.silent_since() {
             _ if self.trouble == Trouble::Abandoned => return false,
@@ -96,13 +96,13 @@ impl Link {
         };
         let before = std::mem::replace(&mut self.trouble, trouble);
         if (before == Trouble::Avoided) != (trouble == Trouble::Avoided) {
-            agenda.order(Order::Avoid(id, trouble == Trouble::Avoided));
+            agenda.order(Action::Avoid(id, trouble == Trouble::Avoided));
         }
         before == Trouble::None && trouble > Trouble::None
     }
 
     /// Gives up a connection that stays silent while its server, last `heard` then, answers on others.
-    fn judge_alone(&mut self, id: LinkId, heard: Option<Instant>, round_trip: Duration, agenda: &mut Agenda) {
+    fn judge_alone(&mut self, id: ConnectionId, heard: Option<Instant>, round_trip: Duration, agenda: &mut Agenda) {
         let timing = agenda.timing.clone();
         let silence = self.silent_since().filter(|_| self.trouble == Trouble::Avoided).zip(heard);
         self.outage = silence.map_or(Duration::ZERO, |(_, heard)| self.outage.max(agenda.now - heard));
@@ -122,7 +122,7 @@ impl Link {
 }
 
 impl Links {
-    pub fn opened(&mut self, id: LinkId, opening: Opening, now: Instant) {
+    pub fn opened(&mut self, id: ConnectionId, opening: Opening, now: Instant) {
         self.heard = Some(now);
         opening.round_trip.into_iter().for_each(|round_trip| self.measured(round_trip));
         let link = Link {
@@ -141,7 +141,7 @@ impl Links {
         self.links.insert(id, link);
     }
 
-    pub fn update(&mut self, id: LinkId, activity: Activity, now: Instant) {
+    pub fn update(&mut self, id: ConnectionId, activity: Activity, now: Instant) {
         let Some(link) = self.links.get_mut(&id) else { return };
         if activity.used || activity.streams > 0 || link.streams > 0 {
             link.last_used = now;
@@ -152,7 +152,7 @@ impl Links {
         self.heard = self.heard.max(Some(link.heard));
     }
 
-    pub fn pong(&mut self, id: LinkId, now: Instant) {
+    pub fn pong(&mut self, id: ConnectionId, now: Instant) {
         let Some(link) = self.links.get_mut(&id) else { return };
         let Some(sent) = link.pinged.take() else { return };
         link.echoed = Some(sent);
@@ -162,7 +162,7 @@ impl Links {
     }
 
     /// Returns whether that was the server's doing, and a surprise.
-    pub fn closed(&mut self, id: LinkId) -> bool {
+    pub fn closed(&mut self, id: ConnectionId) -> bool {
         self.links.remove(&id).is_some_and(|link| link.can_be_pinged() && !link.retired)
     }
 
@@ -195,13 +195,13 @@ impl Links {
         self.links.values().any(|link| link.opening.own && link.opening.lane == lane && !link.retired)
     }
 
-    pub fn is_current(&self, id: LinkId) -> bool {
+    pub fn is_current(&self, id: ConnectionId) -> bool {
         self.links.get(&id).is_some_and(|link| !link.retired)
     }
 
     /// Whether the server has answered a ping that was sent on this connection at `since` or later. If it has not,
     /// one is sent. Where there are no pings, any sign of life has to do.
-    pub fn echoes(&mut self, id: LinkId, since: Instant, agenda: &mut Agenda) -> bool {
+    pub fn echoes(&mut self, id: ConnectionId, since: Instant, agenda: &mut Agenda) -> bool {
         let Some(link) = self.links.get_mut(&id).filter(|_| agenda.reached(since)) else { return false };
         let echoed = !link.can_be_pinged() || link.echoed >= Some(since);
         if !echoed {
@@ -217,7 +217,7 @@ impl Links {
     }
 
     pub fn close_all(&mut self, agenda: &mut Agenda) {
-        std::mem::take(&mut self.links).into_keys().for_each(|id| agenda.order(Order::Close(id)));
+        std::mem::take(&mut self.links).into_keys().for_each(|id| agenda.order(Action::Close(id)));
     }
 
     /// Pings, and closes what is idle or dead. Returns whether a ping has just become late.
@@ -233,7 +233,7 @@ impl Links {
             let unused = link.streams == 0 && !link.is_busy();
             let idle = unused && (link.retired || agenda.reached(link.last_used + idle_limit));
             if idle || link.silent_since().is_some_and(|since| agenda.reached(since + timing.link_is_dead())) {
-                agenda.order(Order::Close(id));
+                agenda.order(Action::Close(id));
                 return false;
             }
             // Behind one address, any connection may be the only one that leads to a sound server.
@@ -254,7 +254,7 @@ impl Links {
 #[derive(Default)]
 pub struct Network {
     backends: BTreeMap<SocketAddr, Links>,
-    owners: BTreeMap<LinkId, SocketAddr>,
+    owners: BTreeMap<ConnectionId, SocketAddr>,
 }
 
 impl Network {
@@ -262,17 +262,17 @@ impl Network {
         self.backends.entry(address).or_default()
     }
 
-    pub fn opened(&mut self, id: LinkId, opening: Opening, now: Instant) {
+    pub fn opened(&mut self, id: ConnectionId, opening: Opening, now: Instant) {
         self.owners.insert(id, opening.address);
         self.to(opening.address).opened(id, opening, now);
     }
 
-    pub fn owner(&self, id: LinkId) -> Option<SocketAddr> {
+    pub fn owner(&self, id: ConnectionId) -> Option<SocketAddr> {
         self.owners.get(&id).copied()
     }
 
     /// Returns its backend, if that was the server's doing.
-    pub fn closed(&mut self, id: LinkId) -> Option<SocketAddr> {
+    pub fn closed(&mut self, id: ConnectionId) -> Option<SocketAddr> {
         self.owners.remove(&id).filter(|address| self.to(*address).closed(id))
     }
 

@@ -13,8 +13,8 @@ use super::checks::{Checks, Progress};
 use super::connections::Network;
 use super::message::{Check, CheckId};
 use super::output::Agenda;
-use super::peer_check::{Finding, Search, Testimony};
-use super::probe::{Charge, Fault, Question};
+use super::peer_check::{Finding, PeerResult, Search};
+use super::probe::{CheckFailure, CheckKind, Question};
 use super::state::Cause;
 use super::tracker::Witness;
 
@@ -24,13 +24,13 @@ pub enum Verdict {
     Passed(Option<CheckId>),
     /// This check's new connection led to a server that works, and the old ones lead to one that does not.
     Moved(CheckId),
-    Failed(Fault, Witness),
+    Failed(CheckFailure, Witness),
     /// It showed nothing, or needs a full check to tell what.
-    Undecided(Option<Fault>),
+    Undecided(Option<CheckFailure>),
 }
 
 /// What a trial works with.
-pub struct Court<'a> {
+pub struct Context<'a> {
     pub agenda: &'a mut Agenda,
     pub checks: &'a mut Checks,
     pub network: &'a mut Network,
@@ -42,8 +42,8 @@ pub struct Court<'a> {
     pub lasting: bool,
 }
 
-pub struct Trial {
-    pub charge: Charge,
+pub struct Evaluation {
+    pub charge: CheckKind,
     pub began: Instant,
     check: Check,
     stage: Stage,
@@ -53,7 +53,7 @@ enum Stage {
     Seeking(Search),
     /// A witness has passed, and the suspect has been asked again. It `was_silent` through a whole round before.
     Confirming {
-        first: Testimony,
+        first: PeerResult,
         again: CheckId,
         search: Search,
         was_silent: bool,
@@ -64,13 +64,13 @@ enum Stage {
     },
 }
 
-impl Trial {
-    pub fn open(charge: Charge, check: Check, checks: &mut Checks, agenda: &mut Agenda) -> Self {
+impl Evaluation {
+    pub fn open(charge: CheckKind, check: Check, checks: &mut Checks, agenda: &mut Agenda) -> Self {
         checks.start(check.clone(), check.address, agenda);
         Self { charge, began: agenda.now, check, stage: Stage::Seeking(Search::default()) }
     }
 
-    pub fn step(&mut self, court: &mut Court) -> Option<Verdict> {
+    pub fn step(&mut self, court: &mut Context) -> Option<Verdict> {
         let timing = court.agenda.timing.clone();
         let round_trip = court.network.to(self.suspect()).round_trip();
         if self.own(court.checks).any(|(_, check)| !check.fresh && check.has_passed()) {
@@ -81,12 +81,12 @@ impl Trial {
         let cause = fault.as_ref().map(|(_, fault)| fault.cause());
         let least_wait = self.began + timing.least_wait(round_trip);
         match (&self.charge, cause) {
-            (_, Some(None)) | (Charge::Routine, Some(_)) => return Some(Verdict::Undecided(fault.map(|it| it.1))),
-            (Charge::Routine, None) => return court.agenda.reached(least_wait).then_some(Verdict::Undecided(None)),
-            (Charge::Stall(_), Some(Some(cause))) if cause != Cause::Stalled => {
+            (_, Some(None)) | (CheckKind::Routine, Some(_)) => return Some(Verdict::Undecided(fault.map(|it| it.1))),
+            (CheckKind::Routine, None) => return court.agenda.reached(least_wait).then_some(Verdict::Undecided(None)),
+            (CheckKind::Stall(_), Some(Some(cause))) if cause != Cause::Stalled => {
                 return Some(Verdict::Undecided(fault.map(|it| it.1)));
             }
-            (Charge::Stall(_), None) if !court.agenda.reached(least_wait) => return None,
+            (CheckKind::Stall(_), None) if !court.agenda.reached(least_wait) => return None,
             _ => {}
         }
 
@@ -118,7 +118,7 @@ impl Trial {
         };
         let witness = if court.witnesses.is_some() { Witness::Lacking } else { Witness::Unasked };
         court.agenda.reached(limit).then(|| match self.charge {
-            Charge::Stall(_) => Verdict::Undecided(None),
+            CheckKind::Stall(_) => Verdict::Undecided(None),
             _ => Verdict::Failed(self.describe(fault.map(|it| it.1), court), witness),
         })
     }
@@ -133,19 +133,19 @@ impl Trial {
         checks.of(suspect).filter(move |(_, check)| check.address == suspect)
     }
 
-    fn ask(&self, fresh: bool, court: &mut Court) -> CheckId {
+    fn ask(&self, fresh: bool, court: &mut Context) -> CheckId {
         court.checks.start(Check { fresh, ..self.check.clone() }, self.suspect(), court.agenda)
     }
 
     /// Whether the first check's connection leads to a server that answers, if only pings. `None` if it has none.
-    fn is_connected(&self, court: &mut Court) -> Option<bool> {
+    fn is_connected(&self, court: &mut Context) -> Option<bool> {
         let (_, first) = self.own(court.checks).next().filter(|(_, first)| first.sent.is_some())?;
         Some(first.ended.is_some() || first.follow_with_ping(court.network, court.agenda))
     }
 
     /// The fault may lie with the connection: a forgotten flow, or a floating address that has moved on. Returns
     /// whether a check on a new one is running.
-    fn try_anew(&self, round_trip: Duration, court: &mut Court) -> bool {
+    fn try_anew(&self, round_trip: Duration, court: &mut Context) -> bool {
         let connected = self.is_connected(court);
         if let Some((_, fresh)) = self.own(court.checks).rfind(|(_, check)| check.fresh) {
             return fresh.ended.is_none();
@@ -164,7 +164,7 @@ impl Trial {
     }
 
     /// Weighs the old connection against a new one that passed after working for `took`.
-    fn compare(&mut self, fresh: CheckId, took: Duration, court: &mut Court) -> Option<Verdict> {
+    fn compare(&mut self, fresh: CheckId, took: Duration, court: &mut Context) -> Option<Verdict> {
         let timing = court.agenda.timing.clone();
         let round_trip = court.network.to(self.suspect()).round_trip();
         let waited = court.agenda.reached(self.began + timing.least_wait(round_trip));
@@ -185,7 +185,7 @@ impl Trial {
     }
 
     /// Whether a check has had a bad answer, or none in far longer than a witness `took`.
-    fn has_failed(check: CheckId, took: Duration, court: &mut Court) -> bool {
+    fn has_failed(check: CheckId, took: Duration, court: &mut Context) -> bool {
         let span = court.agenda.timing.sat_on(took);
         court.checks.get(check).is_some_and(|check| {
             let answered = check.fault().is_some_and(|(_, fault)| fault.cause() != Some(Cause::Silent));
@@ -194,13 +194,13 @@ impl Trial {
     }
 
     /// Finds a pass only when that condemns the suspect, whose latest bad answer is `fault`.
-    fn hear_witnesses(&mut self, fault: Option<&Fault>, court: &mut Court) -> Finding {
-        let Court { agenda, checks, network, witnesses: Some(witnesses), lasting, .. } = court else {
+    fn hear_witnesses(&mut self, fault: Option<&CheckFailure>, court: &mut Context) -> Finding {
+        let Context { agenda, checks, network, witnesses: Some(witnesses), lasting, .. } = court else {
             return Finding::Nobody;
         };
         let (timing, suspect) = (agenda.timing.clone(), self.suspect());
         let (round_trip, heard) = (network.to(suspect).round_trip(), network.to(suspect).heard());
-        let silent_since = |time| self.charge == Charge::Full && heard <= Some(time);
+        let silent_since = |time| self.charge == CheckKind::Full && heard <= Some(time);
         let is_plain = fault.is_some_and(|fault| !matches!(fault.cause(), Some(Cause::Unready | Cause::Stalled)));
         let (first, was_silent) = match &mut self.stage {
             Stage::Comparing { .. } => return Finding::Pending,
@@ -242,13 +242,13 @@ impl Trial {
                 (second, is_silent)
             }
         };
-        let fresh = self.is_connected(court) == Some(false) && self.charge == Charge::Full;
+        let fresh = self.is_connected(court) == Some(false) && self.charge == CheckKind::Full;
         self.stage = Stage::Confirming { first, again: self.ask(fresh, court), search: Search::default(), was_silent };
         Finding::Pending
     }
 
     /// What is wrong with the suspect, whose latest check ended with `fault`, if any has ended.
-    fn describe(&self, fault: Option<Fault>, court: &mut Court) -> Fault {
+    fn describe(&self, fault: Option<CheckFailure>, court: &mut Context) -> CheckFailure {
         let links = court.network.to(self.suspect());
         let is_silent = match &self.stage {
             Stage::Confirming { first, .. } => links.heard() <= Some(first.at),
@@ -256,9 +256,9 @@ impl Trial {
         };
         let asks_cache = self.check.questions.iter().any(|question| matches!(question, Question::Cached(_)));
         fault.unwrap_or_else(|| match (is_silent, asks_cache) {
-            (true, _) => Fault::silent(),
-            (false, true) => Fault::stalled(),
-            (false, false) => Fault::hung(),
+            (true, _) => CheckFailure::silent(),
+            (false, true) => CheckFailure::stalled(),
+            (false, false) => CheckFailure::hung(),
         })
     }
 }

@@ -6,14 +6,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::member::{Members, Named};
-use super::probe::{Fault, Question};
+use super::probe::{CheckFailure, Question};
 use crate::policy::classify::Lane;
 use crate::policy::drain::Drain;
 use crate::policy::skew::{Needs, ServerVersion};
 
 /// One connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct LinkId(pub u64);
+pub struct ConnectionId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CheckId(pub u64);
@@ -42,19 +42,19 @@ pub struct Activity {
 }
 
 #[derive(Debug)]
-pub enum Event {
-    Opened(LinkId, Opening),
-    Activity(LinkId, Activity),
-    Pong(LinkId),
-    Closed(LinkId),
+pub enum HealthEvent {
+    Opened(ConnectionId, Opening),
+    Activity(ConnectionId, Activity),
+    Pong(ConnectionId),
+    Closed(ConnectionId),
 
     /// A check has its connection, and its questions are on their way.
-    Sent(CheckId, LinkId),
-    Checked(CheckId, Result<(), Fault>),
+    Sent(CheckId, ConnectionId),
+    Checked(CheckId, Result<(), CheckFailure>),
     /// A check had failed, and now the read that it left waiting has returned.
     Stirred(CheckId),
     /// What it said its version is, and on which connection.
-    Identified(SocketAddr, Option<(LinkId, ServerVersion)>),
+    Identified(SocketAddr, Option<(ConnectionId, ServerVersion)>),
 
     /// A request to it failed, or passed against expectation. Any caller can bring that about.
     Complaint(SocketAddr),
@@ -81,14 +81,14 @@ pub enum Event {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Order {
-    Ping(LinkId),
+pub enum Action {
+    Ping(ConnectionId),
     /// Whether new requests should prefer another connection.
-    Avoid(LinkId, bool),
+    Avoid(ConnectionId, bool),
     /// It takes no new request, its watches end, and its waiting reads move. Writes and responses go on.
-    Abandon(LinkId),
+    Abandon(ConnectionId),
     /// Whatever it still carries fails.
-    Close(LinkId),
+    Close(ConnectionId),
 
     Check(CheckId, Check),
     /// The check's new connection takes the place of those in its lane.

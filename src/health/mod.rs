@@ -1,5 +1,5 @@
-//! The health core. It makes every verdict on backends and on connections, and does no I/O: it is told [`Event`]s
-//! and the time, and gives [`Order`]s and a ranking.
+//! The health core. It makes every verdict on backends and on connections, and does no I/O: it is told [`HealthEvent`]s
+//! and the time, and gives [`Action`]s and a ranking.
 //!
 //! An act needs evidence in proportion to its price. A late ping or a lost race prompts a check, and may change the
 //! active backend. Watches are ended for a backend that fails while a witness passes. Writes and responses are cut
@@ -37,17 +37,17 @@ use self::backends::Roll;
 use self::canary::Canary;
 use self::checks::Checks;
 use self::connections::{Network, Role};
-use self::evaluation::{Court, Trial, Verdict};
-pub use self::message::{Activity, Check, CheckId, Event, Leave, LinkId, Opening, Order};
+use self::evaluation::{Context, Evaluation, Verdict};
+pub use self::message::{Action, Activity, Check, CheckId, ConnectionId, HealthEvent, Leave, Opening};
 use self::output::Agenda;
-use self::probe::{Charge, Proof};
-pub use self::probe::{Fault, Question};
+pub use self::probe::{CheckFailure, Question};
+use self::probe::{CheckKind, ProbePaths};
 use self::schedule::Urge;
 pub use self::timing::DEPARTURE;
 use self::timing::Timing;
 use crate::base::config::Config;
-use crate::health::rank::{Standing, Table};
-use crate::health::state::{Cause, State};
+use crate::health::rank::{Assessment, Table};
+use crate::health::state::{BackendState, Cause};
 use crate::health::tracker::Witness;
 use crate::policy::classify::Lane;
 use crate::policy::skew::Needs;
@@ -61,7 +61,7 @@ pub struct Core {
     network: Network,
     checks: Checks,
     canary: Canary,
-    proof: Proof,
+    proof: ProbePaths,
 }
 
 impl Core {
@@ -81,7 +81,7 @@ impl Core {
     }
 
     /// The ranking, if it has changed since the last call.
-    pub fn take_ranking(&mut self) -> Option<&[Standing]> {
+    pub fn take_ranking(&mut self) -> Option<&[Assessment]> {
         std::mem::take(&mut self.roll.is_new).then_some(&self.roll.ranking)
     }
 
@@ -91,9 +91,9 @@ impl Core {
 
     /// Whether the first list has been read, and each of its servers checked and asked for its version.
     pub fn is_settled(&self) -> bool {
-        let is_settled = |standing: &Standing| match standing.state {
-            State::Unverified => false,
-            State::Failed => true,
+        let is_settled = |standing: &Assessment| match standing.state {
+            BackendState::Unverified => false,
+            BackendState::Failed => true,
             _ => self.roll.servers.get(&standing.address).is_some_and(|server| server.version.is_settled()),
         };
         !self.roll.table.founding && self.roll.ranking.iter().all(is_settled)
@@ -106,49 +106,49 @@ impl Core {
         self.canary.renewed(path, answer, now) || !self.roll.works(backend)
     }
 
-    pub fn hear(&mut self, event: Event) {
+    pub fn hear(&mut self, event: HealthEvent) {
         let Self { agenda, roll, network, .. } = self;
         let now = agenda.now;
         match event {
-            Event::Opened(link, opening) => {
+            HealthEvent::Opened(link, opening) => {
                 network.opened(link, opening, now);
                 // A relayed connection has shown us no certificate.
                 if opening.own || opening.round_trip.is_some() {
                     roll.verified(opening.address, agenda);
                 }
             }
-            Event::Activity(link, activity) => {
+            HealthEvent::Activity(link, activity) => {
                 network.owner(link).into_iter().for_each(|at| network.to(at).update(link, activity, now));
             }
-            Event::Pong(link) => {
+            HealthEvent::Pong(link) => {
                 let Some(address) = network.owner(link) else { return };
                 network.to(address).pong(link, now);
                 if roll.standing(address).is_some_and(|standing| standing.cause == Some(Cause::Silent)) {
                     roll.urge(address, Urge::Alarm);
                 }
             }
-            Event::Closed(link) => {
+            HealthEvent::Closed(link) => {
                 network
                     .closed(link)
                     .filter(|at| roll.works(*at))
                     .into_iter()
                     .for_each(|at| roll.urge(at, Urge::Hearsay));
             }
-            Event::Sent(check, link) => {
+            HealthEvent::Sent(check, link) => {
                 self.checks.get_mut(check).into_iter().for_each(|it| it.sent = Some((now, link)))
             }
-            Event::Checked(check, result) => self.checked(check, result),
-            Event::Stirred(check) => {
+            HealthEvent::Checked(check, result) => self.checked(check, result),
+            HealthEvent::Stirred(check) => {
                 let server = self.checks.get(check).and_then(|check| roll.servers.get_mut(&check.address));
                 server.into_iter().for_each(server::Server::stir);
             }
-            Event::Identified(address, answer) => {
+            HealthEvent::Identified(address, answer) => {
                 roll.servers.get_mut(&address).into_iter().for_each(|it| it.version.heard(answer.clone(), now));
                 // Whoever waits for the first versions must hear of a failure to get one too.
                 roll.is_new = true;
             }
-            Event::Complaint(address) => roll.urge(address, Urge::Hearsay),
-            Event::Overtaken { losers, winner } => {
+            HealthEvent::Complaint(address) => roll.urge(address, Urge::Hearsay),
+            HealthEvent::Overtaken { losers, winner } => {
                 for loser in losers {
                     roll.urge(loser, if roll.works(loser) || loser == winner { Urge::Alarm } else { Urge::None });
                     roll.table.overtaken(loser, winner, now);
@@ -156,7 +156,7 @@ impl Core {
                 // Once, or a loser that is next in line would be made active for no request.
                 roll.rerank(agenda);
             }
-            Event::Suspected(address, version) => {
+            HealthEvent::Suspected(address, version) => {
                 if let Some(server) = roll.servers.get_mut(&address)
                     && server.suspect(agenda)
                     && let Some((lease, version)) = self.proof.lease.as_ref().zip(version)
@@ -166,23 +166,23 @@ impl Core {
                     server.schedule.canary = Some(canary::at_version(lease, &version));
                 }
             }
-            Event::Introduced(needs) => self.introduced(needs),
-            Event::CredentialsChanged => roll.servers.values_mut().for_each(|it| it.schedule.urge(Urge::Alarm)),
-            Event::Founded(remembered, named) => roll.edit_members(agenda, |members| {
+            HealthEvent::Introduced(needs) => self.introduced(needs),
+            HealthEvent::CredentialsChanged => roll.servers.values_mut().for_each(|it| it.schedule.urge(Urge::Alarm)),
+            HealthEvent::Founded(remembered, named) => roll.edit_members(agenda, |members| {
                 *members = remembered;
                 member::apply_names(members, &named);
             }),
-            Event::Resolved(named) => roll.edit_members(agenda, |members| member::apply_names(members, &named)),
-            Event::Listed(listed, path) => {
+            HealthEvent::Resolved(named) => roll.edit_members(agenda, |members| member::apply_names(members, &named)),
+            HealthEvent::Listed(listed, path) => {
                 self.proof.list = Some(path);
                 roll.edit_members(agenda, |members| member::apply_list(members, &listed));
                 roll.is_new |= std::mem::take(&mut roll.table.founding);
             }
-            Event::ListDenied => {
+            HealthEvent::ListDenied => {
                 self.proof.list = None;
                 roll.is_new |= std::mem::take(&mut roll.table.founding);
             }
-            Event::Drains(drains) => {
+            HealthEvent::Drains(drains) => {
                 roll.table.drains = drains;
                 roll.rerank(agenda);
             }
@@ -190,7 +190,7 @@ impl Core {
     }
 
     /// Makes every decision that is due. Returns the orders, and when it must be called again at the latest.
-    pub fn step(&mut self) -> (Vec<Order>, Instant) {
+    pub fn step(&mut self) -> (Vec<Action>, Instant) {
         loop {
             self.agenda.wake = self.agenda.now + self.agenda.timing.ping_interval(true);
             if let Some(read) = self.canary.step(&mut self.agenda) {
@@ -222,7 +222,7 @@ impl Core {
     }
 
     /// A suspect's own checks are for its trial to weigh. Any other speaks for the backend that answered it.
-    fn checked(&mut self, id: CheckId, result: Result<(), Fault>) {
+    fn checked(&mut self, id: CheckId, result: Result<(), CheckFailure>) {
         let Some(check) = self.checks.get_mut(id) else { return };
         check.ended = Some((self.agenda.now, result));
         let (address, began, lingered) = (check.address, check.began, check.trial.is_none());
@@ -243,8 +243,8 @@ impl Core {
         let waiting = self.roll.ranking.iter().filter(|standing| {
             let role = self.roll.role(standing, self.network.to(standing.address));
             let trial = self.roll.servers.get(&standing.address).and_then(|server| server.trial.as_ref());
-            let is_idle = trial.is_none_or(|trial| trial.charge != Charge::Full);
-            is_news && is_idle && standing.state == State::Failed && role == Role::InUse
+            let is_idle = trial.is_none_or(|trial| trial.charge != CheckKind::Full);
+            is_news && is_idle && standing.state == BackendState::Failed && role == Role::InUse
         });
         let waiting: Vec<_> = waiting.map(|standing| standing.address).collect();
         waiting.into_iter().for_each(|address| self.roll.urge(address, Urge::Alarm));
@@ -282,21 +282,21 @@ impl Core {
         let may_hide = standing.member.hides_others() || is_last || is_stuck;
         let running = server.trial.as_ref().map(|trial| &trial.charge);
         if let Some(charge) = server.schedule.next(&standing, role, running, &mut self.agenda) {
-            if let Some(Trial { charge: Charge::Stall(read), .. }) = server.trial.take() {
+            if let Some(Evaluation { charge: CheckKind::Stall(read), .. }) = server.trial.take() {
                 server.schedule.canary.get_or_insert(read);
             }
             self.checks.close(address, false, &mut self.agenda);
             // Where each connection may have its own server, the one with the watches matters most.
             let lane = if may_hide && links.has(Lane::Main) { Lane::Main } else { Lane::Lease };
             let check = Check { address, lane, fresh: false, questions: self.proof.questions(&charge, &standing) };
-            server.trial = Some(Trial::open(charge, check, &mut self.checks, &mut self.agenda));
+            server.trial = Some(Evaluation::open(charge, check, &mut self.checks, &mut self.agenda));
         }
-        let may_answer = standing.works || standing.is_present() || standing.state == State::Unverified;
+        let may_answer = standing.works || standing.is_present() || standing.state == BackendState::Unverified;
         server.version.step(address, links, standing.member.hides_others(), may_answer, &mut self.agenda);
         self.roll.note_signs(address, links, &mut self.agenda);
 
         let mut trial = self.roll.servers.get_mut(&address)?.trial.take()?;
-        let mut court = Court {
+        let mut court = Context {
             witnesses: self.witnesses(&standing, role, &trial.charge),
             may_hide,
             lasting: self.roll.servers.get(&address)?.has_long_failed(&self.agenda),
@@ -311,14 +311,15 @@ impl Core {
         Some(())
     }
 
-    fn witnesses(&self, suspect: &Standing, role: Role, charge: &Charge) -> Option<Vec<Check>> {
+    fn witnesses(&self, suspect: &Assessment, role: Role, charge: &CheckKind) -> Option<Vec<Check>> {
         let matters = match charge {
-            Charge::Routine => false,
-            Charge::Full => role == Role::InUse || suspect.state == State::Overtaken,
-            Charge::Stall(_) => suspect.works && self.agenda.timing.0.canary,
+            CheckKind::Routine => false,
+            CheckKind::Full => role == Role::InUse || suspect.state == BackendState::Overtaken,
+            CheckKind::Stall(_) => suspect.works && self.agenda.timing.0.canary,
         };
-        let others = self.roll.others(suspect.address).filter(|it| it.is_reachable() || it.state == State::Unverified);
-        let check = |other: &Standing| Check {
+        let others =
+            self.roll.others(suspect.address).filter(|it| it.is_reachable() || it.state == BackendState::Unverified);
+        let check = |other: &Assessment| Check {
             address: other.address,
             lane: Lane::Lease,
             fresh: false,
@@ -327,7 +328,7 @@ impl Core {
         matters.then(|| others.map(check).collect())
     }
 
-    fn conclude(&mut self, address: SocketAddr, trial: Trial, verdict: Verdict) {
+    fn conclude(&mut self, address: SocketAddr, trial: Evaluation, verdict: Verdict) {
         let lingers = matches!(verdict, Verdict::Failed(_, Witness::Lacking | Witness::Unasked));
         match verdict {
             Verdict::Passed(fresh) => self.acquit(address, trial, fresh),
@@ -337,7 +338,7 @@ impl Core {
                 self.acquit(address, trial, Some(fresh));
             }
             Verdict::Failed(fault, witness) => {
-                if let (Charge::Stall(read), Witness::Found) = (trial.charge, witness) {
+                if let (CheckKind::Stall(read), Witness::Found) = (trial.charge, witness) {
                     self.proof.cached = Some(read);
                 }
                 self.mark_unanswered(address, witness == Witness::Found);
@@ -345,7 +346,7 @@ impl Core {
             }
             Verdict::Undecided(fault) => match (trial.charge, fault.map(|fault| fault.cause())) {
                 (_, Some(None)) => self.roll.undecided(address, &self.agenda),
-                (Charge::Stall(_), Some(Some(Cause::Denied))) if self.roll.active() == Some(address) => {
+                (CheckKind::Stall(_), Some(Some(Cause::Denied))) if self.roll.active() == Some(address) => {
                     self.proof.lease = None;
                 }
                 _ => {
@@ -359,18 +360,18 @@ impl Core {
     }
 
     /// It has passed, perhaps only on the `fresh` check's connection, which then takes the old one's place.
-    fn acquit(&mut self, address: SocketAddr, trial: Trial, fresh: Option<CheckId>) {
+    fn acquit(&mut self, address: SocketAddr, trial: Evaluation, fresh: Option<CheckId>) {
         if let Some((fresh, server)) = fresh.zip(self.roll.servers.get_mut(&address)) {
-            self.agenda.order(Order::Adopt(fresh));
+            self.agenda.order(Action::Adopt(fresh));
             server.version.doubt();
         }
         match trial.charge {
-            Charge::Stall(read) => {
+            CheckKind::Stall(read) => {
                 self.proof.lease = Some(canary::lease_of(&read).to_owned());
                 self.roll.vouch(address, self.agenda.now);
             }
-            Charge::Routine if !self.roll.works(address) => {}
-            Charge::Routine | Charge::Full => self.record_pass(address, trial.began, false),
+            CheckKind::Routine if !self.roll.works(address) => {}
+            CheckKind::Routine | CheckKind::Full => self.record_pass(address, trial.began, false),
         }
     }
 

@@ -2,13 +2,13 @@
 
 use tokio::time::Instant;
 
-use super::message::Order;
+use super::message::Action;
 use super::timing::Timing;
 
 pub struct Agenda {
     pub now: Instant,
     pub timing: Timing,
-    pub orders: Vec<Order>,
+    pub orders: Vec<Action>,
     pub wake: Instant,
 }
 
@@ -26,7 +26,7 @@ impl Agenda {
         self.wake = self.now;
     }
 
-    pub fn order(&mut self, order: Order) {
+    pub fn order(&mut self, order: Action) {
         self.orders.push(order);
     }
 }

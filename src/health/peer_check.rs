@@ -18,7 +18,7 @@ pub struct Search {
 
 /// A witness's answer.
 #[derive(Clone, Copy, Debug)]
-pub struct Testimony {
+pub struct PeerResult {
     pub witness: SocketAddr,
     pub at: Instant,
     /// How long it worked on a check that it passed. `None` if it only said that it is not ready.
@@ -26,7 +26,7 @@ pub struct Testimony {
 }
 
 pub enum Finding {
-    Passed(Testimony),
+    Passed(PeerResult),
     Pending,
     /// Every other backend has failed, or there is none.
     Nobody,
@@ -48,10 +48,10 @@ impl Search {
         for (witness, check) in self.asked.iter().filter_map(|(witness, id)| Some((*witness, checks.get(*id)?))) {
             let round_trip = network.to(witness).round_trip();
             if let Some((at, took)) = check.pass(round_trip) {
-                return Finding::Passed(Testimony { witness, at, took: Some(took) });
+                return Finding::Passed(PeerResult { witness, at, took: Some(took) });
             }
             let unready = check.fault().filter(|(_, fault)| is_silent && fault.blame == Cause::Unready.into());
-            last_resort = last_resort.or(unready.map(|(at, _)| Testimony { witness, at, took: None }));
+            last_resort = last_resort.or(unready.map(|(at, _)| PeerResult { witness, at, took: None }));
             let late = agenda.timing.check_is_late(round_trip);
             // The witness's own connection may be the dead thing.
             check.follow_with_ping(network, agenda);

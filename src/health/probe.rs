@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use super::rank::Standing;
+use super::rank::Assessment;
 use super::state::{Blame, Cause};
 use crate::policy::reply;
 
@@ -18,7 +18,7 @@ pub enum Question {
 
 /// What a backend is checked for.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Charge {
+pub(super) enum CheckKind {
     /// Nothing is suspected. Anything but a quick pass leads to a full check.
     Routine,
     Full,
@@ -28,7 +28,7 @@ pub(super) enum Charge {
 
 /// Why a check failed.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+pub struct CheckFailure {
     pub blame: Blame,
     pub detail: String,
 }
@@ -41,26 +41,28 @@ impl Question {
         }
     }
 
-    pub fn judge(&self, status: StatusCode, body: &[u8]) -> Result<(), Fault> {
+    pub fn judge(&self, status: StatusCode, body: &[u8]) -> Result<(), CheckFailure> {
         match (self, status.as_u16()) {
             (_, status @ (401 | 403)) => {
-                Err(Fault::new(Cause::Denied, format!("it answers {status} to the client's credentials")))
+                Err(CheckFailure::new(Cause::Denied, format!("it answers {status} to the client's credentials")))
             }
             // A gateway in front of the servers may not offer it.
             (Self::Ready, 200..300 | 404) | (Self::Stored(_) | Self::Cached(_), ..500) => Ok(()),
-            _ if reply::is_shutdown_notice(body) => Err(Fault::shutting_down()),
+            _ if reply::is_shutdown_notice(body) => Err(CheckFailure::shutting_down()),
             (Self::Ready, status) => Err(match reply::failing_checks(body) {
-                failing if failing.iter().any(|name| name == "shutdown") => Fault::shutting_down(),
-                failing if failing.is_empty() => Fault::new(Cause::Unready, format!("/readyz answers {status}")),
-                failing => Fault::new(Cause::Unready, format!("/readyz fails: {}", failing.join(", "))),
+                failing if failing.iter().any(|name| name == "shutdown") => CheckFailure::shutting_down(),
+                failing if failing.is_empty() => CheckFailure::new(Cause::Unready, format!("/readyz answers {status}")),
+                failing => CheckFailure::new(Cause::Unready, format!("/readyz fails: {}", failing.join(", "))),
             }),
-            (Self::Stored(_), status) => Err(Fault::new(Cause::Unready, format!("it answers a read with {status}"))),
-            (Self::Cached(_), _) => Err(Fault::stalled()),
+            (Self::Stored(_), status) => {
+                Err(CheckFailure::new(Cause::Unready, format!("it answers a read with {status}")))
+            }
+            (Self::Cached(_), _) => Err(CheckFailure::stalled()),
         }
     }
 }
 
-impl Fault {
+impl CheckFailure {
     fn new(cause: Cause, detail: impl Into<String>) -> Self {
         Self { blame: cause.into(), detail: detail.into() }
     }
@@ -93,7 +95,7 @@ impl Fault {
 
 /// The reads that the client is known to be allowed.
 #[derive(Default)]
-pub(super) struct Proof {
+pub(super) struct ProbePaths {
     /// The client's own Lease.
     pub lease: Option<String>,
     /// The list of API servers, until there is a Lease.
@@ -102,13 +104,13 @@ pub(super) struct Proof {
     pub cached: Option<String>,
 }
 
-impl Proof {
+impl ProbePaths {
     /// A backend that has stalled passes a full check only when it has also caught up.
-    pub fn questions(&self, charge: &Charge, backend: &Standing) -> Vec<Question> {
+    pub fn questions(&self, charge: &CheckKind, backend: &Assessment) -> Vec<Question> {
         match charge {
-            Charge::Routine => vec![Question::Ready],
-            Charge::Stall(read) => vec![Question::Cached(read.clone())],
-            Charge::Full => {
+            CheckKind::Routine => vec![Question::Ready],
+            CheckKind::Stall(read) => vec![Question::Cached(read.clone())],
+            CheckKind::Full => {
                 let stored = self.lease.as_deref().or(self.list).map(|path| Question::Stored(path.to_owned()));
                 let cached = self.cached.clone().filter(|_| backend.stalled).map(Question::Cached);
                 [Some(Question::Ready), stored, cached].into_iter().flatten().collect()

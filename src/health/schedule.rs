@@ -6,9 +6,9 @@ use tokio::time::Instant;
 
 use super::connections::Role;
 use super::output::Agenda;
-use super::probe::Charge;
-use super::rank::Standing;
-use super::state::State;
+use super::probe::CheckKind;
+use super::rank::Assessment;
+use super::state::BackendState;
 
 pub struct Schedule {
     pub urge: Urge,
@@ -54,14 +54,14 @@ impl Schedule {
     /// The trial to open now, if any. Only a full check takes the place of one that is `running`.
     pub fn next(
         &mut self,
-        standing: &Standing,
+        standing: &Assessment,
         role: Role,
-        running: Option<&Charge>,
+        running: Option<&CheckKind>,
         agenda: &mut Agenda,
-    ) -> Option<Charge> {
+    ) -> Option<CheckKind> {
         let timing = agenda.timing.clone();
         let gap = match (self.urge, running) {
-            (_, Some(Charge::Full)) => return None,
+            (_, Some(CheckKind::Full)) => return None,
             (Urge::Alarm, _) => Some(timing.alarm_gap()),
             (Urge::Hearsay, None) => Some(timing.hearsay_gap()),
             _ => None,
@@ -72,23 +72,23 @@ impl Schedule {
         let due = due.is_some_and(|time| agenda.reached(time));
         // A canary sits on a failed backend for seconds, and must not hold up what its next check leads to.
         let charge = match running {
-            _ if urged || (due && !standing.works) => Charge::Full,
+            _ if urged || (due && !standing.works) => CheckKind::Full,
             Some(_) => return None,
-            None if let Some(path) = self.canary.take() => return Some(Charge::Stall(path)),
-            None if due => Charge::Routine,
+            None if let Some(path) = self.canary.take() => return Some(CheckKind::Stall(path)),
+            None if due => CheckKind::Routine,
             None => return None,
         };
         self.appointment.take_if(|time| agenda.now >= *time);
-        if charge == Charge::Full {
+        if charge == CheckKind::Full {
             (self.urge, self.tried) = (Urge::None, Some(agenda.now));
         }
         Some(charge)
     }
 
-    fn pause(&self, standing: &Standing, role: Role, agenda: &Agenda) -> Option<Duration> {
+    fn pause(&self, standing: &Assessment, role: Role, agenda: &Agenda) -> Option<Duration> {
         let timing = &agenda.timing;
         if standing.works {
-            let matters = role == Role::InUse || standing.state == State::Recovering;
+            let matters = role == Role::InUse || standing.state == BackendState::Recovering;
             return (role != Role::Spare).then(|| timing.probe_interval(matters));
         }
         let remote = standing.member.departed || standing.member.verified.is_none();

@@ -5,15 +5,15 @@ use std::net::SocketAddr;
 use tokio::time::Instant;
 
 use super::connections::Links;
-use super::evaluation::Trial;
-use super::message::{Leave, Order};
+use super::evaluation::Evaluation;
+use super::message::{Action, Leave};
 use super::output::Agenda;
 use super::schedule::{Schedule, Urge};
 use super::version::Version;
 
 pub struct Server {
     pub schedule: Schedule,
-    pub trial: Option<Trial>,
+    pub trial: Option<Evaluation>,
     pub version: Version,
     /// When the last check that passed began.
     pub passed: Option<Instant>,
@@ -101,7 +101,7 @@ impl Server {
         let due = (since + witnessed).max(links.heard().unwrap_or(since) + silence);
         if agenda.now >= due {
             links.close_all(agenda);
-            agenda.order(Order::Leave(address, Leave::Severed));
+            agenda.order(Action::Leave(address, Leave::Severed));
         } else {
             // A check takes this long, and must end with a witness's pass.
             let check = agenda.timing.least_wait(links.round_trip());
@@ -123,7 +123,7 @@ impl Server {
             _ if !yields => Yielding::No,
             Yielding::No => Yielding::Since(agenda.now),
             Yielding::Since(since) if active_passed >= Some(since) => {
-                agenda.order(Order::Leave(address, Leave::Gradually));
+                agenda.order(Action::Leave(address, Leave::Gradually));
                 Yielding::Done
             }
             same => same,

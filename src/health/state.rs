@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// From best to worst. The ranking follows this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum BackendState {
     Healthy,
     /// Works, and must stay good for a while before it is preferred.
     Recovering,
@@ -20,7 +20,7 @@ pub enum State {
     Failed,
 }
 
-impl State {
+impl BackendState {
     pub const ALL: [Self; 8] = [
         Self::Healthy,
         Self::Recovering,

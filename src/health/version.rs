@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use tokio::time::Instant;
 
 use super::connections::Links;
-use super::message::{LinkId, Order};
+use super::message::{Action, ConnectionId};
 use super::output::Agenda;
 use super::timing::VERSION_RETRY_LIMIT;
 use crate::policy::skew::ServerVersion;
@@ -16,7 +16,7 @@ pub struct Version {
     /// As it last said.
     pub said: Option<ServerVersion>,
     /// And when.
-    vouched_by: Option<(LinkId, Instant)>,
+    vouched_by: Option<(ConnectionId, Instant)>,
     asking: bool,
     /// In a row, and when the last one was.
     failures: Option<(u32, Instant)>,
@@ -32,7 +32,7 @@ impl Version {
         self.holds() || self.failures.is_some()
     }
 
-    pub fn heard(&mut self, answer: Option<(LinkId, ServerVersion)>, now: Instant) {
+    pub fn heard(&mut self, answer: Option<(ConnectionId, ServerVersion)>, now: Instant) {
         self.asking = false;
         self.failures = answer.is_none().then(|| (self.failures.map_or(1, |(count, _)| count + 1), now));
         if let Some((link, version)) = answer {
@@ -61,7 +61,7 @@ impl Version {
         let retry = self.failures.map(|(count, at)| at + agenda.timing.retry(count, VERSION_RETRY_LIMIT));
         if retry.is_none_or(|retry| agenda.reached(retry)) {
             self.asking = true;
-            agenda.order(Order::Identify(address));
+            agenda.order(Action::Identify(address));
         }
     }
 }

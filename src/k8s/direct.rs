@@ -9,7 +9,7 @@ use http::{Request, Response};
 use tokio::time::{sleep_until, timeout};
 
 use super::credentials::Credentials;
-use super::transport::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Target};
+use super::transport::{ConnHandle, Connection, DialTarget, Dialler, Download, Failure, Head, Payload};
 use crate::base::config::Live;
 use crate::base::network::System;
 use crate::health::member::Member;
@@ -26,13 +26,13 @@ pub struct Direct {
 
 impl Direct {
     pub async fn open(credentials: Arc<Credentials>, address: SocketAddr) -> Result<Self, Failure> {
-        let target = Target::new(address, &Member::default(), &credentials)?;
+        let target = DialTarget::new(address, &Member::default(), &credentials)?;
         let dialler = Dialler::new(Arc::new(System), Live::default());
         let (connection, round_trip) = dialler.dial(target, Lane::Main, true, &credentials, None).await?;
         if round_trip.is_some() {
-            let pulse = connection.pulse.clone();
+            let conn = connection.conn.clone();
             tokio::spawn(async move {
-                tokio::select! { () = pulse.ended() => {}, () = until_dead(&pulse) => pulse.close() }
+                tokio::select! { () = conn.ended() => {}, () = until_dead(&conn) => conn.close() }
             });
         }
         Ok(Self { connection, credentials })
@@ -50,11 +50,11 @@ impl Direct {
     }
 }
 
-async fn until_dead(pulse: &Pulse) {
+async fn until_dead(conn: &ConnHandle) {
     loop {
-        let heard = pulse.heard();
+        let heard = conn.heard();
         sleep_until(heard + PING_AFTER).await;
-        if heard == pulse.heard() && timeout(PING_TIMEOUT, pulse.ping()).await != Ok(true) {
+        if heard == conn.heard() && timeout(PING_TIMEOUT, conn.ping()).await != Ok(true) {
             return;
         }
     }

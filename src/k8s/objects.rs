@@ -26,11 +26,11 @@ const CREATOR: &str = "leasegate-create";
 /// Each lost race is another writer's success, so this many can race and all succeed.
 const TRIES: usize = 20;
 
-pub trait Object: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned {}
-impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned> Object for K {}
+pub trait NamedObject: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned> NamedObject for K {}
 
 /// The object, if it exists, and the API server's time, which is the clock that all readers and writers share.
-pub async fn read<K: Object>(api: &Api<K>, name: &str) -> anyhow::Result<(Option<K>, Timestamp)> {
+pub async fn read<K: NamedObject>(api: &Api<K>, name: &str) -> anyhow::Result<(Option<K>, Timestamp)> {
     let failed = || format!("cannot read the {} {name}", K::kind(&()));
     let request = http::Request::get(format!("{}/{name}", api.resource_url())).body(kube::client::Body::empty())?;
     let (head, body) = api.clone().into_client().send(request).await.with_context(failed)?.into_parts();
@@ -69,11 +69,11 @@ pub async fn edit_key<T>(
 }
 
 /// Writes `object` over `old`, and says whether it did: `false` means that the caller must read again.
-pub async fn swap<K: Object>(api: &Api<K>, name: &str, old: Option<&K>, object: K) -> anyhow::Result<bool> {
+pub async fn swap<K: NamedObject>(api: &Api<K>, name: &str, old: Option<&K>, object: K) -> anyhow::Result<bool> {
     swap_as(api, name, MAIN, old, object).await
 }
 
-async fn swap_as<K: Object>(
+async fn swap_as<K: NamedObject>(
     api: &Api<K>,
     name: &str,
     manager: &str,
@@ -90,7 +90,12 @@ async fn swap_as<K: Object>(
 }
 
 /// Returns the object as it was stored, or `None` after a conflict.
-pub async fn apply<K: Object>(api: &Api<K>, name: &str, manager: &str, mut object: K) -> anyhow::Result<Option<K>> {
+pub async fn apply<K: NamedObject>(
+    api: &Api<K>,
+    name: &str,
+    manager: &str,
+    mut object: K,
+) -> anyhow::Result<Option<K>> {
     object.meta_mut().name = Some(name.into());
     match api.patch(name, &PatchParams::apply(manager).force(), &Patch::Apply(object)).await {
         Ok(stored) => Ok(Some(stored)),

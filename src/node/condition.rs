@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::status::State;
+use super::status::Protection;
 use crate::k8s::credentials::Credentials;
 use crate::k8s::direct::Direct;
 use crate::k8s::transport::Download;
@@ -31,8 +31,8 @@ const SERVERS_TRIED: usize = 4;
 const LONGEST_MESSAGE: usize = 500;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Notice {
-    pub state: State,
+pub struct NodeCondition {
+    pub state: Protection,
     pub message: String,
     pub version: String,
     /// The backend in use.
@@ -49,7 +49,7 @@ pub struct NodeObject {
 
 impl NodeObject {
     /// `None` takes the notice down.
-    pub async fn post(&self, notice: Option<&Notice>) -> Result<()> {
+    pub async fn post(&self, notice: Option<&NodeCondition>) -> Result<()> {
         let mut outcome = Err(anyhow!("no API server is known"));
         for &server in self.servers.iter().take(SERVERS_TRIED) {
             outcome = timeout(PATIENCE, self.post_at(server, notice)).await.unwrap_or(Err(anyhow!("no answer")));
@@ -60,7 +60,7 @@ impl NodeObject {
         outcome
     }
 
-    async fn post_at(&self, server: SocketAddr, notice: Option<&Notice>) -> Result<()> {
+    async fn post_at(&self, server: SocketAddr, notice: Option<&NodeCondition>) -> Result<()> {
         let server = Direct::open(self.credentials.clone(), server).await?;
         let path =
             format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>());
@@ -96,7 +96,7 @@ struct Change {
 }
 
 /// `None` if there is nothing to take down.
-fn change(node: &Value, notice: Option<&Notice>, now: Timestamp) -> Option<Change> {
+fn change(node: &Value, notice: Option<&NodeCondition>, now: Timestamp) -> Option<Change> {
     let before = node["status"]["conditions"].as_array().and_then(|all| all.iter().find(|it| it["type"] == CONDITION));
     let now = now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
     let patch = |annotations: [Option<&str>; 3], condition: Value| {
@@ -116,9 +116,9 @@ fn change(node: &Value, notice: Option<&Notice>, now: Timestamp) -> Option<Chang
     let reason = reason(notice.state);
     let message: String = notice.message.chars().take(LONGEST_MESSAGE).collect();
     let (status, kind) = match notice.state {
-        State::Protected => ("True", "Normal"),
-        State::Relayed | State::Direct | State::Absent => ("False", "Warning"),
-        State::Unknown => ("Unknown", "Warning"),
+        Protection::Protected => ("True", "Normal"),
+        Protection::Relayed | Protection::Direct | Protection::Absent => ("False", "Warning"),
+        Protection::Unknown => ("Unknown", "Warning"),
     };
     let since = before.filter(|it| it["reason"] == reason).and_then(|it| it["lastTransitionTime"].as_str());
     let is_news = since.is_none() || node["metadata"]["annotations"][VERSION] != notice.version;
@@ -133,12 +133,12 @@ fn change(node: &Value, notice: Option<&Notice>, now: Timestamp) -> Option<Chang
 }
 
 /// The condition's `reason`.
-pub fn reason(state: State) -> &'static str {
+pub fn reason(state: Protection) -> &'static str {
     match state {
-        State::Protected => "Protected",
-        State::Relayed => "Relayed",
-        State::Direct => "Direct",
-        State::Absent | State::Unknown => "Unknown",
+        Protection::Protected => "Protected",
+        Protection::Relayed => "Relayed",
+        Protection::Direct => "Direct",
+        Protection::Absent | Protection::Unknown => "Unknown",
     }
 }
 
@@ -161,14 +161,15 @@ mod tests {
     #[test]
     fn only_a_new_state_or_version_is_an_event_and_only_a_new_state_a_transition() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let first = Notice { state: State::Protected, message: "a".into(), version: "1".into(), api_server: None };
+        let first =
+            NodeCondition { state: Protection::Protected, message: "a".into(), version: "1".into(), api_server: None };
         assert!(change(&json!({}), None, at(0)).is_none());
         let Change { patch: node, event } = change(&json!({}), Some(&first), at(0)).unwrap();
         assert_eq!(event.unwrap()["reason"], "LeasegateProtected");
         for (notice, is_event, is_transition) in [
-            (Notice { message: "b".into(), api_server: Some("c:1".into()), ..first.clone() }, false, false),
-            (Notice { version: "2".into(), ..first.clone() }, true, false),
-            (Notice { state: State::Relayed, ..first.clone() }, true, true),
+            (NodeCondition { message: "b".into(), api_server: Some("c:1".into()), ..first.clone() }, false, false),
+            (NodeCondition { version: "2".into(), ..first.clone() }, true, false),
+            (NodeCondition { state: Protection::Relayed, ..first.clone() }, true, true),
         ] {
             let Change { patch, event } = change(&node, Some(&notice), at(9)).unwrap();
             let condition = &patch["status"]["conditions"][0];

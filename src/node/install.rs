@@ -22,9 +22,9 @@ use super::files::state::Contents;
 use super::host::{Host, say};
 use super::setup::Setup;
 use super::{route, uninstall};
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 
-pub struct Request<'a> {
+pub struct InstallRequest<'a> {
     pub host: &'a Host,
     pub proxy: &'a ProxyFlags,
     pub place: &'a HostFlags,
@@ -34,14 +34,14 @@ pub struct Request<'a> {
 
 /// How far an install came.
 #[derive(Default)]
-pub struct Account {
-    pub outcome: Outcome,
+pub struct InstallProgress {
+    pub outcome: InstallOutcome,
     pub checks: Rows,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum InstallOutcome {
     Installed,
     /// Only the files, with `--root`.
     Written,
@@ -55,8 +55,8 @@ pub enum Outcome {
     Stuck,
 }
 
-pub async fn run(request: Request<'_>, account: &mut Account) -> Result<()> {
-    let Request { host, timeout: patience, .. } = request;
+pub async fn run(request: InstallRequest<'_>, account: &mut InstallProgress) -> Result<()> {
+    let InstallRequest { host, timeout: patience, .. } = request;
     let _lock = if request.dry_run { None } else { host.lock().await? };
     let earlier = Setup::load(host, request.proxy.client)?;
     let mut setup = flags::decide(host, request.proxy, request.place, earlier.as_ref())?;
@@ -77,11 +77,11 @@ pub async fn run(request: Request<'_>, account: &mut Account) -> Result<()> {
     let plan = Plan::new(host, setup, &credentials)?;
     let before = Before::note(host, &plan, earlier)?;
     if request.dry_run {
-        account.outcome = Outcome::DryRun;
+        account.outcome = InstallOutcome::DryRun;
         return describe(host, &plan, &before);
     }
 
-    let mut stop = Stop::listen()?.or_hangup()?;
+    let mut stop = StopSignal::listen()?.or_hangup()?;
     let outcome = tokio::select! {
         outcome = apply(host, &plan, &before, patience) => outcome,
         () = stop.requested() => Err(anyhow!("interrupted")),
@@ -89,7 +89,7 @@ pub async fn run(request: Request<'_>, account: &mut Account) -> Result<()> {
     if let Err(error) = outcome {
         say(format!("undoing the install: {error:#}"));
         let undone = undo(host, &plan, before, patience).await;
-        account.outcome = if undone.is_ok() { Outcome::Undone } else { Outcome::Stuck };
+        account.outcome = if undone.is_ok() { InstallOutcome::Undone } else { InstallOutcome::Stuck };
         return Err(match undone {
             Ok(state) => anyhow!("{error:#}\n{state}"),
             Err(stuck) => {
@@ -98,7 +98,7 @@ pub async fn run(request: Request<'_>, account: &mut Account) -> Result<()> {
         });
     }
     release_other_images(host, &plan.setup).await;
-    account.outcome = if host.is_live() { Outcome::Installed } else { Outcome::Written };
+    account.outcome = if host.is_live() { InstallOutcome::Installed } else { InstallOutcome::Written };
     say(match host.is_live() {
         true => format!(
             "The {client} is behind leasegate. See `leasegate status --state-dir {}`.",

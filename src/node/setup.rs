@@ -44,7 +44,7 @@ pub struct Setup {
     #[serde(default)]
     pub relay_to: Option<String>,
     #[serde(default)]
-    pub requests: Requests,
+    pub requests: ResourceRequests,
     /// The port for the node's other clients. `None` if it is off, or was taken at the install.
     #[serde(default)]
     pub relay_listen: Option<SocketAddr>,
@@ -62,12 +62,12 @@ pub enum RelayFlag {
 
 /// Of the pod. Nothing is asked of a resource that is zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Requests {
+pub struct ResourceRequests {
     pub millicores: u64,
     pub mebibytes: u64,
 }
 
-impl Requests {
+impl ResourceRequests {
     pub const USUAL: Self = Self { millicores: 25, mebibytes: 32 };
 }
 

@@ -10,13 +10,13 @@ use super::host::Host;
 use super::route;
 use super::setup::Setup;
 use crate::base::terminal::plain;
-use crate::telemetry::control::{self, Command};
-use crate::telemetry::route::{Route, View};
+use crate::telemetry::control::{self, ControlCommand};
+use crate::telemetry::route::{Route, WatchdogView};
 use crate::telemetry::status::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum Protection {
     Protected,
     Relayed,
     /// Installed, but bypassed.
@@ -25,7 +25,7 @@ pub enum State {
     Unknown,
 }
 
-impl State {
+impl Protection {
     pub fn label(self) -> &'static str {
         match self {
             Self::Protected => "protected",
@@ -38,8 +38,8 @@ impl State {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Standing {
-    pub state: State,
+pub struct ClientStatus {
+    pub state: Protection,
     pub summary: String,
     pub reason: Option<String>,
     pub fix: Option<String>,
@@ -90,11 +90,11 @@ impl Bypass {
 }
 
 /// `None` if no guard answers.
-pub async fn ask_guard(client: Client) -> Option<View> {
-    control::ask(&client.guard_dir(), &Command::Status).await.ok()
+pub async fn ask_watchdog(client: Client) -> Option<WatchdogView> {
+    control::ask(&client.guard_dir(), &ControlCommand::Status).await.ok()
 }
 
-impl Standing {
+impl ClientStatus {
     pub async fn of_installed(host: &Host, setup: &Setup, proxy_answers: bool) -> Self {
         let client = setup.client;
         if let Some(bypass) = Bypass::find(host, setup) {
@@ -104,7 +104,7 @@ impl Standing {
             return Self::unknown(&format!("the {client} is stopped"))
                 .because(None, &format!("run `systemctl start {}`", host.kubelet_unit()));
         }
-        let mut standing = Self::by_guard(setup, ask_guard(client).await, proxy_answers);
+        let mut standing = Self::by_guard(setup, ask_watchdog(client).await, proxy_answers);
         if let Err(error) = state::require(host, setup) {
             let fix = format!("run {}", install(client));
             standing = standing.because(Some(format!("the state directory has been wiped ({error:#})")), &fix);
@@ -114,12 +114,12 @@ impl Standing {
 
     fn bypassed(setup: &Setup, bypass: &Bypass) -> Self {
         let summary = format!("the {} does not use the proxy", setup.client);
-        Self::new(State::Direct, summary).because(Some(bypass.reason(setup)), &bypass.fix(setup.client))
+        Self::new(Protection::Direct, summary).because(Some(bypass.reason(setup)), &bypass.fix(setup.client))
     }
 
-    fn by_guard(setup: &Setup, view: Option<View>, proxy_answers: bool) -> Self {
+    fn by_guard(setup: &Setup, view: Option<WatchdogView>, proxy_answers: bool) -> Self {
         let (client, unit) = (setup.client, setup.client.watchdog_unit());
-        let protected = Self::new(State::Protected, format!("the {client} goes through the proxy"));
+        let protected = Self::new(Protection::Protected, format!("the {client} goes through the proxy"));
         let unserved = Self::unknown(&format!("nothing is known to serve the {client} on {}", setup.listen));
         let read_log = format!("if this lasts, read {}, then run {}", setup.log_hint(), install(client));
         let start = format!("run `systemctl start {unit}`");
@@ -127,7 +127,7 @@ impl Standing {
             Some((Some(Route::Protected), _)) => protected,
             Some((Some(Route::Relayed), reason)) => {
                 let summary = format!("the {client} reaches the API through the host's relay, unprotected");
-                Self::new(State::Relayed, summary).because(Some(reason), &read_log)
+                Self::new(Protection::Relayed, summary).because(Some(reason), &read_log)
             }
             Some((_, reason)) => unserved.because(Some(reason), &read_log),
             None if !proxy_answers => unserved.because(Some(format!("the proxy and {unit} are stopped")), &start),
@@ -143,7 +143,7 @@ impl Standing {
 
     /// Of a state directory that no install uses.
     pub fn of_other(status: Option<&Status>, has_journal: impl FnOnce() -> bool) -> Self {
-        let absent = Self::new(State::Absent, "no proxy is installed for this state directory".into());
+        let absent = Self::new(Protection::Absent, "no proxy is installed for this state directory".into());
         let Some(status) = status else {
             return match has_journal() {
                 true => absent.because(
@@ -158,20 +158,20 @@ impl Standing {
         };
         let (client, fix) = (&status.client, "start it with the kubeconfig in the state directory");
         match status {
-            Status { bypassed: true, .. } => Self::new(State::Direct, format!("{client} does not use the proxy"))
+            Status { bypassed: true, .. } => Self::new(Protection::Direct, format!("{client} does not use the proxy"))
                 .because(Some("it has stopped, or runs with another kubeconfig".into()), fix),
             Status { renewals: 0, .. } => {
                 Self::unknown(&format!("the proxy runs, and {client} has not renewed a Lease through it yet"))
             }
-            _ => Self::new(State::Protected, format!("{client} goes through the proxy")),
+            _ => Self::new(Protection::Protected, format!("{client} goes through the proxy")),
         }
     }
 
     pub fn unknown(summary: &str) -> Self {
-        Self::new(State::Unknown, summary.into())
+        Self::new(Protection::Unknown, summary.into())
     }
 
-    fn new(state: State, summary: String) -> Self {
+    fn new(state: Protection, summary: String) -> Self {
         Self { state, summary, reason: None, fix: None }
     }
 
@@ -186,7 +186,7 @@ impl Standing {
     }
 }
 
-impl fmt::Display for Standing {
+impl fmt::Display for ClientStatus {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}: {}", self.state.label(), plain(&self.summary))?;
         for (label, text) in [("Reason", &self.reason), ("Fix", &self.fix)] {

@@ -15,7 +15,7 @@ use super::files::state::{self, KUBECONFIG, SERVING};
 use super::host::{Host, say};
 use super::route;
 use super::setup::Setup;
-use super::status::ask_guard;
+use super::status::ask_watchdog;
 use crate::base::terminal::count;
 use crate::k8s::host_files::{HOSTS, RESOLV_CONF};
 use crate::k8s::resolve;
@@ -44,7 +44,7 @@ pub async fn other_clients(host: &Host, client: Client) -> Option<String> {
     let address = setup.relay_listen?;
     let relay = control::status(&setup.state_dir).await.ok().and_then(|status| status.relay);
     let by_proxy: usize = relay.iter().flat_map(|relay| relay.connections.values()).sum();
-    let open = by_proxy + ask_guard(client).await.map_or(0, |view| view.others);
+    let open = by_proxy + ask_watchdog(client).await.map_or(0, |view| view.others);
     (open > 0).then(|| {
         format!(
             "{address} has {}, such as kube-proxy's or the network agent's. With no leasegate their clients \

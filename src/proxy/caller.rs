@@ -8,7 +8,7 @@ use super::Proxy;
 use super::admission::Seat;
 use super::errors::Refusal;
 use crate::k8s::budget::Trust;
-use crate::k8s::transport::Route;
+use crate::k8s::transport::Pool;
 
 /// One connection to the listener.
 pub struct Caller {
@@ -16,7 +16,7 @@ pub struct Caller {
     /// The key that it proved to hold, which was the client's at the time.
     pub public_key: Option<Vec<u8>>,
     /// Connections with no certificate, for this caller alone.
-    pub route: Route,
+    pub route: Pool,
     /// It came by the side door.
     pub is_guard: bool,
     /// Asks it to connect again, once its running requests have finished.
@@ -24,7 +24,7 @@ pub struct Caller {
 }
 
 pub struct Identity<'a> {
-    pub route: &'a Route,
+    pub route: &'a Pool,
     pub stranger: bool,
     /// Its token is one that an API server must accept or refuse; it cannot pass as anonymous.
     pub has_token: bool,
@@ -32,7 +32,7 @@ pub struct Identity<'a> {
 
 impl Proxy {
     pub(super) fn identify<'a>(&'a self, caller: &'a Caller, headers: &HeaderMap) -> Result<Identity<'a>, Refusal> {
-        let credentials = self.backends.keeper.current();
+        let credentials = self.backends.reloader.current();
         let client = Identity { route: &self.backends.own.route, stranger: false, has_token: false };
         if let Some(key) = &caller.public_key {
             // Asked on every request, as an API server does: a connection outlives its certificate.

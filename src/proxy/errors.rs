@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 
-use crate::upstream::routing::{Trail, Unanswered};
+use crate::upstream::routing::{AttemptLog, Unanswered};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -32,12 +32,12 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub fn unanswered(why: Unanswered, trail: &Trail) -> Self {
-        Self::Unanswered(why, attempts(trail))
+    pub fn unanswered(why: Unanswered, attempt_log: &AttemptLog) -> Self {
+        Self::Unanswered(why, attempts(attempt_log))
     }
 
-    pub fn watch_not_taken(trail: &Trail) -> Self {
-        Self::WatchNotTaken(attempts(trail))
+    pub fn watch_not_taken(attempt_log: &AttemptLog) -> Self {
+        Self::WatchNotTaken(attempts(attempt_log))
     }
 
     pub fn status(&self) -> (StatusCode, &'static str) {
@@ -73,6 +73,6 @@ impl Refusal {
     }
 }
 
-fn attempts(trail: &Trail) -> String {
-    Some(trail.describe()).filter(|text| !text.is_empty()).map(|text| format!(" ({text})")).unwrap_or_default()
+fn attempts(attempt_log: &AttemptLog) -> String {
+    Some(attempt_log.describe()).filter(|text| !text.is_empty()).map(|text| format!(" ({text})")).unwrap_or_default()
 }

@@ -16,7 +16,7 @@ use crate::k8s::transport::Payload;
 use crate::policy::classify::{Classified, LeaseName};
 use crate::telemetry::record::{Attempt, Event, LeaseRequest, Outcome};
 use crate::telemetry::status::Renewal;
-use crate::upstream::routing::{Trace, Trail, Unanswered};
+use crate::upstream::routing::{AttemptLog, AttemptRecord, Unanswered};
 
 #[derive(Default)]
 pub struct Leases {
@@ -45,14 +45,14 @@ impl Leases {
 impl Proxy {
     pub(super) async fn lease(&self, request: Admitted<'_>, body: Bytes) -> Result<Response<Bytes>, Refusal> {
         let call = request.call(request.identity.route, Payload::Whole(body));
-        self.backends.router.hedge(call).await.map_err(|why| Refusal::unanswered(why, request.trail))
+        self.backends.router.hedge(call).await.map_err(|why| Refusal::unanswered(why, request.attempt_log))
     }
 }
 
 /// A lease request's line in the journal, written when this is dropped.
 pub struct Entry<'a> {
     proxy: &'a Proxy,
-    trail: &'a Trail,
+    attempt_log: &'a AttemptLog,
     began: Instant,
     timed_out: bool,
     record: Option<LeaseRequest>,
@@ -65,7 +65,7 @@ impl<'a> Entry<'a> {
         kind: &Classified,
         method: &Method,
         stranger: bool,
-        trail: &'a Trail,
+        attempt_log: &'a AttemptLog,
     ) -> Option<Self> {
         let LeaseName { namespace, name } = kind.lease.clone()?;
         let (method, dry_run) = (method.as_str().chars().take(16).collect(), kind.dry_run);
@@ -84,7 +84,7 @@ impl<'a> Entry<'a> {
         });
         Some(Self {
             proxy,
-            trail,
+            attempt_log,
             began: Instant::now(),
             timed_out: false,
             record,
@@ -104,7 +104,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn attempt(&self, trace: &Trace, now: Instant) -> Attempt {
+    fn attempt(&self, trace: &AttemptRecord, now: Instant) -> Attempt {
         let (ended, outcome, status, error) = match &trace.ended {
             Some((at, Ok(status))) => {
                 (*at, if trace.won { Outcome::Won } else { Outcome::Answered }, Some(status.as_u16()), None)
@@ -125,7 +125,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn count(&self, record: &LeaseRequest, traces: &[Trace], now: Instant) {
+    fn count(&self, record: &LeaseRequest, traces: &[AttemptRecord], now: Instant) {
         let Proxy { metrics, leases, .. } = self.proxy;
         metrics.observe(record);
         for trace in traces.iter().skip(1).filter(|_| matches!(record.method.as_str(), "GET" | "PUT")) {
@@ -148,11 +148,11 @@ impl<'a> Entry<'a> {
 impl Drop for Entry<'_> {
     fn drop(&mut self) {
         let Some(mut record) = self.record.take() else { return };
-        let (now, traces) = (Instant::now(), self.trail.take());
+        let (now, traces) = (Instant::now(), self.attempt_log.take());
         record.latency_ms = millis(now - self.began);
         record.attempts = traces.iter().map(|trace| self.attempt(trace, now)).collect();
         let is_conflict = record.method == "PUT" && !record.dry_run && record.status == Some(409);
-        record.own_conflict = is_conflict && traces.iter().any(Trace::may_have_committed);
+        record.own_conflict = is_conflict && traces.iter().any(AttemptRecord::may_have_committed);
         if !record.stranger {
             self.count(&record, &traces, now);
         }

@@ -89,7 +89,7 @@ impl Proxy {
         };
         let session = stream.get_ref().1;
         let public_key = session.peer_certificates().and_then(|chain| credentials::public_key(chain.first()?));
-        let may_be_client = public_key.is_some() || !self.backends.keeper.current().uses_certificate;
+        let may_be_client = public_key.is_some() || !self.backends.reloader.current().uses_certificate;
         let _tether = may_be_client.then(|| self.options.handover.tether(stream.get_ref().0));
         let route = self.backends.own.route.for_stranger(seat.account.clone());
         let caller = Arc::new(Caller {

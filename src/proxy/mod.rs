@@ -34,15 +34,15 @@ use self::reload::Settings;
 use crate::base::disk::offload;
 use crate::base::handover::Handover;
 use crate::base::network::System;
-use crate::k8s::credentials::serving::{KUBECONFIG, Serving};
-use crate::k8s::credentials::{Acceptor, Keeper, Source};
+use crate::k8s::credentials::serving::{KUBECONFIG, ServingCertificate};
+use crate::k8s::credentials::{Acceptor, Reloader, Source};
 use crate::k8s::resolve::HostPort;
 use crate::policy::skew::Minor;
 use crate::telemetry::journal::Journal;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::record::Event;
-use crate::telemetry::route::Tally;
-use crate::upstream::{Backends, Setup, Store};
+use crate::telemetry::route::WatchdogCounters;
+use crate::upstream::{Backends, Store, UpstreamOptions};
 
 /// Callers wait in the socket's backlog this long for the first checks, so that they start on the right backend.
 const SETTLING: Duration = Duration::from_millis(300);
@@ -78,7 +78,7 @@ pub struct Sockets {
 pub struct Proxy {
     options: Options,
     settings: Settings,
-    serving: Serving,
+    serving: ServingCertificate,
     backends: Arc<Backends>,
     journal: Journal,
     metrics: Arc<Metrics>,
@@ -92,7 +92,7 @@ pub struct Proxy {
     kubeconfig_rewritten: AtomicBool,
     has_port: AtomicBool,
     /// What the guard last said, and when.
-    tally: Mutex<Option<(Instant, Tally)>>,
+    tally: Mutex<Option<(Instant, WatchdogCounters)>>,
     /// Those whose disk does not answer.
     hung_files: Mutex<BTreeSet<&'static str>>,
 }
@@ -103,23 +103,23 @@ impl Proxy {
         let handover = &options.handover;
         let settings = Settings::take_over(&options).await?;
         let config = settings.live.clone();
-        let keeper = Keeper::take_over(options.source.clone(), handover.clone()).await?;
+        let reloader = Reloader::take_over(options.source.clone(), handover.clone()).await?;
         let is_first = options.restarts == 0;
         if options.guarded && is_first {
-            keeper.recall_keys(options.dir.clone()).await?;
+            reloader.recall_keys(options.dir.clone()).await?;
         }
-        let serving = Serving::take_over(&options.dir, options.listen, keeper.current(), handover).await?;
-        let tls = Acceptor::new(keeper.clone(), &serving)?;
+        let serving = ServingCertificate::take_over(&options.dir, options.listen, reloader.current(), handover).await?;
+        let tls = Acceptor::new(reloader.clone(), &serving)?;
         let journal = Journal::open(&options.dir, config.clone(), handover.clone())?;
         let metrics = Arc::new(Metrics::new()?);
-        let credentials = keeper.current();
+        let credentials = reloader.current();
         journal.write(
             Event::Start { version: crate::base::version::RELEASE.into(), client: credentials.client.clone() },
             Duration::ZERO,
         );
         let observer = observer::new(journal.clone(), metrics.clone());
-        let backends = Backends::start(Setup {
-            keeper,
+        let backends = Backends::start(UpstreamOptions {
+            reloader,
             config,
             network: Arc::new(System),
             configured: options.backends.clone(),

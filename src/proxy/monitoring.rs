@@ -12,17 +12,17 @@ use tokio::time::{sleep, timeout};
 use super::Proxy;
 use super::listener::ACCEPT_PAUSE;
 use super::standby::wait_for_port;
-use crate::health::state::State;
+use crate::health::state::BackendState;
 use crate::k8s::credentials::Source;
 use crate::k8s::ping::ping;
-use crate::telemetry::admin::{self, Pages};
-use crate::telemetry::control::{self, Command};
+use crate::telemetry::admin::{self, AdminPages};
+use crate::telemetry::control::{self, ControlCommand};
 use crate::telemetry::metrics::Readings;
 use crate::telemetry::status::{BackendStatus, Renewal, Status};
 
 const LIVENESS_LIMIT: Duration = Duration::from_secs(3);
 
-impl Pages for Arc<Proxy> {
+impl AdminPages for Arc<Proxy> {
     fn metrics(&self) -> anyhow::Result<String> {
         self.scrape()
     }
@@ -83,12 +83,12 @@ impl Proxy {
         }
     }
 
-    fn obey(&self, command: Command) -> anyhow::Result<serde_json::Value> {
+    fn obey(&self, command: ControlCommand) -> anyhow::Result<serde_json::Value> {
         let parse = |address: String| address.parse().map_err(|error: String| anyhow!(error));
         Ok(match command {
-            Command::Status => serde_json::to_value(self.status())?,
-            Command::Drain { address, lasts } => self.backends.drains.drain(&parse(address)?, lasts)?.into(),
-            Command::Undrain { address } => self.backends.drains.undrain(&parse(address)?)?.into(),
+            ControlCommand::Status => serde_json::to_value(self.status())?,
+            ControlCommand::Drain { address, lasts } => self.backends.drains.drain(&parse(address)?, lasts)?.into(),
+            ControlCommand::Undrain { address } => self.backends.drains.undrain(&parse(address)?)?.into(),
         })
     }
 
@@ -99,9 +99,9 @@ impl Proxy {
     }
 
     fn scrape(&self) -> anyhow::Result<String> {
-        let ranking = self.backends.monitor.roster.ranking();
+        let ranking = self.backends.monitor.snapshot.ranking();
         let readings = Readings {
-            credential_errors: self.backends.keeper.errors().1,
+            credential_errors: self.backends.reloader.errors().1,
             config_errors: self.settings.state.lock().errors,
             own_requests: self.backends.own.count(),
             tally: self.guards_tally().unwrap_or_default(),
@@ -114,15 +114,15 @@ impl Proxy {
     }
 
     fn status(&self) -> Status {
-        let (credentials, seen) = (self.backends.keeper.current(), self.leases.seen.lock().clone());
+        let (credentials, seen) = (self.backends.reloader.current(), self.leases.seen.lock().clone());
         let describe = |(place, backend): (usize, &Arc<crate::upstream::Backend>)| {
             let (standing, active) = (backend.standing(), place == 0);
             let reason = match (standing.state, active) {
                 _ if let Some(why) = standing.passed_over.filter(|_| standing.works) => format!("passed over: {why}"),
-                (State::Healthy, true) => "takes new requests".into(),
-                (State::Healthy, false) => "standby: this node prefers another".into(),
-                (State::Fallback, false) => "the kubeconfig's server may hide one of the others".into(),
-                (State::Fallback | State::Recovering, true) | (_, false) => standing.reason.clone(),
+                (BackendState::Healthy, true) => "takes new requests".into(),
+                (BackendState::Healthy, false) => "standby: this node prefers another".into(),
+                (BackendState::Fallback, false) => "the kubeconfig's server may hide one of the others".into(),
+                (BackendState::Fallback | BackendState::Recovering, true) | (_, false) => standing.reason.clone(),
                 (_, true) => format!("{}; no other is known to be better", standing.reason),
             };
             BackendStatus {
@@ -137,7 +137,7 @@ impl Proxy {
                 watches: backend.watches.load(Relaxed),
             }
         };
-        let backends: Vec<_> = self.backends.monitor.roster.ranking().iter().enumerate().map(describe).collect();
+        let backends: Vec<_> = self.backends.monitor.snapshot.ranking().iter().enumerate().map(describe).collect();
         Status {
             version: crate::base::version::RELEASE.into(),
             build: Some(crate::base::version::BUILD.into()),
@@ -168,7 +168,7 @@ impl Proxy {
     }
 
     pub(super) fn warnings(&self) -> Vec<String> {
-        let credentials = self.backends.keeper.current();
+        let credentials = self.backends.reloader.current();
         let expired = credentials.expires.filter(|expires| *expires < jiff::Timestamp::now());
         let mut warnings = [credentials.warnings.clone(), self.settings.state.lock().warnings.clone()].concat();
         warnings
@@ -176,7 +176,8 @@ impl Proxy {
         warnings.extend(
             expired.map(|expired| format!("the client certificate expired at {expired:.0}; waiting for the next")),
         );
-        warnings.extend([self.backends.keeper.errors().0, self.journal.problem(), self.bypass()].into_iter().flatten());
+        warnings
+            .extend([self.backends.reloader.errors().0, self.journal.problem(), self.bypass()].into_iter().flatten());
         warnings.extend(self.hung_files.lock().iter().map(|files| {
             format!("the disk under {files} does not answer, so changes there are not seen; check that disk")
         }));
@@ -193,7 +194,7 @@ impl Proxy {
             (seen.renewals, seen.last_request)
         };
         // Only a node must always renew: a controller may have no Lease at all.
-        let is_node = self.backends.keeper.current().node.is_some();
+        let is_node = self.backends.reloader.current().node.is_some();
         let is_awaited = (renewals > 0 || is_node) && self.has_port.load(Relaxed);
         let silent = is_awaited && last_request.unwrap_or(self.started.0).elapsed() > after;
         if self.kubeconfig_rewritten.load(Relaxed) {

@@ -3,34 +3,34 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::health::state::State;
+use crate::health::state::BackendState;
 use crate::telemetry::journal::Journal;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::record::Event;
-use crate::upstream::{Happening, Observer};
+use crate::upstream::{BackendEvent, Observer};
 
 pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
-    Box::new(move |happening| match happening {
-        Happening::Changed { before, now } => {
+    Box::new(move |backend_event| match backend_event {
+        BackendEvent::Changed { before, now } => {
             let (backend, state, reason) = (now.address, now.state.label(), crate::base::terminal::plain(&now.reason));
             let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
-                State::Failed => tracing::warn!("{backend} has failed: {reason}"),
+                BackendState::Failed => tracing::warn!("{backend} has failed: {reason}"),
                 _ if was_troubled || now.is_leaving() => tracing::info!("{backend} is {state}: {reason}"),
                 _ => tracing::debug!("{backend} is {state}: {reason}"),
             }
             let event = Event::Backend { backend: backend.to_string(), state: now.state, cause: now.cause, reason };
             journal.write(event, Duration::ZERO);
         }
-        Happening::Aged(now) => match now.passed_over.filter(|_| now.is_older()) {
+        BackendEvent::Aged(now) => match now.passed_over.filter(|_| now.is_older()) {
             Some(why) => tracing::info!("{} is passed over: {why}", now.address),
             None => tracing::debug!("{} is no longer known to be older than the client", now.address),
         },
-        Happening::Activated(backend) => {
+        BackendEvent::Activated(backend) => {
             tracing::debug!("new requests go to {backend}");
             journal.write(Event::Active { backend: backend.to_string() }, Duration::ZERO);
         }
-        Happening::Retried { class, reason, ok } => {
+        BackendEvent::Retried { class, reason, ok } => {
             metrics
                 .retries
                 .with_label_values(&[class.handling().label, reason, if ok { "ok" } else { "failed" }])

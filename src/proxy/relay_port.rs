@@ -14,7 +14,7 @@ use super::Proxy;
 use super::listener::ACCEPT_PAUSE;
 use super::standby::wait_for_port;
 use crate::base::port;
-use crate::base::splice::{Passage, Traffic};
+use crate::base::splice::{Splice, Traffic};
 use crate::telemetry::route::Route;
 use crate::telemetry::status::RelayStatus;
 use crate::upstream::Departure;
@@ -59,7 +59,7 @@ impl Proxy {
             return self.count_relayed("no_backend");
         };
         *self.relay.by_backend.lock().entry(stay.backend).or_default() += 1;
-        let passage = Passage::new(&self.relay.traffic);
+        let passage = Splice::new(&self.relay.traffic);
         let stop = async {
             stopping.cancelled().await;
             stay.last_call(&passage).await;

@@ -14,7 +14,7 @@ use super::{Options, Proxy};
 use crate::base::config::{Config, Live};
 use crate::base::disk::{Stamp, offload};
 use crate::base::handover::Handover;
-use crate::health::Event;
+use crate::health::HealthEvent;
 use crate::k8s::credentials::{Credentials, keyring};
 
 const NOTE: &str = "settings";
@@ -80,13 +80,13 @@ impl Proxy {
     }
 
     pub(super) async fn follow_credentials(self: Arc<Self>) {
-        let keeper = &self.backends.keeper;
-        let mut credentials = keeper.current();
+        let reloader = &self.backends.reloader;
+        let mut credentials = reloader.current();
         loop {
-            self.reporting_a_hang("the credentials", keeper.reload()).await;
-            let old = std::mem::replace(&mut credentials, keeper.current());
+            self.reporting_a_hang("the credentials", reloader.reload()).await;
+            let old = std::mem::replace(&mut credentials, reloader.current());
             if !Arc::ptr_eq(&old.upstream, &credentials.upstream) || old.problem != credentials.problem {
-                self.backends.monitor.tell(Event::CredentialsChanged);
+                self.backends.monitor.tell(HealthEvent::CredentialsChanged);
             }
             self.pause().await;
         }
@@ -99,7 +99,7 @@ impl Proxy {
             let this = self.clone();
             let rewritten = offload(move || this.serving.is_bypassed_by(&this.kubeconfig())).await;
             self.kubeconfig_rewritten.store(rewritten, Relaxed);
-            let current = self.backends.keeper.current();
+            let current = self.backends.reloader.current();
             let old = written.replace(current.clone());
             // A kubeconfig that the client rewrote is left as the evidence that it did.
             if !rewritten
@@ -114,7 +114,7 @@ impl Proxy {
 
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub(super) async fn write_kubeconfigs(self: &Arc<Self>) -> anyhow::Result<()> {
-        let (this, credentials) = (self.clone(), self.backends.keeper.current());
+        let (this, credentials) = (self.clone(), self.backends.reloader.current());
         let write = move || {
             let Self { serving, options, .. } = &*this;
             if options.guarded {

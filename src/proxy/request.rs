@@ -13,13 +13,13 @@ use super::Proxy;
 use super::caller::{Caller, Identity};
 use super::errors::Refusal;
 use super::lease::Entry;
-use crate::k8s::budget::{Account, Outbox, Trust, Use};
+use crate::k8s::budget::{Account, SendBody, Trust, Use};
 use crate::k8s::transport::Download;
 use crate::k8s::transport::{Head, Payload, Upload};
 use crate::policy::classify::{Class, Classified, classify};
-use crate::upstream::routing::{Call, Followed, Trail};
+use crate::upstream::routing::{AttemptLog, Call, WatchBody};
 
-pub type Body = Either<Download, Followed>;
+pub type Body = Either<Download, WatchBody>;
 
 /// What a request is taken to cost until it is answered, besides its headers and body.
 const REQUEST_BYTES: u64 = 16 << 10;
@@ -40,11 +40,11 @@ pub(super) struct Admitted<'a> {
     pub head: Head,
     pub kind: &'a Classified,
     pub deadline: Instant,
-    pub trail: &'a Trail,
+    pub attempt_log: &'a AttemptLog,
 }
 
 impl Proxy {
-    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<Outbox<Body>> {
+    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<SendBody<Body>> {
         let account = &caller.seat.account;
         if request.uri().path() == crate::k8s::ping::PATH {
             return own(Response::new(Bytes::from_static(b"ok\n")), account);
@@ -52,13 +52,13 @@ impl Proxy {
         if caller.is_guard && request.uri().path() == crate::base::probe_socket::PATH {
             return own(Box::pin(self.answer_guard(caller, request.headers())).await, account);
         }
-        let (kind, trail) = (classify(request.method(), request.uri(), request.headers()), Trail::default());
+        let (kind, attempt_log) = (classify(request.method(), request.uri(), request.headers()), AttemptLog::default());
         let identity = self.identify(caller, request.headers());
         let (stranger, has_token) = identity.as_ref().map_or((false, false), |it| (it.stranger, it.has_token));
         // It writes the journal's line when it is dropped, so a request whose caller leaves is on record too.
-        let mut entry = Entry::open(self, &kind, request.method(), stranger || caller.is_guard, &trail);
+        let mut entry = Entry::open(self, &kind, request.method(), stranger || caller.is_guard, &attempt_log);
         let result = match identity {
-            Ok(identity) => self.admit(caller, identity, request, &kind, &trail).await,
+            Ok(identity) => self.admit(caller, identity, request, &kind, &attempt_log).await,
             Err(refusal) => Err(refusal),
         };
         let is_accepted = |status: StatusCode| status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
@@ -71,7 +71,7 @@ impl Proxy {
                 // Only a caller that has logged in has a reason to keep thousands of responses open.
                 let cost = if account.trust() == Trust::Unknown { REQUEST_BYTES } else { RESPONSE_BYTES };
                 let charge = account.charge(Use::Requests, cost);
-                response.map(|body| Outbox::new(body, account.clone(), Some(charge)))
+                response.map(|body| SendBody::new(body, account.clone(), Some(charge)))
             }
             Err(refusal) => {
                 tracing::debug!("{refusal}");
@@ -86,7 +86,7 @@ impl Proxy {
         identity: Identity<'_>,
         mut request: Request<Incoming>,
         kind: &Classified,
-        trail: &Trail,
+        attempt_log: &AttemptLog,
     ) -> Result<Response<Body>, Refusal> {
         if request.method() == Method::CONNECT {
             return Err(Refusal::Connect);
@@ -118,7 +118,7 @@ impl Proxy {
         let upgrade = (kind.class == Class::Upgrade).then(|| hyper::upgrade::on(&mut request));
         let (parts, body) = request.into_parts();
         let head = Head::forwarded(parts, upgrade.is_some());
-        let admitted = Admitted { identity, head, kind, deadline: began + budget, trail };
+        let admitted = Admitted { identity, head, kind, deadline: began + budget, attempt_log };
         let payload = match declared {
             Some(0) => Payload::EMPTY,
             Some(size) if size > limit && is_lease => return Err(refuse("body", Refusal::TooLarge(limit))),
@@ -137,7 +137,7 @@ impl Proxy {
     }
 
     async fn forward(&self, request: Admitted<'_>, payload: Payload) -> Result<Response<Body>, Refusal> {
-        let (class, trail) = (request.kind.class, request.trail);
+        let (class, attempt_log) = (request.kind.class, request.attempt_log);
         let router = &self.backends.router;
         match router.forward(request.call(request.identity.route, payload)).await {
             Ok(answer) if class == Class::Watch && answer.response.status().is_success() => {
@@ -147,17 +147,17 @@ impl Proxy {
                 Ok(response.map(Either::Right))
             }
             Ok(answer) => Ok(answer.response.map(Either::Left)),
-            Err(_) if class == Class::Watch => Err(Refusal::watch_not_taken(trail)),
-            Err(why) => Err(Refusal::unanswered(why, trail)),
+            Err(_) if class == Class::Watch => Err(Refusal::watch_not_taken(attempt_log)),
+            Err(why) => Err(Refusal::unanswered(why, attempt_log)),
         }
     }
 }
 
 impl Admitted<'_> {
-    pub fn call<'a>(&'a self, route: &'a crate::k8s::transport::Route, payload: Payload) -> Call<'a> {
-        let Self { head, kind, trail, .. } = self;
+    pub fn call<'a>(&'a self, route: &'a crate::k8s::transport::Pool, payload: Payload) -> Call<'a> {
+        let Self { head, kind, attempt_log, .. } = self;
         let deadline = kind.class.handling().has_deadline.then_some(self.deadline);
-        Call { route, head, payload, kind, deadline, stranger: self.identity.stranger, trail }
+        Call { route, head, payload, kind, deadline, stranger: self.identity.stranger, attempt_log }
     }
 }
 
@@ -182,10 +182,10 @@ fn header_bytes(request: &Request<Incoming>) -> u64 {
 
 /// An answer of the proxy's own. While strangers leave too many of these unread, they go without a body, which is
 /// the only part that a caller can refuse to take.
-fn own(response: Response<Bytes>, account: &Arc<Account>) -> Response<Outbox<Body>> {
+fn own(response: Response<Bytes>, account: &Arc<Account>) -> Response<SendBody<Body>> {
     let charge = account.reserve(Use::Refusals, RESPONSE_BYTES);
     let response = if charge.is_some() { response } else { response.map(|_| Bytes::new()) };
-    whole(response).map(|body| Outbox::new(body, account.clone(), charge))
+    whole(response).map(|body| SendBody::new(body, account.clone(), charge))
 }
 
 fn whole(response: Response<Bytes>) -> Response<Body> {

@@ -15,9 +15,9 @@ use super::Proxy;
 use super::caller::Caller;
 use super::listener::{ACCEPT_PAUSE, Entrance};
 use crate::base::{port, probe_socket};
-use crate::health::state::State;
+use crate::health::state::BackendState;
 use crate::k8s::credentials::Acceptor;
-use crate::telemetry::route::Tally;
+use crate::telemetry::route::WatchdogCounters;
 
 /// Callers are refused for at most this long after the relay has let go of a port.
 const TRY_AGAIN: Duration = Duration::from_millis(20);
@@ -52,18 +52,18 @@ impl Proxy {
         let is_client = || self.identify(caller, headers).is_ok_and(|identity| !identity.stranger);
         // The guard may have seen a new token before we have.
         if !is_client() && headers.contains_key(http::header::AUTHORIZATION) {
-            self.backends.keeper.reload().await;
+            self.backends.reloader.reload().await;
         }
         // Root in a host-network pod can knock too. A plugin gives the guard no token that we would know.
-        if is_client() || self.backends.keeper.current().runs_plugin {
+        if is_client() || self.backends.reloader.current().runs_plugin {
             let tally =
                 headers.get(probe_socket::TALLY).and_then(|tally| serde_json::from_slice(tally.as_bytes()).ok());
             *self.tally.lock() = tally.map(|tally| (Instant::now(), tally));
         }
-        let ranking: Vec<_> = self.backends.monitor.roster.ranking().iter().map(|it| it.standing()).collect();
+        let ranking: Vec<_> = self.backends.monitor.snapshot.ranking().iter().map(|it| it.standing()).collect();
         let active = ranking.first().filter(|active| active.works);
-        let entry_failed = ranking.iter().filter(|it| it.member.entry).all(|entry| entry.state == State::Failed);
-        let answer = probe_socket::Answer {
+        let entry_failed = ranking.iter().filter(|it| it.member.entry).all(|entry| entry.state == BackendState::Failed);
+        let answer = probe_socket::ProbeAnswer {
             knows_client: is_client(),
             has_port: self.has_port.load(Relaxed),
             troubled: active.is_none() || self.leases.seen.lock().last_failed,
@@ -72,7 +72,7 @@ impl Proxy {
         Response::new(serde_json::to_vec(&answer).unwrap_or_default().into())
     }
 
-    pub(super) fn guards_tally(&self) -> Option<Tally> {
+    pub(super) fn guards_tally(&self) -> Option<WatchdogCounters> {
         self.tally.lock().clone().filter(|(at, _)| at.elapsed() < TALLY_LASTS).map(|(_, tally)| tally)
     }
 }

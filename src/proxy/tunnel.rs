@@ -23,7 +23,8 @@ impl Proxy {
     ) -> Result<Response<Body>, Refusal> {
         let route = request.identity.route.fresh();
         let answer = self.backends.router.forward(request.call(&route, payload)).await;
-        let Answer { mut response, notices, .. } = answer.map_err(|why| Refusal::unanswered(why, request.trail))?;
+        let Answer { mut response, notices, .. } =
+            answer.map_err(|why| Refusal::unanswered(why, request.attempt_log))?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let server = hyper::upgrade::on(&mut response);
             let copy = async move {

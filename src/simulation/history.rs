@@ -91,7 +91,7 @@ pub struct Request {
     /// The body is missing for a watch, and if it broke off.
     pub received: Option<(StatusCode, Option<Bytes>)>,
     /// The proxy's record of its attempts.
-    pub trail: Option<Vec<Attempt>>,
+    pub attempt_log: Option<Vec<Attempt>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -15,7 +15,7 @@ use super::net::Node;
 use super::pki::Pki;
 use super::plan::Plan;
 use super::world::World;
-use crate::k8s::credentials::{Keeper, Source};
+use crate::k8s::credentials::{Reloader, Source};
 
 /// Set, it has every run print what happens in it.
 pub const TRACE: &str = "SIMULATION_TRACE";
@@ -29,14 +29,14 @@ pub fn run(plan: &Plan) -> Ledger {
     std::fs::write(&kubeconfig, pki.kubeconfig()).unwrap();
     // Reading a disk takes real time, so it is done before the simulated clock starts.
     let loader = Builder::new_current_thread().enable_time().build().unwrap();
-    let keeper = loader.block_on(Keeper::new(Source::file(kubeconfig))).unwrap();
+    let reloader = loader.block_on(Reloader::new(Source::file(kubeconfig))).unwrap();
 
     fastrand::seed(plan.seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(play(plan, &pki, keeper))
+    runtime.block_on(play(plan, &pki, reloader))
 }
 
-async fn play(plan: &Plan, pki: &Pki, keeper: Arc<Keeper>) -> Ledger {
+async fn play(plan: &Plan, pki: &Pki, reloader: Arc<Reloader>) -> Ledger {
     let world = World::start(plan.clone(), std::env::var_os(TRACE).is_some());
     world.clock.trace(format_args!("{plan:?}"));
     let cluster = Cluster::start(&world, pki);
@@ -45,7 +45,7 @@ async fn play(plan: &Plan, pki: &Pki, keeper: Arc<Keeper>) -> Ledger {
         tokio::spawn(inject::strike(world.clone(), cluster.clone(), *strike));
     }
 
-    let proxy = Proxied::start(&world, keeper).await;
+    let proxy = Proxied::start(&world, reloader).await;
     client::start_kubelet(&world, Caller::Proxied, proxy.clone());
     if plan.stranger {
         client::start_stranger(&world, proxy.stranger());

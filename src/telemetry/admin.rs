@@ -15,12 +15,12 @@ const MAX_SCRAPERS: usize = 16;
 const SCRAPE_LIMIT: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
 
-pub trait Pages: Clone + Send + Sync + 'static {
+pub trait AdminPages: Clone + Send + Sync + 'static {
     fn metrics(&self) -> anyhow::Result<String>;
     fn livez(&self) -> impl Future<Output = anyhow::Result<()>> + Send;
 }
 
-pub async fn serve(listener: TcpListener, pages: impl Pages) {
+pub async fn serve(listener: TcpListener, pages: impl AdminPages) {
     let mut scrapers = VecDeque::<AbortOnDropHandle<()>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -42,7 +42,7 @@ pub async fn serve(listener: TcpListener, pages: impl Pages) {
     }
 }
 
-async fn page<B>(pages: &impl Pages, request: Request<B>) -> http::Result<Response<Full<Bytes>>> {
+async fn page<B>(pages: &impl AdminPages, request: Request<B>) -> http::Result<Response<Full<Bytes>>> {
     let failed = |error: anyhow::Error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n"));
     let (status, text) = match request.uri().path() {
         _ if !matches!(*request.method(), Method::GET | Method::HEAD) => {

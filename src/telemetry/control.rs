@@ -24,17 +24,17 @@ const LINE_LIMIT: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
-pub enum Command {
+pub enum ControlCommand {
     Status,
     Drain { address: String, lasts: Duration },
     Undrain { address: String },
 }
 
 pub async fn status(dir: &Path) -> anyhow::Result<Status> {
-    ask(dir, &Command::Status).await
+    ask(dir, &ControlCommand::Status).await
 }
 
-pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &Command) -> anyhow::Result<T> {
+pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &ControlCommand) -> anyhow::Result<T> {
     let exchange = async {
         let mut stream = connect(dir.to_owned()).await?;
         write(&mut stream, command).await?;
@@ -76,7 +76,7 @@ pub async fn is_deleted(dir: PathBuf) -> bool {
     offload(move || dir.is_dir() && matches!(dir.join(SOCKET).try_exists(), Ok(false))).await
 }
 
-pub async fn answer(mut stream: UnixStream, obey: impl FnOnce(Command) -> anyhow::Result<Value>) {
+pub async fn answer(mut stream: UnixStream, obey: impl FnOnce(ControlCommand) -> anyhow::Result<Value>) {
     let exchange = async {
         let result = read(&mut stream).await.map_err(anyhow::Error::from).and_then(obey);
         write(&mut stream, &result.map_err(|error| format!("{error:#}"))).await

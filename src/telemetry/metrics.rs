@@ -4,7 +4,7 @@ use prometheus::core::Collector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use super::record::{LeaseRequest, Outcome};
-use super::route::Tally;
+use super::route::WatchdogCounters;
 use super::status::Status;
 use crate::k8s::budget::Usage;
 use crate::policy::skew::PassedOver;
@@ -27,7 +27,7 @@ pub struct Readings {
     pub config_errors: u64,
     pub own_requests: u64,
     /// Empty with no guard.
-    pub tally: Tally,
+    pub tally: WatchdogCounters,
     pub tasks: usize,
     pub shares: [Usage; 3],
     pub started: jiff::Timestamp,
@@ -191,7 +191,7 @@ impl Metrics {
 }
 
 /// The page that the guard serves while it has the port.
-pub fn of_guard(tally: &Tally) -> prometheus::Result<String> {
+pub fn of_guard(tally: &WatchdogCounters) -> prometheus::Result<String> {
     let registry = Registry::new();
     register_build(&registry)?;
     tally.register(&registry)?;

@@ -25,7 +25,7 @@ pub enum Event {
     /// A backend changed state. `cause` is set when something is wrong with it.
     Backend {
         backend: String,
-        state: State,
+        state: BackendState,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         cause: Option<Cause>,
         reason: String,
@@ -121,7 +121,7 @@ pub enum Outcome {
 }
 
 pub use super::route::Route;
-pub use crate::health::state::{Cause, State};
+pub use crate::health::state::{BackendState, Cause};
 
 fn is_false(value: &bool) -> bool {
     !value

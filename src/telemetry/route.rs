@@ -35,13 +35,13 @@ impl Route {
 
 /// What a guard has counted since it started. Whoever holds the metrics port shows it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct WatchdogCounters {
     /// `None` until it has seen enough to tell.
     pub route: Option<Route>,
     pub seconds: BTreeMap<Route, f64>,
 }
 
-impl Tally {
+impl WatchdogCounters {
     pub fn register(&self, registry: &Registry) -> prometheus::Result<()> {
         let now = GaugeVec::new(opts("route", "1 for the way that the client takes to the API."), &["route"])?;
         let spent = CounterVec::new(opts("route_seconds_total", "Time that it has spent on each."), &["route"])?;
@@ -57,8 +57,8 @@ impl Tally {
 /// What a guard answers on its control socket.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct View {
-    pub tally: Tally,
+pub struct WatchdogView {
+    pub tally: WatchdogCounters,
     /// Why the client is not protected, if it is not.
     pub reason: String,
     /// A proxy answers at its side door, whether or not it is sound.

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::health::state::{Cause, State};
+use crate::health::state::{BackendState, Cause};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -62,7 +62,7 @@ pub struct RelayStatus {
 pub struct BackendStatus {
     pub address: String,
     pub active: bool,
-    pub state: State,
+    pub state: BackendState,
     pub cause: Option<Cause>,
     /// Why it is, or is not, in use.
     pub reason: String,

@@ -8,13 +8,13 @@ use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
 
 use crate::health::Leave;
-use crate::health::rank::Standing;
+use crate::health::rank::Assessment;
 
 pub struct Backend {
     pub address: SocketAddr,
     /// Callers' open watches.
     pub watches: AtomicUsize,
-    standing: ArcSwap<Standing>,
+    standing: ArcSwap<Assessment>,
     notices: ArcSwap<Notices>,
 }
 
@@ -27,7 +27,7 @@ pub struct Notices {
 }
 
 impl Backend {
-    pub(super) fn new(standing: Standing) -> Self {
+    pub(super) fn new(standing: Assessment) -> Self {
         Self {
             address: standing.address,
             watches: AtomicUsize::new(0),
@@ -36,12 +36,12 @@ impl Backend {
         }
     }
 
-    pub fn standing(&self) -> Arc<Standing> {
+    pub fn standing(&self) -> Arc<Assessment> {
         self.standing.load_full()
     }
 
     /// Returns the one before.
-    pub(super) fn restand(&self, standing: Standing) -> Arc<Standing> {
+    pub(super) fn restand(&self, standing: Assessment) -> Arc<Assessment> {
         self.standing.swap(Arc::new(standing))
     }
 

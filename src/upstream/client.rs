@@ -8,11 +8,11 @@ use http::{Request, Response};
 use http_body_util::Either;
 use tokio::time::Instant;
 
-use super::routing::{Call, Followed, Trail};
-use super::{Backends, Setup};
+use super::routing::{AttemptLog, Call, WatchBody};
+use super::{Backends, UpstreamOptions};
 use crate::base::config::{Config, Live};
 use crate::base::network::System;
-use crate::k8s::credentials::{Keeper, Source};
+use crate::k8s::credentials::{Reloader, Source};
 use crate::k8s::resolve::HostPort;
 use crate::k8s::transport::Download;
 use crate::k8s::transport::{Head, Payload};
@@ -24,12 +24,12 @@ pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
 
 /// `configured` are API servers to try besides that of `source`.
 pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::Result<kube::Client> {
-    let keeper = Keeper::new(source).await?;
-    if let Some(problem) = &keeper.current().problem {
+    let reloader = Reloader::new(source).await?;
+    if let Some(problem) = &reloader.current().problem {
         anyhow::bail!("cannot use the credentials: {problem}");
     }
-    let backends = Backends::start(Setup {
-        keeper: keeper.clone(),
+    let backends = Backends::start(UpstreamOptions {
+        reloader: reloader.clone(),
         config: Live::default(),
         network: Arc::new(System),
         configured,
@@ -43,7 +43,7 @@ pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::
     backends.tasks.spawn("reloading the credentials", async move {
         loop {
             tokio::time::sleep(Config::default().reload_interval).await;
-            keeper.reload().await;
+            reloader.reload().await;
         }
     });
     let stops = Arc::new(backends.tasks.stopping.clone().drop_guard());
@@ -57,14 +57,14 @@ pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::
 async fn send(
     backends: &Backends,
     request: Request<kube::client::Body>,
-) -> anyhow::Result<Response<Either<Download, Followed>>> {
+) -> anyhow::Result<Response<Either<Download, WatchBody>>> {
     if let Some(task) = backends.tasks.lost().now_or_never() {
         anyhow::bail!("this client's task for {task} has ended; start the program again");
     }
     let (parts, body) = request.into_parts();
     let kind = classify(&parts.method, &parts.uri, &parts.headers);
-    let head = Head::own(parts, &backends.keeper.current()).await?;
-    let (payload, trail) = (Payload::Whole(body.collect_bytes().await?), Trail::default());
+    let head = Head::own(parts, &backends.reloader.current()).await?;
+    let (payload, attempt_log) = (Payload::Whole(body.collect_bytes().await?), AttemptLog::default());
     let deadline = Some(Instant::now() + Config::default().request_deadline);
     let tunnel = (kind.class == Class::Upgrade).then(|| backends.own.route.fresh());
     let call = Call {
@@ -74,9 +74,10 @@ async fn send(
         kind: &kind,
         deadline,
         stranger: false,
-        trail: &trail,
+        attempt_log: &attempt_log,
     };
-    let answer = backends.router.forward(call).await.map_err(|error| anyhow!("{error} ({})", trail.describe()))?;
+    let answer =
+        backends.router.forward(call).await.map_err(|error| anyhow!("{error} ({})", attempt_log.describe()))?;
     Ok(if kind.class == Class::Watch && answer.response.status().is_success() {
         backends.router.follow(answer).map(Either::Right)
     } else {

@@ -7,22 +7,22 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use http::Response;
 
-use crate::health::LinkId;
-use crate::health::rank::Standing;
-use crate::k8s::credentials::Keeper;
-use crate::k8s::transport::{Download, Failure, Head, Payload, Pulse, Route};
+use crate::health::ConnectionId;
+use crate::health::rank::Assessment;
+use crate::k8s::credentials::Reloader;
+use crate::k8s::transport::{ConnHandle, Download, Failure, Head, Payload, Pool};
 use crate::policy::classify::Lane;
 
-pub struct Own {
+pub struct InternalClient {
     /// The client's connections, which these requests share and keep warm.
-    pub route: Route,
-    pub(super) keeper: Arc<Keeper>,
+    pub route: Pool,
+    pub(super) reloader: Arc<Reloader>,
     made: AtomicU64,
 }
 
-impl Own {
-    pub(super) fn new(route: Route, keeper: Arc<Keeper>) -> Self {
-        Self { route, keeper, made: AtomicU64::new(0) }
+impl InternalClient {
+    pub(super) fn new(route: Pool, reloader: Arc<Reloader>) -> Self {
+        Self { route, reloader, made: AtomicU64::new(0) }
     }
 
     /// How many there have been.
@@ -31,23 +31,27 @@ impl Own {
     }
 
     pub(super) async fn head(&self, path: &str) -> Result<Head, Failure> {
-        Head::get(path, &self.keeper.current()).await
+        Head::get(path, &self.reloader.current()).await
     }
 
     /// Reads a small answer from the backend's lease lane, and says which connection carried it.
-    pub(super) async fn get(&self, backend: &Standing, path: &str) -> Result<(Response<Bytes>, LinkId), Failure> {
+    pub(super) async fn get(
+        &self,
+        backend: &Assessment,
+        path: &str,
+    ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
         self.fetch(&self.route, backend, Lane::Lease, &self.head(path).await?, |_| {}).await
     }
 
     /// The same on any route and lane. `sent` is told each connection that the request goes out on.
     pub(super) async fn fetch(
         &self,
-        route: &Route,
-        backend: &Standing,
+        route: &Pool,
+        backend: &Assessment,
         lane: Lane,
         head: &Head,
-        sent: impl Fn(LinkId),
-    ) -> Result<(Response<Bytes>, LinkId), Failure> {
+        sent: impl Fn(ConnectionId),
+    ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
         let once = || async {
             let (response, link) = self.open(route, backend, lane, head, &sent).await?;
             Ok::<_, Failure>((Download::whole(response).await?, link.id))
@@ -62,12 +66,12 @@ impl Own {
     /// Returns at the response's headers.
     pub(super) async fn open(
         &self,
-        route: &Route,
-        backend: &Standing,
+        route: &Pool,
+        backend: &Assessment,
         lane: Lane,
         head: &Head,
-        sent: impl Fn(LinkId),
-    ) -> Result<(Response<Download>, Arc<Pulse>), Failure> {
+        sent: impl Fn(ConnectionId),
+    ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
         let (line, mut payload) = (route.acquire(backend, lane).await?, Payload::EMPTY);
         self.made.fetch_add(1, Relaxed);
         sent(line.link.id);

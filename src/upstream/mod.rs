@@ -22,28 +22,28 @@ use tokio::time::Instant;
 
 pub use self::backend::Backend;
 use self::discovery::{List, Names};
-use self::drains::{Book, Listener};
-use self::internal_client::Own;
+use self::drains::{DrainTable, DrainWatcher};
+use self::internal_client::InternalClient;
 use self::monitor::{Driver, Monitor};
 pub use self::relayed::Departure;
 use self::relayed::Relayer;
 use self::routing::Router;
-use self::snapshot::Roster;
-pub use self::snapshot::{Happening, Observer};
+use self::snapshot::Snapshot;
+pub use self::snapshot::{BackendEvent, Observer};
 pub use self::store::{BACKENDS, Store};
 use crate::base::config::Live;
 use crate::base::network::Network;
 use crate::base::tasks::Tasks;
 use crate::health::rank::Table;
-use crate::health::{Core, Event};
+use crate::health::{Core, HealthEvent};
 use crate::k8s::budget::{Budget, Trust};
-use crate::k8s::credentials::Keeper;
+use crate::k8s::credentials::Reloader;
 use crate::k8s::resolve::HostPort;
-use crate::k8s::transport::{Dialler, Outbound, Route};
+use crate::k8s::transport::{Dialler, Outbound, Pool};
 use crate::policy::skew::{Minor, Needs};
 
-pub struct Setup {
-    pub keeper: Arc<Keeper>,
+pub struct UpstreamOptions {
+    pub reloader: Arc<Reloader>,
     pub config: Live,
     pub network: Arc<dyn Network>,
     /// Each `--backend`.
@@ -59,24 +59,33 @@ pub struct Setup {
 }
 
 pub struct Backends {
-    pub keeper: Arc<Keeper>,
+    pub reloader: Arc<Reloader>,
     pub budget: Arc<Budget>,
     pub monitor: Arc<Monitor>,
     pub router: Router,
     pub relayer: Relayer,
-    pub own: Arc<Own>,
+    pub own: Arc<InternalClient>,
     pub list: Arc<List>,
-    pub drains: Arc<Book>,
+    pub drains: Arc<DrainTable>,
     /// Stopping them also ends every watch.
     pub tasks: Tasks,
 }
 
 impl Backends {
-    pub fn start(setup: Setup) -> Arc<Self> {
-        let Setup { keeper, config, network, configured, host_files, client_version, store, follows_drains, observer } =
-            setup;
-        let core = Core::new(table(&keeper, client_version, network.clone()), fastrand::u64(..), Instant::now());
-        let monitor = Arc::new(Monitor::new(core, Roster::new(observer), config.clone(), network.clone()));
+    pub fn start(setup: UpstreamOptions) -> Arc<Self> {
+        let UpstreamOptions {
+            reloader,
+            config,
+            network,
+            configured,
+            host_files,
+            client_version,
+            store,
+            follows_drains,
+            observer,
+        } = setup;
+        let core = Core::new(table(&reloader, client_version, network.clone()), fastrand::u64(..), Instant::now());
+        let monitor = Arc::new(Monitor::new(core, Snapshot::new(observer), config.clone(), network.clone()));
         let (opened, openings) = tokio::sync::mpsc::unbounded_channel();
         let relayer = Relayer {
             monitor: monitor.clone(),
@@ -85,14 +94,17 @@ impl Backends {
             opened: opened.clone(),
         };
         let outbound =
-            Outbound { dialler: Dialler::new(network.clone(), config.clone()), keeper: keeper.clone(), opened };
+            Outbound { dialler: Dialler::new(network.clone(), config.clone()), reloader: reloader.clone(), opened };
         let budget = Budget::new(&config);
-        let own = Arc::new(Own::new(Route::for_client(Arc::new(outbound), budget.open(Trust::Client)), keeper.clone()));
-        let drains = Arc::new(Book::open(monitor.clone(), config.clone(), network.clone(), store.clone()));
+        let own = Arc::new(InternalClient::new(
+            Pool::for_client(Arc::new(outbound), budget.open(Trust::Client)),
+            reloader.clone(),
+        ));
+        let drains = Arc::new(DrainTable::open(monitor.clone(), config.clone(), network.clone(), store.clone()));
         let list = Arc::new(List::new(monitor.clone(), own.clone(), config.clone()));
-        let names = Names { keeper: keeper.clone(), configured, host_files };
+        let names = Names { reloader: reloader.clone(), configured, host_files };
         let remembered = store.as_deref().map(discovery::recall).unwrap_or_default();
-        monitor.tell(Event::Founded(remembered, names.unresolved()));
+        monitor.tell(HealthEvent::Founded(remembered, names.unresolved()));
 
         let tasks = Tasks::default();
         tasks.spawn("health checks", Driver::new(monitor.clone(), own.clone(), config.clone()).run(openings));
@@ -105,20 +117,20 @@ impl Backends {
         }
         if follows_drains {
             let (monitor, own, book, config) = (monitor.clone(), own.clone(), drains.clone(), config.clone());
-            tasks.spawn("the cluster's drains", Listener { monitor, own, book, config, network }.follow());
+            tasks.spawn("the cluster's drains", DrainWatcher { monitor, own, book, config, network }.follow());
         }
         let router = Router::new(monitor.clone(), own.clone(), config, client_version, tasks.stopping.clone());
-        Arc::new(Self { keeper, budget, monitor, router, relayer, own, list, drains, tasks })
+        Arc::new(Self { reloader, budget, monitor, router, relayer, own, list, drains, tasks })
     }
 
     /// Waits, for at most `limit`, until the first list has been read and its servers checked.
     pub async fn settled(&self, limit: Duration) {
-        self.monitor.roster.wait_until(limit, || self.monitor.is_settled()).await;
+        self.monitor.snapshot.wait_until(limit, || self.monitor.is_settled()).await;
     }
 }
 
-fn table(keeper: &Keeper, client_version: Option<Minor>, network: Arc<dyn Network>) -> Table {
-    let credentials = keeper.current();
+fn table(reloader: &Reloader, client_version: Option<Minor>, network: Arc<dyn Network>) -> Table {
+    let credentials = reloader.current();
     // Pods that share a service account differ in their host name.
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let seed = if credentials.node.is_some() { credentials.client.clone() } else { host + &credentials.client };

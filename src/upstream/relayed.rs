@@ -10,10 +10,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::backend::Notices;
 use super::monitor::Monitor;
 use crate::base::config::{Config, Live};
-use crate::base::network::{Network, Wire};
-use crate::base::splice::{self, Passage};
-use crate::health::{Event, Leave, Opening};
-use crate::k8s::transport::{Metered, Pulse};
+use crate::base::network::{Io, Network};
+use crate::base::splice::{self, Splice};
+use crate::health::{HealthEvent, Leave, Opening};
+use crate::k8s::transport::{ConnHandle, Metered};
 use crate::policy::classify::Lane;
 
 /// On a backend that has failed, waiting for a lull keeps every watch deaf, to spare the rare one that has just opened.
@@ -25,14 +25,14 @@ pub struct Relayer {
     pub(super) monitor: Arc<Monitor>,
     pub(super) network: Arc<dyn Network>,
     pub(super) config: Live,
-    pub(super) opened: UnboundedSender<(Arc<Pulse>, Opening)>,
+    pub(super) opened: UnboundedSender<(Arc<ConnHandle>, Opening)>,
 }
 
 /// Says when a relayed connection must end.
-pub struct Stay {
+pub struct Session {
     pub backend: SocketAddr,
     notices: Arc<Notices>,
-    pulse: Arc<Pulse>,
+    conn: Arc<ConnHandle>,
     began: Instant,
     config: Arc<Config>,
 }
@@ -45,31 +45,31 @@ pub enum Departure {
 
 impl Relayer {
     /// To the best backend that takes a connection.
-    pub async fn connect(&self) -> Option<(impl Wire + use<>, Stay)> {
-        let (config, ranking) = (self.config.load_full(), self.monitor.roster.ranking());
+    pub async fn connect(&self) -> Option<(impl Io + use<>, Session)> {
+        let (config, ranking) = (self.config.load_full(), self.monitor.snapshot.ranking());
         let plan: Vec<_> =
             ranking.iter().filter(|it| !it.standing().is_barred()).map(|it| (it.address, it.subscribe())).collect();
         let addresses: Vec<_> = plan.iter().map(|(address, _)| *address).collect();
         let dialled = splice::dial(&*self.network, &addresses, config.check_patience).await;
         let passed_over = addresses.iter().take_while(|it| dialled.as_ref().is_none_or(|(winner, _)| winner != *it));
-        passed_over.for_each(|address| self.monitor.tell(Event::Complaint(*address)));
+        passed_over.for_each(|address| self.monitor.tell(HealthEvent::Complaint(*address)));
         let (address, wire) = dialled?;
         let notices = plan.into_iter().find(|(known, _)| *known == address)?.1;
         // The core then watches this backend as closely as one that carries watches.
-        let pulse = Pulse::new();
-        _ = self.opened.send((pulse.clone(), Opening { address, lane: Lane::Tunnel, own: false, round_trip: None }));
+        let conn = ConnHandle::new();
+        _ = self.opened.send((conn.clone(), Opening { address, lane: Lane::Tunnel, own: false, round_trip: None }));
         Some((
-            Metered::new(wire, pulse.clone()),
-            Stay { backend: address, notices, pulse, began: Instant::now(), config },
+            Metered::new(wire, conn.clone()),
+            Session { backend: address, notices, conn, began: Instant::now(), config },
         ))
     }
 }
 
-impl Stay {
+impl Session {
     /// Returns at the moment at which to close it. client-go then resumes its watches on a new connection.
-    pub async fn ends(&self, passage: &Passage<'_>) -> Departure {
+    pub async fn ends(&self, passage: &Splice<'_>) -> Departure {
         let failed = async {
-            tokio::select! { () = self.notices.wait(Leave::Now) => {}, () = self.pulse.abandoned() => {} }
+            tokio::select! { () = self.notices.wait(Leave::Now) => {}, () = self.conn.abandoned() => {} }
             self.farewell(passage, HASTY_LULL).await;
         };
         let drained = async {
@@ -81,11 +81,11 @@ impl Stay {
     }
 
     /// For a proxy that is stopping.
-    pub async fn last_call(&self, passage: &Passage<'_>) {
+    pub async fn last_call(&self, passage: &Splice<'_>) {
         _ = timeout(self.config.watch_min_age, self.farewell(passage, PATIENT_LULL)).await;
     }
 
-    async fn farewell(&self, passage: &Passage<'_>, limit: Duration) {
+    async fn farewell(&self, passage: &Splice<'_>, limit: Duration) {
         // Every watch on a young connection is young, and would be listed again.
         sleep_until(self.began + self.config.watch_min_age).await;
         passage.lull(limit).await;

@@ -9,18 +9,18 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 use super::backend::Backend;
-use crate::health::rank::Standing;
+use crate::health::rank::Assessment;
 use crate::policy::classify::Class;
 
-pub type Observer = Box<dyn Fn(Happening) + Send + Sync>;
+pub type Observer = Box<dyn Fn(BackendEvent) + Send + Sync>;
 
-pub enum Happening<'a> {
+pub enum BackendEvent<'a> {
     Changed {
-        before: Option<&'a Standing>,
-        now: &'a Standing,
+        before: Option<&'a Assessment>,
+        now: &'a Assessment,
     },
     /// It is now passed over for its version, or no longer is.
-    Aged(&'a Standing),
+    Aged(&'a Assessment),
     Activated(SocketAddr),
     Retried {
         class: Class,
@@ -29,13 +29,13 @@ pub enum Happening<'a> {
     },
 }
 
-pub struct Roster {
+pub struct Snapshot {
     ranking: ArcSwap<Vec<Arc<Backend>>>,
     changed: Notify,
     pub(super) observer: Observer,
 }
 
-impl Roster {
+impl Snapshot {
     pub(super) fn new(observer: Observer) -> Self {
         Self { ranking: ArcSwap::default(), changed: Notify::new(), observer }
     }
@@ -72,22 +72,22 @@ impl Roster {
     }
 
     /// Returns the backends that are no longer in it.
-    pub(super) fn publish(&self, standings: &[Standing]) -> Vec<Arc<Backend>> {
+    pub(super) fn publish(&self, standings: &[Assessment]) -> Vec<Arc<Backend>> {
         let old = self.ranking();
-        let place = |now: &Standing| {
+        let place = |now: &Assessment| {
             let known = old.iter().find(|backend| backend.address == now.address);
             let before = known.map(|backend| backend.restand(now.clone()));
             if before.as_ref().is_none_or(|before| (before.state, before.cause) != (now.state, now.cause)) {
-                (self.observer)(Happening::Changed { before: before.as_deref(), now });
+                (self.observer)(BackendEvent::Changed { before: before.as_deref(), now });
             }
             if before.is_some_and(|before| before.is_older() != now.is_older()) {
-                (self.observer)(Happening::Aged(now));
+                (self.observer)(BackendEvent::Aged(now));
             }
             known.cloned().unwrap_or_else(|| Arc::new(Backend::new(now.clone())))
         };
         let new: Arc<Vec<_>> = Arc::new(standings.iter().map(place).collect());
         if let Some(active) = new.first().filter(|active| old.first().is_none_or(|it| it.address != active.address)) {
-            (self.observer)(Happening::Activated(active.address));
+            (self.observer)(BackendEvent::Activated(active.address));
         }
         self.ranking.store(new.clone());
         self.changed.notify_waiters();

@@ -21,7 +21,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
 use self::detector::{Check, Event, Judge, Order, Outcome, TICK};
 use crate::base::terminal::plain;
-use crate::k8s::credentials::{Credentials, Keeper};
+use crate::k8s::credentials::{Credentials, Reloader};
 use crate::k8s::objects;
 use crate::policy::server_list;
 
@@ -34,20 +34,20 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(2);
 pub struct Lookout {
     /// Goes to whichever server works.
     cluster: Client,
-    keeper: Arc<Keeper>,
+    reloader: Arc<Reloader>,
     judge: RefCell<Judge>,
     /// Each with the credentials that it was opened with.
     lines: RefCell<HashMap<SocketAddr, (Arc<Credentials>, Client)>>,
 }
 
 impl Lookout {
-    pub fn new(cluster: Client, keeper: Arc<Keeper>) -> Self {
-        Self { cluster, keeper, judge: RefCell::default(), lines: RefCell::default() }
+    pub fn new(cluster: Client, reloader: Arc<Reloader>) -> Self {
+        Self { cluster, reloader, judge: RefCell::default(), lines: RefCell::default() }
     }
 
     /// The unhurried part: makes sure of its rights, learns which servers there are, and withdraws suspicions.
     pub async fn review(&self) -> anyhow::Result<()> {
-        self.keeper.reload().await;
+        self.reloader.reload().await;
         if let Err(error) = probe_lease::write(&self.cluster).await {
             if objects::is_denial(&error) {
                 self.judge.borrow_mut().stand_down();
@@ -136,7 +136,7 @@ impl Lookout {
 
     fn line(&self, address: SocketAddr) -> Client {
         let open = || {
-            let credentials = self.keeper.current();
+            let credentials = self.reloader.current();
             (credentials.clone(), client::open(credentials, address))
         };
         self.lines.borrow_mut().entry(address).or_insert_with(open).1.clone()
@@ -144,7 +144,7 @@ impl Lookout {
 
     fn close_stale_lines(&self) {
         let judge = self.judge.borrow();
-        let current = self.keeper.current();
+        let current = self.reloader.current();
         self.lines.borrow_mut().retain(|address, (used, _)| judge.watches(*address) && Arc::ptr_eq(used, &current));
     }
 }

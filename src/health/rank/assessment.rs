@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use tokio::time::Instant;
 
 use crate::health::member::Member;
-use crate::health::state::{Cause, State};
+use crate::health::state::{BackendState, Cause};
 use crate::policy::hedge::Outlook;
 use crate::policy::skew::PassedOver;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
+pub struct Assessment {
     pub address: SocketAddr,
-    pub state: State,
+    pub state: BackendState,
     pub cause: Option<Cause>,
     pub reason: String,
     pub member: Member,
@@ -40,7 +40,7 @@ enum Fitness {
     Barred,
 }
 
-impl Standing {
+impl Assessment {
     pub fn is_leaving(&self) -> bool {
         self.dismissed || self.member.departed
     }
@@ -55,12 +55,13 @@ impl Standing {
 
     /// Whether it has nothing against it but, perhaps, a recent return.
     pub fn is_fit(&self) -> bool {
-        self.state <= State::Recovering && self.passed_over.is_none()
+        self.state <= BackendState::Recovering && self.passed_over.is_none()
     }
 
     /// Whether an API server is there, however badly it serves.
     pub fn is_present(&self) -> bool {
-        self.state < State::Unverified || matches!(self.cause, Some(Cause::Hung | Cause::Unready | Cause::Stalled))
+        self.state < BackendState::Unverified
+            || matches!(self.cause, Some(Cause::Hung | Cause::Unready | Cause::Stalled))
     }
 
     /// Whether requests may be sent to it. An address that has never been reached may be blocked for good.
@@ -77,12 +78,12 @@ impl Standing {
     pub(super) fn place(&self) -> impl Ord + use<> {
         let fitness = match self.state {
             _ if self.is_barred() => Fitness::Barred,
-            State::Unverified | State::Failed => Fitness::DoesNotServe,
+            BackendState::Unverified | BackendState::Failed => Fitness::DoesNotServe,
             _ if self.is_older() => Fitness::ServesAnOlderApi,
             _ => Fitness::Serves,
         };
         // A drain must not lift the entry above its own place, nor a shutdown lift a server above the entry.
-        let sinks = self.state == State::Draining && (!self.works || self.member.hides_others());
-        (fitness, if sinks { State::Fallback } else { self.state }, sinks)
+        let sinks = self.state == BackendState::Draining && (!self.works || self.member.hides_others());
+        (fitness, if sinks { BackendState::Fallback } else { self.state }, sinks)
     }
 }

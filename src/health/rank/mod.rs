@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::assessment::Standing;
+pub use self::assessment::Assessment;
 use super::member::{Member, Members};
-use super::state::{Cause, State};
+use super::state::{BackendState, Cause};
 use super::tracker::{Health, Phase, Witness};
 use crate::base::config::Config;
 use crate::policy::drain::Drain;
@@ -128,7 +128,7 @@ impl Table {
     }
 
     /// Every backend, best first. The first is the active one.
-    pub fn rank(&mut self) -> Vec<Standing> {
+    pub fn rank(&mut self) -> Vec<Assessment> {
         let entry = self.entry_version();
         let standings = self.members.iter().zip(self.rows.values());
         let mut standings: Vec<_> =
@@ -139,7 +139,7 @@ impl Table {
             let unwitnessed = matches!(row.health.phase, Phase::Failed { witnessed: false, .. });
             let stays = active && unwitnessed && !standing.is_barred();
             // Among the healthy the preferred one wins, so that load drifts back. Among the rest, a move gains nothing.
-            let sticks = active && standing.state != State::Healthy;
+            let sticks = active && standing.state != BackendState::Healthy;
             let troubled = row.health.troubled.filter(|_| !standing.works);
             let unproven = !standing.is_reachable();
             let absent = row.signs.outrun || !standing.is_present();
@@ -156,29 +156,31 @@ impl Table {
         entries.filter_map(|(_, row)| Some(row.signs.version.as_ref()?.minor)).min()
     }
 
-    fn standing(&self, address: SocketAddr, member: &Member, row: &Row, entry: Option<Minor>) -> Standing {
+    fn standing(&self, address: SocketAddr, member: &Member, row: &Row, entry: Option<Minor>) -> Assessment {
         let Row { health, signs, .. } = row;
         let drain = self.drains.iter().find(|drain| drain.matches(address, &member.names));
         let (state, cause, reason) = match (&health.phase, drain) {
             (Phase::Failed { cause: Cause::ShuttingDown, detail, .. }, _) => {
-                (State::Draining, Some(Cause::ShuttingDown), detail.clone())
+                (BackendState::Draining, Some(Cause::ShuttingDown), detail.clone())
             }
-            (Phase::Failed { cause, detail, .. }, _) => (State::Failed, Some(*cause), detail.clone()),
-            (Phase::Unverified, _) => (State::Unverified, None, "not checked yet".into()),
+            (Phase::Failed { cause, detail, .. }, _) => (BackendState::Failed, Some(*cause), detail.clone()),
+            (Phase::Unverified, _) => (BackendState::Unverified, None, "not checked yet".into()),
             _ if member.departed && member.discovered => {
-                (State::Departed, None, "no longer in the cluster's list of API servers".into())
+                (BackendState::Departed, None, "no longer in the cluster's list of API servers".into())
             }
-            _ if member.departed => (State::Departed, None, "no configured name leads to it any more".into()),
-            (Phase::Overtaken, _) => (State::Overtaken, None, "another backend answered a lease request first".into()),
-            (_, Some(drain)) => (State::Draining, None, drain.reason()),
-            _ if member.hides_others() => (State::Fallback, None, "the kubeconfig's server".into()),
-            (Phase::Recovering { .. }, _) => (State::Recovering, None, "must stay good for a while".into()),
-            (Phase::Good, _) => (State::Healthy, None, "passes its checks".into()),
+            _ if member.departed => (BackendState::Departed, None, "no configured name leads to it any more".into()),
+            (Phase::Overtaken, _) => {
+                (BackendState::Overtaken, None, "another backend answered a lease request first".into())
+            }
+            (_, Some(drain)) => (BackendState::Draining, None, drain.reason()),
+            _ if member.hides_others() => (BackendState::Fallback, None, "the kubeconfig's server".into()),
+            (Phase::Recovering { .. }, _) => (BackendState::Recovering, None, "must stay good for a while".into()),
+            (Phase::Good, _) => (BackendState::Healthy, None, "passes its checks".into()),
         };
         let trusted = signs.version.as_ref().filter(|_| signs.version_holds || !self.needs.strict);
         let another_works = self.rows.values().any(|other| other.health.works());
         let by_silence = if signs.unheard { Outlook::Doubtful } else { Outlook::Hopeful };
-        Standing {
+        Assessment {
             address,
             state,
             cause,

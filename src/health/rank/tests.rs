@@ -132,7 +132,7 @@ fn nothing_moves_when_all_fail_together_whoever_returns_first() {
         node.pass(order[returning]);
         assert_eq!(node.active(), order[0]);
     }
-    assert_eq!(node.table.rank()[0].state, State::Healthy);
+    assert_eq!(node.table.rank()[0].state, BackendState::Healthy);
 }
 
 #[test]

@@ -3,8 +3,8 @@ mod scene;
 use std::time::Duration;
 
 use self::scene::{Mode, Scene, at};
-use super::{Event, Leave, Order};
-use crate::health::state::{Blame, Cause, State};
+use super::{Action, HealthEvent, Leave};
+use crate::health::state::{BackendState, Blame, Cause};
 use crate::policy::classify::Lane;
 use crate::policy::hedge::Outlook;
 
@@ -21,8 +21,8 @@ fn a_silent_server_loses_its_watches_within_two_and_a_half_seconds_and_its_write
         let first = scene.order()[0];
         scene.strike(&[first], Mode::Silent);
         scene.pass(8000);
-        assert_within(scene.when(&Order::Leave(first, Leave::Now)), 1000..2400);
-        assert_within(scene.when(&Order::Close(scene.watched)), 4000..6500);
+        assert_within(scene.when(&Action::Leave(first, Leave::Now)), 1000..2400);
+        assert_within(scene.when(&Action::Close(scene.watched)), 4000..6500);
         assert_eq!(scene.standing(first).cause, Some(Cause::Silent));
     }
 }
@@ -34,16 +34,16 @@ fn a_canary_that_is_lost_with_its_server_delays_neither_the_cut_nor_the_next_che
     scene.renew(first);
     scene.strike(&[first], Mode::Silent);
     scene.pass(20_000);
-    assert_within(scene.when(&Order::Close(scene.watched)), 4000..6500);
+    assert_within(scene.when(&Action::Close(scene.watched)), 4000..6500);
 
     let mut scene = Scene::new(3);
     scene.renew(first);
     scene.strike(&[first], Mode::Hung);
-    scene.tell(Event::Complaint(first));
+    scene.tell(HealthEvent::Complaint(first));
     scene.pass(1500);
     scene.strike(&[first], Mode::Hung);
     scene.pass(6000);
-    let is_next = |order: &Order| matches!(order, Order::Check(_, check) if check.address == first);
+    let is_next = |order: &Action| matches!(order, Action::Check(_, check) if check.address == first);
     assert_within(scene.orders.iter().find(|(_, order)| is_next(order)).map(|(at, _)| at.as_millis()), 0..1200);
 }
 
@@ -55,8 +55,8 @@ fn survivors_that_are_far_away_are_witnesses_all_the_same() {
     scene.pass(60_000);
     scene.strike(&order[..1], Mode::Silent);
     scene.pass(10_000);
-    assert_within(scene.when(&Order::Leave(order[0], Leave::Now)), 1000..4500);
-    assert_within(scene.when(&Order::Close(scene.watched)), 4000..9000);
+    assert_within(scene.when(&Action::Leave(order[0], Leave::Now)), 1000..4500);
+    assert_within(scene.when(&Action::Close(scene.watched)), 4000..9000);
 }
 
 #[test]
@@ -64,10 +64,10 @@ fn a_hung_server_loses_its_watches_and_nothing_is_cut() {
     let mut scene = Scene::new(3);
     let first = scene.order()[0];
     scene.strike(&[first], Mode::Hung);
-    scene.tell(Event::Complaint(first));
+    scene.tell(HealthEvent::Complaint(first));
     scene.pass(60_000);
-    assert_within(scene.when(&Order::Leave(first, Leave::Now)), 1000..1200);
-    assert_eq!((scene.when(&Order::Close(scene.watched)), scene.standing(first).cause), (None, Some(Cause::Hung)));
+    assert_within(scene.when(&Action::Leave(first, Leave::Now)), 1000..1200);
+    assert_eq!((scene.when(&Action::Close(scene.watched)), scene.standing(first).cause), (None, Some(Cause::Hung)));
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn bytes_that_still_arrive_keep_a_response_from_being_cut() {
         scene.pass(3000);
         scene.links.get_mut(&scene.watched).unwrap().heard = scene.now;
     }
-    assert_eq!(scene.when(&Order::Close(scene.watched)), None);
+    assert_eq!(scene.when(&Action::Close(scene.watched)), None);
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn a_fault_of_all_harms_nothing_whichever_server_is_last_to_recover() {
         let mut scene = Scene::new(3);
         let order = scene.order();
         scene.strike(&order, mode);
-        scene.tell(Event::Complaint(order[0]));
+        scene.tell(HealthEvent::Complaint(order[0]));
         scene.pass(length);
         scene.set(&order[1..], Mode::Sound);
         scene.pass(300);
@@ -104,12 +104,12 @@ fn when_all_hang_and_one_returns_the_watches_follow_it_at_once() {
         let mut scene = Scene::new(3);
         let order = scene.order();
         scene.strike(&order, Mode::Hung);
-        scene.tell(Event::Complaint(order[0]));
+        scene.tell(HealthEvent::Complaint(order[0]));
         scene.pass(length);
         assert_eq!(scene.standing(order[0]).outlook, Outlook::Hopeless);
         scene.strike(&order[2..], Mode::Sound);
         scene.pass(3000);
-        assert_within(scene.when(&Order::Leave(order[0], Leave::Now)), 400..1500);
+        assert_within(scene.when(&Action::Leave(order[0], Leave::Now)), 400..1500);
         assert_eq!(scene.order()[0], order[2]);
     }
 }
@@ -120,9 +120,9 @@ fn a_forgotten_flow_loses_its_watches_and_its_writes_wait_as_long_as_client_gos(
     let first = scene.order()[0];
     scene.links.get_mut(&scene.watched).unwrap().forgotten = true;
     scene.pass(50_000);
-    assert_within(scene.when(&Order::Abandon(scene.watched)), 3000..6000);
-    assert_within(scene.when(&Order::Close(scene.watched)), 45_000..46_500);
-    assert_eq!((scene.order()[0], scene.standing(first).state), (first, State::Healthy));
+    assert_within(scene.when(&Action::Abandon(scene.watched)), 3000..6000);
+    assert_within(scene.when(&Action::Close(scene.watched)), 45_000..46_500);
+    assert_eq!((scene.order()[0], scene.standing(first).state), (first, BackendState::Healthy));
 }
 
 #[test]
@@ -134,7 +134,7 @@ fn an_idle_connection_that_leads_to_a_sound_server_is_a_witness_against_a_silent
         (link.forgotten, link.idle) = (*id != sound, *id != scene.watched);
     }
     scene.pass(50_000);
-    assert_within(scene.when(&Order::Abandon(scene.watched)), 3000..6000);
+    assert_within(scene.when(&Action::Abandon(scene.watched)), 3000..6000);
 }
 
 #[test]
@@ -142,9 +142,9 @@ fn a_witness_that_was_outrun_is_not_next_in_line_and_not_called_overtaken() {
     let mut scene = Scene::new(5);
     let order = scene.order();
     scene.strike(&order[..2], Mode::Hung);
-    scene.tell(Event::Complaint(order[0]));
+    scene.tell(HealthEvent::Complaint(order[0]));
     scene.pass(1200);
-    assert_eq!((scene.order()[0], scene.standing(order[1]).state), (order[2], State::Healthy));
+    assert_eq!((scene.order()[0], scene.standing(order[1]).state), (order[2], BackendState::Healthy));
     scene.pass(6000);
     assert_eq!(scene.standing(order[1]).cause, Some(Cause::Hung));
 }
@@ -157,7 +157,7 @@ fn our_own_want_of_descriptors_is_no_servers_fault_and_a_broken_stream_no_refusa
         scene.strike(&[first], Mode::Failing(blame));
         scene.pass(40_000);
         assert_eq!(scene.standing(first).cause, cause);
-        assert!(scene.orders.iter().filter(|(_, order)| matches!(order, Order::Check(..))).count() < 60);
+        assert!(scene.orders.iter().filter(|(_, order)| matches!(order, Action::Check(..))).count() < 60);
     }
 }
 
@@ -168,7 +168,7 @@ fn a_server_that_stays_silent_is_left_for_one_that_is_merely_unready() {
     scene.set(&order[1..], Mode::Failing(Cause::Unready.into()));
     scene.strike(&order[..1], Mode::Silent);
     scene.pass(5000);
-    assert_within(scene.when(&Order::Leave(order[0], Leave::Now)), 1000..4000);
+    assert_within(scene.when(&Action::Leave(order[0], Leave::Now)), 1000..4000);
     assert_eq!(scene.order()[0], order[1]);
 }
 
@@ -176,16 +176,16 @@ fn a_server_that_stays_silent_is_left_for_one_that_is_merely_unready() {
 fn absence_from_the_list_moves_watches_only_when_it_lasts_and_the_list_is_steady() {
     let mut scene = Scene::new(3);
     let order = scene.order();
-    scene.tell(Event::Listed(order[1..].to_vec(), "/list"));
+    scene.tell(HealthEvent::Listed(order[1..].to_vec(), "/list"));
     scene.pass(20_000);
-    assert_within(scene.when(&Order::Leave(order[0], Leave::Gradually)), 15_000..16_000);
+    assert_within(scene.when(&Action::Leave(order[0], Leave::Gradually)), 15_000..16_000);
 
     let mut scene = Scene::new(3);
     for turn in (1..=3).cycle().take(200) {
-        scene.tell(Event::Listed(vec![at(turn)], "/list"));
+        scene.tell(HealthEvent::Listed(vec![at(turn)], "/list"));
         scene.pass(10_000);
     }
-    assert_eq!(scene.harm(), Vec::<&(Duration, Order)>::new());
+    assert_eq!(scene.harm(), Vec::<&(Duration, Action)>::new());
 }
 
 #[test]
@@ -193,9 +193,9 @@ fn a_coordinator_that_suspects_without_cause_or_pause_costs_only_a_check_in_two_
     let mut scene = Scene::new(3);
     let first = scene.order()[0];
     for _ in 0..100 {
-        scene.tell(Event::Suspected(first, None));
+        scene.tell(HealthEvent::Suspected(first, None));
         scene.pass(100);
     }
-    let checks = scene.orders.iter().filter(|(_, order)| matches!(order, Order::Check(..))).count();
+    let checks = scene.orders.iter().filter(|(_, order)| matches!(order, Action::Check(..))).count();
     assert_eq!((checks, scene.harm().len(), scene.order()[0]), (5, 0, first));
 }

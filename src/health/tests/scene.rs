@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::health::member::Named;
-use crate::health::rank::{Standing, Table};
+use crate::health::rank::{Assessment, Table};
 use crate::health::state::Blame;
-use crate::health::{Activity, Check, CheckId, Core, Event, Fault, Leave, LinkId, Opening, Order};
+use crate::health::{Action, Activity, Check, CheckFailure, CheckId, ConnectionId, Core, HealthEvent, Leave, Opening};
 use crate::policy::classify::Lane;
 use crate::policy::skew::{Needs, ServerVersion};
 
@@ -37,8 +37,8 @@ pub struct Link {
 }
 
 enum Errand {
-    Ping(LinkId),
-    Check(CheckId, Check, Option<LinkId>),
+    Ping(ConnectionId),
+    Check(CheckId, Check, Option<ConnectionId>),
     Identify(SocketAddr),
 }
 
@@ -47,12 +47,12 @@ pub struct Scene {
     pub now: Instant,
     pub modes: BTreeMap<SocketAddr, Mode>,
     pub round_trips: BTreeMap<SocketAddr, Duration>,
-    pub links: BTreeMap<LinkId, Link>,
+    pub links: BTreeMap<ConnectionId, Link>,
     /// The connection with the client's watches, which leads to the first backend.
-    pub watched: LinkId,
+    pub watched: ConnectionId,
     /// Every order since the fault, and how long after it.
-    pub orders: Vec<(Duration, Order)>,
-    ranking: Vec<Standing>,
+    pub orders: Vec<(Duration, Action)>,
+    ranking: Vec<Assessment>,
     errands: Vec<(Instant, Errand)>,
     struck: Instant,
     opened: u64,
@@ -74,7 +74,7 @@ impl Scene {
             modes: addresses.iter().map(|address| (*address, Mode::Sound)).collect(),
             round_trips: BTreeMap::new(),
             links: BTreeMap::new(),
-            watched: LinkId(0),
+            watched: ConnectionId(0),
             orders: Vec::new(),
             ranking: Vec::new(),
             errands: Vec::new(),
@@ -82,8 +82,8 @@ impl Scene {
             opened: 0,
         };
         let entry = Named { name: at(1).to_string(), entry: true, addresses: Some(vec![at(1)]) };
-        scene.tell(Event::Founded(Default::default(), vec![entry]));
-        scene.tell(Event::Listed(addresses, "/list"));
+        scene.tell(HealthEvent::Founded(Default::default(), vec![entry]));
+        scene.tell(HealthEvent::Listed(addresses, "/list"));
         scene.pass(1000);
         scene.watched = scene.open(scene.order()[0], Lane::Main);
         scene.pass(2000);
@@ -91,7 +91,7 @@ impl Scene {
         scene
     }
 
-    pub fn tell(&mut self, event: Event) {
+    pub fn tell(&mut self, event: HealthEvent) {
         self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default()).hear(event);
     }
 
@@ -105,7 +105,7 @@ impl Scene {
         self.ranking.iter().map(|standing| standing.address).collect()
     }
 
-    pub fn standing(&self, address: SocketAddr) -> &Standing {
+    pub fn standing(&self, address: SocketAddr) -> &Assessment {
         self.ranking.iter().find(|standing| standing.address == address).unwrap()
     }
 
@@ -120,15 +120,15 @@ impl Scene {
     }
 
     /// In milliseconds after the fault.
-    pub fn when(&self, wanted: &Order) -> Option<u128> {
+    pub fn when(&self, wanted: &Action) -> Option<u128> {
         self.orders.iter().find(|(_, order)| order == wanted).map(|(at, _)| at.as_millis())
     }
 
     /// The orders that end a watch or a request.
-    pub fn harm(&self) -> Vec<&(Duration, Order)> {
-        let harms = |order: &Order| match order {
-            Order::Close(link) | Order::Abandon(link) => *link == self.watched,
-            Order::Leave(_, Leave::Gradually | Leave::Now | Leave::Severed) => true,
+    pub fn harm(&self) -> Vec<&(Duration, Action)> {
+        let harms = |order: &Action| match order {
+            Action::Close(link) | Action::Abandon(link) => *link == self.watched,
+            Action::Leave(_, Leave::Gradually | Leave::Now | Leave::Severed) => true,
             _ => false,
         };
         self.orders.iter().filter(|(_, order)| harms(order)).collect()
@@ -145,7 +145,10 @@ impl Scene {
             let core = self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default());
             for (id, link) in &self.links {
                 let streams = usize::from(!link.idle);
-                core.hear(Event::Activity(*id, Activity { heard: link.heard, streams, used: true, retired: false }));
+                core.hear(HealthEvent::Activity(
+                    *id,
+                    Activity { heard: link.heard, streams, used: true, retired: false },
+                ));
             }
             let (orders, wake) = core.step();
             assert!(wake > self.now);
@@ -154,11 +157,14 @@ impl Scene {
         }
     }
 
-    pub fn open(&mut self, address: SocketAddr, lane: Lane) -> LinkId {
+    pub fn open(&mut self, address: SocketAddr, lane: Lane) -> ConnectionId {
         self.opened += 1;
-        let id = LinkId(self.opened);
+        let id = ConnectionId(self.opened);
         self.links.insert(id, Link { address, lane, forgotten: false, idle: lane != Lane::Main, heard: self.now });
-        self.tell(Event::Opened(id, Opening { address, lane, own: true, round_trip: Some(self.round_trip(address)) }));
+        self.tell(HealthEvent::Opened(
+            id,
+            Opening { address, lane, own: true, round_trip: Some(self.round_trip(address)) },
+        ));
         id
     }
 
@@ -166,19 +172,19 @@ impl Scene {
         self.round_trips.get(&address).copied().unwrap_or(TICK)
     }
 
-    fn pooled(&self, address: SocketAddr, lane: Lane) -> Option<LinkId> {
+    fn pooled(&self, address: SocketAddr, lane: Lane) -> Option<ConnectionId> {
         self.links.iter().find(|(_, link)| (link.address, link.lane) == (address, lane)).map(|(id, _)| *id)
     }
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: Action) {
         match &order {
-            Order::Ping(link) => self.errands.push((self.now, Errand::Ping(*link))),
-            Order::Check(id, check) => self.errands.push((self.now, Errand::Check(*id, check.clone(), None))),
-            Order::Identify(address) => self.errands.push((self.now, Errand::Identify(*address))),
-            Order::Forget(id) => self.errands.retain(|(_, it)| !matches!(it, Errand::Check(other, ..) if other == id)),
-            Order::Close(link) => {
+            Action::Ping(link) => self.errands.push((self.now, Errand::Ping(*link))),
+            Action::Check(id, check) => self.errands.push((self.now, Errand::Check(*id, check.clone(), None))),
+            Action::Identify(address) => self.errands.push((self.now, Errand::Identify(*address))),
+            Action::Forget(id) => self.errands.retain(|(_, it)| !matches!(it, Errand::Check(other, ..) if other == id)),
+            Action::Close(link) => {
                 self.links.remove(link);
-                self.tell(Event::Closed(*link));
+                self.tell(HealthEvent::Closed(*link));
             }
             _ => {}
         }
@@ -186,7 +192,7 @@ impl Scene {
     }
 
     /// Whether what was sent on `id` at `since` has had its answer by now.
-    fn crosses(&mut self, id: LinkId, since: Instant) -> bool {
+    fn crosses(&mut self, id: ConnectionId, since: Instant) -> bool {
         let Some(address) = self.links.get(&id).filter(|link| !link.forgotten).map(|link| link.address) else {
             return false;
         };
@@ -197,13 +203,13 @@ impl Scene {
 
     fn run(&mut self, since: Instant, errand: Errand) -> Option<(Instant, Errand)> {
         match errand {
-            Errand::Ping(link) if self.crosses(link, since) => self.tell(Event::Pong(link)),
+            Errand::Ping(link) if self.crosses(link, since) => self.tell(HealthEvent::Pong(link)),
             Errand::Identify(address) if let Some(link) = self.pooled(address, Lane::Lease) => {
                 let version = ServerVersion { text: "v1.34.3".into(), minor: "1.34".parse().unwrap() };
-                self.tell(Event::Identified(address, Some((link, version))));
+                self.tell(HealthEvent::Identified(address, Some((link, version))));
             }
             Errand::Check(id, check, _) if let Mode::Failing(blame) = self.modes[&check.address] => {
-                self.tell(Event::Checked(id, Err(Fault { blame, detail: "on purpose".into() })));
+                self.tell(HealthEvent::Checked(id, Err(CheckFailure { blame, detail: "on purpose".into() })));
             }
             Errand::Check(id, check, None) => {
                 let connects = self.modes[&check.address] != Mode::Silent
@@ -213,13 +219,13 @@ impl Scene {
                     None => return Some((since, Errand::Check(id, check, None))),
                     Some(link) => link,
                 };
-                self.tell(Event::Sent(id, link));
+                self.tell(HealthEvent::Sent(id, link));
                 return Some((self.now, Errand::Check(id, check, Some(link))));
             }
             Errand::Check(id, check, Some(link))
                 if self.modes[&check.address] == Mode::Sound && self.crosses(link, since) =>
             {
-                self.tell(Event::Checked(id, Ok(())));
+                self.tell(HealthEvent::Checked(id, Ok(())));
             }
             waiting => return Some((since, waiting)),
         }

@@ -20,7 +20,7 @@ pub struct Permit {
     charge: Charge,
 }
 
-pub struct Intake<T> {
+pub struct MeteredIo<T> {
     io: T,
     permit: Option<Permit>,
     this_turn: usize,
@@ -47,13 +47,13 @@ impl Permit {
     }
 }
 
-impl<T> Intake<T> {
+impl<T> MeteredIo<T> {
     pub fn new(io: T, permit: Option<Permit>) -> Self {
         Self { io, permit, this_turn: 0 }
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Intake<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for MeteredIo<T> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let earlier = std::mem::take(&mut self.this_turn);
         if earlier >= TURN_BYTES {
@@ -69,7 +69,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Intake<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Intake<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for MeteredIo<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.io).poll_write(cx, data)
     }

@@ -11,13 +11,13 @@ use super::account::Account;
 use super::backlog::{Backlog, Interrupted};
 use super::share::{Reader, Share};
 
-pub struct Inbox {
+pub struct RecvBody {
     reader: Arc<Reader>,
     share: Arc<Share>,
     id: u64,
 }
 
-impl Inbox {
+impl RecvBody {
     pub fn new(stream: h2::RecvStream, account: &Account) -> Self {
         let reader = Arc::new(Reader { backlog: Mutex::new(Backlog::new(stream)), holder: account.holder.clone() });
         let share = account.share().clone();
@@ -33,7 +33,7 @@ impl Inbox {
     }
 }
 
-impl Drop for Inbox {
+impl Drop for RecvBody {
     fn drop(&mut self) {
         self.share.forget(self.id);
     }

@@ -13,7 +13,7 @@ use http_body::{Body, Frame, SizeHint};
 use super::account::Account;
 use super::usage::{CHUNK_OVERHEAD, Charge, Use};
 
-pub struct Outbox<B> {
+pub struct SendBody<B> {
     body: B,
     stream: Arc<Stream>,
 }
@@ -33,7 +33,7 @@ struct Stream {
     _charge: Option<Charge>,
 }
 
-impl<B> Outbox<B> {
+impl<B> SendBody<B> {
     /// `charge` is for the stream itself.
     pub fn new(body: B, account: Arc<Account>, charge: Option<Charge>) -> Self {
         let stream = Stream { account, parcels: AtomicUsize::new(0), all_written: AtomicWaker::new(), _charge: charge };
@@ -41,7 +41,7 @@ impl<B> Outbox<B> {
     }
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Body for Outbox<B> {
+impl<B: Body<Data = Bytes> + Unpin> Body for SendBody<B> {
     type Data = Parcel;
     type Error = B::Error;
 

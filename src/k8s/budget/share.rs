@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::backlog::Backlog;
 use super::shed;
-use super::usage::{Holder, Tally, Trust, Use};
+use super::usage::{BytesByUse, Holder, Trust, Use};
 use crate::base::config::Live;
 
 /// A sweep is due each time that this part of the limit has arrived, so the limit is overrun by no more.
@@ -23,7 +23,7 @@ const LEAST_LIMIT: u64 = 1 << 20;
 
 pub(super) struct Share {
     pub trust: Trust,
-    pub held: Arc<Tally>,
+    pub held: Arc<BytesByUse>,
     config: Live,
     readers: Mutex<BTreeMap<u64, Arc<Reader>>>,
     next_reader: AtomicU64,

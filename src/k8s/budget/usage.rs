@@ -36,12 +36,12 @@ pub enum Use {
 
 /// Bytes, by their use.
 #[derive(Default)]
-pub(super) struct Tally([AtomicU64; 5]);
+pub(super) struct BytesByUse([AtomicU64; 5]);
 
 /// One caller.
 #[derive(Default)]
 pub(super) struct Holder {
-    pub held: Tally,
+    pub held: BytesByUse,
     /// Closes its connection.
     pub closed: CancellationToken,
 }
@@ -49,7 +49,7 @@ pub(super) struct Holder {
 /// Memory that counts against a caller and a share until this is dropped.
 pub struct Charge {
     holder: Arc<Holder>,
-    share: Arc<Tally>,
+    share: Arc<BytesByUse>,
     purpose: Use,
     bytes: u64,
 }
@@ -64,7 +64,7 @@ impl Trust {
     }
 }
 
-impl Tally {
+impl BytesByUse {
     pub fn of(&self, purpose: Use) -> u64 {
         self.0[purpose as usize].load(Relaxed)
     }
@@ -75,7 +75,7 @@ impl Tally {
 }
 
 impl Charge {
-    pub(super) fn new(holder: Arc<Holder>, share: Arc<Tally>, purpose: Use, bytes: u64) -> Self {
+    pub(super) fn new(holder: Arc<Holder>, share: Arc<BytesByUse>, purpose: Use, bytes: u64) -> Self {
         for tally in [&holder.held, &share] {
             tally.0[purpose as usize].fetch_add(bytes, Relaxed);
         }

@@ -12,19 +12,19 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::Keeper;
+use super::Reloader;
 use super::certificate::public_key;
-use super::serving::Serving;
+use super::serving::ServingCertificate;
 
 #[derive(Clone)]
 pub struct Acceptor {
     tls: TlsAcceptor,
-    keeper: Arc<Keeper>,
+    reloader: Arc<Reloader>,
 }
 
 impl Acceptor {
-    pub fn new(keeper: Arc<Keeper>, serving: &Serving) -> Result<Self, Error> {
-        Ok(Self { tls: listener_tls(serving)?.into(), keeper })
+    pub fn new(reloader: Arc<Reloader>, serving: &ServingCertificate) -> Result<Self, Error> {
+        Ok(Self { tls: listener_tls(serving)?.into(), reloader })
     }
 
     /// Yields a stream whose caller has shown no certificate, or has proved that it holds the client's key.
@@ -33,7 +33,7 @@ impl Acceptor {
         // Judged here, since an unknown key prompts a look at the disk and rustls cannot wait for one.
         if let Some(chain) = stream.get_ref().1.peer_certificates() {
             let key = chain.first().and_then(|leaf| public_key(leaf)).ok_or(io::ErrorKind::InvalidData)?;
-            if !self.keeper.recognises(&key).await {
+            if !self.reloader.recognises(&key).await {
                 return Err(io::Error::new(io::ErrorKind::PermissionDenied, "its certificate is not the client's"));
             }
         }
@@ -41,7 +41,7 @@ impl Acceptor {
     }
 }
 
-fn listener_tls(serving: &Serving) -> Result<Arc<ServerConfig>, Error> {
+fn listener_tls(serving: &ServingCertificate) -> Result<Arc<ServerConfig>, Error> {
     let provider = super::provider();
     let verifier = HoldsKey { algorithms: provider.signature_verification_algorithms };
     let mut config = ServerConfig::builder_with_provider(provider)

@@ -19,7 +19,7 @@ const KUBELET_CERT_DIR: &str = "/var/lib/kubelet/pki";
 const EARLIER_FILES: usize = 16;
 
 #[derive(Default)]
-pub struct Identity {
+pub struct ClientIdentity {
     pub current: Option<Pair>,
     pub pins: Vec<Pin>,
     pub warnings: Vec<String>,
@@ -55,7 +55,7 @@ pub fn public_key(certificate: &[u8]) -> Option<Vec<u8>> {
     Pin::of(certificate).map(|pin| pin.public_key)
 }
 
-impl Identity {
+impl ClientIdentity {
     pub fn find(kubeconfig: &mut Kubeconfig, cert_dir: Option<&Path>) -> Self {
         if !kubeconfig.user.has_certificate() {
             return Self::default();

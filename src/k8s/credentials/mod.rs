@@ -21,10 +21,10 @@ use serde_json::{Value, json};
 
 pub use self::callers::Acceptor;
 pub use self::certificate::public_key;
-use self::certificate::{Identity, Pair, Pem, Pin};
+use self::certificate::{ClientIdentity, Pair, Pem, Pin};
 use self::kubeconfig::Kubeconfig;
 pub use self::kubeconfig::Server;
-pub use self::reloader::Keeper;
+pub use self::reloader::Reloader;
 pub use self::time::TrustedTime;
 pub use self::token::Token;
 pub use self::upstream::{Handshake, Upstream};
@@ -125,7 +125,7 @@ impl Credentials {
 
     fn gather(mut kubeconfig: Kubeconfig, cert_dir: Option<&Path>) -> anyhow::Result<Self> {
         let authority = kubeconfig.authority()?;
-        let Identity { current, pins, warnings, problem } = Identity::find(&mut kubeconfig, cert_dir);
+        let ClientIdentity { current, pins, warnings, problem } = ClientIdentity::find(&mut kubeconfig, cert_dir);
         let (token, token_problem) = match Token::of(&mut kubeconfig) {
             Ok(token) => (token, None),
             Err(error) => (Token::default(), Some(format!("{error:#}"))),

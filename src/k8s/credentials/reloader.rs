@@ -22,7 +22,7 @@ const EARLIER_KEYS: usize = 32;
 const EARLIER_TOKENS: usize = 4;
 const NOTE: &str = "credentials";
 
-pub struct Keeper {
+pub struct Reloader {
     pub source: Source,
     current: ArcSwap<Credentials>,
     handover: Handover,
@@ -43,7 +43,7 @@ struct Errors {
     count: u64,
 }
 
-impl Keeper {
+impl Reloader {
     pub async fn new(source: Source) -> anyhow::Result<Arc<Self>> {
         Self::take_over(source, Handover::default()).await
     }
@@ -190,7 +190,8 @@ mod tests {
     #[tokio::test]
     async fn a_successor_knows_the_current_and_the_earlier_key_with_no_file() {
         let (dir, handover) = (tempfile::tempdir().unwrap(), Handover::default());
-        let start = || timeout(PATIENCE, Keeper::take_over(Source::file(dir.path().join("config")), handover.clone()));
+        let start =
+            || timeout(PATIENCE, Reloader::take_over(Source::file(dir.path().join("config")), handover.clone()));
         let earlier = rotate(dir.path());
         let first = start().await.unwrap().unwrap();
         let current = rotate(dir.path());
@@ -206,13 +207,13 @@ mod tests {
     async fn unknown_keys_share_a_look_and_none_misses_a_change_before_it() {
         let dir = tempfile::tempdir().unwrap();
         rotate(dir.path());
-        let keeper = Keeper::new(Source::file(dir.path().join("config"))).await.unwrap();
-        assert!(!keeper.recognises(b"unknown").await);
+        let reloader = Reloader::new(Source::file(dir.path().join("config"))).await.unwrap();
+        assert!(!reloader.recognises(b"unknown").await);
         let (start, next) = (Instant::now(), rotate(dir.path()));
-        let answers = futures_util::future::join_all((0..100).map(|_| keeper.recognises(&next))).await;
+        let answers = futures_util::future::join_all((0..100).map(|_| reloader.recognises(&next))).await;
         assert_eq!((answers, start.elapsed()), (vec![true; 100], PAUSE));
 
-        futures_util::future::join_all((0..100).map(|_| keeper.recognises(b"unknown"))).await;
+        futures_util::future::join_all((0..100).map(|_| reloader.recognises(b"unknown"))).await;
         assert_eq!(start.elapsed(), 2 * PAUSE);
     }
 
@@ -220,9 +221,9 @@ mod tests {
     async fn while_a_look_hangs_the_client_is_let_in_at_once_and_an_unknown_key_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         let key = rotate(dir.path());
-        let keeper = Keeper::new(Source::file(dir.path().join("config"))).await.unwrap();
-        let (_hung, start) = (keeper.last_look.lock().await, Instant::now());
-        assert!(keeper.recognises(&key).await && start.elapsed().is_zero());
-        assert!(!timeout(PATIENCE, keeper.recognises(b"unknown")).await.unwrap());
+        let reloader = Reloader::new(Source::file(dir.path().join("config"))).await.unwrap();
+        let (_hung, start) = (reloader.last_look.lock().await, Instant::now());
+        assert!(reloader.recognises(&key).await && start.elapsed().is_zero());
+        assert!(!timeout(PATIENCE, reloader.recognises(b"unknown")).await.unwrap());
     }
 }

@@ -21,7 +21,7 @@ pub const KEY_FILE: &str = "serving.pem";
 const CERTIFICATE_START: &str = "-----BEGIN CERTIFICATE-----";
 const NOTE: &str = "serving";
 
-pub struct Serving {
+pub struct ServingCertificate {
     pub ca_pem: String,
     /// Where a caller on this host reaches the listener.
     pub address: SocketAddr,
@@ -32,8 +32,8 @@ pub struct Serving {
 
 /// Writes the serving certificate and the client's kubeconfig into `dir`, unless they are already right.
 #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
-pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> anyhow::Result<Serving> {
-    let serving = Serving::load_or_make(dir, listen, credentials)?;
+pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> anyhow::Result<ServingCertificate> {
+    let serving = ServingCertificate::load_or_make(dir, listen, credentials)?;
     serving.write_kubeconfig(credentials, &dir.join(KUBECONFIG), 0o600)?;
     Ok(serving)
 }
@@ -52,7 +52,7 @@ pub fn connector(ca_pem: &str, client: Option<&Credentials>) -> anyhow::Result<t
     Ok(Arc::new(config).into())
 }
 
-impl Serving {
+impl ServingCertificate {
     /// A predecessor's certificate if there is one, and otherwise the one in `dir`.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn take_over(

@@ -12,7 +12,7 @@ use hyper::body::Incoming;
 
 use super::upload::Replay;
 use super::{Failure, Slot, Upload};
-use crate::k8s::budget::{Account, Inbox};
+use crate::k8s::budget::{Account, RecvBody};
 
 /// Above the largest object that etcd stores, in any encoding.
 const WHOLE_LIMIT: usize = 8 << 20;
@@ -69,7 +69,7 @@ pub struct Download {
 enum Source {
     Http2(h2::RecvStream),
     /// HTTP/2, with a backlog that counts against the budget.
-    Budgeted(Inbox),
+    Budgeted(RecvBody),
     Http1(Incoming),
     Whole(Bytes),
 }
@@ -77,7 +77,7 @@ enum Source {
 impl Download {
     pub(super) fn http2(stream: h2::RecvStream, account: Option<&Account>, slot: Slot) -> Self {
         let source = match account {
-            Some(account) => Source::Budgeted(Inbox::new(stream, account)),
+            Some(account) => Source::Budgeted(RecvBody::new(stream, account)),
             None => Source::Http2(stream),
         };
         Self { source, _slot: Some(slot) }

@@ -9,9 +9,9 @@ use http::Response;
 use http_body_util::{Either, Full};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::handle::Pulse;
+use super::handle::ConnHandle;
 use super::upload::Replay;
-use super::{Download, Failure, Head, Payload, Target, body, strip_hop_by_hop};
+use super::{DialTarget, Download, Failure, Head, Payload, body, strip_hop_by_hop};
 use crate::health::state::Blame;
 use crate::k8s::budget::Account;
 use crate::k8s::credentials::Upstream;
@@ -21,8 +21,8 @@ pub(super) const MAX_STREAMS: usize = 100;
 
 pub struct Connection {
     pub(super) sender: Sender,
-    pub pulse: Arc<Pulse>,
-    pub(super) target: Target,
+    pub conn: Arc<ConnHandle>,
+    pub(super) target: DialTarget,
     pub(super) upstream: Arc<Upstream>,
     /// What arrives on it counts against this.
     pub(super) account: Option<Arc<Account>>,
@@ -38,7 +38,7 @@ pub struct Slot(Arc<Connection>);
 impl Connection {
     /// It takes no new request: it has ended, been sent GOAWAY, or been given up.
     pub(super) fn is_closed(&self) -> bool {
-        self.pulse.retired.load(Relaxed)
+        self.conn.retired.load(Relaxed)
             || match &self.sender {
                 Sender::Http2(sender) => {
                     matches!(
@@ -51,7 +51,7 @@ impl Connection {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.pulse.streams.load(Relaxed)
+        self.conn.streams.load(Relaxed)
             < match &self.sender {
                 Sender::Http2(sender) => sender.current_max_send_streams().clamp(1, MAX_STREAMS),
                 Sender::Http1(_) => 1,
@@ -59,15 +59,15 @@ impl Connection {
     }
 
     pub fn slot(self: &Arc<Self>) -> Slot {
-        self.pulse.streams.fetch_add(1, Relaxed);
-        self.pulse.used.store(true, Relaxed);
+        self.conn.streams.fetch_add(1, Relaxed);
+        self.conn.used.store(true, Relaxed);
         Slot(self.clone())
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.pulse.retired.store(true, Relaxed);
+        self.conn.retired.store(true, Relaxed);
     }
 }
 
@@ -75,7 +75,7 @@ impl Slot {
     pub async fn send(self, head: &Head, payload: &mut Payload) -> Result<Response<Download>, Failure> {
         let connection = self.0.clone();
         let closed = |error: &dyn std::fmt::Display| {
-            connection.pulse.retired.store(true, Relaxed);
+            connection.conn.retired.store(true, Relaxed);
             Failure::never_sent(Blame::Exchange, format!("the connection had closed: {error}"))
         };
         let spent = || Failure::never_sent(Blame::Ourselves, "the request's body has already been sent");
@@ -123,6 +123,6 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.pulse.streams.fetch_sub(1, Relaxed);
+        self.0.conn.streams.fetch_sub(1, Relaxed);
     }
 }

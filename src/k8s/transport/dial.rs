@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{MAX_STREAMS, Sender};
 use super::handle::Metered;
-use super::{Connection, Failure, Pulse, window};
+use super::{ConnHandle, Connection, Failure, window};
 use crate::base::config::{Config, Live};
-use crate::base::network::{Network, Wire};
+use crate::base::network::{Io, Network};
 use crate::health::member::Member;
-use crate::k8s::budget::{Account, Intake, Permit, Trust};
+use crate::k8s::budget::{Account, MeteredIo, Permit, Trust};
 use crate::k8s::credentials::{Credentials, Handshake, TrustedTime};
 use crate::k8s::resolve::HostPort;
 use crate::policy::classify::Lane;
@@ -32,14 +32,14 @@ const STRANGER_BUFFER: u32 = 32 << 10;
 
 /// How a server is addressed.
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct DialTarget {
     pub address: SocketAddr,
     pub authority: Authority,
     pub prefix: String,
     entry: bool,
 }
 
-impl Target {
+impl DialTarget {
     pub fn new(address: SocketAddr, member: &Member, credentials: &Credentials) -> Result<Self, Failure> {
         let server = &credentials.server;
         // A gateway may route by this name, and an API server ignores it.
@@ -65,13 +65,13 @@ impl Dialler {
     /// Also returns the first ping's round trip, if the server speaks HTTP/2. With no `permit`, it is in no budget.
     pub async fn dial(
         &self,
-        target: Target,
+        target: DialTarget,
         lane: Lane,
         with_certificate: bool,
         credentials: &Credentials,
         permit: Option<Permit>,
     ) -> Result<(Arc<Connection>, Option<Duration>), Failure> {
-        let (config, pulse, upstream) = (self.config.load_full(), Pulse::new(), credentials.upstream.clone());
+        let (config, conn, upstream) = (self.config.load_full(), ConnHandle::new(), credentials.upstream.clone());
         let account = permit.as_ref().map(|permit| permit.account().clone());
         let open = async {
             // Reads that are larger than the buffer go past it.
@@ -80,30 +80,29 @@ impl Dialler {
                 Lane::Main | Lane::Watch if is_strangers(account.as_deref()) => STRANGER_BUFFER as usize,
                 Lane::Main | Lane::Watch => READ_BUFFER,
             };
-            let tcp =
-                BufReader::with_capacity(buffer, Metered::new(self.connect(target.address).await?, pulse.clone()));
+            let tcp = BufReader::with_capacity(buffer, Metered::new(self.connect(target.address).await?, conn.clone()));
             let now = self.network.wall_clock();
             let handshake = Handshake { entry: target.entry, with_certificate, http1_only: lane == Lane::Tunnel, now };
             let connector = upstream.connector(handshake, self.time.clone()).map_err(io::Error::other)?;
             let tls = connector.connect(upstream.name.clone(), tcp).await?;
             let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-            let io = Intake::new(tls, permit);
+            let io = MeteredIo::new(tls, permit);
             if is_http2 {
-                return speak_http2(io, lane, &config, account.clone(), &pulse).await;
+                return speak_http2(io, lane, &config, account.clone(), &conn).await;
             }
             let (sender, driver) =
                 hyper::client::conn::http1::handshake(TokioIo::new(io)).await.map_err(io::Error::other)?;
-            pulse.run(driver.with_upgrades(), None).await;
+            conn.run(driver.with_upgrades(), None).await;
             Ok((Sender::Http1(sender.into()), None))
         };
         let opened = timeout(config.connect_timeout, open)
             .await
             .map_err(|_| Failure::unanswered_dial(config.connect_timeout))?;
         let (sender, round_trip) = opened.map_err(|error| Failure::connecting(&error))?;
-        Ok((Arc::new(Connection { sender, pulse, target, upstream, account }), round_trip))
+        Ok((Arc::new(Connection { sender, conn, target, upstream, account }), round_trip))
     }
 
-    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Wire>> {
+    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Io>> {
         let again = async {
             sleep(RECONNECT).await;
             loop {
@@ -118,11 +117,11 @@ impl Dialler {
 }
 
 async fn speak_http2(
-    io: impl Wire + 'static,
+    io: impl Io + 'static,
     lane: Lane,
     config: &Config,
     account: Option<Arc<Account>>,
-    pulse: &Pulse,
+    conn: &ConnHandle,
 ) -> io::Result<(Sender, Option<Duration>)> {
     let widest = if lane == Lane::Watch { config.watch_window_bytes } else { config.stream_window_bytes } as u32;
     let window = account.as_ref().map_or(widest, |account| account.window(widest));
@@ -146,7 +145,7 @@ async fn speak_http2(
         ended = &mut driver => return Err(ended.map_or_else(io_error, |()| io::ErrorKind::UnexpectedEof.into())),
         pong = pinger.ping(h2::Ping::opaque()) => pong.map_err(io_error)?,
     };
-    pulse.run(window::follow(driver, window, widest, account), Some(pinger)).await;
+    conn.run(window::follow(driver, window, widest, account), Some(pinger)).await;
     Ok((Sender::Http2(sender), Some(pinged.elapsed())))
 }
 

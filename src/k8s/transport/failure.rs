@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use crate::health::Fault;
+use crate::health::CheckFailure;
 use crate::health::state::{Blame, Cause};
 
 /// It has no `source`: hyper would copy an upstream h2 reason into its own reset, and a leaked REFUSED_STREAM
@@ -90,7 +90,7 @@ impl Failure {
     }
 }
 
-impl From<Failure> for Fault {
+impl From<Failure> for CheckFailure {
     fn from(Failure { blame, detail, .. }: Failure) -> Self {
         Self { blame, detail }
     }

@@ -14,13 +14,13 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::base::network::Wire;
-use crate::health::{Activity, LinkId};
+use crate::base::network::Io;
+use crate::health::{Activity, ConnectionId};
 
 static OPENED: AtomicU64 = AtomicU64::new(0);
 
-pub struct Pulse {
-    pub id: LinkId,
+pub struct ConnHandle {
+    pub id: ConnectionId,
     heard: Mutex<Instant>,
     pub(super) streams: AtomicUsize,
     pub(super) used: AtomicBool,
@@ -35,10 +35,10 @@ pub struct Pulse {
     task: OnceLock<AbortHandle>,
 }
 
-impl Pulse {
+impl ConnHandle {
     pub fn new() -> Arc<Self> {
         let (streams, used, avoided, retired, abandoned, ended, pinger, task) = Default::default();
-        let (id, heard) = (LinkId(OPENED.fetch_add(1, Relaxed)), Mutex::new(Instant::now()));
+        let (id, heard) = (ConnectionId(OPENED.fetch_add(1, Relaxed)), Mutex::new(Instant::now()));
         Arc::new(Self { id, heard, streams, used, avoided, retired, abandoned, ended, pinger, task })
     }
 
@@ -95,19 +95,19 @@ impl Pulse {
 
 /// A socket that tells its pulse of every sign of the peer's life.
 pub struct Metered {
-    wire: Box<dyn Wire>,
-    pulse: Arc<Pulse>,
+    wire: Box<dyn Io>,
+    conn: Arc<ConnHandle>,
     /// The last write found no room. Only the peer's acknowledgements make more.
     blocked: bool,
 }
 
 impl Metered {
-    pub fn new(wire: Box<dyn Wire>, pulse: Arc<Pulse>) -> Self {
-        Self { wire, pulse, blocked: false }
+    pub fn new(wire: Box<dyn Io>, conn: Arc<ConnHandle>) -> Self {
+        Self { wire, conn, blocked: false }
     }
 
     fn hear(&self) {
-        *self.pulse.heard.lock() = Instant::now();
+        *self.conn.heard.lock() = Instant::now();
     }
 
     fn wrote(&mut self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
@@ -120,7 +120,7 @@ impl Metered {
 
 impl Drop for Metered {
     fn drop(&mut self) {
-        self.pulse.ended.cancel();
+        self.conn.ended.cancel();
     }
 }
 

@@ -4,7 +4,7 @@ use http::header::{self, HeaderName};
 use http::uri::{PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 
-use super::{Failure, Target};
+use super::{DialTarget, Failure};
 use crate::health::state::{Blame, Cause};
 use crate::k8s::credentials::Credentials;
 
@@ -74,7 +74,7 @@ impl Head {
         Ok(Self { method: Method::GET, path: self.path.path().parse().map_err(unaddressable)?, headers })
     }
 
-    pub(super) fn to(&self, target: &Target, http2: bool) -> Result<Request<()>, Failure> {
+    pub(super) fn to(&self, target: &DialTarget, http2: bool) -> Result<Request<()>, Failure> {
         let path = match target.prefix.as_str() {
             "" => self.path.clone(),
             prefix => format!("{prefix}{}", self.path).parse().map_err(unaddressable)?,

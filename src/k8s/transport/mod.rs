@@ -12,9 +12,9 @@ mod window;
 
 pub use self::body::{Download, Payload};
 pub use self::connection::{Connection, Slot};
-pub use self::dial::{Dialler, Target};
+pub use self::dial::{DialTarget, Dialler};
 pub use self::failure::Failure;
-pub use self::handle::{Metered, Pulse};
+pub use self::handle::{ConnHandle, Metered};
 pub use self::head::{Head, strip_hop_by_hop};
-pub use self::pool::{Line, Outbound, Route};
+pub use self::pool::{Checkout, Outbound, Pool};
 pub use self::upload::Upload;

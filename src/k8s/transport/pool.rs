@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Connection, Dialler, Download, Failure, Head, Payload, Pulse, Slot, Target};
+use super::{ConnHandle, Connection, DialTarget, Dialler, Download, Failure, Head, Payload, Slot};
 use crate::health::Opening;
-use crate::health::rank::Standing;
+use crate::health::rank::Assessment;
 use crate::health::state::{Blame, Cause};
 use crate::k8s::budget::{Account, Permit};
-use crate::k8s::credentials::Keeper;
+use crate::k8s::credentials::Reloader;
 use crate::policy::classify::{Class, Classified, Lane};
 
 /// How often a waiting request looks whether a silent connection has spoken again.
@@ -31,37 +31,37 @@ const RESENDS: usize = 4;
 /// What all routes share.
 pub struct Outbound {
     pub dialler: Dialler,
-    pub keeper: Arc<Keeper>,
+    pub reloader: Arc<Reloader>,
     /// Tells the monitor of each new connection.
-    pub opened: UnboundedSender<(Arc<Pulse>, Opening)>,
+    pub opened: UnboundedSender<(Arc<ConnHandle>, Opening)>,
 }
 
 /// One caller's way to every backend. No connection belongs to two routes, so no caller can ride on another's.
-pub struct Route {
+pub struct Pool {
     outbound: Arc<Outbound>,
     /// The client's, which alone may carry its certificate.
     own: bool,
     account: Arc<Account>,
-    pools: Mutex<BTreeMap<(SocketAddr, Lane), SharedPool>>,
+    pools: Mutex<BTreeMap<(SocketAddr, Lane), SharedAddressPool>>,
 }
 
 /// Room for one request on one connection.
-pub struct Line {
+pub struct Checkout {
     slot: Slot,
-    pub link: Arc<Pulse>,
+    pub link: Arc<ConnHandle>,
 }
 
-type SharedPool = Arc<Mutex<Pool>>;
+type SharedAddressPool = Arc<Mutex<AddressPool>>;
 type Dialling = Shared<BoxFuture<'static, Result<(), Failure>>>;
 
 #[derive(Default)]
-struct Pool {
+struct AddressPool {
     connections: Vec<Arc<Connection>>,
     /// One dial serves all who wait, and outlives them, so that a cancelled hedge still leaves a warm connection.
     dialling: Option<Dialling>,
 }
 
-impl Route {
+impl Pool {
     pub fn for_client(outbound: Arc<Outbound>, account: Arc<Account>) -> Self {
         Self { outbound, own: true, account, pools: Mutex::default() }
     }
@@ -89,16 +89,16 @@ impl Route {
     /// request that `moves` stops waiting on a connection that has been given up. Also returns the one that answered.
     pub async fn send(
         &self,
-        backend: &Standing,
+        backend: &Assessment,
         lane: Lane,
-        mut line: Line,
+        mut line: Checkout,
         head: &Head,
         payload: &mut Payload,
         moves: bool,
-    ) -> Result<(Response<Download>, Arc<Pulse>), Failure> {
+    ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
         let mut resends = 0;
         loop {
-            let Line { slot, link } = line;
+            let Checkout { slot, link } = line;
             let result = tokio::select! {
                 biased;
                 result = slot.send(head, payload) => result,
@@ -112,26 +112,26 @@ impl Route {
         }
     }
 
-    pub async fn acquire(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
+    pub async fn acquire(&self, backend: &Assessment, lane: Lane) -> Result<Checkout, Failure> {
         match self.try_acquire(backend.address, lane) {
             Some(line) => Ok(line),
             None => Box::pin(self.wait_for_line(backend, lane)).await,
         }
     }
 
-    pub fn try_acquire(&self, address: SocketAddr, lane: Lane) -> Option<Line> {
-        let credentials = self.outbound.keeper.current();
+    pub fn try_acquire(&self, address: SocketAddr, lane: Lane) -> Option<Checkout> {
+        let credentials = self.outbound.reloader.current();
         let pool = self.pool(address, lane);
         let connections = &mut pool.lock().connections;
         // The server checks the certificate on every request, so an old connection would one day answer 401.
         let is_current =
             |open: &Arc<Connection>| Arc::ptr_eq(&open.upstream, &credentials.upstream) && !open.is_closed();
         connections.retain(is_current);
-        let open = connections.iter().find(|open| !open.pulse.avoided.load(Relaxed) && open.has_room())?;
-        Some(Line { slot: open.slot(), link: open.pulse.clone() })
+        let open = connections.iter().find(|open| !open.conn.avoided.load(Relaxed) && open.has_room())?;
+        Some(Checkout { slot: open.slot(), link: open.conn.clone() })
     }
 
-    async fn wait_for_line(&self, backend: &Standing, lane: Lane) -> Result<Line, Failure> {
+    async fn wait_for_line(&self, backend: &Assessment, lane: Lane) -> Result<Checkout, Failure> {
         let gives_up = Instant::now() + DIALS * self.outbound.dialler.config.load().connect_timeout;
         loop {
             let pool = self.pool(backend.address, lane);
@@ -156,11 +156,11 @@ impl Route {
         pools.any(|(_, pool)| pool.lock().connections.iter().any(|open| !open.is_closed()))
     }
 
-    fn dial(&self, pool: &SharedPool, backend: &Standing, lane: Lane) -> Dialling {
+    fn dial(&self, pool: &SharedAddressPool, backend: &Assessment, lane: Lane) -> Dialling {
         let start = || {
             let (pool, outbound, own) = (Arc::downgrade(pool), self.outbound.clone(), self.own);
-            let (credentials, address) = (outbound.keeper.current(), backend.address);
-            let target = Target::new(address, &backend.member, &credentials);
+            let (credentials, address) = (outbound.reloader.current(), backend.address);
+            let target = DialTarget::new(address, &backend.member, &credentials);
             let permit = Permit::new(&self.account).ok_or_else(|| {
                 Failure::never_sent(Blame::Ourselves, "callers other than the client have all the connections they may")
             });
@@ -175,7 +175,7 @@ impl Route {
                 let (connection, round_trip) = dialled?;
                 // The core treats the two alike.
                 let lane = if lane == Lane::Watch { Lane::Main } else { lane };
-                _ = outbound.opened.send((connection.pulse.clone(), Opening { address, lane, own, round_trip }));
+                _ = outbound.opened.send((connection.conn.clone(), Opening { address, lane, own, round_trip }));
                 pool.connections.push(connection);
                 Ok(())
             });
@@ -190,15 +190,15 @@ impl Route {
     pub fn adopt(&self, other: &Self, address: SocketAddr, lane: Lane) {
         let theirs = std::mem::take(&mut other.pool(address, lane).lock().connections);
         for old in std::mem::replace(&mut self.pool(address, lane).lock().connections, theirs) {
-            old.pulse.retired.store(true, Relaxed);
+            old.conn.retired.store(true, Relaxed);
             // Only our own watch stays on this lane, and it must follow.
             if lane == Lane::Lease {
-                old.pulse.abandon();
+                old.conn.abandon();
             }
         }
     }
 
-    fn pool(&self, address: SocketAddr, lane: Lane) -> SharedPool {
+    fn pool(&self, address: SocketAddr, lane: Lane) -> SharedAddressPool {
         let mut pools = self.pools.lock();
         if let Some(pool) = pools.get(&(address, lane)) {
             return pool.clone();

@@ -16,7 +16,7 @@ use crate::k8s::direct::Direct;
 use crate::node::client::Client;
 use crate::node::detect::kubelet::{Kubelet, node_name};
 use crate::node::host::Host;
-use crate::node::setup::{Requests, Setup};
+use crate::node::setup::{ResourceRequests, Setup};
 
 const SUBJECT: &str = "room for the pod";
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -27,12 +27,12 @@ const WAY_OUT: &str = "pass --systemd, which needs no pod";
 /// What is left when every other pod has its share.
 #[derive(Debug, PartialEq)]
 struct Room {
-    free: Requests,
+    free: ResourceRequests,
     pods: u64,
     max_pods: u64,
 }
 
-pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeSet<SocketAddr>) -> Requests {
+pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeSet<SocketAddr>) -> ResourceRequests {
     let mut measured = Err(anyhow!("no API server works"));
     for &server in servers.iter().take(3) {
         if measured.is_err() {
@@ -45,8 +45,8 @@ pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeS
 }
 
 /// A pod that `has_a_place` is only being replaced, and so adds none to the count.
-fn judge(measured: Result<Option<Room>>, has_a_place: bool) -> (Verdict, String, Requests) {
-    let (usual, nothing) = (Requests::USUAL, Requests::default());
+fn judge(measured: Result<Option<Room>>, has_a_place: bool) -> (Verdict, String, ResourceRequests) {
+    let (usual, nothing) = (ResourceRequests::USUAL, ResourceRequests::default());
     let room = match measured {
         Ok(Some(room)) => room,
         Ok(None) => return (Verdict::Ok, "the node has not registered, so it runs no workload".into(), usual),
@@ -58,8 +58,9 @@ fn judge(measured: Result<Option<Room>>, has_a_place: bool) -> (Verdict, String,
             return (Verdict::Failed, detail, nothing);
         }
     };
-    let Room { free: Requests { millicores, mebibytes }, pods, max_pods } = room;
-    let fitted = Requests { millicores: millicores.min(usual.millicores), mebibytes: mebibytes.min(usual.mebibytes) };
+    let Room { free: ResourceRequests { millicores, mebibytes }, pods, max_pods } = room;
+    let fitted =
+        ResourceRequests { millicores: millicores.min(usual.millicores), mebibytes: mebibytes.min(usual.mebibytes) };
     let left = format!("{millicores}m of CPU and {mebibytes} MiB of memory are not yet requested");
     if pods >= max_pods && !has_a_place {
         let detail = format!(
@@ -142,7 +143,7 @@ fn room(node: &Value, listed: Vec<Value>, manifests: Vec<Value>, node_name: &str
         allocatable(resource).map(|all| pods.values().map(|pod| held_by(pod, resource)).fold(all, u64::saturating_sub))
     };
     Ok(Room {
-        free: Requests { millicores: free("cpu")?, mebibytes: (free("memory")? / 1000) >> 20 },
+        free: ResourceRequests { millicores: free("cpu")?, mebibytes: (free("memory")? / 1000) >> 20 },
         pods: pods.len() as u64,
         max_pods: allocatable("pods")? / 1000,
     })
@@ -166,14 +167,15 @@ mod tests {
             [("app", "1", "Running"), ("job", "1", "Succeeded"), ("leasegate-w", "25m", ""), ("vip-w", "1m", "")];
         let manifests = [("leasegate", "25m", ""), ("vip", "490m", ""), ("unmirrored", "500m", "")];
         let pods = |all: &[(&str, &str, &str)]| all.iter().map(|(name, cpu, phase)| pod(name, cpu, phase)).collect();
-        let expected = Room { free: Requests { millicores: 10, mebibytes: 0 }, pods: 3, max_pods: 110 };
+        let expected = Room { free: ResourceRequests { millicores: 10, mebibytes: 0 }, pods: 3, max_pods: 110 };
         assert_eq!(room(&node, pods(&listed), pods(&manifests), "w", Client::Kubelet).unwrap(), expected);
     }
 
     #[test]
     fn the_pod_asks_for_no_more_than_is_left_and_never_takes_a_place_that_may_not_be_there() {
-        let room =
-            |millicores, pods| Ok(Some(Room { free: Requests { millicores, mebibytes: 99 }, pods, max_pods: 9 }));
+        let room = |millicores, pods| {
+            Ok(Some(Room { free: ResourceRequests { millicores, mebibytes: 99 }, pods, max_pods: 9 }))
+        };
         for (measured, has_a_place, verdict, millicores) in [
             (room(25, 8), false, Verdict::Ok, 25),
             (room(24, 8), false, Verdict::Warning, 24),

@@ -18,25 +18,25 @@ use super::detect::kubelet::{Kubelet, is_https_proxy};
 use super::detect::version;
 use super::files::{containerd, state};
 use super::host::Host;
-use super::setup::{Requests, Setup};
-use super::status::{Standing, State};
+use super::setup::{ResourceRequests, Setup};
+use super::status::{ClientStatus, Protection};
 use crate::k8s::credentials::Credentials;
 use crate::policy::skew::{Minor, Needs};
 use crate::telemetry::control;
 
-pub struct Report {
+pub struct CheckReport {
     pub rows: Rows,
     /// Of the client, if it is installed.
-    pub standing: Option<Standing>,
+    pub standing: Option<ClientStatus>,
     credentials: Option<Arc<Credentials>>,
     /// What the pod may ask for, and displace nobody.
-    requests: Requests,
+    requests: ResourceRequests,
     /// The port for other clients, if it can be had.
     relay_listen: Option<SocketAddr>,
 }
 
 /// Of a host that is not live, only the files are checked.
-pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Report {
+pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> CheckReport {
     let mut rows = Rows::default();
     let mut standing = None;
     if let Some(installed) = installed.filter(|_| host.is_live()) {
@@ -44,7 +44,7 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Repor
     }
     let credentials = check_credentials(&mut rows, setup.credentials(host).await);
     check_config(&mut rows, host, setup);
-    let mut requests = Requests::USUAL;
+    let mut requests = ResourceRequests::USUAL;
     let mut relay_listen = setup.relay_listen;
     let kubelet = Kubelet::find(host).ok();
     if let Some(kubelet) = kubelet.as_ref().filter(|_| setup.is_pod()) {
@@ -71,10 +71,10 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Repor
             requests = capacity::check(&mut rows, host, setup, &working).await;
         }
     }
-    Report { rows, standing, credentials, requests, relay_listen }
+    CheckReport { rows, standing, credentials, requests, relay_listen }
 }
 
-impl Report {
+impl CheckReport {
     /// Fits `setup` to the node and gives the credentials, if a proxy can work here.
     pub(super) fn approve(&self, setup: &mut Setup) -> Result<Arc<Credentials>> {
         setup.requests = self.requests;
@@ -94,12 +94,13 @@ async fn remembered(host: &Host, setup: &Setup, installed: Option<&Setup>) -> BT
     if is_same { state::remembered(host, setup).into_iter().collect() } else { BTreeSet::new() }
 }
 
-async fn check_install(rows: &mut Rows, host: &Host, installed: &Setup) -> Standing {
-    let standing = Standing::of_installed(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
+async fn check_install(rows: &mut Rows, host: &Host, installed: &Setup) -> ClientStatus {
+    let standing =
+        ClientStatus::of_installed(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
     let verdict = match standing.state {
-        State::Protected if standing.fix.is_none() => Verdict::Ok,
-        State::Protected | State::Relayed => Verdict::Warning,
-        State::Direct | State::Absent | State::Unknown => Verdict::Survivable,
+        Protection::Protected if standing.fix.is_none() => Verdict::Ok,
+        Protection::Protected | Protection::Relayed => Verdict::Warning,
+        Protection::Direct | Protection::Absent | Protection::Unknown => Verdict::Survivable,
     };
     rows.add("install", verdict, standing.in_one_line());
     standing

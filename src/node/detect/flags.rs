@@ -12,7 +12,7 @@ use crate::k8s::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
 use crate::k8s::resolve::HostPort;
 use crate::node::client::{Client, KUBELET_UNIT};
 use crate::node::host::{Host, absolute};
-use crate::node::setup::{self, RelayFlag, Requests, Setup};
+use crate::node::setup::{self, RelayFlag, ResourceRequests, Setup};
 use crate::policy::skew::Minor;
 
 const RELAY_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7449);
@@ -122,7 +122,7 @@ impl ProxyFlags {
             relay_flag,
             guarded: true,
             relay_to: None,
-            requests: Requests::USUAL,
+            requests: ResourceRequests::USUAL,
             serving_ca: earlier.map(|e| e.serving_ca.clone()).unwrap_or_default(),
         })
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::mounts::Mount;
 use super::state::{KUBECONFIG, SERVING};
 use crate::node::client::{Client, GAVE_UP, RUN_DIR};
-use crate::node::setup::{Requests, Setup};
+use crate::node::setup::{ResourceRequests, Setup};
 
 const HEADER: &str = "# Written by `leasegate install`, which overwrites it. `leasegate uninstall` removes it.";
 
@@ -110,7 +110,7 @@ spec:
     )
 }
 
-fn requests(Requests { millicores, mebibytes }: Requests) -> String {
+fn requests(ResourceRequests { millicores, mebibytes }: ResourceRequests) -> String {
     let cpu = (millicores > 0).then(|| format!("cpu: {millicores}m"));
     let memory = (mebibytes > 0).then(|| format!("memory: {mebibytes}Mi"));
     cpu.into_iter().chain(memory).collect::<Vec<_>>().join(", ")

@@ -15,9 +15,9 @@ use crate::node::client::Client;
 use crate::node::host::{Host, say};
 use crate::node::route;
 use crate::node::setup::Setup;
-use crate::node::status::ask_guard;
+use crate::node::status::ask_watchdog;
 use crate::telemetry::control;
-use crate::telemetry::route::{Route, View};
+use crate::telemetry::route::{Route, WatchdogView};
 
 /// A kubelet that cannot renew through the proxy must be off it again before its node turns NotReady.
 const KUBELET_PATIENCE: Duration = Duration::from_secs(20);
@@ -150,7 +150,7 @@ impl Services<'_> {
         Ok(())
     }
 
-    async fn view(&self) -> Result<View> {
-        ask_guard(self.setup.client).await.context("the watchdog does not answer")
+    async fn view(&self) -> Result<WatchdogView> {
+        ask_watchdog(self.setup.client).await.context("the watchdog does not answer")
     }
 }

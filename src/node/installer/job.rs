@@ -15,7 +15,7 @@ use crate::node::client::Client;
 use crate::node::detect::flags::{HostFlags, ProxyFlags};
 use crate::node::files::image;
 use crate::node::host::{self, Host, say};
-use crate::node::install::{self, Account, Outcome, Request};
+use crate::node::install::{self, InstallOutcome, InstallProgress, InstallRequest};
 use crate::node::setup::{RelayFlag, Setup};
 use crate::node::uninstall;
 
@@ -70,8 +70,8 @@ async fn carry_out(host: &Host, task: &Task) -> Result<()> {
             _ => install(host, &task.flags(client)).await,
         };
         match (outcome, before) {
-            (Outcome::Installed, _) => _ = record.wishes.insert(client, task.wish(client, &program)),
-            (Outcome::Stuck, _) => {}
+            (InstallOutcome::Installed, _) => _ = record.wishes.insert(client, task.wish(client, &program)),
+            (InstallOutcome::Stuck, _) => {}
             (_, Some(before)) => _ = record.wishes.insert(client, before),
             (_, None) => _ = record.wishes.remove(&client),
         }
@@ -86,19 +86,19 @@ async fn remove(host: &Host, client: Client) -> Result<()> {
     if uninstall::finds_traces(host, client) { uninstall::remove(host, client).await } else { Ok(()) }
 }
 
-async fn install(host: &Host, flags: &[String]) -> (Outcome, Result<()>) {
+async fn install(host: &Host, flags: &[String]) -> (InstallOutcome, Result<()>) {
     let Flags { proxy, place } = match Flags::try_parse_from(flags) {
         Ok(flags) => flags,
         Err(error) => {
-            return (Outcome::Refused, Err(anyhow!("{}", error.to_string().lines().next().unwrap_or_default())));
+            return (InstallOutcome::Refused, Err(anyhow!("{}", error.to_string().lines().next().unwrap_or_default())));
         }
     };
     let mut checks = 1;
     loop {
-        let mut account = Account::default();
-        let request = Request { host, proxy: &proxy, place: &place, dry_run: false, timeout: PATIENCE };
+        let mut account = InstallProgress::default();
+        let request = InstallRequest { host, proxy: &proxy, place: &place, dry_run: false, timeout: PATIENCE };
         let result = install::run(request, &mut account).await;
-        if account.outcome != Outcome::Refused || checks == CHECKS {
+        if account.outcome != InstallOutcome::Refused || checks == CHECKS {
             return (account.outcome, result);
         }
         checks += 1;
@@ -107,14 +107,14 @@ async fn install(host: &Host, flags: &[String]) -> (Outcome, Result<()>) {
 }
 
 /// From a pod to a unit, or back, by way of the direct connection. If that fails, the earlier program returns.
-async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (Outcome, Result<()>) {
+async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (InstallOutcome, Result<()>) {
     let removed = async {
         let program = host.read(&earlier.client.binary())?.context("the installed program is gone")?;
         host.write(Path::new(EARLIER_PROGRAM), &program, 0o755)?;
         remove(host, earlier.client).await
     };
     if let Err(error) = removed.await {
-        return (Outcome::Stuck, Err(error));
+        return (InstallOutcome::Stuck, Err(error));
     }
     let (outcome, installed) = install(host, &[flags, operators_flags(earlier)].concat()).await;
     let Err(error) = installed else { return (outcome, Ok(())) };
@@ -122,8 +122,10 @@ async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (Outco
     let mut command = Command::new(EARLIER_PROGRAM);
     command.arg("install").args(operators_flags(earlier)).args(charts_flags(earlier));
     match host::run(&mut command, Stdio::null()).await {
-        Ok(_) => (Outcome::Undone, Err(anyhow!("{error:#}\nThe earlier install was then put back."))),
-        Err(stuck) => (Outcome::Stuck, Err(anyhow!("{error:#}\nThe earlier install cannot be put back: {stuck:#}"))),
+        Ok(_) => (InstallOutcome::Undone, Err(anyhow!("{error:#}\nThe earlier install was then put back."))),
+        Err(stuck) => {
+            (InstallOutcome::Stuck, Err(anyhow!("{error:#}\nThe earlier install cannot be put back: {stuck:#}")))
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::spec::{Outcome, Task};
+use super::spec::{JobOutcome, Task};
 use crate::node::client::{RUN_DIR, unit_file};
 use crate::node::files::image;
 use crate::node::host::Host;
@@ -23,7 +23,7 @@ pub struct Workshop<'a>(pub &'a Host);
 pub enum Progress {
     Idle,
     Running,
-    Ended(Outcome),
+    Ended(JobOutcome),
 }
 
 fn file(name: &str) -> PathBuf {
@@ -89,7 +89,7 @@ TimeoutStopSec=300
     }
 
     /// The job clears up too, since its pod may be gone for good.
-    pub async fn hand_back(&self, outcome: &Outcome) -> Result<()> {
+    pub async fn hand_back(&self, outcome: &JobOutcome) -> Result<()> {
         self.0.write(&file(OUTCOME), &serde_json::to_vec(outcome)?, 0o600)?;
         self.dismantle().await
     }

@@ -23,10 +23,10 @@ use self::spec::Task;
 use self::turns::{Turns, Wait};
 use super::client::Client;
 use super::host::Host;
-use super::status::ask_guard;
+use super::status::ask_watchdog;
 use crate::base::backoff::jittered;
 use crate::base::terminal::plain;
-use crate::telemetry::admin::{self, Pages};
+use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::route::Route;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -132,7 +132,7 @@ impl Readiness {
     }
 }
 
-impl Pages for Readiness {
+impl AdminPages for Readiness {
     fn metrics(&self) -> Result<String> {
         Ok(String::new())
     }
@@ -141,7 +141,8 @@ impl Pages for Readiness {
         let awaited = self.awaited.lock().clone();
         ensure!(awaited.is_none(), "{}", awaited.unwrap_or_default());
         for &client in self.clients.iter() {
-            let view = ask_guard(client).await.with_context(|| format!("the {client}'s watchdog does not answer"))?;
+            let view =
+                ask_watchdog(client).await.with_context(|| format!("the {client}'s watchdog does not answer"))?;
             ensure!(view.tally.route == Some(Route::Protected), "the {client} is not protected: {}", view.reason);
         }
         Ok(())

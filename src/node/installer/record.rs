@@ -66,13 +66,13 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::installer::spec::Order;
+    use crate::node::installer::spec::Spec;
 
     #[test]
     fn a_job_is_needed_for_another_program_or_order_and_after_an_uninstall_only_for_a_new_revision() {
         let dir = tempfile::tempdir().unwrap();
         let host = Host::new(Some(dir.path())).unwrap();
-        let order = Order { clients: vec![Client::Kubelet], ..Order::default() };
+        let order = Spec { clients: vec![Client::Kubelet], ..Spec::default() };
         let task = Task { order, rollout: "a".into(), revision: "1".into(), host_ip: [127, 0, 0, 1].into() };
         let is_settled = |change: fn(&mut Task), program| {
             let mut task = task.clone();

@@ -14,7 +14,7 @@ pub const SETTINGS_PREFIX: &str = "chart-settings-";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Order {
+pub struct Spec {
     /// Those to protect. With none, leasegate is taken off the node.
     pub clients: Vec<Client>,
     pub systemd: bool,
@@ -30,7 +30,7 @@ pub struct Order {
 /// An order, as one pod has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Task {
-    pub order: Order,
+    pub order: Spec,
     /// The DaemonSet's name.
     pub rollout: String,
     /// The hash of its pod template.
@@ -39,7 +39,7 @@ pub struct Task {
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct JobOutcome {
     pub rollout: String,
     pub revision: String,
     pub failure: Option<String>,
@@ -78,7 +78,7 @@ impl Task {
         fingerprint(format!("{program} {:?}", self.flags(client)).as_bytes())
     }
 
-    pub fn outcome(&self, failure: Option<String>) -> Outcome {
-        Outcome { rollout: self.rollout.clone(), revision: self.revision.clone(), failure }
+    pub fn outcome(&self, failure: Option<String>) -> JobOutcome {
+        JobOutcome { rollout: self.rollout.clone(), revision: self.revision.clone(), failure }
     }
 }

@@ -17,7 +17,7 @@ use crate::k8s::objects;
 
 /// On the rollout's Lease: the revision that has been installed on some node. Until then there is one turn.
 const PROVEN: &str = "leasegate/proven";
-/// On the rollout's Lease: a [`Stop`].
+/// On the rollout's Lease: a [`RolloutStop`].
 const STOPPED: &str = "leasegate/stopped";
 /// On a turn's Lease: a revision, a space, and how many of its holders in a row have vanished.
 const ABANDONED: &str = "leasegate/abandoned";
@@ -40,18 +40,18 @@ pub struct Turns {
 #[derive(Debug, PartialEq)]
 pub enum Wait {
     Busy,
-    Stopped(Stop),
+    Stopped(RolloutStop),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stop {
+pub struct RolloutStop {
     pub rollout: String,
     pub revision: String,
     pub node: String,
     pub reason: String,
 }
 
-impl Stop {
+impl RolloutStop {
     pub fn on(annotations: &std::collections::BTreeMap<String, String>) -> Option<Self> {
         serde_json::from_str(annotations.get(STOPPED)?).ok()
     }
@@ -118,7 +118,7 @@ impl Turns {
             Some(reason) => {
                 let reason = reason.chars().take(LONGEST_REASON).collect();
                 let (rollout, node) = (self.rollout.clone(), self.node.clone());
-                (STOPPED, serde_json::to_string(&Stop { rollout, revision: revision.into(), node, reason })?)
+                (STOPPED, serde_json::to_string(&RolloutStop { rollout, revision: revision.into(), node, reason })?)
             }
             None => (PROVEN, revision.into()),
         };
@@ -173,8 +173,8 @@ impl Turns {
         lease.spec.as_ref().is_some_and(|spec| spec.holder_identity.as_ref() == Some(&self.node))
     }
 
-    fn stop_on(&self, rollout: &Lease) -> Option<Stop> {
-        Stop::on(rollout.annotations()).filter(|stop| stop.revision == self.revision)
+    fn stop_on(&self, rollout: &Lease) -> Option<RolloutStop> {
+        RolloutStop::on(rollout.annotations()).filter(|stop| stop.revision == self.revision)
     }
 
     /// Writes what `change` makes of a Lease, unless that returns `None`. After a lost race it is applied again.

@@ -13,9 +13,9 @@ use crate::base::disk::offload;
 use crate::base::terminal::plain;
 use crate::base::version;
 use crate::node::client::Client;
-use crate::node::condition::{HEARTBEAT, NodeObject, Notice};
+use crate::node::condition::{HEARTBEAT, NodeCondition, NodeObject};
 use crate::node::detect::kubelet::node_name;
-use crate::node::status::State;
+use crate::node::status::Protection;
 use crate::telemetry::control;
 use crate::telemetry::route::Route;
 use crate::telemetry::status::Status;
@@ -63,20 +63,20 @@ pub async fn say_farewell(board: &Board) {
     }
 }
 
-fn notice(route: Route, reason: &str, status: Option<&Status>) -> Notice {
+fn notice(route: Route, reason: &str, status: Option<&Status>) -> NodeCondition {
     let (state, message) = match route {
-        Route::Protected => (State::Protected, "the kubelet goes through the proxy"),
-        Route::Relayed => (State::Relayed, reason),
-        Route::Direct => (State::Direct, reason),
-        Route::Unserved => (State::Unknown, reason),
+        Route::Protected => (Protection::Protected, "the kubelet goes through the proxy"),
+        Route::Relayed => (Protection::Relayed, reason),
+        Route::Direct => (Protection::Direct, reason),
+        Route::Unserved => (Protection::Unknown, reason),
     };
     let (release, build) =
         status.map_or((version::RELEASE, Some(version::BUILD)), |it| (&it.version, it.build.as_deref()));
     let api_server = status.and_then(|status| status.active.clone());
-    Notice { state, message: message.into(), version: version::joined(release, build), api_server }
+    NodeCondition { state, message: message.into(), version: version::joined(release, build), api_server }
 }
 
-async fn post(board: &Board, notice: &Notice) -> Result<()> {
+async fn post(board: &Board, notice: &NodeCondition) -> Result<()> {
     let credentials = board.credentials().context("the kubelet's credentials cannot be read")?;
     let (host, own) = (board.host.clone(), credentials.clone());
     let name = offload(move || node_name(&host, &own)).await;
@@ -89,16 +89,16 @@ async fn post(board: &Board, notice: &Notice) -> Result<()> {
 #[derive(Default)]
 struct Pace {
     /// With the time of its next heartbeat.
-    posted: Option<(Notice, Instant)>,
+    posted: Option<(NodeCondition, Instant)>,
     /// What differs from that, and when it will have lasted long enough.
-    waiting: Option<(Notice, Instant)>,
+    waiting: Option<(NodeCondition, Instant)>,
     failures: u32,
     retry: Option<Instant>,
 }
 
 impl Pace {
-    fn is_due(&mut self, notice: &Notice, now: Instant) -> bool {
-        let is_like = |other: &Notice| (other.state, &other.version) == (notice.state, &notice.version);
+    fn is_due(&mut self, notice: &NodeCondition, now: Instant) -> bool {
+        let is_like = |other: &NodeCondition| (other.state, &other.version) == (notice.state, &notice.version);
         let posted = self.posted.as_ref();
         let is_news = !posted.is_some_and(|(posted, _)| is_like(posted));
         if posted.is_some_and(|(posted, _)| posted == notice) {
@@ -107,11 +107,11 @@ impl Pace {
             let wait = if is_news { NEWS_SETTLES } else { DETAIL_SETTLES.mul_f64(1.0 + 2.0 * fastrand::f64()) };
             self.waiting = Some((notice.clone(), now + wait));
         }
-        let has_come = |entry: Option<&(Notice, Instant)>| entry.is_some_and(|(_, due)| now >= *due);
+        let has_come = |entry: Option<&(NodeCondition, Instant)>| entry.is_some_and(|(_, due)| now >= *due);
         (has_come(posted) || has_come(self.waiting.as_ref())) && self.retry.is_none_or(|retry| now >= retry)
     }
 
-    fn tried(&mut self, posted: Option<Notice>, now: Instant) {
+    fn tried(&mut self, posted: Option<NodeCondition>, now: Instant) {
         if let Some(notice) = posted {
             let heartbeat = now + HEARTBEAT.mul_f64(1.0 - fastrand::f64() / 10.0);
             *self = Self { posted: Some((notice, heartbeat)), ..Self::default() };
@@ -127,7 +127,7 @@ mod tests {
     use super::*;
 
     /// The seconds of one hour at which it tries to write.
-    fn writes(works: bool, at: impl Fn(u64) -> Notice) -> Vec<u64> {
+    fn writes(works: bool, at: impl Fn(u64) -> NodeCondition) -> Vec<u64> {
         fastrand::seed(1);
         let (mut pace, start) = (Pace::default(), Instant::now());
         let tries = |&second: &u64| {
@@ -137,7 +137,7 @@ mod tests {
         (0..3600).filter(tries).collect()
     }
 
-    fn on(route: Route) -> Notice {
+    fn on(route: Route) -> NodeCondition {
         notice(route, "why", None)
     }
 
@@ -152,8 +152,10 @@ mod tests {
     #[test]
     fn a_new_state_is_said_at_once_and_a_new_server_within_a_minute_and_a_half() {
         assert_eq!(writes(true, |second| on(if second < 50 { Route::Protected } else { Route::Relayed }))[1], 52);
-        let moved =
-            writes(true, |second| Notice { api_server: Some((second < 50).to_string()), ..on(Route::Protected) });
+        let moved = writes(true, |second| NodeCondition {
+            api_server: Some((second < 50).to_string()),
+            ..on(Route::Protected)
+        });
         assert!((80..=140).contains(&moved[1]), "{moved:?}");
     }
 

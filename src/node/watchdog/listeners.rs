@@ -14,8 +14,8 @@ use super::machine::Port;
 use super::state::Board;
 use crate::base::network::System;
 use crate::base::port;
-use crate::base::splice::{self, Passage, Traffic};
-use crate::telemetry::admin::{self, Pages};
+use crate::base::splice::{self, Splice, Traffic};
+use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::metrics;
 
 /// The kubeconfig's server is the only one whose certificate surely has the client's name for it, so it gets time.
@@ -120,7 +120,7 @@ impl Relay {
 
     async fn pass(self, caller: TcpStream) {
         let traffic = Traffic::default();
-        let passage = Passage::new(&traffic);
+        let passage = Splice::new(&traffic);
         let carry = async {
             _ = caller.set_nodelay(true);
             let servers = timeout(LOOKUP, self.servers()).await.unwrap_or_default();
@@ -152,7 +152,7 @@ impl Relay {
     }
 }
 
-impl Pages for Arc<Board> {
+impl AdminPages for Arc<Board> {
     fn metrics(&self) -> anyhow::Result<String> {
         Ok(metrics::of_guard(&self.view.lock().tally)?)
     }

@@ -29,7 +29,7 @@ use super::client::{Client, GAVE_UP};
 use super::host::Host;
 use super::setup::Setup;
 use crate::base::disk::offload;
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 use crate::base::tasks::Tasks;
 use crate::base::terminal::plain;
 use crate::telemetry::control;
@@ -70,7 +70,7 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     }
     let driver = Driver { post: Post::new(board.clone()), board: board.clone(), judge, diary, chore: None };
     tasks.spawn("judging", driver.run());
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignal::listen()?;
     tokio::select! {
         lost = tasks.lost() => {
             tracing::warn!("the task for {lost} has ended, so a new watchdog takes over");

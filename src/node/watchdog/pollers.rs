@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::machine;
 use super::state::Board;
 use crate::base::disk::offload;
-use crate::k8s::credentials::Keeper;
+use crate::k8s::credentials::Reloader;
 use crate::k8s::resolve::{self, HostPort};
 use crate::node::client::Client;
 use crate::node::files::state;
@@ -62,13 +62,13 @@ fn client(host: &Host, setup: &Setup) -> machine::Client {
 pub async fn follow_credentials(board: Arc<Board>) {
     loop {
         let source = board.setup.load().source(&board.host);
-        match board.keeper.load_full() {
-            Some(keeper) if keeper.errors().0.is_none() => keeper.reload().await,
+        match board.reloader.load_full() {
+            Some(reloader) if reloader.errors().0.is_none() => reloader.reload().await,
             // A new one, since a keeper does not follow a change between a certificate and a token.
             _ => {
-                let new = Keeper::new(source).await.ok().filter(|new| new.current().problem.is_none());
-                new.into_iter().for_each(|new| board.keeper.store(Some(new)));
-                if board.keeper.load().as_ref().is_none_or(|keeper| keeper.errors().0.is_some()) {
+                let new = Reloader::new(source).await.ok().filter(|new| new.current().problem.is_none());
+                new.into_iter().for_each(|new| board.reloader.store(Some(new)));
+                if board.reloader.load().as_ref().is_none_or(|reloader| reloader.errors().0.is_some()) {
                     sleep(OFTEN).await;
                 }
             }

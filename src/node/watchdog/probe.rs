@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::machine::{Fault, Health, Proxy, Running};
 use super::state::Board;
-use crate::base::probe_socket::{self, Answer};
+use crate::base::probe_socket::{self, ProbeAnswer};
 use crate::k8s::credentials::{Credentials, serving};
 use crate::k8s::direct::Direct;
 use crate::node::client::Client;
@@ -35,7 +35,7 @@ const LARGEST_ANSWER: usize = 1 << 20;
 pub async fn follow_proxy(board: Arc<Board>) {
     let mut suspicion = None;
     loop {
-        let Some((stream, pid)) = probe_socket::knock(board.setup.load().listen).await else {
+        let Some((stream, pid)) = probe_socket::connect(board.setup.load().listen).await else {
             board.sighting.lock().proxy = Proxy::Absent;
             sleep(INTERVAL).await;
             continue;
@@ -155,7 +155,7 @@ struct Visit {
 
 impl Visit {
     async fn knock(setup: &Setup, identity: Option<&Credentials>) -> Result<Self> {
-        Self::open(probe_socket::knock(setup.listen).await.context("it is not running")?.0, setup, identity).await
+        Self::open(probe_socket::connect(setup.listen).await.context("it is not running")?.0, setup, identity).await
     }
 
     async fn open(stream: UnixStream, setup: &Setup, identity: Option<&Credentials>) -> Result<Self> {
@@ -169,7 +169,7 @@ impl Visit {
         Ok(Self { sender, token, _connection: AbortOnDropHandle::new(tokio::spawn(connection)) })
     }
 
-    async fn ask(&mut self, board: &Board) -> Result<Answer> {
+    async fn ask(&mut self, board: &Board) -> Result<ProbeAnswer> {
         let tally = serde_json::to_string(&board.view.lock().tally)?;
         Ok(serde_json::from_slice(
             self.get(Request::get(probe_socket::PATH).header(probe_socket::TALLY, tally)).await?.body(),

@@ -10,11 +10,11 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::machine::{self, Health, Proxy};
-use crate::k8s::credentials::{Credentials, Keeper};
+use crate::k8s::credentials::{Credentials, Reloader};
 use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
-use crate::telemetry::route::View;
+use crate::telemetry::route::WatchdogView;
 
 /// Long enough for an upgrade. After that, the kubeconfig's server may well have recovered.
 const DETOUR_LASTS: Duration = Duration::from_secs(120);
@@ -23,13 +23,13 @@ pub struct Board {
     pub host: Host,
     pub setup: ArcSwap<Setup>,
     /// Only for trying the proxy as the client would. The relay needs none.
-    pub keeper: ArcSwapOption<Keeper>,
+    pub reloader: ArcSwapOption<Reloader>,
     pub client: Mutex<machine::Client>,
     pub sighting: Mutex<Sighting>,
     pub servers: Mutex<Servers>,
     /// Prompts a lookup of the kubeconfig's server.
     pub servers_wanted: Notify,
-    pub view: Mutex<View>,
+    pub view: Mutex<WatchdogView>,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Board {
         Self {
             host,
             setup: ArcSwap::from_pointee(setup),
-            keeper: ArcSwapOption::empty(),
+            reloader: ArcSwapOption::empty(),
             client: Mutex::new(machine::Client::Changing),
             sighting: Mutex::default(),
             servers: Mutex::default(),
@@ -65,7 +65,7 @@ impl Board {
     }
 
     pub fn credentials(&self) -> Option<Arc<Credentials>> {
-        self.keeper.load().as_ref().map(|keeper| keeper.current())
+        self.reloader.load().as_ref().map(|reloader| reloader.current())
     }
 }
 

@@ -16,14 +16,14 @@ use tokio::time::sleep;
 use self::serving::Serving;
 use super::Sockets;
 use crate::base::handover::Notes;
-use crate::base::signals::Stop;
+use crate::base::signals::StopSignal;
 
 /// After a crash, and after a start that failed by itself and is likely to fail again.
 const PAUSE_AFTER_CRASH: Duration = Duration::from_millis(20);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
 pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result<ExitCode> {
-    let mut stop = Stop::listen()?.ignoring_hangup()?;
+    let mut stop = StopSignal::listen()?.ignoring_hangup()?;
     let mut has_served = false;
     let mut notes = Notes::new();
     let mut start_limit = hang_limit;

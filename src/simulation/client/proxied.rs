@@ -15,18 +15,18 @@ use tokio::time::Instant;
 
 use super::rest::{Body, Broken, Transport};
 use crate::base::config::Live;
-use crate::base::network::{Network, Wire};
-use crate::health::state::State;
+use crate::base::network::{Io, Network};
+use crate::health::state::BackendState;
 use crate::k8s::budget::Trust;
-use crate::k8s::credentials::Keeper;
-use crate::k8s::transport::{Head, Payload, Route};
+use crate::k8s::credentials::Reloader;
+use crate::k8s::transport::{Head, Payload, Pool};
 use crate::policy::classify::{Class, classify};
 use crate::simulation::clock::ms;
 use crate::simulation::history::Attempt;
 use crate::simulation::net::{Node, address};
 use crate::simulation::world::World;
-use crate::upstream::routing::{Call, Trail};
-use crate::upstream::{Backends, Happening, Setup};
+use crate::upstream::routing::{AttemptLog, Call};
+use crate::upstream::{BackendEvent, Backends, UpstreamOptions};
 
 // As the serving process has them.
 const SETTLING: Duration = ms(300);
@@ -37,15 +37,15 @@ pub struct Proxied {
     config: Live,
     backends: Arc<Backends>,
     /// A stranger's own connections.
-    stranger: Option<Route>,
+    stranger: Option<Pool>,
 }
 
 impl Proxied {
-    pub async fn start(world: &Arc<World>, keeper: Arc<Keeper>) -> Arc<Self> {
+    pub async fn start(world: &Arc<World>, reloader: Arc<Reloader>) -> Arc<Self> {
         let config = Live::default();
         let observed = world.clone();
-        let backends = Backends::start(Setup {
-            keeper,
+        let backends = Backends::start(UpstreamOptions {
+            reloader,
             config: config.clone(),
             network: Arc::new(Host(world.clone())),
             configured: Vec::new(),
@@ -53,7 +53,7 @@ impl Proxied {
             store: None,
             host_files: None,
             follows_drains: true,
-            observer: Box::new(move |happening| observe(&observed, happening)),
+            observer: Box::new(move |backend_event| observe(&observed, backend_event)),
         });
         backends.settled(SETTLING).await;
         Arc::new(Self { world: world.clone(), config, backends, stranger: None })
@@ -68,7 +68,7 @@ impl Proxied {
 
     /// What is wrong with it, given that the control plane is well.
     pub fn troubles(&self) -> Vec<String> {
-        let ranking = self.backends.monitor.roster.ranking();
+        let ranking = self.backends.monitor.snapshot.ranking();
         let works = |server| ranking.iter().any(|backend| backend.address == server && backend.standing().works);
         let servers = (0..self.world.plan.round_trips.len()).map(address);
         let missed = servers.filter(|server| !works(*server)).map(|server| format!("{server} is not known to work"));
@@ -78,7 +78,7 @@ impl Proxied {
     }
 
     async fn handle(&self, id: usize, request: Request<Bytes>) -> Result<Response<Body>, Broken> {
-        let record = Record { world: &self.world, id, trail: Trail::default() };
+        let record = Record { world: &self.world, id, attempt_log: AttemptLog::default() };
         let (parts, body) = request.into_parts();
         let kind = classify(&parts.method, &parts.uri, &parts.headers);
         let config = self.config.load_full();
@@ -90,11 +90,11 @@ impl Proxied {
             kind: &kind,
             deadline: Some(Instant::now() + kind.timeout.unwrap_or(default)),
             stranger: self.stranger.is_some(),
-            trail: &record.trail,
+            attempt_log: &record.attempt_log,
         };
         // The listener answers 429 to a watch that no server took, and a reflector resumes after that.
         let resumes = kind.class == Class::Watch;
-        let unanswered = |why| Broken { why: format!("{why} ({})", record.trail.describe()), resumes };
+        let unanswered = |why| Broken { why: format!("{why} ({})", record.attempt_log.describe()), resumes };
         let router = &self.backends.router;
         if kind.class == Class::Lease {
             return Ok(router.hedge(call).await.map_err(unanswered)?.map(|body| stream(Full::new(body))));
@@ -110,12 +110,12 @@ impl Proxied {
 struct Host(Arc<World>);
 
 impl Network for Host {
-    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Wire>>> {
+    fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>> {
         let world = self.0.clone();
         let connect = async move {
             let socket = world.net.connect(Node::Proxied, address).await?;
             socket.limit_unsent(UNSENT_LIMIT);
-            Ok(Box::new(socket) as Box<dyn Wire>)
+            Ok(Box::new(socket) as Box<dyn Io>)
         };
         connect.boxed()
     }
@@ -139,17 +139,17 @@ impl Transport for Proxied {
 struct Record<'a> {
     world: &'a World,
     id: usize,
-    trail: Trail,
+    attempt_log: AttemptLog,
 }
 
 impl Drop for Record<'_> {
     fn drop(&mut self) {
-        let attempts = self.trail.take().into_iter().map(|trace| Attempt {
+        let attempts = self.attempt_log.take().into_iter().map(|trace| Attempt {
             backend: trace.backend,
             status: trace.ended.and_then(|(_, result)| result.ok()),
             won: trace.won,
         });
-        self.world.ledger.lock().requests[self.id].trail = Some(attempts.collect());
+        self.world.ledger.lock().requests[self.id].attempt_log = Some(attempts.collect());
     }
 }
 
@@ -157,15 +157,15 @@ fn stream(body: impl http_body::Body<Data = Bytes, Error: ToString> + Send + 'st
     body.into_data_stream().map_err(|error| Broken { why: error.to_string(), resumes: false }).boxed()
 }
 
-fn observe(world: &World, happening: Happening) {
-    match happening {
-        Happening::Changed { now, .. } => {
+fn observe(world: &World, backend_event: BackendEvent) {
+    match backend_event {
+        BackendEvent::Changed { now, .. } => {
             world.clock.trace(format_args!("PROXY: {} is {}: {}", now.address, now.state.name(), now.reason));
-            if now.state == State::Failed {
+            if now.state == BackendState::Failed {
                 world.ledger.lock().verdicts.push((world.clock.now(), format!("{} {:?}", now.address, now.cause)));
             }
         }
-        Happening::Activated(backend) => world.clock.trace(format_args!("PROXY: new requests go to {backend}")),
+        BackendEvent::Activated(backend) => world.clock.trace(format_args!("PROXY: new requests go to {backend}")),
         _ => {}
     }
 }

@@ -72,7 +72,7 @@ impl Client {
             body: body.clone(),
             arrivals: Vec::new(),
             received: None,
-            trail: None,
+            attempt_log: None,
         });
         let mut request = Request::builder().method(method).uri(path).header(REQUEST_ID, id);
         request = match caller {

@@ -70,16 +70,16 @@ pub fn traps(plan: &Plan, ledger: &Ledger) -> Vec<String> {
 /// A lease request's trail has each copy that reached a server, and names the one whose answer was passed on.
 pub fn unrecorded(ledger: &Ledger) -> Vec<String> {
     let misses_a_copy = |request: &Request| {
-        request.trail.as_ref().filter(|_| request.is_lease).is_some_and(|trail| {
+        request.attempt_log.as_ref().filter(|_| request.is_lease).is_some_and(|attempt_log| {
             request.arrivals.iter().any(|arrival| {
                 let copies = request.arrivals.iter().filter(|other| other.dialled == arrival.dialled).count();
-                trail.iter().filter(|attempt| attempt.backend == arrival.dialled).count() < copies
+                attempt_log.iter().filter(|attempt| attempt.backend == arrival.dialled).count() < copies
             })
         })
     };
     let mistakes_the_winner = |request: &Request| {
-        request.trail.as_ref().filter(|_| request.is_lease).is_some_and(|trail| {
-            let winners = trail.iter().filter(|attempt| attempt.won).map(|attempt| attempt.status);
+        request.attempt_log.as_ref().filter(|_| request.is_lease).is_some_and(|attempt_log| {
+            let winners = attempt_log.iter().filter(|attempt| attempt.won).map(|attempt| attempt.status);
             !winners.eq(request.received.iter().map(|(status, _)| Some(*status)))
         })
     };

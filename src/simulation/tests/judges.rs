@@ -29,7 +29,7 @@ fn each_broken_promise_is_found() {
     finds("a repeated write", |ledger| first(ledger, Caller::Proxied, Method::PATCH).arrivals.extend_from_within(..));
     finds("a lent identity", |ledger| first(ledger, Caller::Stranger, Method::PUT).arrivals[0].has_certificate = true);
     finds("a trapped node", |ledger| ledger.connections.push((secs(35), 100)));
-    finds("off the record", |ledger| first(ledger, Caller::Proxied, Method::PUT).trail = Some(Vec::new()));
+    finds("off the record", |ledger| first(ledger, Caller::Proxied, Method::PUT).attempt_log = Some(Vec::new()));
 }
 
 fn first(ledger: &mut Ledger, caller: Caller, method: Method) -> &mut Request {

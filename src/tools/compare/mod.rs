@@ -15,8 +15,8 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use self::tally::Tally;
-pub use self::verdict::Verdict;
-use super::report::draw::chart::{Chart, Series, Tone};
+pub use self::verdict::Winner;
+use super::report::draw::chart::{Chart, ChartSeries, Tone};
 use super::report::latency::Percentiles;
 use super::report::{rounded, seconds};
 use crate::base::terminal::count;
@@ -60,7 +60,7 @@ pub struct Comparison {
     pub duration_seconds: f64,
     pub grace_seconds: f64,
     pub blind_seconds: f64,
-    pub verdict: Verdict,
+    pub verdict: Winner,
     pub summary: String,
     pub direct: Summary,
     pub proxied: Summary,
@@ -131,7 +131,7 @@ impl Measurement {
             notes.extend(side.last_error.as_ref().map(|error| format!("The last {name} failure: {error}.")));
         }
         let series = self.tallies.into_iter().zip([("direct", Tone::Direct), ("proxied", Tone::Proxied)]);
-        let series = series.map(|(tally, (name, tone))| Series { name, tone, strip: tally.plot }).collect();
+        let series = series.map(|(tally, (name, tone))| ChartSeries { name, tone, strip: tally.plot }).collect();
         Comparison {
             version: 1,
             mode: self.mode,

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use maud::html;
 
-use super::{Comparison, Mode, Summary, Verdict};
+use super::{Comparison, Mode, Summary, Winner};
 use crate::base::terminal::{plain, table};
 use crate::tools::report::draw::{self, page};
 use crate::tools::report::latency::Percentiles;
@@ -31,9 +31,9 @@ impl Comparison {
             @if let Some(difference) = self.difference() { p { (difference) } }
         };
         let good = match self.verdict {
-            Verdict::ProxiedBetter => Some(true),
-            Verdict::ProxiedWorse => Some(false),
-            Verdict::NoDifference | Verdict::TooFewSamples => None,
+            Winner::ProxiedBetter => Some(true),
+            Winner::ProxiedWorse => Some(false),
+            Winner::NoDifference | Winner::TooFewSamples => None,
         };
         let scope = format!("{}, for {} from {}", self.scope, seconds(self.duration_seconds), date(self.start));
         page("leasegate compare", &scope, (&self.summary, good), body, &self.notes)

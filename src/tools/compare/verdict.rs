@@ -17,7 +17,7 @@ const BATCHES: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Winner {
     ProxiedBetter,
     NoDifference,
     ProxiedWorse,
@@ -52,9 +52,8 @@ pub fn verdict(
     proxied: &Tally,
     difference: Option<&Difference>,
     blind: f64,
-) -> (Verdict, String) {
-    let sides =
-        [(Verdict::ProxiedWorse, "worse", proxied, direct), (Verdict::ProxiedBetter, "better", direct, proxied)];
+) -> (Winner, String) {
+    let sides = [(Winner::ProxiedWorse, "worse", proxied, direct), (Winner::ProxiedBetter, "better", direct, proxied)];
     let worst = |tally: &Tally| seconds(tally.worst_gaps().last().copied().unwrap_or(0.0));
     let gaps = format!("the worst gap was {} direct and {} proxied", worst(direct), worst(proxied));
     for (verdict, word, loser, winner) in sides {
@@ -64,17 +63,17 @@ pub fn verdict(
     }
     if direct.samples >= SIGNS_OF_LIFE && proxied.share_past_grace() > direct.share_past_grace() {
         return (
-            Verdict::ProxiedWorse,
+            Winner::ProxiedWorse,
             format!("The proxy did worse: more of its nodes outran the grace period; {gaps}."),
         );
     }
 
     if blind > 0.5 {
-        return (Verdict::TooFewSamples, "Too few samples to tell: this view was blind most of the time.".into());
+        return (Winner::TooFewSamples, "Too few samples to tell: this view was blind most of the time.".into());
     }
     let Some(difference) = difference.filter(|_| direct.samples.min(proxied.samples) >= ENOUGH_SAMPLES) else {
         let nodes = if mode == Mode::Fleet { ", from two nodes or more" } else { "" };
-        return (Verdict::TooFewSamples, format!("Too few samples to tell: each side needs {ENOUGH_SAMPLES}{nodes}."));
+        return (Winner::TooFewSamples, format!("Too few samples to tell: each side needs {ENOUGH_SAMPLES}{nodes}."));
     };
     for (verdict, word, loser, winner) in sides {
         if mode == Mode::Node && fails_more(loser, winner) {
@@ -87,12 +86,12 @@ pub fn verdict(
     let sense = if difference.estimate_ms > 0.0 { "longer" } else { "shorter" };
     let effect = format!("the {measure} was {size} {sense} through the proxy");
     match (difference.low_ms, difference.high_ms) {
-        (low, _) if low > tolerance => (Verdict::ProxiedWorse, format!("The proxy did worse: {effect}.")),
-        (_, high) if high < -tolerance => (Verdict::ProxiedBetter, format!("The proxy did better: {effect}.")),
+        (low, _) if low > tolerance => (Winner::ProxiedWorse, format!("The proxy did worse: {effect}.")),
+        (_, high) if high < -tolerance => (Winner::ProxiedBetter, format!("The proxy did better: {effect}.")),
         (low, high) if low > 0.0 || high < 0.0 => {
-            (Verdict::NoDifference, format!("No difference that matters: {effect}."))
+            (Winner::NoDifference, format!("No difference that matters: {effect}."))
         }
-        _ => (Verdict::NoDifference, "No difference can be shown.".into()),
+        _ => (Winner::NoDifference, "No difference can be shown.".into()),
     }
 }
 
@@ -143,7 +142,7 @@ fn student(freedom: f64) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use super::Verdict::*;
+    use super::Winner::*;
     use super::*;
 
     /// 200 calls of about `latency`, and one gap of `gap`.
@@ -163,7 +162,7 @@ mod tests {
         tally
     }
 
-    fn judged(mode: Mode, direct: &Tally, proxied: &Tally) -> Verdict {
+    fn judged(mode: Mode, direct: &Tally, proxied: &Tally) -> Winner {
         verdict(mode, direct, proxied, difference(mode, direct, proxied).as_ref(), 0.0).0
     }
 

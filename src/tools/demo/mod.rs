@@ -19,7 +19,7 @@ use crate::k8s::credentials::Source;
 use crate::policy::classify::LeaseName;
 use crate::proxy;
 use crate::telemetry::control;
-use crate::telemetry::record::State;
+use crate::telemetry::record::BackendState;
 
 const NAMESPACE: &str = "kube-node-lease";
 const NODES: [&str; 2] = ["direct", "proxied"];
@@ -113,7 +113,8 @@ impl Stage<'_> {
         until(Duration::from_secs(10), async || {
             let backends = control::status(self.state_dir).await?.backends;
             ensure!(
-                backends.len() == self.cluster.servers.len() && backends.iter().all(|b| b.state == State::Healthy),
+                backends.len() == self.cluster.servers.len()
+                    && backends.iter().all(|b| b.state == BackendState::Healthy),
                 "the proxy did not find the simulated servers healthy in 10 s"
             );
             Ok(())

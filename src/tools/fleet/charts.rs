@@ -7,9 +7,9 @@ use std::ops::RangeInclusive;
 use maud::{Markup, html};
 
 use super::cut;
-use super::node_report::{Spell, Testimony, instant};
-use super::report::{LATE, Story};
-use crate::tools::report::Verdict;
+use super::node_report::{NodeReport, Spell, instant};
+use super::report::{FleetReport, LATE};
+use crate::tools::report::IncidentKind;
 use crate::tools::report::draw::axes::{Axes, WIDTH};
 
 const COLUMNS: usize = 240;
@@ -54,7 +54,7 @@ const NODE_LEGEND: [(Heat, &str); 6] = [
 impl Heat {
     fn of(spell: &Spell) -> Self {
         match spell.verdict {
-            Verdict::Relayed | Verdict::Direct => Self::Unprotected,
+            IncidentKind::Relayed | IncidentKind::Direct => Self::Unprotected,
             _ if spell.gap > GRACE => Self::Lost,
             _ if spell.gap > LATE => Self::Late,
             _ => Self::Touched,
@@ -75,13 +75,13 @@ impl Heat {
 }
 
 pub struct Canvas<'a> {
-    story: &'a Story,
+    story: &'a FleetReport,
     axes: Axes,
     from: f64,
 }
 
 impl<'a> Canvas<'a> {
-    pub fn of(story: &'a Story) -> Option<Self> {
+    pub fn of(story: &'a FleetReport) -> Option<Self> {
         let end = story.to?;
         let seconds = (instant(end) - instant(story.from?)).max(1.0);
         let axes = Axes { left: 16.0 + 7.3 * LONGEST_NAME as f64, seconds, end, decades: (0, 1) };
@@ -118,7 +118,7 @@ impl<'a> Canvas<'a> {
         nodes.sort_by(|a, b| b.longest_gap.total_cmp(&a.longest_gap));
         let (single, rest) = nodes.split_at(nodes.len().min(SINGLE_NODES));
         let bands = single.chunks(1).chain(rest.chunks(rest.len().div_ceil(BANDS).max(1)));
-        let row = |band: &[&Testimony]| {
+        let row = |band: &[&NodeReport]| {
             let name = if let [node] = band { node.node.clone() } else { format!("worst of the next {}", band.len()) };
             let mut row = [Heat::NoRecord; COLUMNS];
             let mut paint =

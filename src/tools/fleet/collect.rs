@@ -18,10 +18,10 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout};
 
 use super::cut;
-use super::inventory::{Census, Member};
-use super::node_report::Testimony;
+use super::inventory::{Inventory, Member};
+use super::node_report::NodeReport;
 use crate::k8s::objects::explain;
-use crate::node::status::State;
+use crate::node::status::Protection;
 use crate::policy::drain::NAMESPACE;
 use crate::tools::report::{Report, Window};
 
@@ -33,7 +33,7 @@ const PROGRESS: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Gathered {
-    pub testimonies: Vec<Testimony>,
+    pub testimonies: Vec<NodeReport>,
     pub unanswered: Vec<Unanswered>,
     /// Nodes with no leasegate, which were not asked.
     pub absent: usize,
@@ -53,8 +53,9 @@ pub struct Manner {
 }
 
 impl Gathered {
-    pub async fn ask(&mut self, client: kube::Client, census: Census, manner: &Manner) -> Result<()> {
-        let (absent, installed): (Vec<_>, Vec<_>) = census.members.iter().partition(|it| it.state == State::Absent);
+    pub async fn ask(&mut self, client: kube::Client, census: Inventory, manner: &Manner) -> Result<()> {
+        let (absent, installed): (Vec<_>, Vec<_>) =
+            census.members.iter().partition(|it| it.state == Protection::Absent);
         (self.absent, self.notes) = (absent.len(), census.notes);
         let total = installed.len();
         let bar =
@@ -90,7 +91,7 @@ impl Gathered {
                 client.and_then(|it| Some(cut(it.strip_prefix("system:node:")?, 253))).unwrap_or(shown.clone())
             };
             let json = Report::read(dir, window).and_then(|report| Ok(serde_json::to_vec(&report)?));
-            match json.and_then(|json| Testimony::parse(&json, window, None, name)) {
+            match json.and_then(|json| NodeReport::parse(&json, window, None, name)) {
                 Ok(copy) if !heard.insert(copy.node.clone()) => {
                     self.notes.push(format!("{shown} was left out: it is a second journal of {}.", copy.node));
                 }
@@ -101,7 +102,7 @@ impl Gathered {
         self.unanswered.retain(|node| !heard.contains(&node.name));
     }
 
-    fn add(&mut self, name: &str, answer: Result<Testimony>) {
+    fn add(&mut self, name: &str, answer: Result<NodeReport>) {
         match answer {
             Ok(testimony) => self.testimonies.push(testimony),
             Err(error) => {
@@ -112,7 +113,7 @@ impl Gathered {
     }
 }
 
-async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<Testimony> {
+async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<NodeReport> {
     // Each would hold a place until its time was up.
     ensure!(!node.is_silent, "its kubelet has gone silent");
     let reporter = node.reporter.as_ref();
@@ -130,7 +131,7 @@ async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<Testimony
         let complaint = Some(String::from_utf8_lossy(&complaint).trim().to_owned()).filter(|text| !text.is_empty());
         return Err(anyhow!(complaint.or(status).unwrap_or("its answer was empty".into())));
     }
-    Testimony::parse(&report, window, Some(Timestamp::now()), |_| node.name.clone())
+    NodeReport::parse(&report, window, Some(Timestamp::now()), |_| node.name.clone())
 }
 
 /// When a server cannot reach a kubelet, it quotes the whole URL before the cause.

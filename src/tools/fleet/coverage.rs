@@ -5,12 +5,12 @@ use std::fmt::{self, Display, Formatter};
 
 use serde::Serialize;
 
-use super::inventory::{Census, Member};
+use super::inventory::{Inventory, Member};
 use super::some_of;
 use crate::base::terminal::count;
 use crate::base::terminal::{plain, table};
-use crate::node::installer::turns::Stop;
-use crate::node::status::State;
+use crate::node::installer::turns::RolloutStop;
+use crate::node::status::Protection;
 
 /// Of reasons, versions or servers. Each node can make up its own.
 const MOST_ROWS: usize = 20;
@@ -22,10 +22,10 @@ pub struct Coverage {
     workers: usize,
     protected_workers: usize,
     /// These three count all nodes.
-    states: BTreeMap<State, usize>,
+    states: BTreeMap<Protection, usize>,
     versions: BTreeMap<String, usize>,
     api_servers: BTreeMap<String, usize>,
-    stopped_rollouts: Vec<Stop>,
+    stopped_rollouts: Vec<RolloutStop>,
     notes: Vec<String>,
     nodes: Vec<Member>,
 }
@@ -37,12 +37,12 @@ fn tally<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
 }
 
 impl Coverage {
-    pub fn of(Census { members, stops, notes }: Census) -> Self {
+    pub fn of(Inventory { members, stops, notes }: Inventory) -> Self {
         let workers = members.iter().filter(|node| node.worker);
         Self {
             version: 1,
             workers: workers.clone().count(),
-            protected_workers: workers.filter(|node| node.state == State::Protected).count(),
+            protected_workers: workers.filter(|node| node.state == Protection::Protected).count(),
             states: tally(members.iter().map(|node| node.state)),
             versions: tally(members.iter().filter_map(|node| node.version.clone())),
             api_servers: tally(members.iter().filter_map(|node| node.api_server.clone())),
@@ -52,13 +52,13 @@ impl Coverage {
         }
     }
 
-    pub fn worst(&self) -> State {
-        self.expected().map(|node| node.state).max().unwrap_or(State::Absent)
+    pub fn worst(&self) -> Protection {
+        self.expected().map(|node| node.state).max().unwrap_or(Protection::Absent)
     }
 
     /// A control-plane host or a Windows node that has no proxy is not missing one.
     fn expected(&self) -> impl Iterator<Item = &Member> {
-        self.nodes.iter().filter(|node| node.worker || node.state != State::Absent)
+        self.nodes.iter().filter(|node| node.worker || node.state != Protection::Absent)
     }
 }
 
@@ -68,7 +68,7 @@ impl Display for Coverage {
         write!(f, "{} of {} {verb} protected.", self.protected_workers, count(self.workers as u64, "Linux worker"))?;
         let others = self.nodes.iter().filter(|node| !node.worker);
         if self.nodes.len() > self.workers {
-            let protected = others.clone().filter(|node| node.state == State::Protected).count();
+            let protected = others.clone().filter(|node| node.state == Protection::Protected).count();
             write!(f, " Control-plane and other nodes: {protected} of {}.", others.count())?;
         }
         writeln!(f)?;
@@ -85,7 +85,7 @@ impl Display for Coverage {
         }
 
         let mut groups = BTreeMap::<_, Vec<&str>>::new();
-        for node in self.expected().filter(|node| node.state != State::Protected) {
+        for node in self.expected().filter(|node| node.state != Protection::Protected) {
             groups.entry((node.state, node.reason.as_deref())).or_default().push(&node.name);
         }
         let mut groups = Vec::from_iter(groups);

@@ -3,10 +3,10 @@
 use maud::html;
 
 use super::charts::Canvas;
-use super::report::Story;
+use super::report::FleetReport;
 use crate::tools::report::draw::{self, page};
 
-impl Story {
+impl FleetReport {
     pub fn html(&self) -> String {
         let body = html! {
             (draw::figures(self.figures()))

@@ -12,8 +12,8 @@ use self::objects::{Lease, Node, Pod, Renewal, list};
 use super::cut;
 use crate::base::terminal::span;
 use crate::node::condition;
-use crate::node::installer::turns::Stop;
-use crate::node::status::State;
+use crate::node::installer::turns::RolloutStop;
+use crate::node::status::Protection;
 use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
 
 /// Longer than any node controller waits by default.
@@ -24,7 +24,7 @@ const INSTALLER: &str = "leasegate-installer";
 #[derive(Serialize)]
 pub struct Member {
     pub name: String,
-    pub state: State,
+    pub state: Protection,
     pub version: Option<String>,
     /// Why it is not protected.
     pub reason: Option<String>,
@@ -49,9 +49,9 @@ pub struct Reporter {
     pub knows_until: bool,
 }
 
-pub struct Census {
+pub struct Inventory {
     pub members: Vec<Member>,
-    pub stops: Vec<Stop>,
+    pub stops: Vec<RolloutStop>,
     pub notes: Vec<String>,
 }
 
@@ -65,7 +65,7 @@ struct Pods {
     unready: Option<String>,
 }
 
-impl Census {
+impl Inventory {
     pub async fn take(client: &kube::Client, selector: Option<&str>) -> Result<Self> {
         let mut notes = Vec::new();
         let mut leases = HashMap::new();
@@ -86,7 +86,7 @@ impl Census {
 
         let mut stops = Vec::new();
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
-        let noted = |lease: Lease, _| stops.extend(Stop::on(&lease.metadata.annotations));
+        let noted = |lease: Lease, _| stops.extend(RolloutStop::on(&lease.metadata.annotations));
         if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), noted).await {
             notes.push(format!("Whether a rollout has stopped is not known: {error:#}."));
         }
@@ -139,13 +139,13 @@ fn judge(node: Node, renewal: Option<Renewal>, now: Timestamp, pods: Pods) -> Me
     let condition = |kind: &str| node.status.conditions.iter().find(|condition| condition.kind == kind);
     let is_silent = condition("Ready").is_some_and(|ready| ready.status == "Unknown")
         || renewal.is_some_and(|renewal| now.duration_since(renewal.by_server) > SILENCE);
-    let unknown = |reason: &str| (State::Unknown, Some(reason.to_owned()));
+    let unknown = |reason: &str| (Protection::Unknown, Some(reason.to_owned()));
     let said = condition(condition::CONDITION);
     let (state, reason) = match said {
         None if pods.proxy.is_some() => unknown(
             "it has a proxy's pod but says nothing: it runs the first release, or is being installed or removed",
         ),
-        None => (State::Absent, pods.unready),
+        None => (Protection::Absent, pods.unready),
         Some(_) if is_silent => unknown("its kubelet has gone silent"),
         Some(_)
             if annotation(condition::BOOT).is_some_and(|boot| !node.status.node_info.boot_id.starts_with(&boot)) =>
@@ -156,21 +156,21 @@ fn judge(node: Node, renewal: Option<Renewal>, now: Timestamp, pods: Pods) -> Me
             // By the node's own clock, which may be wrong.
             let its_now = renewal.map_or(now, |renewal| renewal.by_node);
             let age = said.last_heartbeat_time.map(|time| its_now.duration_since(time).as_secs_f64());
-            let known = [State::Protected, State::Relayed, State::Direct];
+            let known = [Protection::Protected, Protection::Relayed, Protection::Direct];
             match known.into_iter().find(|state| condition::reason(*state) == said.reason) {
                 _ if age.is_none_or(|age| age.abs() > condition::EXPIRY.as_secs_f64()) => {
                     unknown(&format!("its watchdog has said nothing for over {}", span(condition::EXPIRY)))
                 }
-                Some(State::Protected) => (State::Protected, None),
-                state => (state.unwrap_or(State::Unknown), Some(cut(&said.message, 500))),
+                Some(Protection::Protected) => (Protection::Protected, None),
+                state => (state.unwrap_or(Protection::Unknown), Some(cut(&said.message, 500))),
             }
         }
     };
     let labels = &node.metadata.labels;
     Member {
         version: said.and(annotation(condition::VERSION)).or(pods.proxy),
-        since: said.filter(|_| state != State::Unknown).and_then(|said| said.last_transition_time),
-        api_server: annotation(condition::API_SERVER).filter(|_| state == State::Protected),
+        since: said.filter(|_| state != Protection::Unknown).and_then(|said| said.last_transition_time),
+        api_server: annotation(condition::API_SERVER).filter(|_| state == Protection::Protected),
         worker: !labels.contains_key(CONTROL_PLANE) && labels.get("kubernetes.io/os").is_none_or(|os| os == "linux"),
         name: node.metadata.name,
         reporter: pods.reporter,

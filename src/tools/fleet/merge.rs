@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::node_report::{Spell, Testimony, timestamp};
+use super::node_report::{NodeReport, Spell, timestamp};
 use crate::base::terminal::count;
 use crate::telemetry::record::Cause;
-use crate::tools::report::{Verdict, how, rounded};
+use crate::tools::report::{IncidentKind, how, rounded};
 
 /// A node that does not use a server learns this much later that it has failed. It covers clocks that differ, too.
 const LATE_NOTICE: f64 = 90.0;
@@ -25,7 +25,7 @@ const WORST_NODES: usize = 5;
 #[derive(Serialize)]
 pub struct Incident {
     /// That of most nodes.
-    pub verdict: Verdict,
+    pub verdict: IncidentKind,
     pub summary: String,
     pub start: Timestamp,
     pub end: Timestamp,
@@ -33,7 +33,7 @@ pub struct Incident {
     /// How many nodes it touched.
     pub nodes: usize,
     /// How many gave each verdict.
-    pub verdicts: BTreeMap<Verdict, usize>,
+    pub verdicts: BTreeMap<IncidentKind, usize>,
     /// Those at fault, the most blamed first.
     pub servers: Vec<Blame>,
     pub worst_gap_seconds: Option<f64>,
@@ -56,7 +56,7 @@ pub struct Sufferer {
 }
 
 #[derive(Clone, Copy)]
-struct Seen<'a>(&'a Testimony, &'a Spell);
+struct Seen<'a>(&'a NodeReport, &'a Spell);
 
 struct Run<'a> {
     start: f64,
@@ -66,8 +66,8 @@ struct Run<'a> {
 }
 
 /// The `most` that touched most nodes, oldest first, and how many others there were.
-pub fn incidents(testimonies: &[Testimony], most: usize) -> (Vec<Incident>, usize) {
-    let mut subjects = BTreeMap::<Result<&str, Verdict>, Vec<Seen>>::new();
+pub fn incidents(testimonies: &[NodeReport], most: usize) -> (Vec<Incident>, usize) {
+    let mut subjects = BTreeMap::<Result<&str, IncidentKind>, Vec<Seen>>::new();
     for node in testimonies {
         for spell in &node.spells {
             subjects.entry(node.server_of(spell).ok_or(spell.verdict)).or_default().push(Seen(node, spell));
@@ -100,7 +100,7 @@ fn runs(mut all: Vec<Seen>) -> Vec<Run> {
                 run.seen.push(seen);
             }
             None => {
-                use Verdict::{AllSlow, BackendFailed, EtcdElection, QuorumLost};
+                use IncidentKind::{AllSlow, BackendFailed, EtcdElection, QuorumLost};
                 let is_shared = matches!(spell.verdict, BackendFailed | EtcdElection | QuorumLost | AllSlow);
                 let reach = reach.max(spell.start + LATE_NOTICE);
                 runs.push(Run { start: spell.start, reach, is_shared, seen: vec![seen] });
@@ -124,7 +124,7 @@ fn commonest<K: Copy>(counts: &BTreeMap<K, usize>) -> Option<K> {
 
 fn describe(Run { start, seen, .. }: &Run) -> Incident {
     let verdicts = nodes_by(seen, |Seen(_, spell)| Some(spell.verdict));
-    let verdict = commonest(&verdicts).unwrap_or(Verdict::BackendFailed);
+    let verdict = commonest(&verdicts).unwrap_or(IncidentKind::BackendFailed);
     let mut blamed = Vec::from_iter(nodes_by(seen, |Seen(node, spell)| node.server_of(spell)));
     blamed.sort_by_key(|(_, nodes)| Reverse(*nodes));
     let blame = |&(address, nodes): &(&str, usize)| {
@@ -163,30 +163,30 @@ pub fn sufferers<'a>(gaps: impl IntoIterator<Item = (&'a str, f32)>, most: usize
     gaps.into_iter().take(most).map(sufferer).collect()
 }
 
-fn summary(verdict: Verdict, servers: &[Blame]) -> String {
+fn summary(verdict: IncidentKind, servers: &[Blame]) -> String {
     match (verdict, servers) {
-        (Verdict::BackendFailed, [one]) => {
+        (IncidentKind::BackendFailed, [one]) => {
             format!("{} {}", one.address, one.cause.map_or("did not serve a request in time", how))
         }
-        (Verdict::BackendFailed, [_, _, ..]) => format!("{} API servers failed together", servers.len()),
+        (IncidentKind::BackendFailed, [_, _, ..]) => format!("{} API servers failed together", servers.len()),
         _ => in_words(verdict).into(),
     }
 }
 
-pub fn in_words(verdict: Verdict) -> &'static str {
+pub fn in_words(verdict: IncidentKind) -> &'static str {
     match verdict {
-        Verdict::BackendFailed => "An API server failed",
-        Verdict::EtcdElection => "etcd seems to have elected a new leader",
-        Verdict::QuorumLost => "etcd seems to have lost its quorum",
-        Verdict::AllSlow => "All API servers were slow",
-        Verdict::AllUnreachable => "No API server could be reached",
-        Verdict::CredentialsRefused => "The kubelet's credentials were refused",
-        Verdict::ClientSilent => "The kubelet sent nothing to renew its Lease",
-        Verdict::ProxyNotRunning => "The proxy was not running",
-        Verdict::HostRebooted => "The host rebooted",
-        Verdict::Relayed => "The kubelet went through the host's relay",
-        Verdict::Direct => "The kubelet connected directly",
-        Verdict::RenewalsRejected => "The kubelet's renewals were rejected",
-        Verdict::RecordsMissing => "Records are missing",
+        IncidentKind::BackendFailed => "An API server failed",
+        IncidentKind::EtcdElection => "etcd seems to have elected a new leader",
+        IncidentKind::QuorumLost => "etcd seems to have lost its quorum",
+        IncidentKind::AllSlow => "All API servers were slow",
+        IncidentKind::AllUnreachable => "No API server could be reached",
+        IncidentKind::CredentialsRefused => "The kubelet's credentials were refused",
+        IncidentKind::ClientSilent => "The kubelet sent nothing to renew its Lease",
+        IncidentKind::ProxyNotRunning => "The proxy was not running",
+        IncidentKind::HostRebooted => "The host rebooted",
+        IncidentKind::Relayed => "The kubelet went through the host's relay",
+        IncidentKind::Direct => "The kubelet connected directly",
+        IncidentKind::RenewalsRejected => "The kubelet's renewals were rejected",
+        IncidentKind::RecordsMissing => "Records are missing",
     }
 }

@@ -7,7 +7,7 @@ use serde::de::{DeserializeOwned, IntoDeserializer};
 
 use super::cut;
 use crate::telemetry::record::Cause;
-use crate::tools::report::{Verdict, Window};
+use crate::tools::report::{IncidentKind, Window};
 
 /// Of one node. The latest are kept.
 const MOST_SPELLS: usize = 300;
@@ -19,7 +19,7 @@ const CLOCK_SLACK: f64 = 3600.0;
 const OLDEST: f64 = 400.0 * 86_400.0;
 
 /// Times are seconds since 1970.
-pub struct Testimony {
+pub struct NodeReport {
     pub node: String,
     /// What its journal covers.
     pub span: Option<(f64, f64)>,
@@ -35,7 +35,7 @@ pub struct Testimony {
 /// One node's incident, or the part of it that concerns one server.
 #[derive(Clone, Copy)]
 pub struct Spell {
-    pub verdict: Verdict,
+    pub verdict: IncidentKind,
     pub start: f64,
     pub seconds: f32,
     pub ongoing: bool,
@@ -119,7 +119,7 @@ impl Spell {
     }
 }
 
-impl Testimony {
+impl NodeReport {
     /// `name` makes the node's name of the user that the report names. The window is applied again, because the first
     /// release does not know its end. `now` is `None` for a copy, which may be of any age.
     pub fn parse(
@@ -159,12 +159,12 @@ impl Testimony {
         Ok(testimony)
     }
 
-    fn add(&mut self, incident: &Incident, verdict: Verdict, (start, end): (f64, f64)) {
+    fn add(&mut self, incident: &Incident, verdict: IncidentKind, (start, end): (f64, f64)) {
         let (seconds, gap) = (length(end - start), length(incident.longest_gap_seconds.unwrap_or_default()));
         let whole =
             Spell { verdict, start, seconds, ongoing: incident.ongoing, gap, server: None, cause: None, down: seconds };
         // Where every backend was slow or out of reach, none of them is at fault.
-        let blames = matches!(verdict, Verdict::BackendFailed | Verdict::EtcdElection);
+        let blames = matches!(verdict, IncidentKind::BackendFailed | IncidentKind::EtcdElection);
         let (before, last) = (self.spells.len(), self.span.map_or(end, |(_, to)| to));
         for address in incident.backends.iter().filter(|_| blames).take(MOST_SERVERS) {
             let failure = incident.failures.iter().rev().find(|failure| failure.backend == *address);

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::collect::{Gathered, Unanswered};
 use super::merge::{self, Incident, Sufferer};
-use super::node_report::{Testimony, timestamp};
+use super::node_report::{NodeReport, timestamp};
 use crate::base::terminal::count;
 use crate::tools::report::{rounded, seconds};
 
@@ -16,7 +16,7 @@ pub const LATE: f32 = 12.0;
 
 /// The JSON of `leasegate report --fleet --json`.
 #[derive(Serialize)]
-pub struct Story {
+pub struct FleetReport {
     version: u32,
     pub(super) from: Option<Timestamp>,
     pub(super) to: Option<Timestamp>,
@@ -32,10 +32,10 @@ pub struct Story {
     pub(super) notes: Vec<String>,
     /// Those that answered.
     #[serde(serialize_with = "outline")]
-    pub(super) nodes: Vec<Testimony>,
+    pub(super) nodes: Vec<NodeReport>,
 }
 
-fn outline<S: serde::Serializer>(nodes: &[Testimony], to: S) -> Result<S::Ok, S::Error> {
+fn outline<S: serde::Serializer>(nodes: &[NodeReport], to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(nodes.iter().map(|node| {
         let (from, to) = node.span.map(|(from, to)| (timestamp(from), timestamp(to))).unzip();
         serde_json::json!({
@@ -45,12 +45,12 @@ fn outline<S: serde::Serializer>(nodes: &[Testimony], to: S) -> Result<S::Ok, S:
     }))
 }
 
-impl Story {
+impl FleetReport {
     pub fn of(Gathered { testimonies: mut nodes, mut unanswered, absent, mut notes }: Gathered) -> Self {
         nodes.sort_by(|a, b| a.node.cmp(&b.node));
         unanswered.sort_by(|a, b| a.name.cmp(&b.name));
         let (incidents, omitted_incidents) = merge::incidents(&nodes, MOST_INCIDENTS);
-        let sum = |part: fn(&Testimony) -> u32| nodes.iter().map(|node| u64::from(part(node))).sum::<u64>();
+        let sum = |part: fn(&NodeReport) -> u32| nodes.iter().map(|node| u64::from(part(node))).sum::<u64>();
         let spans = nodes.iter().filter_map(|node| node.span);
         let left_out = [
             (absent as u64, "node", "with no leasegate left out"),

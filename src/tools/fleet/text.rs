@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use super::merge::{Incident, in_words};
-use super::report::Story;
+use super::report::FleetReport;
 use super::some_of;
 use crate::base::terminal::count;
 use crate::base::terminal::{plain, table};
@@ -14,7 +14,7 @@ use crate::tools::report::{date, how, seconds};
 /// More would scroll the rest away.
 const SHOWN: usize = 20;
 
-impl Display for Story {
+impl Display for FleetReport {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(f, "{}\n\n{}\n", self.scope(), plain(&self.summary))?;
         for (name, value) in self.figures() {
@@ -47,7 +47,7 @@ impl Display for Story {
     }
 }
 
-impl Story {
+impl FleetReport {
     pub(super) fn scope(&self) -> String {
         let nodes = count(self.nodes.len() as u64, "node");
         self.from.zip(self.to).map_or(nodes.clone(), |(from, to)| format!("{nodes}, {} to {}", date(from), date(to)))
@@ -94,7 +94,7 @@ impl Incident {
         let worst = self.worst_nodes.iter().map(|node| format!("{} on {}", seconds(node.gap_seconds), node.name));
         let worst = Some(worst.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty());
         // The summary has said it of a lone server.
-        let is_said = self.verdict == crate::tools::report::Verdict::BackendFailed && self.servers.len() == 1;
+        let is_said = self.verdict == crate::tools::report::IncidentKind::BackendFailed && self.servers.len() == 1;
         let servers = servers.filter(|_| !is_said);
         servers.chain(others).chain(worst.map(|list| format!("The longest gaps between renewals: {list}."))).collect()
     }

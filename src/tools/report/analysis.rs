@@ -7,16 +7,16 @@ use jiff::Timestamp;
 use super::backends::Backends;
 use super::clock::{Clock, Moment};
 use super::detour::Detour;
-use super::draw::chart::{Column, Mark, Series, Tone};
+use super::draw::chart::{ChartSeries, Column, Mark, Tone};
 use super::draw::strip::Strip;
 use super::episode::{self, Episode, Sign};
-use super::incident::{Failure, Finding, Verdict};
+use super::incident::{Failure, Finding, IncidentKind};
 use super::latency::Latencies;
 use super::newest::{Newest, Now, SILENCE};
 use super::reader::Entry;
 use super::stretch::{Pace, Stretch};
 use super::{Gap, Overall, Report, Window, rounded, seconds, slow};
-use crate::telemetry::record::{Cause, Event, LeaseRequest, Record, Route, State};
+use crate::telemetry::record::{BackendState, Cause, Event, LeaseRequest, Record, Route};
 
 /// A shorter, orderly stop is an upgrade, and matters only if it made a renewal late.
 const BRIEF_STOP: f64 = 5.0;
@@ -152,7 +152,7 @@ impl Analysis {
             (_, _, true) => "It crashed or was killed, within 20 s of its last record.",
             _ => "It wrote nothing, though it does every 20 s: it was killed or frozen, or its disk is full.",
         };
-        let verdict = if rebooted { Verdict::HostRebooted } else { Verdict::ProxyNotRunning };
+        let verdict = if rebooted { IncidentKind::HostRebooted } else { IncidentKind::ProxyNotRunning };
         let finding = Finding::new(verdict, from, to, evidence.into());
         self.excuse(finding, rebooted || to.at - from.at > if self.stopped { BRIEF_STOP } else { SILENCE });
     }
@@ -254,22 +254,28 @@ impl Analysis {
         self.plot.add(began.at - origin, column);
     }
 
-    fn backend(&mut self, address: &str, state: State, cause: Option<Cause>, reason: &str, now: Moment) {
+    fn backend(&mut self, address: &str, state: BackendState, cause: Option<Cause>, reason: &str, now: Moment) {
         let backend = self.backends.advance(address, now.at);
         let before = backend.standing.state.replace(state);
         // Until the cluster's list is read, a real server that the kubeconfig names is a fallback too.
-        backend.entry = state == State::Fallback || (backend.entry && state != State::Healthy);
-        let failing = state == State::Failed || cause.is_some();
-        let working = matches!(state, State::Healthy | State::Recovering | State::Draining | State::Fallback);
+        backend.entry = state == BackendState::Fallback || (backend.entry && state != BackendState::Healthy);
+        let failing = state == BackendState::Failed || cause.is_some();
+        let working = matches!(
+            state,
+            BackendState::Healthy | BackendState::Recovering | BackendState::Draining | BackendState::Fallback
+        );
 
-        if state == State::Departed && before != Some(state) {
+        if state == BackendState::Departed && before != Some(state) {
             backend.departed = now.at;
         }
 
         if failing && !backend.down {
             backend.down = true;
             // A server that left the cluster's list a while ago is expected to stop.
-            if before == Some(State::Departed) && now.at - backend.departed > LONG_GONE && !backend.standing.active {
+            if before == Some(BackendState::Departed)
+                && now.at - backend.departed > LONG_GONE
+                && !backend.standing.active
+            {
                 return;
             }
             let failure = Failure {
@@ -280,7 +286,7 @@ impl Analysis {
                 duration_seconds: None,
                 at: now.at,
                 entry: backend.entry,
-                drained: before == Some(State::Draining),
+                drained: before == Some(BackendState::Draining),
             };
             let episode = self.episode.get_or_insert_with(|| Episode::new(now));
             episode.backend_failed(failure, now);
@@ -327,7 +333,7 @@ impl Analysis {
             }
         };
         for finding in self.findings.iter_mut().rev().take(unpriced) {
-            charge(&mut finding.longest_gap, finding.verdict == Verdict::BackendFailed, finding.to);
+            charge(&mut finding.longest_gap, finding.verdict == IncidentKind::BackendFailed, finding.to);
         }
         if let Some(episode) = &mut self.episode {
             charge(&mut episode.longest_gap, true, episode.to);
@@ -402,7 +408,7 @@ impl Analysis {
         report.clock_steps = self.clock.steps;
         (report.backends, report.chart.lanes) = self.backends.finish(last.at);
         (report.chart.end, report.chart.seconds) = (end.time, end.at - origin.at);
-        report.chart.series = vec![Series { name: "lease request", tone: Tone::Proxied, strip: self.plot }];
+        report.chart.series = vec![ChartSeries { name: "lease request", tone: Tone::Proxied, strip: self.plot }];
         for (finding, number) in findings.into_iter().zip(1..) {
             let (from, to) = (finding.from.at - origin.at, finding.to.at - origin.at);
             let incident = finding.into_incident(client);
@@ -424,7 +430,7 @@ impl Analysis {
             })
             .collect();
         let longest = longest.unwrap_or_default() + &elsewhere;
-        let holes = report.incidents.iter().any(|incident| incident.verdict == Verdict::RecordsMissing);
+        let holes = report.incidents.iter().any(|incident| incident.verdict == IncidentKind::RecordsMissing);
         (report.verdict, report.summary) = match (report.renewals, self.late) {
             (0, _) if self.origin.is_none() => (Overall::NoRenewals, "The journal has no record of this time.".into()),
             (0, _) if holes => (Overall::NoRenewals, "No renewal is on record, but records are missing.".into()),

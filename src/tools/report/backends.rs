@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::BackendSummary;
-use super::draw::chart::{Lane, Standing};
+use super::draw::chart::{ChartLane, ChartState};
 use super::draw::strip::Strip;
 use super::latency::Latencies;
-use crate::telemetry::record::{Attempt, Outcome, State};
+use crate::telemetry::record::{Attempt, BackendState, Outcome};
 
 /// Years of rollouts. Beyond it, the one that was heard of longest ago is forgotten.
 const MOST: usize = 512;
@@ -21,7 +21,7 @@ pub struct Backends {
 #[derive(Default)]
 pub struct Backend {
     /// `standing.state` is `None` while no proxy has a view of it.
-    pub standing: Standing,
+    pub standing: ChartState,
     /// Outlives a restart, so that a proxy that finds the same dead server again starts no new incident.
     pub down: bool,
     /// It is the kubeconfig's server, and may be another backend under a floating address.
@@ -30,8 +30,8 @@ pub struct Backend {
     pub departed: f64,
     drawn_until: f64,
     heard: f64,
-    last_state: Option<State>,
-    lane: Strip<Standing>,
+    last_state: Option<BackendState>,
+    lane: Strip<ChartState>,
     attempts: u64,
     won: u64,
     hedges_won: u64,
@@ -67,7 +67,7 @@ impl Backends {
     pub fn forget_states(&mut self, at: f64) {
         for backend in self.known.values_mut() {
             backend.draw(self.origin, at);
-            backend.standing = Standing::default();
+            backend.standing = ChartState::default();
         }
     }
 
@@ -88,16 +88,17 @@ impl Backends {
 
     /// The backends that are not known to be broken or gone.
     pub fn candidates(&self) -> impl Iterator<Item = &str> {
-        let usable = |backend: &Backend| !backend.down && backend.standing.state.is_some_and(|s| s != State::Departed);
+        let usable =
+            |backend: &Backend| !backend.down && backend.standing.state.is_some_and(|s| s != BackendState::Departed);
         self.known.iter().filter(move |(_, backend)| usable(backend)).map(|(address, _)| address.as_str())
     }
 
-    pub fn finish(mut self, at: f64) -> (Vec<BackendSummary>, Vec<Lane>) {
+    pub fn finish(mut self, at: f64) -> (Vec<BackendSummary>, Vec<ChartLane>) {
         self.forget_states(at);
         let seen = self.known.into_iter().filter(|(_, backend)| backend.attempts > 0 || !backend.lane.is_empty());
         seen.map(|(address, backend)| {
             let Backend { attempts, won, hedges_won, last_state: state, .. } = backend;
-            let lane = Lane { name: address.clone(), strip: backend.lane, heard: backend.heard };
+            let lane = ChartLane { name: address.clone(), strip: backend.lane, heard: backend.heard };
             let latency = backend.latencies.percentiles();
             (BackendSummary { address, state, attempts, won, hedges_won, latency }, lane)
         })

@@ -1,7 +1,7 @@
 //! Time in which the client did not go through the proxy, so that the journal has none of its renewals.
 
 use super::clock::Moment;
-use super::incident::{Finding, Verdict};
+use super::incident::{Finding, IncidentKind};
 use crate::telemetry::record::Route;
 
 /// A proxy that is being stopped still finishes what it has been sent.
@@ -32,9 +32,9 @@ impl Detour {
 
     pub fn end(self, to: Moment) -> Finding {
         let verdict = match self.route {
-            Route::Relayed => Verdict::Relayed,
-            Route::Direct => Verdict::Direct,
-            Route::Protected | Route::Unserved => Verdict::ProxyNotRunning,
+            Route::Relayed => IncidentKind::Relayed,
+            Route::Direct => IncidentKind::Direct,
+            Route::Protected | Route::Unserved => IncidentKind::ProxyNotRunning,
         };
         Finding::new(verdict, self.from, self.from.later(to), format!("The watchdog's reason: {}.", self.reason))
     }

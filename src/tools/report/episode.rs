@@ -1,7 +1,7 @@
 //! Gathers signs of trouble with backends that lie close together, and decides what they amount to.
 
 use super::clock::Moment;
-use super::incident::{Failure, Finding, Verdict, own_conflicts};
+use super::incident::{Failure, Finding, IncidentKind, own_conflicts};
 use super::storage::{self, Storage};
 use super::{seconds, slow};
 use crate::base::terminal::count;
@@ -153,20 +153,22 @@ impl Episode {
         }
         let verdict = self.verdict();
         // The kubeconfig's server fails with whichever server it hides.
-        if matches!(verdict, Verdict::BackendFailed | Verdict::EtcdElection)
+        if matches!(verdict, IncidentKind::BackendFailed | IncidentKind::EtcdElection)
             && self.failures.iter().any(|failure| !failure.entry)
         {
             self.failures.retain(|failure| !failure.entry);
         }
         let mut backends: Vec<String> = Vec::new();
         // Servers that only waited for the new leader are not the one that was replaced.
-        let names_the_dead = verdict == Verdict::EtcdElection && self.one_died();
+        let names_the_dead = verdict == IncidentKind::EtcdElection && self.one_died();
         for failure in self.failures.iter().filter(|failure| !names_the_dead || is_unreachable(failure)) {
             if !backends.contains(&failure.backend) {
                 backends.push(failure.backend.clone());
             }
         }
-        if backends.is_empty() && !matches!(verdict, Verdict::AllSlow | Verdict::EtcdElection | Verdict::QuorumLost) {
+        if backends.is_empty()
+            && !matches!(verdict, IncidentKind::AllSlow | IncidentKind::EtcdElection | IncidentKind::QuorumLost)
+        {
             backends.clone_from(&self.suspects);
         }
         let evidence = self.evidence(verdict);
@@ -175,7 +177,7 @@ impl Episode {
         Some(Finding { verdict, from, to, ongoing: false, backends, failures, longest_gap, standstill, evidence })
     }
 
-    fn verdict(&self) -> Verdict {
+    fn verdict(&self) -> IncidentKind {
         let failed_with = |causes: &[Cause]| {
             self.failures.iter().filter(|failure| failure.cause.is_some_and(|cause| causes.contains(&cause))).count()
         };
@@ -187,17 +189,17 @@ impl Episode {
         let reachable = !cut_off || self.storage.was_reachable() || failed_with(&[Cause::Unready]) > 0;
 
         if self.denied > self.failed || (self.all_down && failed_with(&[Cause::Denied]) > unreachable + sluggish) {
-            Verdict::CredentialsRefused
+            IncidentKind::CredentialsRefused
         } else if self.storage.shows_election(self.one_died()) && self.slow <= SLOWED_BY_ELECTION {
-            Verdict::EtcdElection
+            IncidentKind::EtcdElection
         } else if self.storage.shows_no_quorum() && reachable && self.slow <= SLOWED_BY_ELECTION + self.failed {
-            Verdict::QuorumLost
+            IncidentKind::QuorumLost
         } else if cut_off {
-            Verdict::AllUnreachable
+            IncidentKind::AllUnreachable
         } else if everywhere || self.slow > u64::from(one_to_blame) {
-            Verdict::AllSlow
+            IncidentKind::AllSlow
         } else {
-            Verdict::BackendFailed
+            IncidentKind::BackendFailed
         }
     }
 
@@ -208,7 +210,7 @@ impl Episode {
         (failure.at - self.storage.longest_began).abs() <= near && failure.duration_seconds.is_none_or(|it| it > near)
     }
 
-    fn evidence(&self, verdict: Verdict) -> Vec<String> {
+    fn evidence(&self, verdict: IncidentKind) -> Vec<String> {
         let requests = |n| count(n, "lease request");
         let mut evidence = Vec::new();
         let Storage { dropped_writes, server_errors, .. } = self.storage;
@@ -218,7 +220,7 @@ impl Episode {
         if server_errors > 0 {
             evidence.push(format!("The servers gave up on {} with 500 or 504.", count(server_errors, "attempt")));
         }
-        if self.rescued > 0 && !matches!(verdict, Verdict::EtcdElection | Verdict::QuorumLost) {
+        if self.rescued > 0 && !matches!(verdict, IncidentKind::EtcdElection | IncidentKind::QuorumLost) {
             evidence.push(format!("Another backend answered {} that the first did not.", requests(self.rescued)));
         }
         if self.slow > 0 {

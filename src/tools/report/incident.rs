@@ -10,7 +10,7 @@ use crate::telemetry::record::Cause;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum IncidentKind {
     BackendFailed,
     EtcdElection,
     QuorumLost,
@@ -28,7 +28,7 @@ pub enum Verdict {
 
 #[derive(Serialize)]
 pub struct Incident {
-    pub verdict: Verdict,
+    pub verdict: IncidentKind,
     pub summary: String,
     pub start: Timestamp,
     pub end: Timestamp,
@@ -62,7 +62,7 @@ pub struct Failure {
 
 /// An incident that later records may still add to.
 pub struct Finding {
-    pub verdict: Verdict,
+    pub verdict: IncidentKind,
     pub from: Moment,
     pub to: Moment,
     pub ongoing: bool,
@@ -75,7 +75,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(verdict: Verdict, from: Moment, to: Moment, evidence: String) -> Self {
+    pub fn new(verdict: IncidentKind, from: Moment, to: Moment, evidence: String) -> Self {
         let (backends, failures) = (Vec::new(), Vec::new());
         Self {
             verdict,
@@ -94,7 +94,7 @@ impl Finding {
     pub fn into_incident(self, client: &str) -> Incident {
         let summary = self.summary(client);
         let cost = self.longest_gap.map(|gap| format!("The Lease went at most {} without a renewal.", seconds(gap)));
-        let cost = if self.ongoing && self.verdict != Verdict::BackendFailed { None } else { cost };
+        let cost = if self.ongoing && self.verdict != IncidentKind::BackendFailed { None } else { cost };
         Incident {
             verdict: self.verdict,
             summary,
@@ -115,31 +115,33 @@ impl Finding {
         let lasting = format!("for {}{so_far}", seconds(self.to.at - self.from.at));
         let still = format!("No backend could serve the Lease for {}{so_far}", seconds(self.standstill));
         match (self.verdict, self.backends.as_slice()) {
-            (Verdict::BackendFailed, [one]) => match self.failures.first().and_then(|failure| failure.cause) {
+            (IncidentKind::BackendFailed, [one]) => match self.failures.first().and_then(|failure| failure.cause) {
                 Some(cause) => format!("One backend failed: {one} {}.", how(cause)),
                 None => format!("One backend failed: {one} did not serve a request in time."),
             },
-            (Verdict::BackendFailed, several) => format!("{} backends failed: {}.", several.len(), several.join(", ")),
-            (Verdict::EtcdElection, [one]) => {
+            (IncidentKind::BackendFailed, several) => {
+                format!("{} backends failed: {}.", several.len(), several.join(", "))
+            }
+            (IncidentKind::EtcdElection, [one]) => {
                 format!("{still}, as when etcd elects a leader in place of {one}'s host.")
             }
-            (Verdict::EtcdElection, _) => format!("{still}, as when etcd elects a new leader."),
-            (Verdict::QuorumLost, _) => format!("{still}, as when etcd has lost its quorum."),
-            (Verdict::AllSlow, _) => format!("All backends were slow {lasting}."),
-            (Verdict::AllUnreachable, _) => format!("All backends were unreachable {lasting}."),
-            (Verdict::CredentialsRefused, _) => format!("The {client}'s credentials were refused {lasting}."),
-            (Verdict::ClientSilent, _) => format!("The {client} sent nothing to renew its Lease {lasting}."),
-            (Verdict::ProxyNotRunning, _) => format!("The proxy was not running {lasting}."),
-            (Verdict::HostRebooted, _) => format!("The host rebooted, and was away {lasting}."),
-            (Verdict::Relayed, _) => format!("The {client} went through the host's relay {lasting}."),
-            (Verdict::Direct, _) => format!("The {client} connected directly {lasting}."),
-            (Verdict::RenewalsRejected, _) => format!("The {client}'s renewals were rejected {lasting}."),
-            (Verdict::RecordsMissing, _) => format!("Records are missing {lasting}."),
+            (IncidentKind::EtcdElection, _) => format!("{still}, as when etcd elects a new leader."),
+            (IncidentKind::QuorumLost, _) => format!("{still}, as when etcd has lost its quorum."),
+            (IncidentKind::AllSlow, _) => format!("All backends were slow {lasting}."),
+            (IncidentKind::AllUnreachable, _) => format!("All backends were unreachable {lasting}."),
+            (IncidentKind::CredentialsRefused, _) => format!("The {client}'s credentials were refused {lasting}."),
+            (IncidentKind::ClientSilent, _) => format!("The {client} sent nothing to renew its Lease {lasting}."),
+            (IncidentKind::ProxyNotRunning, _) => format!("The proxy was not running {lasting}."),
+            (IncidentKind::HostRebooted, _) => format!("The host rebooted, and was away {lasting}."),
+            (IncidentKind::Relayed, _) => format!("The {client} went through the host's relay {lasting}."),
+            (IncidentKind::Direct, _) => format!("The {client} connected directly {lasting}."),
+            (IncidentKind::RenewalsRejected, _) => format!("The {client}'s renewals were rejected {lasting}."),
+            (IncidentKind::RecordsMissing, _) => format!("Records are missing {lasting}."),
         }
     }
 }
 
-impl Verdict {
+impl IncidentKind {
     pub fn advice(self) -> &'static str {
         match self {
             Self::BackendFailed => "Unless it was being replaced, read that server's log and its etcd member's.",

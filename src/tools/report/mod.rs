@@ -32,14 +32,14 @@ use serde::Serialize;
 
 use self::analysis::Analysis;
 use self::draw::chart::Chart;
-pub use self::incident::{Incident, Verdict, how};
+pub use self::incident::{Incident, IncidentKind, how};
 use self::latency::Percentiles;
 use self::merge::Merge;
 use self::reader::{Entry, Reader};
 use self::slow::SlowRequest;
 use crate::base::terminal::count;
 use crate::telemetry::journal::{self, Series};
-use crate::telemetry::record::State;
+use crate::telemetry::record::BackendState;
 
 /// The JSON of `leasegate report --json`.
 #[derive(Default, Serialize)]
@@ -111,7 +111,7 @@ pub struct Hedges {
 pub struct BackendSummary {
     pub address: String,
     /// The last on record.
-    pub state: Option<State>,
+    pub state: Option<BackendState>,
     pub attempts: u64,
     pub won: u64,
     pub hedges_won: u64,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::clock::Moment;
-use super::incident::{Finding, Verdict, own_conflicts};
+use super::incident::{Finding, IncidentKind, own_conflicts};
 use super::seconds;
 use crate::base::terminal::count;
 use crate::telemetry::record::{Event, LeaseRequest, Record};
@@ -132,7 +132,7 @@ impl Stretch {
 
     fn missing(&self, from: Moment, to: Moment) -> Finding {
         let evidence = format!("{} could not be written or read back.", count(self.lost, "record"));
-        Finding::new(Verdict::RecordsMissing, from, to, evidence)
+        Finding::new(IncidentKind::RecordsMissing, from, to, evidence)
     }
 
     /// What is still to be said of a stretch that was late when it ended at `to`.
@@ -144,7 +144,7 @@ impl Stretch {
         }
         if let Some((from, to, sum)) = self.silence {
             let evidence = format!("The proxy was running, and for {} no renewal was sent to it.", seconds(sum));
-            let mut finding = Finding::new(Verdict::ClientSilent, from, to, evidence);
+            let mut finding = Finding::new(IncidentKind::ClientSilent, from, to, evidence);
             if self.reads > 0 {
                 finding.evidence.push(format!("The Lease was read {}.", count(self.reads, "time")));
             }
@@ -160,11 +160,11 @@ impl Stretch {
             }
             (None, Some((status, n))) => {
                 let evidence = format!("The API server turned down {}, the last with {status}.", count(n, "request"));
-                let mut finding = whole(Verdict::RenewalsRejected, evidence)?;
+                let mut finding = whole(IncidentKind::RenewalsRejected, evidence)?;
                 finding.evidence.extend(own_conflicts(self.own_conflicts));
                 Some(finding)
             }
-            (None, None) => whole(Verdict::ClientSilent, "The proxy was running, and no request failed.".into()),
+            (None, None) => whole(IncidentKind::ClientSilent, "The proxy was running, and no request failed.".into()),
         }
     }
 }

@@ -3,7 +3,7 @@ mod routes;
 use serde_json::{Value, json};
 
 use super::Overall::*;
-use super::incident::Verdict::{self, *};
+use super::incident::IncidentKind::{self, *};
 use super::*;
 use crate::telemetry::record::Record;
 
@@ -142,12 +142,12 @@ impl Journal {
         self.report_since(None)
     }
 
-    fn verdicts(&self) -> Vec<Verdict> {
+    fn verdicts(&self) -> Vec<IncidentKind> {
         self.report().incidents.iter().map(|incident| incident.verdict).collect()
     }
 
     #[track_caller]
-    fn incident(&self, verdict: Verdict) -> Incident {
+    fn incident(&self, verdict: IncidentKind) -> Incident {
         assert_eq!(self.verdicts(), [verdict], "{}", self.report());
         self.report().incidents.remove(0)
     }
@@ -320,7 +320,7 @@ fn since_leaves_out_earlier_figures_and_keeps_a_gap_that_reaches_into_it() {
     let journal = journal.idle(4).renew(3);
     let report = journal.report_since(Some(since));
     assert_eq!((report.renewals, report.incidents.len(), report.longest_gaps[0].seconds), (3, 1, 130.004));
-    assert_eq!(report.backends[2].state, Some(State::Failed));
+    assert_eq!(report.backends[2].state, Some(BackendState::Failed));
     assert_eq!(journal.report_since(Some(Timestamp::MAX)).summary, "The journal has no record of this time.");
 }
 

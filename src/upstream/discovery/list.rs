@@ -11,12 +11,12 @@ use tokio::time::Instant;
 
 use crate::base::backoff::{backoff, jittered, rest};
 use crate::base::config::Live;
-use crate::health::{DEPARTURE, Event};
+use crate::health::{DEPARTURE, HealthEvent};
 use crate::k8s::direct::Direct;
 use crate::policy::hedge::Hedge;
 use crate::policy::reply::Reply;
 use crate::policy::server_list;
-use crate::upstream::internal_client::Own;
+use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
 use crate::upstream::routing::race;
 
@@ -50,7 +50,7 @@ pub async fn ask(server: &Direct) -> Option<Vec<SocketAddr>> {
 
 pub struct List {
     monitor: Arc<Monitor>,
-    own: Arc<Own>,
+    own: Arc<InternalClient>,
     config: Live,
     read_at: Mutex<Option<Instant>>,
 }
@@ -61,7 +61,7 @@ enum Unread {
 }
 
 impl List {
-    pub(in crate::upstream) fn new(monitor: Arc<Monitor>, own: Arc<Own>, config: Live) -> Self {
+    pub(in crate::upstream) fn new(monitor: Arc<Monitor>, own: Arc<InternalClient>, config: Live) -> Self {
         Self { monitor, own, config, read_at: Mutex::default() }
     }
 
@@ -75,7 +75,7 @@ impl List {
         let (mut failures, mut second_looks, mut known) = (0, 0, Vec::new());
         loop {
             let config = self.config.load_full();
-            self.monitor.roster.wait_for_one_that_works(config.check_patience).await;
+            self.monitor.snapshot.wait_for_one_that_works(config.check_patience).await;
             if sources_reset.elapsed() > DENIED_PAUSE {
                 (first_source, sources_reset) = (0, Instant::now());
             }
@@ -87,7 +87,7 @@ impl List {
                     second_looks = if shrank { SECOND_LOOKS } else { second_looks.saturating_sub(1) };
                     (first_source, known) = (source, listed.clone());
                     *self.read_at.lock() = Some(Instant::now());
-                    self.monitor.tell(Event::Listed(listed, SOURCES[source]));
+                    self.monitor.tell(HealthEvent::Listed(listed, SOURCES[source]));
                     let soon = if second_looks > 0 { jittered(DEPARTURE / (SECOND_LOOKS + 1)) } else { Duration::MAX };
                     jittered(config.discovery_interval).min(soon)
                 }
@@ -95,7 +95,7 @@ impl List {
                 // A server that has just started denies everything for a while.
                 Err(Unread::Denied) => {
                     first_source = 0;
-                    self.monitor.tell(Event::ListDenied);
+                    self.monitor.tell(HealthEvent::ListDenied);
                     backoff(config.check_patience * 2, failures, config.discovery_interval)
                 }
             };
@@ -121,7 +121,7 @@ impl List {
     /// From whichever backend will serve it.
     async fn get(&self, path: &str) -> Option<Response<Bytes>> {
         let config = self.config.load_full();
-        let mut plan: Vec<_> = self.monitor.roster.ranking().iter().map(|backend| backend.standing()).collect();
+        let mut plan: Vec<_> = self.monitor.snapshot.ranking().iter().map(|backend| backend.standing()).collect();
         // A denial is the usual answer to some of these reads, and asking all would multiply their cost.
         if let Some(best) = plan.iter().find(|backend| backend.works) {
             plan = vec![best.clone()];

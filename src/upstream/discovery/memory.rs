@@ -43,8 +43,8 @@ pub async fn remember(monitor: Arc<Monitor>, store: Arc<Store>) {
     };
     let mut written = Vec::new();
     loop {
-        let changed = monitor.roster.changed();
-        let mut backends: Vec<_> = monitor.roster.ranking().iter().filter_map(remembered).collect();
+        let changed = monitor.snapshot.changed();
+        let mut backends: Vec<_> = monitor.snapshot.ranking().iter().filter_map(remembered).collect();
         backends.sort_unstable_by_key(|backend| backend.address);
         if backends != written && !backends.is_empty() {
             store.save(store::BACKENDS, json!({ "version": store::VERSION, "backends": backends }));

@@ -8,14 +8,14 @@ use futures_util::future::join_all;
 
 use crate::base::backoff::{backoff, jittered, rest};
 use crate::base::config::Live;
-use crate::health::Event;
+use crate::health::HealthEvent;
 use crate::health::member::Named;
-use crate::k8s::credentials::Keeper;
+use crate::k8s::credentials::Reloader;
 use crate::k8s::resolve::{HostPort, lookup_with};
 use crate::upstream::monitor::Monitor;
 
 pub struct Names {
-    pub keeper: Arc<Keeper>,
+    pub reloader: Arc<Reloader>,
     /// Each `--backend`.
     pub configured: Vec<HostPort>,
     pub host_files: Option<PathBuf>,
@@ -43,14 +43,14 @@ impl Names {
             });
             let named = join_all(lookups).await;
             failures = if named.iter().all(|name| name.addresses.is_some()) { 0 } else { failures + 1 };
-            monitor.tell(Event::Resolved(named));
+            monitor.tell(HealthEvent::Resolved(named));
             let config = config.load_full();
             let pause = match failures {
                 0 => jittered(config.discovery_interval),
                 _ => backoff(config.check_patience, failures, config.discovery_interval.min(config.probe_interval)),
             };
             // While no backend works, a name that has moved is the only way out.
-            let is_stranded = !monitor.roster.ranking().iter().any(|backend| backend.standing().works);
+            let is_stranded = !monitor.snapshot.ranking().iter().any(|backend| backend.standing().works);
             let pause = if is_stranded { pause.min(config.check_timeout) } else { pause };
             rest(pause, config.check_patience, &monitor.names_are_wanted).await;
         }
@@ -58,7 +58,7 @@ impl Names {
 
     /// Each name, and whether it is the kubeconfig's.
     fn all(&self) -> impl Iterator<Item = (HostPort, bool)> {
-        let entry = HostPort::from(&self.keeper.current().server);
+        let entry = HostPort::from(&self.reloader.current().server);
         std::iter::once((entry, true)).chain(self.configured.iter().map(|name| (name.clone(), false)))
     }
 }

@@ -3,5 +3,5 @@
 mod table;
 mod watcher;
 
-pub use self::table::Book;
-pub(super) use self::watcher::Listener;
+pub use self::table::DrainTable;
+pub(super) use self::watcher::DrainWatcher;

@@ -13,14 +13,14 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::base::config::Live;
 use crate::base::network::Network;
-use crate::health::Event;
+use crate::health::HealthEvent;
 use crate::k8s::resolve::HostPort;
 use crate::policy::drain::Drain;
 use crate::upstream::backend::Backend;
 use crate::upstream::monitor::Monitor;
 use crate::upstream::store::{self, Store};
 
-pub struct Book {
+pub struct DrainTable {
     monitor: Arc<Monitor>,
     config: Live,
     network: Arc<dyn Network>,
@@ -46,7 +46,7 @@ struct Stored {
     ends: Timestamp,
 }
 
-impl Book {
+impl DrainTable {
     pub(in crate::upstream) fn open(
         monitor: Arc<Monitor>,
         config: Live,
@@ -67,7 +67,7 @@ impl Book {
         let (since, limit) = (self.network.wall_clock(), self.config.load().drain_limit);
         let until = later(since, lasts.min(limit));
         let drain = Drain { address: target.to_string(), source: "operator".into(), node: None, since, until };
-        let ranking = self.monitor.roster.ranking();
+        let ranking = self.monitor.snapshot.ranking();
         if !ranking.iter().any(|backend| is_about(&drain, backend)) {
             let known: Vec<_> = ranking.iter().map(|backend| backend.address.to_string()).collect();
             bail!("{target} is no backend of this proxy; choose one of: {}", known.join(", "));
@@ -80,14 +80,14 @@ impl Book {
         if lasts > limit {
             said += &format!(", which is as long as `drain_limit` ({}) allows", humantime::format_duration(limit));
         }
-        if self.monitor.roster.ranking().first().is_some_and(|active| active.standing().is_leaving()) {
+        if self.monitor.snapshot.ranking().first().is_some_and(|active| active.standing().is_leaving()) {
             said += "; no undrained backend both works and is as new as the client, so a drained one stays in use";
         }
         Ok(said)
     }
 
     pub fn undrain(&self, target: &HostPort) -> anyhow::Result<String> {
-        let (name, ranking) = (target.to_string(), self.monitor.roster.ranking());
+        let (name, ranking) = (target.to_string(), self.monitor.snapshot.ranking());
         let is_meant = |backend: &&Arc<Backend>| {
             backend.address.to_string() == name || backend.standing().member.names.contains(&name)
         };
@@ -147,7 +147,8 @@ impl Book {
         // The cluster's are kept when they end, or the next list would start them again.
         entries.retain(|entry| entry.stored.cluster || entry.expires > now);
         let running = entries.iter().filter(|entry| entry.expires > now).map(|entry| &entry.stored);
-        self.monitor.tell(Event::Drains(running.map(|it| Drain { until: it.ends, ..it.drain.clone() }).collect()));
+        self.monitor
+            .tell(HealthEvent::Drains(running.map(|it| Drain { until: it.ends, ..it.drain.clone() }).collect()));
         if let Some(store) = self.store.as_ref().filter(|_| *entries != before) {
             let stored: Vec<_> = entries.iter().map(|entry| &entry.stored).collect();
             store.save(store::DRAINS, json!({ "version": store::VERSION, "drains": stored }));

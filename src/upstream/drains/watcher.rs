@@ -15,21 +15,21 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::table::Book;
+use super::table::DrainTable;
 use crate::base::backoff::{backoff, jittered};
 use crate::base::config::Live;
 use crate::base::network::Network;
-use crate::health::Event;
-use crate::health::rank::Standing;
+use crate::health::HealthEvent;
+use crate::health::rank::Assessment;
 use crate::k8s::transport::Download;
 use crate::policy::classify::Lane;
 use crate::policy::drain::{self, CONFIG_MAP, Drains, NAMESPACE};
 use crate::policy::reply;
 use crate::policy::suspicion::{self, Suspicion};
 use crate::upstream::backend::Backend;
-use crate::upstream::internal_client::Own;
+use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
-use crate::upstream::snapshot::Roster;
+use crate::upstream::snapshot::Snapshot;
 
 /// Twice the largest ConfigMap.
 const EVENT_LIMIT: usize = 2 << 20;
@@ -39,10 +39,10 @@ const RECONSIDER: Duration = Duration::from_secs(5);
 /// The `Date` header has whole seconds, so a clock that is this close to the cluster's is taken to agree with it.
 const CLOCKS_AGREE: u64 = 2;
 
-pub struct Listener {
+pub struct DrainWatcher {
     pub monitor: Arc<Monitor>,
-    pub own: Arc<Own>,
-    pub book: Arc<Book>,
+    pub own: Arc<InternalClient>,
+    pub book: Arc<DrainTable>,
     pub config: Live,
     pub network: Arc<dyn Network>,
 }
@@ -56,13 +56,13 @@ enum Ending {
 #[derive(Clone, Copy)]
 struct ClusterClock(Instant, Timestamp);
 
-impl Listener {
+impl DrainWatcher {
     pub async fn follow(self) {
         let (mut failures, mut suspicions) = (0, Vec::new());
         loop {
             let (config, began) = (self.config.load_full(), Instant::now());
-            self.monitor.roster.wait_for_one_that_works(config.check_timeout).await;
-            let ending = match choose(&self.monitor.roster, None) {
+            self.monitor.snapshot.wait_for_one_that_works(config.check_timeout).await;
+            let ending = match choose(&self.monitor.snapshot, None) {
                 _ if !config.discovery => Ok(Ending::Denied),
                 None => Ok(Ending::Over),
                 Some(backend) => tokio::select! {
@@ -84,10 +84,10 @@ impl Listener {
     }
 
     async fn until_another_is_better(&self, current: &Backend) {
-        let roster = &self.monitor.roster;
-        let has_changed = || choose(roster, Some(current.address)).is_none_or(|best| best.address != current.address);
+        let snapshot = &self.monitor.snapshot;
+        let has_changed = || choose(snapshot, Some(current.address)).is_none_or(|best| best.address != current.address);
         while !has_changed() {
-            roster.wait_until(RECONSIDER, has_changed).await;
+            snapshot.wait_until(RECONSIDER, has_changed).await;
         }
     }
 
@@ -168,7 +168,7 @@ impl Listener {
         match suspicion::parse(text(suspicion::KEY)) {
             Ok(all) => {
                 for new in all.iter().filter(|suspicion| !known.contains(suspicion)) {
-                    self.monitor.tell(Event::Suspected(new.address, new.lease_version.clone()));
+                    self.monitor.tell(HealthEvent::Suspected(new.address, new.lease_version.clone()));
                 }
                 *known = all;
             }
@@ -178,9 +178,9 @@ impl Listener {
 }
 
 /// The server to listen through. The `current` one keeps that job unless another is better at it.
-fn choose(roster: &Roster, current: Option<SocketAddr>) -> Option<Arc<Backend>> {
-    let ranking = roster.ranking();
-    let is_sound = |it: &Standing| it.works && !it.is_leaving() && !it.member.hides_others();
+fn choose(snapshot: &Snapshot, current: Option<SocketAddr>) -> Option<Arc<Backend>> {
+    let ranking = snapshot.ranking();
+    let is_sound = |it: &Assessment| it.works && !it.is_leaving() && !it.member.hides_others();
     let any_watches = ranking.iter().any(|backend| backend.watches.load(Relaxed) > 0);
     let drawbacks = |(place, backend): &(usize, &Arc<Backend>)| {
         let standing = backend.standing();

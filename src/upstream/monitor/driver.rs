@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep_until};
 use super::handle::Monitor;
 use super::prober::Examiner;
 use crate::base::config::Live;
-use crate::health::{Check, CheckId, Event, LinkId, Opening, Order};
-use crate::k8s::transport::{Pulse, Route};
-use crate::upstream::internal_client::Own;
+use crate::health::{Action, Check, CheckId, ConnectionId, HealthEvent, Opening};
+use crate::k8s::transport::{ConnHandle, Pool};
+use crate::upstream::internal_client::InternalClient;
 
 /// After this much work, requests get the thread. With many backends and little CPU, the next step is due as soon as
 /// one ends.
@@ -24,26 +24,26 @@ const TURN: Duration = Duration::from_millis(1);
 
 pub struct Driver {
     monitor: Arc<Monitor>,
-    own: Arc<Own>,
+    own: Arc<InternalClient>,
     config: Live,
-    links: BTreeMap<LinkId, Arc<Pulse>>,
+    links: BTreeMap<ConnectionId, Arc<ConnHandle>>,
     checks: BTreeMap<CheckId, Running>,
     /// Checks, pings, and waits for connections to end. Each tells the monitor what comes of it.
-    errands: FuturesUnordered<BoxFuture<'static, Option<LinkId>>>,
+    errands: FuturesUnordered<BoxFuture<'static, Option<ConnectionId>>>,
 }
 
 struct Running {
     check: Check,
-    fresh: Option<Arc<Route>>,
+    fresh: Option<Arc<Pool>>,
     handle: AbortHandle,
 }
 
 impl Driver {
-    pub fn new(monitor: Arc<Monitor>, own: Arc<Own>, config: Live) -> Self {
+    pub fn new(monitor: Arc<Monitor>, own: Arc<InternalClient>, config: Live) -> Self {
         Self { monitor, own, config, links: BTreeMap::new(), checks: BTreeMap::new(), errands: FuturesUnordered::new() }
     }
 
-    pub async fn run(mut self, mut opened: UnboundedReceiver<(Arc<Pulse>, Opening)>) {
+    pub async fn run(mut self, mut opened: UnboundedReceiver<(Arc<ConnHandle>, Opening)>) {
         let mut worked = Duration::ZERO;
         loop {
             let began = Instant::now();
@@ -58,8 +58,8 @@ impl Driver {
                 Some((link, opening)) = opened.recv() => self.admit(link, opening),
                 Some(ended) = self.errands.next() => {
                     if let Some(link) = ended.and_then(|id| self.links.remove(&id)) {
-                        self.monitor.with_core(|core| core.hear(Event::Activity(link.id, link.activity())));
-                        self.monitor.with_core(|core| core.hear(Event::Closed(link.id)));
+                        self.monitor.with_core(|core| core.hear(HealthEvent::Activity(link.id, link.activity())));
+                        self.monitor.with_core(|core| core.hear(HealthEvent::Closed(link.id)));
                     }
                 }
                 () = self.monitor.wake.notified() => {}
@@ -72,15 +72,15 @@ impl Driver {
         // This step serves whoever has asked for one so far.
         self.monitor.wake.notified().now_or_never();
         let (orders, wake) = self.monitor.with_core(|core| {
-            self.links.iter().for_each(|(id, link)| core.hear(Event::Activity(*id, link.activity())));
+            self.links.iter().for_each(|(id, link)| core.hear(HealthEvent::Activity(*id, link.activity())));
             core.step()
         });
         orders.into_iter().for_each(|order| _ = self.obey(order));
         wake
     }
 
-    fn admit(&mut self, link: Arc<Pulse>, opening: Opening) {
-        self.monitor.with_core(|core| core.hear(Event::Opened(link.id, opening)));
+    fn admit(&mut self, link: Arc<ConnHandle>, opening: Opening) {
+        self.monitor.with_core(|core| core.hear(HealthEvent::Opened(link.id, opening)));
         self.links.insert(link.id, link.clone());
         self.errands.push(async move { link.ended().map(|()| Some(link.id)).await }.boxed());
     }
@@ -90,37 +90,37 @@ impl Driver {
     }
 
     /// Returns `None` if what the order is about has gone.
-    fn obey(&mut self, order: Order) -> Option<()> {
+    fn obey(&mut self, order: Action) -> Option<()> {
         match order {
-            Order::Ping(id) => {
+            Action::Ping(id) => {
                 let (link, monitor) = (self.links.get(&id)?.clone(), self.monitor.clone());
                 self.start(async move {
                     if link.ping().await {
-                        monitor.tell(Event::Pong(id));
+                        monitor.tell(HealthEvent::Pong(id));
                     }
                 });
             }
-            Order::Avoid(id, avoided) => self.links.get(&id)?.avoid(avoided),
-            Order::Abandon(id) => self.links.get(&id)?.abandon(),
-            Order::Close(id) => self.links.get(&id)?.close(),
-            Order::Check(id, check) => {
+            Action::Avoid(id, avoided) => self.links.get(&id)?.avoid(avoided),
+            Action::Abandon(id) => self.links.get(&id)?.abandon(),
+            Action::Close(id) => self.links.get(&id)?.close(),
+            Action::Check(id, check) => {
                 let fresh = check.fresh.then(|| Arc::new(self.own.route.fresh()));
                 let examining = self.examiner(check.address)?.examine(id, check.clone(), fresh.clone());
                 let (errand, handle) = abortable(examining);
                 self.start(errand);
                 self.checks.insert(id, Running { check, fresh, handle });
             }
-            Order::Adopt(id) => {
+            Action::Adopt(id) => {
                 let Running { check, fresh, .. } = self.checks.get(&id)?;
                 self.own.route.adopt(fresh.as_ref()?, check.address, check.lane);
             }
-            Order::Forget(id) => self.checks.remove(&id)?.handle.abort(),
-            Order::Identify(address) => {
+            Action::Forget(id) => self.checks.remove(&id)?.handle.abort(),
+            Action::Identify(address) => {
                 let identifying = self.examiner(address)?.identify(self.config.load().connect_timeout);
                 self.start(identifying);
             }
-            Order::Leave(address, leave) => self.monitor.roster.find(address)?.announce(leave),
-            Order::Rediscover => {
+            Action::Leave(address, leave) => self.monitor.snapshot.find(address)?.announce(leave),
+            Action::Rediscover => {
                 self.monitor.list_is_wanted.notify_one();
                 self.monitor.names_are_wanted.notify_one();
             }
@@ -129,7 +129,7 @@ impl Driver {
     }
 
     fn examiner(&self, address: SocketAddr) -> Option<Examiner> {
-        let backend = self.monitor.roster.find(address)?.standing();
+        let backend = self.monitor.snapshot.find(address)?.standing();
         Some(Examiner { monitor: self.monitor.clone(), own: self.own.clone(), backend })
     }
 }

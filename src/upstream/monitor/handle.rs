@@ -11,12 +11,12 @@ use tokio::time::Instant;
 
 use crate::base::config::Live;
 use crate::base::network::Network;
-use crate::health::{Core, Event, Leave};
+use crate::health::{Core, HealthEvent, Leave};
 use crate::policy::skew::Needs;
-use crate::upstream::snapshot::Roster;
+use crate::upstream::snapshot::Snapshot;
 
 pub struct Monitor {
-    pub roster: Roster,
+    pub snapshot: Snapshot,
     core: Mutex<Core>,
     config: Live,
     network: Arc<dyn Network>,
@@ -28,13 +28,13 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub(in crate::upstream) fn new(core: Core, roster: Roster, config: Live, network: Arc<dyn Network>) -> Self {
+    pub(in crate::upstream) fn new(core: Core, snapshot: Snapshot, config: Live, network: Arc<dyn Network>) -> Self {
         let (wake, list_is_wanted, names_are_wanted) = Default::default();
-        Self { roster, core: Mutex::new(core), config, network, wake, list_is_wanted, names_are_wanted }
+        Self { snapshot, core: Mutex::new(core), config, network, wake, list_is_wanted, names_are_wanted }
     }
 
     /// Whatever this does to the ranking is in force when it returns.
-    pub fn tell(&self, event: Event) {
+    pub fn tell(&self, event: HealthEvent) {
         self.with_core(|core| core.hear(event));
         self.wake.notify_one();
     }
@@ -58,7 +58,7 @@ impl Monitor {
         let mut core = self.core.lock();
         let result = work(core.at(Instant::now(), self.network.wall_clock(), self.config.load_full()));
         if let Some(ranking) = core.take_ranking() {
-            self.roster.publish(ranking).iter().for_each(|forgotten| forgotten.announce(Leave::Gradually));
+            self.snapshot.publish(ranking).iter().for_each(|forgotten| forgotten.announce(Leave::Gradually));
         }
         result
     }

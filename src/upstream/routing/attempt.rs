@@ -6,18 +6,18 @@ use std::sync::Arc;
 use http::{Response, StatusCode};
 use tokio::time::Instant;
 
-use super::attempt_log::Trail;
+use super::attempt_log::AttemptLog;
 use super::failover::Unanswered;
 use crate::health::state::Blame;
-use crate::health::{Event, Leave};
-use crate::k8s::transport::{Download, Failure, Head, Line, Payload, Pulse, Route};
+use crate::health::{HealthEvent, Leave};
+use crate::k8s::transport::{Checkout, ConnHandle, Download, Failure, Head, Payload, Pool};
 use crate::policy::classify::Classified;
 use crate::upstream::backend::{Backend, Notices};
 use crate::upstream::monitor::Monitor;
-use crate::upstream::snapshot::Roster;
+use crate::upstream::snapshot::Snapshot;
 
 pub struct Call<'a> {
-    pub route: &'a Route,
+    pub route: &'a Pool,
     pub head: &'a Head,
     pub payload: Payload,
     pub kind: &'a Classified,
@@ -25,7 +25,7 @@ pub struct Call<'a> {
     pub deadline: Option<Instant>,
     /// A stranger's request never changes the ranking.
     pub stranger: bool,
-    pub trail: &'a Trail,
+    pub attempt_log: &'a AttemptLog,
 }
 
 pub struct Answer<B = Download> {
@@ -34,13 +34,13 @@ pub struct Answer<B = Download> {
     /// All that has been said about the backend since the request was sent.
     pub notices: Arc<Notices>,
     /// The connection that carries it.
-    pub link: Arc<Pulse>,
+    pub link: Arc<ConnHandle>,
     pub(super) trace: usize,
 }
 
 /// Where a request may go, best first.
-pub(super) fn candidates(roster: &Roster) -> Result<Vec<Arc<Backend>>, Unanswered> {
-    let ranking = roster.ranking();
+pub(super) fn candidates(snapshot: &Snapshot) -> Result<Vec<Arc<Backend>>, Unanswered> {
+    let ranking = snapshot.ranking();
     let mut allowed: Vec<_> = ranking.iter().filter(|backend| !backend.standing().is_barred()).cloned().collect();
     if allowed.iter().any(|backend| backend.standing().is_reachable()) {
         allowed.retain(|backend| backend.standing().is_reachable());
@@ -52,32 +52,32 @@ pub(super) fn candidates(roster: &Roster) -> Result<Vec<Arc<Backend>>, Unanswere
     }
 }
 
-pub(super) struct Attempt<'a> {
+pub(super) struct UpstreamAttempt<'a> {
     monitor: &'a Monitor,
     backend: Arc<Backend>,
     head: Cow<'a, Head>,
     kind: &'a Classified,
     stranger: bool,
-    trail: &'a Trail,
+    attempt_log: &'a AttemptLog,
     trace: usize,
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> UpstreamAttempt<'a> {
     /// Puts it on the call's trail.
     pub fn begin(monitor: &'a Monitor, call: &Call<'a>, backend: Arc<Backend>, started: Instant) -> Self {
         let (head, audit_id) = match call.kind.lease.as_ref().map(|_| call.head.audited()) {
             Some((head, id)) => (Cow::Owned(head), Some(id)),
             None => (Cow::Borrowed(call.head), None),
         };
-        let trace = call.trail.begin(backend.address, started, audit_id);
-        Self { monitor, backend, head, kind: call.kind, stranger: call.stranger, trail: call.trail, trace }
+        let trace = call.attempt_log.begin(backend.address, started, audit_id);
+        Self { monitor, backend, head, kind: call.kind, stranger: call.stranger, attempt_log: call.attempt_log, trace }
     }
 
     /// Sends it, on `line` if the caller has one, and passes the response through `read`.
     pub async fn send<B, F: Future<Output = Result<Response<B>, Failure>>>(
         self,
-        route: &Route,
-        line: Option<Line>,
+        route: &Pool,
+        line: Option<Checkout>,
         payload: &mut Payload,
         read: impl FnOnce(Response<Download>) -> F,
     ) -> Result<Answer<B>, Failure> {
@@ -103,14 +103,14 @@ impl<'a> Attempt<'a> {
 
     /// Anything unexpected asks for a check, unless it is only a stranger being turned away.
     pub fn end(&self, result: Result<StatusCode, &Failure>) {
-        self.trail.end(self.trace, result);
+        self.attempt_log.end(self.trace, result);
         let is_unexpected = match result {
             Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => !self.stranger,
             Ok(status) => status.is_server_error() || !self.backend.standing().works,
             Err(failure) => failure.blame != Blame::Ourselves,
         };
         if is_unexpected {
-            self.monitor.tell(Event::Complaint(self.backend.address));
+            self.monitor.tell(HealthEvent::Complaint(self.backend.address));
         }
     }
 }

@@ -9,10 +9,10 @@ use tokio::time::Instant;
 use crate::k8s::transport::Failure;
 
 #[derive(Default)]
-pub struct Trail(Mutex<Vec<Trace>>);
+pub struct AttemptLog(Mutex<Vec<AttemptRecord>>);
 
 #[derive(Clone)]
-pub struct Trace {
+pub struct AttemptRecord {
     pub backend: SocketAddr,
     pub started: Instant,
     pub ended: Option<(Instant, Result<StatusCode, Failure>)>,
@@ -25,7 +25,7 @@ pub struct Trace {
     pub audit_id: Option<String>,
 }
 
-impl Trace {
+impl AttemptRecord {
     /// Whether storage may have applied it without our hearing so.
     pub fn may_have_committed(&self) -> bool {
         match &self.ended {
@@ -36,11 +36,11 @@ impl Trace {
     }
 }
 
-impl Trail {
+impl AttemptLog {
     pub(super) fn begin(&self, backend: SocketAddr, started: Instant, audit_id: Option<String>) -> usize {
         let mut traces = self.0.lock();
         let on_slowness = traces.last().is_some_and(|last| last.ended.is_none());
-        traces.push(Trace { backend, started, ended: None, on_slowness, won: false, lost: false, audit_id });
+        traces.push(AttemptRecord { backend, started, ended: None, on_slowness, won: false, lost: false, audit_id });
         traces.len() - 1
     }
 
@@ -60,13 +60,13 @@ impl Trail {
         self.0.lock()[index].lost
     }
 
-    pub fn take(&self) -> Vec<Trace> {
+    pub fn take(&self) -> Vec<AttemptRecord> {
         std::mem::take(&mut self.0.lock())
     }
 
     /// What became of each attempt, for a person.
     pub fn describe(&self) -> String {
-        let describe = |trace: &Trace| match &trace.ended {
+        let describe = |trace: &AttemptRecord| match &trace.ended {
             None => format!("{}: no answer", trace.backend),
             Some((_, Ok(status))) => format!("{}: {status}", trace.backend),
             Some((_, Err(failure))) => format!("{}: {failure}", trace.backend),

@@ -9,20 +9,20 @@ use http::{Response, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::attempt::{Answer, Attempt, Call, DEMOTED, candidates};
+use super::attempt::{Answer, Call, DEMOTED, UpstreamAttempt, candidates};
 use super::failover::{Attempts, Ending, Unanswered, failover};
 use super::race::race;
 use super::recovered::Comebacks;
 use crate::base::config::Config;
-use crate::health::Event;
-use crate::health::rank::Standing;
-use crate::k8s::transport::{Download, Failure, Line};
+use crate::health::HealthEvent;
+use crate::health::rank::Assessment;
+use crate::k8s::transport::{Checkout, Download, Failure};
 use crate::policy::classify::Class;
 use crate::policy::hedge::Hedge;
 use crate::policy::reply::{self, Reply};
 use crate::upstream::backend::Backend;
 use crate::upstream::monitor::Monitor;
-use crate::upstream::snapshot::Happening;
+use crate::upstream::snapshot::BackendEvent;
 
 /// For this long after a server returns, its 403 may only mean that it has not yet learnt which node may read what.
 const LEARNING_RIGHTS: Duration = Duration::from_secs(180);
@@ -55,23 +55,23 @@ impl<'a> Forwarding<'a> {
     }
 
     pub async fn run(mut self) -> Result<Answer, Unanswered> {
-        let Call { kind, deadline, trail, .. } = self.call;
+        let Call { kind, deadline, attempt_log, .. } = self.call;
         let result = failover(&mut self, kind.repeatable, deadline).await;
         if let Some(reason) = self.reason.filter(|_| self.tried.len() > 1) {
             let ok = result.as_ref().is_ok_and(|answer| !answer.response.status().is_server_error());
-            (self.monitor.roster.observer)(Happening::Retried { class: kind.class, reason, ok });
+            (self.monitor.snapshot.observer)(BackendEvent::Retried { class: kind.class, reason, ok });
         }
         match result {
-            Err(Unanswered::Failed) if self.tried.is_empty() => candidates(&self.monitor.roster).and(result),
-            result => result.inspect(|answer| trail.win(answer.trace)),
+            Err(Unanswered::Failed) if self.tried.is_empty() => candidates(&self.monitor.snapshot).and(result),
+            result => result.inspect(|answer| attempt_log.win(answer.trace)),
         }
     }
 
     /// Read anew for each attempt, since a failure changes the ranking.
     fn remaining(&mut self) -> Vec<Arc<Backend>> {
-        let mut remaining = candidates(&self.monitor.roster).unwrap_or_default();
+        let mut remaining = candidates(&self.monitor.snapshot).unwrap_or_default();
         // With an answer in hand, a long shot is not worth a wait, nor an older server's 404 the risk.
-        let may_better = |it: &Standing| {
+        let may_better = |it: &Assessment| {
             let knows_more = self.forbidden_by.is_none_or(|returned| it.returned < Some(returned));
             !self.has_answer || (it.works && !it.is_older() && knows_more)
         };
@@ -86,7 +86,7 @@ impl<'a> Forwarding<'a> {
     }
 
     /// Nothing is sent while connecting, so even a write may try several backends at once.
-    async fn connect(&mut self, candidates: &[Arc<Backend>]) -> Option<(Arc<Backend>, Line)> {
+    async fn connect(&mut self, candidates: &[Arc<Backend>]) -> Option<(Arc<Backend>, Checkout)> {
         let Config { check_patience, silence_limit, .. } = *self.config;
         let first = candidates[0].standing();
         // An older server is for when no other works, not for when another is far away.
@@ -99,7 +99,7 @@ impl<'a> Forwarding<'a> {
             async move {
                 let line =
                     call.route.acquire(&backend.standing(), call.route.lane(call.kind)).await.inspect_err(|failure| {
-                        Attempt::begin(monitor, call, backend.clone(), started).end(Err(failure));
+                        UpstreamAttempt::begin(monitor, call, backend.clone(), started).end(Err(failure));
                         failed.lock().push(backend.address);
                     });
                 (if line.is_ok() { Reply::Success } else { Reply::Broken }, line.ok())
@@ -149,7 +149,7 @@ impl Attempts for Forwarding<'_> {
             if let Some(line) = self.call.route.try_acquire(best.address, self.call.route.lane(self.call.kind)) {
                 break (best.clone(), line);
             }
-            let comebacks = Comebacks::from_now(&self.monitor.roster);
+            let comebacks = Comebacks::from_now(&self.monitor.snapshot);
             let connected = tokio::select! {
                 biased;
                 connected = Box::pin(self.connect(&remaining)) => connected,
@@ -169,14 +169,14 @@ impl Attempts for Forwarding<'_> {
         };
         let is_first = self.tried.is_empty();
         self.tried.push(backend.address);
-        let attempt = Attempt::begin(self.monitor, &self.call, backend.clone(), started);
+        let attempt = UpstreamAttempt::begin(self.monitor, &self.call, backend.clone(), started);
         let result = {
             let mut sending = pin!(attempt.send(self.call.route, Some(line), &mut self.call.payload, read_notice));
             match timeout(2 * self.config.check_patience, &mut sending).await {
                 Ok(result) => result,
                 // It may be the first sign of a server that has lost its etcd, long before the next renewal.
                 Err(_) => {
-                    self.monitor.tell(Event::Complaint(backend.address));
+                    self.monitor.tell(HealthEvent::Complaint(backend.address));
                     sending.await
                 }
             }

@@ -9,26 +9,26 @@ use futures_util::{FutureExt, StreamExt};
 use http::Response;
 use tokio::time::{Instant, sleep_until};
 
-use super::attempt::{Attempt, Call, candidates};
+use super::attempt::{Call, UpstreamAttempt, candidates};
 use super::failover::Unanswered;
 use super::lost_write::{Echo, Soundings, Way};
 use super::recovered::Comebacks;
 use crate::base::config::Config;
-use crate::health::Event;
-use crate::health::rank::Standing;
+use crate::health::HealthEvent;
+use crate::health::rank::Assessment;
 use crate::k8s::transport::{Download, Payload};
 use crate::policy::classify::Lane;
 use crate::policy::hedge::Outlook;
 use crate::policy::hedge::{Hedge, Step};
 use crate::policy::reply::Reply;
-use crate::upstream::internal_client::Own;
+use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
 
 /// Further connections to an address that hides several servers. With one of three down, all miss once in 81 times.
 const FRESH_CONNECTIONS: usize = 4;
 
 /// The copies of one request.
-pub(super) struct Contest<'a> {
+pub(super) struct HedgedRequest<'a> {
     monitor: &'a Monitor,
     call: &'a Call<'a>,
     body: Bytes,
@@ -52,19 +52,19 @@ pub(super) struct Won {
     pub latency: Duration,
 }
 
-impl<'a> Contest<'a> {
+impl<'a> HedgedRequest<'a> {
     pub fn new(
         monitor: &'a Monitor,
-        own: &'a Own,
+        own: &'a InternalClient,
         config: &Config,
         call: &'a Call<'a>,
         (delay, spacing): (Duration, Duration),
         deadline: Instant,
     ) -> Result<Self, Unanswered> {
         let Payload::Whole(body) = &call.payload else { return Err(Unanswered::Failed) };
-        let candidates = candidates(&monitor.roster)?;
+        let candidates = candidates(&monitor.snapshot)?;
         let first = candidates[0].clone();
-        let is_a_server = |other: &Standing| other.is_present() && !other.member.hides_others();
+        let is_a_server = |other: &Assessment| other.is_present() && !other.member.hides_others();
         // With no other server to turn to, any address may be a load balancer's, whatever the cluster's list says.
         let is_alone = !candidates[1..].iter().any(|other| is_a_server(&other.standing()));
         let fresh = match first.standing().member.hides_others() {
@@ -92,7 +92,7 @@ impl<'a> Contest<'a> {
     pub async fn run(mut self) -> Result<Won, Unanswered> {
         let (mut running, mut ended) = (FuturesUnordered::new(), Vec::new());
         let winner = loop {
-            let reranked = self.monitor.roster.changed();
+            let reranked = self.monitor.snapshot.changed();
             let now = Instant::now();
             self.review(now);
             self.welcome_back();
@@ -129,7 +129,7 @@ impl<'a> Contest<'a> {
         let (copy, call, mut payload) = (self.plan[index].clone(), self.call, Payload::Whole(self.body.clone()));
         self.started = index + 1;
         self.soundings.started(index, &copy, now);
-        let attempt = Attempt::begin(self.monitor, call, copy.backend.clone(), now);
+        let attempt = UpstreamAttempt::begin(self.monitor, call, copy.backend.clone(), now);
         async move {
             let route = copy.fresh.as_deref().unwrap_or(call.route);
             attempt.send(route, None, &mut payload, Download::whole).await.ok().map(|answer| answer.response)
@@ -146,19 +146,19 @@ impl<'a> Contest<'a> {
         }
         let first = &self.plan[0].backend;
         // While it is still the active one, no other is known to be better.
-        let is_left = || self.monitor.roster.ranking().first().is_some_and(|active| active.address != first.address);
+        let is_left = || self.monitor.snapshot.ranking().first().is_some_and(|active| active.address != first.address);
         if self.started == 1 && first.standing().outlook == Outlook::Hopeless && is_left() {
             self.hedge.hurry();
         }
         if self.complain_at.take_if(|time| now >= *time).is_some() {
-            self.monitor.tell(Event::Complaint(first.address));
+            self.monitor.tell(HealthEvent::Complaint(first.address));
         }
     }
 
     /// The copies that are left may all wait for dead servers, so a backend that comes back and has none is next.
     fn welcome_back(&mut self) -> Option<()> {
         let holders: Vec<_> = self.hedge.last_hopes()?.map(|index| self.plan[index].backend.address).collect();
-        let comebacks = self.comebacks.get_or_insert_with(|| Comebacks::from_now(&self.monitor.roster));
+        let comebacks = self.comebacks.get_or_insert_with(|| Comebacks::from_now(&self.monitor.snapshot));
         let backend = comebacks.look().filter(|back| !holders.contains(&back.address))?;
         self.plan.push(Way { backend, fresh: None });
         self.hedge.widen();
@@ -167,7 +167,7 @@ impl<'a> Contest<'a> {
 
     /// A read has come back from storage while our copies have not, so one more is sent the way that it went.
     fn hear(&mut self, Echo { way, lost }: Echo) {
-        lost.into_iter().for_each(|lost| self.call.trail.lose(lost));
+        lost.into_iter().for_each(|lost| self.call.attempt_log.lose(lost));
         self.trusted_from = self.started;
         if let Some(copy) = way.filter(|_| !self.hedge.is_decided()) {
             self.plan.insert(self.started, copy);
@@ -176,21 +176,21 @@ impl<'a> Contest<'a> {
     }
 
     fn conclude(&self, index: usize) {
-        let Call { route, trail, stranger, .. } = self.call;
-        trail.win(index);
+        let Call { route, attempt_log, stranger, .. } = self.call;
+        attempt_log.win(index);
         let Way { backend, fresh } = &self.plan[index];
         let winner = backend.address;
         // A server whose read came back is well: it was storage that lost its copy.
-        let losers = self.hedge.overtaken(index).filter(|loser| !trail.is_lost(*loser));
+        let losers = self.hedge.overtaken(index).filter(|loser| !attempt_log.is_lost(*loser));
         let losers: Vec<_> = losers.map(|loser| self.plan[loser].backend.address).collect();
         if losers.is_empty() {
             return;
         }
         fresh.iter().for_each(|fresh| route.adopt(fresh, winner, Lane::Lease));
         if *stranger {
-            losers.into_iter().for_each(|loser| self.monitor.tell(Event::Complaint(loser)));
+            losers.into_iter().for_each(|loser| self.monitor.tell(HealthEvent::Complaint(loser)));
         } else {
-            self.monitor.tell(Event::Overtaken { losers, winner });
+            self.monitor.tell(HealthEvent::Overtaken { losers, winner });
         }
     }
 }

@@ -16,11 +16,11 @@ use tokio::time::{Instant, timeout};
 
 use super::attempt::Call;
 use crate::base::config::Config;
-use crate::k8s::transport::{Payload, Route};
+use crate::k8s::transport::{Payload, Pool};
 use crate::policy::classify::Lane;
 use crate::policy::resource_version;
 use crate::upstream::backend::Backend;
-use crate::upstream::internal_client::Own;
+use crate::upstream::internal_client::InternalClient;
 
 /// How much later than its write a read is sent. Less, and the scatter of a sound etcd would let it overtake.
 const LATER: Duration = Duration::from_millis(200);
@@ -35,7 +35,7 @@ const RESEND_GAP: Duration = Duration::from_millis(250);
 pub(super) struct Way {
     pub backend: Arc<Backend>,
     /// Connections of its own, in place of the caller's.
-    pub fresh: Option<Arc<Route>>,
+    pub fresh: Option<Arc<Pool>>,
 }
 
 /// A read has returned from storage.
@@ -47,7 +47,7 @@ pub(super) struct Echo {
 }
 
 pub(super) struct Soundings<'a> {
-    own: &'a Own,
+    own: &'a InternalClient,
     call: &'a Call<'a>,
     /// Until then the request is no slower than the last ones were.
     not_before: Instant,
@@ -81,7 +81,7 @@ struct Sounded {
 
 impl<'a> Soundings<'a> {
     pub fn new(
-        own: &'a Own,
+        own: &'a InternalClient,
         call: &'a Call<'a>,
         not_before: Instant,
         lone: Option<Arc<Backend>>,

@@ -14,8 +14,8 @@ mod tests;
 mod watch;
 
 pub use self::attempt::{Answer, Call};
-pub use self::attempt_log::{Trace, Trail};
+pub use self::attempt_log::{AttemptLog, AttemptRecord};
 pub use self::failover::Unanswered;
 pub use self::race::race;
 pub use self::router::Router;
-pub use self::watch::Followed;
+pub use self::watch::WatchBody;

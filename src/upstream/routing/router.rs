@@ -14,16 +14,16 @@ use tokio_util::sync::CancellationToken;
 use super::attempt::{Answer, Call};
 use super::failover::Unanswered;
 use super::forward::Forwarding;
-use super::hedged::Contest;
-use super::watch::Followed;
+use super::hedged::HedgedRequest;
+use super::watch::WatchBody;
 use crate::base::config::Live;
-use crate::health::Event;
-use crate::health::rank::Standing;
-use crate::health::state::State;
+use crate::health::HealthEvent;
+use crate::health::rank::Assessment;
+use crate::health::state::BackendState;
 use crate::policy::delay::HedgeDelay;
 use crate::policy::reply::Reply;
 use crate::policy::skew::{Minor, Needs, PassedOver};
-use crate::upstream::internal_client::Own;
+use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
 
 /// How long a request waits for a backend that it may use: for a name to resolve, or a server to tell its version.
@@ -31,7 +31,7 @@ const FIRST_BACKEND: Duration = Duration::from_secs(3);
 
 pub struct Router {
     monitor: Arc<Monitor>,
-    own: Arc<Own>,
+    own: Arc<InternalClient>,
     config: Live,
     /// Overrides what the client's requests say.
     client_version: Option<Minor>,
@@ -45,7 +45,7 @@ pub struct Router {
 impl Router {
     pub(in crate::upstream) fn new(
         monitor: Arc<Monitor>,
-        own: Arc<Own>,
+        own: Arc<InternalClient>,
         config: Live,
         client_version: Option<Minor>,
         stopping: CancellationToken,
@@ -70,7 +70,7 @@ impl Router {
         let delays = (learnt.get(config.hedge_delay_min, budget), learnt.spacing(config.hedge_delay_min, budget));
         // It stays set unless storage answers, so that a request whose caller leaves counts too.
         let was_in_outage = !call.stranger && self.in_outage.swap(true, Relaxed);
-        let won = Contest::new(&self.monitor, &self.own, &config, &call, delays, deadline)?.run().await?;
+        let won = HedgedRequest::new(&self.monitor, &self.own, &config, &call, delays, deadline)?.run().await?;
         let reply = Reply::of(won.response.status(), won.response.headers());
         if !call.stranger && matches!(reply, Reply::Success | Reply::Conflict) {
             self.in_outage.store(false, Relaxed);
@@ -92,8 +92,8 @@ impl Router {
     }
 
     /// Takes over a watch that has opened.
-    pub fn follow(&self, answer: Answer) -> Response<Followed> {
-        Followed::new(answer, &self.config.load(), self.stopping.clone())
+    pub fn follow(&self, answer: Answer) -> Response<WatchBody> {
+        WatchBody::new(answer, &self.config.load(), self.stopping.clone())
     }
 
     /// Learns what the request says about the client before it is routed, so that its first one is safe too.
@@ -104,19 +104,20 @@ impl Router {
             let version = self.client_version.or(said.version).or(known.version);
             let needs = Needs { version, strict: known.strict || said.strict };
             if needs != known {
-                self.monitor.tell(Event::Introduced(needs));
+                self.monitor.tell(HealthEvent::Introduced(needs));
             }
         }
-        let roster = &self.monitor.roster;
+        let snapshot = &self.monitor.snapshot;
         let can_go = || {
-            let ranking = roster.ranking();
-            let is_usable = |it: &Standing| !it.is_barred() && it.state != State::Failed;
-            let may_soon_be = |it: &Standing| it.passed_over == Some(PassedOver::Unknown) && it.state != State::Failed;
+            let ranking = snapshot.ranking();
+            let is_usable = |it: &Assessment| !it.is_barred() && it.state != BackendState::Failed;
+            let may_soon_be =
+                |it: &Assessment| it.passed_over == Some(PassedOver::Unknown) && it.state != BackendState::Failed;
             ranking.iter().any(|backend| is_usable(&backend.standing()))
                 || !(ranking.is_empty() || ranking.iter().any(|backend| may_soon_be(&backend.standing())))
         };
         if !can_go() {
-            Box::pin(roster.wait_until(FIRST_BACKEND, can_go)).await;
+            Box::pin(snapshot.wait_until(FIRST_BACKEND, can_go)).await;
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::health::Leave;
 use crate::k8s::transport::Download;
 use crate::upstream::backend::Backend;
 
-pub struct Followed {
+pub struct WatchBody {
     events: Option<Download>,
     ending: BoxFuture<'static, ()>,
     old_enough: Instant,
@@ -27,7 +27,7 @@ pub struct Followed {
     backend: Arc<Backend>,
 }
 
-impl Followed {
+impl WatchBody {
     pub(super) fn new(answer: Answer, config: &Config, stopping: CancellationToken) -> Response<Self> {
         let Answer { response, backend, notices, link, .. } = answer;
         let (old_enough, spread) = (Instant::now() + config.watch_min_age, config.drain_spread);
@@ -50,7 +50,7 @@ impl Followed {
     }
 }
 
-impl Body for Followed {
+impl Body for WatchBody {
     type Data = Bytes;
     type Error = std::convert::Infallible;
 
@@ -73,7 +73,7 @@ impl Body for Followed {
     }
 }
 
-impl Drop for Followed {
+impl Drop for WatchBody {
     fn drop(&mut self) {
         self.backend.watches.fetch_sub(1, Relaxed);
     }

@@ -8,7 +8,7 @@ use maud::{Markup, Render, html};
 
 use super::axes::{Axes, BOTTOM, RIGHT, TOP, WIDTH};
 use super::strip::{Cell, Strip};
-use crate::telemetry::record::State;
+use crate::telemetry::record::BackendState;
 
 const MOST_LANES: usize = 24;
 const LANE: f64 = 22.0;
@@ -19,12 +19,12 @@ const LONGEST_NAME: usize = 30;
 pub struct Chart {
     pub end: Timestamp,
     pub seconds: f64,
-    pub series: Vec<Series>,
-    pub lanes: Vec<Lane>,
+    pub series: Vec<ChartSeries>,
+    pub lanes: Vec<ChartLane>,
     pub marks: Vec<Mark>,
 }
 
-pub struct Series {
+pub struct ChartSeries {
     pub name: &'static str,
     pub tone: Tone,
     pub strip: Strip<Column>,
@@ -36,9 +36,9 @@ pub enum Tone {
     Proxied,
 }
 
-pub struct Lane {
+pub struct ChartLane {
     pub name: String,
-    pub strip: Strip<Standing>,
+    pub strip: Strip<ChartState>,
     /// When there are too many lanes, those heard of last are drawn.
     pub heard: f64,
 }
@@ -90,12 +90,12 @@ impl Cell for Column {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Standing {
-    pub state: Option<State>,
+pub struct ChartState {
+    pub state: Option<BackendState>,
     pub active: bool,
 }
 
-impl Cell for Standing {
+impl Cell for ChartState {
     fn merge(self, other: Self) -> Self {
         Self { state: self.state.max(other.state), active: self.active || other.active }
     }
@@ -131,7 +131,7 @@ impl Chart {
         self.series.iter().flat_map(|series| series.strip.cells().map(|(_, _, column)| column))
     }
 
-    fn axes(&self, lanes: &[&Lane]) -> Axes {
+    fn axes(&self, lanes: &[&ChartLane]) -> Axes {
         let values = self.columns().flat_map(|c| [c.typical(), c.slowest, c.slowest_failure]).filter(|v| *v > 0.0);
         let (low, high) = values.fold((1.0, 1.0), |(low, high): (f64, f64), value| (low.min(value), high.max(value)));
         let decades = ((low.log10().floor() as i32).clamp(-4, 0), (high.log10().ceil() as i32).clamp(1, 5));
@@ -139,7 +139,7 @@ impl Chart {
         Axes { left: 16.0 + 7.3 * longest.max(8) as f64, seconds: self.seconds.max(1.0), end: self.end, decades }
     }
 
-    fn legend(&self, lanes: &[&Lane]) -> Markup {
+    fn legend(&self, lanes: &[&ChartLane]) -> Markup {
         let all = self.columns().fold(Column::default(), Column::merge);
         let states: BTreeSet<_> = lanes.iter().flat_map(|lane| lane.strip.cells()).filter_map(|c| c.2.state).collect();
         html! {
@@ -193,7 +193,7 @@ fn marks(axes: &Axes, marks: &[Mark]) -> Markup {
     }
 }
 
-impl Series {
+impl ChartSeries {
     fn draw(&self, axes: &Axes, sparse: bool) -> Markup {
         let [mut dots, mut stems, mut rings, mut crosses] = [const { String::new() }; 4];
         for (from, to, column) in self.strip.cells() {
@@ -232,7 +232,7 @@ impl Tone {
     }
 }
 
-impl Lane {
+impl ChartLane {
     fn draw(&self, axes: &Axes, top: f64) -> Markup {
         // The end of an IPv6 address is what tells it from its neighbours.
         let excess = self.name.chars().count().saturating_sub(LONGEST_NAME);
@@ -243,7 +243,7 @@ impl Lane {
             g.lane {
                 text x=(axes.left - 8.0) y=(top + 12.0) text-anchor="end" { (name) }
                 @for (from, to, state) in states {
-                    @let (x, width) = axes.extent(from, to, if state == State::Failed { 3.0 } else { 1.0 });
+                    @let (x, width) = axes.extent(from, to, if state == BackendState::Failed { 3.0 } else { 1.0 });
                     rect class=(state.name()) x=(x) y=(top) width=(width) height="16" {
                         title { (self.name) ": " (state.label()) }
                     }
