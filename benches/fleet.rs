@@ -48,7 +48,8 @@ fn main() -> ExitCode {
 
 /// Whether it meets the targets.
 fn run(dir: &Path, line: &str) -> bool {
-    let (input, output) = (dir.join("input.json"), dir.join("output.json"));
+    let input = dir.join("input.json");
+    let output = dir.join("output.json");
     let peer = meter::measure(Command::new(std::env::current_exe().unwrap()).env("PEER_READS", &input));
     let mut command = Command::new(LEASEGATE);
     command.args(line.split(' ')).args(["--json", "--kubeconfig", "admin.conf"]).current_dir(dir);

@@ -15,7 +15,8 @@ const LINE: &str = r#"{"v":1,"time":"2026-01-01T00:00:00.123Z","boot":"0a1b2c3d"
 
 #[allow(clippy::unwrap_used)]
 fn renewal(c: &mut Criterion) {
-    let (uri, headers) = (Uri::from_static(RENEWAL), HeaderMap::new());
+    let uri = Uri::from_static(RENEWAL);
+    let headers = HeaderMap::new();
     c.bench_function("classify", |b| b.iter(|| classify(&Method::PUT, black_box(&uri), &headers)));
 
     let now = Instant::now();
@@ -28,7 +29,8 @@ fn renewal(c: &mut Criterion) {
         });
     });
 
-    let (record, mut line) = (serde_json::from_str::<Record>(LINE).unwrap(), Vec::new());
+    let record = serde_json::from_str::<Record>(LINE).unwrap();
+    let mut line = Vec::new();
     c.bench_function("journal line", |b| {
         b.iter(|| {
             line.clear();

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 /// Seconds and MiB.
 pub fn measure(command: &mut Command) -> (f64, f64) {
-    let (began, mut child, mut peak_kib) = (Instant::now(), command.spawn().unwrap(), 0);
+    let began = Instant::now();
+    let mut child = command.spawn().unwrap();
+    let mut peak_kib = 0;
     while child.try_wait().unwrap().is_none() {
         peak_kib = peak_memory(child.id()).unwrap_or(peak_kib);
         std::thread::sleep(Duration::from_millis(2));

@@ -41,16 +41,20 @@ fn panel(races: &[(String, Rounds)], left: f64, height: f64, title: &str, measur
     let length = |seconds: f64| ((seconds.log10() + 2.0) * DECADE).max(1.0);
     let mut parts = vec![format!(r#"<text x="{left}" y="58" font-weight="bold">{title}</text>"#)];
     for mark in [0.01, 0.1, 1.0, 10.0] {
-        let (x, bottom) = (left + length(mark), height - 26.0);
+        let x = left + length(mark);
+        let bottom = height - 26.0;
         parts.push(format!(r##"<path d="M{x:.0} {} V{bottom}" stroke="#ddd"/>"##, TOP - 8.0));
         parts.push(format!(r#"<text x="{x:.0}" y="{}" text-anchor="middle">{mark}</text>"#, bottom + 15.0));
     }
     for (row, (_, rounds)) in races.iter().enumerate() {
         for (kind, colour) in COLOURS.iter().enumerate() {
             let seconds = rounds.median(kind, measure);
-            let (y, width) = (TOP + GROUP * row as f64 + BAR * kind as f64, length(seconds));
+            let y = TOP + GROUP * row as f64 + BAR * kind as f64;
+            let width = length(seconds);
             parts.push(format!(r#"<rect x="{left}" y="{y}" width="{width:.0}" height="9" fill="{colour}"/>"#));
-            let (x, y, figure) = (left + width + 4.0, y + 8.0, rounds.show(seconds));
+            let x = left + width + 4.0;
+            let y = y + 8.0;
+            let figure = rounds.show(seconds);
             parts.push(format!(r#"<text x="{x:.0}" y="{y}" font-size="10">{figure}</text>"#));
         }
     }

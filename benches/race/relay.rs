@@ -56,7 +56,8 @@ pub fn measure(arena: &Arena) {
 }
 
 fn relayed(field: &Field) -> Client {
-    let (node, server) = (&field.contenders[US].node, format!("--server=https://{RELAY}"));
+    let node = &field.contenders[US].node;
+    let server = format!("--server=https://{RELAY}");
     Client::start(
         node,
         &node.name,
@@ -65,10 +66,12 @@ fn relayed(field: &Field) -> Client {
 }
 
 fn round(arena: &Arena, fault: Fault, relists: &mut usize) -> Option<Row> {
-    let (lab, start) = (&arena.lab, Timestamp::now());
+    let lab = &arena.lab;
+    let start = Timestamp::now();
     let mut field = Field::start(arena);
     lab.prepare(fault, &field.ranking);
-    let (_ticking, mut other) = (tick(field.ranking.last().unwrap()), relayed(&field));
+    let _ticking = tick(field.ranking.last().unwrap());
+    let mut other = relayed(&field);
     other.keep_watching(field.ranking.len());
     if faults::warm_up(lab, &mut field, start).is_none() {
         other.process.kill();
@@ -92,9 +95,11 @@ fn round(arena: &Arena, fault: Fault, relists: &mut usize) -> Option<Row> {
 /// They take turns, so that all meet the same noise.
 fn cpu_per_mib(arena: &Arena) -> Row {
     let field = Field::start(arena);
-    let (other, list) = (relayed(&field), arena.lab.list_chore("large", trial::or(21, 2), 1_000_000).path);
+    let other = relayed(&field);
+    let list = arena.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
     let cost = |through: &Contender, client: &Client| {
-        let (pids, before) = (through.pids(), meter::cpu(&through.pids()));
+        let pids = through.pids();
+        let before = meter::cpu(&through.pids());
         let bytes = client.download(&list);
         (meter::cpu(&pids) - before) * 1e3 / (bytes as f64 / f64::from(1 << 20))
     };

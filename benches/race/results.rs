@@ -43,8 +43,10 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 pub fn median_and_noise(values: impl IntoIterator<Item = f64>) -> (f64, f64) {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    let (middle, reach) = (values.len() / 2, values.len().isqrt());
-    let (low, high) = (middle.saturating_sub(reach), (middle + reach).min(values.len() - 1));
+    let middle = values.len() / 2;
+    let reach = values.len().isqrt();
+    let low = middle.saturating_sub(reach);
+    let high = (middle + reach).min(values.len() - 1);
     (values[middle], (values[high] - values[low]) / 2.0)
 }
 

@@ -163,7 +163,8 @@ impl Config {
     }
 
     fn from_document(document: Value) -> anyhow::Result<(Self, Vec<String>)> {
-        let (mut config, mut unknown) = (Self::default(), Vec::new());
+        let mut config = Self::default();
+        let mut unknown = Vec::new();
         let settings = match document {
             Value::Object(settings) => settings,
             Value::Null => serde_json::Map::new(),
@@ -288,7 +289,8 @@ mod tests {
     fn a_damaged_file_is_refused_in_plain_text_or_gives_settings_that_read_back() {
         let yaml = "# why\nhedge_delay_min: 80ms\ncanary: false\nmax_departed: &n 16\nmax_strangers: *n\nlater: [1]\n";
         let json = r#"{"forget-after": "7days", "journal_bytes": 67108864, "discovery": true}"#;
-        let (mut read, mut refused) = (0, 0);
+        let mut read = 0;
+        let mut refused = 0;
         for bytes in crate::base::fuzz::mutations([yaml.as_bytes(), json.as_bytes()], 600) {
             let said = match parse(&String::from_utf8_lossy(&bytes)) {
                 Ok((config, warnings)) => {

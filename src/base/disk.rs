@@ -93,7 +93,9 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
 /// `path` without symbolic links, as a host whose root directory is `root` would name it, whether or not it exists.
 pub fn resolve(root: &Path, path: &Path) -> PathBuf {
     let parts = |path: &Path| path.iter().rev().map(PathBuf::from).collect::<Vec<_>>();
-    let (mut done, mut rest, mut links_left) = (PathBuf::new(), parts(path), 40);
+    let mut done = PathBuf::new();
+    let mut rest = parts(path);
+    let mut links_left = 40;
     while let Some(part) = rest.pop() {
         match part.to_str() {
             Some("/") => done.clear(),

@@ -34,7 +34,8 @@ pub async fn dial(
     servers: &[SocketAddr],
     head_start: Duration,
 ) -> Option<(SocketAddr, Box<dyn Io>)> {
-    let (mut untried, mut dials) = (servers.iter(), FuturesUnordered::new());
+    let mut untried = servers.iter();
+    let mut dials = FuturesUnordered::new();
     loop {
         let dial = |&address| async move { (address, timeout(DIAL_LIMIT, network.connect(address)).await) };
         dials.extend(untried.next().map(dial));
@@ -165,7 +166,8 @@ mod tests {
         let ends = async {
             caller.write_all(b"question").await.unwrap();
             caller.shutdown().await.unwrap();
-            let (mut asked, mut answered) = (Vec::new(), Vec::new());
+            let mut asked = Vec::new();
+            let mut answered = Vec::new();
             server.read_to_end(&mut asked).await.unwrap();
             server.write_all(b"answer").await.unwrap();
             caller.read_to_end(&mut answered).await.unwrap();

@@ -55,7 +55,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_task_that_returns_or_panics_is_named() {
-        let (returning, panicking) = (Tasks::default(), Tasks::default());
+        let returning = Tasks::default();
+        let panicking = Tasks::default();
         returning.spawn("steady", std::future::pending());
         returning.spawn("returns", sleep(MINUTE));
         panicking.spawn("panics", async { panic!("on purpose") });

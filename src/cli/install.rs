@@ -39,7 +39,8 @@ pub struct Args {
 }
 
 pub async fn run(Args { proxy, place, dry_run, root, timeout, json }: Args) -> anyhow::Result<ExitCode> {
-    let (host, mut account) = (Host::new(root.as_deref())?, InstallProgress::default());
+    let host = Host::new(root.as_deref())?;
+    let mut account = InstallProgress::default();
     if json {
         host::say_to_stderr();
     }

@@ -77,7 +77,8 @@ async fn serve(args: Args) -> anyhow::Result<ExitCode> {
         count: args.turns.get(),
         timeout: Duration::from_secs(args.turn_timeout.into()),
     };
-    let (task, fingerprint) = (Task { order, rollout, revision, host_ip }, image::fingerprint(&image::own_binary()?));
+    let task = Task { order, rollout, revision, host_ip };
+    let fingerprint = image::fingerprint(&image::own_binary()?);
     match (Installer { host, task, turns, fingerprint }).run(args.probe_listen).await {}
 }
 

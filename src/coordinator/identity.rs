@@ -135,7 +135,8 @@ mod tests {
         let mut served = BTreeSet::new();
         for second in (10..600).step_by(10) {
             let after = renewed(&before, "a", second);
-            let (old, new) = (before.serving("a", at(second - 10)).unwrap(), after.serving("a", at(second)).unwrap());
+            let old = before.serving("a", at(second - 10)).unwrap();
+            let new = after.serving("a", at(second)).unwrap();
             assert!(before.bundle().contains(&new.ca) && after.bundle().contains(&old.ca), "at {second}");
             assert!(old.expires > at(second) && after.certificates.len() <= 2 && after.token == before.token);
             served.insert(new.made);

@@ -35,7 +35,8 @@ pub async fn run(
 ) {
     let (serving, served) = watch::channel(None);
     let webhook = webhook::Webhook::new(client.clone(), served);
-    let (cordons_changed, never) = (Notify::new(), Notify::new());
+    let cordons_changed = Notify::new();
+    let never = Notify::new();
     // Several rounds fit between the steps of a renewal, which are a sixth of a lifetime apart.
     let renewal_round = ROUND.min(certificate_lifetime / 24);
     let register = async || registration::refresh(&client, url.as_ref(), certificate_lifetime, &serving).await;

@@ -76,7 +76,8 @@ impl Roll {
     }
 
     pub fn edit_members(&mut self, agenda: &mut Agenda, edit: impl FnOnce(&mut Members)) {
-        let (config, wall_clock) = (&agenda.timing.0, self.wall_clock);
+        let config = &agenda.timing.0;
+        let wall_clock = self.wall_clock;
         self.table.edit_members(agenda.now, config, |members| {
             edit(members);
             member::forget(members, wall_clock, config.forget_after, config.max_departed as usize);
@@ -86,7 +87,8 @@ impl Roll {
 
     /// Its certificate has just verified.
     pub fn verified(&mut self, address: SocketAddr, agenda: &mut Agenda) {
-        let (now, precision) = (self.wall_clock, agenda.timing.verified_precision());
+        let now = self.wall_clock;
+        let precision = agenda.timing.verified_precision();
         let is_stale = |seen: Timestamp| now.duration_since(seen).unsigned_abs() > precision;
         if self.standing(address).is_some_and(|standing| standing.member.verified.is_none_or(is_stale)) {
             self.edit_members(agenda, |members| _ = members.entry(address).and_modify(|it| it.verified = Some(now)));

@@ -222,7 +222,9 @@ impl Links {
 
     /// Pings, and closes what is idle or dead. Returns whether a ping has just become late.
     pub fn step(&mut self, role: Role, agenda: &mut Agenda) -> bool {
-        let (timing, round_trip, heard) = (agenda.timing.clone(), self.round_trip(), self.heard);
+        let timing = agenda.timing.clone();
+        let round_trip = self.round_trip();
+        let heard = self.heard;
         // The leases' connection needs no frequent pings while a busy one's say the same.
         let watched = self.links.values().any(|link| link.is_busy() && link.can_be_pinged());
         let troubled = self.links.values().any(|link| matches!(link.trouble, Trouble::Late | Trouble::Avoided));

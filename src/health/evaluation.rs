@@ -198,8 +198,10 @@ impl Evaluation {
         let Context { agenda, checks, network, witnesses: Some(witnesses), lasting, .. } = court else {
             return Finding::Nobody;
         };
-        let (timing, suspect) = (agenda.timing.clone(), self.suspect());
-        let (round_trip, heard) = (network.to(suspect).round_trip(), network.to(suspect).heard());
+        let timing = agenda.timing.clone();
+        let suspect = self.suspect();
+        let round_trip = network.to(suspect).round_trip();
+        let heard = network.to(suspect).heard();
         let silent_since = |time| self.charge == CheckKind::Full && heard <= Some(time);
         let is_plain = fault.is_some_and(|fault| !matches!(fault.cause(), Some(Cause::Unready | Cause::Stalled)));
         let (first, was_silent) = match &mut self.stage {

@@ -225,7 +225,9 @@ impl Core {
     fn checked(&mut self, id: CheckId, result: Result<(), CheckFailure>) {
         let Some(check) = self.checks.get_mut(id) else { return };
         check.ended = Some((self.agenda.now, result));
-        let (address, began, lingered) = (check.address, check.began, check.trial.is_none());
+        let address = check.address;
+        let began = check.began;
+        let lingered = check.trial.is_none();
         if check.trial == Some(address) {
             return;
         }

@@ -44,7 +44,9 @@ impl Search {
         network: &mut Network,
         agenda: &mut Agenda,
     ) -> Finding {
-        let (mut pending, mut next_is_due, mut last_resort) = (false, true, None);
+        let mut pending = false;
+        let mut next_is_due = true;
+        let mut last_resort = None;
         for (witness, check) in self.asked.iter().filter_map(|(witness, id)| Some((*witness, checks.get(*id)?))) {
             let round_trip = network.to(witness).round_trip();
             if let Some((at, took)) = check.pass(round_trip) {

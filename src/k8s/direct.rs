@@ -45,7 +45,8 @@ impl Direct {
     }
 
     pub async fn get(&self, path: &str) -> Result<Response<Bytes>, Failure> {
-        let (head, mut payload) = (Head::get(path, &self.credentials).await?, Payload::EMPTY);
+        let head = Head::get(path, &self.credentials).await?;
+        let mut payload = Payload::EMPTY;
         Download::whole(self.connection.slot().send(&head, &mut payload).await?).await
     }
 }

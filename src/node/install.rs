@@ -169,7 +169,8 @@ impl Before {
 }
 
 async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) -> Result<()> {
-    let (setup, client) = (&plan.setup, plan.setup.client);
+    let setup = &plan.setup;
+    let client = plan.setup.client;
     let services = Services { host, setup, patience, changes_units: before.changes_units };
     let new_setup = plan.setup_file.put(host)?;
     let new_binary = plan.binary.put(host)?;

@@ -118,7 +118,8 @@ impl ClientStatus {
     }
 
     fn by_guard(setup: &Setup, view: Option<WatchdogView>, proxy_answers: bool) -> Self {
-        let (client, unit) = (setup.client, setup.client.watchdog_unit());
+        let client = setup.client;
+        let unit = setup.client.watchdog_unit();
         let protected = Self::new(Protection::Protected, format!("the {client} goes through the proxy"));
         let unserved = Self::unknown(&format!("nothing is known to serve the {client} on {}", setup.listen));
         let read_log = format!("if this lasts, read {}, then run {}", setup.log_hint(), install(client));
@@ -156,7 +157,8 @@ impl ClientStatus {
                 ),
             };
         };
-        let (client, fix) = (&status.client, "start it with the kubeconfig in the state directory");
+        let client = &status.client;
+        let fix = "start it with the kubeconfig in the state directory";
         match status {
             Status { bypassed: true, .. } => Self::new(Protection::Direct, format!("{client} does not use the proxy"))
                 .because(Some("it has stopped, or runs with another kubeconfig".into()), fix),

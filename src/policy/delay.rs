@@ -44,7 +44,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn one_slow_answer_raises_it_and_two_minutes_of_fast_ones_bring_it_back() {
-        let (mut delay, mut now) = (HedgeDelay::default(), Instant::now());
+        let mut delay = HedgeDelay::default();
+        let mut now = Instant::now();
         assert_eq!((delay.get(FLOOR, BUDGET), delay.spacing(FLOOR, BUDGET)), (FLOOR, FLOOR));
         delay.observe(Duration::from_millis(2500), now);
         assert_eq!(delay.spacing(FLOOR, BUDGET), Duration::from_millis(2500));
@@ -61,7 +62,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_scattered_slowdown_is_rarely_hedged_at_either_pace() {
         for pace in [FLOOR, BUDGET] {
-            let (mut delay, mut rng, mut hedged) = (HedgeDelay::default(), fastrand::Rng::with_seed(1), 0);
+            let mut delay = HedgeDelay::default();
+            let mut rng = fastrand::Rng::with_seed(1);
+            let mut hedged = 0;
             for write in 0..1000 {
                 let latency = Duration::from_millis(rng.u64(500..3000));
                 hedged += u32::from(latency > delay.get(FLOOR, BUDGET));

@@ -162,7 +162,8 @@ mod tests {
 
     #[test]
     fn an_older_server_is_barred_to_a_strict_client_unless_a_direct_connection_would_have_met_one() {
-        let (kubelet, manager) = (Needs { version: at(34), strict: false }, Needs { version: at(34), strict: true });
+        let kubelet = Needs { version: at(34), strict: false };
+        let manager = Needs { version: at(34), strict: true };
         let nameless = Needs { version: None, strict: true };
         for (needs, server, is_entry, entry, barred) in [
             (kubelet, at(33), false, at(34), Some(false)),

@@ -68,7 +68,8 @@ impl<'a> Entry<'a> {
         attempt_log: &'a AttemptLog,
     ) -> Option<Self> {
         let LeaseName { namespace, name } = kind.lease.clone()?;
-        let (method, dry_run) = (method.as_str().chars().take(16).collect(), kind.dry_run);
+        let method = method.as_str().chars().take(16).collect();
+        let dry_run = kind.dry_run;
         let (status, latency_ms, error, attempts) = Default::default();
         let record = Some(LeaseRequest {
             namespace,
@@ -112,7 +113,8 @@ impl<'a> Entry<'a> {
             Some((at, Err(failure))) => (*at, Outcome::Failed, None, Some(failure.to_string())),
             None => (now, if self.timed_out { Outcome::TimedOut } else { Outcome::Cancelled }, None, None),
         };
-        let (start_ms, latency_ms) = (millis(trace.started - self.began), millis(ended - trace.started));
+        let start_ms = millis(trace.started - self.began);
+        let latency_ms = millis(ended - trace.started);
         Attempt {
             backend: trace.backend.to_string(),
             start_ms,
@@ -137,7 +139,9 @@ impl<'a> Entry<'a> {
         seen.last_failed = matches!(record.status, None | Some(401 | 500..));
         if let Some(won) = record.attempts.iter().find(|attempt| attempt.outcome == Outcome::Won && record.is_renewal())
         {
-            let (namespace, name, backend) = (record.namespace.clone(), record.name.clone(), won.backend.clone());
+            let namespace = record.namespace.clone();
+            let name = record.name.clone();
+            let backend = won.backend.clone();
             seen.renewals += 1;
             seen.last_renewal =
                 Some((now, Renewal { namespace, name, backend, time: jiff::Timestamp::now(), age_seconds: 0.0 }));
@@ -148,7 +152,8 @@ impl<'a> Entry<'a> {
 impl Drop for Entry<'_> {
     fn drop(&mut self) {
         let Some(mut record) = self.record.take() else { return };
-        let (now, traces) = (Instant::now(), self.attempt_log.take());
+        let now = Instant::now();
+        let traces = self.attempt_log.take();
         record.latency_ms = millis(now - self.began);
         record.attempts = traces.iter().map(|trace| self.attempt(trace, now)).collect();
         let is_conflict = record.method == "PUT" && !record.dry_run && record.status == Some(409);

@@ -61,9 +61,11 @@ impl Proxy {
         if evicted {
             self.metrics.refused.with_label_values(&["connections"]).inc();
         }
-        let (this, tls) = (self.clone(), tls.clone());
+        let this = self.clone();
+        let tls = tls.clone();
         self.connections.spawn(async move {
-            let (closed, seat) = (seat.closed.clone(), Arc::new(seat));
+            let closed = seat.closed.clone();
+            let seat = Arc::new(seat);
             closed.run_until_cancelled(this.connection(stream, tls, seat.clone(), entrance)).await;
             this.admission.release(&seat);
         });
@@ -76,7 +78,8 @@ impl Proxy {
         seat: Arc<Seat>,
         entrance: Entrance,
     ) {
-        let (config, stopping) = (self.settings.live.load_full(), &self.backends.tasks.stopping);
+        let config = self.settings.live.load_full();
+        let stopping = &self.backends.tasks.stopping;
         _ = stream.set_nodelay(true);
         let handshake = Box::pin(stopping.run_until_cancelled(timeout(config.handshake_timeout, tls.accept(stream))));
         let stream = match handshake.await.map(|ended| ended.unwrap_or_else(|late| Err(late.into()))) {
@@ -120,10 +123,12 @@ impl Proxy {
         let service = tower::ServiceBuilder::new()
             .layer(SetSensitiveRequestHeadersLayer::new([http::header::AUTHORIZATION]))
             .service_fn({
-                let (this, caller) = (self.clone(), caller.clone());
+                let this = self.clone();
+                let caller = caller.clone();
                 move |request: http::Request<hyper::body::Incoming>| {
                     let span = tracing::debug_span!("request", method = %request.method(), path = request.uri().path());
-                    let (this, caller) = (this.clone(), caller.clone());
+                    let this = this.clone();
+                    let caller = caller.clone();
                     // Boxed, so that an open watch does not keep the memory that opening it took.
                     Box::pin(async move { Ok::<_, Infallible>(this.handle(&caller, request).await) }.instrument(span))
                 }

@@ -221,7 +221,8 @@ impl Proxy {
 pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> anyhow::Result<Arc<Proxy>> {
     let made = dir.to_owned();
     offload(move || std::fs::create_dir_all(made)).await?;
-    let (source, handover) = (Source::file(kubeconfig), Handover::default());
+    let source = Source::file(kubeconfig);
+    let handover = Handover::default();
     let callers = TcpListener::bind("127.0.0.1:0")?;
     let options = Options {
         source,

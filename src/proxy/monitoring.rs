@@ -51,7 +51,8 @@ impl Proxy {
     }
 
     async fn bind_control(&self) -> UnixListener {
-        let (dir, mut warned) = (&self.options.dir, false);
+        let dir = &self.options.dir;
+        let mut warned = false;
         loop {
             match control::bind(dir.clone()).await {
                 Ok(listener) => return listener,
@@ -114,9 +115,11 @@ impl Proxy {
     }
 
     fn status(&self) -> Status {
-        let (credentials, seen) = (self.backends.reloader.current(), self.leases.seen.lock().clone());
+        let credentials = self.backends.reloader.current();
+        let seen = self.leases.seen.lock().clone();
         let describe = |(place, backend): (usize, &Arc<crate::upstream::Backend>)| {
-            let (standing, active) = (backend.standing(), place == 0);
+            let standing = backend.standing();
+            let active = place == 0;
             let reason = match (standing.state, active) {
                 _ if let Some(why) = standing.passed_over.filter(|_| standing.works) => format!("passed over: {why}"),
                 (BackendState::Healthy, true) => "takes new requests".into(),
@@ -188,7 +191,8 @@ impl Proxy {
 
     /// Why the client seems to have stopped using the proxy.
     fn bypass(&self) -> Option<String> {
-        let (path, after) = (self.kubeconfig(), self.settings.live.load().bypass_after);
+        let path = self.kubeconfig();
+        let after = self.settings.live.load().bypass_after;
         let (renewals, last_request) = {
             let seen = self.leases.seen.lock();
             (seen.renewals, seen.last_request)

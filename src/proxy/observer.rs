@@ -12,7 +12,9 @@ use crate::upstream::{BackendEvent, Observer};
 pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
     Box::new(move |backend_event| match backend_event {
         BackendEvent::Changed { before, now } => {
-            let (backend, state, reason) = (now.address, now.state.label(), crate::base::terminal::plain(&now.reason));
+            let backend = now.address;
+            let state = now.state.label();
+            let reason = crate::base::terminal::plain(&now.reason);
             let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
                 BackendState::Failed => tracing::warn!("{backend} has failed: {reason}"),

@@ -114,7 +114,8 @@ impl Proxy {
 
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub(super) async fn write_kubeconfigs(self: &Arc<Self>) -> anyhow::Result<()> {
-        let (this, credentials) = (self.clone(), self.backends.reloader.current());
+        let this = self.clone();
+        let credentials = self.backends.reloader.current();
         let write = move || {
             let Self { serving, options, .. } = &*this;
             if options.guarded {

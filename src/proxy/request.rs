@@ -52,7 +52,8 @@ impl Proxy {
         if caller.is_guard && request.uri().path() == crate::base::probe_socket::PATH {
             return own(Box::pin(self.answer_guard(caller, request.headers())).await, account);
         }
-        let (kind, attempt_log) = (classify(request.method(), request.uri(), request.headers()), AttemptLog::default());
+        let kind = classify(request.method(), request.uri(), request.headers());
+        let attempt_log = AttemptLog::default();
         let identity = self.identify(caller, request.headers());
         let (stranger, has_token) = identity.as_ref().map_or((false, false), |it| (it.stranger, it.has_token));
         // It writes the journal's line when it is dropped, so a request whose caller leaves is on record too.
@@ -91,7 +92,8 @@ impl Proxy {
         if request.method() == Method::CONNECT {
             return Err(Refusal::Connect);
         }
-        let (config, began) = (self.settings.live.load_full(), Instant::now());
+        let config = self.settings.live.load_full();
+        let began = Instant::now();
         let is_lease = kind.class == Class::Lease;
         let default = if is_lease { config.lease_deadline } else { config.request_deadline };
         // On a watch, `timeout` is how long it may stay open.
@@ -137,7 +139,8 @@ impl Proxy {
     }
 
     async fn forward(&self, request: Admitted<'_>, payload: Payload) -> Result<Response<Body>, Refusal> {
-        let (class, attempt_log) = (request.kind.class, request.attempt_log);
+        let class = request.kind.class;
+        let attempt_log = request.attempt_log;
         let router = &self.backends.router;
         match router.forward(request.call(request.identity.route, payload)).await {
             Ok(answer) if class == Class::Watch && answer.response.status().is_success() => {

@@ -62,7 +62,8 @@ impl Journal {
     pub fn open(dir: &Path, config: Live, handover: Handover) -> std::io::Result<Self> {
         let (queue, messages) = std::sync::mpsc::channel();
         let hole: u64 = handover.recall(NOTE).unwrap_or(0);
-        let (dropped, unrecorded) = (hole.into(), hole.into());
+        let dropped = hole.into();
+        let unrecorded = hole.into();
         let shared = Arc::new(Shared { dir: dir.to_owned(), handover, dropped, unrecorded, ..Shared::default() });
         let series = [Series::Client, Series::Strangers].map(|series| Batch::new(dir, series));
         let writer = Writer { boot: String::new(), series, config, shared: shared.clone(), hole };
@@ -173,7 +174,9 @@ impl Batch {
 impl Writer {
     fn run(mut self, messages: &Receiver<Message>) {
         self.boot = boot();
-        let (mut synced, mut spoke, mut woke) = (Instant::now(), Instant::now(), Instant::now());
+        let mut synced = Instant::now();
+        let mut spoke = Instant::now();
+        let mut woke = Instant::now();
         loop {
             let first = match messages.recv_timeout(SYNC_AFTER) {
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -237,7 +240,8 @@ impl Writer {
         }
         let written = segments.append(lines, self.config.load().journal_bytes);
         lines.clear();
-        let (records, holes) = (std::mem::take(records), std::mem::take(holes));
+        let records = std::mem::take(records);
+        let holes = std::mem::take(holes);
         if written.is_ok() {
             self.shared.unrecorded.fetch_sub(records + holes, Relaxed);
         } else {
@@ -289,7 +293,8 @@ mod tests {
     #[tokio::test]
     async fn records_that_cannot_be_written_are_counted_where_they_are_missing_even_by_a_successor() {
         for replaced in [false, true] {
-            let (dir, handover) = (tempfile::tempdir().unwrap(), Handover::default());
+            let dir = tempfile::tempdir().unwrap();
+            let handover = Handover::default();
             let open = || Journal::open(dir.path(), Live::default(), handover.clone()).unwrap();
             std::fs::write(dir.path().join("journal"), "in the way").unwrap();
             let first = open();
@@ -307,7 +312,8 @@ mod tests {
 
     #[tokio::test]
     async fn what_overflows_behind_a_stuck_writer_is_counted_after_what_was_queued() {
-        let (dir, handover) = (tempfile::tempdir().unwrap(), Handover::default());
+        let dir = tempfile::tempdir().unwrap();
+        let handover = Handover::default();
         let journal = Journal::open(dir.path(), Live::default(), handover.clone()).unwrap();
         // The writer needs this lock after each write, so holding it stands in for a disk that hangs.
         let (release, released) = std::sync::mpsc::channel::<()>();

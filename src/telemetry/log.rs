@@ -171,7 +171,8 @@ mod tests {
 
     #[test]
     fn a_flood_takes_bounded_memory() {
-        let (mut queue, now) = (Queue::new(), Instant::now());
+        let mut queue = Queue::new();
+        let now = Instant::now();
         (0..2000).for_each(|_| queue.push(&[b'x'; 1024], now));
         assert_eq!((queue.bytes, queue.dropped), (QUEUE_BYTES, 2000 - 1024));
     }

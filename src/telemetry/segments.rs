@@ -72,7 +72,8 @@ impl Segments {
 
     /// Writes whole lines or nothing. `total` is the size of all series together.
     pub fn append(&mut self, lines: &[u8], total: u64) -> io::Result<()> {
-        let (share, size) = (self.series.share(total), lines.len() as u64);
+        let share = self.series.share(total);
+        let size = lines.len() as u64;
         let (mut file, length) = match self.open.take() {
             Some((file, length)) if length + size <= share / SEGMENTS => (file, length),
             full => {
@@ -120,7 +121,8 @@ impl Segments {
         let mut file =
             OpenOptions::new().read(true).append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
         // A line that a power cut tore must not swallow the next.
-        let (length, mut last) = (file.metadata()?.len(), [b'\n']);
+        let length = file.metadata()?.len();
+        let mut last = [b'\n'];
         file.read_at(&mut last, length.saturating_sub(1))?;
         if last != [b'\n'] {
             file.write_all(b"\n")?;

@@ -48,7 +48,8 @@ pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::
     });
     let stops = Arc::new(backends.tasks.stopping.clone().drop_guard());
     let service = tower::service_fn(move |request| {
-        let (backends, _stops) = (backends.clone(), &stops);
+        let backends = backends.clone();
+        let _stops = &stops;
         async move { send(&backends, request).await }
     });
     Ok(kube::Client::new(service, "default"))
@@ -64,7 +65,8 @@ async fn send(
     let (parts, body) = request.into_parts();
     let kind = classify(&parts.method, &parts.uri, &parts.headers);
     let head = Head::own(parts, &backends.reloader.current()).await?;
-    let (payload, attempt_log) = (Payload::Whole(body.collect_bytes().await?), AttemptLog::default());
+    let payload = Payload::Whole(body.collect_bytes().await?);
+    let attempt_log = AttemptLog::default();
     let deadline = Some(Instant::now() + Config::default().request_deadline);
     let tunnel = (kind.class == Class::Upgrade).then(|| backends.own.route.fresh());
     let call = Call {

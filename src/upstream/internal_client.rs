@@ -72,7 +72,8 @@ impl InternalClient {
         head: &Head,
         sent: impl Fn(ConnectionId),
     ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
-        let (line, mut payload) = (route.acquire(backend, lane).await?, Payload::EMPTY);
+        let line = route.acquire(backend, lane).await?;
+        let mut payload = Payload::EMPTY;
         self.made.fetch_add(1, Relaxed);
         sent(line.link.id);
         route.send(backend, lane, line, head, &mut payload, true).await

@@ -116,7 +116,10 @@ impl Backends {
             tasks.spawn("writing state", store.write());
         }
         if follows_drains {
-            let (monitor, own, book, config) = (monitor.clone(), own.clone(), drains.clone(), config.clone());
+            let monitor = monitor.clone();
+            let own = own.clone();
+            let book = drains.clone();
+            let config = config.clone();
             tasks.spawn("the cluster's drains", DrainWatcher { monitor, own, book, config, network }.follow());
         }
         let router = Router::new(monitor.clone(), own.clone(), config, client_version, tasks.stopping.clone());

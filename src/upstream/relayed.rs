@@ -46,7 +46,8 @@ pub enum Departure {
 impl Relayer {
     /// To the best backend that takes a connection.
     pub async fn connect(&self) -> Option<(impl Io + use<>, Session)> {
-        let (config, ranking) = (self.config.load_full(), self.monitor.snapshot.ranking());
+        let config = self.config.load_full();
+        let ranking = self.monitor.snapshot.ranking();
         let plan: Vec<_> =
             ranking.iter().filter(|it| !it.standing().is_barred()).map(|it| (it.address, it.subscribe())).collect();
         let addresses: Vec<_> = plan.iter().map(|(address, _)| *address).collect();

@@ -65,7 +65,8 @@ impl Store {
                 self.changed.notified().await;
                 continue;
             };
-            let (path, text) = (self.dir.join(name), format!("{document:#}\n"));
+            let path = self.dir.join(name);
+            let text = format!("{document:#}\n");
             let Err(error) = offload(move || crate::base::disk::replace(&path, text.as_bytes(), 0o600)).await else {
                 failing = false;
                 continue;

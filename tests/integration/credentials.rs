@@ -119,7 +119,8 @@ async fn tokens_work_inline_from_a_file_and_from_a_plugin() {
 #[tokio::test]
 async fn a_plugins_token_is_fetched_again_when_it_expires() {
     let mut rig = Rig::new(1, &[]).await;
-    let (first, second) = (rig.cluster.token(NODE), rig.cluster.token(NODE));
+    let first = rig.cluster.token(NODE);
+    let second = rig.cluster.token(NODE);
     let user = plugin(&rig, &json!({"token": first, "expirationTimestamp": jiff::Timestamp::now() + ms(2000)}));
     rig.write("kubelet.conf", rig.kubeconfig().user(user));
     rig.start().await;

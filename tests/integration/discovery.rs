@@ -151,7 +151,8 @@ async fn a_corrupt_list_on_disk_is_replaced() {
 #[tokio::test]
 async fn a_node_that_slept_through_a_rollout_recovers_and_tells_another_cluster_nothing() {
     let mut rig = Rig::new(2, &[HEDGING]).await;
-    let (old, new) = (rig.cluster.servers.clone(), rig.cluster.add().unwrap());
+    let old = rig.cluster.servers.clone();
+    let new = rig.cluster.add().unwrap();
     let point_at = async |rig: &Rig, servers: &[Server]| {
         let floating = rig.cluster.front(servers).await.unwrap();
         rig.write("kubelet.conf", Kubeconfig::new(floating, rig.cluster.server_ca()).certificate(&rig.identity));
@@ -194,7 +195,8 @@ async fn blocked_addresses_get_no_attempt_are_not_remembered_and_evict_nothing()
     assert_eq!(get(&client, &format!("{SERVICES}?timeout=5s")).await.status(), 200);
 
     assert!(rig.records("lease").iter().all(|record| outcomes(record) == ["won"]));
-    let (status, stored) = (rig.status().await.to_string(), rig.read("state/backends.json"));
+    let status = rig.status().await.to_string();
+    let stored = rig.read("state/backends.json");
     assert!(status.contains(&verified[1].to_string()) && stored.contains(&verified[1].to_string()));
     assert!(blocked.iter().all(|address| !stored.contains(&address.to_string())));
 }

@@ -10,7 +10,8 @@ async fn order(rig: &Rig, verb: &str, server: &Server, more: &[&str]) {
 }
 
 fn document(address: impl ToString, lasting: Duration) -> String {
-    let (since, address) = (Timestamp::now(), address.to_string());
+    let since = Timestamp::now();
+    let address = address.to_string();
     json!({"version": 1, "drains": [{"address": address, "source": "operator", "since": since, "until": since + lasting}]}).to_string()
 }
 
@@ -79,7 +80,8 @@ async fn a_drain_survives_a_restart() {
 #[tokio::test]
 async fn a_drain_expires() {
     let (rig, _) = Rig::running(2, &[]).await;
-    let (first, start) = (rig.active().await, Instant::now());
+    let first = rig.active().await;
+    let start = Instant::now();
     order(&rig, "drain", &first, &["--for", "2s"]).await;
     rig.until_state(&first, "healthy").await;
     assert!(start.elapsed() >= ms(1900));
@@ -165,7 +167,8 @@ async fn a_corrupt_expired_or_unknown_drain_changes_nothing() {
 #[tokio::test]
 async fn a_drain_with_no_sensible_end_is_capped() {
     let (rig, client) = Rig::running(2, &[("drain_limit", "3s")]).await;
-    let (first, mut watch) = (rig.active().await, Watch::open(&client).await);
+    let first = rig.active().await;
+    let mut watch = Watch::open(&client).await;
     rig.cluster.publish_drains(&document(first.address(), ms(1 << 40)));
     watch.ends_cleanly().await;
     rig.until_state(&first, "healthy").await;

@@ -32,9 +32,11 @@ async fn the_clients_kubeconfig_works_through_a_plain_relay_on_the_proxys_port()
     rig.renew(&client).await;
     rig.stop().await;
 
-    let (relay, server) = (TcpListener::bind(&rig.listen).await.unwrap(), rig.cluster.servers[0].address());
+    let relay = TcpListener::bind(&rig.listen).await.unwrap();
+    let server = rig.cluster.servers[0].address();
     tokio::spawn(async move {
-        let (mut caller, mut server) = (relay.accept().await?.0, TcpStream::connect(server).await?);
+        let mut caller = relay.accept().await?.0;
+        let mut server = TcpStream::connect(server).await?;
         tokio::io::copy_bidirectional(&mut caller, &mut server).await
     });
     rig.renew(&rig.client().await).await;
@@ -100,7 +102,8 @@ async fn the_next_guarded_proxy_knows_a_key_that_has_left_the_kubeconfig_unless_
 async fn status_begins_with_how_the_client_stands_and_tells_never_run_from_stopped() {
     let mut rig = Rig::new(1, &[]).await;
     let stands = async |rig: &Rig, words: &str, state: &str, code: i32| {
-        let (text, json) = (rig.ask(&["status"]).await, rig.ask(&["status", "--json", "--exit-code"]).await);
+        let text = rig.ask(&["status"]).await;
+        let json = rig.ask(&["status", "--json", "--exit-code"]).await;
         assert!(text.stdout.starts_with(words), "{}", text.stdout);
         assert_eq!(
             (&serde_json::from_str::<Value>(&json.stdout).unwrap()["state"], json.code),

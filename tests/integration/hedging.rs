@@ -30,7 +30,8 @@ async fn a_slow_put_is_also_sent_to_the_next_backend_and_the_loser_is_cancelled(
 #[tokio::test]
 async fn a_get_in_any_namespace_is_hedged_past_two_dead_backends_of_five() {
     let (rig, _) = Rig::running(5, &[HEDGING]).await;
-    let (path, token) = (lease_path("operators", "leader"), rig.cluster.token("operator"));
+    let path = lease_path("operators", "leader");
+    let token = rig.cluster.token("operator");
     rig.cluster.put(&path, lease("operators", "leader", ""));
     let caller = rig.connect(&Login::token(&token), Protocol::Http2).await.unwrap();
     let [first, second] = rig.ranked().await;

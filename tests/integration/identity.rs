@@ -58,7 +58,8 @@ async fn token_callers_keep_their_own_users_on_connections_that_nobody_shares() 
 #[tokio::test]
 async fn a_bad_token_gets_the_servers_401_and_disturbs_nobody() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let (mut watch, active) = (Watch::open(&client).await, rig.active().await);
+    let mut watch = Watch::open(&client).await;
+    let active = rig.active().await;
     let stranger = rig.connect(&Login::token("wrong"), Protocol::Http2).await.unwrap();
     for path in [LEASE, SERVICES].repeat(5) {
         assert_eq!(get(&stranger, path).await.status(), 401);
@@ -121,7 +122,8 @@ async fn headers_pass_both_ways_and_none_is_added_that_speaks_for_the_caller() {
 #[tokio::test]
 async fn a_server_with_the_wrong_name_or_authority_is_sent_nothing() {
     let mut rig = Rig::new(2, &[]).await;
-    let (own, foreign) = (rig.cluster.server_ca(), Authority::new("elsewhere").unwrap());
+    let own = rig.cluster.server_ca();
+    let foreign = Authority::new("elsewhere").unwrap();
     rig.cluster.servers[0].present(&foreign.serving(&["127.0.0.11", "kubernetes.default.svc"]).unwrap(), true).unwrap();
     rig.cluster.servers[1].present(&own.serving(&["some-pod.default.svc"]).unwrap(), true).unwrap();
     rig.add_backend(rig.cluster.servers[1].address());

@@ -113,7 +113,8 @@ async fn a_server_that_has_just_returned_does_not_get_the_last_word_on_rights() 
 #[tokio::test]
 async fn stored_files_of_an_unknown_version_are_refused_by_name_and_kept() {
     let mut rig = Rig::new(1, &[]).await;
-    let (stranger, now) = (rig.cluster.add().unwrap(), jiff::Timestamp::now());
+    let stranger = rig.cluster.add().unwrap();
+    let now = jiff::Timestamp::now();
     let backends = json!({"version": 2, "backends": [{"address": stranger.address(), "verified": now}]});
     rig.write("state/backends.json", &backends);
     rig.write("state/drains.json", json!({"version": "next"}));

@@ -7,7 +7,8 @@ use crate::harness::*;
 
 /// Connections that stay idle, every other one after the start of a TLS record.
 async fn crowd(rig: &Rig, count: usize) -> Vec<TcpStream> {
-    let (address, mut sockets) = (rig.listener().await, Vec::new());
+    let address = rig.listener().await;
+    let mut sockets = Vec::new();
     for index in 0..count {
         let mut socket = soon("a connection", TcpStream::connect(address)).await.unwrap();
         if index % 2 == 0 {
@@ -118,7 +119,8 @@ async fn running_out_of_descriptors_is_survived() {
     let mut watch = Watch::open(&client).await;
     rig.renew(&client).await;
     // Only connections with the client's key are unlimited.
-    let (serving, mut idle) = (rig.serving(), Vec::new());
+    let serving = rig.serving();
+    let mut idle = Vec::new();
     while descriptors(serving) < 64 {
         assert!(idle.len() < 200, "it never ran out");
         idle.push(tokio::time::timeout(ms(1000), rig.connect(&rig.login, Protocol::Http2)).await);
@@ -150,7 +152,8 @@ async fn many_watches_and_stalled_readers_hold_up_nothing_and_memory_stays_bound
     assert!(held < 48 << 10, "six stalled readers hold {held} KiB");
 
     // One reader goes on to the end, past the five that stay stalled.
-    let (mut list, mut read) = (stalled.pop().unwrap().into_body(), 0);
+    let mut list = stalled.pop().unwrap().into_body();
+    let mut read = 0;
     while read < LIST {
         rig.renew(&client).await;
         let pause = LIST.min(read + (20 << 20));

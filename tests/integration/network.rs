@@ -102,7 +102,8 @@ async fn a_dead_server_is_not_hammered() {
     first.present(&Authority::new("elsewhere").unwrap().serving(&["kubernetes"]).unwrap(), true).unwrap();
     first.reset_connections();
     rig.until_state(&first, "failed").await;
-    let (before, start) = (first.accepted(), Instant::now());
+    let before = first.accepted();
+    let start = Instant::now();
     rig.renew_for(&client, ms(3000)).await;
     let rate = (first.accepted() - before) as f64 / start.elapsed().as_secs_f64();
     assert!(rate < 6.0, "{rate:.1} connections a second");

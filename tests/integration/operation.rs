@@ -51,7 +51,8 @@ async fn the_log_is_quiet_while_all_is_well_and_names_a_backend_that_fails() {
 #[tokio::test]
 async fn no_key_token_or_body_reaches_the_log_the_journal_or_status() {
     let mut rig = Rig::new(2, &[]).await;
-    let (own, other) = (rig.cluster.token(NODE), rig.cluster.token("alice"));
+    let own = rig.cluster.token(NODE);
+    let other = rig.cluster.token("alice");
     let mut kubeconfig = rig.kubeconfig();
     kubeconfig.user["token"] = json!(own);
     rig.write("kubelet.conf", &kubeconfig);
@@ -134,7 +135,8 @@ async fn sigterm_lets_requests_finish_and_ends_watches_cleanly() {
     let release = CancellationToken::new();
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hold(release.clone())));
     rig.cluster.script(Script::new("PUT", LEASE, Action::Hold(release.clone())));
-    let (write, renewal) = (in_background(&client, new_event("a")), in_background(&client, rig.lease_put("")));
+    let write = in_background(&client, new_event("a"));
+    let renewal = in_background(&client, rig.lease_put(""));
     rig.until_seen("POST", EVENTS, 1).await;
     rig.until_seen("PUT", LEASE, 1).await;
     let mut watch = Watch::open(&client).await;

@@ -122,7 +122,8 @@ async fn a_proxy_starts_with_every_server_down_and_serves_once_one_is_up() {
 #[tokio::test]
 async fn when_storage_is_slow_everywhere_requests_succeed_and_nothing_moves() {
     let (rig, client) = Rig::running(3, &[HEDGING]).await;
-    let (active, mut watch) = (rig.active().await, Watch::open(&client).await);
+    let active = rig.active().await;
+    let mut watch = Watch::open(&client).await;
     rig.fail_all(Fault::Slow(ms(2500)));
     let write = in_background(&client, new_event("a"));
     for _ in 0..2 {
@@ -137,7 +138,8 @@ async fn when_storage_is_slow_everywhere_requests_succeed_and_nothing_moves() {
 #[tokio::test]
 async fn failed_requests_cannot_steer_the_ranking() {
     let (rig, client) = Rig::running(2, &[HEDGING, NO_RETURN]).await;
-    let (active, since) = (rig.active().await, jiff::Timestamp::now());
+    let active = rig.active().await;
+    let since = jiff::Timestamp::now();
     let stranger = rig.connect(&Login::token(&rig.cluster.token("alice")), Protocol::Http2).await.unwrap();
     rig.cluster.script(Script::new("GET", SERVICES, Action::Respond(500, &[])).on(&active).always());
     rig.cluster.script(Script::new("GET", LEASE, Action::Hang).on(&active).always());

@@ -94,7 +94,8 @@ async fn past_its_limit_a_connection_is_closed_and_the_client_goes_on() {
 
 #[tokio::test]
 async fn a_port_that_is_taken_is_a_warning_until_it_is_free() {
-    let (mut rig, address) = (Rig::new(1, &[]).await, free_address());
+    let mut rig = Rig::new(1, &[]).await;
+    let address = free_address();
     let squatter = std::net::TcpListener::bind(address).unwrap();
     rig.arguments.extend(["--relay-listen".into(), address.to_string()]);
     let client = rig.start_and_settle().await;

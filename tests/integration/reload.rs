@@ -44,7 +44,8 @@ async fn a_kubelet_that_switches_before_the_proxy_has_looked_is_let_in() {
 async fn rotation_past_the_first_certificates_expiry_causes_no_401_and_retires_its_key() {
     let expires = SystemTime::now() + ms(7000);
     let mut rig = rotating(|rig| Some(expiring(rig, expires))).await;
-    let (old_login, old_connection) = (rig.login.clone(), rig.client().await);
+    let old_login = rig.login.clone();
+    let old_connection = rig.client().await;
     rig.renew(&old_connection).await;
     get(&old_connection, SERVICES).await;
     let client = rotate(&mut rig).await;
@@ -118,7 +119,8 @@ async fn a_vanished_certificate_or_a_bad_kubeconfig_keeps_the_last_good_one() {
 #[tokio::test]
 async fn a_new_authority_in_the_bundle_is_trusted_and_a_removed_one_is_not() {
     let (mut rig, client) = Rig::running(1, &[]).await;
-    let (next, server) = (Authority::new("next").unwrap(), rig.cluster.add().unwrap());
+    let next = Authority::new("next").unwrap();
+    let server = rig.cluster.add().unwrap();
     server.present(&next.serving(&["kubernetes.default.svc"]).unwrap(), true).unwrap();
     rig.cluster.advertise(&rig.cluster.addresses());
     let trust = |bundle: String| {

@@ -119,7 +119,8 @@ async fn a_write_in_flight_on_a_dead_backend_fails_promptly() {
 #[tokio::test]
 async fn goaway_costs_no_request_and_repeats_none_and_moves_nothing() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let (active, mut watch) = (rig.active().await, Watch::open(&client).await);
+    let active = rig.active().await;
+    let mut watch = Watch::open(&client).await;
     for round in 0..10 {
         let writes: Vec<_> =
             (0..5).map(|index| in_background(&client, new_event(&format!("{round}-{index}")))).collect();

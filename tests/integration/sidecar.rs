@@ -48,7 +48,8 @@ async fn the_main_container_is_handed_a_kubeconfig_that_follows_its_own_token() 
 async fn token_rotation_is_followed_and_both_tokens_are_the_clients() {
     let rig = sidecar(Discovery::Slices).await;
     rig.settle().await;
-    let (old, next) = (rig.client().await, rig.cluster.token(OPERATOR));
+    let old = rig.client().await;
+    let next = rig.cluster.token(OPERATOR);
     rig.write("account/token", &next);
     let bearer = format!("Bearer {next}");
     let uses_next = |seen: &Seen| seen.is_own() && seen.headers["authorization"] == bearer;

@@ -19,7 +19,8 @@ async fn list(caller: &Caller, agent: &'static str) -> Answer {
 async fn half_upgraded(user: &str) -> (Rig, Server, Server) {
     let mut rig = Rig::new(2, &[HEDGING]).await;
     rig.login = Login::certificate(&rig.cluster.write_kubeconfig(&rig.path("kubelet.conf"), user).unwrap());
-    let (new, old) = (rig.cluster.servers[0].clone(), rig.cluster.servers[1].clone());
+    let new = rig.cluster.servers[0].clone();
+    let old = rig.cluster.servers[1].clone();
     old.set_version("v1.33.4");
     rig.serve_metrics();
     (rig, new, old)

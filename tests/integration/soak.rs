@@ -44,7 +44,8 @@ async fn the_promises_hold_through_random_trouble() {
     let (done, heard, renewals, slowest_renewal) = Default::default();
     let soak = Soak { rig, client, done, heard, renewals, slowest_renewal };
     let rig = &soak.rig;
-    let (open, tasks) = (descriptors(rig.serving()), rig.metric("tasks").await);
+    let open = descriptors(rig.serving());
+    let tasks = rig.metric("tasks").await;
 
     let run = async {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -76,12 +77,15 @@ impl Soak {
 
     /// Ends with every server well, and returns the number of events.
     async fn make_trouble(&self, random: &mut fastrand::Rng, length: Duration) -> u64 {
-        let (rig, start, mut events) = (&self.rig, Instant::now(), 0);
+        let rig = &self.rig;
+        let start = Instant::now();
+        let mut events = 0;
         let cluster = &rig.cluster;
         while start.elapsed() < length {
             // Mostly strike the server in use. At most two of the five are faulty at a time.
             let ranked: [Server; 5] = rig.ranked().await;
-            let (target, other) = (&ranked[random.usize(..3) / 2], &ranked[random.usize(2..5)]);
+            let target = &ranked[random.usize(..3) / 2];
+            let other = &ranked[random.usize(2..5)];
             let address = target.address().to_string();
             match random.u8(..10) {
                 0 => drop(rig.ask(&["drain", &address, "--for", "2s"]).await),
@@ -112,7 +116,8 @@ impl Soak {
     }
 
     async fn until_served(&self) {
-        let (renewals, latest) = (self.renewals.get(), self.rig.cluster.put(&format!("{SERVICES}/last"), json!({})));
+        let renewals = self.renewals.get();
+        let latest = self.rig.cluster.put(&format!("{SERVICES}/last"), json!({}));
         until("the client renews", async || self.renewals.get() > renewals + 1).await;
         until("the watch has caught up", async || self.heard.get() >= version(&latest)).await;
     }
@@ -134,7 +139,8 @@ impl Soak {
     async fn renew(&self) {
         let mut version = String::new();
         while !self.done.is_cancelled() {
-            let (client, start) = (self.client(), Instant::now());
+            let client = self.client();
+            let start = Instant::now();
             let renewal = tokio::time::timeout(LONGEST_GAP, client.renew("kube-node-lease", "worker-1", &mut version));
             renewal.await.expect("a gap while servers worked").unwrap();
             self.slowest_renewal.update(|slowest| slowest.max(start.elapsed()));

@@ -7,7 +7,8 @@ async fn moves_after(fault: Fault, protocol: Protocol) {
     let (rig, _) = Rig::running(3, &[]).await;
     let client = rig.connect(&rig.login, protocol).await.unwrap();
     let mut watch = Watch::open(&client).await;
-    let (first, version) = (rig.active().await, rig.lease_version());
+    let first = rig.active().await;
+    let version = rig.lease_version();
     first.fail(fault);
     let missed = rig.cluster.put(&format!("{SERVICES}/missed"), json!({}));
     watch.ends_cleanly().await;
@@ -122,7 +123,8 @@ async fn one_slow_renewal_cuts_no_watch() {
 #[tokio::test]
 async fn a_watch_skips_both_when_two_of_five_are_powered_off() {
     let (rig, client) = Rig::running(5, &[]).await;
-    let (dead, mut watch) = (rig.ranked::<2>().await, Watch::open(&client).await);
+    let dead = rig.ranked::<2>().await;
+    let mut watch = Watch::open(&client).await;
     dead.iter().for_each(|server| server.fail(Fault::Silent));
     watch.ends_cleanly().await;
     Watch::open(&client).await.hears(&rig).await;

@@ -47,7 +47,8 @@ async fn every_server_that_the_cluster_lists_is_called_and_nothing_is_written() 
 
 #[tokio::test]
 async fn each_failing_server_gets_its_cause_and_fix() {
-    let (mut cluster, other) = (Cluster::start(5).await.unwrap(), Cluster::start(1).await.unwrap());
+    let mut cluster = Cluster::start(5).await.unwrap();
+    let other = Cluster::start(1).await.unwrap();
     let faults = [
         (Fault::Terminated, "listens there"),
         (Fault::Silent, "firewall"),
@@ -101,7 +102,8 @@ async fn credentials_that_cannot_work_are_refused_by_name() {
 
 #[tokio::test]
 async fn a_port_in_use_is_a_failure_but_for_the_relays() {
-    let (cluster, taken) = (Cluster::start(2).await.unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let cluster = Cluster::start(2).await.unwrap();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
     let table = check(node_of(&cluster), &["--listen", &address]).await.fails(&[]);
     assert_row(&table, address, &["FAILED", "in use", "--listen"]);

@@ -23,7 +23,8 @@ fn the_proxys_kubeconfig_is_added_to_the_kubelets_own_flags() {
 fn a_kubeconfig_that_was_changed_is_mended_under_its_mount() {
     let root = Root::kubeadm();
     root.install(&[]);
-    let (right, inode) = (root.read(PROXIED), root.path(PROXIED).metadata().unwrap().ino());
+    let right = root.read(PROXIED);
+    let inode = root.path(PROXIED).metadata().unwrap().ino();
     root.write(PROXIED, &format!("{}{}", root.read(KUBELET_CONF), "# longer\n".repeat(500)));
     root.run(&["watchdog", "--choose"]).succeeds(&[]);
     assert_eq!((root.read(PROXIED), root.path(PROXIED).metadata().unwrap().ino()), (right, inode));
@@ -44,7 +45,8 @@ fn a_kubelet_that_must_join_or_bootstrap_starts_direct() {
     starts_direct("kubelet.conf", |root| fs::remove_file(root.path(KUBELET_CONF)).unwrap());
     starts_direct("kubelet-client-current.pem", |root| fs::remove_file(root.path(FIRST_PEM)).unwrap());
     starts_direct("expired", |root| {
-        let (key, past) = (rcgen::KeyPair::generate().unwrap(), SystemTime::now() - Duration::from_secs(60));
+        let key = rcgen::KeyPair::generate().unwrap();
+        let past = SystemTime::now() - Duration::from_secs(60);
         root.write(FIRST_PEM, &root.ca.client_with("system:node:worker", &key, past).unwrap().combined());
     });
 }

@@ -32,7 +32,8 @@ fn old_host() -> Root {
 #[test]
 fn an_upgrade_keeps_the_flags_the_journal_and_the_servers_and_makes_the_kubeconfig_fit_for_the_relay() {
     let root = old_host();
-    let (arguments, old_setup) = (root.arguments(MANIFEST), root.yaml(SETUP));
+    let arguments = root.arguments(MANIFEST);
+    let old_setup = root.yaml(SETUP);
     root.run(&["watchdog", "--choose"]).succeeds(&[]);
     root.run(&["install", "--dry-run"]).succeeds(&["would restart the kubelet"]);
     root.install(&[]);

@@ -48,7 +48,8 @@ fn each_has_its_own_identity_port_and_directory_and_is_removed_alone() {
     root.install(&[]);
     for (name, port) in [("controller-manager", 7445), ("scheduler", 7447)] {
         root.install(&["--for", name]);
-        let (own, dir) = (format!("/etc/kubernetes/{name}.conf"), format!("/var/lib/leasegate-{name}"));
+        let own = format!("/etc/kubernetes/{name}.conf");
+        let dir = format!("/var/lib/leasegate-{name}");
         let expected = manifest(name).replace(&format!(" path: {own}"), &format!(" path: {dir}/kubeconfig"));
         assert_eq!(root.read(&format!("/etc/kubernetes/manifests/kube-{name}.yaml")), expected);
         let kubeconfig = root.yaml(&format!("{dir}/kubeconfig"));

@@ -65,7 +65,8 @@ fn the_pod_is_locked_down_unthrottled_and_needs_no_api_server_to_start() {
     let pod: k8s_openapi::api::core::v1::Pod =
         serde_saphyr::from_str(include_str!("../../deploy/node/leasegate.yaml")).unwrap();
     let spec = pod.spec.unwrap();
-    let (container, security) = (&spec.containers[0], spec.containers[0].security_context.clone().unwrap());
+    let container = &spec.containers[0];
+    let security = spec.containers[0].security_context.clone().unwrap();
     assert_eq!((spec.host_network, spec.priority), (Some(true), Some(2_000_001_000)));
     assert!(spec.volumes.unwrap().iter().all(|volume| volume.host_path.is_some()));
     assert_eq!((security.read_only_root_filesystem, security.allow_privilege_escalation), (Some(true), Some(false)));

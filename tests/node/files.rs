@@ -65,7 +65,8 @@ fn an_image_policy_that_would_stop_the_pod_is_named_with_the_way_out() {
 
 #[test]
 fn with_root_no_link_leads_out_of_the_tree_and_no_plugin_runs() {
-    let (root, outside) = (Root::kubeadm(), tempfile::tempdir().unwrap());
+    let root = Root::kubeadm();
+    let outside = tempfile::tempdir().unwrap();
     // The same name exists on this machine, and is empty there.
     let moved = outside.path().join("kubelet").to_str().unwrap().to_owned();
     fs::create_dir_all(root.path(&moved).parent().unwrap()).unwrap();

@@ -166,7 +166,8 @@ impl Root {
 
     /// Every file, with what changes whenever it is written.
     pub fn files(&self) -> BTreeMap<PathBuf, (u64, i64, i64)> {
-        let (mut files, mut dirs) = (BTreeMap::new(), vec![self.dir.path().to_owned()]);
+        let mut files = BTreeMap::new();
+        let mut dirs = vec![self.dir.path().to_owned()];
         while let Some(dir) = dirs.pop() {
             for entry in fs::read_dir(dir).unwrap().map(Result::unwrap) {
                 let found = entry.metadata().unwrap();

@@ -54,7 +54,8 @@ fn another_binary_is_an_upgrade_that_keeps_the_serving_key() {
     let root = Root::kubeadm();
     root.install(&[]);
     let image = || root.yaml(MANIFEST)["spec"]["containers"][0]["image"].clone();
-    let (old_image, key) = (image(), root.read("/var/lib/leasegate/serving.pem"));
+    let old_image = image();
+    let key = root.read("/var/lib/leasegate/serving.pem");
     // Made by another process, so that no thread of this one holds the file open for writing as it starts.
     let script = r#"cp "$0" "$1/newer" && echo >>"$1/newer" && exec "$1/newer" install --root "$1""#;
     Ran::of(std::process::Command::new("sh").args(["-c", script, LEASEGATE]).arg(root.path("/"))).succeeds(&[]);

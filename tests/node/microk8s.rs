@@ -47,7 +47,8 @@ fn kubeconfig_of(root: &Root, (client, args, _): (&str, &str, &str)) -> String {
 #[test]
 fn each_client_gets_a_unit_and_is_direct_unless_the_drop_in_has_chosen_the_proxy() {
     let root = microk8s();
-    let (before, args) = (root.files(), root.read(&format!("{DATA}/args/kubelet")));
+    let before = root.files();
+    let args = root.read(&format!("{DATA}/args/kubelet"));
     for entry @ (client, _, own) in CLIENTS {
         let name = if client == "kubelet" { "leasegate".into() } else { format!("leasegate-{client}") };
         root.install(&["--for", client]);
@@ -66,7 +67,8 @@ fn each_client_gets_a_unit_and_is_direct_unless_the_drop_in_has_chosen_the_proxy
 
 #[test]
 fn a_revision_that_has_never_seen_leasegate_is_put_behind_the_proxy_at_its_first_start() {
-    let (root, pristine) = (microk8s(), microk8s());
+    let root = microk8s();
+    let pristine = microk8s();
     root.install(&[]);
     fs::rename(pristine.path(DATA), root.path("/var/snap/microk8s/6")).unwrap();
     fs::remove_file(root.path(CURRENT)).unwrap();

@@ -49,7 +49,8 @@ fn a_fleet_is_installed_explained_upgraded_rolled_back_and_removed() {
 impl Fleet<'_> {
     fn step(&self, event: &str, kubelet_restarts: usize, happen: fn(&Self)) {
         let starts = || self.machines.each_ref().map(|machine| machine.systemd.starts(KUBELET));
-        let (before, since) = (starts(), Timestamp::now());
+        let before = starts();
+        let since = Timestamp::now();
         happen(self);
         if kubelet_restarts > 0 {
             self.lab.leases.wait_for_renewals(WORKERS[2], 1);
@@ -97,7 +98,8 @@ impl Fleet<'_> {
 
     fn explain_a_fault(&self) {
         self.machines.iter().for_each(|machine| machine.proxy.wait_for_healthy(2));
-        let (since, victim) = (Timestamp::now(), self.machines[0].proxy.active(self.lab));
+        let since = Timestamp::now();
+        let victim = self.machines[0].proxy.active(self.lab);
         let mut users: Vec<_> = self.machines.iter().map(|machine| &machine.proxy).collect();
         users.retain(|proxy| proxy.active(self.lab).ip == victim.ip);
         self.lab.strike(Fault::StorageLoss, std::slice::from_ref(&victim));

@@ -99,7 +99,8 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
     };
 
     let grace = Release::under_test().node_grace();
-    let (mut dead_marked_after, mut healthy_marked_after) = (None, None);
+    let mut dead_marked_after = None;
+    let mut healthy_marked_after = None;
     let since = |time: Timestamp| Timestamp::now().duration_since(time).unsigned_abs();
     wait_until("the node controller's verdicts", secs(120), || {
         if ready_condition(&lab, "dead")["status"] != "True" {
@@ -123,7 +124,8 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
 
 /// Holds a watch on the manager's Lease, as the manager, across `strike`. Returns what `strike` does.
 fn watches_hear_again(host: &Host, api: &Api, strike: impl Fn() -> Timestamp) -> Timestamp {
-    let (mut version, mut struck) = ("0".to_owned(), None);
+    let mut version = "0".to_owned();
+    let mut struck = None;
     for _ in 0..10 {
         let socket = host.connect(api.address).unwrap();
         socket.set_read_timeout(Some(secs(30))).unwrap();
@@ -190,7 +192,8 @@ struct Operator {
 
 impl Operator {
     fn start(lab: &Lab, namespace: &str, name: &str, config: &str) -> Operator {
-        let (account, lease) = (format!("--serviceaccount={namespace}:{name}"), format!("{name}-leader"));
+        let account = format!("--serviceaccount={namespace}:{name}");
+        let lease = format!("{name}-leader");
         let body = serde_json::json!({"metadata": {"name": name}});
         lab.api().send("POST", &format!("/api/v1/namespaces/{namespace}/serviceaccounts"), &body);
         for role in ["system:kube-scheduler", "system:volume-scheduler"] {

@@ -56,7 +56,8 @@ fn an_operator_drains_for_the_whole_cluster(scene: &Scene) {
 }
 
 fn only_a_control_plane_cordon_reaches_the_webhook(scene: &Scene) {
-    let (api, before) = (scene.lab.api(), scene.webhook_calls());
+    let api = scene.lab.api();
+    let before = scene.webhook_calls();
     scene.lab.kubectl(&["cordon", "worker"]);
     scene.lab.kubectl(&["label", "node", "cp-1", "a=b"]);
     write_status(&api, "cp-1");
@@ -75,9 +76,11 @@ fn the_hold_is_not_repeated_while_the_node_is_written(scene: &Scene) {
     let _kubelet = Background::every(secs(1), move || write_status(&api, "cp-2"));
     // A second hold would make every try take 4 s; a busy machine makes only some of them slow.
     let quick = (0..8).any(|_| {
-        let (calls, start) = (scene.webhook_calls(), Instant::now());
+        let calls = scene.webhook_calls();
+        let start = Instant::now();
         scene.lab.kubectl(&["cordon", "cp-2"]);
-        let (took, reviews) = (start.elapsed(), scene.webhook_calls() - calls);
+        let took = start.elapsed();
+        let reviews = scene.webhook_calls() - calls;
         println!("kubectl cordon took {took:.2?}, in {reviews} reviews");
         scene.lab.kubectl(&["uncordon", "cp-2"]);
         wait_until("the drain to be lifted", secs(20), || scene.drained().is_empty());

@@ -20,7 +20,8 @@ const SERVER_KINDS: [&str; 7] = [
 
 #[test]
 fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
-    let (lab, start) = (Lab::with_relays(5), Timestamp::now());
+    let lab = Lab::with_relays(5);
+    let start = Timestamp::now();
     let servers = lab.servers();
     lab.register_control_plane();
     // A leader whose node controller does nothing, as a stuck one would.
@@ -69,7 +70,8 @@ fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
     });
     // A real kubelet soon overwrites the node controller's verdict, as this does.
     assert_eq!(lab.api().send("PATCH", "/api/v1/nodes/ahead/status", &unknown).status, 200);
-    let (api, ready) = (lab.api(), json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}));
+    let api = lab.api();
+    let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     let _repair = Background::after(secs(6), move || drop(api.send("PATCH", "/api/v1/nodes/ahead/status", &ready)));
     let later = Examination::of(&lab);
     later.blames(&gone);
@@ -97,7 +99,8 @@ struct Examination {
 
 impl Examination {
     fn of(lab: &Lab) -> Examination {
-        let (kubeconfig, start) = (lab.kubeconfig("doctor", "system:masters", FLOATING), Instant::now());
+        let kubeconfig = lab.kubeconfig("doctor", "system:masters", FLOATING);
+        let start = Instant::now();
         let output = lab.desk.output(&[binary(), "doctor", "--json", "--kubeconfig", &kubeconfig]);
         let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         println!("the doctor took {:.1?}", start.elapsed());
@@ -131,7 +134,8 @@ impl Examination {
 
 /// A Ready node that renews at a kubelet's pace, with a clock that is `skew` seconds off.
 fn node_with_clock(lab: &Lab, name: &str, skew: i64) -> Background {
-    let (api, path) = (lab.api(), format!("{NODE_LEASES}/{name}"));
+    let api = lab.api();
+    let path = format!("{NODE_LEASES}/{name}");
     let lease = move || {
         let now = format!("{:.6}", Timestamp::now() + SignedDuration::from_secs(skew));
         json!({"spec": {"leaseDurationSeconds": 40, "renewTime": now}})

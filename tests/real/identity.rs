@@ -44,7 +44,8 @@ fn the_journal_has_one_line_for_each_lease_request_and_none_for_others() {
     let node = lab.node("worker");
     let proxy = node.start_proxy(&[]);
     proxy.wait_for_healthy(2);
-    let (api, stranger) = (proxy.api(Some(&node.identity)), proxy.api(None));
+    let api = proxy.api(Some(&node.identity));
+    let stranger = proxy.api(None);
     let own = format!("{LEASES}/worker");
     let mut sent = Vec::new();
     let mut send = |api: &Api, method: &str, path: &str, body: &Value| {

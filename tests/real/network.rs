@@ -77,7 +77,8 @@ impl Scene {
     }
 
     fn endure(&self, trouble: Trouble) {
-        let (name, since) = (&self.node.name, Timestamp::now());
+        let name = &self.node.name;
+        let since = Timestamp::now();
         self.direct.reset();
         self.proxied.reset();
         trouble(self);
@@ -87,7 +88,8 @@ impl Scene {
             now.renewals > renewals + 3 && now.silent < 1.0
         });
 
-        let (direct, proxied) = (self.direct.experience(), self.proxied.experience());
+        let direct = self.direct.experience();
+        let proxied = self.proxied.experience();
         let moves = self.proxy.journal("active", since).len();
         let story = format!("{name}: {moves} moves\n  proxied {proxied:.2?}\n  direct {direct:.2?}");
         eprintln!("{story}");

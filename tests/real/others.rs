@@ -36,9 +36,11 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
     lab.kubectl(&words("create clusterrolebinding kube-proxy --clusterrole=system:node-proxier --serviceaccount=kube-system:kube-proxy"));
     lab.apply(include_str!("../../deploy/node/nodes-rbac.yaml"));
     lab.wait_for_caches();
-    let (began, nodes) = (Timestamp::now(), ["patched", "aliased"].map(|name| lab.node(name)));
+    let began = Timestamp::now();
+    let nodes = ["patched", "aliased"].map(|name| lab.node(name));
     let proxies = nodes.each_ref().map(|node| node.start_proxy(&["--relay-listen", "127.0.0.1:7449"]));
-    let (direct, victim) = (lab.node("direct"), lab.floating_server());
+    let direct = lab.node("direct");
+    let victim = lab.floating_server();
     direct.start_kubelet(KUBELET_CONF, &[]);
     for (node, proxy) in nodes.iter().zip(&proxies) {
         proxy.wait_for_healthy(2);
@@ -66,7 +68,8 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
     start_kube_proxy(&direct, &account(&direct), "");
     let [cilium, calico] =
         ["cilium", "calico"].map(|name| shipped(&format!("relay/{name}.yaml"))["spec"]["template"]["spec"].take());
-    let (alias, variables) = (&cilium["hostAliases"][0], &cilium["containers"][0]["env"]);
+    let alias = &cilium["hostAliases"][0];
+    let variables = &cilium["containers"][0]["env"];
     assert_eq!((alias, variables), (&calico["hostAliases"][0], &calico["containers"][0]["env"]));
     nodes[1].sh(&format!("echo {} {} >>/etc/hosts", alias["ip"], alias["hostnames"][0]));
     let set = |it: &Value| format!(" {}={}", it["name"].as_str().unwrap(), it["value"].as_str().unwrap());
@@ -81,7 +84,8 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
         [&nodes[0], &nodes[1], &direct].iter().all(|it| has_rules(it, "before"))
     });
     lab.leases.wait_for_renewals("patched", 1);
-    let (struck, user) = (Timestamp::now(), "system:serviceaccount:kube-system:kube-proxy");
+    let struck = Timestamp::now();
+    let user = "system:serviceaccount:kube-system:kube-proxy";
     lab.strike(Fault::StorageLoss, &[victim]);
     make_service(&lab, "after");
     wait_until("the new rules", secs(30), || nodes.iter().all(|node| has_rules(node, "after")));

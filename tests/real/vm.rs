@@ -70,7 +70,8 @@ impl Life<'_> {
     /// For an event that may restart the kubelet, this many times.
     #[track_caller]
     fn restarts(&self, event: &str, times: usize, happen: impl FnOnce()) {
-        let (starts, since) = (self.guest.kubelet_starts(), self.lab.leases.wait_until_due(NAME));
+        let starts = self.guest.kubelet_starts();
+        let since = self.lab.leases.wait_until_due(NAME);
         happen();
         self.lab.leases.wait_for_renewals(NAME, 1);
         let gap = self.lab.leases.longest_gap(NAME, since);
@@ -86,7 +87,8 @@ impl Life<'_> {
     }
 
     fn upgrade_from_the_first_release(&self) {
-        let (guest, backend) = (&self.guest, self.lab.servers()[0].address());
+        let guest = &self.guest;
+        let backend = self.lab.servers()[0].address();
         guest.sh(&format!("{} --timeout 3m --backend {backend}", self.install("first")));
         self.lab.leases.wait_for_renewals(NAME, 1);
         let journal = "cat /var/lib/leasegate/journal/client-*";
@@ -154,7 +156,8 @@ impl Life<'_> {
 
     fn shutdown_and_boot(&self) {
         const PODS: &str = "/api/v1/namespaces/kube-system";
-        let (api, guest) = (self.lab.api(), &self.guest);
+        let api = self.lab.api();
+        let guest = &self.guest;
         let container = json!({"name": "flush", "image": BUSYBOX, "imagePullPolicy": "Never",
             "command": ["sh", "-c", "trap 'sleep 30; exit 0' TERM; sleep 86400 & wait"]});
         let spec = json!({"nodeName": NAME, "hostNetwork": true, "automountServiceAccountToken": false,
@@ -195,7 +198,8 @@ impl Life<'_> {
         wait_until("the copied key to go", secs(10), || guest.succeeds("test ! -s /var/lib/leasegate/kubeconfig"));
         self.lab.kubectl(&["delete", "node", NAME]);
         guest.sh(&self.join);
-        let (joined, starts) = (Instant::now(), guest.kubelet_starts());
+        let joined = Instant::now();
+        let starts = guest.kubelet_starts();
         assert_eq!(guest.json("leasegate check --json")["passed"], false);
         guest.wait_for_state("protected");
         eprintln!("{}, a reset and a join: protected after {:.0?}", self.kind(), joined.elapsed());

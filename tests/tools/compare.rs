@@ -1,7 +1,8 @@
 use crate::*;
 
 async fn compare(rig: &Rig, more: &[&str]) -> Running {
-    let (state, pki) = (rig.name("state"), rig.name("pki"));
+    let state = rig.name("state");
+    let pki = rig.name("pki");
     Running::measuring(&[&["compare", "--state-dir", &state, "--cert-dir", &pki, "--json", "--gate"], more].concat())
         .await
 }

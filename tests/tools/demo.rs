@@ -13,7 +13,8 @@ async fn the_demo_stalls_the_direct_side_three_times_and_the_proxied_side_never(
         let rows = text.lines().filter_map(|line| line.trim().strip_prefix(name)?.split_whitespace().next());
         rows.filter(|row| row.starts_with(['#', '.'])).map(|row| row.split('#').map(str::len).max().unwrap()).collect()
     };
-    let (direct, proxied) = (longest_stalls("direct "), longest_stalls("leasegate "));
+    let direct = longest_stalls("direct ");
+    let proxied = longest_stalls("leasegate ");
     // A cell is a third of a second.
     assert!(direct.len() == 3 && direct[0] > 10 && direct[1] > 10 && direct[2] > 30, "{text}");
     assert!(proxied.len() == 3 && proxied.iter().all(|cells| *cells < 8), "{text}");

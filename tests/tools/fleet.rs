@@ -4,7 +4,8 @@ const NODES: [&str; 2] = ["plain", "gated"];
 
 /// The simulated servers know no label selectors, so each of these is answered with the node of its name.
 async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
-    let (cluster, dir) = (Cluster::start(servers).await.unwrap(), tempfile::tempdir().unwrap());
+    let cluster = Cluster::start(servers).await.unwrap();
+    let dir = tempfile::tempdir().unwrap();
     let kubeconfig = dir.path().join("admin.conf");
     cluster.write_kubeconfig(&kubeconfig, "admin").unwrap();
     for (selector, names) in [("plain", &NODES[..1]), ("gated", &NODES[1..]), ("both", &NODES), ("none", &[])] {

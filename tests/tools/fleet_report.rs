@@ -26,14 +26,16 @@ async fn gather(dir: &Path, more: &[&str]) -> (Value, String, String) {
     let [kubeconfig, page] = ["admin.conf", "page.html"].map(|name| dir.join(name).display().to_string());
     let arguments = [&["report", "--fleet", UNTIL, "--kubeconfig", &kubeconfig, "--html", &page], more].concat();
     let with_json = [&arguments[..], &["--json"]].concat();
-    let (json, text) = (leasegate(&with_json).await, leasegate(&arguments).await);
+    let json = leasegate(&with_json).await;
+    let text = leasegate(&arguments).await;
     assert!(json.success && text.success && text.stderr.contains("Asked "), "{}", text.stderr);
     (serde_json::from_str(&json.stdout).unwrap(), text.stdout, fs::read_to_string(page).unwrap())
 }
 
 #[tokio::test]
 async fn what_many_nodes_saw_is_one_incident_and_few_are_asked_at_once() {
-    let (dir, report) = (tempfile::tempdir().unwrap(), three_days().await);
+    let dir = tempfile::tempdir().unwrap();
+    let report = three_days().await;
     let members = (0..24).map(|number| {
         let mut report = report.clone();
         report["incidents"].as_array_mut().unwrap().truncate(if number == 0 { 3 } else { 2 });
@@ -60,7 +62,8 @@ async fn what_many_nodes_saw_is_one_incident_and_few_are_asked_at_once() {
 
 #[tokio::test]
 async fn nodes_that_fail_or_lie_are_listed_or_kept_as_text_and_spoil_nothing() {
-    let (dir, report) = (tempfile::tempdir().unwrap(), three_days().await);
+    let dir = tempfile::tempdir().unwrap();
+    let report = three_days().await;
     let changed = |change: fn(&mut Value)| {
         let mut report = report.clone();
         change(&mut report);

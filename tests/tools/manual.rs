@@ -5,7 +5,8 @@ async fn the_version_the_status_and_the_metric_name_the_build() {
     let mut rig = Rig::new(1, &[]).await;
     rig.serve_metrics();
     rig.start_and_settle().await;
-    let (version, status) = (leasegate(&["--version"]).await.stdout, rig.ask(&["status"]).await.stdout);
+    let version = leasegate(&["--version"]).await.stdout;
+    let status = rig.ask(&["status"]).await.stdout;
     for text in [version, status, rig.scrape("GET", "/metrics").await] {
         assert!(text.contains(env!("LEASEGATE_BUILD")), "{text}");
     }

@@ -37,7 +37,8 @@ fn every_alert_is_tested_and_fires_once_for_a_cluster_and_only_one_pages() {
     let document: Value = serde_saphyr::from_str(SHIPPED[0].1).unwrap();
     let rules = document["groups"][0]["rules"].as_array().unwrap();
     for rule in rules {
-        let (name, expression) = (rule["alert"].as_str().unwrap(), rule["expr"].as_str().unwrap());
+        let name = rule["alert"].as_str().unwrap();
+        let expression = rule["expr"].as_str().unwrap();
         let outermost = expression.split_once(" by (").unwrap().1.split(')').next().unwrap();
         assert!(["cluster", "cluster, le", "cluster, what"].contains(&outermost), "{name}");
         assert!(SHIPPED[1].1.contains(&format!("- alertname: {name}\n")), "{name} is never seen to fire");

@@ -8,7 +8,8 @@ async fn report(dir: &str, more: &[&str]) -> Value {
 #[tokio::test]
 async fn the_journal_of_a_proxy_that_is_gone_names_the_server_that_failed() {
     let (mut rig, kubelet) = Rig::running(3, &[HEDGING]).await;
-    let (victim, version) = (rig.active().await, &mut String::new());
+    let victim = rig.active().await;
+    let version = &mut String::new();
     kubelet.renew("kube-node-lease", "worker-1", version).await.unwrap();
     victim.fail(Fault::StorageLoss);
     kubelet.renew("kube-node-lease", "worker-1", version).await.unwrap();
@@ -35,7 +36,8 @@ async fn the_journal_of_a_proxy_that_is_gone_names_the_server_that_failed() {
 #[tokio::test]
 async fn three_days_give_three_incidents_and_since_and_until_take_an_age_or_a_time() {
     let dir = tempfile::tempdir().unwrap();
-    let (renewals, name) = (sample::write(dir.path(), 3 * sample::DAY), dir.path().to_str().unwrap());
+    let renewals = sample::write(dir.path(), 3 * sample::DAY);
+    let name = dir.path().to_str().unwrap();
     let verdicts = |report: &Value| {
         json!(report["incidents"].as_array().unwrap().iter().map(|i| &i["verdict"]).collect::<Vec<_>>())
     };

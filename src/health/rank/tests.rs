@@ -40,7 +40,8 @@ impl Node {
     }
 
     fn drain(&mut self, address: SocketAddr) {
-        let (since, until) = (Timestamp::MIN, Timestamp::MAX);
+        let since = Timestamp::MIN;
+        let until = Timestamp::MAX;
         self.table.drains.push(Drain {
             address: address.to_string(),
             source: "operator".into(),

@@ -127,13 +127,16 @@ impl ClientIdentity {
 impl Pair {
     fn of(kubeconfig: &mut Kubeconfig) -> anyhow::Result<Self> {
         let user = &kubeconfig.user;
-        let (key_data, key_path) = (user.client_key_data.clone(), user.client_key.clone());
+        let key_data = user.client_key_data.clone();
+        let key_path = user.client_key.clone();
         let has_key = key_data.is_some() || key_path.is_some();
-        let (data, path) = (user.client_certificate_data.clone(), user.client_certificate.clone());
+        let data = user.client_certificate_data.clone();
+        let path = user.client_certificate.clone();
         // Both are tried before either fails, so that both files are watched.
         let chain = kubeconfig.material("client-certificate", data, path);
         let key = has_key.then(|| kubeconfig.material("client-key", key_data, key_path)).transpose();
-        let (chain, key) = (chain?, key?);
+        let chain = chain?;
+        let key = key?;
         Self::parse(&chain, key.as_ref().unwrap_or(&chain))
     }
 

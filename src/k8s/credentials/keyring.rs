@@ -34,7 +34,8 @@ pub(super) fn read(dir: &Path, credentials: &Credentials) -> Vec<Pin> {
 #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
 pub fn write(dir: &Path, credentials: &Credentials) -> anyhow::Result<()> {
     let keyring = Keyring { version: VERSION, authority: digest(credentials), keys: credentials.pins.clone() };
-    let (path, bytes) = (dir.join(FILE), serde_json::to_vec(&keyring)?);
+    let path = dir.join(FILE);
+    let bytes = serde_json::to_vec(&keyring)?;
     if keyring.keys.is_empty() || crate::base::disk::read(&path).is_ok_and(|found| found == bytes) {
         return Ok(());
     }

@@ -97,7 +97,8 @@ impl Kubeconfig {
         let context = context.context("its context is empty; give it a cluster and a user")?;
         let mut cluster = pick("cluster", file.clusters, context.cluster.as_deref())?.cluster.unwrap_or_default();
         let user = pick("user", file.users, context.user.as_deref())?;
-        let (user_name, mut user) = (user.name.unwrap_or_default(), user.user.unwrap_or_default());
+        let user_name = user.name.unwrap_or_default();
+        let mut user = user.user.unwrap_or_default();
 
         let dir = path.parent().unwrap_or(&path);
         let paths = [&mut cluster.certificate_authority, &mut user.client_certificate, &mut user.client_key];
@@ -118,7 +119,8 @@ impl Kubeconfig {
 
         refuse_unsupported(&cluster, &user)?;
         let server = Server::parse(cluster.server.as_deref().context("its cluster has no `server`; add one")?)?;
-        let (namespace, root) = (context.namespace, root.map(Path::to_owned));
+        let namespace = context.namespace;
+        let root = root.map(Path::to_owned);
         Ok(Self { server, cluster, user_name, user, namespace, files: vec![path], root })
     }
 
@@ -127,7 +129,8 @@ impl Kubeconfig {
             let value = std::env::var(name).ok().filter(|value| !value.is_empty());
             value.with_context(|| format!("{name} is not set, so this is no pod; use --kubeconfig"))
         };
-        let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+        let host = variable("KUBERNETES_SERVICE_HOST")?;
+        let port = variable("KUBERNETES_SERVICE_PORT")?;
         let port = port.parse().context("KUBERNETES_SERVICE_PORT is not a port number")?;
         let dir = std::path::absolute(dir)?;
         Ok(Self {
@@ -143,8 +146,8 @@ impl Kubeconfig {
 
     /// The CA bundle, as PEM.
     pub fn authority(&mut self) -> anyhow::Result<Vec<u8>> {
-        let (data, path) =
-            (self.cluster.certificate_authority_data.clone(), self.cluster.certificate_authority.clone());
+        let data = self.cluster.certificate_authority_data.clone();
+        let path = self.cluster.certificate_authority.clone();
         ensure!(
             data.is_some() || path.is_some(),
             "it has no `certificate-authority`, and leasegate does not trust the system's; add that or \

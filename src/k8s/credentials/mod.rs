@@ -130,7 +130,8 @@ impl Credentials {
             Ok(token) => (token, None),
             Err(error) => (Token::default(), Some(format!("{error:#}"))),
         };
-        let (pem, problem) = (current.map(|pair| pair.pem), problem.or(token_problem));
+        let pem = current.map(|pair| pair.pem);
+        let problem = problem.or(token_problem);
         Self::new(Material { kubeconfig, authority, pem, pins, token, warnings, problem })
     }
 

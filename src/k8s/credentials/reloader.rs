@@ -163,7 +163,8 @@ fn inherit(mut new: Credentials, old: &Credentials) -> Credentials {
 }
 
 fn keep_earlier_keys(new: &mut Credentials, pins: &[Pin]) {
-    let (now, subject) = (Timestamp::now(), new.pins.last().map(|current| current.subject.clone()));
+    let now = Timestamp::now();
+    let subject = new.pins.last().map(|current| current.subject.clone());
     let still_good = |pin: &&Pin| Some(&pin.subject) == subject.as_ref() && now <= pin.expires;
     let is_new = |pin: &&Pin| !new.pins.iter().any(|known| known.public_key == pin.public_key);
     let earlier = pins.iter().rev().filter(still_good).filter(is_new).take(EARLIER_KEYS);
@@ -189,7 +190,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_successor_knows_the_current_and_the_earlier_key_with_no_file() {
-        let (dir, handover) = (tempfile::tempdir().unwrap(), Handover::default());
+        let dir = tempfile::tempdir().unwrap();
+        let handover = Handover::default();
         let start =
             || timeout(PATIENCE, Reloader::take_over(Source::file(dir.path().join("config")), handover.clone()));
         let earlier = rotate(dir.path());
@@ -209,7 +211,8 @@ mod tests {
         rotate(dir.path());
         let reloader = Reloader::new(Source::file(dir.path().join("config"))).await.unwrap();
         assert!(!reloader.recognises(b"unknown").await);
-        let (start, next) = (Instant::now(), rotate(dir.path()));
+        let start = Instant::now();
+        let next = rotate(dir.path());
         let answers = futures_util::future::join_all((0..100).map(|_| reloader.recognises(&next))).await;
         assert_eq!((answers, start.elapsed()), (vec![true; 100], PAUSE));
 
@@ -222,7 +225,8 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let key = rotate(dir.path());
         let reloader = Reloader::new(Source::file(dir.path().join("config"))).await.unwrap();
-        let (_hung, start) = (reloader.last_look.lock().await, Instant::now());
+        let _hung = reloader.last_look.lock().await;
+        let start = Instant::now();
         assert!(reloader.recognises(&key).await && start.elapsed().is_zero());
         assert!(!timeout(PATIENCE, reloader.recognises(b"unknown")).await.unwrap());
     }

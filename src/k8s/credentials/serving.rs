@@ -200,6 +200,7 @@ fn make(ip: IpAddr, cluster_name: &ServerName) -> Result<String, rcgen::Error> {
     leaf.distinguished_name.push(DnType::CommonName, "leasegate");
     leaf.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth];
     leaf.use_authority_key_identifier_extension = true;
-    let (ca, key) = (CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?, KeyPair::generate()?);
+    let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+    let key = KeyPair::generate()?;
     Ok([key.serialize_pem(), leaf.signed_by(&key, &ca)?.pem(), ca.pem()].concat())
 }

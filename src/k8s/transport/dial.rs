@@ -71,7 +71,9 @@ impl Dialler {
         credentials: &Credentials,
         permit: Option<Permit>,
     ) -> Result<(Arc<Connection>, Option<Duration>), Failure> {
-        let (config, conn, upstream) = (self.config.load_full(), ConnHandle::new(), credentials.upstream.clone());
+        let config = self.config.load_full();
+        let conn = ConnHandle::new();
+        let upstream = credentials.upstream.clone();
         let account = permit.as_ref().map(|permit| permit.account().clone());
         let open = async {
             // Reads that are larger than the buffer go past it.

@@ -38,7 +38,8 @@ pub struct ConnHandle {
 impl ConnHandle {
     pub fn new() -> Arc<Self> {
         let (streams, used, avoided, retired, abandoned, ended, pinger, task) = Default::default();
-        let (id, heard) = (ConnectionId(OPENED.fetch_add(1, Relaxed)), Mutex::new(Instant::now()));
+        let id = ConnectionId(OPENED.fetch_add(1, Relaxed));
+        let heard = Mutex::new(Instant::now());
         Arc::new(Self { id, heard, streams, used, avoided, retired, abandoned, ended, pinger, task })
     }
 

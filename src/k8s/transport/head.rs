@@ -95,8 +95,11 @@ impl Head {
 
 /// Of version 4, as the API server's own are.
 fn random_uuid() -> String {
-    let (first, last) = (fastrand::u32(..), fastrand::u64(..1 << 48));
-    let (second, third, fourth) = (fastrand::u16(..), fastrand::u16(0x4000..0x5000), fastrand::u16(0x8000..0xc000));
+    let first = fastrand::u32(..);
+    let last = fastrand::u64(..1 << 48);
+    let second = fastrand::u16(..);
+    let third = fastrand::u16(0x4000..0x5000);
+    let fourth = fastrand::u16(0x8000..0xc000);
     format!("{first:08x}-{second:04x}-{third:04x}-{fourth:04x}-{last:012x}")
 }
 

@@ -158,8 +158,11 @@ impl Pool {
 
     fn dial(&self, pool: &SharedAddressPool, backend: &Assessment, lane: Lane) -> Dialling {
         let start = || {
-            let (pool, outbound, own) = (Arc::downgrade(pool), self.outbound.clone(), self.own);
-            let (credentials, address) = (outbound.reloader.current(), backend.address);
+            let pool = Arc::downgrade(pool);
+            let outbound = self.outbound.clone();
+            let own = self.own;
+            let credentials = outbound.reloader.current();
+            let address = backend.address;
             let target = DialTarget::new(address, &backend.member, &credentials);
             let permit = Permit::new(&self.account).ok_or_else(|| {
                 Failure::never_sent(Blame::Ourselves, "callers other than the client have all the connections they may")

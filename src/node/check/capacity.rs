@@ -46,7 +46,8 @@ pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeS
 
 /// A pod that `has_a_place` is only being replaced, and so adds none to the count.
 fn judge(measured: Result<Option<Room>>, has_a_place: bool) -> (Verdict, String, ResourceRequests) {
-    let (usual, nothing) = (ResourceRequests::USUAL, ResourceRequests::default());
+    let usual = ResourceRequests::USUAL;
+    let nothing = ResourceRequests::default();
     let room = match measured {
         Ok(Some(room)) => room,
         Ok(None) => return (Verdict::Ok, "the node has not registered, so it runs no workload".into(), usual),

@@ -184,7 +184,8 @@ async fn check_client_version(rows: &mut Rows, host: &Host, setup: &Setup) -> Op
     let actual = if setup.client_version.is_some() { version::on_disk(host, &setup.kubeconfig).await } else { None };
     match actual.filter(|actual| actual.version != found.version) {
         Some(actual) => {
-            let (source, version) = (actual.source, actual.version);
+            let source = actual.source;
+            let version = actual.version;
             let detail = format!("{detail}, but {source} says {version}: install with `--client-version auto`");
             rows.add(SUBJECT, Verdict::Warning, detail);
         }

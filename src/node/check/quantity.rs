@@ -46,7 +46,8 @@ pub fn held_by(pod: &Value, resource: &str) -> u64 {
         let allocated = status.and_then(|status| thousandths(&status["allocatedResources"][resource]));
         asked(container).max(allocated).unwrap_or(0)
     };
-    let (mut sidecars, mut at_start) = (0u64, 0);
+    let mut sidecars = 0u64;
+    let mut at_start = 0;
     for container in items(&pod["spec"]["initContainers"]) {
         let with_it = sidecars.saturating_add(of_container(&container));
         at_start = at_start.max(with_it);

@@ -34,7 +34,8 @@ pub async fn check(
     let names: Vec<HostPort> = std::iter::once(entry).chain(setup.backends.iter().flat_map(|b| b.parse())).collect();
     let lookups = join_all(names.iter().map(|name| timeout(PATIENCE, resolve::lookup(&name.host, name.port)))).await;
     let by_name: Vec<Vec<_>> = lookups.iter().flatten().flatten().cloned().collect();
-    let (mut entries, mut named) = (BTreeSet::new(), BTreeSet::new());
+    let mut entries = BTreeSet::new();
+    let mut named = BTreeSet::new();
     for (index, (name, found)) in names.iter().zip(lookups).enumerate() {
         match found.unwrap_or_else(|late| Err(late.into())) {
             Ok(addresses) if index == 0 => entries.extend(addresses),
@@ -153,7 +154,8 @@ async fn authenticate(server: &Direct) -> Result<String, String> {
     let latency = terminal::span(began.elapsed());
     let ready = server.get("/readyz").await.map_err(explain)?;
     if !ready.status().is_success() {
-        let (status, failing) = (ready.status().as_u16(), reply::failing_checks(ready.body()));
+        let status = ready.status().as_u16();
+        let failing = reply::failing_checks(ready.body());
         return Err(format!(
             "it is not ready ({status}) {}: read the server's log",
             failing[..failing.len().min(5)].join(", ")

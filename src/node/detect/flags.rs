@@ -232,7 +232,8 @@ fn controller(host: &Host, dir: Option<&Path>, client: Client) -> Result<Manifes
 }
 
 fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
-    let (listen, dir) = (setup.listen, &setup.state_dir);
+    let listen = setup.listen;
+    let dir = &setup.state_dir;
     ensure!(listen.ip().is_loopback(), "--listen {listen} is open to other hosts: use a loopback address");
     ensure!(listen.port() != 0 && setup.metrics_listen.port() != 0, "port 0 changes at each start: choose a port");
     ensure!(listen.port() != setup.metrics_listen.port(), "--listen and --metrics-listen need different ports");

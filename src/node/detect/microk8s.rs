@@ -78,7 +78,9 @@ impl Args {
     /// At the end of the last `--kubeconfig`'s value.
     pub fn with_variable(&self) -> Result<String> {
         let mut text = self.without_variable();
-        let (mut at, mut end, mut is_value) = (0, None, false);
+        let mut at = 0;
+        let mut end = None;
+        let mut is_value = false;
         for line in text.split_inclusive('\n') {
             for word in line.split_inclusive(' ') {
                 let bare = word.trim_ascii().replace(['"', '\''], "");
@@ -113,7 +115,8 @@ mod tests {
             "--authentication-kubeconfig=/other\n--kubeconfig\n'${SNAP_DATA}/k'|",
         ] {
             let args = |text| Args { file: PathBuf::new(), client: Client::ControllerManager, text };
-            let (plain, edited) = (marked.replace('|', ""), marked.replace('|', "${LEASEGATE_CONTROLLER_MANAGER}"));
+            let plain = marked.replace('|', "");
+            let edited = marked.replace('|', "${LEASEGATE_CONTROLLER_MANAGER}");
             for args in [args(plain.clone()), args(edited.clone())] {
                 assert_eq!((args.with_variable().unwrap(), args.without_variable()), (edited.clone(), plain.clone()));
                 assert!(args.arguments().iter().any(|word| word.ends_with("/var/snap/microk8s/current/k")), "{marked}");

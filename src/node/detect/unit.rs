@@ -23,7 +23,9 @@ pub struct Word {
 /// `None` if the host has no such unit. leasegate's own environment file is left out.
 pub fn service(host: &Host, unit: &str) -> Result<Option<Service>> {
     let Some(files) = files(host, unit) else { return Ok(None) };
-    let (mut command, mut variables, mut environment_files) = (String::new(), BTreeMap::new(), Vec::new());
+    let mut command = String::new();
+    let mut variables = BTreeMap::new();
+    let mut environment_files = Vec::new();
     for file in files {
         for (key, value) in settings(&host.read_lossy(&file)?) {
             match key.as_str() {
@@ -55,7 +57,8 @@ fn files(host: &Host, unit: &str) -> Option<Vec<PathBuf>> {
 }
 
 fn settings(text: &str) -> Vec<(String, String)> {
-    let (mut settings, mut whole) = (Vec::new(), String::new());
+    let mut settings = Vec::new();
+    let mut whole = String::new();
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
     for line in lines.filter(|line| !line.starts_with(['#', ';'])).chain([""]) {
         match line.strip_suffix('\\') {
@@ -73,7 +76,8 @@ fn pair(text: &str) -> Option<(String, String)> {
 /// An environment file's variables. A value may be quoted, and may then span lines.
 fn assignments(text: &str) -> Vec<(String, String)> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let (mut chars, mut found) = (text.chars().peekable(), Vec::new());
+    let mut chars = text.chars().peekable();
+    let mut found = Vec::new();
     while chars.peek().is_some() {
         let name: String = std::iter::from_fn(|| chars.next_if(|c| !matches!(c, '=' | '\n'))).collect();
         if name.trim_start().starts_with(['#', ';']) || chars.next_if_eq(&'=').is_none() {
@@ -81,7 +85,9 @@ fn assignments(text: &str) -> Vec<(String, String)> {
             continue;
         }
         // A quote in the middle of a bare value is an ordinary character.
-        let (mut value, mut quote, mut bare) = (String::new(), None, false);
+        let mut value = String::new();
+        let mut quote = None;
+        let mut bare = false;
         while let Some(c) = chars.next() {
             match (quote, c) {
                 (None, '\n') => break,
@@ -110,7 +116,10 @@ fn expand(word: String, variables: &BTreeMap<String, String>) -> Word {
 }
 
 fn split(text: &str) -> Vec<String> {
-    let (mut words, mut word, mut quote, mut chars) = (Vec::new(), None::<String>, None, text.chars());
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
+    let mut chars = text.chars();
     while let Some(c) = chars.next() {
         match (quote, c) {
             (None, _) if c.is_whitespace() => words.extend(word.take()),

@@ -26,14 +26,16 @@ pub fn require_static(binary: &[u8]) -> Result<()> {
 fn needs_loader(elf: &[u8]) -> Option<bool> {
     let half = |at: usize| Some(usize::from(u16::from_ne_bytes(*elf.get(at..)?.first_chunk()?)));
     let table = usize::try_from(u64::from_ne_bytes(*elf.get(32..)?.first_chunk()?)).ok()?;
-    let (size, count) = (half(54)?, half(56)?);
+    let size = half(54)?;
+    let count = half(56)?;
     let mut headers = elf.get(table..)?.chunks(size.max(1)).take(count);
     Some(headers.any(|header| header.starts_with(&3u32.to_ne_bytes())))
 }
 
 /// Writes the archive, and gives the image's digest. Several binaries make one image for all their architectures.
 pub fn write(binaries: &[&[u8]], name: &str, to: impl Write) -> Result<String> {
-    let (mut blobs, mut entries) = (Vec::new(), Vec::<Value>::new());
+    let mut blobs = Vec::new();
+    let mut entries = Vec::<Value>::new();
     for binary in binaries {
         let (entry, parts) = image(binary)?;
         let is_new = entries.iter().all(|other| other["platform"] != entry["platform"]);

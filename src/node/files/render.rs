@@ -38,16 +38,19 @@ SystemCallFilter=~@privileged @resources
 
 /// `inputs` stands for the files that a running pod would not see change.
 pub fn pod(setup: &Setup, image: &str, inputs: &str, mounts: &[Mount]) -> String {
-    let (name, client) = (setup.client.proxy_name(), setup.client);
+    let name = setup.client.proxy_name();
+    let client = setup.client;
     // The kubelet expands $(NAME) in arguments.
     let arguments = run_arguments(setup).into_iter().map(|argument| yaml(&argument.replace('$', "$$")));
     let arguments: String = arguments.map(|argument| format!("        - {argument}\n")).collect();
     let probe = reachable(setup.metrics_listen);
-    let (probe_host, probe_port) = (yaml(&probe.ip().to_string()), probe.port());
+    let probe_host = yaml(&probe.ip().to_string());
+    let probe_port = probe.port();
 
     let requests = requests(setup.requests);
 
-    let (mut volume_mounts, mut volumes) = (String::new(), String::new());
+    let mut volume_mounts = String::new();
+    let mut volumes = String::new();
     let mut add = |name: &str, path: &Path, kind: &str, read_only: bool| {
         let path = yaml(&path.to_string_lossy());
         volume_mounts += &format!("        - {{name: {name}, mountPath: {path}, readOnly: {read_only}}}\n");
@@ -122,7 +125,9 @@ fn confinement(runs_plugin: bool) -> String {
 }
 
 pub fn proxy_unit(setup: &Setup, runs_plugin: bool) -> String {
-    let (client, binary, dir) = (setup.client, setup.client.binary(), setup.state_dir.display());
+    let client = setup.client;
+    let binary = setup.client.binary();
+    let dir = setup.state_dir.display();
     let arguments: Vec<_> = run_arguments(setup).iter().map(|argument| unit_word(argument)).collect();
     format!(
         "{HEADER}

@@ -35,7 +35,8 @@ impl Services<'_> {
     /// A guard that has not changed is restarted only to forgive the proxy's relapses.
     pub async fn start_guard(&self, changed: bool) -> Result<()> {
         let Self { host, setup, .. } = self;
-        let (client, unit) = (setup.client, setup.client.watchdog_unit());
+        let client = setup.client;
+        let unit = setup.client.watchdog_unit();
         if !host.is_live() {
             return Ok(());
         }
@@ -116,7 +117,8 @@ impl Services<'_> {
     }
 
     async fn restart_client(&self) -> Result<()> {
-        let (host, client) = (self.host, self.setup.client);
+        let host = self.host;
+        let client = self.setup.client;
         say(format!("restarting the {client} on the proxy"));
         route::through_proxy(host, self.setup).await?;
         host.remove(&client.stale_file())?;

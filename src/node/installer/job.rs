@@ -43,7 +43,8 @@ pub async fn run(host: &Host) -> Result<()> {
 }
 
 async fn carry_out(host: &Host, task: &Task) -> Result<()> {
-    let (order, mut record) = (&task.order, Record::load(host));
+    let order = &task.order;
+    let mut record = Record::load(host);
     // The kubelet goes last: just after its restart it is slow to act on a changed manifest.
     let clients = Client::value_variants().iter().rev().copied();
     for client in clients.clone().filter(|client| !order.clients.contains(client)) {

@@ -42,7 +42,8 @@ impl Record {
     ///
     /// One that an operator has uninstalled by hand, or that was sent direct, is left so until the next revision.
     pub fn settle(host: &Host, task: &Task, program: &str) -> Result<bool> {
-        let (clients, record) = (&task.order.clients, Self::load(host));
+        let clients = &task.order.clients;
+        let record = Self::load(host);
         if clients.is_empty() {
             let is_clean = !Client::value_variants().iter().any(|&client| uninstall::finds_traces(host, client));
             return Ok(is_clean && record.wishes.is_empty());

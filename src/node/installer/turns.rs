@@ -117,7 +117,8 @@ impl Turns {
         let (key, value) = match failure {
             Some(reason) => {
                 let reason = reason.chars().take(LONGEST_REASON).collect();
-                let (rollout, node) = (self.rollout.clone(), self.node.clone());
+                let rollout = self.rollout.clone();
+                let node = self.node.clone();
                 (STOPPED, serde_json::to_string(&RolloutStop { rollout, revision: revision.into(), node, reason })?)
             }
             None => (PROVEN, revision.into()),

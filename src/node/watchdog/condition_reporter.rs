@@ -32,7 +32,9 @@ const LONGEST_RETRY: Duration = Duration::from_secs(120);
 const FAREWELL: Duration = Duration::from_secs(2);
 
 pub async fn keep_posting(board: Arc<Board>) {
-    let (mut pace, mut asked, mut status) = (Pace::default(), None, None);
+    let mut pace = Pace::default();
+    let mut asked = None;
+    let mut status = None;
     loop {
         sleep(LOOK).await;
         let view = board.view.lock().clone();
@@ -78,7 +80,8 @@ fn notice(route: Route, reason: &str, status: Option<&Status>) -> NodeCondition 
 
 async fn post(board: &Board, notice: &NodeCondition) -> Result<()> {
     let credentials = board.credentials().context("the kubelet's credentials cannot be read")?;
-    let (host, own) = (board.host.clone(), credentials.clone());
+    let host = board.host.clone();
+    let own = credentials.clone();
     let name = offload(move || node_name(&host, &own)).await;
     let mut servers = board.servers.lock().for_relay(&board.setup.load());
     servers.sort_by_key(|server| Some(server.to_string()) != notice.api_server);
@@ -129,9 +132,11 @@ mod tests {
     /// The seconds of one hour at which it tries to write.
     fn writes(works: bool, at: impl Fn(u64) -> NodeCondition) -> Vec<u64> {
         fastrand::seed(1);
-        let (mut pace, start) = (Pace::default(), Instant::now());
+        let mut pace = Pace::default();
+        let start = Instant::now();
         let tries = |&second: &u64| {
-            let (notice, now) = (at(second), start + Duration::from_secs(second));
+            let notice = at(second);
+            let now = start + Duration::from_secs(second);
             pace.is_due(&notice, now).then(|| pace.tried(works.then_some(notice), now)).is_some()
         };
         (0..3600).filter(tries).collect()

@@ -53,7 +53,8 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     }
     let (diary, writer) = Diary::new(setup.state_dir.clone());
     let judge = Judge::new(host.has(client.seen_file()));
-    let (board, tasks) = (Arc::new(Board::new(host.clone(), setup)), Tasks::default());
+    let board = Arc::new(Board::new(host.clone(), setup));
+    let tasks = Tasks::default();
     tasks.spawn("the setup", pollers::follow_client(board.clone()));
     tasks.spawn("the credentials", pollers::follow_credentials(board.clone()));
     tasks.spawn("name lookups", pollers::follow_names(board.clone()));
@@ -97,7 +98,9 @@ struct Driver {
 
 impl Driver {
     async fn run(mut self) {
-        let (mut now, mut woke, mut wants_ports) = (Duration::ZERO, Instant::now(), true);
+        let mut now = Duration::ZERO;
+        let mut woke = Instant::now();
+        let mut wants_ports = true;
         loop {
             let passed = std::mem::replace(&mut woke, Instant::now()).elapsed();
             now += passed.min(LONGEST_TICK);
@@ -146,7 +149,8 @@ impl Driver {
         let Some(route) = orders.route else { return };
         view.tally.route = Some(route);
         if self.diary.note(route, &orders.reason) {
-            let (client, reason) = (self.board.setup.load().client, plain(&orders.reason));
+            let client = self.board.setup.load().client;
+            let reason = plain(&orders.reason);
             match route {
                 Route::Protected => tracing::info!("the {client} is protected"),
                 _ => tracing::warn!("the {client} is {}: {reason}", route.name()),
@@ -159,7 +163,8 @@ impl Driver {
 async fn answer_status(board: Arc<Board>) {
     let dir = board.setup.load().client.guard_dir();
     let listener = loop {
-        let (host, made) = (board.host.clone(), dir.clone());
+        let host = board.host.clone();
+        let made = dir.clone();
         _ = offload(move || host.make_dir(&made)).await;
         match control::bind(dir.clone()).await {
             Ok(listener) => break listener,

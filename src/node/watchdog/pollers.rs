@@ -41,7 +41,8 @@ pub async fn follow_client(board: Arc<Board>) {
 }
 
 async fn look(board: &Board) -> (machine::Client, Arc<Setup>) {
-    let (host, known) = (board.host.clone(), board.setup.load_full());
+    let host = board.host.clone();
+    let known = board.setup.load_full();
     offload(move || {
         // With no setup, the last one is the best that there is.
         let setup = Setup::load(&host, known.client).ok().flatten().map_or(known, Arc::new);
@@ -97,7 +98,8 @@ pub async fn follow_names(board: Arc<Board>) {
 
 pub async fn follow_remembered(board: Arc<Board>) {
     loop {
-        let (host, setup) = (board.host.clone(), board.setup.load_full());
+        let host = board.host.clone();
+        let setup = board.setup.load_full();
         let remembered = offload(move || state::remembered(&host, &setup)).await;
         if !remembered.is_empty() {
             board.servers.lock().remembered = remembered;

@@ -68,7 +68,8 @@ fn note(board: &Board, pid: i32, change: impl FnOnce(&mut Running)) {
 
 /// An error with no fault is a connection that broke or went silent.
 async fn converse(board: &Board, stream: UnixStream, pid: i32) -> Result<(), Option<Fault>> {
-    let (setup, credentials) = (board.setup.load_full(), board.credentials());
+    let setup = board.setup.load_full();
+    let credentials = board.credentials();
     // A plugin gives each of its callers another token, so the proxy could not know ours.
     let identity = credentials.as_deref().filter(|it| !it.runs_plugin);
     let mut visit = Visit::open(stream, &setup, identity).await.map_err(|error| {
@@ -128,7 +129,8 @@ fn needs_trial(board: &Board) -> Option<i32> {
 
 /// The error of a read that fails through the proxy and works directly. When both fail, the proxy is not at fault.
 async fn worse_than_direct(board: &Board) -> Option<String> {
-    let (setup, credentials) = (board.setup.load_full(), board.credentials()?);
+    let setup = board.setup.load_full();
+    let credentials = board.credentials()?;
     let lease = |namespace, name: &str| format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}");
     let path = match (setup.client, &credentials.node) {
         (Client::Kubelet, Some(node)) => lease("kube-node-lease", node),

@@ -31,7 +31,8 @@ async fn on_own_thread<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Send +
 }
 
 pub async fn carry_out(board: Arc<Board>, chore: Chore) {
-    let (host, setup) = (board.host.clone(), board.setup.load_full());
+    let host = board.host.clone();
+    let setup = board.setup.load_full();
     let done = on_own_thread(async move || {
         // Nobody waits for a stopped kubelet's proxy. One that is restarted in a shutdown stops delaying it.
         if host.is_stopped(host.kubelet_unit()).await || host.is_going_down().await {
@@ -85,7 +86,8 @@ async fn bring_back(host: &Host, setup: &Setup) -> Result<()> {
 /// A pod has copies of /etc/hosts and /etc/resolv.conf that no later edit reaches, so it is given newer ones.
 pub async fn copy_host_files(board: Arc<Board>) {
     loop {
-        let (host, setup) = (board.host.clone(), board.setup.load_full());
+        let host = board.host.clone();
+        let setup = board.setup.load_full();
         if setup.is_pod() {
             offload(move || state::copy_host_files(&host, &setup)).await;
         }
@@ -95,7 +97,8 @@ pub async fn copy_host_files(board: Arc<Board>) {
 
 /// Mends what others undo. Returns if only a new guard can: a directory that is made anew is read-only to this one.
 pub async fn keep_up(board: Arc<Board>) {
-    let (mut upkeep, mut last_error) = (Upkeep::default(), String::new());
+    let mut upkeep = Upkeep::default();
+    let mut last_error = String::new();
     loop {
         let shared = board.clone();
         let outcome;
@@ -126,7 +129,8 @@ struct Upkeep {
 
 impl Upkeep {
     async fn round(&mut self, board: &Board) -> Result<()> {
-        let (host, setup) = (&board.host, board.setup.load_full());
+        let host = &board.host;
+        let setup = board.setup.load_full();
         let view = board.view.lock().clone();
         if view.proxy_serves && !std::mem::replace(&mut self.marked_seen, true) {
             host.write(&setup.client.seen_file(), b"", 0o644)?;

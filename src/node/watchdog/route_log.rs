@@ -33,9 +33,11 @@ impl Diary {
     pub fn new(state_dir: PathBuf) -> (Self, impl Future<Output = ()>) {
         let (queue, mut records) = mpsc::channel::<Record>(QUEUE);
         let writer = async move {
-            let (boot, mut failing) = (journal::boot(), false);
+            let boot = journal::boot();
+            let mut failing = false;
             while let Some(record) = records.recv().await {
-                let (dir, record) = (state_dir.join("journal"), Record { boot: boot.clone(), ..record });
+                let dir = state_dir.join("journal");
+                let record = Record { boot: boot.clone(), ..record };
                 let error = offload(move || append(&dir, &record)).await.err();
                 if let Some(error) = error.as_ref().filter(|_| !failing) {
                     tracing::warn!("cannot write the journal in {}: {error}", state_dir.display());

@@ -86,7 +86,8 @@ mod tests {
     fn the_kernel_tells_a_spinning_process_from_a_stopped_one_and_a_dead_one() {
         use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
         let mut child = std::process::Command::new("sh").args(["-c", "while :; do :; done"]).spawn().unwrap();
-        let (id, pid) = (child.id(), Pid::from_child(&child));
+        let id = child.id();
+        let pid = Pid::from_child(&child);
         let after = |signal, change| {
             kill_process(pid, signal).unwrap();
             waitid(WaitId::Pid(pid), change | WaitIdOptions::NOWAIT).unwrap();
@@ -97,7 +98,8 @@ mod tests {
             Vitals::of(id)
         });
         let spinning = samples.find(|it| it.is_runnable && !it.cpu_time.is_zero());
-        let (stopped, dead) = (after(Signal::STOP, WaitIdOptions::STOPPED), after(Signal::KILL, WaitIdOptions::EXITED));
+        let stopped = after(Signal::STOP, WaitIdOptions::STOPPED);
+        let dead = after(Signal::KILL, WaitIdOptions::EXITED);
         child.wait().unwrap();
         let seen = [spinning, stopped, dead].map(|vitals| vitals.map(|it| (it.is_runnable, it.is_dying)));
         assert_eq!(seen, [Some((true, false)), Some((false, false)), Some((false, true))]);

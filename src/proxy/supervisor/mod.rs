@@ -77,7 +77,8 @@ mod tests {
 
     #[test]
     fn each_start_that_does_not_finish_gives_the_next_longer_until_one_does() {
-        let (hang_limit, mut limit) = (Duration::from_secs(3), Duration::from_secs(3));
+        let hang_limit = Duration::from_secs(3);
+        let mut limit = Duration::from_secs(3);
         let limits = [false, false, false, false, true].map(|was_ready| {
             limit = next_start_limit(limit, hang_limit, was_ready);
             limit.as_secs()

@@ -15,7 +15,8 @@ pub fn compare(plan: &Plan, ledger: &Ledger) -> Vec<String> {
         let finished = proxied.unwrap_or(plan.length);
         let margin = (finished > directly && began >= WARM).then(|| margins.lateness(subject, began, finished))?;
         (finished > directly + margin).then(|| {
-            let (took, directly) = (finished.saturating_sub(began), directly - began);
+            let took = finished.saturating_sub(began);
+            let directly = directly - began;
             format!("the {what} at {began:.3?} took {took:.3?}, and {directly:.3?} directly (margin {margin:.3?})")
         })
     };

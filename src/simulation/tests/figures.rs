@@ -54,7 +54,8 @@ fn a_renewal_follows_a_new_leader_at_once() {
 
 #[test]
 fn a_lost_quorum_costs_at_most_one_more_attempt_a_second() {
-    let (lost, regained) = (ms(19_900), ms(34_900));
+    let lost = ms(19_900);
+    let regained = ms(34_900);
     let ledger = kept(&Plan::calm(0, Pace::KUBELET, secs(40)).with(lost, regained - lost, Fault::NoLeader));
     let (_, copies) = ledger.writes_and_copies(lost, regained);
     let wait = ledger.proxied.first_renewal(regained) - regained;
@@ -79,7 +80,8 @@ fn a_write_is_rarely_sent_twice_even_when_storage_is_slow() {
 
 #[test]
 fn a_node_at_rest_costs_the_control_plane_little() {
-    let (settled, end) = (secs(120), secs(720));
+    let settled = secs(120);
+    let end = secs(720);
     let pace = Pace { event: secs(5), ..Pace::KUBELET };
     let ledger = kept(&Plan { lookout: true, ..Plan::calm(0, pace, end) });
     let requests = ledger.own_requests_a_second(settled, end);
@@ -103,7 +105,8 @@ fn hold(pace: Pace, lookout: bool, ailment: Ailment, strikes: &[Duration], most_
         let plan =
             Plan { lookout, ..Plan::calm(seed, pace, end) }.with(at, secs(60), Fault::Server(Target::InUse, ailment));
         let proxied = kept(&plan).proxied;
-        let (delay, silence) = (proxied.worst_renewal(at), proxied.longest_silence(at, end));
+        let delay = proxied.worst_renewal(at);
+        let silence = proxied.longest_silence(at, end);
         println!(
             "a renewal every {:?}, lookout {lookout}, {ailment:?} at {at:?}: {delay:?} / {silence:?}",
             pace.renewal

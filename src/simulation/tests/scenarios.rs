@@ -83,7 +83,10 @@ fn the_first_server_to_return_from_a_general_hang_is_used_at_once() {
 
 #[test]
 fn what_waits_for_a_dead_server_turns_to_one_that_has_come_back() {
-    let (renewal, write, restart, back) = (secs(30), ms(30_700), secs(25), secs(31));
+    let renewal = secs(30);
+    let write = ms(30_700);
+    let restart = secs(25);
+    let back = secs(31);
     let pace = Pace { writes: Some(Load { every: write, bytes: 2000 }), ..QUIET };
     // The second is after the direct client's watch has left the stopping server.
     for death in [WARM, restart + ms(3500)] {

@@ -49,7 +49,9 @@ fn soak() {
             scope.spawn(work);
         }
     });
-    let (hours, last, failed) = (simulated.into_inner() / 3600, next.into_inner() - 1, failed.into_inner());
+    let hours = simulated.into_inner() / 3600;
+    let last = next.into_inner() - 1;
+    let failed = failed.into_inner();
     println!("{hours} simulated hours in {:.0?}: seeds {first} to {last}, of which {failed} failed", began.elapsed());
     assert_eq!(failed, 0);
 }

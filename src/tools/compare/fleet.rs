@@ -39,7 +39,8 @@ pub struct Fleet {
 impl Fleet {
     /// `selectors` are the direct cohort's and the proxied one's.
     pub async fn find(client: kube::Client, selectors: [String; 2]) -> anyhow::Result<Self> {
-        let (nodes, leases) = (Api::all(client.clone()), Api::namespaced(client, "kube-node-lease"));
+        let nodes = Api::all(client.clone());
+        let leases = Api::namespaced(client, "kube-node-lease");
         let mut fleet = Self { nodes, leases, selectors, cohorts: HashMap::new(), view: RefCell::default() };
         let checks = async {
             let listed = fleet.leases.list(&ListParams::default().limit(1)).await;
@@ -95,7 +96,8 @@ impl Fleet {
     }
 
     async fn follow_leases(&self, measurement: &RefCell<Measurement>) -> Infallible {
-        let (mut watch, mut patience) = (None, FIRST_PATIENCE);
+        let mut watch = None;
+        let mut patience = FIRST_PATIENCE;
         loop {
             let asked = Instant::now();
             let Ok(Ok(list)) = timeout(patience, self.leases.list(&ListParams::default())).await else {
@@ -144,7 +146,8 @@ impl Fleet {
     }
 
     fn update<T>(&self, measurement: &RefCell<Measurement>, apply: impl FnOnce(&mut View, &mut Measurement) -> T) -> T {
-        let (mut view, mut measurement) = (self.view.borrow_mut(), measurement.borrow_mut());
+        let mut view = self.view.borrow_mut();
+        let mut measurement = measurement.borrow_mut();
         let now = measurement.now();
         view.confirm(&mut measurement, now);
         apply(&mut view, &mut measurement)

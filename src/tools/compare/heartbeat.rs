@@ -98,7 +98,8 @@ impl Heartbeat {
             ticks.tick().await;
             let began = now();
             let result = self.call().await;
-            let (ended, mut measurement) = (now(), measurement.borrow_mut());
+            let ended = now();
+            let mut measurement = measurement.borrow_mut();
             let tally = measurement.tally(side);
             match result {
                 Ok(()) => {

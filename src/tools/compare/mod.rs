@@ -107,7 +107,8 @@ impl Measurement {
     /// `known_until` is the last moment that was observed.
     pub fn progress(&self, known_until: f64) -> String {
         let [direct, proxied] = self.tallies.each_ref().map(|tally| {
-            let (samples, worst) = (count(tally.samples, "sample"), seconds(tally.worst_gap(known_until)));
+            let samples = count(tally.samples, "sample");
+            let worst = seconds(tally.worst_gap(known_until));
             format!("{samples}, {} failed, worst gap {worst}", tally.failures)
         });
         let blind = if self.now() - known_until > view::BLIND { " | blind" } else { "" };
@@ -116,7 +117,8 @@ impl Measurement {
 
     pub fn conclude(mut self) -> Comparison {
         self.pause();
-        let (duration, blind) = (self.now(), self.blind.iter().fold(0.0, |sum, spell| sum + spell));
+        let duration = self.now();
+        let blind = self.blind.iter().fold(0.0, |sum, spell| sum + spell);
         let [direct, proxied] = &self.tallies;
         let difference = verdict::difference(self.mode, direct, proxied);
         let (verdict, summary) = verdict::verdict(self.mode, direct, proxied, difference.as_ref(), blind / duration);

@@ -82,7 +82,8 @@ pub fn verdict(
         }
     }
     let tolerance = 1e3 * if mode == Mode::Node { TOLERATED_LATENCY } else { STALL };
-    let (measure, size) = (difference.measure, seconds(difference.estimate_ms.abs() / 1e3));
+    let measure = difference.measure;
+    let size = seconds(difference.estimate_ms.abs() / 1e3);
     let sense = if difference.estimate_ms > 0.0 { "longer" } else { "shorter" };
     let effect = format!("the {measure} was {size} {sense} through the proxy");
     match (difference.low_ms, difference.high_ms) {
@@ -97,7 +98,8 @@ pub fn verdict(
 
 /// A stall is seen, not estimated: at least half of one side's nodes had a gap well beyond any on the other.
 fn stalled(loser: &Tally, winner: &Tally) -> bool {
-    let (theirs, ours) = (loser.worst_gaps(), winner.worst_gaps());
+    let theirs = loser.worst_gaps();
+    let ours = winner.worst_gaps();
     theirs
         .get(theirs.len() / 2)
         .zip(ours.last())

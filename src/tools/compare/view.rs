@@ -58,7 +58,8 @@ impl View {
     /// Returns whether it was news.
     pub fn see(&mut self, measurement: &mut Measurement, Sighting { node: name, renewed, period }: Sighting) -> bool {
         let Some(&side) = self.cohorts.get(name) else { return false };
-        let (tally, now) = (measurement.tally(side), self.confirmed);
+        let tally = measurement.tally(side);
+        let now = self.confirmed;
         let Some(node) = self.nodes.get_mut(name) else {
             self.nodes.insert(name.to_owned(), Node { side, renewed, period, whole: false });
             tally.renew(name, now);
@@ -115,7 +116,8 @@ mod tests {
 
     /// Looks at one node every second but those in `blind`. `stamp` is its renewTime at each second, if it exists.
     fn observe(blind: Range<i64>, stamp: impl Fn(i64) -> Option<i64>) -> Comparison {
-        let (mut measurement, mut view) = (Measurement::new(Mode::Fleet, String::new(), 50.0), View::default());
+        let mut measurement = Measurement::new(Mode::Fleet, String::new(), 50.0);
+        let mut view = View::default();
         view.enrol(&mut measurement, HashMap::from([("a".into(), Side::Direct)]));
         for second in (0..=200).filter(|second| !blind.contains(second)) {
             view.confirm(&mut measurement, second as f64);

@@ -70,7 +70,8 @@ pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> 
     for node in NODES {
         cluster.put(&mock::lease_path(NAMESPACE, node), mock::lease(NAMESPACE, node, ""));
     }
-    let (kubeconfig, state_dir) = (dir.join("proxied.conf"), &dir.join("state"));
+    let kubeconfig = dir.join("proxied.conf");
+    let state_dir = &dir.join("state");
     // Under a node's name, it would look for rotated certificates in this host's /var/lib/kubelet.
     cluster.write_kubeconfig(&kubeconfig, "demo:proxied")?;
     let backends = cluster.addresses().into_iter().map(|at| format!("{at}").parse().ok()).collect::<Option<_>>();

@@ -73,7 +73,8 @@ async fn gather(
         return Facts { servers, unread, ..Facts::default() };
     };
 
-    let (end, deadline) = ((first.at + WATCH_FOR).min(start + WATCH_UNTIL), start + READ_UNTIL);
+    let end = (first.at + WATCH_FOR).min(start + WATCH_UNTIL);
+    let deadline = start + READ_UNTIL;
     let (nodes, leases) = tokio::join!(
         sleep_until(end - NODES_EARLY).then(|()| read_nodes(&sources, deadline)),
         sleep_until(end).then(|()| read_leases(&sources, deadline)),

@@ -138,7 +138,8 @@ impl<'a> Canvas<'a> {
     }
 
     fn draw(&self, label: &str, rows: Vec<(String, Row)>, legend: &[(Heat, &str)]) -> Markup {
-        let (axes, bottom) = (&self.axes, TOP + ROW * rows.len() as f64);
+        let axes = &self.axes;
+        let bottom = TOP + ROW * rows.len() as f64;
         html! {
             figure {
                 div.scroll {

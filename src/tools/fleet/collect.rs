@@ -68,7 +68,8 @@ impl Gathered {
                 (node, answer.await.unwrap_or_else(|_| Err(late())))
             }
         });
-        let (mut answers, mut shown) = (pin!(answers.buffer_unordered(manner.concurrency)), Instant::now());
+        let mut answers = pin!(answers.buffer_unordered(manner.concurrency));
+        let mut shown = Instant::now();
         while let Some((node, answer)) = answers.next().await {
             self.add(&node.name, answer);
             bar.inc(1);

@@ -74,7 +74,8 @@ impl Inventory {
         let listed = list(client, path, None, noted).await;
         listed.context("cannot list the nodes' Leases; --fleet needs an administrator's kubeconfig")?;
 
-        let (mut pods, mut revisions) = (HashMap::<String, Pods>::new(), BTreeSet::new());
+        let mut pods = HashMap::<String, Pods>::new();
+        let mut revisions = BTreeSet::new();
         let ours = format!("app.kubernetes.io/name in ({PROXY},{INSTALLER})");
         let noted = |pod: Pod, _| {
             revisions.extend(pod.metadata.labels.get("controller-revision-hash").cloned());

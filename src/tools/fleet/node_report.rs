@@ -160,12 +160,14 @@ impl NodeReport {
     }
 
     fn add(&mut self, incident: &Incident, verdict: IncidentKind, (start, end): (f64, f64)) {
-        let (seconds, gap) = (length(end - start), length(incident.longest_gap_seconds.unwrap_or_default()));
+        let seconds = length(end - start);
+        let gap = length(incident.longest_gap_seconds.unwrap_or_default());
         let whole =
             Spell { verdict, start, seconds, ongoing: incident.ongoing, gap, server: None, cause: None, down: seconds };
         // Where every backend was slow or out of reach, none of them is at fault.
         let blames = matches!(verdict, IncidentKind::BackendFailed | IncidentKind::EtcdElection);
-        let (before, last) = (self.spells.len(), self.span.map_or(end, |(_, to)| to));
+        let before = self.spells.len();
+        let last = self.span.map_or(end, |(_, to)| to);
         for address in incident.backends.iter().filter(|_| blames).take(MOST_SERVERS) {
             let failure = incident.failures.iter().rev().find(|failure| failure.backend == *address);
             let back = failure.map_or(end, |it| it.duration_seconds.map_or(last, |lasted| instant(it.start) + lasted));

@@ -241,7 +241,8 @@ mod tests {
 
     #[tokio::test]
     async fn servers_share_a_store_and_come_back_at_the_same_address() {
-        let (cluster, dir) = (Cluster::start(2).await.unwrap(), tempfile::tempdir().unwrap());
+        let cluster = Cluster::start(2).await.unwrap();
+        let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("kubeconfig");
         let login = Login::certificate(&cluster.write_kubeconfig(&path, "system:node:a").unwrap());
         let caller = Caller::connect(&path, &login, Protocol::Http2).await.unwrap();

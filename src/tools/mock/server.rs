@@ -113,7 +113,8 @@ impl Server {
         self.0.condition.send_replace(Condition::default());
         let mut listening = lock(&self.0.listening);
         if listening.is_none() {
-            let (listener, server) = (bind(self.address())?.listen(1024)?, self.clone());
+            let listener = bind(self.address())?.listen(1024)?;
+            let server = self.clone();
             let stop = listening.insert(self.0.shared.stop.child_token()).clone();
             tokio::spawn(stop.run_until_cancelled_owned(async move {
                 while let Ok((socket, _)) = listener.accept().await {

@@ -33,7 +33,8 @@ impl Cache {
     pub async fn when<T>(&mut self, mut look: impl FnMut(&Store) -> Option<T>) -> T {
         loop {
             {
-                let (store, condition) = (self.store.borrow_and_update(), self.condition.borrow_and_update());
+                let store = self.store.borrow_and_update();
+                let condition = self.condition.borrow_and_update();
                 if let Some(found) = look(condition.stale.as_ref().unwrap_or(&store)) {
                     return found;
                 }
@@ -103,7 +104,8 @@ pub fn log() -> Reply {
 /// `length` bytes, made as fast as they are taken. The byte at offset `n` is `n % 251`.
 pub fn bytes(server: &Server, length: usize) -> Reply {
     const CHUNK: usize = 251 * 256;
-    let (chunk, shared) = ((0..251).cycle().take(CHUNK).collect::<Bytes>(), server.0.shared.clone());
+    let chunk = (0..251).cycle().take(CHUNK).collect::<Bytes>();
+    let shared = server.0.shared.clone();
     let chunks = stream::iter((0..length).step_by(CHUNK)).map(move |offset| {
         let part = chunk.slice(..CHUNK.min(length - offset));
         shared.streamed.fetch_add(part.len() as u64, Ordering::Relaxed);

@@ -173,7 +173,8 @@ impl Analysis {
 
     fn end_detour(&mut self, to: Moment, ongoing: bool) {
         let Some(detour) = self.detour.take() else { return };
-        let (route, has_service) = (detour.route, detour.has_service());
+        let route = detour.route;
+        let has_service = detour.has_service();
         let finding = Finding { ongoing, ..detour.end(to) };
         let seconds = self.origin.map_or(0.0, |origin| (finding.to.at - finding.from.at.max(origin.at)).max(0.0));
         match route {
@@ -410,7 +411,8 @@ impl Analysis {
         (report.chart.end, report.chart.seconds) = (end.time, end.at - origin.at);
         report.chart.series = vec![ChartSeries { name: "lease request", tone: Tone::Proxied, strip: self.plot }];
         for (finding, number) in findings.into_iter().zip(1..) {
-            let (from, to) = (finding.from.at - origin.at, finding.to.at - origin.at);
+            let from = finding.from.at - origin.at;
+            let to = finding.to.at - origin.at;
             let incident = finding.into_incident(client);
             report.chart.marks.push(Mark { from, to, number, title: incident.summary.clone() });
             report.incidents.push(incident);

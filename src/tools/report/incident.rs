@@ -76,7 +76,8 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(verdict: IncidentKind, from: Moment, to: Moment, evidence: String) -> Self {
-        let (backends, failures) = (Vec::new(), Vec::new());
+        let backends = Vec::new();
+        let failures = Vec::new();
         Self {
             verdict,
             from,

@@ -49,7 +49,8 @@ impl<'a> Reader<'a> {
             })?;
             loop {
                 let mut stale: Vec<_> = spares.try_recv().unwrap_or_default();
-                let (mut batch, mut bytes) = (Vec::with_capacity(stale.len()), 0);
+                let mut batch = Vec::with_capacity(stale.len());
+                let mut bytes = 0;
                 while bytes < BATCH_BYTES
                     && let Some(entry) = self.next_entry()?
                 {

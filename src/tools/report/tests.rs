@@ -481,7 +481,8 @@ fn a_mutated_journal_never_panics_and_keeps_its_sound_lines() {
     let journal = Journal::of("system:node:w", "kube-node-lease").hedge().fail(A, "hung").idle(2).heal(A);
     let journal = journal.request(json!({"method": "PUT", "dry_run": true, "error": "e"}), None, &[(A, "failed", 2e3)]);
     let journal = journal.put(json!({"kind": "dropped", "count": 3})).put(json!({"kind": "stop"})).start().renew(2);
-    let (dir, mut read) = (tempfile::tempdir().unwrap(), 0);
+    let dir = tempfile::tempdir().unwrap();
+    let mut read = 0;
     let files = [dir.path().join("journal")];
     std::fs::write(&files[0], &journal.text).unwrap();
     let stored = str::from_utf8(&journal.text).unwrap().lines().map(|line| serde_json::from_str(line).unwrap());

@@ -71,8 +71,11 @@ impl List {
     }
 
     pub(in crate::upstream) async fn follow(self: Arc<Self>) {
-        let (mut first_source, mut sources_reset) = (0, Instant::now());
-        let (mut failures, mut second_looks, mut known) = (0, 0, Vec::new());
+        let mut first_source = 0;
+        let mut sources_reset = Instant::now();
+        let mut failures = 0;
+        let mut second_looks = 0;
+        let mut known = Vec::new();
         loop {
             let config = self.config.load_full();
             self.monitor.snapshot.wait_for_one_that_works(config.check_patience).await;

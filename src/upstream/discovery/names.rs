@@ -32,7 +32,8 @@ impl Names {
     }
 
     pub async fn follow(self, monitor: Arc<Monitor>, config: Live) {
-        let (mut failures, copies) = (0, self.host_files.as_ref());
+        let mut failures = 0;
+        let copies = self.host_files.as_ref();
         loop {
             let lookups = self.all().map(|(name, entry)| async move {
                 let found = Box::pin(lookup_with(copies.cloned(), &name.host, name.port)).await;

@@ -64,7 +64,8 @@ impl DrainTable {
 
     /// Drains a backend on this node. Returns what happened, for the operator.
     pub fn drain(&self, target: &HostPort, lasts: Duration) -> anyhow::Result<String> {
-        let (since, limit) = (self.network.wall_clock(), self.config.load().drain_limit);
+        let since = self.network.wall_clock();
+        let limit = self.config.load().drain_limit;
         let until = later(since, lasts.min(limit));
         let drain = Drain { address: target.to_string(), source: "operator".into(), node: None, since, until };
         let ranking = self.monitor.snapshot.ranking();
@@ -87,7 +88,8 @@ impl DrainTable {
     }
 
     pub fn undrain(&self, target: &HostPort) -> anyhow::Result<String> {
-        let (name, ranking) = (target.to_string(), self.monitor.snapshot.ranking());
+        let name = target.to_string();
+        let ranking = self.monitor.snapshot.ranking();
         let is_meant = |backend: &&Arc<Backend>| {
             backend.address.to_string() == name || backend.standing().member.names.contains(&name)
         };
@@ -95,7 +97,8 @@ impl DrainTable {
         let concerns = |Entry { stored, .. }: &Entry| {
             stored.drain.address == name || meant.iter().any(|backend| is_about(&stored.drain, backend))
         };
-        let (mut lifted, mut remains) = (false, false);
+        let mut lifted = false;
+        let mut remains = false;
         self.edit(|entries| {
             lifted = entries.extract_if(.., |entry| !entry.stored.cluster && concerns(entry)).count() > 0;
             remains = entries.iter().any(|entry| concerns(entry) && entry.expires > Instant::now());

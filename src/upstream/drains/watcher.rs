@@ -58,9 +58,11 @@ struct ClusterClock(Instant, Timestamp);
 
 impl DrainWatcher {
     pub async fn follow(self) {
-        let (mut failures, mut suspicions) = (0, Vec::new());
+        let mut failures = 0;
+        let mut suspicions = Vec::new();
         loop {
-            let (config, began) = (self.config.load_full(), Instant::now());
+            let config = self.config.load_full();
+            let began = Instant::now();
             self.monitor.snapshot.wait_for_one_that_works(config.check_timeout).await;
             let ending = match choose(&self.monitor.snapshot, None) {
                 _ if !config.discovery => Ok(Ending::Denied),
@@ -92,7 +94,8 @@ impl DrainWatcher {
     }
 
     async fn listen(&self, backend: &Backend, suspicions: &mut Vec<Suspicion>) -> anyhow::Result<Ending> {
-        let (standing, limit) = (backend.standing(), self.config.load().request_deadline);
+        let standing = backend.standing();
+        let limit = self.config.load().request_deadline;
         let path = format!("/api/v1/namespaces/{NAMESPACE}/configmaps?fieldSelector=metadata.name%3D{CONFIG_MAP}");
         let (answer, _) = timeout(limit, self.own.get(&standing, &path)).await.context("no answer")??;
         match answer.status() {

@@ -93,7 +93,8 @@ impl Driver {
     fn obey(&mut self, order: Action) -> Option<()> {
         match order {
             Action::Ping(id) => {
-                let (link, monitor) = (self.links.get(&id)?.clone(), self.monitor.clone());
+                let link = self.links.get(&id)?.clone();
+                let monitor = self.monitor.clone();
                 self.start(async move {
                     if link.ping().await {
                         monitor.tell(HealthEvent::Pong(id));

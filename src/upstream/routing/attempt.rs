@@ -81,8 +81,10 @@ impl<'a> UpstreamAttempt<'a> {
         payload: &mut Payload,
         read: impl FnOnce(Response<Download>) -> F,
     ) -> Result<Answer<B>, Failure> {
-        let (standing, notices) = (self.backend.standing(), self.backend.subscribe());
-        let (lane, moves) = (route.lane(self.kind), self.kind.class.handling().moves);
+        let standing = self.backend.standing();
+        let notices = self.backend.subscribe();
+        let lane = route.lane(self.kind);
+        let moves = self.kind.class.handling().moves;
         let exchange = async {
             let line = match line {
                 Some(line) => line,

@@ -93,9 +93,13 @@ impl<'a> Forwarding<'a> {
         let rivals = candidates.iter().take_while(|it| !first.works || it.standing().is_older() == first.is_older());
         let delay = if first.works { check_patience } else { check_patience / 10 };
         let hedge = Hedge::new(rivals.count(), delay, Instant::now() + silence_limit);
-        let (failed, monitor, call) = (Mutex::new(Vec::new()), self.monitor, &self.call);
+        let failed = Mutex::new(Vec::new());
+        let monitor = self.monitor;
+        let call = &self.call;
         let dial = |index: usize| {
-            let (backend, started, failed) = (&candidates[index], Instant::now(), &failed);
+            let backend = &candidates[index];
+            let started = Instant::now();
+            let failed = &failed;
             async move {
                 let line =
                     call.route.acquire(&backend.standing(), call.route.lane(call.kind)).await.inspect_err(|failure| {
@@ -115,7 +119,8 @@ impl<'a> Forwarding<'a> {
     }
 
     fn judge(&mut self, answer: Answer) -> Ending<Answer> {
-        let (status, class) = (answer.response.status(), self.call.kind.class);
+        let status = answer.response.status();
+        let class = self.call.kind.class;
         let notice = answer.response.extensions().get::<Notice>().copied();
         let returned = answer.backend.standing().returned.filter(|returned| returned.elapsed() < LEARNING_RIGHTS);
         let before_any_handler = match (status, notice) {
@@ -144,7 +149,8 @@ impl Attempts for Forwarding<'_> {
     async fn next(&mut self) -> Option<Ending<Answer>> {
         let started = Instant::now();
         let (backend, line) = loop {
-            let (remaining, tried) = (self.remaining(), self.tried.len());
+            let remaining = self.remaining();
+            let tried = self.tried.len();
             let best = remaining.first().filter(|_| !self.call.payload.is_spent())?;
             if let Some(line) = self.call.route.try_acquire(best.address, self.call.route.lane(self.call.kind)) {
                 break (best.clone(), line);

@@ -90,7 +90,8 @@ impl<'a> HedgedRequest<'a> {
     }
 
     pub async fn run(mut self) -> Result<Won, Unanswered> {
-        let (mut running, mut ended) = (FuturesUnordered::new(), Vec::new());
+        let mut running = FuturesUnordered::new();
+        let mut ended = Vec::new();
         let winner = loop {
             let reranked = self.monitor.snapshot.changed();
             let now = Instant::now();
@@ -126,7 +127,9 @@ impl<'a> HedgedRequest<'a> {
     }
 
     fn start(&mut self, index: usize, now: Instant) -> impl Future<Output = Option<Response<Bytes>>> + use<'a> {
-        let (copy, call, mut payload) = (self.plan[index].clone(), self.call, Payload::Whole(self.body.clone()));
+        let copy = self.plan[index].clone();
+        let call = self.call;
+        let mut payload = Payload::Whole(self.body.clone());
         self.started = index + 1;
         self.soundings.started(index, &copy, now);
         let attempt = UpstreamAttempt::begin(self.monitor, call, copy.backend.clone(), now);

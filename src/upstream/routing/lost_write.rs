@@ -130,7 +130,8 @@ impl<'a> Soundings<'a> {
         for index in 0..self.subjects.len() {
             let subject = &mut self.subjects[index];
             if subject.due.take_if(|due| now >= *due).is_some() {
-                let (attempt, way) = (subject.attempt, subject.way.clone());
+                let attempt = subject.attempt;
+                let way = subject.way.clone();
                 self.sound(Some(attempt), way, Duration::MAX);
             }
         }
@@ -147,7 +148,8 @@ impl<'a> Soundings<'a> {
         let Some(Sounded { attempt, way, answer, took }) = self.running.next().await else {
             return std::future::pending().await;
         };
-        let (now, status) = (Instant::now(), answer.as_ref().map(Response::status));
+        let now = Instant::now();
+        let status = answer.as_ref().map(Response::status);
         let subject = self.subjects.iter_mut().find(|subject| Some(subject.attempt) == attempt);
         if !matches!(status, Some(StatusCode::OK | StatusCode::NOT_FOUND)) {
             // A read can fail for the very change of leader that we are waiting for.
@@ -176,9 +178,13 @@ impl<'a> Soundings<'a> {
     }
 
     fn sound(&mut self, attempt: Option<usize>, way: Way, limit: Duration) {
-        let (own, route, head, began) = (self.own, self.call.route, self.call.head.reading(), Instant::now());
+        let own = self.own;
+        let route = self.call.route;
+        let head = self.call.head.reading();
+        let began = Instant::now();
         let sounding = async move {
-            let (standing, route) = (way.backend.standing(), way.fresh.as_deref().unwrap_or(route));
+            let standing = way.backend.standing();
+            let route = way.fresh.as_deref().unwrap_or(route);
             let read = async { own.fetch(route, &standing, Lane::Lease, &head?, |_| {}).await };
             let answer = timeout(limit, read).await.ok().and_then(Result::ok).map(|(answer, _)| answer);
             Sounded { attempt, way, answer, took: began.elapsed() }

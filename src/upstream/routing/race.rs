@@ -12,7 +12,8 @@ pub async fn race<T, F>(mut hedge: Hedge, mut start: impl FnMut(usize) -> F) -> 
 where
     F: Future<Output = (Reply, T)>,
 {
-    let (mut running, mut ended) = (FuturesUnordered::new(), Vec::new());
+    let mut running = FuturesUnordered::new();
+    let mut ended = Vec::new();
     loop {
         match hedge.step(Instant::now()) {
             Step::Start(index) => running.push(start(index).map(move |result| (index, result))),

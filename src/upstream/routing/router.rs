@@ -66,7 +66,8 @@ impl Router {
         self.prepare(&call).await;
         let config = self.config.load_full();
         let deadline = call.deadline.unwrap_or_else(|| Instant::now() + config.lease_deadline);
-        let (learnt, budget) = (*self.delay.lock(), deadline - Instant::now());
+        let learnt = *self.delay.lock();
+        let budget = deadline - Instant::now();
         let delays = (learnt.get(config.hedge_delay_min, budget), learnt.spacing(config.hedge_delay_min, budget));
         // It stays set unless storage answers, so that a request whose caller leaves counts too.
         let was_in_outage = !call.stranger && self.in_outage.swap(true, Relaxed);

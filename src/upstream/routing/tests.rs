@@ -40,7 +40,8 @@ fn hedged(backends: &[(u64, Reply)]) -> Run {
 
 fn hedged_after(first_delay: u64, backends: &[(u64, Reply)]) -> Run {
     paused(async {
-        let (began, mut starts) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut starts = Vec::new();
         let attempt = |index: usize| {
             starts.push(began.elapsed().as_millis() as u64);
             async move {

@@ -30,7 +30,8 @@ pub struct WatchBody {
 impl WatchBody {
     pub(super) fn new(answer: Answer, config: &Config, stopping: CancellationToken) -> Response<Self> {
         let Answer { response, backend, notices, link, .. } = answer;
-        let (old_enough, spread) = (Instant::now() + config.watch_min_age, config.drain_spread);
+        let old_enough = Instant::now() + config.watch_min_age;
+        let spread = config.drain_spread;
         let ending = async move {
             let drained = async {
                 notices.wait(Leave::Gradually).await;

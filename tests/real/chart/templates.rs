@@ -49,7 +49,8 @@ fn a_real_server_takes_the_plain_manifests_and_gives_the_installers_only_their_l
 #[test]
 fn the_monitor_names_ports_that_the_pods_have_and_the_rules_are_the_shipped_ones() {
     let values = format!("{EVERYTHING},metrics.podMonitor.enabled=true,metrics.prometheusRule.enabled=true");
-    let (monitor, mut ports) = (objects(&values, "PodMonitor").remove(0), Vec::new());
+    let monitor = objects(&values, "PodMonitor").remove(0);
+    let mut ports = Vec::new();
     for set in objects(&values, "DaemonSet") {
         let pod = &set["spec"]["template"];
         let selector = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap();

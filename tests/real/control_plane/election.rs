@@ -30,7 +30,8 @@ fn the_leaders_host_is_powered_off(lab: &Lab) {
     // One proxy uses the victim. The others prefer the server on their own host, which survives.
     let on_victim = Renewer::start(lab, &lab.host("worker"));
     let ranking = on_victim.proxy.ranking(lab);
-    let (victim, survivor) = (&ranking[0], &ranking[1]);
+    let victim = &ranking[0];
+    let survivor = &ranking[1];
     lab.prepare(Fault::LeaderPowerOff, &ranking);
     let components = Components::start(lab, survivor, &Release::under_test());
     components.proxies.iter().for_each(|proxy| proxy.wait_for_healthy(3));

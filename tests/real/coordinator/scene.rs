@@ -130,7 +130,8 @@ impl Scene {
     }
 
     pub fn set_cordon(&self, node: &str, cordoned: bool) -> Duration {
-        let (start, patch) = (Instant::now(), json!({"spec": {"unschedulable": cordoned}}));
+        let start = Instant::now();
+        let patch = json!({"spec": {"unschedulable": cordoned}});
         assert_eq!(self.lab.api().send("PATCH", &format!("/api/v1/nodes/{node}"), &patch).status, 200);
         start.elapsed()
     }

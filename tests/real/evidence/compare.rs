@@ -32,7 +32,8 @@ fn compare_shows_the_direct_side_suffering_what_a_real_kubelet_does_and_the_prox
     let since = lab.leases.wait_until_due("direct-1");
     lab.strike(Fault::StorageLoss, std::slice::from_ref(&victim));
     wait_until("the stall to last", secs(60), || Timestamp::now() > since + secs(38));
-    let (local, fleet) = (local.finish(), fleet.finish());
+    let local = local.finish();
+    let fleet = fleet.finish();
     suffers_as_a_kubelet(Fault::StorageLoss, &local, lab.leases.longest_gap("direct-1", since));
     for (result, stalled) in [(&local, 1), (&fleet, 2)] {
         assert_eq!(result["verdict"], "proxied_better", "{result:#}");
@@ -64,7 +65,8 @@ fn compare_shows_the_direct_side_suffering_what_a_real_kubelet_does_and_the_prox
 /// machine its renewal can slip in ahead of the fault, and then the gap is that pause alone.
 #[track_caller]
 fn suffers_as_a_kubelet(fault: Fault, result: &Value, kubelets: Duration) {
-    let (ours, kubelets) = (worst_gap(result, "direct"), kubelets.as_secs_f64());
+    let ours = worst_gap(result, "direct");
+    let kubelets = kubelets.as_secs_f64();
     eprintln!("{fault}: the direct side's gap was {ours:.1} s, and a real kubelet's {kubelets:.1} s");
     assert!(
         ours > 1.5 && (kubelets - 25.0..kubelets + 4.0).contains(&ours),

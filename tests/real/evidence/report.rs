@@ -49,7 +49,8 @@ fn a_quiet_run_has_no_incident(subject: &mut Subject) {
     let report = wait_for("a quiet run", secs(120), || {
         subject.begin_a_new_journal();
         subject.lab.leases.wait_for_renewals(&subject.node.name, 3);
-        let (report, records) = (subject.report(), |kind| subject.proxy.journal(kind, Timestamp::MIN));
+        let report = subject.report();
+        let records = |kind| subject.proxy.journal(kind, Timestamp::MIN);
         let starved = records("backend").iter().any(|record| record["state"] == "failed")
             || records("lease").iter().any(|record| record["latency_ms"].as_f64() >= Some(1000.0));
         (!starved).then_some(report)

@@ -146,7 +146,8 @@ fn tell(twins: &Twins, direct: &[&Tally], proxied: &[&Tally]) -> String {
     for (name, twin, tallies) in [("proxied", &twins.proxied, proxied), ("direct", &twins.direct, direct)] {
         story += &format!("\n  {name} {:.2?}", twin.client.experience());
         for tally in tallies {
-            let (done, gap) = (tally.times.len(), tally.longest_gap);
+            let done = tally.times.len();
+            let gap = tally.longest_gap;
             story += &format!("\n    {done} done, at most {gap:.1} s apart; failed: {:?}", tally.failures);
         }
     }

@@ -48,7 +48,8 @@ fn the_controllers_are_installed_relayed_follow_kubeadm_and_are_removed() {
         let holder = |name| lab.api().get(&format!("{leases}/kube-{name}")).json()["spec"]["holderIdentity"].take();
         ["controller-manager", "scheduler"].map(holder)
     };
-    let (before, since) = (leaders(), Timestamp::now());
+    let before = leaders();
+    let since = Timestamp::now();
     machine.write("/run/refused", "--state-dir=/var/lib/leasegate-scheduler");
     signal(machine.container("--state-dir=/var/lib/leasegate-scheduler").unwrap(), Signal::KILL);
     machine.leasegate(&["install", "--for", "controller-manager", "--metrics-listen=127.0.0.1:7556"]);
@@ -61,7 +62,8 @@ fn the_controllers_are_installed_relayed_follow_kubeadm_and_are_removed() {
 
     let manifest = |name| machine.read(&format!("{MANIFESTS}/kube-{name}.yaml"));
     write_manifest(&machine, "controller-manager", 2);
-    let (upgraded, rewritten) = (manifest("controller-manager"), Timestamp::now());
+    let upgraded = manifest("controller-manager");
+    let rewritten = Timestamp::now();
     sleep_until(rewritten + secs(35));
     assert_eq!(manifest("controller-manager"), upgraded, "the watchdog disturbed an upgrade that may be under way");
     machine.sh(&format!("touch -d '-5 minutes' {MANIFESTS}/kube-controller-manager.yaml"));

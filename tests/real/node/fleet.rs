@@ -28,7 +28,8 @@ pub fn all_stay_ready(scenarios: &[(&'static str, Scenario)]) {
 
 fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
     let machine = Machine::joined(lab, name);
-    let (since, lapses) = (Timestamp::now(), Lapses::observe(lab.api(), &[name]));
+    let since = Timestamp::now();
+    let lapses = Lapses::observe(lab.api(), &[name]);
     let blind_start = scenario(lab, &machine);
     lab.leases.wait_for_renewals(name, 1);
     let gap = lab.leases.longest_gap(name, since);

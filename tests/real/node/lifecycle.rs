@@ -15,12 +15,15 @@ fn kills_failed_installs_and_uninstalls_never_make_a_node_not_ready() {
 
 fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
-    let (name, pod, kubelet) = (&machine.name, machine.pod().unwrap(), machine.kubelet_pid());
+    let name = &machine.name;
+    let pod = machine.pod().unwrap();
+    let kubelet = machine.kubelet_pid();
     let mut api = machine.proxy.api(Some(&machine.identity));
     api.patience = secs(10);
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}");
     let outage = |which| {
-        let (serving, began) = (children_of(pod)[0], Instant::now());
+        let serving = children_of(pod)[0];
+        let began = Instant::now();
         signal(serving, which);
         wait_until("service", secs(20), || {
             api.try_get(&lease).is_ok_and(|reply| reply.status == 200) && children_of(pod) != [serving]

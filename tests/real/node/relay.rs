@@ -28,7 +28,9 @@ fn upgrades_deaths_hangs_and_a_new_key_restart_no_kubelet() {
 
 fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
-    let (kubelet, pod, image) = (machine.kubelet_pid(), machine.pod(), machine.images());
+    let kubelet = machine.kubelet_pid();
+    let pod = machine.pod();
+    let image = machine.images();
     assert!(machine.kubelet_is_proxied() && image[0].contains("io.cri-containerd.pinned=pinned"), "{image:?}");
     // A file that systemd has not read, such as a killed install leaves.
     machine.write("/etc/systemd/system/kubelet.service.d/20-unread.conf", "[Service]\nEnvironment=UNREAD=1\n");
@@ -48,7 +50,8 @@ fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     });
     assert!(machine.pod() != pod && machine.images() != image && machine.images().len() == 1);
 
-    let (files, image) = (machine.installed_files(), machine.images());
+    let files = machine.installed_files();
+    let image = machine.images();
     machine.sh("chmod +x /run/bad");
     unnoticed(lab, &machine.name, "a bad version and its rollback", LONGEST_GAP, || {
         let error = machine.error_of(&["/run/bad", "install", "--timeout=45s"]);
@@ -57,7 +60,8 @@ fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_pid()), (files, image, kubelet));
     assert_eq!(machine.systemd.reloads(), reloads, "no unit has changed");
     let started = |pid: u32| Stat::from_file(format!("/proc/{pid}/stat")).unwrap().starttime;
-    let (proxy, watchdog) = (machine.pod().unwrap(), machine.systemd.process(WATCHDOG).unwrap().pid);
+    let proxy = machine.pod().unwrap();
+    let watchdog = machine.systemd.process(WATCHDOG).unwrap().pid;
     assert!(started(proxy) < started(watchdog), "the relay was restarted while it was the only route");
     assert_eq!(machine.state(), "protected");
     None
@@ -65,7 +69,8 @@ fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
 
 fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
-    let (kubelet, name) = (machine.kubelet_pid(), &machine.name);
+    let kubelet = machine.kubelet_pid();
+    let name = &machine.name;
     let until_relayed = |event: &str, limit| {
         let began = Instant::now();
         wait_until("the relay", secs(20), || machine.metrics().contains("leasegate_route{route=\"relayed\"} 1"));
@@ -151,7 +156,8 @@ fn a_replaced_kubeconfig(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     assert_eq!(machine.kubelet_pid(), kubelet);
 
     // The old container refuses the new key, so this kubelet has no route until the relay takes the port.
-    let (old, blind_start) = (machine.pod(), Timestamp::now());
+    let old = machine.pod();
+    let blind_start = Timestamp::now();
     replace();
     machine.run(&["systemctl", "restart", KUBELET]);
     pod_is_replaced(old);
@@ -170,7 +176,8 @@ fn last_resort(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     wait_until("the kubelet to be sent direct", secs(40), || !machine.kubelet_is_proxied());
     drop(squatter);
     machine.wait_for_state("direct");
-    let (status, check) = (machine.output(&[binary(), "status"]), machine.output(&[binary(), "check"]));
+    let status = machine.output(&[binary(), "status"]);
+    let check = machine.output(&[binary(), "check"]);
     for output in [status, check] {
         let text = String::from_utf8_lossy(&output.stdout);
         assert!(!output.status.success() && text.contains("another program has its port"), "{text}");

@@ -83,7 +83,8 @@ fn reset(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.write(KUBELET_CONF, kubeconfig);
     // The real one goes on by itself once it has bootstrapped. Ours must be started again, and direct.
     machine.run(&["systemctl", "restart", KUBELET]);
-    let (joined, starts) = (Timestamp::now(), machine.systemd.starts(KUBELET));
+    let joined = Timestamp::now();
+    let starts = machine.systemd.starts(KUBELET);
     machine.wait_for_state("protected");
     machine.wait_for_renewal_through_proxy();
     eprintln!("protected again {:.0?} after the join", joined.duration_until(Timestamp::now()).unsigned_abs());

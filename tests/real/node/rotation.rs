@@ -23,7 +23,9 @@ fn a_kubelet_rotates_short_lived_certificates_past_the_first_ones_expiry_with_no
     machine.sh("cd /var/lib/kubelet/pki && ln -sf \"$PWD\"/kubelet-client-2020-01-02-*.pem kubelet-client-current.pem");
     machine.run(&["systemctl", "restart", "kubelet.service"]);
     machine.wait_for_renewal_through_proxy();
-    let (since, kubelet, pod) = (Timestamp::now(), machine.kubelet_pid(), machine.pod());
+    let since = Timestamp::now();
+    let kubelet = machine.kubelet_pid();
+    let pod = machine.pod();
 
     let mut signed = BTreeMap::new();
     wait_until("four rotations, and the first signed certificate's expiry", secs(240), || {

@@ -12,7 +12,9 @@ use crate::lab::{Lab, secs, wait_until};
 #[ignore = "takes ten minutes"]
 fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
     let lab = Lab::start(1);
-    let (join, operator, guest) = (kubeadm::prepare(&lab), Operator::new(&lab), Guest::start(&lab));
+    let join = kubeadm::prepare(&lab);
+    let operator = Operator::new(&lab);
+    let guest = Guest::start(&lab);
     operator.start_controllers();
     guest.sh(&format!("leasegate image --output - | ctr -n k8s.io images import -; {join}"));
     lab.wait_until_ready(NAME);

@@ -26,10 +26,12 @@ impl Guest {
     /// In /lab it has `leasegate`, a `newer` one, a `bad` one, and the `first` release.
     pub fn start(lab: &Lab) -> Guest {
         let leasegate = binary();
-        let (host, dir) = (lab.host("hypervisor"), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let host = lab.host("hypervisor");
+        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let programs = ["kubelet", "kubeadm", "kube-controller-manager", "kube-scheduler"];
         let programs = programs.map(|name| Release::under_test().program(name)).join(" ");
-        let (parts, ip) = (parts(), host.ip);
+        let parts = parts();
+        let ip = host.ip;
         host.sh(&format!(
             "ip link add bridge type bridge; ip tuntap add tap0 mode tap; ip address flush eth0
              for link in eth0 tap0; do ip link set $link master bridge up; done
@@ -47,7 +49,8 @@ impl Guest {
     }
 
     pub fn boot(&self) {
-        let (parts, dir) = (parts(), self.dir.path().display());
+        let parts = parts();
+        let dir = self.dir.path().display();
         let line = format!(
             "qemu-system-x86_64 -accel tcg -cpu Westmere -m 2G -nodefaults -display none -serial stdio -no-reboot \
              -kernel {parts}/kernel -initrd {parts}/initrd -device virtio-rng-pci \

@@ -107,10 +107,12 @@ impl Crowd {
             .with_single_cert(chain, key)
             .unwrap();
         tls.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
-        let (acceptor, served) = (tokio_rustls::TlsAcceptor::from(Arc::new(tls)), crowd.clone());
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls));
+        let served = crowd.clone();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
-                let (acceptor, crowd) = (acceptor.clone(), served.clone());
+                let acceptor = acceptor.clone();
+                let crowd = served.clone();
                 tokio::spawn(async move {
                     socket.set_nodelay(true).ok()?;
                     let stream = TokioIo::new(acceptor.accept(socket).await.ok()?);

@@ -29,9 +29,12 @@ pub fn write(dir: &Path, slots: u64) -> u64 {
     put(0, r#""kind":"start","version":"0.1.0","client":"system:node:worker-1""#);
     (0..3).for_each(|server| put(0, &healthy(server)));
     put(0, &active(0));
-    let (mut rng, mut server, mut renewals) = (fastrand::Rng::with_seed(1), 0, 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut server = 0;
+    let mut renewals = 0;
     for slot in 0..slots {
-        let (mut ms, mut attempts) = (3.0 + rng.f64() * 2.0 + 0.02 / (rng.f64() + 0.0005), String::new());
+        let mut ms = 3.0 + rng.f64() * 2.0 + 0.02 / (rng.f64() + 0.0005);
+        let mut attempts = String::new();
         let mut start = 0.0;
         match (slot / DAY % 3, slot % DAY) {
             (0, 4000) => {

@@ -11,7 +11,8 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Keeps Leases, and tells the paused clock's time.
 fn server() -> kube::Client {
-    let (stored, start) = (Arc::new(Mutex::new(HashMap::<String, Vec<u8>>::new())), Instant::now());
+    let stored = Arc::new(Mutex::new(HashMap::<String, Vec<u8>>::new()));
+    let start = Instant::now();
     let answer = move |request: Request<Body>| {
         let stored = stored.clone();
         async move {

@@ -54,7 +54,8 @@ impl World {
     fn tick(&mut self) {
         self.now += TICK;
         let is_free = !self.orders.wants_ports || !self.can_relay;
-        let (frozen, squatted) = (self.frozen, self.squatted);
+        let frozen = self.frozen;
+        let squatted = self.squatted;
         if let Some(running) = self.running().filter(|_| !frozen) {
             running.answers += 1;
             running.has_port = running.has_port.map(|has| has || (is_free && !squatted));

@@ -21,7 +21,8 @@ fn has_lapsed(lease: &Lease) -> bool {
 }
 
 fn judge_leader(lease: &Lease) -> Option<Finding> {
-    let (name, host) = (&lease.name, host(lease));
+    let name = &lease.name;
+    let host = host(lease);
     if has_lapsed(lease) {
         let message =
             format!("{name} has no leader: its Lease was last renewed {} ago, by {host}.", seconds(lease.age_seconds));
@@ -35,7 +36,8 @@ fn judge_leader(lease: &Lease) -> Option<Finding> {
 }
 
 fn judge_node(node: &Node, manager: Option<&Lease>, grace: f64, watched: f64) -> Option<Finding> {
-    let (name, lease) = (&node.name, node.lease.as_ref());
+    let name = &node.name;
+    let lease = node.lease.as_ref();
     let age = seconds(lease.map_or(0.0, |lease| lease.age_seconds));
     let controller = manager.map_or("the node controller".into(), |it| format!("the node controller on {}", host(it)));
     // A new leader gives every node a fresh grace period.
@@ -97,7 +99,8 @@ fn judge_node(node: &Node, manager: Option<&Lease>, grace: f64, watched: f64) ->
 
 /// A kubelet renews at a quarter of the Lease's duration. Its own stamp counts only if it was seen to miss a turn.
 fn is_late(lease: &Lease, watched: f64) -> bool {
-    let (overdue, missed_a_turn) = (lease.duration_seconds / 2.0, watched >= lease.duration_seconds * 0.27);
+    let overdue = lease.duration_seconds / 2.0;
+    let missed_a_turn = watched >= lease.duration_seconds * 0.27;
     !lease.renewed && (lease.age_seconds > overdue || (missed_a_turn && lease.stamp_age_seconds > overdue))
 }
 

@@ -83,7 +83,8 @@ fn trouble(server: &Server, called: &str) -> Option<Finding> {
         );
         (Severity::Critical, "storage_lost", what)
     } else if !server.stalled.is_empty() {
-        let (resources, lag) = (server.stalled.join(" and "), seconds(server.cache_lag_ms.unwrap_or_default() / 1e3));
+        let resources = server.stalled.join(" and ");
+        let lag = seconds(server.cache_lag_ms.unwrap_or_default() / 1e3);
         let what = format!(
             "has stalled watches: its cache of {resources} is {lag} or more behind, and so are its clients. Restart it"
         );

@@ -2,7 +2,9 @@ use super::*;
 use crate::tools::doctor::facts::{Lease, Node, Pause, Server};
 
 fn fresh(name: &str, host: &str, duration_seconds: f64) -> Lease {
-    let (namespace, name, host) = ("kube-system".into(), name.into(), Some(host.into()));
+    let namespace = "kube-system".into();
+    let name = name.into();
+    let host = Some(host.into());
     Lease { namespace, name, host, duration_seconds, renewed: true, held_seconds: Some(1e4), ..Lease::default() }
 }
 

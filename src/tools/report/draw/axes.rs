@@ -31,7 +31,8 @@ impl Axes {
     }
 
     pub fn y(&self, seconds: f64) -> f64 {
-        let (low, high) = (f64::from(self.decades.0), f64::from(self.decades.1));
+        let low = f64::from(self.decades.0);
+        let high = f64::from(self.decades.1);
         tenths(BOTTOM - ((seconds.max(1e-9).log10() - low) / (high - low)).clamp(0.0, 1.0) * (BOTTOM - TOP))
     }
 
@@ -61,7 +62,8 @@ impl Axes {
         let start = self.end.as_millisecond() as f64 / 1e3 - self.seconds;
         let ticks = (0..=MOST_TICKS as i64).filter_map(|back| {
             let second = (self.end.as_second().div_euclid(step) - back).checked_mul(step)?;
-            let (at, time) = (second as f64 - start, Timestamp::from_second(second).ok()?);
+            let at = second as f64 - start;
+            let time = Timestamp::from_second(second).ok()?;
             (at >= 0.0 && self.x(at) < WIDTH - 42.0).then(|| (self.x(at), time.strftime(format).to_string()))
         });
         ticks.collect()

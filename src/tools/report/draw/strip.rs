@@ -32,7 +32,8 @@ impl<T: Cell> Strip<T> {
             self.cells = self.cells.chunks(2).map(|pair| pair.iter().copied().fold(T::default(), T::merge)).collect();
             self.width *= 2.0;
         }
-        let (first, last) = ((from / self.width) as usize, (to / self.width) as usize);
+        let first = (from / self.width) as usize;
+        let last = (to / self.width) as usize;
         if self.cells.len() <= last {
             self.cells.resize(last + 1, T::default());
         }

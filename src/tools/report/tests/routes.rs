@@ -60,8 +60,10 @@ fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
 #[test]
 fn a_window_counts_only_its_own_part_of_a_detour() {
     let journal = Journal::new().detour("relayed", 4);
-    let (since, journal) = (journal.time(), journal.detour("relayed", 2));
-    let (until, journal) = (journal.time(), journal.detour("relayed", 4).start().route("protected").renew(2));
+    let since = journal.time();
+    let journal = journal.detour("relayed", 2);
+    let until = journal.time();
+    let journal = journal.detour("relayed", 4).start().route("protected").renew(2);
     let report = journal.report_of(Window { since: Some(since), until: Some(until) });
     assert_eq!(report.relayed_seconds.round(), 30.0, "{report}");
 }

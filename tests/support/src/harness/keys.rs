@@ -44,7 +44,8 @@ pub fn version_1(certificate: &str, issuer: &Authority) -> String {
 
 /// The DER elements inside the first one.
 fn children(element: &[u8]) -> Vec<&[u8]> {
-    let (mut rest, mut found) = (contents(element), Vec::new());
+    let mut rest = contents(element);
+    let mut found = Vec::new();
     while !rest.is_empty() {
         let (header, length) = measure(rest);
         found.push(rest.split_off(..header + length).unwrap());

@@ -126,7 +126,8 @@ impl Rig {
 
     /// The sum of the series that begin with `leasegate_` and `name`.
     pub async fn metric(&self, name: &str) -> f64 {
-        let (text, name) = (self.scrape("GET", "/metrics").await, format!("leasegate_{name}"));
+        let text = self.scrape("GET", "/metrics").await;
+        let name = format!("leasegate_{name}");
         let lines = text.lines().filter(|line| line.starts_with(&name));
         lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }

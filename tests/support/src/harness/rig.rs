@@ -60,7 +60,8 @@ impl Rig {
     pub async fn new(servers: usize, settings: &[(&str, &str)]) -> Self {
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
-        let (cluster, dir) = (Cluster::start(servers).await.unwrap(), tempfile::tempdir().unwrap());
+        let cluster = Cluster::start(servers).await.unwrap();
+        let dir = tempfile::tempdir().unwrap();
         let identity = cluster.write_kubeconfig(&dir.path().join("kubelet.conf"), NODE).unwrap();
         cluster.put(LEASE, lease("kube-node-lease", "worker-1", ""));
         fs::create_dir(dir.path().join("pki")).unwrap();

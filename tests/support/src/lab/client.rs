@@ -92,7 +92,8 @@ impl Client {
 
     /// Renews the Lease from now on, with `pause` after each renewal.
     pub fn keep_renewing(&mut self, pause: Duration) {
-        let (mut caller, log) = (self.caller(), self.log.clone());
+        let mut caller = self.caller();
+        let log = self.log.clone();
         let renew = async move {
             loop {
                 let start = Instant::now();
@@ -280,7 +281,10 @@ impl Watch {
     }
 
     async fn follow(&mut self, mut body: Incoming) {
-        let (opened, mut heard, mut refused, mut pending) = (Instant::now(), false, false, Vec::new());
+        let opened = Instant::now();
+        let mut heard = false;
+        let mut refused = false;
+        let mut pending = Vec::new();
         while let Some(frame) = body.frame().await {
             let Ok(frame) = frame else {
                 self.log.lock().unwrap().watches_cut += 1;

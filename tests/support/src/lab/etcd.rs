@@ -135,7 +135,8 @@ impl Members {
         let named = |host: &Host| format!("{}={}", host.name, peer_url(host));
         let cluster = self.hosts().iter().chain(hosts).map(named).collect::<Vec<_>>().join(",");
         let start_member = |host: &Host| {
-            let (name, peer) = (&host.name, peer_url(host));
+            let name = &host.name;
+            let peer = peer_url(host);
             // A removed member may not have exited yet.
             wait_until("etcd's port to be free", secs(30), || host.connect((host.ip, PEER_PORT).into()).is_err());
             // Pre-votes are the default from etcd 3.5. Without them a member that returns unseats the leader.

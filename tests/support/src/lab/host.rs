@@ -167,7 +167,8 @@ fn enter(pid: u32, namespaces: &[&str]) -> Command {
 #[track_caller]
 fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     let argv: Vec<_> = command.get_args().skip_while(|arg| *arg != "--").skip(1 + TIME_LIMIT.len()).collect();
     assert!(output.status.success(), "{argv:?} ended with {}:\n{stdout}{stderr}", output.status);
     stdout.into_owned()

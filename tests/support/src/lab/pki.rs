@@ -85,7 +85,8 @@ impl Pki {
 
     /// The text of a kubeconfig with everything embedded.
     pub fn kubeconfig(&self, user: &Identity, server: SocketAddr) -> String {
-        let (cert, key) = (BASE64_STANDARD.encode(&user.cert), BASE64_STANDARD.encode(&user.key));
+        let cert = BASE64_STANDARD.encode(&user.cert);
+        let key = BASE64_STANDARD.encode(&user.key);
         self.kubeconfig_with(&[("client-certificate-data", &cert), ("client-key-data", &key)], server)
     }
 

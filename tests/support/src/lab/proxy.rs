@@ -86,7 +86,8 @@ impl Proxy {
 
     /// The server in use, then the others in the order in which it would turn to them: targets for [`Lab::strike`].
     pub fn ranking(&self, lab: &Lab) -> Vec<Server> {
-        let (status, active) = (self.status(), self.active(lab));
+        let status = self.status();
+        let active = self.active(lab);
         let backends = status["backends"].as_array().unwrap();
         let place = |server: &Server| backends.iter().position(|b| b["address"] == server.address().to_string());
         let mut servers = lab.servers();
@@ -103,7 +104,8 @@ impl Proxy {
 
     /// Callers' open watches on a server, those through the floating address included.
     pub fn watches_on(&self, lab: &Lab, server: &Server) -> u64 {
-        let (status, floating) = (self.status(), lab.floating_server().ip == server.ip);
+        let status = self.status();
+        let floating = lab.floating_server().ip == server.ip;
         let leads_there = |backend: &&Value| {
             backend["address"] == server.address().to_string()
                 || (floating && backend["address"] == FLOATING.to_string())

@@ -40,7 +40,8 @@ impl Server {
         host.write("/etc/kubernetes/pki/apiserver.pem", cluster.pki.api_server(&host.name, host.ip).pem());
         host.write("/etc/kubernetes/pki/kubelet-client.pem", cluster.admin.pem());
         host.write("/etc/kubernetes/audit.yaml", audit::POLICY);
-        let (dir, pki) = (cluster.sandbox.dir.display(), "/etc/kubernetes/pki");
+        let dir = cluster.sandbox.dir.display();
+        let pki = "/etc/kubernetes/pki";
         let standard_flags = format!(
             "--advertise-address={} --etcd-servers=http://{} --service-cluster-ip-range=10.77.1.0/24 \
              --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
