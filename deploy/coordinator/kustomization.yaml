@@ -13,4 +13,4 @@ labels:
 images:
   - name: leasegate
     newName: localhost/leasegate
-    newTag: 0.1.0
+    newTag: 0.2.0

@@ -19,7 +19,7 @@ spec:
   terminationGracePeriodSeconds: 12
   containers:
     - name: leasegate
-      image: localhost/leasegate/kubelet:0.1.0-BINARY
+      image: localhost/leasegate/kubelet:0.2.0-BINARY
       imagePullPolicy: Never
       args:
         - "run"

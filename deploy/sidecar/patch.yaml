@@ -5,7 +5,7 @@ spec:
     spec:
       initContainers:
         - name: leasegate
-          image: localhost/leasegate:0.1.0
+          image: localhost/leasegate:0.2.0
           # A native sidecar: it starts before the operator, and stops after it has given up its Lease.
           restartPolicy: Always
           args:
