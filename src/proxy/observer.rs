@@ -13,7 +13,7 @@ pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
     Box::new(move |backend_event| match backend_event {
         BackendEvent::Changed { before, now } => {
             let backend = now.address;
-            let state = now.state.label();
+            let state = now.state.name();
             let reason = crate::base::terminal::plain(&now.reason);
             let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
