@@ -36,7 +36,7 @@ impl Guest {
             "ip link add bridge type bridge; ip tuntap add tap0 mode tap; ip address flush eth0
              for link in eth0 tap0; do ip link set $link master bridge up; done
              ip address add {ip}/16 dev bridge; ip link set bridge up
-             cd {}; mkdir lab; cp {programs} {leasegate} lab; cp {parts}/release-def6d19 lab/first
+             cd {}; mkdir lab; cp {programs} {leasegate} lab; cp {parts}/previous-release lab/first
              cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK} lab/leasegate >lab/bad; chmod +x lab/bad
              mke2fs -q -t ext4 -d lab programs 1G; rm -r lab
              cp --sparse=always {parts}/disk root",
