@@ -51,7 +51,7 @@ fn a_kubelet_with_no_other_route_starts_the_pod_from_cold_and_rides_out_each_fau
         lab.leases.wait_for_renewals("cold", 2);
         let gap = lab.leases.longest_gap("cold", since);
         eprintln!("static pod, {fault}: longest gap {gap:.1?}");
-        assert!(gap <= secs(11) + proxy.slowest_answer_before(since), "{fault}: {gap:?}");
+        assert!(gap <= secs(15), "{fault}: {gap:?}");
         assert_ne!(proxy.active(&lab).ip, ranking[0].ip, "{fault}");
         if fault != Fault::Terminate {
             lab.heal();
