@@ -124,12 +124,14 @@ impl Rig {
         text
     }
 
-    /// The sum of the series that begin with `leasegate_` and `name`.
+    /// The sum of the series that begin with `leasegate_` and `name`. There must be one, so that a metric that has
+    /// gone cannot pass for zero.
     pub async fn metric(&self, name: &str) -> f64 {
         let text = self.scrape("GET", "/metrics").await;
         let name = format!("leasegate_{name}");
-        let lines = text.lines().filter(|line| line.starts_with(&name));
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        let lines: Vec<_> = text.lines().filter(|line| line.starts_with(&name)).collect();
+        assert!(!lines.is_empty(), "no series begins with {name}:\n{text}");
+        lines.iter().map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 }
 
