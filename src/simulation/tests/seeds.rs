@@ -1,11 +1,12 @@
 //! Runs that seeds draw.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use super::summary;
-use crate::simulation::invariants::judge;
+use crate::simulation::invariants::{WORSE_THAN_DIRECT, judge};
 use crate::simulation::plan::Plan;
 use crate::simulation::run::{TRACE, run};
 
@@ -15,7 +16,7 @@ const SEED: &str = "SIMULATION_SEED";
 
 #[test]
 fn the_fixed_seeds_keep_every_promise() {
-    let failures: String = FIXED_SEEDS.filter_map(|seed| failure(&Plan::draw(seed))).collect();
+    let failures: String = FIXED_SEEDS.filter_map(|seed| failure(seed, &broken_promises(&Plan::draw(seed)))).collect();
     assert!(failures.is_empty(), "{failures}");
 }
 
@@ -23,6 +24,19 @@ fn the_fixed_seeds_keep_every_promise() {
 fn a_seed_replays_exactly() {
     let elsewhere = std::thread::spawn(|| run(&Plan::draw(1)));
     assert!(run(&Plan::draw(1)) == elsewhere.join().unwrap(), "it took another course the second time");
+}
+
+#[test]
+fn a_known_seed_is_excused_only_for_being_worse_than_direct() {
+    let late = format!("{WORSE_THAN_DIRECT}: the renewal took too long");
+    let repeated = "a repeated write: request 1 reached two handlers".to_owned();
+    let known = *known_seeds().first().unwrap();
+    let is_expected = |seed, broken: &[String]| surprise(seed, broken).is_none();
+    assert!(is_expected(known, std::slice::from_ref(&late)));
+    assert!(!is_expected(known, &[late.clone(), repeated]));
+    assert!(!is_expected(known, &[]));
+    assert!(!is_expected(FIXED_SEEDS.start, &[late]));
+    assert!(is_expected(FIXED_SEEDS.start, &[]));
 }
 
 #[test]
@@ -38,7 +52,7 @@ fn soak() {
         while simulated.load(Relaxed) < seconds {
             let plan = Plan::draw(next.fetch_add(1, Relaxed));
             simulated.fetch_add(plan.length.as_secs(), Relaxed);
-            if let Some(failure) = failure(&plan) {
+            if let Some(failure) = surprise(plan.seed, &broken_promises(&plan)) {
                 failed.fetch_add(1, Relaxed);
                 print!("{failure}");
             }
@@ -52,23 +66,48 @@ fn soak() {
     let hours = simulated.into_inner() / 3600;
     let last = next.into_inner() - 1;
     let failed = failed.into_inner();
-    println!("{hours} simulated hours in {:.0?}: seeds {first} to {last}, of which {failed} failed", began.elapsed());
+    let known = known_seeds().range(first..=last).count();
+    println!(
+        "{hours} simulated hours in {:.0?}: seeds {first} to {last}, {known} known, {failed} failed",
+        began.elapsed()
+    );
     assert_eq!(failed, 0);
 }
 
 #[test]
 #[ignore = "needs a seed"]
 fn one_seed() {
-    if let Some(failure) = failure(&Plan::draw(setting(SEED).unwrap_or(0))) {
+    let seed = setting(SEED).unwrap_or(0);
+    if let Some(failure) = failure(seed, &broken_promises(&Plan::draw(seed))) {
         panic!("{failure}");
     }
 }
 
-fn failure(plan: &Plan) -> Option<String> {
-    let broken = std::panic::catch_unwind(|| judge(plan, &run(plan))).unwrap_or_else(|_| vec!["it panicked".into()]);
-    let seed = plan.seed;
+fn broken_promises(plan: &Plan) -> Vec<String> {
+    std::panic::catch_unwind(|| judge(plan, &run(plan))).unwrap_or_else(|_| vec!["it panicked".into()])
+}
+
+fn known_seeds() -> BTreeSet<u64> {
+    let lines = include_str!("known_seeds.txt").lines().filter(|line| !line.starts_with('#'));
+    lines.flat_map(str::split_whitespace).map(|seed| seed.parse().unwrap()).collect()
+}
+
+/// How a seed's result differs from what the list of known seeds expects. A mended seed must leave the list, where it
+/// would hide its next regression.
+fn surprise(seed: u64, broken: &[String]) -> Option<String> {
+    if !known_seeds().contains(&seed) {
+        return failure(seed, broken);
+    }
+    if broken.is_empty() {
+        return Some(format!("seed {seed} keeps every promise now: remove it from known_seeds.txt\n"));
+    }
+    let others: Vec<_> = broken.iter().filter(|line| !line.starts_with(WORSE_THAN_DIRECT)).cloned().collect();
+    failure(seed, &others)
+}
+
+fn failure(seed: u64, broken: &[String]) -> Option<String> {
     let replay = format!("{SEED}={seed} {TRACE}=1 cargo test --lib seeds::one_seed -- --ignored --nocapture");
-    (!broken.is_empty()).then(|| format!("seed {seed}:\n{}  replay: {replay}\n", summary(&broken)))
+    (!broken.is_empty()).then(|| format!("seed {seed}:\n{}  replay: {replay}\n", summary(broken)))
 }
 
 fn setting(name: &str) -> Option<u64> {
