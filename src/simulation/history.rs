@@ -1,4 +1,4 @@
-//! What happened in a run, as the servers and the clients saw it. The judges read nothing else.
+//! What happened in a run, as the servers and the clients saw it. The invariants are checked on this alone.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use http::{Method, StatusCode};
 
 use super::fault::Strike;
 
-/// Numbers each request of a client's. The proxy's own have none.
+/// The header that numbers each request of a client's. The proxy's own have none.
 pub const REQUEST_ID: &str = "x-request";
 pub const STRANGER_TOKEN: &str = "Bearer stranger";
 
@@ -18,7 +18,7 @@ pub const STRANGER_TOKEN: &str = "Bearer stranger";
 pub struct Ledger {
     pub direct: Experience,
     pub proxied: Experience,
-    /// By their numbers.
+    /// Indexed by [`REQUEST_ID`].
     pub requests: Vec<Request>,
     pub own_requests: Vec<OwnRequest>,
     /// When each change of the watched object was committed.
@@ -37,7 +37,7 @@ pub struct Ledger {
     pub packets: u64,
 }
 
-/// One client's run.
+/// What one client saw.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Experience {
     pub renewals: Vec<Renewal>,
@@ -53,7 +53,7 @@ pub struct Experience {
     pub disorder: Vec<Duration>,
 }
 
-/// Over however many tries it took.
+/// One renewal, with all the tries that it took.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Renewal {
     pub due: Duration,

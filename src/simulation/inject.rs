@@ -58,7 +58,11 @@ pub async fn strike(world: Arc<World>, cluster: Arc<Cluster>, strike: Strike) {
         Fault::Blink => during(lasts, |on| world.net.fabric().weather.down = on).await,
         Fault::Loss(share) => during(lasts, |on| world.net.fabric().weather.loss = if on { share } else { 0.0 }).await,
         Fault::Narrow(narrow) => during(lasts, |on| world.net.fabric().weather.narrow = on.then_some(narrow)).await,
-        Fault::ForgottenFlows => world.net.fabric().connections.values_mut().for_each(|it| it.forgotten = true),
+        Fault::ForgottenFlows => {
+            for connection in world.net.fabric().connections.values_mut() {
+                connection.forgotten = true;
+            }
+        }
         Fault::ResetFlows => {
             for connection in world.net.fabric().connections.values_mut() {
                 connection.reset(Side::Node);

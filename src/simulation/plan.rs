@@ -47,7 +47,7 @@ pub struct Load {
 impl Pace {
     pub const KUBELET: Self =
         Self { renewal: secs(10), event: ms(100), writes: None, write_takes: Duration::ZERO, lists: None };
-    /// That of the race against other proxies.
+    /// The pace of the race against other proxies.
     pub const RACE: Self = Self { renewal: ms(50), ..Self::KUBELET };
 }
 
@@ -119,7 +119,7 @@ impl Plan {
             (Fault::Server(_, Ailment::PowerOff), 0 | 1) => {
                 self.strikes.push(Strike { at, lasts: between(luck, 1100..=1600), fault: Fault::NoLeader });
             }
-            // Every server has it, and they return one by one.
+            // Every server has the same fault, and they return one by one.
             (Fault::Server(Target::InUse, ailment), 2) => {
                 for steps in 1..self.round_trips.len() {
                     let fault = Fault::Server(Target::Next(steps), ailment);

@@ -17,7 +17,7 @@ use super::plan::Plan;
 use super::world::World;
 use crate::k8s::credentials::{Reloader, Source};
 
-/// Set, it has every run print what happens in it.
+/// With this variable set, every run prints what happens in it.
 pub const TRACE: &str = "SIMULATION_TRACE";
 const SAMPLE: Duration = secs(5);
 

@@ -1,4 +1,4 @@
-//! The control plane at one moment: what etcd holds, and what ails each server.
+//! The control plane at one moment: what etcd holds, and the fault of each server.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,7 +13,7 @@ pub struct State {
     pub leaderless: u32,
     /// Added to every read and write of etcd.
     pub slowness: Duration,
-    /// The servers overwrite the Endpoints in turn, and this one wrote last.
+    /// While the Endpoints flap, the one server that they name.
     pub sole_listed: Option<usize>,
     pub luck: fastrand::Rng,
 }
@@ -76,7 +76,8 @@ impl State {
     }
 
     pub fn listed(&self) -> impl Iterator<Item = usize> {
-        let is_listed = |server: &usize| self.sole_listed.map_or(!self.servers[*server].unlisted, |it| it == *server);
+        let is_listed =
+            |server: &usize| self.sole_listed.map_or(!self.servers[*server].unlisted, |sole| sole == *server);
         (0..self.servers.len()).filter(is_listed)
     }
 }

@@ -48,11 +48,13 @@ impl Direct {
     }
 
     fn connection(&self) -> Dial {
-        let is_usable =
-            |connection: &Connection| connection.sender.clone().ready().now_or_never().is_none_or(|it| it.is_ok());
+        let is_usable = |connection: &Connection| {
+            connection.sender.clone().ready().now_or_never().is_none_or(|ready| ready.is_ok())
+        };
         let mut current = self.dial.lock();
-        current
-            .take_if(|dial| dial.clone().now_or_never().is_some_and(|dialled| !dialled.is_ok_and(|it| is_usable(&it))));
+        current.take_if(|dial| {
+            dial.clone().now_or_never().is_some_and(|dialled| !dialled.is_ok_and(|connection| is_usable(&connection)))
+        });
         let start = || tokio::spawn(dial(self.world.clone(), self.tls.clone())).map(Result::unwrap).boxed().shared();
         current.get_or_insert_with(start).clone()
     }
@@ -127,7 +129,8 @@ async fn dial(world: Arc<World>, tls: TlsConnector) -> Result<Connection, Broken
                 if last == *heard.lock()
                     && !matches!(timeout(PING_TIMEOUT, ping.ping(h2::Ping::opaque())).await, Ok(Ok(_)))
                 {
-                    return lost_ping.cancel();
+                    lost_ping.cancel();
+                    return;
                 }
             }
         };

@@ -19,7 +19,9 @@ pub fn start_kubelet(world: &Arc<World>, caller: Caller, transport: Arc<dyn Tran
     tokio::spawn(jobs::renew(client.clone()));
     tokio::spawn(reflector::reflect(client.clone()));
     for (work, load) in [(Work::Write, world.plan.pace.writes), (Work::List, world.plan.pace.lists)] {
-        load.map(|load| tokio::spawn(jobs::repeat(client.clone(), work, load)));
+        if let Some(load) = load {
+            tokio::spawn(jobs::repeat(client.clone(), work, load));
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! client-go's REST layer, which is the same over either transport. It enters each request in the ledger.
+//! client-go's REST layer, which is the same over either transport. It enters each request in the history.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub struct Broken {
 }
 
 pub trait Transport: Send + Sync {
-    /// `id` is the request's number in the ledger.
+    /// `id` is the request's number in the history.
     fn send(&self, id: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, Broken>>;
 }
 

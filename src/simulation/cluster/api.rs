@@ -1,5 +1,6 @@
 //! What a server answers, to a caller with a node's rights.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -9,7 +10,6 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::etcd;
-use super::exchange::Peer;
 use super::watch::{Watch, notices};
 use crate::policy::resource_version;
 use crate::simulation::clock::secs;
@@ -27,6 +27,15 @@ const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
 const READYZ_LIMIT: Duration = secs(2);
 const CACHE_LIMIT: Duration = secs(3);
 const REQUEST_LIMIT: Duration = secs(60);
+
+/// The caller's connection, as the server sees it.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub node: Node,
+    pub dialled: SocketAddr,
+    pub connection: u64,
+    pub has_certificate: bool,
+}
 
 pub struct Asked<'a> {
     pub world: &'a Arc<World>,
@@ -90,7 +99,7 @@ impl Asked<'_> {
             (&Method::GET, ENDPOINTS) => {
                 self.catch_up().await?;
                 let addresses: Vec<_> =
-                    world.with(|state| state.listed().map(|it| json!({"ip": address(it).ip()})).collect());
+                    world.with(|state| state.listed().map(|server| json!({"ip": address(server).ip()})).collect());
                 let ports = json!([{"name": "https", "port": FLOATING.port()}]);
                 ok(json!({"kind": "Endpoints", "metadata": {}, "subsets": [{"addresses": addresses, "ports": ports}]}))
             }

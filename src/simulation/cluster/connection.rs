@@ -9,7 +9,8 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep};
 use tokio_rustls::TlsAcceptor;
 
-use super::exchange::{Peer, exchange};
+use super::api::Peer;
+use super::exchange::exchange;
 use super::process::Process;
 use crate::simulation::clock::secs;
 use crate::simulation::net::Accepted;

@@ -1,7 +1,6 @@
-//! One request at a server: reads it, enters it in the ledger, and sends the answer.
+//! One request at a server: reads it, enters it in the history, and sends the answer.
 
 use std::future::poll_fn;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,18 +8,10 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 use http::{Request, Response, StatusCode, header};
 
-use super::api::{self, Answer, Asked};
+use super::api::{self, Answer, Asked, Peer};
 use super::process::Process;
 use crate::simulation::history::{Arrival, OwnRequest, REQUEST_ID};
-use crate::simulation::net::{Node, address};
-
-#[derive(Clone, Copy)]
-pub struct Peer {
-    pub node: Node,
-    pub dialled: SocketAddr,
-    pub connection: u64,
-    pub has_certificate: bool,
-}
+use crate::simulation::net::address;
 
 pub async fn exchange(
     process: Arc<Process>,
@@ -39,7 +30,7 @@ pub async fn exchange(
     }
 
     let id: Option<usize> = head.headers.get(REQUEST_ID).map(|id| id.to_str().unwrap().parse().unwrap());
-    // The proxy's reads about a write have that write's headers.
+    // The read that follows up an overdue write carries that write's headers, and is still the proxy's own.
     let id = id.filter(|id| world.ledger.lock().requests[*id].method == head.method);
     if id.is_none() {
         world.clock.trace(format_args!(

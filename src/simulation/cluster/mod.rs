@@ -48,7 +48,9 @@ impl Cluster {
     }
 
     pub fn go_away(&self) {
-        self.processes.lock().iter().for_each(|process| process.go_away.notify_waiters());
+        for process in self.processes.lock().iter() {
+            process.go_away.notify_waiters();
+        }
     }
 
     fn launch(&self, server: usize) -> Arc<Process> {

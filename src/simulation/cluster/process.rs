@@ -15,7 +15,7 @@ use crate::simulation::world::World;
 pub struct Process {
     pub world: Arc<World>,
     pub server: usize,
-    /// It has had SIGTERM.
+    /// Cancelled by SIGTERM.
     pub stopping: CancellationToken,
     pub go_away: Notify,
     tasks: Mutex<JoinSet<()>>,
@@ -25,8 +25,14 @@ pub struct Process {
 
 impl Process {
     pub fn new(world: Arc<World>, server: usize) -> Arc<Self> {
-        let (stopping, go_away, tasks, frozen) = Default::default();
-        Arc::new(Self { world, server, stopping, go_away, tasks, frozen })
+        Arc::new(Self {
+            world,
+            server,
+            stopping: CancellationToken::new(),
+            go_away: Notify::new(),
+            tasks: Mutex::default(),
+            frozen: Arc::default(),
+        })
     }
 
     pub fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
@@ -51,7 +57,9 @@ impl Process {
     }
 
     pub fn thaw(&self) {
-        self.frozen.lock().take().into_iter().flatten().for_each(Waker::wake);
+        for waker in self.frozen.lock().take().unwrap_or_default() {
+            waker.wake();
+        }
     }
 
     pub fn kill(&self) {

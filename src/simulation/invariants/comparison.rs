@@ -39,7 +39,7 @@ pub fn compare(plan: &Plan, ledger: &Ledger) -> Vec<String> {
             Some((_, Err(Miss::Broke(_)))) => {}
             finish => {
                 let subject = if *work == Work::Write { Subject::Write } else { Subject::List };
-                found.extend(late(&format!("{work:?}"), subject, *began, directly.at, finish.map(|it| it.0)))
+                found.extend(late(&format!("{work:?}"), subject, *began, directly.at, finish.map(|(at, _)| at)))
             }
         }
     }

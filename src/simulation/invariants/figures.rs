@@ -9,7 +9,8 @@ use crate::simulation::history::{Caller, Experience, Ledger, Work};
 impl Experience {
     /// From the start of a renewal until it succeeds.
     pub fn worst_renewal(&self, from: Duration) -> Duration {
-        let delays = self.renewals.iter().filter(|it| it.done >= from).map(|it| it.done - it.began);
+        let delays =
+            self.renewals.iter().filter(|renewal| renewal.done >= from).map(|renewal| renewal.done - renewal.began);
         delays.max().unwrap_or(Duration::MAX)
     }
 
@@ -41,8 +42,10 @@ impl Experience {
 impl Ledger {
     /// The proxied client's Lease PUTs that began in that time, and how many copies of them reached a server.
     pub fn writes_and_copies(&self, from: Duration, to: Duration) -> (usize, usize) {
-        let writes = self.requests.iter().filter(|it| it.caller == Caller::Proxied && it.method == Method::PUT);
-        let copies: Vec<_> = writes.filter(|it| (from..to).contains(&it.at)).map(|it| it.arrivals.len()).collect();
+        let writes =
+            self.requests.iter().filter(|request| request.caller == Caller::Proxied && request.method == Method::PUT);
+        let copies: Vec<_> =
+            writes.filter(|write| (from..to).contains(&write.at)).map(|write| write.arrivals.len()).collect();
         (copies.len(), copies.iter().sum())
     }
 
@@ -50,7 +53,7 @@ impl Ledger {
         self.own_requests.iter().filter(|own| own.at >= from).count() as f64 / (end - from).as_secs_f64()
     }
 
-    /// How many it held at each sample, fewest first.
+    /// How many connections the proxy held at each sample, fewest first.
     pub fn connection_counts(&self, from: Duration) -> Vec<usize> {
         let mut counts: Vec<_> = self.connections.iter().filter(|(at, _)| *at >= from).map(|(_, open)| *open).collect();
         counts.sort_unstable();

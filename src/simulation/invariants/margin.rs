@@ -17,7 +17,7 @@ const BASE: Duration = ms(250);
 const ROUND_TRIPS: u32 = 4;
 /// For a large body, and for what waits behind it, on a connection whose window an earlier loss has shrunk.
 const BULK_ROUND_TRIPS: u32 = 12;
-/// After a longer one the proxy does not wait for a connection's next retransmission.
+/// After a longer blink the proxy does not wait for a connection's next retransmission.
 const LONG_BLINK: Duration = ms(4500);
 const LARGE: usize = 100_000;
 /// Checking one server against another, and moving there.
@@ -110,7 +110,7 @@ impl Margins<'_> {
 
     fn carries_bulk(&self, from: Duration, to: Duration) -> bool {
         let loads = [(Work::Write, self.plan.pace.writes), (Work::List, self.plan.pace.lists)];
-        loads.into_iter().filter_map(|(work, load)| Some((work, load.filter(|it| it.bytes >= LARGE)?))).any(
+        loads.into_iter().filter_map(|(work, load)| Some((work, load.filter(|load| load.bytes >= LARGE)?))).any(
             |(work, load)| {
                 let mut starts = (1..).map(|turn| load.every * turn).take_while(|began| *began <= to);
                 starts.any(|began| self.ledger.proxied.jobs.get(&(began, work)).is_none_or(|finish| finish.at >= from))

@@ -29,7 +29,7 @@ pub fn invented_answers(ledger: &Ledger) -> Vec<String> {
 
 pub fn repeated_writes(ledger: &Ledger) -> Vec<String> {
     let is_repeated = |request: &Request| {
-        request.method == Method::PATCH && request.arrivals.iter().filter(|it| it.reached_handler).count() > 1
+        request.method == Method::PATCH && request.arrivals.iter().filter(|arrival| arrival.reached_handler).count() > 1
     };
     offending(ledger, "reached two handlers", is_repeated).collect()
 }
@@ -38,12 +38,16 @@ pub fn repeated_writes(ledger: &Ledger) -> Vec<String> {
 pub fn lent_identities(ledger: &Ledger) -> Vec<String> {
     let is_mistaken = |request: &Request| {
         let is_stranger = request.caller == Caller::Stranger;
-        request.arrivals.iter().any(|it| it.has_certificate == is_stranger || it.has_token != is_stranger)
+        request
+            .arrivals
+            .iter()
+            .any(|arrival| arrival.has_certificate == is_stranger || arrival.has_token != is_stranger)
     };
     let first_callers: BTreeMap<_, _> = (ledger.requests.iter().rev())
         .flat_map(|request| request.arrivals.iter().map(|arrival| (arrival.connection, request.caller)))
         .collect();
-    let shares = |request: &Request| request.arrivals.iter().any(|it| first_callers[&it.connection] != request.caller);
+    let shares =
+        |request: &Request| request.arrivals.iter().any(|arrival| first_callers[&arrival.connection] != request.caller);
     offending(ledger, "arrived with credentials that were not its own", is_mistaken)
         .chain(offending(ledger, "shared a connection with another caller", shares))
         .collect()
@@ -67,7 +71,7 @@ pub fn traps(plan: &Plan, ledger: &Ledger) -> Vec<String> {
     found
 }
 
-/// A lease request's trail has each copy that reached a server, and names the one whose answer was passed on.
+/// A lease request's attempt log has each copy that reached a server, and names the one whose answer was passed on.
 pub fn unrecorded(ledger: &Ledger) -> Vec<String> {
     let misses_a_copy = |request: &Request| {
         request.attempt_log.as_ref().filter(|_| request.is_lease).is_some_and(|attempt_log| {
@@ -83,12 +87,16 @@ pub fn unrecorded(ledger: &Ledger) -> Vec<String> {
             !winners.eq(request.received.iter().map(|(status, _)| Some(*status)))
         })
     };
-    offending(ledger, "reached a server more often than its trail says", misses_a_copy)
-        .chain(offending(ledger, "got another answer than its trail says", mistakes_the_winner))
+    offending(ledger, "reached a server more often than its attempt log says", misses_a_copy)
+        .chain(offending(ledger, "got another answer than its attempt log says", mistakes_the_winner))
         .collect()
 }
 
 fn offending(ledger: &Ledger, what: &str, offends: impl Fn(&Request) -> bool) -> impl Iterator<Item = String> {
-    let found = ledger.requests.iter().enumerate().filter(move |(_, it)| it.caller != Caller::Direct && offends(it));
+    let found = ledger
+        .requests
+        .iter()
+        .enumerate()
+        .filter(move |(_, request)| request.caller != Caller::Direct && offends(request));
     found.map(move |(id, request)| format!("request {id}, a {} at {:.3?}, {what}", request.method, request.at))
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::endpoint::{Node, Side};
 use super::flow::{Flow, Receipt, Sending};
 use super::link::{Link, Weather};
-use super::{Node, Side};
 
 const CLIENT_GO_PATIENCE: Duration = Duration::from_secs(45);
 
@@ -24,7 +24,7 @@ pub struct Fabric {
     links: [Link; 2],
     events: BTreeMap<(Instant, u64), (u64, Event)>,
     scheduled: u64,
-    /// Told when an event becomes the earliest.
+    /// Woken when an event becomes the earliest.
     pub pump: Option<Waker>,
 }
 
@@ -82,7 +82,9 @@ impl Connection {
     pub fn reset(&mut self, side: Side) {
         self.ends[side as usize].reset = true;
         let waiting = [self.flows[side as usize].writer.take(), self.flows[side.other() as usize].reader.take()];
-        waiting.into_iter().flatten().for_each(Waker::wake);
+        for waker in waiting.into_iter().flatten() {
+            waker.wake();
+        }
     }
 }
 
@@ -142,7 +144,7 @@ impl Fabric {
     /// Sends what `from` may send, and sets its timer.
     pub fn transmit(&mut self, id: u64, from: Side, now: Instant) {
         let segment_size = self.weather.segment_size();
-        while let Some(connection) = self.connections.get_mut(&id).filter(|it| !it.ends[from as usize].reset) {
+        while let Some(connection) = self.connections.get_mut(&id).filter(|open| !open.ends[from as usize].reset) {
             let Some(sending) = connection.flows[from as usize].send(segment_size, now) else { break };
             let receipt = connection.flows[from.other() as usize].receipt;
             self.post(id, from.other(), Event::Packet { to: from.other(), sending: Some(sending), receipt }, now);
@@ -169,12 +171,14 @@ impl Fabric {
                 let taken_over = connection.through_floating && self.floating != connection.host;
                 if to == Side::Server && !self.hosts[connection.host].powered && !taken_over {
                     connection.has_loss = true;
-                    return self.set_timers(id);
+                    self.set_timers(id);
+                    return;
                 }
                 let end = connection.ends[to as usize];
                 if end.reset || (end.dropped && sending.is_some_and(|sending| sending.bytes > 0)) {
                     connection.reset(to);
-                    return self.post(id, from, Event::Reset { to: from }, now);
+                    self.post(id, from, Event::Reset { to: from }, now);
+                    return;
                 }
                 connection.flows[to as usize].acknowledge(receipt, now);
                 if let Some(sending) = sending {
@@ -195,7 +199,9 @@ impl Fabric {
         match self.carry(node, host, to, bytes, now).filter(|_| !forgotten) {
             Some(arrival) => self.schedule(arrival, id, event),
             None => {
-                self.connections.entry(id).and_modify(|connection| connection.has_loss = true);
+                if let Some(connection) = self.connections.get_mut(&id) {
+                    connection.has_loss = true;
+                }
                 self.set_timers(id);
             }
         }
@@ -203,7 +209,7 @@ impl Fabric {
 
     fn set_timers(&mut self, id: u64) {
         for side in [Side::Node, Side::Server] {
-            let Some(connection) = self.connections.get_mut(&id).filter(|it| it.has_loss) else { return };
+            let Some(connection) = self.connections.get_mut(&id).filter(|open| open.has_loss) else { return };
             connection.has_loss = !connection.flows.iter().all(Flow::is_settled);
             let end = &mut connection.ends[side as usize];
             if let Some(deadline) = connection.flows[side as usize].deadline()
@@ -217,8 +223,10 @@ impl Fabric {
     }
 
     fn schedule(&mut self, at: Instant, id: u64, event: Event) {
-        if self.events.first_key_value().is_none_or(|((earliest, _), _)| at < *earliest) {
-            self.pump.take().into_iter().for_each(Waker::wake);
+        if self.events.first_key_value().is_none_or(|((earliest, _), _)| at < *earliest)
+            && let Some(pump) = self.pump.take()
+        {
+            pump.wake();
         }
         self.scheduled += 1;
         self.events.insert((at, self.scheduled), (id, event));

@@ -17,16 +17,16 @@ const MOST_BUFFER: usize = 4 << 20;
 const LEAST_TIMEOUT: Duration = ms(200);
 const MOST_TIMEOUT: Duration = secs(120);
 
-/// One sending of a segment.
+/// One transmission of a segment.
 #[derive(Clone, Copy)]
 pub struct Sending {
     sequence: u64,
-    /// Counts the flow's sendings, repeats too.
+    /// Counts the flow's transmissions, repeats too.
     serial: u64,
     pub bytes: usize,
 }
 
-/// What a receiver has, which every packet in the other direction tells.
+/// What the receiver has received. Every packet in the other direction carries it.
 #[derive(Clone, Copy, Default)]
 pub struct Receipt {
     /// All segments before this one.
@@ -41,7 +41,7 @@ struct Segment {
     arrived: bool,
 }
 
-/// As the sender knows it.
+/// What the sender knows of a segment.
 #[derive(Clone, Copy, PartialEq)]
 enum Fate {
     Due,
@@ -59,7 +59,7 @@ pub struct Flow {
     serial: u64,
     window: usize,
     threshold: usize,
-    /// Losses among the sendings up to this one have already shrunk the window.
+    /// Losses among the transmissions up to this one have already shrunk the window.
     shrunk_at: u64,
     /// How long the window has been full since the last loss.
     growing_for: Duration,
@@ -150,8 +150,11 @@ impl Flow {
             self.readable.push_back(segment.data.clone());
             self.receipt.next += 1;
         }
-        self.reader.take_if(|_| self.receipt.next > before).into_iter().for_each(Waker::wake);
-        self.receipt.next > before
+        let has_more = self.receipt.next > before;
+        if has_more && let Some(reader) = self.reader.take() {
+            reader.wake();
+        }
+        has_more
     }
 
     /// Selective acknowledgement: whatever was sent before the latest arrival, and has not arrived, is lost.
@@ -184,11 +187,14 @@ impl Flow {
         while self.first_sequence < receipt.next {
             self.segments.pop_front();
             self.first_sequence += 1;
-            self.writer.take().into_iter().for_each(Waker::wake);
+            if let Some(writer) = self.writer.take() {
+                writer.wake();
+            }
         }
         if gained > 0 {
             let waited = now - std::mem::replace(&mut self.waiting_since, now);
-            (self.timeouts, self.probed) = (0, false);
+            self.timeouts = 0;
+            self.probed = false;
             // A window that is not being filled does not grow.
             if !self.unsent.is_empty() || self.window < FIRST_WINDOW {
                 self.grow(gained, waited);
@@ -208,7 +214,9 @@ impl Flow {
         self.waiting_since = now;
         if self.may_probe() {
             self.probed = true;
-            self.segments.iter_mut().rev().filter(in_flight).take(1).for_each(|tail| tail.fate = Fate::Due);
+            if let Some(tail) = self.segments.iter_mut().rfind(in_flight) {
+                tail.fate = Fate::Due;
+            }
             return;
         }
         if self.timeouts == 0 {
@@ -218,8 +226,12 @@ impl Flow {
         self.window = SEGMENT;
         self.growing_for = Duration::ZERO;
         self.shrunk_at = self.serial;
-        self.segments.iter_mut().filter(in_flight).for_each(|segment| segment.fate = Fate::Due);
-        self.segments.iter_mut().take(1).for_each(|head| head.fate = Fate::Due);
+        for segment in self.segments.iter_mut().filter(in_flight) {
+            segment.fate = Fate::Due;
+        }
+        if let Some(head) = self.segments.front_mut() {
+            head.fate = Fate::Due;
+        }
     }
 
     pub fn is_settled(&self) -> bool {

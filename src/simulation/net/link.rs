@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Side;
+use super::endpoint::Side;
 
 /// What one Ethernet frame carries.
 pub const SEGMENT: usize = 1448;
@@ -44,7 +44,7 @@ impl Narrow {
     }
 }
 
-/// All of a node's connections share it.
+/// The one link that all of a node's connections share.
 pub struct Link {
     /// For each direction, when its queue will be empty.
     free_at: [Instant; 2],

@@ -1,5 +1,6 @@
-//! The network between two nodes and the control plane's hosts. Each node has a link of its own, in the same weather.
+//! The network between two nodes and the control plane's hosts. Each node has its own link, with the same faults.
 
+mod endpoint;
 mod fabric;
 mod flow;
 mod link;
@@ -17,6 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
+pub use self::endpoint::{Node, Side};
 use self::fabric::{Connection, Fabric};
 pub use self::link::Narrow;
 pub use self::socket::Socket;
@@ -29,24 +31,6 @@ const SYN_RETRIES: u32 = 6;
 
 pub fn address(host: usize) -> SocketAddr {
     SocketAddr::new(Ipv4Addr::new(192, 0, 2, 10 + host as u8).into(), FLOATING.port())
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Node {
-    Direct,
-    Proxied,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    Node,
-    Server,
-}
-
-impl Side {
-    fn other(self) -> Self {
-        if self == Self::Node { Self::Server } else { Self::Node }
-    }
 }
 
 pub struct Accepted {
@@ -79,15 +63,18 @@ impl Net {
         receiver
     }
 
-    /// Tells nobody. Its peers learn of it only if something answers at its address later.
+    /// Sends no packet, so the peers find out only if something answers at that address later.
     pub fn power_off(&self, host: usize) {
         let mut fabric = self.fabric();
         fabric.hosts[host].powered = false;
-        fabric.connections.values_mut().filter(|it| it.host == host).for_each(|it| it.reset(Side::Server));
+        for connection in fabric.connections.values_mut().filter(|connection| connection.host == host) {
+            connection.reset(Side::Server);
+        }
     }
 
     pub fn open_connections(&self, node: Node) -> usize {
-        let is_open = |it: &&Connection| it.node == node && !it.ends[Side::Node as usize].dropped;
+        let is_open =
+            |connection: &&Connection| connection.node == node && !connection.ends[Side::Node as usize].dropped;
         self.fabric().connections.values().filter(is_open).count()
     }
 
@@ -113,7 +100,9 @@ impl Net {
         for to in [Side::Server, Side::Node] {
             let arrival = self.fabric().carry(node, host, to, 0, Instant::now())?;
             sleep_until(arrival).await;
-            self.fabric().hosts[host].powered.then_some(())?;
+            if !self.fabric().hosts[host].powered {
+                return None;
+            }
         }
         let Some(listener) = self.listeners.lock()[host].clone().filter(|listener| !listener.is_closed()) else {
             return Some(Err(io::ErrorKind::ConnectionRefused.into()));

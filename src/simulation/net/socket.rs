@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
-use super::Side;
+use super::endpoint::Side;
 use super::fabric::Fabric;
 
 pub struct Socket {

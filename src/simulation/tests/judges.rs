@@ -1,4 +1,4 @@
-//! Each judge objects to a ledger that has been made to break its promise.
+//! Each invariant fails on a history that has been made to break its promise.
 
 use http::Method;
 
@@ -17,7 +17,7 @@ fn each_broken_promise_is_found() {
         let mut ledger = sound.clone();
         damage(&mut ledger);
         let found = judge(&plan, &ledger);
-        assert!(!found.is_empty() && found.iter().all(|it| it.starts_with(promise)), "{promise}: {found:?}");
+        assert!(!found.is_empty() && found.iter().all(|line| line.starts_with(promise)), "{promise}: {found:?}");
     };
     finds("worse than direct", |ledger| ledger.proxied.renewals[2].done += secs(1));
     finds("worse than direct", |ledger| ledger.proxied.events.truncate(30));

@@ -88,13 +88,13 @@ fn what_waits_for_a_dead_server_turns_to_one_that_has_come_back() {
     let restart = secs(25);
     let back = secs(31);
     let pace = Pace { writes: Some(Load { every: write, bytes: 2000 }), ..QUIET };
-    // The second is after the direct client's watch has left the stopping server.
+    // The second moment is after the direct client's watch has left the stopping server.
     for death in [WARM, restart + ms(3500)] {
         let plan = Plan { round_trips: vec![ms(2); 2], ..Plan::calm(0, pace, secs(90)) }
             .with(death, secs(60), Fault::Server(Target::InUse, Ailment::PowerOff))
             .with(restart, back - restart, Fault::Server(Target::InUse, Ailment::Terminate));
         let proxied = kept(&plan).proxied;
-        let renewed = proxied.renewals.iter().find(|it| it.due == renewal).unwrap().done;
+        let renewed = proxied.renewals.iter().find(|done| done.due == renewal).unwrap().done;
         let written = proxied.jobs[&(write, Work::Write)].at;
         assert!(renewed.max(written) <= back + secs(3), "renewed at {renewed:?}, and written at {written:?}");
     }
