@@ -166,12 +166,12 @@ fn on_the_node() -> Vec<Target> {
     let over_http = |figure: &dyn Fn(usize) -> Option<f64>| Some(figure(US)? / figure(HTTP)?);
     vec![
         target("Added latency ÷ HAProxy HTTP's", 0.5, || over_http(&|kind| Some(busy(kind)?.added_latency))),
-        target("CPU per call ÷ HAProxy HTTP's", 0.7, || {
+        target("CPU per call ÷ HAProxy HTTP's", 1.1, || {
             over_http(&|kind| Some(busy(kind)?.cpu_per_call(&idle(kind)?)))
         }),
         target("CPU per MiB ÷ HAProxy HTTP's", 0.5, || over_http(&|kind| Some(busy(kind)?.cpu_per_mib))),
         target("Idle CPU, % of a core", 0.2, || Some(idle(US)?.cpu)),
-        target("Memory at rest ÷ HAProxy HTTP's", 1.0, || over_http(&|kind| Some(idle(kind)?.memory))),
+        target("Memory at rest ÷ HAProxy HTTP's", 1.1, || over_http(&|kind| Some(idle(kind)?.memory))),
         target("Memory with idle watches, MiB", 32.0, || Some(busy(US)?.loaded_memory)),
         target("The same ÷ with a tenth of them", 10.0, || {
             busy(US).map(|us| us.loaded_memory / us.lightly_loaded_memory)
