@@ -3,9 +3,7 @@
 
 #![allow(clippy::unwrap_used)]
 
-use support::crowd;
 mod meter;
-use support::sample;
 
 use std::fs::{self, File};
 use std::io::{BufReader, Write};
@@ -13,15 +11,17 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use crowd::{Answer, Crowd, Member};
 use serde_json::{Value, json};
+use support::crowd::{Answer, Crowd, Member};
+use support::sample;
 
 const LEASEGATE: &str = env!("CARGO_BIN_EXE_leasegate");
 const NODES: usize = 5000;
 const DAYS: u64 = 14;
 /// For the API server, the kubelet and the runtime to start a program, and for that to read its journal.
 const ANSWER_TIME: Duration = Duration::from_millis(300);
-const TARGET: (f64, f64) = (30.0, 256.0);
+const TARGET_SECONDS: f64 = 30.0;
+const TARGET_MIB: f64 = 256.0;
 
 fn main() -> ExitCode {
     if let Some(file) = std::env::var_os("PEER_READS") {
@@ -38,15 +38,19 @@ fn main() -> ExitCode {
     let crowd = runtime.block_on(Crowd::start(members, ANSWER_TIME, &dir.join("admin.conf")));
 
     let mut input = File::create(dir.join("input.json")).unwrap();
-    crowd.lists.values().flatten().for_each(|item| input.write_all(item.as_bytes()).unwrap());
+    for item in crowd.lists.values().flatten() {
+        input.write_all(item.as_bytes()).unwrap();
+    }
     let status = run(&dir, "status --fleet");
-    (0..NODES).for_each(|_| input.write_all(&report).unwrap());
-    let story = run(&dir, "report --fleet --until 2023-11-30T00:00:00Z --html fleet.html");
+    for _ in 0..NODES {
+        input.write_all(&report).unwrap();
+    }
+    let fleet_report = run(&dir, "report --fleet --until 2023-11-30T00:00:00Z --html fleet.html");
     fs::remove_file(dir.join("input.json")).unwrap();
-    if status && story { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if status && fleet_report { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// Whether it meets the targets.
+/// Whether the command meets the targets.
 fn run(dir: &Path, line: &str) -> bool {
     let input = dir.join("input.json");
     let output = dir.join("output.json");
@@ -58,9 +62,9 @@ fn run(dir: &Path, line: &str) -> bool {
     assert_eq!(result["nodes"].as_array().unwrap().len(), NODES, "{}", result["unanswered"][0]);
     assert!(result["incidents"].as_array().is_none_or(|incidents| incidents.len() as u64 == DAYS));
     println!("{line}: {} MiB of JSON", fs::metadata(input).unwrap().len() >> 20);
-    println!("  {seconds:.1} s (target {}), {:.2} of the peer's {:.1}", TARGET.0, seconds / peer.0, peer.0);
-    println!("  {mib:.0} MiB (target {}), {:.2} of the peer's {:.0}", TARGET.1, mib / peer.1, peer.1);
-    seconds <= TARGET.0 && mib <= TARGET.1
+    println!("  {seconds:.1} s (target {}), {:.2} of the peer's {:.1}", TARGET_SECONDS, seconds / peer.0, peer.0);
+    println!("  {mib:.0} MiB (target {}), {:.2} of the peer's {:.0}", TARGET_MIB, mib / peer.1, peer.1);
+    seconds <= TARGET_SECONDS && mib <= TARGET_MIB
 }
 
 /// A kubelet lists up to 50 images, which are most of a Node.

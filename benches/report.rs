@@ -3,12 +3,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod meter;
-use support::sample;
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::process::Command;
 use std::time::Instant;
+
+use support::sample;
 
 const MIB: u64 = 1 << 20;
 const TARGET_BYTES: u64 = 10 * 64 * MIB;

@@ -26,7 +26,7 @@ pub fn per_write(proxies: &[Proxy], since: Timestamp, skipped: usize) -> Option<
 
 /// Rates are for each second of an outage.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Surplus {
+pub struct ExtraLoad {
     /// Attempts other than each request's first, on the node that made the most.
     pub attempts: f64,
     /// Checks and other reads, on the average node.
@@ -34,7 +34,7 @@ pub struct Surplus {
 }
 
 /// Call it once the requests of the outage have ended, since only then are they in the journal.
-pub fn surplus(lab: &Lab, proxies: &[Proxy], outage: Range<Timestamp>) -> Surplus {
+pub fn surplus(lab: &Lab, proxies: &[Proxy], outage: Range<Timestamp>) -> ExtraLoad {
     let seconds = outage.end.duration_since(outage.start).as_secs_f64();
     let further_attempts = |request: &Value| {
         let began: Timestamp = request["time"].as_str().unwrap().parse().unwrap();
@@ -44,13 +44,13 @@ pub fn surplus(lab: &Lab, proxies: &[Proxy], outage: Range<Timestamp>) -> Surplu
     let of_node = |proxy: &Proxy| {
         proxy.journal("lease", outage.start - LONGEST_REQUEST).iter().map(further_attempts).sum::<usize>() as f64
     };
-    Surplus {
+    ExtraLoad {
         attempts: worst(proxies.iter().map(of_node)) / seconds,
         own_requests: own_requests(lab, proxies, outage.clone()),
     }
 }
 
-/// A second, on the average node. All the proxies must be on one host, with no other.
+/// The proxies' own requests in each second, on the average node. All the proxies must be on one host, with no other.
 pub fn own_requests(lab: &Lab, proxies: &[Proxy], during: Range<Timestamp>) -> f64 {
     let host = proxies[0].host.ip.to_string();
     let mut requests = lab.requests(during.start);

@@ -10,8 +10,8 @@ pub const RELAY: &str = "127.0.0.1:7449";
 const HAPROXY_GLOBAL: &str = "global\n nbthread 1\n maxconn 4000\n";
 const TUNED_CHECK: &str = "check inter 1s fall 2 on-marked-down shutdown-sessions";
 
-/// Indices into figures.
-pub const US: usize = Kind::Leasegate as usize;
+/// Indices into figures that are in the order of [`Kind::ALL`].
+pub const LEASEGATE: usize = Kind::Leasegate as usize;
 pub const DIRECT: usize = Kind::Direct as usize;
 pub const HTTP: usize = Kind::HaproxyHttp as usize;
 
@@ -37,20 +37,21 @@ impl Kind {
 }
 
 /// A lab with a host for each kind. Several parts use it in turn, and each leaves it sound and quiet.
-pub struct Arena {
+pub struct RaceLab {
     pub lab: Lab,
     nodes: [Node; 6],
 }
 
-impl Arena {
-    pub fn new(layout: Layout) -> Arena {
+impl RaceLab {
+    pub fn new(layout: Layout) -> RaceLab {
         let mut lab = layout.start();
         lab.leases.stop();
-        Arena { nodes: Kind::ALL.map(|kind| lab.node(&format!("{kind:?}").to_lowercase())), lab }
+        RaceLab { nodes: Kind::ALL.map(|kind| lab.node(&format!("{kind:?}").to_lowercase())), lab }
     }
 }
 
-pub struct Field {
+/// Every contender, running.
+pub struct Lineup {
     pub contenders: Vec<Contender>,
     pub proxy: Proxy,
     /// The server that every contender uses first, and then their next choices.
@@ -60,12 +61,12 @@ pub struct Field {
 pub struct Contender {
     pub node: Node,
     pub client: Client,
-    middle: Option<Process>,
+    proxy_process: Option<Process>,
 }
 
-impl Field {
+impl Lineup {
     /// Starts every contender afresh. leasegate chooses its own server, and the others are pointed at that one.
-    pub fn start(Arena { lab, nodes }: &Arena) -> Field {
+    pub fn start(RaceLab { lab, nodes }: &RaceLab) -> Lineup {
         nodes[0].sh("rm -rf /var/lib/proxy");
         // One that joins the list later is taken to have just started, and gets no watches for a while.
         wait_until("every server to be listed", secs(90), || {
@@ -79,7 +80,7 @@ impl Field {
         let ranking = proxy.ranking(lab);
         lab.float_to(&ranking[0]);
         let start = |(kind, node): (Kind, &Node)| {
-            let (middle, kubeconfig) = match kind {
+            let (proxy_process, kubeconfig) = match kind {
                 Kind::Leasegate => (Some(proxy.process().clone()), proxy.kubeconfig()),
                 Kind::Direct => (None, KUBELET_CONF.to_owned()),
                 _ => (Some(start_peer(lab, kind, node, &ranking)), KUBELET_CONF.to_owned()),
@@ -89,17 +90,17 @@ impl Field {
             if !matches!(kind, Kind::Leasegate | Kind::Direct) {
                 args.extend([&server, "--tls-server-name=kubernetes.default.svc"]);
             }
-            Contender { client: Client::start(node, &node.name, &args), node: node.clone(), middle }
+            Contender { client: Client::start(node, &node.name, &args), node: node.clone(), proxy_process }
         };
         let contenders = parallel::map(Kind::ALL.into_iter().zip(nodes), start);
-        Field { contenders, proxy, ranking }
+        Lineup { contenders, proxy, ranking }
     }
 }
 
 impl Contender {
     /// Every process between the client and the servers.
     pub fn pids(&self) -> Vec<u32> {
-        self.middle.iter().flat_map(meter::family).collect()
+        self.proxy_process.iter().flat_map(meter::family).collect()
     }
 }
 
@@ -107,8 +108,8 @@ impl Drop for Contender {
     fn drop(&mut self) {
         self.client.process.kill();
         // After a failure the lab ends it, and a second panic would end the whole race.
-        if let Some(middle) = self.middle.as_ref().filter(|_| !std::thread::panicking()) {
-            middle.stop();
+        if let Some(proxy_process) = self.proxy_process.as_ref().filter(|_| !std::thread::panicking()) {
+            proxy_process.stop();
         }
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::attempts::{self, OUTAGE, Surplus};
-use crate::contender::{Arena, Contender, Field, Kind};
+use crate::attempts::{self, ExtraLoad, OUTAGE};
+use crate::contender::{Contender, Kind, Lineup, RaceLab};
 use crate::lab::{Experience, Fault, Lab, secs, tick, tick_through_elections, wait_until};
 use crate::{election, results, trial};
 
@@ -27,7 +27,7 @@ pub struct Round {
     /// From etcd's new leader to each contender's next renewal, which is `None` if the window ended first.
     pub after_election: Vec<Option<f64>>,
     /// While there was no quorum.
-    pub surplus: Option<Surplus>,
+    pub surplus: Option<ExtraLoad>,
 }
 
 /// No fault, then each.
@@ -43,33 +43,35 @@ pub fn servers(scenario: Option<Fault>) -> usize {
     if scenario == Some(Fault::TwoOfFive) { 5 } else { 3 }
 }
 
-pub fn race(arena: &Arena, scenario: Option<Fault>, rounds: usize, window: Duration) {
-    let lacking = servers(scenario) - arena.lab.servers().len();
+pub fn race(race_lab: &RaceLab, scenario: Option<Fault>, rounds: usize, window: Duration) {
+    let lacking = servers(scenario) - race_lab.lab.servers().len();
     if lacking > 0 {
-        arena.lab.add_servers(lacking);
+        race_lab.lab.add_servers(lacking);
     }
-    // That round is long, and the outage is nearly all of its figures.
+    // A round without quorum is long, and the outage is nearly all of its figures.
     let rounds = if scenario == Some(Fault::QuorumLoss) { 1 } else { rounds };
     let mut finished = Vec::new();
     for _ in 0..rounds {
-        finished.push(on_target(|| round(arena, scenario, window)));
+        finished.push(retry_set_up(|| round(race_lab, scenario, window)));
         results::save(&name(scenario), &finished);
-        arena.lab.heal();
+        race_lab.lab.heal();
     }
 }
 
 /// Sets a round up again if it was called off. That is decided before its fault, so no result is ever dropped.
-pub fn on_target<T>(mut round: impl FnMut() -> Option<T>) -> T {
+pub fn retry_set_up<T>(mut round: impl FnMut() -> Option<T>) -> T {
     (0..SET_UPS).find_map(|_| round()).expect("the contenders do not stay on the victim")
 }
 
-fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Option<Round> {
-    let lab = &arena.lab;
+fn round(race_lab: &RaceLab, scenario: Option<Fault>, window: Duration) -> Option<Round> {
+    let lab = &race_lab.lab;
     let start = Timestamp::now();
-    let mut field = Field::start(arena);
-    let ranking = field.ranking.clone();
+    let mut lineup = Lineup::start(race_lab);
+    let ranking = lineup.ranking.clone();
     let survivor = ranking.last().unwrap();
-    scenario.iter().for_each(|fault| lab.prepare(*fault, &field.ranking));
+    if let Some(fault) = scenario {
+        lab.prepare(fault, &lineup.ranking);
+    }
     // The member that is asked about the election, if there is to be one.
     let witness = match scenario {
         Some(Fault::LeaderPowerOff) => Some(survivor),
@@ -77,9 +79,9 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Option<Rou
         _ => None,
     };
     let _ticking = if witness.is_some() { tick_through_elections(survivor) } else { tick(survivor) };
-    warm_up(lab, &mut field, start)?;
+    warm_up(lab, &mut lineup, start)?;
     if let Some(fault) = scenario {
-        lab.strike(fault, &field.ranking);
+        lab.strike(fault, &lineup.ranking);
     }
     let struck = Timestamp::now();
     let outage = (scenario == Some(Fault::QuorumLoss)).then(|| {
@@ -91,14 +93,14 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Option<Rou
     let elected = witness.map(|witness| election::wait(lab, witness));
     sleep(end.saturating_duration_since(Instant::now()));
 
-    let proxy = slice::from_ref(&field.proxy);
+    let proxy = slice::from_ref(&lineup.proxy);
     let after = |elected: Instant| {
         let wait = |contender: &Contender| Some((contender.client.renewal_after(elected)? - elected).as_secs_f64());
-        field.contenders.iter().map(wait).collect()
+        lineup.contenders.iter().map(wait).collect()
     };
     let round = Round {
         window: Timestamp::now().duration_since(struck).as_secs() as f64,
-        contenders: field.contenders.iter().map(|contender| contender.client.experience()).collect(),
+        contenders: lineup.contenders.iter().map(|contender| contender.client.experience()).collect(),
         after_election: elected.map(after).unwrap_or_default(),
         attempts: attempts::per_write(proxy, struck, 1),
         surplus: outage.map(|outage| attempts::surplus(lab, proxy, outage)),
@@ -109,18 +111,20 @@ fn round(arena: &Arena, scenario: Option<Fault>, window: Duration) -> Option<Rou
 
 /// Returns when every contender renews and watches smoothly on the victim, with nothing counted yet. It gives `None`
 /// if one may have left the victim meanwhile, because a fault that misses proves nothing.
-pub fn warm_up(lab: &Lab, field: &mut Field, start: Timestamp) -> Option<()> {
-    for contender in &mut field.contenders {
+pub fn warm_up(lab: &Lab, lineup: &mut Lineup, start: Timestamp) -> Option<()> {
+    for contender in &mut lineup.contenders {
         // As many as there are servers, so that one is on the victim even where each request takes the next server.
-        contender.client.keep_watching(field.ranking.len());
+        contender.client.keep_watching(lineup.ranking.len());
         contender.client.keep_renewing(PACE);
     }
-    let watches_ended = wait_until_steady(field);
-    if watches_ended > 0 || !all_use_the_victim(lab, field, start) {
+    let watches_ended = wait_until_steady(lineup);
+    if watches_ended > 0 || !all_use_the_victim(lab, lineup, start) {
         eprintln!("a contender may have left the victim ({watches_ended} watches ended), so the round is set up again");
         return None;
     }
-    field.contenders.iter().for_each(|contender| contender.client.reset());
+    for contender in &lineup.contenders {
+        contender.client.reset();
+    }
     Some(())
 }
 
@@ -144,13 +148,15 @@ fn print(scenario: Option<Fault>, round: &Round) {
 
 /// After the last round's fault, a server's connections to etcd can take seconds to retransmit. Returns how many
 /// watches ended meanwhile.
-fn wait_until_steady(field: &Field) -> usize {
-    let seen = || field.contenders.iter().map(|contender| contender.client.experience());
+fn wait_until_steady(lineup: &Lineup) -> usize {
+    let seen = || lineup.contenders.iter().map(|contender| contender.client.experience());
     let ended = || seen().map(|seen| seen.watches_ended).sum::<usize>();
     let mut ended_before = 0;
     wait_until("all contenders to run smoothly", secs(90), || {
         ended_before += ended();
-        field.contenders.iter().for_each(|contender| contender.client.reset());
+        for contender in &lineup.contenders {
+            contender.client.reset();
+        }
         sleep(WARM_UP);
         seen().all(|seen| seen.worst_delay < 0.5 && seen.worst_silence < 0.5)
     });
@@ -158,13 +164,13 @@ fn wait_until_steady(field: &Field) -> usize {
 }
 
 /// Whether each has opened a watch there since `start`, and has renewed there in the last second.
-fn all_use_the_victim(lab: &Lab, field: &Field, start: Timestamp) -> bool {
+fn all_use_the_victim(lab: &Lab, lineup: &Lineup, start: Timestamp) -> bool {
     let lately = Timestamp::now() - secs(1);
     let mut requests = lab.requests(start);
-    requests.retain(|request| request.server == field.ranking[0].name && !request.is_own());
-    field.contenders.iter().all(|contender| {
+    requests.retain(|request| request.server == lineup.ranking[0].name && !request.is_own());
+    lineup.contenders.iter().all(|contender| {
         let has_sent = |verb, since| {
-            requests.iter().any(|it| it.user == contender.node.user() && it.verb == verb && it.time >= since)
+            requests.iter().any(|sent| sent.user == contender.node.user() && sent.verb == verb && sent.time >= since)
         };
         has_sent("watch", start) && has_sent("update", lately)
     })

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::attempts::{self, OUTAGE, Surplus};
+use crate::attempts::{self, ExtraLoad, OUTAGE};
 use crate::idle::{KUBELET_PACE, KUBELET_WATCHES};
 use crate::lab::{Client, FLOATING, Fault, Host, Lab, Proxy, Server, secs, wait_until};
 use crate::{meter, parallel, results, trial};
@@ -15,9 +15,9 @@ use crate::{meter, parallel, results, trial};
 pub const NODES: usize = 100;
 /// As long as the longest interval between a proxy's own requests.
 const QUIET: Duration = secs(60);
-pub const AFTERMATH: Duration = secs(20);
+pub const AFTER_FAULT: Duration = secs(20);
 /// Three renewals.
-const SLOW_SPELL: Duration = secs(40);
+const SLOW_PERIOD: Duration = secs(40);
 /// Enough to keep both cores busy, and too few to make a proxy's first requests time out.
 const STARTED_AT_ONCE: usize = 4;
 
@@ -26,7 +26,7 @@ const STARTED_AT_ONCE: usize = 4;
 pub struct Cost {
     /// The API servers' CPU above that for a direct client.
     pub millicores: f64,
-    /// A second.
+    /// For each second.
     pub own_requests: f64,
     pub connections: f64,
     /// For each write of the real kubelets.
@@ -112,7 +112,9 @@ impl Fleet<'_> {
         let lab = self.lab;
         let quiet_peak_requests = peak_requests(lab, quiet_since);
         let struck = self.proxies.iter().filter(|proxy| proxy.active(lab).ip == victim.ip).count();
-        self.clients.iter().for_each(Client::reset);
+        for client in &self.clients {
+            client.reset();
+        }
         let since = Timestamp::now();
         lab.strike(Fault::PowerOff, &[victim]);
         let each_second = accepted_each_second(&lab.sound_servers());
@@ -130,7 +132,7 @@ impl Fleet<'_> {
         }
     }
 
-    fn lose_quorum(&self) -> Surplus {
+    fn lose_quorum(&self) -> ExtraLoad {
         self.lab.strike(Fault::QuorumLoss, &[]);
         let start = Timestamp::now();
         sleep(trial::or(OUTAGE, secs(4)));
@@ -146,7 +148,7 @@ impl Fleet<'_> {
     fn slow_down(&self) -> Slowdown {
         self.lab.strike(Fault::SlowStorage, &[]);
         let since = Timestamp::now();
-        sleep(trial::or(SLOW_SPELL, secs(15)));
+        sleep(trial::or(SLOW_PERIOD, secs(15)));
         // A proxy's first slow write is how it learns that all servers are slow.
         let skipped = trial::or(1, 0);
         Slowdown {
@@ -178,15 +180,18 @@ fn start_clients(host: &Host, names: &[String], kubeconfigs: &[String]) -> Vec<C
     clients
 }
 
-/// In cores, with the quiet time that it covers.
+/// The servers' CPU use in cores, and the quiet time that it covers.
 ///
 /// One garbage collection more or less would be a large part of what the proxies add. So each server is made to
 /// collect just before the time, and once as it ends; at this load it starts none of its own for two minutes.
 fn servers_cpu(lab: &Lab) -> (f64, Range<Timestamp>) {
     let servers = lab.servers();
     let pids: Vec<_> = servers.iter().map(|server| server.process().pid).collect();
-    let collect_garbage =
-        || servers.iter().for_each(|server| assert_eq!(server.api().get("/debug/pprof/heap?gc=1").status, 200));
+    let collect_garbage = || {
+        for server in &servers {
+            assert_eq!(server.api().get("/debug/pprof/heap?gc=1").status, 200);
+        }
+    };
     collect_garbage();
     let before = meter::cpu(&pids);
     let start = Timestamp::now();
@@ -205,7 +210,7 @@ fn accepted_each_second(servers: &[Server]) -> Vec<f64> {
         let now = accepted();
         now - std::mem::replace(&mut before, now)
     };
-    (0..trial::or(AFTERMATH.as_secs(), 3)).map(in_a_second).collect()
+    (0..trial::or(AFTER_FAULT.as_secs(), 3)).map(in_a_second).collect()
 }
 
 fn peak_requests(lab: &Lab, since: Timestamp) -> usize {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::contender::{Arena, Contender, Field};
+use crate::contender::{Contender, Lineup, RaceLab};
 use crate::lab::secs;
 use crate::{meter, results, trial};
 
@@ -32,20 +32,20 @@ pub struct Idle {
     pub bytes: f64,
 }
 
-pub fn measure(arena: &Arena) {
+pub fn measure(race_lab: &RaceLab) {
     let window = trial::or(WINDOW, secs(3));
-    let mut field = Field::start(arena);
-    for contender in &mut field.contenders {
+    let mut lineup = Lineup::start(race_lab);
+    for contender in &mut lineup.contenders {
         contender.client.keep_watching(KUBELET_WATCHES);
         contender.client.keep_renewing(KUBELET_PACE);
     }
     sleep(trial::or(SETTLING, secs(1)));
 
     let since = Timestamp::now();
-    let before: Vec<_> = field.contenders.iter().map(counters).collect();
+    let before: Vec<_> = lineup.contenders.iter().map(counters).collect();
     sleep(window);
-    let after: Vec<_> = field.contenders.iter().map(counters).collect();
-    let requests = arena.lab.requests(since);
+    let after: Vec<_> = lineup.contenders.iter().map(counters).collect();
+    let requests = race_lab.lab.requests(since);
     let figure = |(number, contender): (usize, &Contender)| {
         let rate = |counter: usize| (after[number][counter] - before[number][counter]) / window.as_secs_f64();
         let from_host = requests.iter().filter(|request| request.source == contender.node.ip.to_string());
@@ -62,7 +62,7 @@ pub fn measure(arena: &Arena) {
         eprintln!("{:18} {figure:.3?}", contender.node.name);
         figure
     };
-    results::save("idle", &field.contenders.iter().enumerate().map(figure).collect::<Vec<_>>());
+    results::save("idle", &lineup.contenders.iter().enumerate().map(figure).collect::<Vec<_>>());
 }
 
 fn counters(contender: &Contender) -> [f64; 4] {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::contender::Arena;
+use crate::contender::RaceLab;
 use crate::idle::KUBELET_PACE;
 use crate::lab::{Client, Lab, Shape, Tally, Twins, secs};
 use crate::{parallel, results, trial};
@@ -19,7 +19,7 @@ const OBJECT_BYTES: usize = 100_000;
 const STAGGER: Duration = secs(1);
 
 pub const LOSSES: [f64; 4] = [0.15, 0.15, 0.2, 0.2];
-pub const LOSSY_SPELL: Duration = secs(40);
+pub const LOSSY_PERIOD: Duration = secs(40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transfer {
@@ -47,7 +47,7 @@ pub struct Lossy {
     pub worst_delay: f64,
 }
 
-pub fn measure(Arena { lab, .. }: &Arena) {
+pub fn measure(RaceLab { lab, .. }: &RaceLab) {
     // A lossy link carries too little to disturb the far ones.
     thread::scope(|scope| {
         scope.spawn(|| results::save("links.lossy", &lossy(lab)));
@@ -93,22 +93,22 @@ fn time(client: &Client, transfer: Transfer, list: &str) -> f64 {
 
 /// The direct clients, then the proxied ones.
 fn lossy(lab: &Lab) -> [Lossy; 2] {
-    let spell = trial::or(LOSSY_SPELL, secs(10));
+    let period = trial::or(LOSSY_PERIOD, secs(10));
     let list = lab.list_chore("lossy", 5, OBJECT_BYTES);
     lab.allow_writes();
     let write = lab.slow_write_chore();
-    let scenes = parallel::map(LOSSES.into_iter().enumerate(), |(number, loss)| {
+    let runs = parallel::map(LOSSES.into_iter().enumerate(), |(number, loss)| {
         let mut twins = Twins::start(lab, &format!("lossy-{number}"), Shape::CLEAN);
         twins.keep_busy(KUBELET_PACE);
         twins.set_links(Shape::lossy(loss));
-        let tallies = twins.work([&list, &write], spell, || {
-            sleep(spell);
+        let tallies = twins.work([&list, &write], period, || {
+            sleep(period);
             twins.set_links(Shape::CLEAN);
         });
         (twins, tallies)
     });
     let mut figures = [Lossy::default(), Lossy::default()];
-    for (twins, tallies) in &scenes {
+    for (twins, tallies) in &runs {
         for ((figure, twin), tallies) in figures.iter_mut().zip(twins.both()).zip(tallies) {
             figure.add(&twin.client, tallies);
         }

@@ -3,8 +3,6 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-use support::lab;
-
 mod attempts;
 mod contender;
 mod election;
@@ -32,11 +30,12 @@ use std::thread;
 use std::time::Instant;
 
 use clap::Parser;
+use support::lab;
 
-use contender::Arena;
+use contender::RaceLab;
 use lab::{Layout, secs};
 
-type Part = (&'static str, fn(&Arena));
+type Part = (&'static str, fn(&RaceLab));
 
 /// These measure the node and its link, so they share a lab whose single etcd takes the least from the cores.
 const COSTS: [Part; 4] = [
@@ -50,7 +49,7 @@ const COSTS: [Part; 4] = [
 #[derive(Parser)]
 struct Args {
     /// `faults`, one fault by name, `none`, `pace`, `relay`, `idle`, `overhead`, `links`, `stalled`, `fleet`, or `page` to
-    /// measure nothing. By default, everything. The page takes the other parts from earlier runs.
+    /// measure nothing. By default, everything. The page keeps the other parts' last figures.
     parts: Vec<String>,
     /// How often each fault but quorum-loss is repeated [default: 3, or 1 in a trial]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
@@ -85,8 +84,12 @@ fn main() -> ExitCode {
 
     page::write(args.parts.is_empty() || args.parts == ["page"]);
     let missed = targets::missed();
-    failed.iter().for_each(|part| eprintln!("Failed: the part {part}. Name it to run it alone."));
-    missed.iter().for_each(|target| eprintln!("Missed: {target}"));
+    for part in &failed {
+        eprintln!("Failed: the part {part}. Name it to run it alone.");
+    }
+    for target in &missed {
+        eprintln!("Missed: {target}");
+    }
     if failed.is_empty() && missed.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
@@ -96,57 +99,60 @@ fn measure(args: &Args) -> Vec<String> {
     let rounds = args.rounds.map_or(trial::or(3, 1), usize::from);
     let mut failed = Vec::new();
 
-    let mut venue = Venue::new(|| Layout::of(3).stacked().relays(), &mut failed);
+    let mut lazy_lab = LazyLab::new(|| Layout::of(3).stacked().relays(), &mut failed);
     if wanted("pace") {
-        venue.run("pace", pace::measure);
+        lazy_lab.run("pace", pace::measure);
     }
     if wanted("relay") {
-        venue.run("relay", relay::measure);
+        lazy_lab.run("relay", relay::measure);
     }
     // Two-of-five adds servers, so it goes last.
     let mut scenarios: Vec<_> = faults::scenarios().filter(|f| wanted("faults") || wanted(&faults::name(*f))).collect();
     scenarios.sort_by_key(|scenario| faults::servers(*scenario));
     for scenario in scenarios {
-        venue.run(&faults::name(scenario), |arena| faults::race(arena, scenario, rounds, secs(args.window)));
+        lazy_lab.run(&faults::name(scenario), |race_lab| faults::race(race_lab, scenario, rounds, secs(args.window)));
     }
-    drop(venue);
+    drop(lazy_lab);
 
-    let mut venue = Venue::new(|| Layout::of(3), &mut failed);
-    COSTS.into_iter().filter(|(name, _)| wanted(name)).for_each(|(name, part)| venue.run(name, part));
-    drop(venue);
+    let mut lazy_lab = LazyLab::new(|| Layout::of(3), &mut failed);
+    for (name, part) in COSTS.into_iter().filter(|(name, _)| wanted(name)) {
+        lazy_lab.run(name, part);
+    }
+    drop(lazy_lab);
 
     if wanted("fleet") {
-        Venue::new(|| Layout::of(3).stacked().relays(), &mut failed).run("fleet", |arena| fleet::measure(&arena.lab));
+        LazyLab::new(|| Layout::of(3).stacked().relays(), &mut failed)
+            .run("fleet", |race_lab| fleet::measure(&race_lab.lab));
     }
     failed
 }
 
 /// A lab that is started when a part first needs it, and again after a part has failed in it.
-struct Venue<'a> {
+struct LazyLab<'a> {
     layout: fn() -> Layout<'static>,
-    arena: Option<Arena>,
+    race_lab: Option<RaceLab>,
     failed: &'a mut Vec<String>,
 }
 
-impl<'a> Venue<'a> {
+impl<'a> LazyLab<'a> {
     fn new(layout: fn() -> Layout<'static>, failed: &'a mut Vec<String>) -> Self {
-        Venue { layout, arena: None, failed }
+        LazyLab { layout, race_lab: None, failed }
     }
 
-    fn run(&mut self, name: &str, part: impl FnOnce(&Arena) + Send) {
+    fn run(&mut self, name: &str, part: impl FnOnce(&RaceLab) + Send) {
         results::forget(name);
         let start = Instant::now();
         let layout = self.layout;
-        let running = self.arena.take();
+        let running = self.race_lab.take();
         // The thread owns the lab, which keeps its logs under the thread's name if a panic drops it.
         let work = move || {
-            let arena = running.unwrap_or_else(|| Arena::new(layout()));
-            part(&arena);
-            arena
+            let race_lab = running.unwrap_or_else(|| RaceLab::new(layout()));
+            part(&race_lab);
+            race_lab
         };
         let named = thread::Builder::new().name(format!("race-{name}"));
-        self.arena = thread::scope(|scope| named.spawn_scoped(scope, work).unwrap().join().ok());
-        if self.arena.is_none() {
+        self.race_lab = thread::scope(|scope| named.spawn_scoped(scope, work).unwrap().join().ok());
+        if self.race_lab.is_none() {
             self.failed.push(name.to_owned());
         }
         eprintln!("==> {name} took {} s", start.elapsed().as_secs());

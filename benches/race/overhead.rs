@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::contender::{Arena, Contender, Field, Kind};
+use crate::contender::{Contender, Kind, Lineup, RaceLab};
 use crate::idle::Idle;
 use crate::{meter, results, trial};
 
@@ -16,7 +16,7 @@ const MIB: f64 = 1024.0 * 1024.0;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Overhead {
-    /// To a renewal, in µs: the median, over the rounds, of its burst's median less the direct one's.
+    /// Added to a renewal, in µs: the median, over the rounds, of its burst's median less the direct one's.
     pub added_latency: f64,
     /// Half the width of that figure's 95 % confidence interval.
     pub latency_noise: f64,
@@ -28,7 +28,7 @@ pub struct Overhead {
     pub cpu_per_mib: f64,
     /// In MiB, with [`WATCHES`] idle watches.
     pub loaded_memory: f64,
-    /// The same with a tenth of them.
+    /// In MiB, with a tenth as many watches.
     pub lightly_loaded_memory: f64,
 }
 
@@ -39,17 +39,17 @@ impl Overhead {
     }
 }
 
-pub fn measure(arena: &Arena) {
+pub fn measure(race_lab: &RaceLab) {
     let bursts = trial::or(BURSTS, 5);
     let downloads = trial::or(DOWNLOADS, 1);
     let watches = trial::or(WATCHES, 20);
-    let mut field = Field::start(arena);
+    let mut lineup = Lineup::start(race_lab);
     let mut figures = Kind::ALL.map(|_| Overhead::default());
 
     let mut latencies = Kind::ALL.map(|_| Vec::new());
     for turn in turns(bursts) {
         let began = Instant::now();
-        let (times, cpu) = with_cpu(&field.contenders[turn], |contender| contender.client.time_renewals(BURST));
+        let (times, cpu) = with_cpu(&lineup.contenders[turn], |contender| contender.client.time_renewals(BURST));
         // A burst begins with a GET.
         let calls = (bursts * (BURST + 1)) as f64;
         figures[turn].time_per_call += began.elapsed().as_secs_f64() * 1e6 / calls;
@@ -58,16 +58,18 @@ pub fn measure(arena: &Arena) {
     }
     for (figure, own) in figures.iter_mut().zip(&latencies) {
         let added = own.iter().zip(&latencies[Kind::Direct as usize]).map(|(own, direct)| own - direct);
-        (figure.added_latency, figure.latency_noise) = results::median_and_noise(added);
+        let (median, noise) = results::median_and_noise(added);
+        figure.added_latency = median;
+        figure.latency_noise = noise;
     }
 
-    let list = arena.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
+    let list = race_lab.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
     for turn in turns(downloads) {
-        let (bytes, cpu) = with_cpu(&field.contenders[turn], |contender| contender.client.download(&list));
+        let (bytes, cpu) = with_cpu(&lineup.contenders[turn], |contender| contender.client.download(&list));
         figures[turn].cpu_per_mib += cpu * 1e3 / (bytes as f64 / MIB) / downloads as f64;
     }
 
-    for (figure, mut contender) in figures.iter_mut().zip(field.contenders.drain(..)) {
+    for (figure, mut contender) in figures.iter_mut().zip(lineup.contenders.drain(..)) {
         if !contender.pids().is_empty() {
             contender.client.keep_watching(watches / 10);
             figure.lightly_loaded_memory = meter::pss(&contender.pids());

@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::contender::Arena;
+use crate::contender::RaceLab;
 use crate::idle::{KUBELET_PACE, KUBELET_WATCHES};
 use crate::lab::{Client, FLOATING, Fault, Host, Lab, Process, Proxy, Server, binary, secs, tick, wait_until};
 use crate::{parallel, results, trial};
 
 pub const FAULTS: [Fault; 3] = [Fault::StorageLoss, Fault::WatchStall, Fault::PowerOff];
 pub const WINDOW: Duration = secs(20);
-/// In each column.
+/// With the lookout, and as many without.
 const NODES: usize = 3;
 /// A new proxy closes its first connection, to the floating address, once that has been unused for 5 s.
 const SETTLING: Duration = secs(8);
-/// The proxy's own look at a renewal is over by then.
+/// The canary that follows a renewal is over by then.
 const JUST_AFTER: Duration = Duration::from_millis(300);
 /// A watch that has been silent for longer, and hears again, has met the fault and left it behind.
 const STRUCK_SECONDS: f64 = 0.7;
@@ -33,7 +33,7 @@ pub struct Pace {
     pub without: Column,
 }
 
-/// The worst of its nodes.
+/// The worst figures of one group's nodes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Column {
     pub silence: f64,
@@ -46,7 +46,7 @@ pub fn result_name(fault: Fault) -> String {
     format!("pace.{fault}")
 }
 
-pub fn measure(Arena { lab, .. }: &Arena) {
+pub fn measure(RaceLab { lab, .. }: &RaceLab) {
     let coordinator = start_coordinator(lab);
     // Each fault has a victim of its own, so that the lookout is not still suspecting it.
     for (fault, victim) in FAULTS.into_iter().zip(lab.servers()) {
@@ -67,14 +67,20 @@ fn strike(lab: &Lab, fault: Fault, victim: &Server) -> Pace {
     let _ticking = tick(&survivor);
     let mut groups = parallel::map([LISTENERS, "deaf"], |name| Group::start(lab, &format!("{name}-{fault}"), victim));
     sleep(SETTLING);
-    groups.iter().for_each(|group| group.assert_watching(lab, victim));
+    for group in &groups {
+        group.assert_watching(lab, victim);
+    }
     let connections: Vec<_> = groups.iter().map(Group::connections).collect();
 
-    groups.iter_mut().flat_map(|group| &mut group.clients).for_each(|client| client.keep_renewing(KUBELET_PACE));
+    for client in groups.iter_mut().flat_map(|group| &mut group.clients) {
+        client.keep_renewing(KUBELET_PACE);
+    }
     let clients = || groups.iter().flat_map(|group| &group.clients);
     wait_until("a renewal", secs(5), || clients().all(|client| client.experience().renewals > 0));
     sleep(JUST_AFTER);
-    clients().for_each(Client::reset);
+    for client in clients() {
+        client.reset();
+    }
     lab.strike(fault, victims);
 
     let end = Instant::now() + WINDOW;
@@ -147,7 +153,9 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.proxies.iter().for_each(|proxy| proxy.process().kill());
+        for proxy in &self.proxies {
+            proxy.process().kill();
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::contender::{Arena, Contender, Field, Kind, RELAY, US};
+use crate::contender::{Contender, Kind, LEASEGATE, Lineup, RELAY, RaceLab};
 use crate::lab::{Client, Fault, KUBELET_CONF, secs, tick};
 use crate::markdown::{numbers, table};
 use crate::results::{load, median, save};
@@ -36,27 +36,31 @@ pub struct Figures {
 
 impl Row {
     fn of(relay: f64, of_kind: impl Fn(usize) -> f64) -> Row {
-        Row { relay, proxy: of_kind(US), peers: PEERS.map(|kind| of_kind(kind as usize)) }
+        Row { relay, proxy: of_kind(LEASEGATE), peers: PEERS.map(|kind| of_kind(kind as usize)) }
     }
 
     fn median(rows: &[Row]) -> Row {
         let of = |figure: &dyn Fn(&Row) -> f64| median(rows.iter().map(figure));
-        Row { relay: of(&|it| it.relay), proxy: of(&|it| it.proxy), peers: [0, 1, 2].map(|n| of(&|it| it.peers[n])) }
+        Row {
+            relay: of(&|measured| measured.relay),
+            proxy: of(&|measured| measured.proxy),
+            peers: [0, 1, 2].map(|n| of(&|measured| measured.peers[n])),
+        }
     }
 }
 
-pub fn measure(arena: &Arena) {
+pub fn measure(race_lab: &RaceLab) {
     let mut relists = 0;
     let silence = FAULTS.map(|fault| {
         let rounds: Vec<_> =
-            (0..trial::or(3, 1)).map(|_| faults::on_target(|| round(arena, fault, &mut relists))).collect();
+            (0..trial::or(3, 1)).map(|_| faults::retry_set_up(|| round(race_lab, fault, &mut relists))).collect();
         Row::median(&rounds)
     });
-    save("relay", &Figures { silence, relists, cpu_per_mib: cpu_per_mib(arena) });
+    save("relay", &Figures { silence, relists, cpu_per_mib: cpu_per_mib(race_lab) });
 }
 
-fn relayed(field: &Field) -> Client {
-    let node = &field.contenders[US].node;
+fn relayed(lineup: &Lineup) -> Client {
+    let node = &lineup.contenders[LEASEGATE].node;
     let server = format!("--server=https://{RELAY}");
     Client::start(
         node,
@@ -65,46 +69,47 @@ fn relayed(field: &Field) -> Client {
     )
 }
 
-fn round(arena: &Arena, fault: Fault, relists: &mut usize) -> Option<Row> {
-    let lab = &arena.lab;
+fn round(race_lab: &RaceLab, fault: Fault, relists: &mut usize) -> Option<Row> {
+    let lab = &race_lab.lab;
     let start = Timestamp::now();
-    let mut field = Field::start(arena);
-    lab.prepare(fault, &field.ranking);
-    let _ticking = tick(field.ranking.last().unwrap());
-    let mut other = relayed(&field);
-    other.keep_watching(field.ranking.len());
-    if faults::warm_up(lab, &mut field, start).is_none() {
+    let mut lineup = Lineup::start(race_lab);
+    lab.prepare(fault, &lineup.ranking);
+    let _ticking = tick(lineup.ranking.last().unwrap());
+    let mut other = relayed(&lineup);
+    other.keep_watching(lineup.ranking.len());
+    if faults::warm_up(lab, &mut lineup, start).is_none() {
         other.process.kill();
         return None;
     }
     other.reset();
-    lab.strike(fault, &field.ranking);
+    lab.strike(fault, &lineup.ranking);
     sleep(WINDOW);
 
     let seen = other.experience();
     assert!(seen.watches_ended > 0, "the fault missed the relay");
     *relists += seen.relists;
-    let row = Row::of(seen.worst_silence, |kind| field.contenders[kind].client.experience().worst_silence);
+    let row = Row::of(seen.worst_silence, |kind| lineup.contenders[kind].client.experience().worst_silence);
     eprintln!("relay, {fault}: deaf {:.2} s; the proxy {:.2} s; the peers {:.2?}", row.relay, row.proxy, row.peers);
     other.process.kill();
-    drop(field);
+    drop(lineup);
     lab.heal();
     Some(row)
 }
 
-/// They take turns, so that all meet the same noise.
-fn cpu_per_mib(arena: &Arena) -> Row {
-    let field = Field::start(arena);
-    let other = relayed(&field);
-    let list = arena.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
+/// The contenders take turns, so that all meet the same noise.
+fn cpu_per_mib(race_lab: &RaceLab) -> Row {
+    let lineup = Lineup::start(race_lab);
+    let other = relayed(&lineup);
+    let list = race_lab.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
     let cost = |through: &Contender, client: &Client| {
         let pids = through.pids();
         let before = meter::cpu(&through.pids());
         let bytes = client.download(&list);
         (meter::cpu(&pids) - before) * 1e3 / (bytes as f64 / f64::from(1 << 20))
     };
-    let own = |kind: usize| cost(&field.contenders[kind], &field.contenders[kind].client);
-    let rounds: Vec<_> = (0..trial::or(9, 1)).map(|_| Row::of(cost(&field.contenders[US], &other), own)).collect();
+    let own = |kind: usize| cost(&lineup.contenders[kind], &lineup.contenders[kind].client);
+    let rounds: Vec<_> =
+        (0..trial::or(9, 1)).map(|_| Row::of(cost(&lineup.contenders[LEASEGATE], &other), own)).collect();
     other.process.kill();
     Row::median(&rounds)
 }
@@ -112,13 +117,12 @@ fn cpu_per_mib(arena: &Arena) -> Row {
 pub fn as_table() -> String {
     let figures = load::<Figures>("relay");
     let row = |name: &str, row: Option<Row>| {
-        let cells = [row.map(|it| it.relay), row.map(|it| it.proxy)];
-        numbers(name, 2, cells.into_iter().chain((0..PEERS.len()).map(|n| row.map(|it| it.peers[n]))))
+        let cells = [row.map(|measured| measured.relay), row.map(|measured| measured.proxy)];
+        numbers(name, 2, cells.into_iter().chain((0..PEERS.len()).map(|n| row.map(|measured| measured.peers[n]))))
     };
-    let silence = FAULTS
-        .iter()
-        .enumerate()
-        .map(|(n, fault)| row(&format!("Watch silence, {fault}, s"), figures.as_ref().map(|it| it.silence[n])));
-    let cpu = row("CPU per MiB, ms", figures.as_ref().map(|it| it.cpu_per_mib));
+    let silence = FAULTS.iter().enumerate().map(|(n, fault)| {
+        row(&format!("Watch silence, {fault}, s"), figures.as_ref().map(|measured| measured.silence[n]))
+    });
+    let cpu = row("CPU per MiB, ms", figures.as_ref().map(|measured| measured.cpu_per_mib));
     table(&format!("Measure|The relay|The proxy|{}", PEERS.map(Kind::label).join("|")), silence.chain([cpu]))
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::contender::Arena;
+use crate::contender::RaceLab;
 use crate::lab::{Client, Node, Proxy, secs};
 use crate::overhead::WATCHES;
 use crate::{meter, results, trial};
@@ -40,7 +40,7 @@ pub struct Conditions {
     pub list: f64,
 }
 
-pub fn measure(Arena { lab, .. }: &Arena) {
+pub fn measure(RaceLab { lab, .. }: &RaceLab) {
     let watches = trial::or(WATCHES, 200);
     let list = lab.list_chore("stalled", CHANGES, OBJECT_BYTES).path;
     let node = lab.node("stalled");

@@ -1,7 +1,7 @@
 //! The stored figures as the tables of the page.
 
-use crate::attempts::{OUTAGE, Surplus};
-use crate::contender::{DIRECT, HTTP, Kind, US};
+use crate::attempts::{ExtraLoad, OUTAGE};
+use crate::contender::{DIRECT, HTTP, Kind, LEASEGATE};
 use crate::idle::Idle;
 use crate::lab::Fault;
 use crate::links::{Far, Lossy, Transfer};
@@ -142,7 +142,7 @@ fn servers() -> String {
     };
     let of = |name: &str, figure: fn(&Idle) -> f64| {
         let of_kind = |kind: usize| Some(figure(&idle.as_ref()?[kind]));
-        row(name, with_fleets([DIRECT, HTTP].map(|kind| Some(format!("{:.2}", of_kind(kind)?))), of_kind(US)))
+        row(name, with_fleets([DIRECT, HTTP].map(|kind| Some(format!("{:.2}", of_kind(kind)?))), of_kind(LEASEGATE)))
     };
     let millicores = load::<fleet::Cost>("fleet.cost").map(|cost| cost.millicores);
     let rows = [
@@ -170,13 +170,13 @@ fn fleet_power_off() -> String {
         of("Failed renewals", |seen| seen.failures.to_string()),
         of("Relists", |seen| seen.relists.to_string()),
     ];
-    table(&format!("In the {} s after a server is powered off|", fleet::AFTERMATH.as_secs()), rows)
+    table(&format!("In the {} s after a server is powered off|", fleet::AFTER_FAULT.as_secs()), rows)
 }
 
 fn surplus() -> String {
     let alone = Rounds::of(Fault::QuorumLoss).and_then(|mut rounds| rounds.0.pop()?.surplus);
-    let many: Option<Surplus> = load("fleet.quorum-loss");
-    let of = |name: &str, figure: fn(&Surplus) -> f64| {
+    let many: Option<ExtraLoad> = load("fleet.quorum-loss");
+    let of = |name: &str, figure: fn(&ExtraLoad) -> f64| {
         let name = format!("No quorum for {} s: {name}, a second", OUTAGE.as_secs());
         numbers(&name, 2, [&alone, &many].map(|surplus| surplus.as_ref().map(figure)))
     };

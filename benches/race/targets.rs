@@ -1,7 +1,7 @@
 //! What leasegate must achieve, beside what was measured.
 
-use crate::attempts::Surplus;
-use crate::contender::{DIRECT, HTTP, Kind, US};
+use crate::attempts::ExtraLoad;
+use crate::contender::{DIRECT, HTTP, Kind, LEASEGATE};
 use crate::fleet;
 use crate::idle::Idle;
 use crate::lab::Fault;
@@ -68,42 +68,46 @@ fn one_server() -> Vec<Target> {
         |rounds: &Rounds| (1..Kind::ALL.len()).map(|kind| rounds.median(kind, SILENCE)).fold(f64::MAX, f64::min);
     vec![
         target("Renewal delay above no fault, worst round, s", 0.25, || {
-            Some(worst_of(&failures, |rounds| rounds.worst(US, DELAY))? - Rounds::of(None)?.median(US, DELAY))
+            Some(
+                worst_of(&failures, |rounds| rounds.worst(LEASEGATE, DELAY))?
+                    - Rounds::of(None)?.median(LEASEGATE, DELAY),
+            )
         }),
         target("The same, median round ÷ HAProxy HTTP's", 0.2, || {
             let calm = Rounds::of(None)?;
             let above_calm = |rounds: &Rounds, kind| rounds.median(kind, DELAY) - calm.median(kind, DELAY);
-            worst_of(&SILENT_FAULTS, |rounds| above_calm(rounds, US) / above_calm(rounds, HTTP))
+            worst_of(&SILENT_FAULTS, |rounds| above_calm(rounds, LEASEGATE) / above_calm(rounds, HTTP))
         }),
-        target("Watch silence, worst round, s", 3.0, || worst_of(&failures, |rounds| rounds.worst(US, SILENCE))),
+        target("Watch silence, worst round, s", 3.0, || worst_of(&failures, |rounds| rounds.worst(LEASEGATE, SILENCE))),
         target("The same, median round ÷ the best peer's", 0.5, || {
-            worst_of(&SILENT_FAULTS, |rounds| rounds.median(US, SILENCE) / best_peer(rounds))
+            worst_of(&SILENT_FAULTS, |rounds| rounds.median(LEASEGATE, SILENCE) / best_peer(rounds))
         }),
         target("Relists", 0.0, || {
             let faults = [&failures[..], &[Fault::LeaderPowerOff]].concat();
-            worst_of(&faults, |rounds| rounds.worst(US, |seen| seen.relists as f64))
+            worst_of(&faults, |rounds| rounds.worst(LEASEGATE, |seen| seen.relists as f64))
         }),
     ]
 }
 
 fn all_of_etcd() -> Vec<Target> {
-    let delay_over_direct = |fault| worst_of(&[fault], |rounds| rounds.worst(US, DELAY) / rounds.worst(DIRECT, DELAY));
+    let delay_over_direct =
+        |fault| worst_of(&[fault], |rounds| rounds.worst(LEASEGATE, DELAY) / rounds.worst(DIRECT, DELAY));
     let upsets: Measure = |seen| (seen.failures + seen.watches_ended) as f64;
     let slowdown = || load::<fleet::Slowdown>("fleet.slow-storage");
     vec![
         target("Leader's power-off: from the new leader to a renewal, worst round, s", 0.3, || {
-            worst_of(&[Fault::LeaderPowerOff], |rounds| worst(rounds.after_election(US)))
+            worst_of(&[Fault::LeaderPowerOff], |rounds| worst(rounds.after_election(LEASEGATE)))
         }),
         target("No quorum: renewal delay ÷ direct", 1.1, || delay_over_direct(Fault::QuorumLoss)),
         target("No quorum: further attempts a second", 1.0, || {
             Some(Rounds::of(Fault::QuorumLoss)?.0.pop()?.surplus?.attempts)
         }),
         target("The same, on the worst of a hundred nodes", 1.0, || {
-            Some(load::<Surplus>("fleet.quorum-loss")?.attempts)
+            Some(load::<ExtraLoad>("fleet.quorum-loss")?.attempts)
         }),
         target("Slow storage: renewal delay ÷ direct", 1.1, || delay_over_direct(Fault::SlowStorage)),
         target("Slow storage: failed renewals and moved watches", 0.0, || {
-            worst_of(&[Fault::SlowStorage], |rounds| rounds.worst(US, upsets))
+            worst_of(&[Fault::SlowStorage], |rounds| rounds.worst(LEASEGATE, upsets))
         }),
         target("Attempts per write, healthy", 1.02, || Rounds::of(None)?.attempts()),
         target("The same, for real kubelets", 1.02, || load::<fleet::Cost>("fleet.cost")?.kubelet_attempts),
@@ -138,13 +142,15 @@ fn of_the_relay() -> Vec<Target> {
     let figures = || load::<relay::Figures>("relay");
     let of_silence = |figure: fn(Row) -> f64| figures()?.silence.map(figure).into_iter().reduce(f64::max);
     vec![
-        target("The relay's port: watch silence above the proxy's, s", 0.5, || of_silence(|it| it.relay - it.proxy)),
+        target("The relay's port: watch silence above the proxy's, s", 0.5, || {
+            of_silence(|measured| measured.relay - measured.proxy)
+        }),
         target("The same silence ÷ the best TCP peer's", 0.5, || {
-            of_silence(|it| it.relay / it.peers.into_iter().fold(f64::MAX, f64::min))
+            of_silence(|measured| measured.relay / measured.peers.into_iter().fold(f64::MAX, f64::min))
         }),
         target("Its relists", 0.0, || Some(figures()?.relists as f64)),
         target("Its CPU per MiB ÷ nginx's", 1.2, || {
-            figures().map(|it| it.cpu_per_mib.relay / it.cpu_per_mib.peers[0])
+            figures().map(|measured| measured.cpu_per_mib.relay / measured.cpu_per_mib.peers[0])
         }),
     ]
 }
@@ -163,18 +169,18 @@ fn on_bad_links() -> Vec<Target> {
 
 fn on_the_node() -> Vec<Target> {
     let busy = |kind| Some(load::<Vec<Overhead>>("overhead")?.swap_remove(kind));
-    let over_http = |figure: &dyn Fn(usize) -> Option<f64>| Some(figure(US)? / figure(HTTP)?);
+    let over_http = |figure: &dyn Fn(usize) -> Option<f64>| Some(figure(LEASEGATE)? / figure(HTTP)?);
     vec![
         target("Added latency ÷ HAProxy HTTP's", 0.5, || over_http(&|kind| Some(busy(kind)?.added_latency))),
         target("CPU per call ÷ HAProxy HTTP's", 1.1, || {
             over_http(&|kind| Some(busy(kind)?.cpu_per_call(&idle(kind)?)))
         }),
         target("CPU per MiB ÷ HAProxy HTTP's", 0.5, || over_http(&|kind| Some(busy(kind)?.cpu_per_mib))),
-        target("Idle CPU, % of a core", 0.2, || Some(idle(US)?.cpu)),
+        target("Idle CPU, % of a core", 0.2, || Some(idle(LEASEGATE)?.cpu)),
         target("Memory at rest ÷ HAProxy HTTP's", 1.1, || over_http(&|kind| Some(idle(kind)?.memory))),
-        target("Memory with idle watches, MiB", 32.0, || Some(busy(US)?.loaded_memory)),
+        target("Memory with idle watches, MiB", 32.0, || Some(busy(LEASEGATE)?.loaded_memory)),
         target("The same ÷ with a tenth of them", 10.0, || {
-            busy(US).map(|us| us.loaded_memory / us.lightly_loaded_memory)
+            busy(LEASEGATE).map(|us| us.loaded_memory / us.lightly_loaded_memory)
         }),
         target("Memory with stalled readers, MiB", STALLED_MEMORY, || Some(load::<Stalled>("stalled")?.during.memory)),
     ]
@@ -183,10 +189,12 @@ fn on_the_node() -> Vec<Target> {
 fn on_the_servers() -> Vec<Target> {
     let cost = || load::<fleet::Cost>("fleet.cost");
     vec![
-        target("Own requests a second", 0.2, || Some(idle(US)?.own_requests)),
-        target("The same ÷ tuned HAProxy's", 1.0 / 6.0, || Some(idle(US)?.own_requests / idle(HTTP)?.own_requests)),
+        target("Own requests a second", 0.2, || Some(idle(LEASEGATE)?.own_requests)),
+        target("The same ÷ tuned HAProxy's", 1.0 / 6.0, || {
+            Some(idle(LEASEGATE)?.own_requests / idle(HTTP)?.own_requests)
+        }),
         target("Own requests a second, mean of a hundred nodes", 0.2, || Some(cost()?.own_requests)),
-        target("Open connections", 4.0, || Some(idle(US)?.connections)),
+        target("Open connections", 4.0, || Some(idle(LEASEGATE)?.connections)),
         target("The same, mean of a hundred nodes", 4.0, || Some(cost()?.connections)),
         target("Server CPU above direct, millicores a node", 0.6, || Some(cost()?.millicores)),
     ]
