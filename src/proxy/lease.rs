@@ -1,9 +1,8 @@
-//! Lease requests: hedged, and each put on record.
+//! Puts each lease request on record: in the journal, the metrics and `status`.
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::{Method, Response, StatusCode};
+use http::{Method, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
@@ -11,8 +10,6 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Proxy;
 use super::errors::Refusal;
-use super::request::Admitted;
-use crate::k8s::transport::Payload;
 use crate::policy::classify::{Classified, LeaseName};
 use crate::telemetry::record::{Attempt, Event, LeaseRequest, Outcome};
 use crate::telemetry::status::Renewal;
@@ -39,13 +36,6 @@ impl Leases {
     pub async fn idle(&self) {
         self.unrecorded.close();
         self.unrecorded.wait().await;
-    }
-}
-
-impl Proxy {
-    pub(super) async fn lease(&self, request: Admitted<'_>, body: Bytes) -> Result<Response<Bytes>, Refusal> {
-        let call = request.call(request.identity.route, Payload::Whole(body));
-        self.backends.router.hedge(call).await.map_err(|why| Refusal::unanswered(why, request.attempt_log))
     }
 }
 

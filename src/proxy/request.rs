@@ -8,18 +8,17 @@ use http_body::Body as _;
 use http_body_util::{BodyExt, Either};
 use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
+use tower::Service;
 
 use super::Proxy;
 use super::caller::{Caller, Identity};
 use super::errors::Refusal;
 use super::lease::Entry;
+use super::tunnel;
 use crate::k8s::budget::{Account, SendBody, Trust, Use};
-use crate::k8s::transport::Download;
 use crate::k8s::transport::{Head, Payload, Upload};
 use crate::policy::classify::{Class, Classified, classify};
-use crate::upstream::routing::{AttemptLog, Call, WatchBody};
-
-pub type Body = Either<Download, WatchBody>;
+use crate::upstream::routing::{AttemptLog, Call, DispatchMode, ResponseBody, class_deadline};
 
 /// What a request is taken to cost until it is answered, besides its headers and body.
 const REQUEST_BYTES: u64 = 16 << 10;
@@ -34,17 +33,8 @@ const ADDED_HEADER_BYTES: u64 = 1 << 10;
 /// A server closes the whole connection over headers that it finds too large, so a request with more gets its own.
 const SHARED_HEADER_BYTES: u64 = 64 << 10;
 
-/// A request that has been let in.
-pub(super) struct Admitted<'a> {
-    pub identity: Identity<'a>,
-    pub head: Head,
-    pub kind: &'a Classified,
-    pub deadline: Instant,
-    pub attempt_log: &'a AttemptLog,
-}
-
 impl Proxy {
-    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<SendBody<Body>> {
+    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<SendBody<ResponseBody>> {
         let account = &caller.seat.account;
         if request.uri().path() == crate::k8s::ping::PATH {
             return own(Response::new(Bytes::from_static(b"ok\n")), account);
@@ -88,17 +78,13 @@ impl Proxy {
         mut request: Request<Incoming>,
         kind: &Classified,
         attempt_log: &AttemptLog,
-    ) -> Result<Response<Body>, Refusal> {
+    ) -> Result<Response<ResponseBody>, Refusal> {
         if request.method() == Method::CONNECT {
             return Err(Refusal::Connect);
         }
         let config = self.settings.live.load_full();
-        let began = Instant::now();
+        let arrived = Instant::now();
         let is_lease = kind.class == Class::Lease;
-        let default = if is_lease { config.lease_deadline } else { config.request_deadline };
-        // On a watch, `timeout` is how long it may stay open.
-        let budget =
-            kind.timeout.map_or(default, |asked| if kind.class == Class::Watch { asked.min(default) } else { asked });
         let limit = if is_lease { config.max_lease_body_bytes } else { UPLOAD_WINDOW.into() };
         let declared = if request.body().is_end_stream() { Some(0) } else { request.body().size_hint().exact() };
         let refuse = |reason, refusal| {
@@ -115,52 +101,39 @@ impl Proxy {
         let cost = REQUEST_BYTES + 3 * header_bytes + declared.unwrap_or(limit).min(limit);
         let _charge = account.reserve(Use::Requests, cost).ok_or_else(|| refuse("requests", Refusal::Busy))?;
         let own_route = (header_bytes > SHARED_HEADER_BYTES).then(|| Box::new(identity.route.fresh()));
-        let identity = Identity { route: own_route.as_deref().unwrap_or(identity.route), ..identity };
 
         let upgrade = (kind.class == Class::Upgrade).then(|| hyper::upgrade::on(&mut request));
         let (parts, body) = request.into_parts();
         let head = Head::forwarded(parts, upgrade.is_some());
-        let admitted = Admitted { identity, head, kind, deadline: began + budget, attempt_log };
         let payload = match declared {
             Some(0) => Payload::EMPTY,
             Some(size) if size > limit && is_lease => return Err(refuse("body", Refusal::TooLarge(limit))),
             _ if is_lease || declared.is_some_and(|size| size <= limit.min(config.replay_bytes)) => {
-                Payload::Whole(timeout_at(admitted.deadline, read(body, limit)).await.map_err(|_| Refusal::BodyLate)??)
+                let deadline = class_deadline(kind, &config, arrived);
+                Payload::Whole(timeout_at(deadline, read(body, limit)).await.map_err(|_| Refusal::BodyLate)??)
             }
             _ => Payload::Stream(Upload::new(body, config.replay_bytes, account.clone())),
         };
-        match (payload, upgrade) {
-            (Payload::Whole(body), _) if is_lease => self.lease(admitted, body).await.map(whole),
-            (payload, Some(upgrade)) => {
-                Box::pin(self.tunnel(admitted, payload, upgrade, caller.seat.closed.clone())).await
-            }
-            (payload, None) => Box::pin(self.forward(admitted, payload)).await,
+        let call = Call {
+            route: own_route.as_deref().unwrap_or(identity.route),
+            head: &head,
+            payload,
+            kind,
+            arrived,
+            mode: DispatchMode::ByClass,
+            stranger: identity.stranger,
+            attempt_log,
+        };
+        let mut response = (&self.backends.router).call(call).await.map_err(|why| match kind.class {
+            Class::Watch => Refusal::watch_not_taken(attempt_log),
+            _ => Refusal::unanswered(why, attempt_log),
+        })?;
+        if let Some(upgrade) = upgrade
+            && let Some(tunnel) = tunnel::join(upgrade, &mut response)
+        {
+            self.connections.spawn(caller.seat.closed.clone().run_until_cancelled_owned(tunnel));
         }
-    }
-
-    async fn forward(&self, request: Admitted<'_>, payload: Payload) -> Result<Response<Body>, Refusal> {
-        let class = request.kind.class;
-        let attempt_log = request.attempt_log;
-        let router = &self.backends.router;
-        match router.forward(request.call(request.identity.route, payload)).await {
-            Ok(answer) if class == Class::Watch && answer.response.status().is_success() => {
-                let mut response = router.follow(answer);
-                // It may be ended early, and that must not look like a body that broke off.
-                response.headers_mut().remove(http::header::CONTENT_LENGTH);
-                Ok(response.map(Either::Right))
-            }
-            Ok(answer) => Ok(answer.response.map(Either::Left)),
-            Err(_) if class == Class::Watch => Err(Refusal::watch_not_taken(attempt_log)),
-            Err(why) => Err(Refusal::unanswered(why, attempt_log)),
-        }
-    }
-}
-
-impl Admitted<'_> {
-    pub fn call<'a>(&'a self, route: &'a crate::k8s::transport::Pool, payload: Payload) -> Call<'a> {
-        let Self { head, kind, attempt_log, .. } = self;
-        let deadline = kind.class.handling().has_deadline.then_some(self.deadline);
-        Call { route, head, payload, kind, deadline, stranger: self.identity.stranger, attempt_log }
+        Ok(response)
     }
 }
 
@@ -185,12 +158,8 @@ fn header_bytes(request: &Request<Incoming>) -> u64 {
 
 /// An answer of the proxy's own. While strangers leave too many of these unread, they go without a body, which is
 /// the only part that a caller can refuse to take.
-fn own(response: Response<Bytes>, account: &Arc<Account>) -> Response<SendBody<Body>> {
+fn own(response: Response<Bytes>, account: &Arc<Account>) -> Response<SendBody<ResponseBody>> {
     let charge = account.reserve(Use::Refusals, RESPONSE_BYTES);
     let response = if charge.is_some() { response } else { response.map(|_| Bytes::new()) };
-    whole(response).map(|body| SendBody::new(body, account.clone(), charge))
-}
-
-fn whole(response: Response<Bytes>) -> Response<Body> {
-    response.map(|bytes| Either::Left(bytes.into()))
+    response.map(|bytes| SendBody::new(Either::Left(bytes.into()), account.clone(), charge))
 }

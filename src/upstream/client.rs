@@ -5,18 +5,17 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use futures_util::FutureExt;
 use http::{Request, Response};
-use http_body_util::Either;
 use tokio::time::Instant;
+use tower::Service;
 
-use super::routing::{AttemptLog, Call, WatchBody};
+use super::routing::{AttemptLog, Call, DispatchMode, ResponseBody};
 use super::{Backends, UpstreamOptions};
 use crate::base::config::{Config, Live};
 use crate::base::network::System;
 use crate::k8s::credentials::{Reloader, Source};
 use crate::k8s::resolve::HostPort;
-use crate::k8s::transport::Download;
 use crate::k8s::transport::{Head, Payload};
-use crate::policy::classify::{Class, classify};
+use crate::policy::classify::classify;
 
 pub async fn connect(source: Source) -> anyhow::Result<kube::Client> {
     connect_with(source, Vec::new()).await
@@ -55,10 +54,7 @@ pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::
     Ok(kube::Client::new(service, "default"))
 }
 
-async fn send(
-    backends: &Backends,
-    request: Request<kube::client::Body>,
-) -> anyhow::Result<Response<Either<Download, WatchBody>>> {
+async fn send(backends: &Backends, request: Request<kube::client::Body>) -> anyhow::Result<Response<ResponseBody>> {
     if let Some(task) = backends.tasks.lost().now_or_never() {
         anyhow::bail!("this client's task for {task} has ended; start the program again");
     }
@@ -67,22 +63,17 @@ async fn send(
     let head = Head::own(parts, &backends.reloader.current()).await?;
     let payload = Payload::Whole(body.collect_bytes().await?);
     let attempt_log = AttemptLog::default();
-    let deadline = Some(Instant::now() + Config::default().request_deadline);
-    let tunnel = (kind.class == Class::Upgrade).then(|| backends.own.route.fresh());
     let call = Call {
-        route: tunnel.as_ref().unwrap_or(&backends.own.route),
+        route: &backends.own.route,
         head: &head,
         payload,
         kind: &kind,
-        deadline,
+        arrived: Instant::now(),
+        // These Leases are locks and records, not heartbeats. A hedged write could conflict with its own copy, and
+        // the health checks would take it for the client's renewal.
+        mode: DispatchMode::Unhedged,
         stranger: false,
         attempt_log: &attempt_log,
     };
-    let answer =
-        backends.router.forward(call).await.map_err(|error| anyhow!("{error} ({})", attempt_log.describe()))?;
-    Ok(if kind.class == Class::Watch && answer.response.status().is_success() {
-        backends.router.follow(answer).map(Either::Right)
-    } else {
-        answer.response.map(Either::Left)
-    })
+    (&backends.router).call(call).await.map_err(|error| anyhow!("{error} ({})", attempt_log.describe()))
 }

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::backend::Backend;
+pub use self::backend::{Backend, Notices};
 use self::discovery::{List, Names};
 use self::drains::{DrainTable, DrainWatcher};
 use self::internal_client::InternalClient;

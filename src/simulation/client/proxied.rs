@@ -9,9 +9,10 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use http::{Request, Response};
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use jiff::Timestamp;
 use tokio::time::Instant;
+use tower::Service;
 
 use super::rest::{Body, Broken, Transport};
 use crate::base::config::Live;
@@ -25,7 +26,7 @@ use crate::simulation::clock::ms;
 use crate::simulation::history::Attempt;
 use crate::simulation::net::{Node, address};
 use crate::simulation::world::World;
-use crate::upstream::routing::{AttemptLog, Call};
+use crate::upstream::routing::{AttemptLog, Call, DispatchMode};
 use crate::upstream::{BackendEvent, Backends, UpstreamOptions};
 
 // As the serving process has them.
@@ -34,7 +35,6 @@ const UNSENT_LIMIT: usize = 16 << 10;
 
 pub struct Proxied {
     world: Arc<World>,
-    config: Live,
     backends: Arc<Backends>,
     /// A stranger's own connections.
     stranger: Option<Pool>,
@@ -42,11 +42,10 @@ pub struct Proxied {
 
 impl Proxied {
     pub async fn start(world: &Arc<World>, reloader: Arc<Reloader>) -> Arc<Self> {
-        let config = Live::default();
         let observed = world.clone();
         let backends = Backends::start(UpstreamOptions {
             reloader,
-            config: config.clone(),
+            config: Live::default(),
             network: Arc::new(Host(world.clone())),
             configured: Vec::new(),
             client_version: None,
@@ -56,14 +55,14 @@ impl Proxied {
             observer: Box::new(move |backend_event| observe(&observed, backend_event)),
         });
         backends.settled(SETTLING).await;
-        Arc::new(Self { world: world.clone(), config, backends, stranger: None })
+        Arc::new(Self { world: world.clone(), backends, stranger: None })
     }
 
     /// The same proxy, as a caller with no certificate has it.
     pub fn stranger(&self) -> Arc<Self> {
-        let Self { world, config, backends, .. } = self;
+        let Self { world, backends, .. } = self;
         let stranger = Some(backends.own.route.for_stranger(backends.budget.open(Trust::Authenticated)));
-        Arc::new(Self { world: world.clone(), config: config.clone(), backends: backends.clone(), stranger })
+        Arc::new(Self { world: world.clone(), backends: backends.clone(), stranger })
     }
 
     /// What is wrong with it, given that the control plane is well.
@@ -81,29 +80,20 @@ impl Proxied {
         let record = Record { world: &self.world, id, attempt_log: AttemptLog::default() };
         let (parts, body) = request.into_parts();
         let kind = classify(&parts.method, &parts.uri, &parts.headers);
-        let config = self.config.load_full();
-        let default = if kind.class == Class::Lease { config.lease_deadline } else { config.request_deadline };
         let call = Call {
             route: self.stranger.as_ref().unwrap_or(&self.backends.own.route),
             head: &Head::forwarded(parts, false),
             payload: Payload::Whole(body),
             kind: &kind,
-            deadline: Some(Instant::now() + kind.timeout.unwrap_or(default)),
+            arrived: Instant::now(),
+            mode: DispatchMode::ByClass,
             stranger: self.stranger.is_some(),
             attempt_log: &record.attempt_log,
         };
         // The listener answers 429 to a watch that no server took, and a reflector resumes after that.
         let resumes = kind.class == Class::Watch;
         let unanswered = |why| Broken { why: format!("{why} ({})", record.attempt_log.describe()), resumes };
-        let router = &self.backends.router;
-        if kind.class == Class::Lease {
-            return Ok(router.hedge(call).await.map_err(unanswered)?.map(|body| stream(Full::new(body))));
-        }
-        let answer = router.forward(call).await.map_err(unanswered)?;
-        if kind.class == Class::Watch && answer.response.status().is_success() {
-            return Ok(router.follow(answer).map(stream));
-        }
-        Ok(answer.response.map(stream))
+        Ok((&self.backends.router).call(call).await.map_err(unanswered)?.map(stream))
     }
 }
 

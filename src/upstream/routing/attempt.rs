@@ -16,16 +16,26 @@ use crate::upstream::backend::{Backend, Notices};
 use crate::upstream::monitor::Monitor;
 use crate::upstream::snapshot::Snapshot;
 
+/// A request, as the router takes it.
 pub struct Call<'a> {
     pub route: &'a Pool,
     pub head: &'a Head,
     pub payload: Payload,
     pub kind: &'a Classified,
-    /// For the response headers.
-    pub deadline: Option<Instant>,
+    /// Its deadline counts from here.
+    pub arrived: Instant,
+    pub mode: DispatchMode,
     /// A stranger's request never changes the ranking.
     pub stranger: bool,
     pub attempt_log: &'a AttemptLog,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum DispatchMode {
+    /// For a proxied request: a Lease GET or PUT is hedged, and each class has its own deadline.
+    ByClass,
+    /// Nothing is hedged, and every class has `request_deadline`, whatever `timeout` the request names.
+    Unhedged,
 }
 
 pub struct Answer<B = Download> {

@@ -54,8 +54,8 @@ impl<'a> Forwarding<'a> {
         Self { monitor, config, call, tried, second_chance, has_answer, forbidden_by, reason }
     }
 
-    pub async fn run(mut self) -> Result<Answer, Unanswered> {
-        let Call { kind, deadline, attempt_log, .. } = self.call;
+    pub async fn run(mut self, deadline: Option<Instant>) -> Result<Answer, Unanswered> {
+        let Call { kind, attempt_log, .. } = self.call;
         let result = failover(&mut self, kind.repeatable, deadline).await;
         if let Some(reason) = self.reason.filter(|_| self.tried.len() > 1) {
             let ok = result.as_ref().is_ok_and(|answer| !answer.response.status().is_server_error());

@@ -13,9 +13,8 @@ mod router;
 mod tests;
 mod watch;
 
-pub use self::attempt::{Answer, Call};
+pub use self::attempt::{Call, DispatchMode};
 pub use self::attempt_log::{AttemptLog, AttemptRecord};
 pub use self::failover::Unanswered;
 pub use self::race::race;
-pub use self::router::Router;
-pub use self::watch::WatchBody;
+pub use self::router::{ResponseBody, Router, class_deadline};

@@ -1,25 +1,31 @@
-//! The way in for every request.
+//! The one dispatch of a request: hedge it, forward it, or forward it and follow the watch that it opens.
+//!
+//! The proxy, leasegate's own API client and the simulation all call this service.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::{Method, Response, header};
+use http_body_util::Either;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::attempt::{Answer, Call};
+use super::attempt::{Answer, Call, DispatchMode};
 use super::failover::Unanswered;
 use super::forward::Forwarding;
 use super::hedged::HedgedRequest;
 use super::watch::WatchBody;
-use crate::base::config::Live;
+use crate::base::config::{Config, Live};
 use crate::health::HealthEvent;
 use crate::health::rank::Assessment;
 use crate::health::state::BackendState;
+use crate::k8s::transport::Download;
+use crate::policy::classify::{Class, Classified};
 use crate::policy::delay::HedgeDelay;
 use crate::policy::reply::Reply;
 use crate::policy::skew::{Minor, Needs, PassedOver};
@@ -29,6 +35,10 @@ use crate::upstream::monitor::Monitor;
 /// How long a request waits for a backend that it may use: for a name to resolve, or a server to tell its version.
 const FIRST_BACKEND: Duration = Duration::from_secs(3);
 
+pub type ResponseBody = Either<Download, WatchBody>;
+type Dispatched = Result<Response<ResponseBody>, Unanswered>;
+
+/// `&Router` is a [`tower::Service`] that is always ready.
 pub struct Router {
     monitor: Arc<Monitor>,
     own: Arc<InternalClient>,
@@ -40,6 +50,45 @@ pub struct Router {
     delay: Mutex<HedgeDelay>,
     /// Storage has not answered the client's last lease request.
     in_outage: AtomicBool,
+}
+
+impl<'a> tower::Service<Call<'a>> for &'a Router {
+    type Response = Response<ResponseBody>;
+    type Error = Unanswered;
+    type Future = BoxFuture<'a, Dispatched>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Unanswered>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Each branch is boxed by itself, so that a request allocates only the state that its own path needs.
+    fn call(&mut self, call: Call<'a>) -> Self::Future {
+        let config = self.config.load();
+        let class = call.kind.class;
+        let deadline = match call.mode {
+            DispatchMode::ByClass => {
+                class.handling().has_deadline.then(|| class_deadline(call.kind, &config, call.arrived))
+            }
+            DispatchMode::Unhedged => Some(call.arrived + config.request_deadline),
+        };
+        match (class, call.mode, deadline) {
+            (Class::Lease, DispatchMode::ByClass, Some(deadline)) => Box::pin(self.hedge(call, deadline)),
+            (Class::Upgrade, ..) => Box::pin(self.upgrade(call, deadline)),
+            _ => Box::pin(self.forward(call, deadline)),
+        }
+    }
+}
+
+/// When a request that `arrived` then must have its response headers, if its class has a deadline.
+pub fn class_deadline(kind: &Classified, config: &Config, arrived: Instant) -> Instant {
+    let limit = match (kind.class, kind.timeout) {
+        // On a watch, `timeout` is how long it may stay open.
+        (Class::Watch, Some(asked)) => asked.min(config.request_deadline),
+        (_, Some(asked)) => asked,
+        (Class::Lease, None) => config.lease_deadline,
+        (_, None) => config.request_deadline,
+    };
+    arrived + limit
 }
 
 impl Router {
@@ -62,10 +111,9 @@ impl Router {
     }
 
     /// A Lease GET or PUT, whose body is whole. It is sent to further backends until one answers.
-    pub async fn hedge(&self, call: Call<'_>) -> Result<Response<Bytes>, Unanswered> {
+    async fn hedge(&self, call: Call<'_>, deadline: Instant) -> Dispatched {
         self.prepare(&call).await;
         let config = self.config.load_full();
-        let deadline = call.deadline.unwrap_or_else(|| Instant::now() + config.lease_deadline);
         let learnt = *self.delay.lock();
         let budget = deadline - Instant::now();
         let delays = (learnt.get(config.hedge_delay_min, budget), learnt.spacing(config.hedge_delay_min, budget));
@@ -83,18 +131,33 @@ impl Router {
         if !call.stranger && reply == Reply::Success && call.head.method == Method::PUT && !call.kind.dry_run {
             self.monitor.renewed(won.backend, call.head.path.clone(), won.response.body().clone());
         }
-        Ok(won.response)
+        Ok(won.response.map(|body| Either::Left(body.into())))
     }
 
-    /// Any other request: to one backend, and to the next if that is safe.
-    pub async fn forward(&self, call: Call<'_>) -> Result<Answer, Unanswered> {
+    /// Sends it to one backend, and to the next if that is safe. A watch that opens is followed until it ends.
+    async fn forward(&self, call: Call<'_>, deadline: Option<Instant>) -> Dispatched {
+        let is_watch = call.kind.class == Class::Watch;
         self.prepare(&call).await;
-        Forwarding::new(&self.monitor, self.config.load_full(), call).run().await
+        let answer = Forwarding::new(&self.monitor, self.config.load_full(), call).run(deadline).await?;
+        if !(is_watch && answer.response.status().is_success()) {
+            return Ok(answer.response.map(Either::Left));
+        }
+        let mut response = WatchBody::new(answer, &self.config.load(), self.stopping.clone());
+        // It may be ended early, and that must not look like a body that broke off.
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        Ok(response.map(Either::Right))
     }
 
-    /// Takes over a watch that has opened.
-    pub fn follow(&self, answer: Answer) -> Response<WatchBody> {
-        WatchBody::new(answer, &self.config.load(), self.stopping.clone())
+    /// Forwards it on a connection of its own. The response's extensions hold the backend's `Arc<Notices>`, which say
+    /// when the upgraded connection must be closed.
+    async fn upgrade(&self, call: Call<'_>, deadline: Option<Instant>) -> Dispatched {
+        let route = call.route.fresh();
+        let call = Call { route: &route, ..call };
+        self.prepare(&call).await;
+        let Answer { mut response, notices, .. } =
+            Forwarding::new(&self.monitor, self.config.load_full(), call).run(deadline).await?;
+        response.extensions_mut().insert(notices);
+        Ok(response.map(Either::Left))
     }
 
     /// Learns what the request says about the client before it is routed, so that its first one is safe too.
