@@ -20,7 +20,7 @@ use super::files::containerd;
 use super::files::plan::{File, Plan};
 use super::files::state::Contents;
 use super::host::{Host, say};
-use super::setup::Setup;
+use super::setup::{REINSTALL, Setup};
 use super::{route, uninstall};
 use crate::base::signals::StopSignal;
 
@@ -59,6 +59,10 @@ pub async fn run(request: InstallRequest<'_>, account: &mut InstallProgress) -> 
     let InstallRequest { host, timeout: patience, .. } = request;
     let _lock = if request.dry_run { None } else { host.lock().await? };
     let earlier = Setup::load(host, request.proxy.client)?;
+    ensure!(
+        earlier.as_ref().is_none_or(|earlier| earlier.guarded),
+        "the installed release has no relay and cannot be upgraded in place, so nothing was changed: {REINSTALL}"
+    );
     let mut setup = flags::decide(host, request.proxy, request.place, earlier.as_ref())?;
     let client = setup.client;
 
@@ -217,7 +221,7 @@ async fn undo(host: &Host, plan: &Plan, before: Before, patience: Duration) -> R
     } else if is_renewed && plan.state.stale(host, &plan.setup).is_empty() {
         // The client trusts only the new certificate by now. Any release can serve with it.
         earlier.serving_ca.clone_from(&plan.setup.serving_ca);
-        earlier.relay_to = plan.setup.relay_to.clone().filter(|_| earlier.guarded);
+        earlier.relay_to.clone_from(&plan.setup.relay_to);
         files.retain(|file| file.path != plan.setup_file.path);
         files.insert(0, File::of_setup(&earlier)?);
     }
@@ -230,7 +234,7 @@ async fn undo(host: &Host, plan: &Plan, before: Before, patience: Duration) -> R
     let returned = async {
         // A restart of the guard would take away the client's only route, so the proxy goes first. Should that fail,
         // the new guard may be what is broken, and the earlier one gets its turn.
-        if earlier.guarded && !is_renewed && services.is_relayed().await {
+        if !is_renewed && services.is_relayed().await {
             _ = services.start_proxy(std::mem::take(&mut replaced)).await;
         }
         services.start_guard(true).await?;

@@ -14,6 +14,9 @@ use crate::k8s::credentials::{Credentials, Source};
 
 pub const VERSION: u32 = 1;
 
+/// What the operator must do about a setup that this release cannot use.
+pub const REINSTALL: &str = "run `leasegate uninstall`, then `leasegate install`";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub version: u32,
@@ -37,7 +40,8 @@ pub struct Setup {
     pub variable: Option<String>,
     /// What the client verifies the proxy with, in PEM.
     pub serving_ca: String,
-    /// The proxy has a side door, and shares its ports with the guard. A release that knows of neither drops this.
+    /// Always written as true, because earlier releases read it. It is false only in an install from before the relay,
+    /// which this release can remove but not upgrade.
     #[serde(default)]
     pub guarded: bool,
     /// The kubeconfig's server, as `HOST:PORT`. `None` if the client could not use a relay to it.

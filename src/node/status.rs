@@ -8,7 +8,7 @@ use super::client::Client;
 use super::files::state;
 use super::host::Host;
 use super::route;
-use super::setup::Setup;
+use super::setup::{REINSTALL, Setup};
 use crate::base::terminal::plain;
 use crate::telemetry::control::{self, ControlCommand};
 use crate::telemetry::route::{Route, WatchdogView};
@@ -97,6 +97,11 @@ pub async fn ask_watchdog(client: Client) -> Option<WatchdogView> {
 impl ClientStatus {
     pub async fn of_installed(host: &Host, setup: &Setup, proxy_answers: bool) -> Self {
         let client = setup.client;
+        if !setup.guarded {
+            let reason = "the installed release has no relay, and this one can neither ask it nor upgrade it";
+            return Self::unknown(&format!("an earlier release installed the {client}'s proxy"))
+                .because(Some(reason.into()), REINSTALL);
+        }
         if let Some(bypass) = Bypass::find(host, setup) {
             return Self::bypassed(setup, &bypass);
         }
@@ -132,13 +137,7 @@ impl ClientStatus {
             }
             Some((_, reason)) => unserved.because(Some(reason), &read_log),
             None if !proxy_answers => unserved.because(Some(format!("the proxy and {unit} are stopped")), &start),
-            None if setup.guarded => {
-                protected.because(Some(format!("{unit} is stopped, so there is no relay")), &start)
-            }
-            None => {
-                let fix = format!("run {} from this binary", install(client));
-                protected.because(Some("an earlier release installed it, with no relay".into()), &fix)
-            }
+            None => protected.because(Some(format!("{unit} is stopped, so there is no relay")), &start),
         }
     }
 
@@ -202,5 +201,27 @@ fn install(client: Client) -> String {
     match client {
         Client::Kubelet => "`leasegate install`".into(),
         _ => format!("`leasegate install --for {client}`"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_install_from_before_the_relay_is_unknown_and_its_fix_is_to_reinstall() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::new(Some(root.path())).unwrap();
+        let stored = include_bytes!("../../tests/node/version-1/kubelet.json");
+        host.write(&Client::Kubelet.setup_file(), stored, 0o644).unwrap();
+        let setup = Setup::load(&host, Client::Kubelet).unwrap().unwrap();
+        host.write(&setup.kubeconfig, b"", 0o600).unwrap();
+        host.write(&Client::Kubelet.environment_file(), b"", 0o600).unwrap();
+        for proxy_answers in [true, false] {
+            let status = ClientStatus::of_installed(&host, &setup, proxy_answers).await;
+            assert_eq!(status.state, Protection::Unknown);
+            assert_eq!(status.summary, "an earlier release installed the kubelet's proxy");
+            assert_eq!(status.fix.unwrap(), "run `leasegate uninstall`, then `leasegate install`");
+        }
     }
 }

@@ -10,7 +10,6 @@ use tokio::time::{Instant, timeout};
 
 use super::proof;
 use crate::base::backoff::until;
-use crate::k8s::ping::ping;
 use crate::node::client::Client;
 use crate::node::host::{Host, say};
 use crate::node::route;
@@ -46,10 +45,8 @@ impl Services<'_> {
         }
         self.load(&unit).await?;
         host.systemctl(&["restart", &unit]).await?;
-        if setup.guarded {
-            let started = until(self.patience, async || self.view().await).await;
-            started.with_context(|| format!("the watchdog did not start (see `journalctl -u {unit}`)"))?;
-        }
+        let started = until(self.patience, async || self.view().await).await;
+        started.with_context(|| format!("the watchdog did not start (see `journalctl -u {unit}`)"))?;
         Ok(())
     }
 
@@ -143,9 +140,6 @@ impl Services<'_> {
         let status = timeout(ANSWER, control::status(&setup.state_dir)).await??;
         let is_new = started_after.is_none_or(|at| status.uptime_seconds <= at.elapsed().as_secs_f64());
         ensure!(is_new, "the earlier proxy is still running");
-        if !setup.guarded {
-            return timeout(ANSWER, ping(setup.listen, &setup.serving_ca)).await?;
-        }
         let view = self.view().await?;
         let reason = if view.tally.route == Some(Route::Direct) { "it has not proved itself" } else { &view.reason };
         ensure!(view.proxy_serves && !status.waiting_for_port, "{reason}");

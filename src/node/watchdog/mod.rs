@@ -47,10 +47,6 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
         Ok(None) => return give_up(host, client, &format!("{} is gone", client.setup_file().display())).await,
         Err(error) => return give_up(host, client, &format!("{error:#}")).await,
     };
-    // An earlier release is being installed, whose proxy needs the ports to itself.
-    if !setup.guarded {
-        return Ok(ExitCode::SUCCESS);
-    }
     let (diary, writer) = Diary::new(setup.state_dir.clone());
     let judge = Judge::new(host.has(client.seen_file()));
     let board = Arc::new(Board::new(host.clone(), setup));

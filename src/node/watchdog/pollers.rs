@@ -20,7 +20,6 @@ const OFTEN: Duration = Duration::from_secs(1);
 const WHILE_RELAYING: Duration = Duration::from_secs(5);
 const SELDOM: Duration = Duration::from_secs(60);
 
-/// Returns if a release that cannot share its ports has been installed.
 pub async fn follow_client(board: Arc<Board>) {
     loop {
         let (mut client, mut setup) = look(&board).await;
@@ -30,9 +29,6 @@ pub async fn follow_client(board: Arc<Board>) {
                 true => (client, setup) = look(&board).await,
                 false => client = machine::Client::Changing,
             }
-        }
-        if !setup.guarded {
-            return;
         }
         board.setup.store(setup);
         *board.client.lock() = client;
