@@ -43,19 +43,20 @@ fn the_shipped_proxy_unit_is_the_one_that_is_installed() {
     assert!(root.read(DROP_IN).contains("Wants=leasegate.service\nAfter=leasegate.service\n"));
 }
 
-/// A chart can read no file outside itself, and a packaged one holds no links.
+/// A chart can read no file outside itself, but Helm follows links, and packages what they lead to.
 #[test]
-fn the_charts_files_are_copies_of_the_others_and_its_version_is_the_programs() {
+fn the_charts_files_are_links_to_the_only_copy_of_each_manifest() {
     let deploy = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy");
-    let copies = deploy.join("chart/files");
-    for file in copies.read_dir().unwrap().flat_map(|dir| dir.unwrap().path().read_dir().unwrap()) {
-        let copy = file.unwrap().path();
-        let original = std::fs::read(deploy.join(copy.strip_prefix(&copies).unwrap())).unwrap();
-        if std::env::var_os("UPDATE_DEPLOY").is_some() {
-            std::fs::write(&copy, &original).unwrap();
-        }
-        assert!(std::fs::read(&copy).unwrap() == original, "UPDATE_DEPLOY=1 rewrites {}", copy.display());
+    let links = deploy.join("chart/files");
+    for entry in links.read_dir().unwrap().flat_map(|dir| dir.unwrap().path().read_dir().unwrap()) {
+        let link = entry.unwrap().path();
+        let original = deploy.join(link.strip_prefix(&links).unwrap());
+        assert_eq!(link.canonicalize().unwrap(), original.canonicalize().unwrap(), "make it a symbolic link");
     }
+}
+
+#[test]
+fn the_charts_version_is_the_programs() {
     let chart: Value = serde_saphyr::from_str(include_str!("../../deploy/chart/Chart.yaml")).unwrap();
     assert_eq!([&chart["version"], &chart["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
 }
