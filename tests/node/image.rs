@@ -54,8 +54,9 @@ fn the_archive_is_the_same_each_time_and_holds_the_binary_as_the_containerfile_d
 fn binaries_of_two_architectures_make_one_image_and_two_of_one_are_refused() {
     let dir = tempfile::tempdir().unwrap();
     for (name, machine) in [("amd64", 62u16), ("arm64", 183)] {
-        let mut header = [b"\x7fELF".as_slice(), &[0; 60]].concat();
-        header[18..20].copy_from_slice(&machine.to_ne_bytes());
+        // 64 bits, little-endian, version 1.
+        let mut header = [b"\x7fELF\x02\x01\x01".as_slice(), &[0; 57]].concat();
+        header[18..20].copy_from_slice(&machine.to_le_bytes());
         std::fs::write(dir.path().join(name), header).unwrap();
     }
     let image = |second: &str| {

@@ -3,6 +3,9 @@
 use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
+use object::Endianness;
+use object::elf::{self, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader};
 use serde_json::{Value, json};
 
 const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
@@ -15,21 +18,18 @@ pub fn own_binary() -> Result<Vec<u8>> {
 
 pub fn require_static(binary: &[u8]) -> Result<()> {
     ensure!(
-        needs_loader(binary) == Some(false),
+        needs_loader(binary).is_ok_and(|needs| !needs),
         "this leasegate is no static 64-bit program, so it cannot run in an empty image: use a release's, or one \
          that `cargo install --locked` has built, or `leasegate install --systemd`"
     );
     Ok(())
 }
 
-/// Whether a 64-bit ELF file has a PT_INTERP segment.
-fn needs_loader(elf: &[u8]) -> Option<bool> {
-    let half = |at: usize| Some(usize::from(u16::from_ne_bytes(*elf.get(at..)?.first_chunk()?)));
-    let table = usize::try_from(u64::from_ne_bytes(*elf.get(32..)?.first_chunk()?)).ok()?;
-    let size = half(54)?;
-    let count = half(56)?;
-    let mut headers = elf.get(table..)?.chunks(size.max(1)).take(count);
-    Some(headers.any(|header| header.starts_with(&3u32.to_ne_bytes())))
+/// Fails unless `binary` is a 64-bit ELF file.
+fn needs_loader(binary: &[u8]) -> object::Result<bool> {
+    let header = FileHeader64::<Endianness>::parse(binary)?;
+    let endian = header.endian()?;
+    Ok(header.program_headers(endian, binary)?.iter().any(|segment| segment.p_type(endian) == elf::PT_INTERP))
 }
 
 /// Writes the archive, and gives the image's digest. Several binaries make one image for all their architectures.
@@ -92,14 +92,16 @@ fn image(binary: &[u8]) -> Result<(Value, [Blob; 3])> {
     Ok((entry, [manifest, config, layer]))
 }
 
-fn architecture(elf: &[u8]) -> Result<&'static str> {
-    let machine = elf.strip_prefix(b"\x7fELF").and_then(|rest| rest.get(14..)?.first_chunk());
-    Ok(match machine.map(|bytes| u16::from_ne_bytes(*bytes)) {
-        Some(62) => "amd64",
-        Some(183) => "arm64",
-        Some(21) => "ppc64le",
-        Some(22) => "s390x",
-        Some(243) => "riscv64",
+/// The name that OCI gives to the binary's architecture.
+fn architecture(binary: &[u8]) -> Result<&'static str> {
+    let header = FileHeader64::<Endianness>::parse(binary).map_err(anyhow::Error::msg)?;
+    let endian = header.endian().map_err(anyhow::Error::msg)?;
+    Ok(match (header.e_machine(endian), endian) {
+        (elf::EM_X86_64, Endianness::Little) => "amd64",
+        (elf::EM_AARCH64, Endianness::Little) => "arm64",
+        (elf::EM_PPC64, Endianness::Little) => "ppc64le",
+        (elf::EM_S390, Endianness::Big) => "s390x",
+        (elf::EM_RISCV, Endianness::Little) => "riscv64",
         _ => bail!("there is no image for this binary's architecture: use `leasegate install --systemd`"),
     })
 }
@@ -154,5 +156,14 @@ mod tests {
         // Only the leasegate binary is linked statically; this test's own is not.
         let error = write(&[&own_binary().unwrap()], "a:b", Vec::new()).unwrap_err().to_string();
         assert!(error.contains("cargo install --locked") && error.contains("--systemd"), "{error}");
+    }
+
+    #[test]
+    fn a_file_that_is_no_whole_64_bit_program_is_refused() {
+        let binary = own_binary().unwrap();
+        let elf32 = [b"\x7fELF\x01\x01\x01".as_slice(), &[0; 57]].concat();
+        for bytes in [&[][..], &[0; 64], &elf32, &binary[..100]] {
+            assert!(require_static(bytes).is_err());
+        }
     }
 }
