@@ -23,7 +23,7 @@ pub struct Args {
     #[command(flatten)]
     proxy: ProxyFlags,
     #[command(flatten)]
-    place: HostFlags,
+    host_flags: HostFlags,
     /// Check, and show what would be written, changing nothing
     #[arg(long)]
     dry_run: bool,
@@ -38,16 +38,16 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(Args { proxy, place, dry_run, root, timeout, json }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(Args { proxy, host_flags, dry_run, root, timeout, json }: Args) -> anyhow::Result<ExitCode> {
     let host = Host::new(root.as_deref())?;
-    let mut account = InstallProgress::default();
+    let mut progress = InstallProgress::default();
     if json {
-        host::say_to_stderr();
+        host::print_steps_to_stderr();
     }
-    let request = InstallRequest { host: &host, proxy: &proxy, place: &place, dry_run, timeout };
-    let result = install::run(request, &mut account).await;
+    let request = InstallRequest { host: &host, proxy: &proxy, host_flags: &host_flags, dry_run, timeout };
+    let result = install::run(request, &mut progress).await;
     if json {
-        let standing = match Setup::load(&host, proxy.client).ok().flatten().filter(|_| host.is_live()) {
+        let status = match Setup::load(&host, proxy.client).ok().flatten().filter(|_| host.is_live()) {
             Some(setup) => {
                 Some(ClientStatus::of_installed(&host, &setup, control::status(&setup.state_dir).await.is_ok()).await)
             }
@@ -55,8 +55,8 @@ pub async fn run(Args { proxy, place, dry_run, root, timeout, json }: Args) -> a
         };
         let error = result.as_ref().err().map(|error| format!("{error:#}"));
         super::print_json(&json!({
-            "version": 1, "client": proxy.client, "outcome": account.outcome, "error": error, "checks": account.checks,
-            "standing": standing,
+            "version": 1, "client": proxy.client, "outcome": progress.outcome, "error": error, "checks": progress.checks,
+            "standing": status,
         }))?;
     }
     result.map(|()| ExitCode::SUCCESS)

@@ -14,7 +14,7 @@ use crate::k8s::resolve::HostPort;
 use crate::node::detect::kubelet::Kubelet;
 use crate::node::files::image;
 use crate::node::host::Host;
-use crate::node::installer::spec::{Spec, Task};
+use crate::node::installer::spec::{ChartSpec, InstallerTask};
 use crate::node::installer::turns::Turns;
 use crate::node::installer::{Installer, job};
 use crate::policy::drain::NAMESPACE;
@@ -27,8 +27,8 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     root: PathBuf,
     /// What to install, as JSON
-    #[arg(long, env = "LEASEGATE_ORDER", value_parser = order)]
-    order: Spec,
+    #[arg(long, env = "LEASEGATE_ORDER", value_parser = parse_spec)]
+    order: ChartSpec,
     /// The DaemonSet's name, which begins those of its Leases
     #[arg(long, value_name = "NAME")]
     rollout: String,
@@ -61,11 +61,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn serve(args: Args) -> anyhow::Result<ExitCode> {
     // The image has no systemctl, so this process moves into the host's files, and keeps its token by a descriptor.
-    let account = File::open(SERVICE_ACCOUNT_DIR).context("this runs only in the chart's pod")?;
+    let service_account = File::open(SERVICE_ACCOUNT_DIR).context("this runs only in the chart's pod")?;
     let entered = std::os::unix::fs::chroot(&args.root).and_then(|()| std::env::set_current_dir("/"));
     entered.with_context(|| format!("cannot enter {}", args.root.display()))?;
     let host = Host::new(None)?;
-    let source = Source::InCluster { dir: format!("/proc/self/fd/{}", account.as_raw_fd()).into() };
+    let source = Source::InCluster { dir: format!("/proc/self/fd/{}", service_account.as_raw_fd()).into() };
     let client = client::connect_with(source, kubelets_server(&host).await.into_iter().collect()).await?;
 
     let Args { order, rollout, revision, node, host_ip, .. } = args;
@@ -77,7 +77,7 @@ async fn serve(args: Args) -> anyhow::Result<ExitCode> {
         count: args.turns.get(),
         timeout: Duration::from_secs(args.turn_timeout.into()),
     };
-    let task = Task { order, rollout, revision, host_ip };
+    let task = InstallerTask { spec: order, rollout, revision, host_ip };
     let fingerprint = image::fingerprint(&image::own_binary()?);
     match (Installer { host, task, turns, fingerprint }).run(args.probe_listen).await {}
 }
@@ -94,6 +94,6 @@ pub async fn run_job(JobArgs {}: JobArgs) -> anyhow::Result<ExitCode> {
     job::run(&Host::new(None)?).await.map(|()| ExitCode::SUCCESS)
 }
 
-fn order(text: &str) -> serde_json::Result<Spec> {
+fn parse_spec(text: &str) -> serde_json::Result<ChartSpec> {
     serde_json::from_str(text)
 }

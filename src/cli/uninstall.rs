@@ -29,7 +29,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let _lock = if args.dry_run { None } else { host.lock().await? };
     // The kubelet goes last: just after its restart it is slow to act on a changed manifest.
     let wanted = Client::value_variants().iter().rev().filter(|&&client| args.client.is_none_or(|only| only == client));
-    let clients: Vec<_> = wanted.copied().filter(|&client| uninstall::finds_traces(&host, client)).collect();
+    let clients: Vec<_> = wanted.copied().filter(|&client| uninstall::has_installed_files(&host, client)).collect();
     if clients.is_empty() {
         say("Nothing to remove: leasegate is not installed.");
     }

@@ -21,7 +21,7 @@ pub const KUBELITE_UNIT: &str = "snap.microk8s.daemon-kubelite.service";
 /// A link, which each refresh of the snap points at a new copy.
 pub const MICROK8S_DATA: &str = "/var/snap/microk8s/current";
 /// The guard's exit status when it has no setup to go by, and has sent the client direct.
-pub const GAVE_UP: u8 = 3;
+pub const EXIT_NO_SETUP: u8 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -91,7 +91,7 @@ impl Client {
     }
 
     /// Holds the guard's control socket.
-    pub fn guard_dir(self) -> PathBuf {
+    pub fn watchdog_dir(self) -> PathBuf {
         format!("{RUN_DIR}/{self}").into()
     }
 

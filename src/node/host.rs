@@ -21,7 +21,7 @@ use crate::base::disk;
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How long a guard may hold the lock for a repair.
-const REPAIR_TIME: Duration = Duration::from_secs(30);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A directory in [`RUN_DIR`].
 const COMMAND_LOCK: &str = "command";
@@ -150,16 +150,16 @@ impl Host {
         }
         ensure!(rustix::process::geteuid().is_root(), "this changes the host's services: run it as root");
         self.make_dir(&Path::new(RUN_DIR).join(COMMAND_LOCK))?;
-        let locked = until(REPAIR_TIME, async || self.try_lock()?.context("wait for it to end")).await;
+        let locked = until(LOCK_TIMEOUT, async || self.try_lock()?.context("wait for it to end")).await;
         let locked = locked.context("another install or uninstall is running")?;
-        let sign = File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).context(RUN_DIR)?;
-        sign.lock()?;
-        Ok(Some([locked, sign]))
+        let marker = File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).context(RUN_DIR)?;
+        marker.lock()?;
+        Ok(Some([locked, marker]))
     }
 
     /// Whether an install or an uninstall has the lock, as against a guard.
     pub fn is_being_changed(&self) -> bool {
-        File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).is_ok_and(|sign| sign.try_lock_shared().is_err())
+        File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).is_ok_and(|marker| marker.try_lock_shared().is_err())
     }
 
     /// `None` while another process has the lock.
@@ -179,8 +179,8 @@ impl Host {
 
     /// Whether systemd has read the files of `unit` since they last changed. In doubt, it has not.
     pub async fn is_loaded(&self, unit: &str) -> bool {
-        let ask = ["show", "--property=LoadState,NeedDaemonReload", unit];
-        let shown = run(Command::new("systemctl").args(ask), Stdio::null()).await.unwrap_or_default();
+        let args = ["show", "--property=LoadState,NeedDaemonReload", unit];
+        let shown = run(Command::new("systemctl").args(args), Stdio::null()).await.unwrap_or_default();
         ["LoadState=loaded", "NeedDaemonReload=no"].iter().all(|wanted| shown.lines().any(|line| line == *wanted))
     }
 
@@ -200,7 +200,7 @@ impl Host {
     }
 
     /// True from the moment that a shutdown is asked for, while the kubelet still delays it to stop its pods.
-    pub async fn is_going_down(&self) -> bool {
+    pub async fn is_shutting_down(&self) -> bool {
         let property =
             "org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager PreparingForShutdown";
         let answer = output(Command::new("busctl").arg("get-property").args(property.split(' ')), Stdio::null()).await;
@@ -243,7 +243,7 @@ pub fn say(step: impl AsRef<str>) {
 }
 
 /// Leaves standard output to JSON.
-pub fn say_to_stderr() {
+pub fn print_steps_to_stderr() {
     STDOUT_IS_TAKEN.store(true, Relaxed);
 }
 

@@ -17,8 +17,8 @@ use self::services::Services;
 use super::check::{self, Rows};
 use super::detect::flags::{self, HostFlags, ProxyFlags};
 use super::files::containerd;
-use super::files::plan::{File, Plan};
-use super::files::state::Contents;
+use super::files::plan::{Plan, PlannedFile};
+use super::files::state::StateFiles;
 use super::host::{Host, say};
 use super::setup::{REINSTALL, Setup};
 use super::{route, uninstall};
@@ -27,7 +27,7 @@ use crate::base::signals::StopSignal;
 pub struct InstallRequest<'a> {
     pub host: &'a Host,
     pub proxy: &'a ProxyFlags,
-    pub place: &'a HostFlags,
+    pub host_flags: &'a HostFlags,
     pub dry_run: bool,
     pub timeout: Duration,
 }
@@ -55,20 +55,20 @@ pub enum InstallOutcome {
     Stuck,
 }
 
-pub async fn run(request: InstallRequest<'_>, account: &mut InstallProgress) -> Result<()> {
-    let InstallRequest { host, timeout: patience, .. } = request;
+pub async fn run(request: InstallRequest<'_>, progress: &mut InstallProgress) -> Result<()> {
+    let InstallRequest { host, timeout, .. } = request;
     let _lock = if request.dry_run { None } else { host.lock().await? };
     let earlier = Setup::load(host, request.proxy.client)?;
     ensure!(
         earlier.as_ref().is_none_or(|earlier| earlier.guarded),
         "the installed release has no relay and cannot be upgraded in place, so nothing was changed: {REINSTALL}"
     );
-    let mut setup = flags::decide(host, request.proxy, request.place, earlier.as_ref())?;
+    let mut setup = flags::build_setup(host, request.proxy, request.host_flags, earlier.as_ref())?;
     let client = setup.client;
 
     let report = check::run(host, &setup, earlier.as_ref()).await;
     say(format!("{}\n ", report.rows.table()));
-    account.checks = report.rows.clone();
+    progress.checks = report.rows.clone();
     let credentials = report.approve(&mut setup).context("the check failed, so nothing was changed")?;
     if host.is_live() {
         ensure!(!host.is_stopped(host.kubelet_unit()).await, "the kubelet is stopped: start it first");
@@ -79,21 +79,21 @@ pub async fn run(request: InstallRequest<'_>, account: &mut InstallProgress) -> 
         }
     }
     let plan = Plan::new(host, setup, &credentials)?;
-    let before = Before::note(host, &plan, earlier)?;
+    let rollback = InstallRollback::capture(host, &plan, earlier)?;
     if request.dry_run {
-        account.outcome = InstallOutcome::DryRun;
-        return describe(host, &plan, &before);
+        progress.outcome = InstallOutcome::DryRun;
+        return describe(host, &plan, &rollback);
     }
 
     let mut stop = StopSignal::listen()?.or_hangup()?;
     let outcome = tokio::select! {
-        outcome = apply(host, &plan, &before, patience) => outcome,
+        outcome = apply(host, &plan, &rollback, timeout) => outcome,
         () = stop.requested() => Err(anyhow!("interrupted")),
     };
     if let Err(error) = outcome {
         say(format!("undoing the install: {error:#}"));
-        let undone = undo(host, &plan, before, patience).await;
-        account.outcome = if undone.is_ok() { InstallOutcome::Undone } else { InstallOutcome::Stuck };
+        let undone = undo(host, &plan, rollback, timeout).await;
+        progress.outcome = if undone.is_ok() { InstallOutcome::Undone } else { InstallOutcome::Stuck };
         return Err(match undone {
             Ok(state) => anyhow!("{error:#}\n{state}"),
             Err(stuck) => {
@@ -102,7 +102,7 @@ pub async fn run(request: InstallRequest<'_>, account: &mut InstallProgress) -> 
         });
     }
     release_other_images(host, &plan.setup).await;
-    account.outcome = if host.is_live() { InstallOutcome::Installed } else { InstallOutcome::Written };
+    progress.outcome = if host.is_live() { InstallOutcome::Installed } else { InstallOutcome::Written };
     say(match host.is_live() {
         true => format!(
             "The {client} is behind leasegate. See `leasegate status --state-dir {}`.",
@@ -113,7 +113,7 @@ pub async fn run(request: InstallRequest<'_>, account: &mut InstallProgress) -> 
     Ok(())
 }
 
-fn describe(host: &Host, plan: &Plan, before: &Before) -> Result<()> {
+fn describe(host: &Host, plan: &Plan, rollback: &InstallRollback) -> Result<()> {
     let setup = &plan.setup;
     for name in plan.state.stale(host, setup) {
         say(format!("would write {}", setup.state_dir.join(name).display()));
@@ -129,7 +129,7 @@ fn describe(host: &Host, plan: &Plan, before: &Before) -> Result<()> {
     if setup.is_pod() {
         say(format!("would load and pin {}", containerd::image_name(setup.client, &plan.binary.bytes)));
     }
-    if before.client_must_restart || !route::is_proxied(host, setup.client) {
+    if rollback.client_must_restart || !route::is_proxied(host, setup.client) {
         say(format!("would restart the {} on the proxy", setup.client));
     }
     say("Nothing was changed.");
@@ -137,23 +137,23 @@ fn describe(host: &Host, plan: &Plan, before: &Before) -> Result<()> {
 }
 
 /// What is needed to take an install back.
-struct Before {
+struct InstallRollback {
     /// The earlier install and those of its files that will change, if it is whole enough to return to.
-    install: Option<(Setup, Vec<File>)>,
-    state: Option<Contents>,
+    install: Option<(Setup, Vec<PlannedFile>)>,
+    state: Option<StateFiles>,
     had_state_dir: bool,
     changes_units: bool,
     /// The client is behind a proxy now, and would trust neither the new one nor the relay.
     client_must_restart: bool,
 }
 
-impl Before {
-    fn note(host: &Host, plan: &Plan, earlier: Option<Setup>) -> Result<Self> {
+impl InstallRollback {
+    fn capture(host: &Host, plan: &Plan, earlier: Option<Setup>) -> Result<Self> {
         let setup = &plan.setup;
         let mut files = Vec::new();
         for file in plan.files() {
             if let Some(bytes) = host.read(&file.path)?.filter(|bytes| *bytes != file.bytes) {
-                files.push(File { path: file.path.clone(), bytes, mode: file.mode });
+                files.push(PlannedFile { path: file.path.clone(), bytes, mode: file.mode });
             }
         }
         let is_whole = plan.files().iter().all(|file| host.has(&file.path));
@@ -164,7 +164,7 @@ impl Before {
         }
         Ok(Self {
             changes_units,
-            state: earlier.as_ref().and_then(|earlier| Contents::found(host, earlier)),
+            state: earlier.as_ref().and_then(|earlier| StateFiles::current(host, earlier)),
             install: earlier.filter(|_| is_whole).map(|earlier| (earlier, files)),
             had_state_dir: host.has(&setup.state_dir),
             client_must_restart: changes_trust && route::is_proxied(host, setup.client),
@@ -172,10 +172,10 @@ impl Before {
     }
 }
 
-async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) -> Result<()> {
+async fn apply(host: &Host, plan: &Plan, rollback: &InstallRollback, timeout: Duration) -> Result<()> {
     let setup = &plan.setup;
     let client = plan.setup.client;
-    let services = Services { host, setup, patience, changes_units: before.changes_units };
+    let services = Services { host, setup, timeout, changes_units: rollback.changes_units };
     let new_setup = plan.setup_file.put(host)?;
     let new_binary = plan.binary.put(host)?;
     if let Some(socket) = setup.containerd_socket.as_ref().filter(|_| host.is_live()) {
@@ -183,7 +183,7 @@ async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) ->
         say(format!("loaded and pinned {}", containerd::image_name(client, &plan.binary.bytes)));
     }
     match client {
-        _ if !before.client_must_restart || !host.is_live() => {}
+        _ if !rollback.client_must_restart || !host.is_live() => {}
         _ if host.starts_by_unit(client) => host.write(&client.stale_file(), b"", 0o644)?,
         // Only a change to its manifest restarts it.
         _ => route::direct(host, client).await?,
@@ -191,13 +191,13 @@ async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) ->
     host.make_dir(&setup.state_dir)?;
     fs::set_permissions(host.path(&setup.state_dir), Permissions::from_mode(0o700))?;
     plan.state.write(host, setup)?;
-    let new_guard = plan.watchdog.put(host)? || new_binary || new_setup;
+    let new_watchdog = plan.watchdog.put(host)? || new_binary || new_setup;
     // A kubelet that is behind the proxy may have to restart before the new proxy runs.
-    if before.client_must_restart {
+    if rollback.client_must_restart {
         plan.drop_in.put(host)?;
     }
-    services.start_guard(new_guard).await?;
-    let unit_is_outdated = new_binary || before.install.is_none() || before.client_must_restart;
+    services.start_watchdog(new_watchdog).await?;
+    let unit_is_outdated = new_binary || rollback.install.is_none() || rollback.client_must_restart;
     let replaced = plan.proxy.put(host)? || (!setup.is_pod() && unit_is_outdated);
     services.start_proxy(replaced).await?;
     plan.drop_in.put(host)?;
@@ -205,39 +205,39 @@ async fn apply(host: &Host, plan: &Plan, before: &Before, patience: Duration) ->
 }
 
 /// Says how that leaves the host.
-async fn undo(host: &Host, plan: &Plan, before: Before, patience: Duration) -> Result<String> {
+async fn undo(host: &Host, plan: &Plan, rollback: InstallRollback, timeout: Duration) -> Result<String> {
     let client = plan.setup.client;
-    let Some((mut earlier, mut files)) = before.install else {
+    let Some((mut earlier, mut files)) = rollback.install else {
         uninstall::remove(host, client).await?;
-        if !before.had_state_dir && host.has(&plan.setup.state_dir) {
+        if !rollback.had_state_dir && host.has(&plan.setup.state_dir) {
             fs::remove_dir_all(host.path(&plan.setup.state_dir))?;
         }
         return Ok(format!("Everything was undone: the {client} connects directly."));
     };
     let has_restarted = route::is_proxied(host, client) && !host.remove(&client.stale_file())?;
     let is_renewed = plan.setup.changes_trust_of(&earlier);
-    if let Some(state) = before.state.filter(|_| is_renewed && !has_restarted) {
+    if let Some(state) = rollback.state.filter(|_| is_renewed && !has_restarted) {
         state.write(host, &earlier)?;
     } else if is_renewed && plan.state.stale(host, &plan.setup).is_empty() {
         // The client trusts only the new certificate by now. Any release can serve with it.
         earlier.serving_ca.clone_from(&plan.setup.serving_ca);
         earlier.relay_to.clone_from(&plan.setup.relay_to);
         files.retain(|file| file.path != plan.setup_file.path);
-        files.insert(0, File::of_setup(&earlier)?);
+        files.insert(0, PlannedFile::of_setup(&earlier)?);
     }
     let mut replaced = is_renewed && !earlier.is_pod();
     for file in &files {
         let runs_proxy = file.path == plan.proxy.path || (!earlier.is_pod() && file.path == plan.binary.path);
         replaced |= file.put(host)? && runs_proxy;
     }
-    let services = Services { host, setup: &earlier, patience, changes_units: before.changes_units };
+    let services = Services { host, setup: &earlier, timeout, changes_units: rollback.changes_units };
     let returned = async {
         // A restart of the guard would take away the client's only route, so the proxy goes first. Should that fail,
         // the new guard may be what is broken, and the earlier one gets its turn.
         if !is_renewed && services.is_relayed().await {
             _ = services.start_proxy(std::mem::take(&mut replaced)).await;
         }
-        services.start_guard(true).await?;
+        services.start_watchdog(true).await?;
         services.start_proxy(replaced).await?;
         services.move_client().await
     };

@@ -12,7 +12,7 @@ use super::detect::controller::Manifest;
 use super::detect::kubelet::Kubelet;
 use super::detect::microk8s;
 use super::files::render;
-use super::files::state::{self, Contents, KUBECONFIG};
+use super::files::state::{self, KUBECONFIG, StateFiles};
 use super::host::Host;
 use super::setup::Setup;
 
@@ -56,7 +56,7 @@ pub(super) async fn refresh(host: &Host, setup: &Setup) -> Result<bool> {
         bail!("{problem}");
     }
     host.make_dir(Path::new(RUN_DIR))?;
-    let contents = Contents::work_out(host, setup, &credentials, &host.path(RUN_DIR))?;
+    let contents = StateFiles::keeping_certificate(host, setup, &credentials, &host.path(RUN_DIR))?;
     let fits = contents.ca_pem == setup.serving_ca && (contents.can_be_relayed || setup.relay_to.is_none());
     if fits {
         contents.write(host, setup)?;
@@ -109,7 +109,7 @@ pub(super) async fn direct(host: &Host, client: Client) -> Result<()> {
 }
 
 /// Takes back what was changed in the host's own files, once the client is direct.
-pub(super) fn tidy(host: &Host, client: Client) -> Result<()> {
+pub(super) fn restore_host_files(host: &Host, client: Client) -> Result<()> {
     if host.is_microk8s() { kubelite::detach(host, client) } else { Ok(()) }
 }
 

@@ -83,13 +83,13 @@ pub fn state_dir(host: &Host, client: Client) -> PathBuf {
 impl Setup {
     pub fn load(host: &Host, client: Client) -> Result<Option<Self>> {
         #[derive(Deserialize)]
-        struct Versioned {
+        struct SetupVersion {
             version: u32,
         }
         let file = client.setup_file();
         let Some(bytes) = host.read(&file)? else { return Ok(None) };
         let damaged = || format!("{} is damaged: run `leasegate uninstall`, then install again", file.display());
-        let Versioned { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        let SetupVersion { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
         ensure!(
             version == VERSION,
             "{} is of format {version}, from another release: run `leasegate uninstall`, then install again",

@@ -52,9 +52,9 @@ pub enum Bypass {
     Reset,
     SentDirect(String),
     /// The kubelet's drop-in is gone, so somebody is taking leasegate off.
-    Dismantled,
+    DropInRemoved,
     /// Nothing keeps it there, and the guard will bring it back.
-    Strayed,
+    StartedDirect,
 }
 
 impl Bypass {
@@ -67,7 +67,7 @@ impl Bypass {
         } else if let Some(reason) = route::why_sent_direct(host, client) {
             Some(Self::SentDirect(reason))
         } else {
-            Some(if host.has(host.drop_in(client)) { Self::Strayed } else { Self::Dismantled })
+            Some(if host.has(host.drop_in(client)) { Self::StartedDirect } else { Self::DropInRemoved })
         }
     }
 
@@ -75,23 +75,23 @@ impl Bypass {
         match self {
             Self::Reset => format!("the node has been reset, and {} is gone", setup.kubeconfig.display()),
             Self::SentDirect(why) => format!("it was sent direct as a last resort, because {why}"),
-            Self::Dismantled => "leasegate's drop-in for the kubelet's unit is gone".into(),
-            Self::Strayed => "it was started on its own kubeconfig, as after a join or `kubeadm upgrade`".into(),
+            Self::DropInRemoved => "leasegate's drop-in for the kubelet's unit is gone".into(),
+            Self::StartedDirect => "it was started on its own kubeconfig, as after a join or `kubeadm upgrade`".into(),
         }
     }
 
     fn fix(&self, client: Client) -> String {
         match self {
             Self::Reset => "join it again, and it is protected by itself; or run `leasegate uninstall`".into(),
-            Self::SentDirect(_) | Self::Dismantled => format!("run {}", install(client)),
-            Self::Strayed => format!("wait for the watchdog to move it back, or run {} now", install(client)),
+            Self::SentDirect(_) | Self::DropInRemoved => format!("run {}", install(client)),
+            Self::StartedDirect => format!("wait for the watchdog to move it back, or run {} now", install(client)),
         }
     }
 }
 
 /// `None` if no guard answers.
 pub async fn ask_watchdog(client: Client) -> Option<WatchdogView> {
-    control::ask(&client.guard_dir(), &ControlCommand::Status).await.ok()
+    control::ask(&client.watchdog_dir(), &ControlCommand::Status).await.ok()
 }
 
 impl ClientStatus {
@@ -109,12 +109,12 @@ impl ClientStatus {
             return Self::unknown(&format!("the {client} is stopped"))
                 .because(None, &format!("run `systemctl start {}`", host.kubelet_unit()));
         }
-        let mut standing = Self::by_guard(setup, ask_watchdog(client).await, proxy_answers);
+        let mut status = Self::from_watchdog(setup, ask_watchdog(client).await, proxy_answers);
         if let Err(error) = state::require(host, setup) {
             let fix = format!("run {}", install(client));
-            standing = standing.because(Some(format!("the state directory has been wiped ({error:#})")), &fix);
+            status = status.because(Some(format!("the state directory has been wiped ({error:#})")), &fix);
         }
-        standing
+        status
     }
 
     fn bypassed(setup: &Setup, bypass: &Bypass) -> Self {
@@ -122,7 +122,7 @@ impl ClientStatus {
         Self::new(Protection::Direct, summary).because(Some(bypass.reason(setup)), &bypass.fix(setup.client))
     }
 
-    fn by_guard(setup: &Setup, view: Option<WatchdogView>, proxy_answers: bool) -> Self {
+    fn from_watchdog(setup: &Setup, view: Option<WatchdogView>, proxy_answers: bool) -> Self {
         let client = setup.client;
         let unit = setup.client.watchdog_unit();
         let protected = Self::new(Protection::Protected, format!("the {client} goes through the proxy"));

@@ -22,20 +22,20 @@ use crate::k8s::resolve;
 use crate::telemetry::control;
 
 /// Enough to pass over a server that is silent. Everything else has been removed by then.
-const NOTICE_PATIENCE: Duration = Duration::from_secs(7);
+const CONDITION_TIMEOUT: Duration = Duration::from_secs(7);
 
 /// Whether any part of an install for `client` is on the host.
-pub fn finds_traces(host: &Host, client: Client) -> bool {
+pub fn has_installed_files(host: &Host, client: Client) -> bool {
     let proxied = client.default_state_dir().join(KUBECONFIG);
     let mounts_ours = || route::manifest(host, client).ok().flatten().is_some_and(|m| Path::new(&m.mounted) == proxied);
-    !traces(host, client).is_empty() || (client != Client::Kubelet && mounts_ours())
+    !installed_files(host, client).is_empty() || (client != Client::Kubelet && mounts_ours())
 }
 
 pub fn describe(host: &Host, client: Client) {
     if route::is_proxied(host, client) {
         say(format!("would restart the {client} on the direct connection"));
     }
-    traces(host, client).iter().for_each(|file| say(format!("would remove {}", file.display())));
+    installed_files(host, client).iter().for_each(|file| say(format!("would remove {}", file.display())));
 }
 
 /// Tells of the callers of the relay's port. Their own settings point them there, which no uninstall can change.
@@ -79,7 +79,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
         say(format!("restarted the {client} on the direct connection"));
     }
 
-    route::tidy(host, client)?;
+    route::restore_host_files(host, client)?;
     stop(host, &client.watchdog_unit()).await;
     stop(host, &client.proxy_unit()).await;
     delete(host, &manifest)?;
@@ -98,8 +98,8 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     for name in [KUBECONFIG, SERVING, HOSTS, RESOLV_CONF] {
         delete(host, &state_dir.join(name))?;
     }
-    let _ = std::fs::remove_dir_all(host.path(client.guard_dir()));
-    for file in traces(host, client) {
+    let _ = std::fs::remove_dir_all(host.path(client.watchdog_dir()));
+    for file in installed_files(host, client) {
         delete(host, &file)?;
     }
     let own_dirs = client.binary().ancestors().skip(1).take(2).map(PathBuf::from).collect::<Vec<_>>();
@@ -116,7 +116,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     if let Some(setup) =
         setup.filter(|setup| host.is_live() && client == Client::Kubelet && host.has(&setup.kubeconfig))
         && let Err(error) =
-            timeout(NOTICE_PATIENCE, take_notice_down(host, &setup)).await.context("no answer").flatten()
+            timeout(CONDITION_TIMEOUT, remove_condition(host, &setup)).await.context("no answer").flatten()
     {
         let minutes = EXPIRY.as_secs() / 60;
         say(format!("warning: cannot tell the cluster ({error:#}); the Node's notice expires in {minutes} minutes"));
@@ -124,14 +124,14 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     Ok(())
 }
 
-async fn take_notice_down(host: &Host, setup: &Setup) -> Result<()> {
+async fn remove_condition(host: &Host, setup: &Setup) -> Result<()> {
     let credentials = setup.credentials(host).await?;
     let mut servers = resolve::lookup(&credentials.server.host, credentials.server.port).await.unwrap_or_default();
     servers.extend(state::remembered(host, setup));
     NodeObject { name: node_name(host, &credentials), credentials, servers }.post(None).await
 }
 
-fn traces(host: &Host, client: Client) -> Vec<PathBuf> {
+fn installed_files(host: &Host, client: Client) -> Vec<PathBuf> {
     let all = [
         host.drop_in(client),
         route::manifest_dir(host, client).join(client.manifest_name()),

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use leasegate::mock::{Action, Authority, Cluster, Discovery, Fault, Kubeconfig, Script};
 
-use crate::fixture::{LEASEGATE, Ran};
+use crate::fixture::{CommandResult, LEASEGATE};
 
-async fn check(kubeconfig: Kubeconfig, flags: &[&str]) -> Ran {
+async fn check(kubeconfig: Kubeconfig, flags: &[&str]) -> CommandResult {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
     let mut command = Command::new(LEASEGATE);
@@ -20,9 +20,9 @@ async fn check(kubeconfig: Kubeconfig, flags: &[&str]) -> Ran {
     }
     command.env_remove("https_proxy").env("HTTPS_PROXY", "http://127.0.0.1:1");
     command.args(flags).current_dir(&dir);
-    let ran = tokio::task::spawn_blocking(move || Ran::of(&mut command)).await.unwrap();
+    let result = tokio::task::spawn_blocking(move || CommandResult::of(&mut command)).await.unwrap();
     assert_eq!(dir.path().read_dir().unwrap().count(), 1, "check wrote a file");
-    ran
+    result
 }
 
 fn node_of(cluster: &Cluster) -> Kubeconfig {

@@ -14,13 +14,13 @@ fn the_proxys_kubeconfig_is_added_to_the_kubelets_own_flags() {
     let root = Root::kubeadm();
     root.install(&[]);
     let mut choose = root.command(&["watchdog", "--choose"]);
-    Ran::of(choose.env("KUBELET_KUBECONFIG_ARGS", r#"--a="b $c" --d=\e"#)).succeeds(&[]);
+    CommandResult::of(choose.env("KUBELET_KUBECONFIG_ARGS", r#"--a="b $c" --d=\e"#)).succeeds(&[]);
     let expected = r#"KUBELET_KUBECONFIG_ARGS="--a=\"b \$c\" --d=\\e --kubeconfig=/var/lib/leasegate/kubeconfig""#;
     assert_eq!(root.read(ENVIRONMENT).trim_end(), expected);
 }
 
 #[test]
-fn a_kubeconfig_that_was_changed_is_mended_under_its_mount() {
+fn a_kubeconfig_that_was_changed_is_rewritten_under_its_mount() {
     let root = Root::kubeadm();
     root.install(&[]);
     let right = root.read(PROXIED);

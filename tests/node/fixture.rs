@@ -37,16 +37,16 @@ pub fn output_of(command: &mut Command) -> std::process::Output {
 }
 
 /// What a command printed, on both outputs.
-pub struct Ran {
+pub struct CommandResult {
     pub succeeded: bool,
     pub text: String,
 }
 
-impl Ran {
-    pub fn of(command: &mut Command) -> Ran {
+impl CommandResult {
+    pub fn of(command: &mut Command) -> CommandResult {
         let output = output_of(command);
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        Ran { succeeded: output.status.success(), text }
+        CommandResult { succeeded: output.status.success(), text }
     }
 
     #[track_caller]
@@ -60,9 +60,9 @@ impl Ran {
     }
 
     #[track_caller]
-    fn ends(self, well: bool, words: &[&str]) -> String {
+    fn ends(self, success: bool, words: &[&str]) -> String {
         assert!(
-            self.succeeded == well && words.iter().all(|word| self.text.contains(word)),
+            self.succeeded == success && words.iter().all(|word| self.text.contains(word)),
             "{words:?}:\n{}",
             self.text
         );
@@ -109,8 +109,8 @@ impl Root {
         command
     }
 
-    pub fn run(&self, args: &[&str]) -> Ran {
-        Ran::of(&mut self.command(args))
+    pub fn run(&self, args: &[&str]) -> CommandResult {
+        CommandResult::of(&mut self.command(args))
     }
 
     #[track_caller]

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::fixture::{LEASEGATE, Ran};
+use crate::fixture::{CommandResult, LEASEGATE};
 
 fn unpack(archive: &[u8]) -> BTreeMap<String, Vec<u8>> {
     let mut files = BTreeMap::new();
@@ -18,7 +18,8 @@ fn unpack(archive: &[u8]) -> BTreeMap<String, Vec<u8>> {
 #[test]
 fn the_archive_is_the_same_each_time_and_holds_the_binary_as_the_containerfile_does() {
     let dir = tempfile::tempdir().unwrap();
-    Ran::of(Command::new(LEASEGATE).args(["image", "--output", "a.tar"]).current_dir(&dir)).succeeds(&["sha256:"]);
+    CommandResult::of(Command::new(LEASEGATE).args(["image", "--output", "a.tar"]).current_dir(&dir))
+        .succeeds(&["sha256:"]);
     let archive = std::fs::read(dir.path().join("a.tar")).unwrap();
     assert!(archive == crate::fixture::output_of(Command::new(LEASEGATE).args(["image", "--output", "-"])).stdout);
 
@@ -61,7 +62,7 @@ fn binaries_of_two_architectures_make_one_image_and_two_of_one_are_refused() {
     }
     let image = |second: &str| {
         let args = ["image", "--output", "a.tar", "--binary", "amd64", "--binary", second];
-        Ran::of(Command::new(LEASEGATE).args(args).current_dir(&dir))
+        CommandResult::of(Command::new(LEASEGATE).args(args).current_dir(&dir))
     };
     image("amd64").fails(&["two of the binaries", "amd64"]);
     image("arm64").succeeds(&[]);
@@ -75,7 +76,7 @@ fn binaries_of_two_architectures_make_one_image_and_two_of_one_are_refused() {
 #[test]
 fn a_bad_name_or_place_is_refused() {
     let dir = tempfile::tempdir().unwrap();
-    let image = |args: &[&str]| Ran::of(Command::new(LEASEGATE).arg("image").args(args).current_dir(&dir));
+    let image = |args: &[&str]| CommandResult::of(Command::new(LEASEGATE).arg("image").args(args).current_dir(&dir));
     for name in ["untagged", "host:5000/untagged", "Upper:1", "a\"b:1"] {
         image(&["--output", "a.tar", "--name", name]).fails(&["name and a tag"]);
     }

@@ -58,7 +58,8 @@ fn another_binary_is_an_upgrade_that_keeps_the_serving_key() {
     let key = root.read("/var/lib/leasegate/serving.pem");
     // Made by another process, so that no thread of this one holds the file open for writing as it starts.
     let script = r#"cp "$0" "$1/newer" && echo >>"$1/newer" && exec "$1/newer" install --root "$1""#;
-    Ran::of(std::process::Command::new("sh").args(["-c", script, LEASEGATE]).arg(root.path("/"))).succeeds(&[]);
+    CommandResult::of(std::process::Command::new("sh").args(["-c", script, LEASEGATE]).arg(root.path("/")))
+        .succeeds(&[]);
     assert_ne!(image(), old_image);
     assert!(fs::read(root.path("/opt/leasegate/kubelet/leasegate")).unwrap() == fs::read(root.path("/newer")).unwrap());
     assert_eq!(root.read("/var/lib/leasegate/serving.pem"), key);
@@ -174,7 +175,7 @@ fn the_relays_port_is_the_kubelets_by_default_and_can_be_moved_or_closed() {
     let root = Root::kubeadm();
     let port = |flags: &[&str]| {
         root.install(flags);
-        root.arguments(MANIFEST).iter().find_map(|it| it.strip_prefix("--relay-listen=").map(String::from))
+        root.arguments(MANIFEST).iter().find_map(|argument| argument.strip_prefix("--relay-listen=").map(String::from))
     };
     assert_eq!(port(&[]).as_deref(), Some("127.0.0.1:7449"));
     assert_eq!(port(&["--metrics-listen", "127.0.0.1:7449"]), None);

@@ -39,7 +39,7 @@ fn kubeconfig_of(root: &Root, (client, args, _): (&str, &str, &str)) -> String {
         "{environment}\nSNAP_DATA={CURRENT}; echo {}",
         root.read(&format!("{CURRENT}/args/{args}")).lines().next().unwrap()
     );
-    let flag = Ran::of(std::process::Command::new("/bin/sh").args(["-c", &script]).env_clear()).succeeds(&[]);
+    let flag = CommandResult::of(std::process::Command::new("/bin/sh").args(["-c", &script]).env_clear()).succeeds(&[]);
     let path = flag.trim().strip_prefix("--kubeconfig=").unwrap();
     root.path(path).read_link().map_or(path.into(), |target| target.to_str().unwrap().into())
 }

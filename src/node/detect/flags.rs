@@ -91,23 +91,26 @@ pub struct HostFlags {
 impl ProxyFlags {
     /// A setup for `kubeconfig` that is not yet placed on a host. What no flag gives is kept from `earlier`.
     fn setup(&self, kubeconfig: &Path, earlier: Option<&Setup>) -> Result<Setup> {
-        let (listen, metrics) = earlier.map_or(self.client.default_addresses(), |e| (e.listen, e.metrics_listen));
+        let (listen, metrics) =
+            earlier.map_or(self.client.default_addresses(), |earlier| (earlier.listen, earlier.metrics_listen));
         let given: Vec<_> = self.backends.iter().map(HostPort::to_string).collect();
         let own_ports = [self.listen.unwrap_or(listen).port(), self.metrics_listen.unwrap_or(metrics).port()];
-        let relay_flag = self.relay_listen.or(earlier.and_then(|e| e.relay_flag));
+        let relay_flag = self.relay_listen.or(earlier.and_then(|earlier| earlier.relay_flag));
         Ok(Setup {
             version: setup::VERSION,
             client: self.client,
             kubeconfig: absolute(kubeconfig)?,
-            cert_dir: first([self.cert_dir.as_ref(), earlier.and_then(|e| e.cert_dir.as_ref())])?,
-            config: first([self.config.as_ref(), earlier.and_then(|e| e.config.as_ref())])?,
-            backends: earlier.filter(|_| given.is_empty() && !self.no_backends).map_or(given, |e| e.backends.clone()),
+            cert_dir: first([self.cert_dir.as_ref(), earlier.and_then(|earlier| earlier.cert_dir.as_ref())])?,
+            config: first([self.config.as_ref(), earlier.and_then(|earlier| earlier.config.as_ref())])?,
+            backends: earlier
+                .filter(|_| given.is_empty() && !self.no_backends)
+                .map_or(given, |earlier| earlier.backends.clone()),
             client_version: match self.client_version {
                 Some(ClientVersion::Fixed(version)) => Some(version.to_string()),
                 Some(ClientVersion::Auto) => None,
-                None => earlier.and_then(|e| e.client_version.clone()),
+                None => earlier.and_then(|earlier| earlier.client_version.clone()),
             },
-            state_dir: earlier.map_or(self.client.default_state_dir(), |e| e.state_dir.clone()),
+            state_dir: earlier.map_or(self.client.default_state_dir(), |earlier| earlier.state_dir.clone()),
             listen: self.listen.unwrap_or(listen),
             metrics_listen: self.metrics_listen.unwrap_or(metrics),
             containerd_socket: None,
@@ -123,7 +126,7 @@ impl ProxyFlags {
             guarded: true,
             relay_to: None,
             requests: ResourceRequests::USUAL,
-            serving_ca: earlier.map(|e| e.serving_ca.clone()).unwrap_or_default(),
+            serving_ca: earlier.map(|earlier| earlier.serving_ca.clone()).unwrap_or_default(),
         })
     }
 
@@ -143,7 +146,7 @@ impl ProxyFlags {
         if let Some(kubelet) =
             kubelet.filter(|_| !systemd && !host.is_microk8s() && installed.is_none_or(Setup::is_pod))
         {
-            setup.manifest_dir = installed.and_then(|it| it.manifest_dir.clone()).or(kubelet.manifest_dir);
+            setup.manifest_dir = installed.and_then(|setup| setup.manifest_dir.clone()).or(kubelet.manifest_dir);
             setup.containerd_socket = setup.manifest_dir.is_some().then_some(kubelet.runtime_socket);
         }
         Ok(setup)
@@ -159,11 +162,11 @@ impl ProxyFlags {
                     !microk8s::is_worker(host),
                     "this MicroK8s worker runs no {client}: run this on a control-plane node"
                 );
-                last_flag(&microk8s::Args::read(host, client)?.arguments(), "--kubeconfig").map(PathBuf::from)
+                last_flag(&microk8s::KubeliteArgs::read(host, client)?.arguments(), "--kubeconfig").map(PathBuf::from)
             }
             _ => Some(controller(host, kubelet.manifest_dir.as_deref(), client)?.kubeconfig.into()),
         };
-        let kubeconfig = self.kubeconfig.clone().or(earlier.map(|e| e.kubeconfig.clone())).or(found);
+        let kubeconfig = self.kubeconfig.clone().or(earlier.map(|earlier| earlier.kubeconfig.clone())).or(found);
         let kubeconfig =
             kubeconfig.with_context(|| format!("{} names no kubeconfig: pass --kubeconfig", host.kubelet_unit()))?;
         let mut setup = self.setup(&kubeconfig, earlier)?;
@@ -174,9 +177,9 @@ impl ProxyFlags {
     }
 }
 
-pub fn decide(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Option<&Setup>) -> Result<Setup> {
+pub fn build_setup(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Option<&Setup>) -> Result<Setup> {
     let mut kubelet = Kubelet::find(host)?;
-    let kept_dir = earlier.and_then(|e| e.manifest_dir.as_ref());
+    let kept_dir = earlier.and_then(|earlier| earlier.manifest_dir.as_ref());
     kubelet.manifest_dir = first([flags.manifest_dir.as_ref(), kept_dir, kubelet.manifest_dir.as_ref()])?;
     let mut setup = proxy.find(host, &kubelet, earlier)?;
     setup.state_dir = first([flags.state_dir.as_ref()])?.unwrap_or(setup.state_dir);
@@ -187,7 +190,8 @@ pub fn decide(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Optio
             setup.manifest_dir.is_some(),
             "the kubelet has no staticPodPath: pass --systemd, or --manifest-dir if it does run static pods"
         );
-        let named = first([flags.containerd_socket.as_ref(), earlier.and_then(|e| e.containerd_socket.as_ref())])?;
+        let named =
+            first([flags.containerd_socket.as_ref(), earlier.and_then(|earlier| earlier.containerd_socket.as_ref())])?;
         let socket = kubelet.runtime_socket.to_string_lossy();
         ensure!(
             named.is_some() || socket.contains("containerd"),
@@ -203,7 +207,7 @@ pub fn decide(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: Optio
             setup.state_dir.display(),
             microk8s::COMMON
         );
-        microk8s::Args::read(host, setup.client)?.with_variable()?;
+        microk8s::KubeliteArgs::read(host, setup.client)?.with_variable()?;
         setup.variable = Some(microk8s::variable(setup.client));
     } else if setup.client == Client::Kubelet {
         setup.variable = Some(kubelet.variable.with_context(|| {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::kubelet_config::Config;
+use super::kubelet_config::KubeletConfig;
 use super::{microk8s, unit};
 use crate::k8s::credentials::Credentials;
 use crate::node::client::{Client, KUBELET_UNIT};
@@ -26,15 +26,15 @@ pub struct Kubelet {
     pub variable: Option<String>,
     /// Its environment names an HTTPS proxy.
     pub has_https_proxy: bool,
-    pub config: Config,
+    pub config: KubeletConfig,
 }
 
 impl Kubelet {
     pub fn find(host: &Host) -> Result<Self> {
         if host.is_microk8s() {
-            return Self::of_arguments(host, &microk8s::Args::read(host, Client::Kubelet)?.arguments());
+            return Self::of_arguments(host, &microk8s::KubeliteArgs::read(host, Client::Kubelet)?.arguments());
         }
-        let Some(unit::Service { words, variables }) = unit::service(host, KUBELET_UNIT)? else {
+        let Some(unit::UnitService { words, variables }) = unit::service(host, KUBELET_UNIT)? else {
             let why = match UNSUPPORTED.iter().find(|(_, path)| host.has(path)) {
                 Some((name, _)) => format!("{name} starts its own kubelet, which `install` does not support"),
                 None => format!("this host has no {KUBELET_UNIT}, and `install` supports no other kind of kubelet"),
@@ -42,7 +42,7 @@ impl Kubelet {
             bail!("{why}: start `leasegate run` yourself, and give the client the kubeconfig that it writes");
         };
         let arguments: Vec<_> = words.iter().flat_map(|word| word.arguments.clone()).collect();
-        let names_kubeconfig = |word: &unit::Word| word.arguments.iter().any(|a| a.starts_with("--kubeconfig"));
+        let names_kubeconfig = |word: &unit::CommandWord| word.arguments.iter().any(|a| a.starts_with("--kubeconfig"));
         let last = words.iter().rposition(names_kubeconfig).unwrap_or(0);
         Ok(Self {
             binary: arguments.first().map(PathBuf::from).filter(|path| path.is_absolute() && path.ends_with("kubelet")),
@@ -56,8 +56,11 @@ impl Kubelet {
         let flag = |name| last_flag(arguments, name).filter(|value| !value.is_empty());
         // A service starts in the root directory.
         let path = |text: &str| Path::new("/").join(text);
-        let config =
-            Config::read(host, flag("--config").map(path).as_deref(), flag("--config-dir").map(path).as_deref())?;
+        let config = KubeletConfig::read(
+            host,
+            flag("--config").map(path).as_deref(),
+            flag("--config-dir").map(path).as_deref(),
+        )?;
         let socket = flag("--container-runtime-endpoint").or(config.text("containerRuntimeEndpoint"));
         Ok(Self {
             binary: None,

@@ -8,9 +8,9 @@ use serde_json::{Map, Value};
 use crate::node::host::Host;
 
 #[derive(Default)]
-pub struct Config(Map<String, Value>);
+pub struct KubeletConfig(Map<String, Value>);
 
-impl Config {
+impl KubeletConfig {
     pub fn read(host: &Host, file: Option<&Path>, dir: Option<&Path>) -> Result<Self> {
         let mut config = Self(file.map(|file| settings(host, file)).transpose()?.unwrap_or_default());
         // Only the main file's paths are taken from where that file is.

@@ -16,7 +16,7 @@ const SNAP: &str = "/snap/microk8s/current";
 /// The variable's value for a client that goes through the proxy.
 pub const SUFFIX: &str = ".leasegate";
 
-pub struct Args {
+pub struct KubeliteArgs {
     pub file: PathBuf,
     client: Client,
     pub text: String,
@@ -44,7 +44,7 @@ pub fn is_strict(host: &Host) -> bool {
     manifest.is_ok_and(|manifest| manifest["confinement"] == "strict")
 }
 
-impl Args {
+impl KubeliteArgs {
     pub fn read(host: &Host, client: Client) -> Result<Self> {
         let name = if client == Client::Kubelet { client.to_string() } else { format!("kube-{client}") };
         let file = Path::new(MICROK8S_DATA).join("args").join(name);
@@ -114,7 +114,7 @@ mod tests {
             "--kubeconfig=/old\r\n  --v=2 --kubeconfig \"$SNAP_DATA/k\"| --a=b\r\n# --kubeconfig=/caf\u{e9}\r\n",
             "--authentication-kubeconfig=/other\n--kubeconfig\n'${SNAP_DATA}/k'|",
         ] {
-            let args = |text| Args { file: PathBuf::new(), client: Client::ControllerManager, text };
+            let args = |text| KubeliteArgs { file: PathBuf::new(), client: Client::ControllerManager, text };
             let plain = marked.replace('|', "");
             let edited = marked.replace('|', "${LEASEGATE_CONTROLLER_MANAGER}");
             for args in [args(plain.clone()), args(edited.clone())] {

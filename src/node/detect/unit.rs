@@ -8,20 +8,20 @@ use anyhow::Result;
 use crate::node::client::{RUN_DIR, UNIT_PATH};
 use crate::node::host::Host;
 
-pub struct Service {
-    pub words: Vec<Word>,
+pub struct UnitService {
+    pub words: Vec<CommandWord>,
     pub variables: BTreeMap<String, String>,
 }
 
 /// One word of `ExecStart`, and the arguments that it stands for.
-pub struct Word {
+pub struct CommandWord {
     /// Set if the word is `$NAME`, which systemd splits into any number of arguments.
     pub variable: Option<String>,
     pub arguments: Vec<String>,
 }
 
 /// `None` if the host has no such unit. leasegate's own environment file is left out.
-pub fn service(host: &Host, unit: &str) -> Result<Option<Service>> {
+pub fn service(host: &Host, unit: &str) -> Result<Option<UnitService>> {
     let Some(files) = files(host, unit) else { return Ok(None) };
     let mut command = String::new();
     let mut variables = BTreeMap::new();
@@ -41,7 +41,10 @@ pub fn service(host: &Host, unit: &str) -> Result<Option<Service>> {
     for file in environment_files.iter().filter(|file| !file.starts_with(RUN_DIR)) {
         variables.extend(assignments(&host.read_lossy(file)?));
     }
-    Ok(Some(Service { words: split(&command).into_iter().map(|word| expand(word, &variables)).collect(), variables }))
+    Ok(Some(UnitService {
+        words: split(&command).into_iter().map(|word| expand(word, &variables)).collect(),
+        variables,
+    }))
 }
 
 /// The unit file, then its drop-ins in the order that they apply.
@@ -105,14 +108,14 @@ fn assignments(text: &str) -> Vec<(String, String)> {
     found
 }
 
-fn expand(word: String, variables: &BTreeMap<String, String>) -> Word {
+fn expand(word: String, variables: &BTreeMap<String, String>) -> CommandWord {
     let is_name = |name: &&str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     if let Some(name) = word.strip_prefix('$').filter(is_name) {
         let arguments = variables.get(name).map(|value| split(value)).unwrap_or_default();
-        return Word { variable: Some(name.into()), arguments };
+        return CommandWord { variable: Some(name.into()), arguments };
     }
     let word = variables.iter().fold(word, |word, (name, value)| word.replace(&format!("${{{name}}}"), value));
-    Word { variable: None, arguments: vec![word] }
+    CommandWord { variable: None, arguments: vec![word] }
 }
 
 fn split(text: &str) -> Vec<String> {
@@ -165,7 +168,7 @@ mod tests {
             std::fs::write(&unit_file, &unit).unwrap();
             std::fs::write(host.path("/env"), &environment).unwrap();
             // A variable's name goes into the environment file that `install` writes.
-            let Ok(Some(Service { words, .. })) = service(&host, "k.service") else { continue };
+            let Ok(Some(UnitService { words, .. })) = service(&host, "k.service") else { continue };
             let mut variables = words.iter().filter_map(|word| word.variable.as_ref());
             assert!(variables.all(|name| !name.is_empty() && !name.contains(['=', '\n', '"', '$'])));
             read += 1;

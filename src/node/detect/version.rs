@@ -14,18 +14,18 @@ use crate::node::setup::Setup;
 use crate::policy::skew::Minor;
 use crate::telemetry::control;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const VERSION_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Found {
+pub struct DetectedVersion {
     pub version: Minor,
     /// Where it came from, for the operator.
     pub source: String,
 }
 
 /// As the proxy would know it: from the flag, or else from the client.
-pub async fn of_client(host: &Host, setup: &Setup) -> Option<Found> {
+pub async fn of_client(host: &Host, setup: &Setup) -> Option<DetectedVersion> {
     if let Some(version) = setup.client_version.as_ref().and_then(|text| text.parse().ok()) {
-        return Some(Found { version, source: "--client-version".into() });
+        return Some(DetectedVersion { version, source: "--client-version".into() });
     }
     match of_running_proxy(setup).await {
         None => on_disk(host, &setup.kubeconfig).await,
@@ -33,30 +33,32 @@ pub async fn of_client(host: &Host, setup: &Setup) -> Option<Found> {
     }
 }
 
-async fn of_running_proxy(setup: &Setup) -> Option<Found> {
+async fn of_running_proxy(setup: &Setup) -> Option<DetectedVersion> {
     let status = control::status(&setup.state_dir).await.ok()?;
     let version = status.client_version?.parse().ok()?;
-    (status.kubeconfig? == setup.kubeconfig).then(|| Found { version, source: "the running proxy".into() })
+    (status.kubeconfig? == setup.kubeconfig).then(|| DetectedVersion { version, source: "the running proxy".into() })
 }
 
 /// Of whichever program on this host is started with `kubeconfig`.
-pub async fn on_disk(host: &Host, kubeconfig: &Path) -> Option<Found> {
+pub async fn on_disk(host: &Host, kubeconfig: &Path) -> Option<DetectedVersion> {
     let kubelet = Kubelet::find(host).ok()?;
     if kubelet.kubeconfig.as_deref() == Some(kubeconfig) {
         return of_binary(&host.path(kubelet.binary?)).await;
     }
     let dir = kubelet.manifest_dir?;
     let manifests = [Client::ControllerManager, Client::Scheduler].map(|client| Manifest::read(host, &dir, client));
-    let manifest = manifests.into_iter().flatten().flatten().find(|it| Path::new(&it.kubeconfig) == kubeconfig)?;
-    Some(Found { version: of_image(manifest.image()?)?, source: manifest.file.display().to_string() })
+    let manifest =
+        manifests.into_iter().flatten().flatten().find(|manifest| Path::new(&manifest.kubeconfig) == kubeconfig)?;
+    Some(DetectedVersion { version: of_image(manifest.image()?)?, source: manifest.file.display().to_string() })
 }
 
-async fn of_binary(binary: &Path) -> Option<Found> {
+async fn of_binary(binary: &Path) -> Option<DetectedVersion> {
     let mut command = Command::new(binary);
-    let asked = tokio::time::timeout(PATIENCE, host::run(command.arg("--version"), Stdio::null())).await.ok()?.ok()?;
+    let printed =
+        tokio::time::timeout(VERSION_TIMEOUT, host::run(command.arg("--version"), Stdio::null())).await.ok()?.ok()?;
     // It prints `Kubernetes v1.34.3`.
-    let version = asked.split_whitespace().last()?.parse().ok()?;
-    Some(Found { version, source: binary.display().to_string() })
+    let version = printed.split_whitespace().last()?.parse().ok()?;
+    Some(DetectedVersion { version, source: binary.display().to_string() })
 }
 
 fn of_image(image: &str) -> Option<Minor> {

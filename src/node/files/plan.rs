@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::state::Contents;
+use super::state::StateFiles;
 use super::{containerd, image, mounts, render};
 use crate::k8s::credentials::Credentials;
 use crate::k8s::resolve::HostPort;
@@ -12,13 +12,13 @@ use crate::node::client::unit_file;
 use crate::node::host::{Host, absolute, say};
 use crate::node::setup::Setup;
 
-pub struct File {
+pub struct PlannedFile {
     pub path: PathBuf,
     pub bytes: Vec<u8>,
     pub mode: u32,
 }
 
-impl File {
+impl PlannedFile {
     pub fn of_setup(setup: &Setup) -> Result<Self> {
         let bytes = (serde_json::to_string_pretty(setup)? + "\n").into();
         Ok(Self { path: setup.client.setup_file(), bytes, mode: 0o644 })
@@ -41,31 +41,31 @@ impl File {
 
 pub struct Plan {
     pub setup: Setup,
-    pub state: Contents,
-    pub setup_file: File,
-    pub binary: File,
+    pub state: StateFiles,
+    pub setup_file: PlannedFile,
+    pub binary: PlannedFile,
     /// The pod's manifest, or the unit.
-    pub proxy: File,
-    pub watchdog: File,
-    pub drop_in: File,
+    pub proxy: PlannedFile,
+    pub watchdog: PlannedFile,
+    pub drop_in: PlannedFile,
 }
 
 impl Plan {
     pub fn new(host: &Host, mut setup: Setup, credentials: &Credentials) -> Result<Self> {
         let client = setup.client;
         let binary = image::own_binary()?;
-        let state = Contents::at_best(host, &setup, credentials, &std::env::temp_dir())?;
+        let state = StateFiles::preferring_relay(host, &setup, credentials, &std::env::temp_dir())?;
         setup.serving_ca.clone_from(&state.ca_pem);
         setup.relay_to = state.can_be_relayed.then(|| HostPort::from(&credentials.server).to_string());
         let proxy = match setup.is_pod() {
             true => pod(host, &setup, credentials, &binary)?,
             false => render::proxy_unit(&setup, credentials.runs_plugin),
         };
-        let text = |path, text: String| File { path, bytes: text.into(), mode: 0o644 };
+        let text = |path, text: String| PlannedFile { path, bytes: text.into(), mode: 0o644 };
         Ok(Self {
-            setup_file: File::of_setup(&setup)?,
-            binary: File { path: client.binary(), bytes: binary, mode: 0o755 },
-            proxy: File { mode: if setup.is_pod() { 0o600 } else { 0o644 }, ..text(setup.proxy_file(), proxy) },
+            setup_file: PlannedFile::of_setup(&setup)?,
+            binary: PlannedFile { path: client.binary(), bytes: binary, mode: 0o755 },
+            proxy: PlannedFile { mode: if setup.is_pod() { 0o600 } else { 0o644 }, ..text(setup.proxy_file(), proxy) },
             watchdog: text(unit_file(&client.watchdog_unit()), render::watchdog_unit(&setup, credentials.runs_plugin)),
             drop_in: text(host.drop_in(client), render::drop_in(&setup, host.starts_by_unit(client))),
             state,
@@ -73,7 +73,7 @@ impl Plan {
         })
     }
 
-    pub fn files(&self) -> [&File; 5] {
+    pub fn files(&self) -> [&PlannedFile; 5] {
         [&self.setup_file, &self.binary, &self.proxy, &self.watchdog, &self.drop_in]
     }
 }

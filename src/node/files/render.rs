@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::mounts::Mount;
 use super::state::{KUBECONFIG, SERVING};
-use crate::node::client::{Client, GAVE_UP, RUN_DIR};
+use crate::node::client::{Client, EXIT_NO_SETUP, RUN_DIR};
 use crate::node::setup::{ResourceRequests, Setup};
 
 const HEADER: &str = "# Written by `leasegate install`, which overwrites it. `leasegate uninstall` removes it.";
@@ -174,7 +174,7 @@ ExecStart={binary} watchdog --for={client}
 Restart=always
 RestartSec=1
 # With no setup to go by it sends the client direct, and stays failed.
-RestartPreventExitStatus={GAVE_UP}
+RestartPreventExitStatus={EXIT_NO_SETUP}
 OOMScoreAdjust=-999
 {confinement}
 CapabilityBoundingSet=CAP_DAC_READ_SEARCH

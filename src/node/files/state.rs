@@ -20,32 +20,32 @@ use crate::upstream::{BACKENDS, discovery};
 
 pub use crate::k8s::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
 
-const LARGEST: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// What the two files should hold.
-pub struct Contents {
+pub struct StateFiles {
     pub ca_pem: String,
     /// The kubeconfig serves for the relay too.
     pub can_be_relayed: bool,
     files: [(&'static str, Vec<u8>); 2],
 }
 
-impl Contents {
+impl StateFiles {
     /// Keeps the serving certificate that is there, if it is sound. Only `scratch` is written to.
-    pub fn work_out(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
-        Self::with(read(host, setup, SERVING).ok(), setup, credentials, scratch)
+    pub fn keeping_certificate(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
+        Self::build(read(host, setup, SERVING).ok(), setup, credentials, scratch)
     }
 
     /// The same, but with a new certificate if only that would let the client use the relay.
-    pub fn at_best(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
-        let kept = Self::work_out(host, setup, credentials, scratch)?;
+    pub fn preferring_relay(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
+        let kept = Self::keeping_certificate(host, setup, credentials, scratch)?;
         if kept.can_be_relayed {
             return Ok(kept);
         }
-        Self::with(None, setup, credentials, scratch).map(|new| if new.can_be_relayed { new } else { kept })
+        Self::build(None, setup, credentials, scratch).map(|new| if new.can_be_relayed { new } else { kept })
     }
 
-    fn with(pem: Option<Vec<u8>>, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
+    fn build(pem: Option<Vec<u8>>, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
         let dir = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir_in(scratch)?;
         if let Some(pem) = pem {
             fs::write(dir.path().join(SERVING), pem)?;
@@ -57,7 +57,7 @@ impl Contents {
     }
 
     /// What they hold now, for putting it back.
-    pub fn found(host: &Host, setup: &Setup) -> Option<Self> {
+    pub fn current(host: &Host, setup: &Setup) -> Option<Self> {
         let [serving, kubeconfig] =
             [SERVING, KUBECONFIG].map(|name| read(host, setup, name).map(|bytes| (name, bytes)));
         let files = [serving.ok()?, kubeconfig.ok()?];
@@ -119,7 +119,7 @@ pub fn remembered(host: &Host, setup: &Setup) -> Vec<SocketAddr> {
 
 fn read(host: &Host, setup: &Setup, name: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    open(host, setup, name, OpenOptions::new().read(true))?.take(LARGEST).read_to_end(&mut bytes)?;
+    open(host, setup, name, OpenOptions::new().read(true))?.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::proof;
 use crate::base::backoff::until;
@@ -19,20 +19,20 @@ use crate::telemetry::control;
 use crate::telemetry::route::{Route, WatchdogView};
 
 /// A kubelet that cannot renew through the proxy must be off it again before its node turns NotReady.
-const KUBELET_PATIENCE: Duration = Duration::from_secs(20);
-const ANSWER: Duration = Duration::from_secs(2);
+const KUBELET_RENEWAL_TIMEOUT: Duration = Duration::from_secs(20);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Services<'a> {
     pub host: &'a Host,
     pub setup: &'a Setup,
-    pub patience: Duration,
+    pub timeout: Duration,
     /// This install writes a unit or a drop-in.
     pub changes_units: bool,
 }
 
 impl Services<'_> {
     /// A guard that has not changed is restarted only to forgive the proxy's relapses.
-    pub async fn start_guard(&self, changed: bool) -> Result<()> {
+    pub async fn start_watchdog(&self, changed: bool) -> Result<()> {
         let Self { host, setup, .. } = self;
         let client = setup.client;
         let unit = setup.client.watchdog_unit();
@@ -43,61 +43,64 @@ impl Services<'_> {
         if !changed && !was_sent_direct && self.view().await.is_ok_and(|view| view.proxy_serves) {
             return Ok(());
         }
-        self.load(&unit).await?;
+        self.reload_if_needed(&unit).await?;
         host.systemctl(&["restart", &unit]).await?;
-        let started = until(self.patience, async || self.view().await).await;
+        let started = until(self.timeout, async || self.view().await).await;
         started.with_context(|| format!("the watchdog did not start (see `journalctl -u {unit}`)"))?;
         Ok(())
     }
 
     /// Waits for a proxy that has the port, and if it was `replaced`, for one that has started since.
     pub async fn start_proxy(&self, replaced: bool) -> Result<()> {
-        let Self { host, setup, patience, .. } = *self;
+        let Self { host, setup, timeout, .. } = *self;
         if !host.is_live() {
             return Ok(());
         }
         let began = Instant::now();
         if !setup.is_pod() && (replaced || control::status(&setup.state_dir).await.is_err()) {
-            self.load(&setup.client.proxy_unit()).await?;
+            self.reload_if_needed(&setup.client.proxy_unit()).await?;
             host.systemctl(&["restart", &setup.client.proxy_unit()]).await?;
         }
         say(format!("waiting for the proxy on {}", setup.listen));
         let started = async {
             if host.has(setup.client.stale_file()) {
                 // It can use the earlier proxy until that goes, and nothing after it.
-                until(patience, async || self.is_vacated(began).await).await?;
+                until(timeout, async || self.is_vacated(began).await).await?;
                 self.restart_client().await?;
             }
-            until(patience, async || self.proxy_serves(replaced.then_some(began)).await).await
+            until(timeout, async || self.proxy_serves(replaced.then_some(began)).await).await
         };
-        let failed = || format!("the proxy did not start in {} s (see {})", patience.as_secs(), setup.log_hint());
+        let failed = || format!("the proxy did not start in {} s (see {})", timeout.as_secs(), setup.log_hint());
         started.await.with_context(failed)
     }
 
     /// Puts the client on the proxy unless it is there, and waits for proof that this works.
     pub async fn move_client(&self) -> Result<()> {
-        let Self { host, setup, patience, .. } = *self;
+        let Self { host, setup, timeout, .. } = *self;
         let client = setup.client;
         if !host.is_live() {
             return route::through_proxy(host, setup).await;
         }
-        self.load(host.kubelet_unit()).await?;
+        self.reload_if_needed(host.kubelet_unit()).await?;
         let since = Timestamp::now();
         if !route::is_proxied(host, client) {
             host.remove(&client.fallback_file())?;
             self.restart_client().await?;
         }
         // MicroK8s restarts its API server with its kubelet, which takes longer.
-        let patience =
-            if client == Client::Kubelet && !host.is_microk8s() { patience.min(KUBELET_PATIENCE) } else { patience };
+        let timeout = if client == Client::Kubelet && !host.is_microk8s() {
+            timeout.min(KUBELET_RENEWAL_TIMEOUT)
+        } else {
+            timeout
+        };
         say(format!("waiting for the {client} to reach its Lease"));
         let passed = async || {
             proof::lease_request_passed(setup, since)?;
             ensure!(route::is_proxied(host, client), "the {client} has gone direct meanwhile");
             self.proxy_serves(None).await
         };
-        let passed = until(patience, passed).await;
-        passed.with_context(|| format!("no renewal passed through the proxy in {} s", patience.as_secs()))
+        let passed = until(timeout, passed).await;
+        passed.with_context(|| format!("no renewal passed through the proxy in {} s", timeout.as_secs()))
     }
 
     pub async fn is_relayed(&self) -> bool {
@@ -106,7 +109,7 @@ impl Services<'_> {
 
     /// On a busy host a reload takes enough CPU from the kubelet to fail a renewal, so none is made needlessly.
     /// systemd knows of what a killed install wrote, but goes by the files' times, which a stepped clock defeats.
-    async fn load(&self, unit: &str) -> Result<()> {
+    async fn reload_if_needed(&self, unit: &str) -> Result<()> {
         if self.changes_units || !self.host.is_loaded(unit).await {
             self.host.systemctl(&["daemon-reload"]).await?;
         }
@@ -137,7 +140,7 @@ impl Services<'_> {
 
     async fn proxy_serves(&self, started_after: Option<Instant>) -> Result<()> {
         let setup = self.setup;
-        let status = timeout(ANSWER, control::status(&setup.state_dir)).await??;
+        let status = tokio::time::timeout(STATUS_TIMEOUT, control::status(&setup.state_dir)).await??;
         let is_new = started_after.is_none_or(|at| status.uptime_seconds <= at.elapsed().as_secs_f64());
         ensure!(is_new, "the earlier proxy is still running");
         let view = self.view().await?;

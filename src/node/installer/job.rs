@@ -8,9 +8,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Parser, ValueEnum};
 use tokio::process::Command;
 
-use super::job_runner::{EARLIER_PROGRAM, Workshop};
-use super::record::Record;
-use super::spec::{SETTINGS_DIR, SETTINGS_PREFIX, Task};
+use super::job_runner::{EARLIER_PROGRAM, JobRunner};
+use super::record::ChartRecord;
+use super::spec::{InstallerTask, SETTINGS_DIR, SETTINGS_PREFIX};
 use crate::node::client::Client;
 use crate::node::detect::flags::{HostFlags, ProxyFlags};
 use crate::node::files::image;
@@ -19,76 +19,78 @@ use crate::node::install::{self, InstallOutcome, InstallProgress, InstallRequest
 use crate::node::setup::{RelayFlag, Setup};
 use crate::node::uninstall;
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(90);
 /// A check that fails has changed nothing, and one bad moment of the API should not stop a fleet.
-const CHECKS: u32 = 3;
-const BETWEEN_CHECKS: Duration = Duration::from_secs(5);
+const CHECK_ATTEMPTS: u32 = 3;
+const CHECK_RETRY_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Parser)]
 #[command(no_binary_name = true)]
-struct Flags {
+struct InstallFlags {
     #[command(flatten)]
     proxy: ProxyFlags,
     #[command(flatten)]
-    place: HostFlags,
+    host_flags: HostFlags,
 }
 
 pub async fn run(host: &Host) -> Result<()> {
-    let workshop = Workshop(host);
-    let task = workshop.take()?;
-    let done = carry_out(host, &task).await;
+    let runner = JobRunner(host);
+    let task = runner.take()?;
+    let done = apply(host, &task).await;
     remove_unused_settings(host);
-    workshop.hand_back(&task.outcome(done.as_ref().err().map(|error| format!("{error:#}")))).await?;
+    runner.finish(&task.outcome(done.as_ref().err().map(|error| format!("{error:#}")))).await?;
     done
 }
 
-async fn carry_out(host: &Host, task: &Task) -> Result<()> {
-    let order = &task.order;
-    let mut record = Record::load(host);
+async fn apply(host: &Host, task: &InstallerTask) -> Result<()> {
+    let spec = &task.spec;
+    let mut record = ChartRecord::load(host);
     // The kubelet goes last: just after its restart it is slow to act on a changed manifest.
     let clients = Client::value_variants().iter().rev().copied();
-    for client in clients.clone().filter(|client| !order.clients.contains(client)) {
-        if order.clients.is_empty() || record.wishes.contains_key(&client) {
-            if let Some(callers) = uninstall::other_clients(host, client).await.filter(|_| !order.strand_callers) {
+    for client in clients.clone().filter(|client| !spec.clients.contains(client)) {
+        if spec.clients.is_empty() || record.installs.contains_key(&client) {
+            if let Some(callers) = uninstall::other_clients(host, client).await.filter(|_| !spec.strand_callers) {
                 bail!("{callers} Nothing was changed; removal.strandCallers overrides this.");
             }
             remove(host, client).await?;
-            record.wishes.remove(&client);
+            record.installs.remove(&client);
             record.store(host)?;
         }
     }
 
     let program = image::fingerprint(&image::own_binary()?);
-    for client in clients.filter(|client| order.clients.contains(client)) {
+    for client in clients.filter(|client| spec.clients.contains(client)) {
         let (file, settings) = task.settings_file();
         host.write(&file, settings.as_bytes(), 0o644)?;
-        let before = record.wishes.insert(client, String::new());
+        let before = record.installs.insert(client, String::new());
         record.store(host)?;
         let (outcome, installed) = match Setup::load(host, client)? {
-            Some(earlier) if earlier.is_pod() == order.systemd && !host.is_microk8s() => {
+            Some(earlier) if earlier.is_pod() == spec.systemd && !host.is_microk8s() => {
                 change_kind(host, &earlier, task.flags(client)).await
             }
             _ => install(host, &task.flags(client)).await,
         };
         match (outcome, before) {
-            (InstallOutcome::Installed, _) => _ = record.wishes.insert(client, task.wish(client, &program)),
+            (InstallOutcome::Installed, _) => {
+                _ = record.installs.insert(client, task.install_fingerprint(client, &program))
+            }
             (InstallOutcome::Stuck, _) => {}
-            (_, Some(before)) => _ = record.wishes.insert(client, before),
-            (_, None) => _ = record.wishes.remove(&client),
+            (_, Some(before)) => _ = record.installs.insert(client, before),
+            (_, None) => _ = record.installs.remove(&client),
         }
         record.store(host)?;
         installed?;
     }
-    Record { revision: task.revision.clone(), ..record }.store(host)
+    ChartRecord { revision: task.revision.clone(), ..record }.store(host)
 }
 
 async fn remove(host: &Host, client: Client) -> Result<()> {
     let _lock = host.lock().await?;
-    if uninstall::finds_traces(host, client) { uninstall::remove(host, client).await } else { Ok(()) }
+    if uninstall::has_installed_files(host, client) { uninstall::remove(host, client).await } else { Ok(()) }
 }
 
 async fn install(host: &Host, flags: &[String]) -> (InstallOutcome, Result<()>) {
-    let Flags { proxy, place } = match Flags::try_parse_from(flags) {
+    let InstallFlags { proxy, host_flags } = match InstallFlags::try_parse_from(flags) {
         Ok(flags) => flags,
         Err(error) => {
             return (InstallOutcome::Refused, Err(anyhow!("{}", error.to_string().lines().next().unwrap_or_default())));
@@ -96,14 +98,15 @@ async fn install(host: &Host, flags: &[String]) -> (InstallOutcome, Result<()>) 
     };
     let mut checks = 1;
     loop {
-        let mut account = InstallProgress::default();
-        let request = InstallRequest { host, proxy: &proxy, place: &place, dry_run: false, timeout: PATIENCE };
-        let result = install::run(request, &mut account).await;
-        if account.outcome != InstallOutcome::Refused || checks == CHECKS {
-            return (account.outcome, result);
+        let mut progress = InstallProgress::default();
+        let request =
+            InstallRequest { host, proxy: &proxy, host_flags: &host_flags, dry_run: false, timeout: INSTALL_TIMEOUT };
+        let result = install::run(request, &mut progress).await;
+        if progress.outcome != InstallOutcome::Refused || checks == CHECK_ATTEMPTS {
+            return (progress.outcome, result);
         }
         checks += 1;
-        tokio::time::sleep(BETWEEN_CHECKS).await;
+        tokio::time::sleep(CHECK_RETRY_DELAY).await;
     }
 }
 

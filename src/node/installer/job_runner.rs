@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::spec::{JobOutcome, Task};
+use super::spec::{InstallerTask, JobOutcome};
 use crate::node::client::{RUN_DIR, unit_file};
 use crate::node::files::image;
 use crate::node::host::Host;
@@ -13,14 +13,14 @@ const UNIT: &str = "leasegate-installer.service";
 const PROGRAM: &str = "/opt/leasegate/installer/leasegate";
 /// A copy of the program that is being replaced.
 pub const EARLIER_PROGRAM: &str = "/opt/leasegate/installer/earlier";
-const GIVEN: &str = "task.json";
-const TAKEN: &str = "task-taken.json";
+const PENDING_TASK: &str = "task.json";
+const STARTED_TASK: &str = "task-taken.json";
 const OUTCOME: &str = "task-outcome.json";
 
-pub struct Workshop<'a>(pub &'a Host);
+pub struct JobRunner<'a>(pub &'a Host);
 
 #[derive(Debug, PartialEq)]
-pub enum Progress {
+pub enum JobProgress {
     Idle,
     Running,
     Ended(JobOutcome),
@@ -30,8 +30,8 @@ fn file(name: &str) -> PathBuf {
     Path::new(RUN_DIR).join(name)
 }
 
-impl Workshop<'_> {
-    pub async fn start(&self, task: &Task) -> Result<()> {
+impl JobRunner<'_> {
+    pub async fn start(&self, task: &InstallerTask) -> Result<()> {
         let Self(host) = self;
         // SIGTERM makes an install undo itself, which takes time. Nothing enables the unit, so no boot starts it.
         let unit = format!(
@@ -48,53 +48,54 @@ TimeoutStopSec=300
         );
         host.write(Path::new(PROGRAM), &image::own_binary()?, 0o755)?;
         host.write(&unit_file(UNIT), unit.as_bytes(), 0o644)?;
-        host.write(&file(GIVEN), &serde_json::to_vec(task)?, 0o600)?;
+        host.write(&file(PENDING_TASK), &serde_json::to_vec(task)?, 0o600)?;
         host.systemctl(&["daemon-reload"]).await?;
         host.systemctl(&["start", UNIT]).await
     }
 
     /// A task that was given and never taken is no job: its pod went before it could start one.
-    pub async fn progress(&self) -> Result<Progress> {
+    pub async fn progress(&self) -> Result<JobProgress> {
         let Self(host) = self;
-        if !host.has(file(GIVEN)) && !host.has(file(TAKEN)) {
-            return Ok(Progress::Idle);
+        if !host.has(file(PENDING_TASK)) && !host.has(file(STARTED_TASK)) {
+            return Ok(JobProgress::Idle);
         }
         if host.is_running(UNIT).await {
-            return Ok(Progress::Running);
+            return Ok(JobProgress::Running);
         }
-        let Some(task) = host.read(&file(TAKEN))? else { return Ok(Progress::Idle) };
-        Ok(Progress::Ended(match host.read(&file(OUTCOME))? {
+        let Some(task) = host.read(&file(STARTED_TASK))? else { return Ok(JobProgress::Idle) };
+        Ok(JobProgress::Ended(match host.read(&file(OUTCOME))? {
             Some(outcome) => serde_json::from_slice(&outcome)?,
             None => {
                 let failure = format!("the job ended with no outcome: read `journalctl -u {UNIT}`");
-                serde_json::from_slice::<Task>(&task)?.outcome(Some(failure))
+                serde_json::from_slice::<InstallerTask>(&task)?.outcome(Some(failure))
             }
         }))
     }
 
     pub async fn clear(&self) -> Result<()> {
-        for name in [GIVEN, TAKEN, OUTCOME] {
+        for name in [PENDING_TASK, STARTED_TASK, OUTCOME] {
             self.0.remove(&file(name))?;
         }
-        self.dismantle().await?;
+        self.remove_unit().await?;
         _ = self.0.systemctl(&["reset-failed", UNIT]).await;
         Ok(())
     }
 
-    pub fn take(&self) -> Result<Task> {
+    pub fn take(&self) -> Result<InstallerTask> {
         let Self(host) = self;
         host.remove(&file(OUTCOME))?;
-        std::fs::rename(host.path(file(GIVEN)), host.path(file(TAKEN))).context("no installer has left a task")?;
-        Ok(serde_json::from_slice(&host.read(&file(TAKEN))?.unwrap_or_default())?)
+        std::fs::rename(host.path(file(PENDING_TASK)), host.path(file(STARTED_TASK)))
+            .context("no installer has left a task")?;
+        Ok(serde_json::from_slice(&host.read(&file(STARTED_TASK))?.unwrap_or_default())?)
     }
 
     /// The job clears up too, since its pod may be gone for good.
-    pub async fn hand_back(&self, outcome: &JobOutcome) -> Result<()> {
+    pub async fn finish(&self, outcome: &JobOutcome) -> Result<()> {
         self.0.write(&file(OUTCOME), &serde_json::to_vec(outcome)?, 0o600)?;
-        self.dismantle().await
+        self.remove_unit().await
     }
 
-    async fn dismantle(&self) -> Result<()> {
+    async fn remove_unit(&self) -> Result<()> {
         let Self(host) = self;
         host.remove(Path::new(PROGRAM))?;
         host.remove(Path::new(EARLIER_PROGRAM))?;

@@ -1,4 +1,4 @@
-//! The chart's pod on one node. It compares the node with its [`order`], waits for one of the [`turns`], and has the
+//! The chart's pod on one node. It compares the node with its [`spec`], waits for one of the [`turns`], and has the
 //! host's systemd carry out the [`job`]. So a pod that is deleted, evicted or stuck leaves nothing half done.
 
 pub mod job;
@@ -17,10 +17,10 @@ use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 
-use self::job_runner::{Progress, Workshop};
-use self::record::Record;
-use self::spec::Task;
-use self::turns::{Turns, Wait};
+use self::job_runner::{JobProgress, JobRunner};
+use self::record::ChartRecord;
+use self::spec::InstallerTask;
+use self::turns::{TurnWait, Turns};
 use super::client::Client;
 use super::host::Host;
 use super::status::ask_watchdog;
@@ -29,14 +29,14 @@ use crate::base::terminal::plain;
 use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::route::Route;
 
-const SECOND: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Between looks at a node that is as it should be. They ask nothing of the API.
-const REST: Duration = Duration::from_secs(30);
+const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 pub struct Installer {
     pub host: Host,
-    pub task: Task,
+    pub task: InstallerTask,
     pub turns: Turns,
     /// Of this program.
     pub fingerprint: String,
@@ -53,7 +53,7 @@ impl Installer {
     /// `probe` serves the pod's readiness, which is the node's protection.
     pub async fn run(&self, probe: SocketAddr) -> Infallible {
         let awaited = Arc::new(Mutex::new(Some(String::new())));
-        let readiness = Readiness { awaited, clients: self.task.order.clients.clone().into() };
+        let readiness = Readiness { awaited, clients: self.task.spec.clients.clone().into() };
         tokio::spawn(readiness.clone().serve(probe));
         let mut waiting_since = Instant::now();
         loop {
@@ -62,7 +62,9 @@ impl Installer {
                 waiting_since = Instant::now();
             }
             // Thousands may wait, so each asks ever more seldom. That adds about a tenth to a rollout.
-            let pause = awaited.as_ref().map_or(REST, |_| (waiting_since.elapsed() / 10).clamp(SECOND, LONGEST_PAUSE));
+            let pause = awaited
+                .as_ref()
+                .map_or(IDLE_INTERVAL, |_| (waiting_since.elapsed() / 10).clamp(POLL_INTERVAL, LONGEST_PAUSE));
             readiness.set(awaited);
             sleep(jittered(pause)).await;
         }
@@ -70,45 +72,46 @@ impl Installer {
 
     /// Returns what it waits for.
     async fn step(&self, readiness: &Readiness) -> Result<Option<String>> {
-        let workshop = Workshop(&self.host);
-        if workshop.progress().await? != Progress::Idle {
+        let runner = JobRunner(&self.host);
+        if runner.progress().await? != JobProgress::Idle {
             // An earlier pod began it.
-            self.see_through(&workshop, self.turns.find_own().await?).await?;
+            self.await_job(&runner, self.turns.find_own().await?).await?;
         }
-        while !Record::settle(&self.host, &self.task, &self.fingerprint)? {
+        while !ChartRecord::is_up_to_date(&self.host, &self.task, &self.fingerprint)? {
             let turn = match self.turns.take().await? {
                 Ok(turn) => turn,
-                Err(Wait::Busy) => return Ok(Some("waiting for a turn".into())),
-                Err(Wait::Stopped(stop)) => return Ok(Some(stop.lines().join(" "))),
+                Err(TurnWait::Busy) => return Ok(Some("waiting for a turn".into())),
+                Err(TurnWait::Stopped(stop)) => return Ok(Some(stop.lines().join(" "))),
             };
             readiness.set(Some("it is this node's turn; `journalctl -u leasegate-installer` has the steps".into()));
-            if let Err(error) = workshop.start(&self.task).await {
+            if let Err(error) = runner.start(&self.task).await {
                 let reason = format!("cannot start the job: {error:#}");
                 self.turns.finish(Some(turn), &self.task.revision, Some(&reason)).await?;
                 return Ok(Some(reason));
             }
-            self.see_through(&workshop, Some(turn)).await?;
+            self.await_job(&runner, Some(turn)).await?;
         }
         Ok(None)
     }
 
     /// The job's outcome stays on the host until the cluster has been told of it.
-    async fn see_through(&self, workshop: &Workshop<'_>, turn: Option<usize>) -> Result<()> {
-        let ending = async {
+    async fn await_job(&self, runner: &JobRunner<'_>, turn: Option<usize>) -> Result<()> {
+        let job_end = async {
             loop {
-                match workshop.progress().await? {
-                    Progress::Running => sleep(SECOND).await,
-                    Progress::Ended(outcome) => return anyhow::Ok(Some(outcome)),
-                    Progress::Idle => return Ok(None),
+                match runner.progress().await? {
+                    JobProgress::Running => sleep(POLL_INTERVAL).await,
+                    JobProgress::Ended(outcome) => return anyhow::Ok(Some(outcome)),
+                    JobProgress::Idle => return Ok(None),
                 }
             }
         };
-        let outcome = tokio::select! { outcome = ending => outcome?, never = self.turns.keep(turn) => match never {} };
+        let outcome =
+            tokio::select! { outcome = job_end => outcome?, never = self.turns.keep_renewing(turn) => match never {} };
         let outcome = outcome.unwrap_or_else(|| self.task.outcome(Some("the job did not start".into())));
         if outcome.rollout == self.task.rollout {
             self.turns.finish(turn, &outcome.revision, outcome.failure.as_deref()).await?;
         }
-        workshop.clear().await
+        runner.clear().await
     }
 }
 
@@ -127,7 +130,7 @@ impl Readiness {
                 Err(error) if tries == 10 => tracing::warn!("cannot listen on {address}: {error}; set probePort"),
                 Err(_) => {}
             }
-            sleep(SECOND).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::spec::Task;
+use super::spec::InstallerTask;
 use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
@@ -18,21 +18,22 @@ const FILE: &str = "/etc/leasegate/chart.json";
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Record {
+pub struct ChartRecord {
     /// Empty while an install is under way.
-    pub wishes: BTreeMap<Client, String>,
+    #[serde(rename = "wishes")]
+    pub installs: BTreeMap<Client, String>,
     /// The last that found the node in order.
     pub revision: String,
 }
 
-impl Record {
+impl ChartRecord {
     /// One that is lost or damaged costs only an install that changes nothing.
     pub fn load(host: &Host) -> Self {
         serde_json::from_slice(&host.read(Path::new(FILE)).ok().flatten().unwrap_or_default()).unwrap_or_default()
     }
 
     pub fn store(&self, host: &Host) -> Result<()> {
-        match self.wishes.is_empty() {
+        match self.installs.is_empty() {
             true => host.remove(Path::new(FILE)).map(drop),
             false => host.write(Path::new(FILE), &serde_json::to_vec_pretty(self)?, 0o644),
         }
@@ -41,14 +42,16 @@ impl Record {
     /// Whether the node needs no job.
     ///
     /// One that an operator has uninstalled by hand, or that was sent direct, is left so until the next revision.
-    pub fn settle(host: &Host, task: &Task, program: &str) -> Result<bool> {
-        let clients = &task.order.clients;
+    pub fn is_up_to_date(host: &Host, task: &InstallerTask, program: &str) -> Result<bool> {
+        let clients = &task.spec.clients;
         let record = Self::load(host);
         if clients.is_empty() {
-            let is_clean = !Client::value_variants().iter().any(|&client| uninstall::finds_traces(host, client));
-            return Ok(is_clean && record.wishes.is_empty());
+            let is_clean = !Client::value_variants().iter().any(|&client| uninstall::has_installed_files(host, client));
+            return Ok(is_clean && record.installs.is_empty());
         }
-        if record.wishes != clients.iter().map(|&client| (client, task.wish(client, program))).collect() {
+        if record.installs
+            != clients.iter().map(|&client| (client, task.install_fingerprint(client, program))).collect()
+        {
             return Ok(false);
         }
         if record.revision != task.revision {
@@ -67,32 +70,32 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::installer::spec::Spec;
+    use crate::node::installer::spec::ChartSpec;
 
     #[test]
-    fn a_job_is_needed_for_another_program_or_order_and_after_an_uninstall_only_for_a_new_revision() {
+    fn a_job_is_needed_for_another_program_or_spec_and_after_an_uninstall_only_for_a_new_revision() {
         let dir = tempfile::tempdir().unwrap();
         let host = Host::new(Some(dir.path())).unwrap();
-        let order = Spec { clients: vec![Client::Kubelet], ..Spec::default() };
-        let task = Task { order, rollout: "a".into(), revision: "1".into(), host_ip: [127, 0, 0, 1].into() };
-        let is_settled = |change: fn(&mut Task), program| {
+        let spec = ChartSpec { clients: vec![Client::Kubelet], ..ChartSpec::default() };
+        let task = InstallerTask { spec, rollout: "a".into(), revision: "1".into(), host_ip: [127, 0, 0, 1].into() };
+        let is_up_to_date = |change: fn(&mut InstallerTask), program| {
             let mut task = task.clone();
             change(&mut task);
-            Record::settle(&host, &task, program).unwrap()
+            ChartRecord::is_up_to_date(&host, &task, program).unwrap()
         };
-        assert!(!is_settled(|_| {}, "old") && is_settled(|task| task.order.clients.clear(), "old"));
+        assert!(!is_up_to_date(|_| {}, "old") && is_up_to_date(|task| task.spec.clients.clear(), "old"));
 
-        let wishes = [(Client::Kubelet, task.wish(Client::Kubelet, "old"))].into();
-        Record { wishes, revision: "1".into() }.store(&host).unwrap();
-        assert!(is_settled(|_| {}, "old") && !is_settled(|_| {}, "new"));
-        let changes: [fn(&mut Task); 6] = [
+        let installs = [(Client::Kubelet, task.install_fingerprint(Client::Kubelet, "old"))].into();
+        ChartRecord { installs, revision: "1".into() }.store(&host).unwrap();
+        assert!(is_up_to_date(|_| {}, "old") && !is_up_to_date(|_| {}, "new"));
+        let changes: [fn(&mut InstallerTask); 6] = [
             |task| task.revision = "2".into(),
-            |task| task.order.systemd = true,
-            |task| task.order.open_metrics = true,
-            |task| task.order.clients.clear(),
-            |task| task.order.backends.push("a:1".into()),
-            |task| _ = task.order.settings.insert("hedge".into(), false.into()),
+            |task| task.spec.systemd = true,
+            |task| task.spec.open_metrics = true,
+            |task| task.spec.clients.clear(),
+            |task| task.spec.backends.push("a:1".into()),
+            |task| _ = task.spec.settings.insert("hedge".into(), false.into()),
         ];
-        assert!(changes.into_iter().all(|change| !is_settled(change, "old")));
+        assert!(changes.into_iter().all(|change| !is_up_to_date(change, "old")));
     }
 }

@@ -14,7 +14,7 @@ pub const SETTINGS_PREFIX: &str = "chart-settings-";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Spec {
+pub struct ChartSpec {
     /// Those to protect. With none, leasegate is taken off the node.
     pub clients: Vec<Client>,
     pub systemd: bool,
@@ -29,8 +29,9 @@ pub struct Spec {
 
 /// An order, as one pod has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Task {
-    pub order: Spec,
+pub struct InstallerTask {
+    #[serde(rename = "order")]
+    pub spec: ChartSpec,
     /// The DaemonSet's name.
     pub rollout: String,
     /// The hash of its pod template.
@@ -45,18 +46,18 @@ pub struct JobOutcome {
     pub failure: Option<String>,
 }
 
-impl Task {
+impl InstallerTask {
     /// Named after its content, so that an install that is undone finds the earlier settings untouched.
     pub fn settings_file(&self) -> (PathBuf, String) {
-        let text = format!("{:#}\n", Value::Object(self.order.settings.clone()));
+        let text = format!("{:#}\n", Value::Object(self.spec.settings.clone()));
         (format!("{SETTINGS_DIR}/{SETTINGS_PREFIX}{}.yaml", fingerprint(text.as_bytes())).into(), text)
     }
 
     /// For `install`. Each flag that the chart owns is given, so that none is kept from an earlier install.
     pub fn flags(&self, client: Client) -> Vec<String> {
-        let order = &self.order;
+        let spec = &self.spec;
         let mut metrics = client.default_addresses().1;
-        if order.open_metrics {
+        if spec.open_metrics {
             let any = if self.host_ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
             metrics = SocketAddr::new(any, metrics.port());
         }
@@ -65,16 +66,16 @@ impl Task {
             format!("--config={}", self.settings_file().0.display()),
             format!("--metrics-listen={metrics}"),
         ];
-        flags.extend(order.systemd.then(|| "--systemd".into()));
-        flags.extend(order.backends.is_empty().then(|| "--no-backends".into()));
-        flags.extend(order.backends.iter().map(|backend| format!("--backend={backend}")));
-        let relay = order.relay_listen.as_ref().filter(|_| client == Client::Kubelet);
+        flags.extend(spec.systemd.then(|| "--systemd".into()));
+        flags.extend(spec.backends.is_empty().then(|| "--no-backends".into()));
+        flags.extend(spec.backends.iter().map(|backend| format!("--backend={backend}")));
+        let relay = spec.relay_listen.as_ref().filter(|_| client == Client::Kubelet);
         flags.extend(relay.map(|address| format!("--relay-listen={address}")));
         flags
     }
 
     /// Differs whenever an install for `client` by the program with the fingerprint `program` would.
-    pub fn wish(&self, client: Client, program: &str) -> String {
+    pub fn install_fingerprint(&self, client: Client, program: &str) -> String {
         fingerprint(format!("{program} {:?}", self.flags(client)).as_bytes())
     }
 

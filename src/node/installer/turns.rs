@@ -24,7 +24,7 @@ const ABANDONED: &str = "leasegate/abandoned";
 /// So many in a row are no accident: the install may be what kills them.
 const MOST_ABANDONED: u32 = 3;
 const TURNS_TRIED: usize = 3;
-const RACES: usize = 10;
+const CONFLICT_RETRIES: usize = 10;
 const LONGEST_REASON: usize = 1000;
 
 pub struct Turns {
@@ -38,7 +38,7 @@ pub struct Turns {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Wait {
+pub enum TurnWait {
     Busy,
     Stopped(RolloutStop),
 }
@@ -72,10 +72,10 @@ impl RolloutStop {
 }
 
 impl Turns {
-    pub async fn take(&self) -> Result<Result<usize, Wait>> {
+    pub async fn take(&self) -> Result<Result<usize, TurnWait>> {
         let (rollout, _) = self.read(&self.rollout_name()).await?;
         if let Some(stop) = self.stop_on(&rollout) {
-            return Ok(Err(Wait::Stopped(stop)));
+            return Ok(Err(TurnWait::Stopped(stop)));
         }
         let open = if rollout.annotations().get(PROVEN) == Some(&self.revision) { self.count } else { 1 };
         let first = fastrand::usize(..open);
@@ -90,9 +90,9 @@ impl Turns {
             // A node that fails writes the stop before it gives up its turn.
             let Some(stop) = self.stop_on(&self.read(&self.rollout_name()).await?.0) else { return Ok(Ok(turn)) };
             self.release(turn).await?;
-            return Ok(Err(Wait::Stopped(stop)));
+            return Ok(Err(TurnWait::Stopped(stop)));
         }
-        Ok(Err(Wait::Busy))
+        Ok(Err(TurnWait::Busy))
     }
 
     pub async fn find_own(&self) -> Result<Option<usize>> {
@@ -105,7 +105,7 @@ impl Turns {
     }
 
     /// A job cannot be called back, so a turn that has been lost is merely no longer renewed.
-    pub async fn keep(&self, turn: Option<usize>) -> Infallible {
+    pub async fn keep_renewing(&self, turn: Option<usize>) -> Infallible {
         let Some(name) = turn.map(|turn| self.turn_name(turn)) else { return std::future::pending().await };
         loop {
             _ = self.edit(&name, |lease, now| self.holds(lease).then(|| self.renew(lease, now))).await;
@@ -180,7 +180,7 @@ impl Turns {
 
     /// Writes what `change` makes of a Lease, unless that returns `None`. After a lost race it is applied again.
     async fn edit<T>(&self, name: &str, change: impl Fn(&mut Lease, Timestamp) -> Option<T>) -> Result<Option<T>> {
-        for _ in 0..RACES {
+        for _ in 0..CONFLICT_RETRIES {
             let (mut lease, now) = self.read(name).await?;
             let Some(result) = change(&mut lease, now) else { return Ok(None) };
             match self.leases.replace(name, &PostParams::default(), &lease).await {

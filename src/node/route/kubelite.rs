@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 
 use crate::node::client::Client;
 use crate::node::detect::kubelet::last_flag;
-use crate::node::detect::microk8s::{self, Args};
+use crate::node::detect::microk8s::{self, KubeliteArgs};
 use crate::node::files::state::KUBECONFIG;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
 
 /// Safe to repeat, as it must be: a join replaces the file, and a revert of the snap the link too.
 pub fn attach(host: &Host, setup: &Setup) -> Result<()> {
-    let args = Args::read(host, setup.client)?;
+    let args = KubeliteArgs::read(host, setup.client)?;
     let edited = args.with_variable()?;
     let arguments = args.arguments();
     let named = Path::new(last_flag(&arguments, "--kubeconfig").unwrap_or_default());
@@ -23,7 +23,7 @@ pub fn attach(host: &Host, setup: &Setup) -> Result<()> {
 }
 
 pub fn detach(host: &Host, client: Client) -> Result<()> {
-    let Ok(args) = Args::read(host, client) else { return Ok(()) };
+    let Ok(args) = KubeliteArgs::read(host, client) else { return Ok(()) };
     rewrite(host, &args, &args.without_variable())?;
     let arguments = args.arguments();
     last_flag(&arguments, "--kubeconfig")
@@ -31,13 +31,13 @@ pub fn detach(host: &Host, client: Client) -> Result<()> {
 }
 
 /// The `microk8s` group may edit these files, and must stay able to.
-fn rewrite(host: &Host, args: &Args, text: &str) -> Result<()> {
+fn rewrite(host: &Host, args: &KubeliteArgs, text: &str) -> Result<()> {
     if args.text == text {
         return Ok(());
     }
     let path = host.path(&args.file);
     let before = path.metadata()?;
-    host.write(&args.file, &Args::bytes(text), before.mode() & 0o777)?;
+    host.write(&args.file, &KubeliteArgs::bytes(text), before.mode() & 0o777)?;
     std::os::unix::fs::chown(&path, Some(before.uid()), Some(before.gid()))
         .with_context(|| format!("cannot give {} back to its owner", args.file.display()))
 }

@@ -10,8 +10,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::machine::Port;
-use super::state::Board;
+use super::machine::PortState;
+use super::state::WatchdogState;
 use crate::base::network::System;
 use crate::base::port;
 use crate::base::splice::{self, Splice, Traffic};
@@ -21,58 +21,58 @@ use crate::telemetry::metrics;
 /// The kubeconfig's server is the only one whose certificate surely has the client's name for it, so it gets time.
 const HEAD_START: Duration = Duration::from_secs(1);
 /// For the first lookup of that server.
-const LOOKUP: Duration = Duration::from_secs(10);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A client that is never quiet is moved after this long.
-const LONGEST_FAREWELL: Duration = Duration::from_secs(10);
+const IDLE_WAIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 2048;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
-pub struct Post {
-    relay: Relay,
+pub struct RelayListeners {
+    relay: HostRelay,
     /// For the node's other clients. It has a limit of its own, so that they cannot crowd the client out.
-    others: Relay,
+    others: HostRelay,
     /// Each is the task that holds a port.
-    callers: Option<Task>,
-    other_callers: Option<Task>,
-    metrics: Option<Task>,
+    callers: Option<ListenerTask>,
+    other_callers: Option<ListenerTask>,
+    metrics: Option<ListenerTask>,
 }
 
-type Task = AbortOnDropHandle<()>;
+type ListenerTask = AbortOnDropHandle<()>;
 
 #[derive(Clone)]
-struct Relay {
-    board: Arc<Board>,
+struct HostRelay {
+    shared: Arc<WatchdogState>,
     connections: TaskTracker,
-    dismissed: watch::Sender<bool>,
+    closing: watch::Sender<bool>,
 }
 
-impl Post {
-    pub fn new(board: Arc<Board>) -> Self {
-        let relay = Relay { board, connections: TaskTracker::new(), dismissed: watch::Sender::new(false) };
-        let others = Relay { connections: TaskTracker::new(), ..relay.clone() };
+impl RelayListeners {
+    pub fn new(shared: Arc<WatchdogState>) -> Self {
+        let relay = HostRelay { shared, connections: TaskTracker::new(), closing: watch::Sender::new(false) };
+        let others = HostRelay { connections: TaskTracker::new(), ..relay.clone() };
         Self { relay, others, callers: None, other_callers: None, metrics: None }
     }
 
     /// Takes whichever of the ports is free.
-    pub fn hold(&mut self) -> Port {
-        let board = &self.relay.board;
-        let setup = board.setup.load();
+    pub fn hold(&mut self) -> PortState {
+        let shared = &self.relay.shared;
+        let setup = shared.setup.load();
         let port = match self.callers.is_none().then(|| listen(setup.listen)) {
-            None => Port::Ours,
-            Some(None) => Port::Taken,
-            Some(Some(_)) if setup.relay_to.is_none() => Port::Free,
+            None => PortState::Ours,
+            Some(None) => PortState::Taken,
+            Some(Some(_)) if setup.relay_to.is_none() => PortState::Free,
             Some(Some(listener)) => {
-                board.servers_wanted.notify_one();
+                shared.servers_wanted.notify_one();
                 self.callers = Some(spawn(self.relay.clone().accept(listener)));
-                Port::Ours
+                PortState::Ours
             }
         };
-        if port == Port::Taken && board.view.lock().proxy_runs {
+        if port == PortState::Taken && shared.view.lock().proxy_runs {
             (self.other_callers, self.metrics) = (None, None);
             return port;
         }
         if self.metrics.is_none() {
-            self.metrics = listen(setup.metrics_listen).map(|listener| spawn(admin::serve(listener, board.clone())));
+            self.metrics = listen(setup.metrics_listen).map(|listener| spawn(admin::serve(listener, shared.clone())));
         }
         if self.other_callers.is_none() {
             let listener = setup.relay_listen.and_then(listen);
@@ -86,8 +86,8 @@ impl Post {
         (self.callers, self.other_callers, self.metrics) = (None, None, None);
     }
 
-    pub fn dismiss(&self, dismissed: bool) {
-        self.relay.dismissed.send_if_modified(|was| std::mem::replace(was, dismissed) != dismissed);
+    pub fn close_relayed(&self, closing: bool) {
+        self.relay.closing.send_if_modified(|was| std::mem::replace(was, closing) != closing);
     }
 
     pub fn other_connections(&self) -> usize {
@@ -99,7 +99,7 @@ impl Post {
     }
 }
 
-fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Task {
+fn spawn(work: impl Future<Output = ()> + Send + 'static) -> ListenerTask {
     AbortOnDropHandle::new(tokio::spawn(work))
 }
 
@@ -107,43 +107,43 @@ fn listen(address: SocketAddr) -> Option<TcpListener> {
     port::open(address).and_then(port::into_async).ok()
 }
 
-impl Relay {
+impl HostRelay {
     async fn accept(self, listener: TcpListener) {
         loop {
             match listener.accept().await {
                 Ok(_) if self.connections.len() >= MAX_CONNECTIONS => tokio::task::yield_now().await,
-                Ok((caller, _)) => _ = self.connections.spawn(self.clone().pass(caller)),
+                Ok((caller, _)) => _ = self.connections.spawn(self.clone().relay_connection(caller)),
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
     }
 
-    async fn pass(self, caller: TcpStream) {
+    async fn relay_connection(self, caller: TcpStream) {
         let traffic = Traffic::default();
-        let passage = Splice::new(&traffic);
+        let splice = Splice::new(&traffic);
         let carry = async {
             _ = caller.set_nodelay(true);
-            let servers = timeout(LOOKUP, self.servers()).await.unwrap_or_default();
+            let servers = timeout(LOOKUP_TIMEOUT, self.servers()).await.unwrap_or_default();
             if let Some((_, server)) = splice::dial(&System, &servers, HEAD_START).await {
-                passage.carry(caller, server).await;
+                splice.carry(caller, server).await;
             }
         };
-        let mut dismissed = self.dismissed.subscribe();
+        let mut closing = self.closing.subscribe();
         // The proxy may relapse during the wait for a lull.
-        let farewell = async {
-            while dismissed.wait_for(|dismissed| *dismissed).await.is_ok() {
-                passage.lull(LONGEST_FAREWELL).await;
-                if *dismissed.borrow() {
+        let close_when_idle = async {
+            while closing.wait_for(|closing| *closing).await.is_ok() {
+                splice.lull(IDLE_WAIT_LIMIT).await;
+                if *closing.borrow() {
                     return;
                 }
             }
         };
-        tokio::select! { () = carry => {}, () = farewell => {} }
+        tokio::select! { () = carry => {}, () = close_when_idle => {} }
     }
 
     async fn servers(&self) -> Vec<SocketAddr> {
         loop {
-            let servers = self.board.servers.lock().for_relay(&self.board.setup.load());
+            let servers = self.shared.servers.lock().for_relay(&self.shared.setup.load());
             if !servers.is_empty() {
                 return servers;
             }
@@ -152,7 +152,7 @@ impl Relay {
     }
 }
 
-impl AdminPages for Arc<Board> {
+impl AdminPages for Arc<WatchdogState> {
     fn metrics(&self) -> anyhow::Result<String> {
         Ok(metrics::of_guard(&self.view.lock().tally)?)
     }

@@ -7,64 +7,64 @@ use crate::telemetry::route::Route;
 
 /// From a proxy's last answer. Its own supervisor has replaced a hung serving process by then, and the relay still
 /// serves within 5 s.
-const SILENCE: Duration = Duration::from_millis(4500);
+const HANG_TIMEOUT: Duration = Duration::from_millis(4500);
 /// A fault is reported only after it has been seen twice, so little more is needed.
-const FAULT: Duration = Duration::from_secs(1);
+const FAULT_GRACE: Duration = Duration::from_secs(1);
 /// A proxy that does not have the port harms nobody, and may be slow to start.
-const FAULT_WITHOUT_PORT: Duration = Duration::from_secs(30);
+const FAULT_GRACE_WITHOUT_PORT: Duration = Duration::from_secs(30);
 /// For a proxy that was asked to stop, and has the port still.
-const STOPPING: Duration = Duration::from_secs(2);
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a proxy must be sound before it gets the port. The client's watches have resumed on the relay by then, and
 /// are old enough to be moved again.
-const FIRST_PROBATION: Duration = Duration::from_secs(5);
-const LONGEST_PROBATION: Duration = Duration::from_secs(320);
+const FIRST_HOLD_DOWN: Duration = Duration::from_secs(5);
+const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(320);
 /// A proxy that loses the port again within this time has relapsed, and its next probation is twice as long.
-const RECOVERY: Duration = Duration::from_secs(600);
+const FLAP_WINDOW: Duration = Duration::from_secs(600);
 /// How long the port is left free for the proxy to take.
-const HANDOVER: Duration = Duration::from_secs(2);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 /// With up to 10 s since the last renewal, and a kubelet restart, this is inside even a 40 s grace period.
-const UNSERVED: Duration = Duration::from_secs(20);
+const UNSERVED_TIMEOUT: Duration = Duration::from_secs(20);
 /// Until the proxy first answers in a boot, the runtime and the kubelet may still be starting.
-const UNSERVED_AT_BOOT: Duration = Duration::from_secs(90);
+const UNSERVED_TIMEOUT_AT_BOOT: Duration = Duration::from_secs(90);
 /// `kubeadm join` goes on after the kubelet has its certificate, and must not be disturbed.
-const JOIN: Duration = Duration::from_secs(30);
+const RETURN_DELAY: Duration = Duration::from_secs(30);
 
-pub struct Seen {
-    pub proxy: Proxy,
-    pub port: Port,
+pub struct WatchdogInput {
+    pub proxy: ProxyState,
+    pub port: PortState,
     /// Open connections through the relay.
     pub relayed: usize,
-    pub client: Client,
+    pub client: ClientState,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Proxy {
+pub enum ProxyState {
     #[default]
     NotYetSeen,
     Absent,
-    Running(Running),
+    Running(ProxyProcess),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Running {
+pub struct ProxyProcess {
     pub pid: i32,
     /// Grows with each answer.
     pub answers: u64,
     /// `None` before its first.
     pub has_port: Option<bool>,
-    pub health: Health,
+    pub health: ProxyHealth,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Health {
-    Sound,
+pub enum ProxyHealth {
+    Healthy,
     /// No request has been tried through it yet.
-    Unproven,
-    Faulty(Fault),
+    Untested,
+    Faulty(ProxyFault),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Fault {
+pub enum ProxyFault {
     Silent,
     Untrusted,
     RefusesClient,
@@ -73,7 +73,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Port {
+pub enum PortState {
     /// The relay has it.
     Ours,
     Taken,
@@ -82,11 +82,11 @@ pub enum Port {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Client {
+pub enum ClientState {
     /// It is pointed at the port.
-    Dependent,
+    UsesPort,
     /// It is, but trusts neither the proxy nor the relay.
-    Stranded,
+    NeedsRestart,
     /// It is about to be started, or restarted by `install`.
     Changing,
     Direct {
@@ -96,170 +96,184 @@ pub enum Client {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Orders {
+pub struct WatchdogActions {
     /// Take the ports whenever they are free. Otherwise let go of them.
     pub wants_ports: bool,
     /// Close the relayed connections, so that the client moves to the proxy.
-    pub dismiss: bool,
-    pub evict: Option<Eviction>,
-    pub chore: Option<Chore>,
+    pub close_relayed: bool,
+    pub terminate: Option<ProxyTermination>,
+    pub route_change: Option<RouteChange>,
     /// `None` while that cannot be told.
     pub route: Option<Route>,
     pub reason: String,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Eviction {
+pub struct ProxyTermination {
     pub pid: i32,
-    pub at_once: bool,
-    pub fault: Fault,
+    pub force: bool,
+    pub fault: ProxyFault,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Chore {
+pub enum RouteChange {
     /// The last resort, with its reason.
     SendDirect(String),
-    BringBack,
+    ReturnToProxy,
 }
 
 #[derive(Default)]
-pub struct Judge {
+pub struct WatchdogMachine {
     /// A proxy has had the port in this boot.
     has_served: bool,
-    answered: Since<(i32, u64)>,
-    faulty: Since<i32>,
-    waiting: Since<i32>,
-    unserved: Since<()>,
-    returnable: Since<()>,
-    evicted: Option<(i32, Duration, Fault)>,
+    answered: Unchanged<(i32, u64)>,
+    faulty: Unchanged<i32>,
+    waiting: Unchanged<i32>,
+    unserved: Unchanged<()>,
+    returnable: Unchanged<()>,
+    terminated: Option<(i32, Duration, ProxyFault)>,
     had_port: bool,
     /// When the port was last left free, and whether the proxy has taken it since.
     offered: Option<Duration>,
     accepted: bool,
-    relapses: u32,
+    flaps: u32,
 }
 
-impl Judge {
+impl WatchdogMachine {
     pub fn new(has_served: bool) -> Self {
         Self { has_served, ..Self::default() }
     }
 
     /// `now` counts only time in which the guard itself ran, so that a paused host convicts nobody.
-    pub fn step(&mut self, now: Duration, seen: &Seen) -> Orders {
-        let running = if let Proxy::Running(running) = &seen.proxy { Some(running) } else { None };
-        let holder = running.filter(|it| seen.port == Port::Taken && it.has_port != Some(false));
-        let silence = self.answered.update(now, running.map(|it| (it.pid, it.answers)));
-        let fault = match running.map(|it| &it.health) {
-            _ if silence >= Some(SILENCE) => Some(Fault::Silent),
-            Some(Health::Faulty(fault)) => Some(fault.clone()),
+    pub fn step(&mut self, now: Duration, input: &WatchdogInput) -> WatchdogActions {
+        let running = if let ProxyState::Running(running) = &input.proxy { Some(running) } else { None };
+        let holder = running.filter(|process| input.port == PortState::Taken && process.has_port != Some(false));
+        let silence = self.answered.update(now, running.map(|process| (process.pid, process.answers)));
+        let fault = match running.map(|process| &process.health) {
+            _ if silence >= Some(HANG_TIMEOUT) => Some(ProxyFault::Silent),
+            Some(ProxyHealth::Faulty(fault)) => Some(fault.clone()),
             _ => None,
         };
-        let is_sound = |it: &&Running| fault.is_none() && it.health == Health::Sound;
-        let serves = holder.filter(is_sound).is_some_and(|it| it.has_port == Some(true));
+        let is_healthy = |process: &&ProxyProcess| fault.is_none() && process.health == ProxyHealth::Healthy;
+        let serves = holder.filter(is_healthy).is_some_and(|process| process.has_port == Some(true));
         self.has_served |= serves;
         if serves {
-            (self.evicted, self.accepted) = (None, true);
+            (self.terminated, self.accepted) = (None, true);
         }
 
-        let evict = self.eviction(now, running.map(|it| it.pid).zip(fault.clone()), holder.is_some());
-        let candidate = running.filter(is_sound).filter(|it| it.has_port == Some(false)).map(|it| it.pid);
-        let is_offered = self.offer(now, seen, candidate) && !self.accepted;
-        let route = match &seen.client {
-            Client::Direct { .. } => Some(Route::Direct),
-            Client::Changing => None,
-            Client::Stranded => Some(Route::Unserved),
-            Client::Dependent if seen.port == Port::Ours || seen.relayed > 0 => Some(Route::Relayed),
-            Client::Dependent if serves => Some(Route::Protected),
+        let terminate = self.termination(now, running.map(|process| process.pid).zip(fault.clone()), holder.is_some());
+        let candidate =
+            running.filter(is_healthy).filter(|process| process.has_port == Some(false)).map(|process| process.pid);
+        let is_offered = self.offer(now, input, candidate) && !self.accepted;
+        let route = match &input.client {
+            ClientState::Direct { .. } => Some(Route::Direct),
+            ClientState::Changing => None,
+            ClientState::NeedsRestart => Some(Route::Unserved),
+            ClientState::UsesPort if input.port == PortState::Ours || input.relayed > 0 => Some(Route::Relayed),
+            ClientState::UsesPort if serves => Some(Route::Protected),
             // The first look, or a handover, is under way.
-            Client::Dependent if seen.proxy == Proxy::NotYetSeen || is_offered => None,
-            Client::Dependent if holder.is_some() && fault.is_none() => None,
-            Client::Dependent => Some(Route::Unserved),
+            ClientState::UsesPort if input.proxy == ProxyState::NotYetSeen || is_offered => None,
+            ClientState::UsesPort if holder.is_some() && fault.is_none() => None,
+            ClientState::UsesPort => Some(Route::Unserved),
         };
-        let reason = if route == Some(Route::Protected) { String::new() } else { self.reason(seen, fault, serves) };
-        let chore = self.chore(now, seen, route, serves, &reason);
-        Orders { wants_ports: !is_offered, dismiss: serves, evict, chore, route, reason }
+        let reason = if route == Some(Route::Protected) { String::new() } else { self.reason(input, fault, serves) };
+        let route_change = self.route_change(now, input, route, serves, &reason);
+        WatchdogActions { wants_ports: !is_offered, close_relayed: serves, terminate, route_change, route, reason }
     }
 
-    fn eviction(&mut self, now: Duration, culprit: Option<(i32, Fault)>, has_port: bool) -> Option<Eviction> {
-        let lasted = self.faulty.update(now, culprit.as_ref().map(|(pid, _)| *pid))?;
-        let (pid, fault) = culprit?;
-        let (patience, pause) = match fault {
-            _ if !has_port => (FAULT_WITHOUT_PORT, FAULT_WITHOUT_PORT),
-            Fault::Silent => (Duration::ZERO, STOPPING),
-            _ => (FAULT, STOPPING),
+    fn termination(
+        &mut self,
+        now: Duration,
+        faulty_proxy: Option<(i32, ProxyFault)>,
+        has_port: bool,
+    ) -> Option<ProxyTermination> {
+        let lasted = self.faulty.update(now, faulty_proxy.as_ref().map(|(pid, _)| *pid))?;
+        let (pid, fault) = faulty_proxy?;
+        let (limit, pause) = match fault {
+            _ if !has_port => (FAULT_GRACE_WITHOUT_PORT, FAULT_GRACE_WITHOUT_PORT),
+            ProxyFault::Silent => (Duration::ZERO, STOP_TIMEOUT),
+            _ => (FAULT_GRACE, STOP_TIMEOUT),
         };
-        let earlier = self.evicted.as_ref().filter(|(earlier, ..)| *earlier == pid).map(|(_, at, _)| *at);
-        if lasted < patience || earlier.is_some_and(|at| now - at < pause) {
+        let earlier = self.terminated.as_ref().filter(|(earlier, ..)| *earlier == pid).map(|(_, at, _)| *at);
+        if lasted < limit || earlier.is_some_and(|at| now - at < pause) {
             return None;
         }
-        self.evicted = Some((pid, now, fault.clone()));
-        Some(Eviction { pid, at_once: fault == Fault::Silent || earlier.is_some(), fault })
+        self.terminated = Some((pid, now, fault.clone()));
+        Some(ProxyTermination { pid, force: fault == ProxyFault::Silent || earlier.is_some(), fault })
     }
 
     /// Whether the port is being left free for `candidate`, a sound proxy that waits for it.
-    fn offer(&mut self, now: Duration, seen: &Seen, candidate: Option<i32>) -> bool {
-        let has_port = seen.port == Port::Ours;
+    fn offer(&mut self, now: Duration, input: &WatchdogInput, candidate: Option<i32>) -> bool {
+        let has_port = input.port == PortState::Ours;
         if has_port && !self.had_port {
-            let has_relapsed = self.offered.take().is_some_and(|at| now - at < RECOVERY);
-            self.relapses = if has_relapsed { self.relapses + 1 } else { 0 };
+            let has_flapped = self.offered.take().is_some_and(|at| now - at < FLAP_WINDOW);
+            self.flaps = if has_flapped { self.flaps + 1 } else { 0 };
         }
         self.had_port = has_port;
-        let waited = self.waiting.update(now, candidate.filter(|_| seen.port != Port::Taken));
+        let waited = self.waiting.update(now, candidate.filter(|_| input.port != PortState::Taken));
         // With nobody on the relay, there is nothing to lose by trying.
-        let probation = if has_port && seen.client == Client::Dependent { self.probation() } else { Duration::ZERO };
-        let is_open = |offered: Option<Duration>| offered.is_some_and(|at| now - at < HANDOVER);
-        if waited >= Some(probation) && !is_open(self.offered) {
+        let hold_down =
+            if has_port && input.client == ClientState::UsesPort { self.hold_down() } else { Duration::ZERO };
+        let is_open = |offered: Option<Duration>| offered.is_some_and(|at| now - at < HANDOVER_TIMEOUT);
+        if waited >= Some(hold_down) && !is_open(self.offered) {
             (self.offered, self.accepted) = (Some(now), false);
-            self.waiting = Since::default();
+            self.waiting = Unchanged::default();
         }
         is_open(self.offered)
     }
 
-    fn probation(&self) -> Duration {
-        FIRST_PROBATION.saturating_mul(2u32.saturating_pow(self.relapses)).min(LONGEST_PROBATION)
+    fn hold_down(&self) -> Duration {
+        FIRST_HOLD_DOWN.saturating_mul(2u32.saturating_pow(self.flaps)).min(LONGEST_HOLD_DOWN)
     }
 
-    fn reason(&self, seen: &Seen, fault: Option<Fault>, serves: bool) -> String {
-        let proxy = match (&seen.proxy, fault, &self.evicted) {
+    fn reason(&self, input: &WatchdogInput, fault: Option<ProxyFault>, serves: bool) -> String {
+        let proxy = match (&input.proxy, fault, &self.terminated) {
             _ if serves => "the proxy has the port again, and the last relayed connections are being closed".into(),
             (_, Some(fault), _) => format!("the proxy {fault}"),
             // Its last answer is older than its end.
-            (Proxy::Running(Running { has_port: Some(true), .. }), ..) if seen.port != Port::Taken => {
+            (ProxyState::Running(ProxyProcess { has_port: Some(true), .. }), ..) if input.port != PortState::Taken => {
                 "the proxy has stopped".into()
             }
-            (Proxy::Running(Running { health: Health::Sound, .. }), ..) => {
-                format!("the proxy is back, and gets the port once it has worked for {} s", self.probation().as_secs())
+            (ProxyState::Running(ProxyProcess { health: ProxyHealth::Healthy, .. }), ..) => {
+                format!("the proxy is back, and gets the port once it has worked for {} s", self.hold_down().as_secs())
             }
-            (Proxy::Running(_), ..) => "the proxy is starting".into(),
+            (ProxyState::Running(_), ..) => "the proxy is starting".into(),
             (.., Some((.., fault))) => format!("the proxy was stopped because it {fault}"),
             _ => "the proxy is not running".into(),
         };
-        let is_held_by_proxy = matches!(&seen.proxy, Proxy::Running(it) if it.has_port != Some(false));
-        match (&seen.client, seen.port) {
-            (Client::Direct { reason, .. }, _) => reason.clone(),
-            (Client::Stranded, _) => "an install ended before it had restarted the client".into(),
-            (_, Port::Taken) if !is_held_by_proxy && seen.relayed == 0 => {
+        let is_held_by_proxy = matches!(&input.proxy, ProxyState::Running(process) if process.has_port != Some(false));
+        match (&input.client, input.port) {
+            (ClientState::Direct { reason, .. }, _) => reason.clone(),
+            (ClientState::NeedsRestart, _) => "an install ended before it had restarted the client".into(),
+            (_, PortState::Taken) if !is_held_by_proxy && input.relayed == 0 => {
                 format!("{proxy}, and another program has its port")
             }
-            (_, Port::Free) => format!("{proxy}, and the client's kubeconfig cannot use the relay"),
+            (_, PortState::Free) => format!("{proxy}, and the client's kubeconfig cannot use the relay"),
             _ => proxy,
         }
     }
 
     /// Each is ordered again for as long as its cause lasts.
-    fn chore(&mut self, now: Duration, seen: &Seen, route: Option<Route>, serves: bool, why: &str) -> Option<Chore> {
-        let patience = if self.has_served { UNSERVED } else { UNSERVED_AT_BOOT };
+    fn route_change(
+        &mut self,
+        now: Duration,
+        input: &WatchdogInput,
+        route: Option<Route>,
+        serves: bool,
+        why: &str,
+    ) -> Option<RouteChange> {
+        let limit = if self.has_served { UNSERVED_TIMEOUT } else { UNSERVED_TIMEOUT_AT_BOOT };
         // A proxy that keeps starting and dying has moments that cannot be told, and they do not count as service.
         let is_unserved = route == Some(Route::Unserved) || (route.is_none() && self.unserved.0.is_some());
-        let is_unserved = is_unserved && seen.client != Client::Changing;
-        if self.unserved.update(now, is_unserved.then_some(())) >= Some(patience) {
-            self.unserved = Since::default();
-            return Some(Chore::SendDirect(format!("nothing served it for {} s: {why}", patience.as_secs())));
+        let is_unserved = is_unserved && input.client != ClientState::Changing;
+        if self.unserved.update(now, is_unserved.then_some(())) >= Some(limit) {
+            self.unserved = Unchanged::default();
+            return Some(RouteChange::SendDirect(format!("nothing served it for {} s: {why}", limit.as_secs())));
         }
-        let may_return = serves && matches!(seen.client, Client::Direct { may_return: true, .. });
-        if self.returnable.update(now, may_return.then_some(())) >= Some(JOIN) {
-            self.returnable = Since::default();
-            return Some(Chore::BringBack);
+        let may_return = serves && matches!(input.client, ClientState::Direct { may_return: true, .. });
+        if self.returnable.update(now, may_return.then_some(())) >= Some(RETURN_DELAY) {
+            self.returnable = Unchanged::default();
+            return Some(RouteChange::ReturnToProxy);
         }
         None
     }
@@ -267,9 +281,9 @@ impl Judge {
 
 /// How long something has been as it is.
 #[derive(Default)]
-struct Since<T>(Option<(T, Duration)>);
+struct Unchanged<T>(Option<(T, Duration)>);
 
-impl<T: PartialEq> Since<T> {
+impl<T: PartialEq> Unchanged<T> {
     fn update(&mut self, now: Duration, value: Option<T>) -> Option<Duration> {
         if self.0.as_ref().map(|(known, _)| known) != value.as_ref() {
             self.0 = value.map(|value| (value, now));
@@ -278,7 +292,7 @@ impl<T: PartialEq> Since<T> {
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for ProxyFault {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Silent => f.write_str("did not answer"),

@@ -1,7 +1,7 @@
 //! Stands guard on the host: relays the client while its proxy is away, and hands the port back when that is sound.
 //!
-//! The [`judge`] decides, and this file carries out its orders. The [`probe`] and the [`senses`] tell it how things
-//! stand, by way of the [`board`]. Whatever may wait for a disk does so on another thread, so the relay never does.
+//! The [`machine`] decides, and this file carries out its orders. The [`probe`] and the [`senses`] tell it how things
+//! stand, by way of the [`shared`]. Whatever may wait for a disk does so on another thread, so the relay never does.
 
 mod condition_reporter;
 mod listeners;
@@ -21,11 +21,11 @@ use rustix::process::{Pid, Signal};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use self::listeners::Post;
-use self::machine::{Eviction, Judge, Orders, Port, Proxy, Seen};
-use self::route_log::Diary;
-use self::state::Board;
-use super::client::{Client, GAVE_UP};
+use self::listeners::RelayListeners;
+use self::machine::{PortState, ProxyState, ProxyTermination, WatchdogActions, WatchdogInput, WatchdogMachine};
+use self::route_log::RouteLog;
+use self::state::WatchdogState;
+use super::client::{Client, EXIT_NO_SETUP};
 use super::host::Host;
 use super::setup::Setup;
 use crate::base::disk::offload;
@@ -44,28 +44,36 @@ const LONGEST_TICK: Duration = Duration::from_millis(300);
 pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     let setup = match Setup::load(host, client) {
         Ok(Some(setup)) => setup,
-        Ok(None) => return give_up(host, client, &format!("{} is gone", client.setup_file().display())).await,
-        Err(error) => return give_up(host, client, &format!("{error:#}")).await,
+        Ok(None) => {
+            return exit_without_setup(host, client, &format!("{} is gone", client.setup_file().display())).await;
+        }
+        Err(error) => return exit_without_setup(host, client, &format!("{error:#}")).await,
     };
-    let (diary, writer) = Diary::new(setup.state_dir.clone());
-    let judge = Judge::new(host.has(client.seen_file()));
-    let board = Arc::new(Board::new(host.clone(), setup));
+    let (route_log, writer) = RouteLog::new(setup.state_dir.clone());
+    let machine = WatchdogMachine::new(host.has(client.seen_file()));
+    let shared = Arc::new(WatchdogState::new(host.clone(), setup));
     let tasks = Tasks::default();
-    tasks.spawn("the setup", pollers::follow_client(board.clone()));
-    tasks.spawn("the credentials", pollers::follow_credentials(board.clone()));
-    tasks.spawn("name lookups", pollers::follow_names(board.clone()));
-    tasks.spawn("the remembered servers", pollers::follow_remembered(board.clone()));
-    tasks.spawn("the side door", probe::follow_proxy(board.clone()));
-    tasks.spawn("trials", probe::try_requests(board.clone()));
-    tasks.spawn("upkeep", repair::keep_up(board.clone()));
-    tasks.spawn("copying /etc/hosts", repair::copy_host_files(board.clone()));
+    tasks.spawn("the setup", pollers::poll_client(shared.clone()));
+    tasks.spawn("the credentials", pollers::poll_credentials(shared.clone()));
+    tasks.spawn("name lookups", pollers::poll_names(shared.clone()));
+    tasks.spawn("the remembered servers", pollers::poll_remembered(shared.clone()));
+    tasks.spawn("the side door", probe::probe_proxy(shared.clone()));
+    tasks.spawn("trials", probe::send_test_requests(shared.clone()));
+    tasks.spawn("upkeep", repair::reconcile(shared.clone()));
+    tasks.spawn("copying /etc/hosts", repair::copy_host_files(shared.clone()));
     tasks.spawn("the journal", writer);
-    tasks.spawn("the control socket", answer_status(board.clone()));
+    tasks.spawn("the control socket", serve_control_socket(shared.clone()));
     tasks.spawn("keeping the binary cached", crate::base::disk::keep_binary_cached());
     if client == Client::Kubelet {
-        tasks.spawn("the Node's notice", condition_reporter::keep_posting(board.clone()));
+        tasks.spawn("the Node's notice", condition_reporter::report_condition(shared.clone()));
     }
-    let driver = Driver { post: Post::new(board.clone()), board: board.clone(), judge, diary, chore: None };
+    let driver = WatchdogDriver {
+        listeners: RelayListeners::new(shared.clone()),
+        shared: shared.clone(),
+        machine,
+        route_log,
+        route_change: None,
+    };
     tasks.spawn("judging", driver.run());
     let mut stop = StopSignal::listen()?;
     tokio::select! {
@@ -74,25 +82,25 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
             Ok(ExitCode::FAILURE)
         }
         () = stop.requested() => {
-            condition_reporter::say_farewell(&board).await;
+            condition_reporter::report_stop(&shared).await;
             Ok(ExitCode::SUCCESS)
         }
     }
 }
 
-async fn give_up(host: &Host, client: Client, reason: &str) -> Result<ExitCode> {
-    repair::send_direct(host, client, reason).await.map(|()| GAVE_UP.into())
+async fn exit_without_setup(host: &Host, client: Client, reason: &str) -> Result<ExitCode> {
+    repair::send_direct(host, client, reason).await.map(|()| EXIT_NO_SETUP.into())
 }
 
-struct Driver {
-    board: Arc<Board>,
-    judge: Judge,
-    post: Post,
-    diary: Diary,
-    chore: Option<JoinHandle<()>>,
+struct WatchdogDriver {
+    shared: Arc<WatchdogState>,
+    machine: WatchdogMachine,
+    listeners: RelayListeners,
+    route_log: RouteLog,
+    route_change: Option<JoinHandle<()>>,
 }
 
-impl Driver {
+impl WatchdogDriver {
     async fn run(mut self) {
         let mut now = Duration::ZERO;
         let mut woke = Instant::now();
@@ -100,53 +108,55 @@ impl Driver {
         loop {
             let passed = std::mem::replace(&mut woke, Instant::now()).elapsed();
             now += passed.min(LONGEST_TICK);
-            let seen = Seen {
+            let input = WatchdogInput {
                 // Trying the port while it is on offer would take it back.
-                port: if wants_ports { self.post.hold() } else { Port::Taken },
-                proxy: self.board.sighting.lock().proxy(),
-                relayed: self.post.connections(),
-                client: self.board.client.lock().clone(),
+                port: if wants_ports { self.listeners.hold() } else { PortState::Taken },
+                proxy: self.shared.probes.lock().proxy(),
+                relayed: self.listeners.connections(),
+                client: self.shared.client.lock().clone(),
             };
-            let orders = self.judge.step(now, &seen);
-            wants_ports = orders.wants_ports;
-            self.publish(&seen, &orders, passed);
-            self.obey(orders);
+            let actions = self.machine.step(now, &input);
+            wants_ports = actions.wants_ports;
+            self.publish(&input, &actions, passed);
+            self.apply(actions);
             sleep(TICK).await;
         }
     }
 
-    fn obey(&mut self, orders: Orders) {
-        if !orders.wants_ports {
-            self.post.release();
+    fn apply(&mut self, actions: WatchdogActions) {
+        if !actions.wants_ports {
+            self.listeners.release();
         }
-        self.post.dismiss(orders.dismiss);
-        if let Some(Eviction { pid, at_once, fault }) = orders.evict {
+        self.listeners.close_relayed(actions.close_relayed);
+        if let Some(ProxyTermination { pid, force, fault }) = actions.terminate {
             tracing::error!("stopping the proxy, because it {}", plain(&fault.to_string()));
-            let signal = if at_once { Signal::KILL } else { Signal::TERM };
+            let signal = if force { Signal::KILL } else { Signal::TERM };
             if let Some(Err(error)) = Pid::from_raw(pid).map(|pid| rustix::process::kill_process(pid, signal)) {
                 tracing::error!("cannot stop the proxy's process {pid}: {error}");
             }
         }
-        if let Some(chore) = orders.chore.filter(|_| self.chore.as_ref().is_none_or(JoinHandle::is_finished)) {
-            self.chore = Some(tokio::spawn(repair::carry_out(self.board.clone(), chore)));
+        if let Some(route_change) =
+            actions.route_change.filter(|_| self.route_change.as_ref().is_none_or(JoinHandle::is_finished))
+        {
+            self.route_change = Some(tokio::spawn(repair::change_route(self.shared.clone(), route_change)));
         }
     }
 
-    fn publish(&mut self, seen: &Seen, orders: &Orders, passed: Duration) {
-        let mut view = self.board.view.lock();
+    fn publish(&mut self, input: &WatchdogInput, actions: &WatchdogActions, passed: Duration) {
+        let mut view = self.shared.view.lock();
         if let Some(route) = view.tally.route {
             *view.tally.seconds.entry(route).or_default() += passed.as_secs_f64();
         }
-        view.proxy_runs = matches!(seen.proxy, Proxy::Running(_));
-        view.proxy_serves = orders.dismiss && seen.relayed == 0;
-        view.relay_serves = seen.port == Port::Ours;
-        view.reason.clone_from(&orders.reason);
-        view.others = self.post.other_connections();
-        let Some(route) = orders.route else { return };
+        view.proxy_runs = matches!(input.proxy, ProxyState::Running(_));
+        view.proxy_serves = actions.close_relayed && input.relayed == 0;
+        view.relay_serves = input.port == PortState::Ours;
+        view.reason.clone_from(&actions.reason);
+        view.others = self.listeners.other_connections();
+        let Some(route) = actions.route else { return };
         view.tally.route = Some(route);
-        if self.diary.note(route, &orders.reason) {
-            let client = self.board.setup.load().client;
-            let reason = plain(&orders.reason);
+        if self.route_log.record(route, &actions.reason) {
+            let client = self.shared.setup.load().client;
+            let reason = plain(&actions.reason);
             match route {
                 Route::Protected => tracing::info!("the {client} is protected"),
                 _ => tracing::warn!("the {client} is {}: {reason}", route.name()),
@@ -156,10 +166,10 @@ impl Driver {
 }
 
 /// For `status` and `install`. The relay does not depend on it.
-async fn answer_status(board: Arc<Board>) {
-    let dir = board.setup.load().client.guard_dir();
+async fn serve_control_socket(shared: Arc<WatchdogState>) {
+    let dir = shared.setup.load().client.watchdog_dir();
     let listener = loop {
-        let host = board.host.clone();
+        let host = shared.host.clone();
         let made = dir.clone();
         _ = offload(move || host.make_dir(&made)).await;
         match control::bind(dir.clone()).await {
@@ -168,10 +178,10 @@ async fn answer_status(board: Arc<Board>) {
         }
     };
     loop {
-        let board = board.clone();
+        let shared = shared.clone();
         match listener.accept().await {
             Ok((stream, _)) => {
-                _ = tokio::spawn(control::answer(stream, move |_| Ok(serde_json::to_value(&*board.view.lock())?)))
+                _ = tokio::spawn(control::answer(stream, move |_| Ok(serde_json::to_value(&*shared.view.lock())?)))
             }
             Err(_) => sleep(TICK).await,
         }

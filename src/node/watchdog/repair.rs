@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokio::time::{Instant, sleep};
 
-use super::machine::Chore;
-use super::state::Board;
+use super::machine::RouteChange;
+use super::state::WatchdogState;
 use crate::base::disk::offload;
 use crate::base::terminal::plain;
 use crate::k8s::credentials::Credentials;
@@ -20,27 +20,27 @@ use crate::node::setup::Setup;
 use crate::node::status::Bypass;
 use crate::node::{check, route};
 
-const LOOK: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Between repairs that call the runtime or an API server.
-const REPAIR: Duration = Duration::from_secs(10);
+const REPAIR_INTERVAL: Duration = Duration::from_secs(10);
 /// `kubeadm upgrade` watches a manifest that it wrote for up to this long, and must not be disturbed.
-const SETTLED: Duration = Duration::from_secs(300);
+const MANIFEST_SETTLE_TIME: Duration = Duration::from_secs(300);
 
 async fn on_own_thread<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Send + 'static) -> T {
     offload(move || tokio::runtime::Handle::current().block_on(work())).await
 }
 
-pub async fn carry_out(board: Arc<Board>, chore: Chore) {
-    let host = board.host.clone();
-    let setup = board.setup.load_full();
+pub async fn change_route(shared: Arc<WatchdogState>, route_change: RouteChange) {
+    let host = shared.host.clone();
+    let setup = shared.setup.load_full();
     let done = on_own_thread(async move || {
         // Nobody waits for a stopped kubelet's proxy. One that is restarted in a shutdown stops delaying it.
-        if host.is_stopped(host.kubelet_unit()).await || host.is_going_down().await {
+        if host.is_stopped(host.kubelet_unit()).await || host.is_shutting_down().await {
             return Ok(());
         }
-        match chore {
-            Chore::SendDirect(reason) => send_direct(&host, setup.client, &reason).await,
-            Chore::BringBack => bring_back(&host, &setup).await,
+        match route_change {
+            RouteChange::SendDirect(reason) => send_direct(&host, setup.client, &reason).await,
+            RouteChange::ReturnToProxy => return_to_proxy(&host, &setup).await,
         }
     });
     if let Err(error) = done.await {
@@ -58,17 +58,17 @@ pub async fn send_direct(host: &Host, client: Client, reason: &str) -> Result<()
     route::send_direct(host, client, reason).await.context("cannot send it direct yet")
 }
 
-async fn bring_back(host: &Host, setup: &Setup) -> Result<()> {
+async fn return_to_proxy(host: &Host, setup: &Setup) -> Result<()> {
     let client = setup.client;
     let Some(_lock) = host.try_lock()? else { return Ok(()) };
     let is_settled = match client {
         _ if host.starts_by_unit(client) => true,
         _ => route::manifest(host, client)?.is_some_and(|manifest| {
             setup.kubeconfig.as_os_str() == manifest.mounted.as_str()
-                && manifest.age(host).is_ok_and(|age| age >= SETTLED)
+                && manifest.age(host).is_ok_and(|age| age >= MANIFEST_SETTLE_TIME)
         }),
     };
-    if !is_settled || Bypass::find(host, setup) != Some(Bypass::Strayed) {
+    if !is_settled || Bypass::find(host, setup) != Some(Bypass::StartedDirect) {
         return Ok(());
     }
     // Never in an outage, which a restart would make worse.
@@ -84,25 +84,25 @@ async fn bring_back(host: &Host, setup: &Setup) -> Result<()> {
 }
 
 /// A pod has copies of /etc/hosts and /etc/resolv.conf that no later edit reaches, so it is given newer ones.
-pub async fn copy_host_files(board: Arc<Board>) {
+pub async fn copy_host_files(shared: Arc<WatchdogState>) {
     loop {
-        let host = board.host.clone();
-        let setup = board.setup.load_full();
+        let host = shared.host.clone();
+        let setup = shared.setup.load_full();
         if setup.is_pod() {
             offload(move || state::copy_host_files(&host, &setup)).await;
         }
-        sleep(2 * LOOK).await;
+        sleep(2 * POLL_INTERVAL).await;
     }
 }
 
 /// Mends what others undo. Returns if only a new guard can: a directory that is made anew is read-only to this one.
-pub async fn keep_up(board: Arc<Board>) {
-    let mut upkeep = Upkeep::default();
+pub async fn reconcile(shared: Arc<WatchdogState>) {
+    let mut reconciler = FileReconciler::default();
     let mut last_error = String::new();
     loop {
-        let shared = board.clone();
+        let for_thread = shared.clone();
         let outcome;
-        (outcome, upkeep) = on_own_thread(async move || (upkeep.round(&shared).await, upkeep)).await;
+        (outcome, reconciler) = on_own_thread(async move || (reconciler.step(&for_thread).await, reconciler)).await;
         if let Err(error) = outcome {
             let text = format!("{error:#}");
             if text != last_error {
@@ -110,58 +110,60 @@ pub async fn keep_up(board: Arc<Board>) {
             }
             last_error = text;
             let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
-            if kind == Some(ErrorKind::ReadOnlyFilesystem) && upkeep.saw_reset {
+            if kind == Some(ErrorKind::ReadOnlyFilesystem) && reconciler.saw_reset {
                 return;
             }
         }
-        sleep(LOOK).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
 
 #[derive(Default)]
-struct Upkeep {
+struct FileReconciler {
     /// What the proxy's kubeconfig was last made from.
-    copied: Option<Arc<Credentials>>,
-    repaired: Option<Instant>,
+    copied_credentials: Option<Arc<Credentials>>,
+    repaired_at: Option<Instant>,
     saw_reset: bool,
-    marked_seen: bool,
+    wrote_seen_file: bool,
 }
 
-impl Upkeep {
-    async fn round(&mut self, board: &Board) -> Result<()> {
-        let host = &board.host;
-        let setup = board.setup.load_full();
-        let view = board.view.lock().clone();
-        if view.proxy_serves && !std::mem::replace(&mut self.marked_seen, true) {
+impl FileReconciler {
+    async fn step(&mut self, shared: &WatchdogState) -> Result<()> {
+        let host = &shared.host;
+        let setup = shared.setup.load_full();
+        let view = shared.view.lock().clone();
+        if view.proxy_serves && !std::mem::replace(&mut self.wrote_seen_file, true) {
             host.write(&setup.client.seen_file(), b"", 0o644)?;
         }
         let bypass = Bypass::find(host, &setup);
         if bypass == Some(Bypass::Reset) {
-            (self.copied, self.repaired, self.saw_reset) = (None, None, true);
+            (self.copied_credentials, self.repaired_at, self.saw_reset) = (None, None, true);
             if state::forget_key(host, &setup)? {
                 tracing::info!("{} is gone, so the proxy's copy of it has been emptied", setup.kubeconfig.display());
             }
             return Ok(());
         }
-        let credentials = board.credentials();
-        let has_changed = credentials.as_ref().map(Arc::as_ptr) != self.copied.as_ref().map(Arc::as_ptr);
-        let needs_repair = bypass == Some(Bypass::Strayed) || !view.proxy_runs;
-        let is_due = needs_repair && self.repaired.is_none_or(|at| at.elapsed() >= REPAIR);
-        if !(has_changed || is_due) || bypass == Some(Bypass::Dismantled) {
+        let credentials = shared.credentials();
+        let has_changed = credentials.as_ref().map(Arc::as_ptr) != self.copied_credentials.as_ref().map(Arc::as_ptr);
+        let needs_repair = bypass == Some(Bypass::StartedDirect) || !view.proxy_runs;
+        let is_due = needs_repair && self.repaired_at.is_none_or(|at| at.elapsed() >= REPAIR_INTERVAL);
+        if !(has_changed || is_due) || bypass == Some(Bypass::DropInRemoved) {
             return Ok(());
         }
         let Some(_lock) = host.try_lock()? else { return Ok(()) };
         // An install or an uninstall may have ended just now.
         let Some(setup) = Setup::load(host, setup.client)?.filter(|stored| *stored == *setup) else { return Ok(()) };
-        self.repaired = Some(Instant::now());
-        self.copied = credentials;
+        self.repaired_at = Some(Instant::now());
+        self.copied_credentials = credentials;
         let fits = route::refresh(host, &setup).await;
         match (Bypass::find(host, &setup), &fits) {
-            (Some(Bypass::Strayed), Ok(false)) => return restore(host, setup).await,
-            (Some(Bypass::Strayed), Ok(true)) if !host.has(setup.proxy_file()) => return restore(host, setup).await,
+            (Some(Bypass::StartedDirect), Ok(false)) => return restore(host, setup).await,
+            (Some(Bypass::StartedDirect), Ok(true)) if !host.has(setup.proxy_file()) => {
+                return restore(host, setup).await;
+            }
             // Its kubeconfig names another server now. A kubelet finds that out when it next starts.
             (None, Ok(false)) if !host.starts_by_unit(setup.client) => route::direct(host, setup.client).await?,
-            (_, Err(_)) => self.copied = self.copied.take().filter(|_| !self.saw_reset),
+            (_, Err(_)) => self.copied_credentials = self.copied_credentials.take().filter(|_| !self.saw_reset),
             _ => {}
         }
         if !view.proxy_runs && host.has(setup.proxy_file()) {

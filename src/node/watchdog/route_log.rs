@@ -17,21 +17,21 @@ use crate::telemetry::record::{Event, Record};
 use crate::telemetry::route::Route;
 
 /// As often as a proxy writes, so that a reader can tell when the guard stopped.
-const REPEAT: Duration = Duration::from_secs(15);
+const REPEAT_INTERVAL: Duration = Duration::from_secs(15);
 /// A week with no proxy at all.
-const SIZE: u64 = 8 << 20;
+const MAX_BYTES: u64 = 8 << 20;
 /// Records that may wait for a disk that hangs.
-const QUEUE: usize = 1024;
+const QUEUE_LENGTH: usize = 1024;
 
-pub struct Diary {
+pub struct RouteLog {
     queue: mpsc::Sender<Record>,
     last: Option<(Route, Instant)>,
 }
 
-impl Diary {
+impl RouteLog {
     /// Also returns the task that writes it.
     pub fn new(state_dir: PathBuf) -> (Self, impl Future<Output = ()>) {
-        let (queue, mut records) = mpsc::channel::<Record>(QUEUE);
+        let (queue, mut records) = mpsc::channel::<Record>(QUEUE_LENGTH);
         let writer = async move {
             let boot = journal::boot();
             let mut failing = false;
@@ -49,9 +49,9 @@ impl Diary {
     }
 
     /// Returns whether the route is another than before.
-    pub fn note(&mut self, route: Route, reason: &str) -> bool {
+    pub fn record(&mut self, route: Route, reason: &str) -> bool {
         let changed = self.last.is_none_or(|(last, _)| last != route);
-        if changed || (route != Route::Protected && self.last.is_some_and(|(_, at)| at.elapsed() >= REPEAT)) {
+        if changed || (route != Route::Protected && self.last.is_some_and(|(_, at)| at.elapsed() >= REPEAT_INTERVAL)) {
             self.last = Some((route, Instant::now()));
             _ = self.queue.try_send(journal::stamp(Event::Route { route, reason: reason.into() }, Duration::ZERO));
         }
@@ -64,7 +64,7 @@ fn append(folder: &Path, record: &Record) -> io::Result<()> {
     _ = DirBuilder::new().mode(0o700).create(folder);
     let folder = rustix::fs::open(folder, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
     let mut segments = Segments::in_folder(format!("/proc/self/fd/{}", folder.as_raw_fd()).into(), Series::Host);
-    segments.append((serde_json::to_string(record)? + "\n").as_bytes(), SIZE)?;
+    segments.append((serde_json::to_string(record)? + "\n").as_bytes(), MAX_BYTES)?;
     segments.sync();
     Ok(())
 }

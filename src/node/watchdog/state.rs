@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::machine::{self, Health, Proxy};
+use super::machine::{ClientState, ProxyHealth, ProxyState};
 use crate::k8s::credentials::{Credentials, Reloader};
 use crate::node::client::Client;
 use crate::node::host::Host;
@@ -17,32 +17,32 @@ use crate::node::setup::Setup;
 use crate::telemetry::route::WatchdogView;
 
 /// Long enough for an upgrade. After that, the kubeconfig's server may well have recovered.
-const DETOUR_LASTS: Duration = Duration::from_secs(120);
+const DETOUR_LIFETIME: Duration = Duration::from_secs(120);
 
-pub struct Board {
+pub struct WatchdogState {
     pub host: Host,
     pub setup: ArcSwap<Setup>,
     /// Only for trying the proxy as the client would. The relay needs none.
     pub reloader: ArcSwapOption<Reloader>,
-    pub client: Mutex<machine::Client>,
-    pub sighting: Mutex<Sighting>,
-    pub servers: Mutex<Servers>,
+    pub client: Mutex<ClientState>,
+    pub probes: Mutex<ProxyProbeResults>,
+    pub servers: Mutex<RelayServers>,
     /// Prompts a lookup of the kubeconfig's server.
     pub servers_wanted: Notify,
     pub view: Mutex<WatchdogView>,
 }
 
 #[derive(Default)]
-pub struct Sighting {
+pub struct ProxyProbeResults {
     /// By its answers at the side door.
-    pub proxy: Proxy,
+    pub proxy: ProxyState,
     pub troubled: bool,
     /// The first process of the last proxy through which a request was tried, and the outcome.
-    pub tried: Option<(i32, Health)>,
+    pub test_result: Option<(i32, ProxyHealth)>,
 }
 
 #[derive(Default)]
-pub struct Servers {
+pub struct RelayServers {
     /// The addresses of the kubeconfig's server.
     pub entries: Vec<SocketAddr>,
     pub remembered: Vec<SocketAddr>,
@@ -50,14 +50,14 @@ pub struct Servers {
     pub detour: Option<(SocketAddr, Instant)>,
 }
 
-impl Board {
+impl WatchdogState {
     pub fn new(host: Host, setup: Setup) -> Self {
         Self {
             host,
             setup: ArcSwap::from_pointee(setup),
             reloader: ArcSwapOption::empty(),
-            client: Mutex::new(machine::Client::Changing),
-            sighting: Mutex::default(),
+            client: Mutex::new(ClientState::Changing),
+            probes: Mutex::default(),
             servers: Mutex::default(),
             servers_wanted: Notify::new(),
             view: Mutex::default(),
@@ -69,27 +69,27 @@ impl Board {
     }
 }
 
-impl Sighting {
+impl ProxyProbeResults {
     /// With the trial taken into account. One that has the port already needs none, until it is in trouble.
-    pub fn proxy(&self) -> Proxy {
+    pub fn proxy(&self) -> ProxyState {
         let mut proxy = self.proxy.clone();
-        if let Proxy::Running(running) = &mut proxy
-            && running.health == Health::Sound
+        if let ProxyState::Running(running) = &mut proxy
+            && running.health == ProxyHealth::Healthy
         {
-            match self.tried.as_ref().filter(|(pid, _)| *pid == running.pid) {
+            match self.test_result.as_ref().filter(|(pid, _)| *pid == running.pid) {
                 Some((_, health)) => running.health = health.clone(),
                 None if running.has_port == Some(true) => {}
-                None => running.health = Health::Unproven,
+                None => running.health = ProxyHealth::Untested,
             }
         }
         proxy
     }
 }
 
-impl Servers {
+impl RelayServers {
     /// In the order in which the relay dials them.
     pub fn for_relay(&self, setup: &Setup) -> Vec<SocketAddr> {
-        let detour = self.detour.filter(|(_, at)| at.elapsed() < DETOUR_LASTS).map(|(address, _)| address);
+        let detour = self.detour.filter(|(_, at)| at.elapsed() < DETOUR_LIFETIME).map(|(address, _)| address);
         let mut servers = Vec::new();
         for address in detour.iter().chain(&self.entries).chain(&self.remembered) {
             // The relay knows no versions, and an older server would have a controller delete what it cannot see.
@@ -112,7 +112,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_kubeconfigs_server_comes_first_unless_it_had_just_failed_and_a_controller_gets_no_other() {
         let at = |port| SocketAddr::from(([127, 0, 0, 1], port));
-        let servers = Servers {
+        let servers = RelayServers {
             entries: vec![at(1)],
             remembered: vec![at(3), at(2), at(1), at(7443)],
             detour: Some((at(2), Instant::now())),
@@ -120,7 +120,7 @@ mod tests {
         let mut setup: Setup =
             serde_json::from_str(include_str!("../../../tests/node/version-1/kubelet.json")).unwrap();
         assert_eq!(servers.for_relay(&setup), [2, 1, 3].map(at));
-        tokio::time::advance(DETOUR_LASTS).await;
+        tokio::time::advance(DETOUR_LIFETIME).await;
         assert_eq!(servers.for_relay(&setup), [1, 3, 2].map(at));
         setup.client = Client::ControllerManager;
         assert_eq!(servers.for_relay(&setup), [at(1)]);

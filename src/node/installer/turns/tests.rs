@@ -41,18 +41,18 @@ fn nodes<const N: usize>(server: &kube::Client, revision: &str, count: usize) ->
     })
 }
 
-async fn take(node: &Turns) -> Result<usize, Wait> {
+async fn take(node: &Turns) -> Result<usize, TurnWait> {
     node.take().await.unwrap()
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_first_node_goes_alone_and_then_as_many_as_there_are_turns() {
     let [a, b, c, d] = nodes(&server(), "1", 2);
-    assert_eq!((take(&a).await, take(&b).await), (Ok(0), Err(Wait::Busy)));
+    assert_eq!((take(&a).await, take(&b).await), (Ok(0), Err(TurnWait::Busy)));
     assert_eq!((a.find_own().await.unwrap(), b.find_own().await.unwrap()), (Some(0), None));
     a.finish(Some(0), "1", None).await.unwrap();
     assert_eq!(take(&b).await.unwrap() + take(&c).await.unwrap(), 1);
-    assert_eq!(take(&d).await, Err(Wait::Busy));
+    assert_eq!(take(&d).await, Err(TurnWait::Busy));
 }
 
 #[tokio::test(start_paused = true)]
@@ -62,28 +62,28 @@ async fn a_failure_stops_its_own_revision_and_no_other() {
     a.finish(take(&a).await.ok(), "1", Some("no port")).await.unwrap();
     for node in [&a, &b] {
         assert!(
-            matches!(take(node).await, Err(Wait::Stopped(stop)) if stop.lines().concat().contains("at node-0.Reason: no port"))
+            matches!(take(node).await, Err(TurnWait::Stopped(stop)) if stop.lines().concat().contains("at node-0.Reason: no port"))
         );
     }
     newer.finish(Some(take(&newer).await.unwrap()), "2", Some("bad")).await.unwrap();
     newer.finish(None, "1", Some("a job that an earlier pod began")).await.unwrap();
-    assert!(matches!(take(&newer).await, Err(Wait::Stopped(stop)) if stop.reason == "bad"));
+    assert!(matches!(take(&newer).await, Err(TurnWait::Stopped(stop)) if stop.reason == "bad"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_turn_lasts_while_it_is_kept_and_passes_on_when_its_node_dies_but_not_three_times_in_a_row() {
     let [a, b, c, d] = nodes(&server(), "1", 1);
-    _ = timeout(5 * TIMEOUT, a.keep(take(&a).await.ok())).await;
+    _ = timeout(5 * TIMEOUT, a.keep_renewing(take(&a).await.ok())).await;
     for next in [&b, &c] {
-        assert_eq!(take(next).await, Err(Wait::Busy));
+        assert_eq!(take(next).await, Err(TurnWait::Busy));
         sleep(TIMEOUT + Duration::from_secs(2)).await;
         assert_eq!(take(next).await, Ok(0));
         // One that comes back frees nobody else's turn.
         a.finish(Some(0), "1", None).await.unwrap();
-        assert_eq!(take(&d).await, Err(Wait::Busy));
-        _ = timeout(TIMEOUT / 2, a.keep(Some(0))).await;
+        assert_eq!(take(&d).await, Err(TurnWait::Busy));
+        _ = timeout(TIMEOUT / 2, a.keep_renewing(Some(0))).await;
         assert_eq!(next.find_own().await.unwrap(), Some(0));
     }
     sleep(TIMEOUT).await;
-    assert!(matches!(take(&d).await, Err(Wait::Stopped(stop)) if stop.reason.contains("3 nodes")));
+    assert!(matches!(take(&d).await, Err(TurnWait::Stopped(stop)) if stop.reason.contains("3 nodes")));
 }

@@ -3,78 +3,86 @@ use super::*;
 const TICK: Duration = Duration::from_millis(100);
 
 /// A host on which every order works.
-struct World {
-    judge: Judge,
+struct FakeHost {
+    machine: WatchdogMachine,
     now: Duration,
-    seen: Seen,
-    orders: Orders,
+    input: WatchdogInput,
+    actions: WatchdogActions,
     pids: i32,
     frozen: bool,
     can_relay: bool,
     /// Another program has the port.
-    squatted: bool,
-    evictions: Vec<Eviction>,
-    chores: Vec<Chore>,
+    port_stolen: bool,
+    terminations: Vec<ProxyTermination>,
+    route_changes: Vec<RouteChange>,
 }
 
-impl World {
+impl FakeHost {
     fn booted() -> Self {
         Self {
-            judge: Judge::new(false),
+            machine: WatchdogMachine::new(false),
             now: Duration::ZERO,
-            seen: Seen { proxy: Proxy::Absent, port: Port::Free, relayed: 0, client: Client::Dependent },
-            orders: Orders { wants_ports: true, ..Orders::default() },
+            input: WatchdogInput {
+                proxy: ProxyState::Absent,
+                port: PortState::Free,
+                relayed: 0,
+                client: ClientState::UsesPort,
+            },
+            actions: WatchdogActions { wants_ports: true, ..WatchdogActions::default() },
             pids: 0,
             frozen: false,
             can_relay: true,
-            squatted: false,
-            evictions: Vec::new(),
-            chores: Vec::new(),
+            port_stolen: false,
+            terminations: Vec::new(),
+            route_changes: Vec::new(),
         }
     }
 
     /// For longer than a relapse is remembered.
     fn protected() -> Self {
-        let mut world = Self::booted();
-        world.start(Health::Sound);
-        world.until(Route::Protected);
-        world.wait(RECOVERY.as_secs());
-        world
+        let mut host = Self::booted();
+        host.start(ProxyHealth::Healthy);
+        host.until(Route::Protected);
+        host.wait(FLAP_WINDOW.as_secs());
+        host
     }
 
-    fn start(&mut self, health: Health) {
+    fn start(&mut self, health: ProxyHealth) {
         self.pids += 1;
-        self.seen.proxy = Proxy::Running(Running { pid: self.pids, answers: 0, has_port: Some(false), health });
+        self.input.proxy =
+            ProxyState::Running(ProxyProcess { pid: self.pids, answers: 0, has_port: Some(false), health });
     }
 
-    fn running(&mut self) -> Option<&mut Running> {
-        if let Proxy::Running(running) = &mut self.seen.proxy { Some(running) } else { None }
+    fn running(&mut self) -> Option<&mut ProxyProcess> {
+        if let ProxyState::Running(running) = &mut self.input.proxy { Some(running) } else { None }
     }
 
     fn tick(&mut self) {
         self.now += TICK;
-        let is_free = !self.orders.wants_ports || !self.can_relay;
+        let is_free = !self.actions.wants_ports || !self.can_relay;
         let frozen = self.frozen;
-        let squatted = self.squatted;
+        let port_stolen = self.port_stolen;
         if let Some(running) = self.running().filter(|_| !frozen) {
             running.answers += 1;
-            running.has_port = running.has_port.map(|has| has || (is_free && !squatted));
+            running.has_port = running.has_port.map(|has| has || (is_free && !port_stolen));
         }
-        self.seen.port =
-            match self.running().is_some_and(|it| it.has_port == Some(true)) || squatted || !self.orders.wants_ports {
-                true => Port::Taken,
-                false if is_free => Port::Free,
-                false => Port::Ours,
-            };
-        self.seen.relayed =
-            usize::from(self.seen.port == Port::Ours || (self.seen.relayed > 0 && !self.orders.dismiss));
-        self.orders = self.judge.step(self.now, &self.seen);
-        self.chores.extend(self.orders.chore.take());
-        if let Some(eviction) = self.orders.evict.take() {
-            if eviction.at_once || !self.frozen {
-                (self.seen.proxy, self.frozen) = (Proxy::Absent, false);
+        self.input.port = match self.running().is_some_and(|process| process.has_port == Some(true))
+            || port_stolen
+            || !self.actions.wants_ports
+        {
+            true => PortState::Taken,
+            false if is_free => PortState::Free,
+            false => PortState::Ours,
+        };
+        self.input.relayed =
+            usize::from(self.input.port == PortState::Ours || (self.input.relayed > 0 && !self.actions.close_relayed));
+        self.actions = self.machine.step(self.now, &self.input);
+        self.route_changes.extend(self.actions.route_change.take());
+        if let Some(termination) = self.actions.terminate.take() {
+            if termination.force || !self.frozen {
+                (self.input.proxy, self.frozen) = (ProxyState::Absent, false);
             }
-            self.evictions.push(eviction);
+            self.terminations.push(termination);
         }
     }
 
@@ -85,11 +93,11 @@ impl World {
     /// Returns how many seconds it took.
     #[track_caller]
     fn until(&mut self, route: Route) -> f64 {
-        self.until_that(|world| world.orders.route == Some(route))
+        self.until_true(|host| host.actions.route == Some(route))
     }
 
     #[track_caller]
-    fn until_that(&mut self, holds: impl Fn(&Self) -> bool) -> f64 {
+    fn until_true(&mut self, holds: impl Fn(&Self) -> bool) -> f64 {
         let ticks = (1..10_000).find(|_| {
             self.tick();
             holds(self)
@@ -100,122 +108,129 @@ impl World {
 
 #[test]
 fn the_relay_serves_from_the_boot_for_as_long_as_it_takes() {
-    let mut world = World::booted();
-    assert_eq!(world.until(Route::Relayed), 0.1);
-    world.wait(3600);
-    assert_eq!((world.orders.route, &*world.orders.reason), (Some(Route::Relayed), "the proxy is not running"));
-    assert_eq!(world.chores, []);
+    let mut host = FakeHost::booted();
+    assert_eq!(host.until(Route::Relayed), 0.1);
+    host.wait(3600);
+    assert_eq!((host.actions.route, &*host.actions.reason), (Some(Route::Relayed), "the proxy is not running"));
+    assert_eq!(host.route_changes, []);
 }
 
 #[test]
 fn the_relay_serves_at_once_after_a_death_and_within_five_seconds_of_a_hang() {
-    let mut world = World::protected();
-    world.seen.proxy = Proxy::Absent;
-    assert_eq!(world.until(Route::Relayed), 0.1);
+    let mut host = FakeHost::protected();
+    host.input.proxy = ProxyState::Absent;
+    assert_eq!(host.until(Route::Relayed), 0.1);
 
-    let mut world = World::protected();
-    world.frozen = true;
-    assert_eq!(world.until(Route::Relayed), 4.6);
-    assert_eq!(world.evictions, [Eviction { pid: 1, at_once: true, fault: Fault::Silent }]);
-    assert_eq!(world.orders.reason, "the proxy was stopped because it did not answer");
+    let mut host = FakeHost::protected();
+    host.frozen = true;
+    assert_eq!(host.until(Route::Relayed), 4.6);
+    assert_eq!(host.terminations, [ProxyTermination { pid: 1, force: true, fault: ProxyFault::Silent }]);
+    assert_eq!(host.actions.reason, "the proxy was stopped because it did not answer");
 }
 
 #[test]
-fn a_hang_that_the_supervisor_mends_is_left_to_it() {
-    let mut world = World::protected();
-    world.frozen = true;
-    world.wait(4);
-    assert_eq!(world.orders.route, Some(Route::Protected));
-    world.frozen = false;
-    world.wait(60);
-    assert_eq!(world.evictions, []);
+fn a_hang_that_the_supervisor_ends_is_left_to_it() {
+    let mut host = FakeHost::protected();
+    host.frozen = true;
+    host.wait(4);
+    assert_eq!(host.actions.route, Some(Route::Protected));
+    host.frozen = false;
+    host.wait(60);
+    assert_eq!(host.terminations, []);
 }
 
 #[test]
-fn probation_doubles_with_each_relapse_up_to_a_limit_and_is_forgotten_after_a_recovery() {
-    let mut world = World::protected();
-    let relapse = |world: &mut World| {
-        world.seen.proxy = Proxy::Absent;
-        world.until(Route::Relayed);
-        world.start(Health::Sound);
-        world.until(Route::Protected) as u64
+fn the_hold_down_doubles_with_each_flap_up_to_a_limit_and_resets_after_the_flap_window() {
+    let mut host = FakeHost::protected();
+    let flap = |host: &mut FakeHost| {
+        host.input.proxy = ProxyState::Absent;
+        host.until(Route::Relayed);
+        host.start(ProxyHealth::Healthy);
+        host.until(Route::Protected) as u64
     };
-    assert_eq!([(); 8].map(|()| relapse(&mut world)), [5, 10, 20, 40, 80, 160, 320, 320]);
-    world.wait(RECOVERY.as_secs());
-    assert_eq!(relapse(&mut world), 5);
-    assert_eq!(world.chores, []);
+    assert_eq!([(); 8].map(|()| flap(&mut host)), [5, 10, 20, 40, 80, 160, 320, 320]);
+    host.wait(FLAP_WINDOW.as_secs());
+    assert_eq!(flap(&mut host), 5);
+    assert_eq!(host.route_changes, []);
 }
 
 #[test]
-fn a_proxy_that_keeps_crashing_or_never_proves_itself_never_gets_the_port() {
-    let mut world = World::booted();
-    for health in vec![Health::Sound; 20].into_iter().chain([Health::Unproven, Health::Faulty(Fault::RefusesClient)]) {
-        let seconds = if health == Health::Sound { 4 } else { 25 };
-        world.start(health);
+fn a_proxy_that_keeps_crashing_or_never_passes_a_test_request_never_gets_the_port() {
+    let mut host = FakeHost::booted();
+    for health in vec![ProxyHealth::Healthy; 20]
+        .into_iter()
+        .chain([ProxyHealth::Untested, ProxyHealth::Faulty(ProxyFault::RefusesClient)])
+    {
+        let seconds = if health == ProxyHealth::Healthy { 4 } else { 25 };
+        host.start(health);
         for _ in 0..seconds * 10 {
-            world.tick();
-            assert!(world.orders.wants_ports && !world.orders.dismiss);
+            host.tick();
+            assert!(host.actions.wants_ports && !host.actions.close_relayed);
         }
     }
-    world.wait(10);
-    assert_eq!(world.evictions, [Eviction { pid: 22, at_once: false, fault: Fault::RefusesClient }]);
+    host.wait(10);
+    assert_eq!(host.terminations, [ProxyTermination { pid: 22, force: false, fault: ProxyFault::RefusesClient }]);
 }
 
 #[test]
 fn a_proxy_that_the_client_cannot_use_is_asked_to_stop_and_then_killed() {
-    for fault in [Fault::RefusesClient, Fault::Untrusted, Fault::WorseThanDirect("502".into())] {
-        for (obeys, seconds, expected) in [(true, 1.2, &[false][..]), (false, 3.2, &[false, true])] {
-            let mut world = World::protected();
-            world.running().unwrap().health = Health::Faulty(fault.clone());
-            world.frozen = !obeys;
-            assert_eq!(world.until(Route::Relayed), seconds);
-            assert_eq!(world.evictions.iter().map(|it| it.at_once).collect::<Vec<_>>(), expected);
+    for fault in [ProxyFault::RefusesClient, ProxyFault::Untrusted, ProxyFault::WorseThanDirect("502".into())] {
+        for (stops_on_sigterm, seconds, expected) in [(true, 1.2, &[false][..]), (false, 3.2, &[false, true])] {
+            let mut host = FakeHost::protected();
+            host.running().unwrap().health = ProxyHealth::Faulty(fault.clone());
+            host.frozen = !stops_on_sigterm;
+            assert_eq!(host.until(Route::Relayed), seconds);
+            assert_eq!(host.terminations.iter().map(|termination| termination.force).collect::<Vec<_>>(), expected);
         }
     }
 }
 
 #[test]
 fn relayed_connections_stay_until_the_proxy_has_taken_the_port_which_returns_if_it_does_not() {
-    let mut world = World::booted();
-    world.start(Health::Sound);
-    world.until_that(|world| !world.orders.wants_ports);
-    world.frozen = true;
-    assert_eq!(world.until_that(|world| world.seen.port == Port::Ours || world.orders.dismiss), 2.1);
-    assert_eq!((world.seen.relayed, world.judge.relapses), (1, 1));
+    let mut host = FakeHost::booted();
+    host.start(ProxyHealth::Healthy);
+    host.until_true(|host| !host.actions.wants_ports);
+    host.frozen = true;
+    assert_eq!(host.until_true(|host| host.input.port == PortState::Ours || host.actions.close_relayed), 2.1);
+    assert_eq!((host.input.relayed, host.machine.flaps), (1, 1));
 }
 
 #[test]
 fn the_client_is_sent_direct_only_when_the_relay_cannot_serve_either() {
-    type Cause = fn(&mut World);
+    type Cause = fn(&mut FakeHost);
     let causes: [(Cause, &str); 3] = [
-        (|world| world.squatted = true, "another program has its port"),
-        (|world| world.can_relay = false, "cannot use the relay"),
-        (|world| world.seen.client = Client::Stranded, "an install ended"),
+        (|host| host.port_stolen = true, "another program has its port"),
+        (|host| host.can_relay = false, "cannot use the relay"),
+        (|host| host.input.client = ClientState::NeedsRestart, "an install ended"),
     ];
     for (cause, words) in causes {
-        for (mut world, seconds) in [(World::protected(), 20.1), (World::booted(), 90.1)] {
-            world.seen.proxy = Proxy::Absent;
-            cause(&mut world);
-            assert_eq!(world.until_that(|world| !world.chores.is_empty()), seconds);
-            assert!(matches!(&world.chores[0], Chore::SendDirect(why) if why.contains(words)), "{:?}", world.chores);
+        for (mut host, seconds) in [(FakeHost::protected(), 20.1), (FakeHost::booted(), 90.1)] {
+            host.input.proxy = ProxyState::Absent;
+            cause(&mut host);
+            assert_eq!(host.until_true(|host| !host.route_changes.is_empty()), seconds);
+            assert!(
+                matches!(&host.route_changes[0], RouteChange::SendDirect(why) if why.contains(words)),
+                "{:?}",
+                host.route_changes
+            );
         }
     }
-    let mut world = World::protected();
-    (world.seen.proxy, world.squatted, world.seen.client) = (Proxy::Absent, true, Client::Changing);
-    world.wait(600);
-    assert_eq!(world.chores, []);
+    let mut host = FakeHost::protected();
+    (host.input.proxy, host.port_stolen, host.input.client) = (ProxyState::Absent, true, ClientState::Changing);
+    host.wait(600);
+    assert_eq!(host.route_changes, []);
 }
 
 #[test]
 fn a_client_that_has_joined_is_brought_back_once_the_proxy_has_served_for_a_while() {
-    let mut world = World::booted();
-    world.seen.client = Client::Direct { reason: "it has joined".into(), may_return: true };
-    world.wait(600);
-    world.start(Health::Sound);
-    assert_eq!(world.until_that(|world| !world.chores.is_empty()), 30.2);
-    assert_eq!((&world.chores[..], world.orders.route), (&[Chore::BringBack][..], Some(Route::Direct)));
+    let mut host = FakeHost::booted();
+    host.input.client = ClientState::Direct { reason: "it has joined".into(), may_return: true };
+    host.wait(600);
+    host.start(ProxyHealth::Healthy);
+    assert_eq!(host.until_true(|host| !host.route_changes.is_empty()), 30.2);
+    assert_eq!((&host.route_changes[..], host.actions.route), (&[RouteChange::ReturnToProxy][..], Some(Route::Direct)));
 
-    world.seen.client = Client::Direct { reason: "it was sent".into(), may_return: false };
-    world.wait(600);
-    assert_eq!(world.chores.len(), 1);
+    host.input.client = ClientState::Direct { reason: "it was sent".into(), may_return: false };
+    host.wait(600);
+    assert_eq!(host.route_changes.len(), 1);
 }
