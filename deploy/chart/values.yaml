@@ -4,7 +4,7 @@ image:
   repository: localhost/leasegate
   # The chart's appVersion if empty. Give each build a tag of its own: a node changes only when the pod does.
   tag: ""
-  # Takes the tag's place.
+  # An image digest. If set, it is used in place of the tag.
   digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets in kube-system.

@@ -1,4 +1,4 @@
-# Lets the proxies hear of drains and suspicions. This file alone is enough for `leasegate drain --kubeconfig`.
+# Lets the proxies read drains and suspicions. This file alone is enough for `leasegate drain --kubeconfig`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -1,4 +1,4 @@
-# Lets a sidecar find the API servers and hear of drains. Put the operator's service account in both bindings.
+# Lets a sidecar find the API servers and read drains. Put the operator's service account in both bindings.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 /// Emptied by a reboot, which ends a client's time on the direct connection.
 pub const RUN_DIR: &str = "/run/leasegate";
 pub const UNIT_DIR: &str = "/etc/systemd/system";
-/// Where systemd looks for units. The first has the last word.
+/// Where systemd looks for units, in order of precedence.
 pub const UNIT_PATH: [&str; 5] = [
     UNIT_DIR,
     "/run/systemd/system",
@@ -20,7 +20,7 @@ pub const KUBELET_UNIT: &str = "kubelet.service";
 pub const KUBELITE_UNIT: &str = "snap.microk8s.daemon-kubelite.service";
 /// A link, which each refresh of the snap points at a new copy.
 pub const MICROK8S_DATA: &str = "/var/snap/microk8s/current";
-/// The guard's exit status when it has no setup to go by, and has sent the client direct.
+/// The watchdog's exit status when it cannot read its setup, and has sent the client direct.
 pub const EXIT_NO_SETUP: u8 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
@@ -32,7 +32,7 @@ pub enum Client {
 }
 
 impl Client {
-    /// The name of its proxy's pod, unit and state directory.
+    /// The name of the proxy's pod, unit and state directory.
     pub fn proxy_name(self) -> String {
         match self {
             Self::Kubelet => "leasegate".into(),
@@ -90,7 +90,7 @@ impl Client {
         format!("{RUN_DIR}/{self}.stale").into()
     }
 
-    /// Holds the guard's control socket.
+    /// Holds the watchdog's control socket.
     pub fn watchdog_dir(self) -> PathBuf {
         format!("{RUN_DIR}/{self}").into()
     }

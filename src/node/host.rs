@@ -20,10 +20,10 @@ use crate::base::disk;
 /// Longer than systemd waits for a unit to stop.
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// How long a guard may hold the lock for a repair.
+/// How long a command waits for the lock, which a watchdog may hold for a repair.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A directory in [`RUN_DIR`].
+/// A directory in [`RUN_DIR`] that only `install` and `uninstall` lock, so that a watchdog can tell when one runs.
 const COMMAND_LOCK: &str = "command";
 
 static STDOUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
@@ -43,7 +43,8 @@ impl Host {
         // Not made canonical, which would turn /proc/PID/root into this machine's root.
         let host = Self { root: root.map(std::path::absolute).transpose()?, is_microk8s: true };
         let has_kubelet_unit = UNIT_PATH.iter().any(|dir| host.has(Path::new(dir).join(KUBELET_UNIT)));
-        // Our own drop-in still tells while the snap is being refreshed, and after it has been removed.
+        // Our own drop-in still shows that this is MicroK8s while the snap is being refreshed, and after it has been
+        // removed.
         let has_drop_in = Client::value_variants().iter().any(|&client| host.has(host.drop_in(client)));
         Ok(Self { is_microk8s: has_drop_in || (host.has(MICROK8S_DATA) && !has_kubelet_unit), ..host })
     }
@@ -57,12 +58,12 @@ impl Host {
         if self.is_microk8s { KUBELITE_UNIT } else { KUBELET_UNIT }
     }
 
-    /// Whether that service runs `client` too. Otherwise it is a static pod.
+    /// Whether the kubelet's service runs `client`. Otherwise the client is a static pod.
     pub fn starts_by_unit(&self, client: Client) -> bool {
         self.is_microk8s || client == Client::Kubelet
     }
 
-    /// Sorts last, even after `override.conf`: the last `EnvironmentFile` wins.
+    /// The drop-in's name sorts last, even after `override.conf`, because the last `EnvironmentFile` wins.
     pub fn drop_in(&self, client: Client) -> PathBuf {
         format!("{UNIT_DIR}/{}.d/zz-{}.conf", self.kubelet_unit(), client.proxy_name()).into()
     }
@@ -133,7 +134,7 @@ impl Host {
         made.with_context(|| format!("cannot create {}", dir.display()))
     }
 
-    /// Whether there was such a file. A symbolic link is removed, not followed.
+    /// Returns whether there was such a file. A symbolic link is removed, not followed.
     pub fn remove(&self, path: &Path) -> Result<bool> {
         let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { return Ok(false) };
         match fs::remove_file(self.path(dir).join(name)) {
@@ -143,7 +144,7 @@ impl Host {
         }
     }
 
-    /// Keeps other installs and uninstalls, and the guards' repairs, out until the result is dropped.
+    /// Keeps other installs and uninstalls, and the watchdogs' repairs, out until the result is dropped.
     pub async fn lock(&self) -> Result<Option<[File; 2]>> {
         if !self.is_live() {
             return Ok(None);
@@ -157,7 +158,7 @@ impl Host {
         Ok(Some([locked, marker]))
     }
 
-    /// Whether an install or an uninstall has the lock, as against a guard.
+    /// Whether an install or an uninstall is running. A watchdog's repair does not count.
     pub fn is_being_changed(&self) -> bool {
         File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).is_ok_and(|marker| marker.try_lock_shared().is_err())
     }
@@ -177,7 +178,7 @@ impl Host {
         Ok(())
     }
 
-    /// Whether systemd has read the files of `unit` since they last changed. In doubt, it has not.
+    /// Whether systemd has read the files of `unit` since they last changed. False if systemd cannot be asked.
     pub async fn is_loaded(&self, unit: &str) -> bool {
         let args = ["show", "--property=LoadState,NeedDaemonReload", unit];
         let shown = run(Command::new("systemctl").args(args), Stdio::null()).await.unwrap_or_default();
@@ -189,12 +190,12 @@ impl Host {
         !self.is_live() || state_of(unit).await.is_some_and(|state| state == "inactive")
     }
 
-    /// Whether `unit`, which nothing restarts, may still have a process. In doubt, it has.
+    /// Whether `unit`, which nothing restarts, may still have a process. True if systemd cannot be asked.
     pub async fn is_running(&self, unit: &str) -> bool {
         state_of(unit).await.is_none_or(|state| state != "inactive" && state != "failed")
     }
 
-    /// Whether its main program has been started.
+    /// Whether the main program of `unit` has been started.
     pub async fn is_active(&self, unit: &str) -> bool {
         state_of(unit).await.is_some_and(|state| state == "active")
     }
@@ -213,7 +214,7 @@ async fn state_of(unit: &str) -> Option<String> {
     String::from_utf8(state.stdout.trim_ascii().into()).ok()
 }
 
-/// Runs a program to its successful end, and gives what it printed.
+/// Runs a program, and returns its standard output. A status other than 0 is an error.
 pub fn run(command: &mut Command, input: Stdio) -> impl Future<Output = Result<String>> {
     let words = std::iter::once(command.as_std().get_program()).chain(command.as_std().get_args());
     let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
@@ -230,7 +231,7 @@ async fn output(command: &mut Command, input: Stdio) -> Result<Output> {
     Ok(tokio::time::timeout(PROGRAM_TIMEOUT, command.stdin(input).kill_on_drop(true).output()).await??)
 }
 
-/// Tells the operator of a step. A closed terminal must not stop a change half way, so errors are ignored.
+/// Prints a step for the operator. A closed terminal must not stop a change half way, so errors are ignored.
 pub fn say(step: impl AsRef<str>) {
     use std::io::Write;
     for line in step.as_ref().lines() {
@@ -253,7 +254,11 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
     let mut whole = PathBuf::new();
     for part in std::path::absolute(path)?.iter() {
         // The kubelet refuses a hostPath with `..` in it.
-        if part == ".." { _ = whole.pop() } else { whole.push(part) }
+        if part == ".." {
+            whole.pop();
+        } else {
+            whole.push(part);
+        }
     }
     Ok(whole)
 }

@@ -1,7 +1,7 @@
 //! Puts a client behind the proxy, one step at a time, and takes the steps back if it does not work there.
 //!
 //! The order makes every prefix of the steps safe, in case the command is killed: the setup comes first, for
-//! `uninstall`; the guard runs before the proxy is touched; and a client that is direct moves last.
+//! `uninstall`; the watchdog runs before the proxy is touched; and a client that is direct moves last.
 
 mod proof;
 mod services;
@@ -43,15 +43,15 @@ pub struct InstallProgress {
 #[serde(rename_all = "snake_case")]
 pub enum InstallOutcome {
     Installed,
-    /// Only the files, with `--root`.
+    /// With `--root`: the files were written, and nothing was started.
     Written,
     DryRun,
     /// Nothing was changed.
     #[default]
     Refused,
-    /// It failed, and was taken back.
+    /// The install failed, and was undone.
     Undone,
-    /// Taking it back failed too.
+    /// The install failed, and so did undoing it.
     Stuck,
 }
 
@@ -122,7 +122,9 @@ fn describe(host: &Host, plan: &Plan, rollback: &InstallRollback) -> Result<()> 
         if file.is_stale(host)? {
             say(format!("would write {}", file.path.display()));
             if file.path != plan.binary.path && file.path != plan.setup_file.path {
-                String::from_utf8_lossy(&file.bytes).lines().for_each(|line| say(format!("    {line}")));
+                for line in String::from_utf8_lossy(&file.bytes).lines() {
+                    say(format!("    {line}"));
+                }
             }
         }
     }
@@ -136,9 +138,10 @@ fn describe(host: &Host, plan: &Plan, rollback: &InstallRollback) -> Result<()> 
     Ok(())
 }
 
-/// What is needed to take an install back.
+/// What is needed to undo an install.
 struct InstallRollback {
-    /// The earlier install and those of its files that will change, if it is whole enough to return to.
+    /// The earlier setup and the old contents of the files that will change. `None` unless every file is there to
+    /// return to.
     install: Option<(Setup, Vec<PlannedFile>)>,
     state: Option<StateFiles>,
     had_state_dir: bool,
@@ -185,7 +188,7 @@ async fn apply(host: &Host, plan: &Plan, rollback: &InstallRollback, timeout: Du
     match client {
         _ if !rollback.client_must_restart || !host.is_live() => {}
         _ if host.starts_by_unit(client) => host.write(&client.stale_file(), b"", 0o644)?,
-        // Only a change to its manifest restarts it.
+        // A static pod restarts only when its manifest changes, so it goes direct now and back to the proxy later.
         _ => route::direct(host, client).await?,
     }
     host.make_dir(&setup.state_dir)?;
@@ -204,7 +207,7 @@ async fn apply(host: &Host, plan: &Plan, rollback: &InstallRollback, timeout: Du
     services.move_client().await
 }
 
-/// Says how that leaves the host.
+/// Undoes a failed install, and returns a sentence on where that leaves the client.
 async fn undo(host: &Host, plan: &Plan, rollback: InstallRollback, timeout: Duration) -> Result<String> {
     let client = plan.setup.client;
     let Some((mut earlier, mut files)) = rollback.install else {
@@ -219,7 +222,7 @@ async fn undo(host: &Host, plan: &Plan, rollback: InstallRollback, timeout: Dura
     if let Some(state) = rollback.state.filter(|_| is_renewed && !has_restarted) {
         state.write(host, &earlier)?;
     } else if is_renewed && plan.state.stale(host, &plan.setup).is_empty() {
-        // The client trusts only the new certificate by now. Any release can serve with it.
+        // The client trusts only the new certificate by now, so the earlier install must serve with that one.
         earlier.serving_ca.clone_from(&plan.setup.serving_ca);
         earlier.relay_to.clone_from(&plan.setup.relay_to);
         files.retain(|file| file.path != plan.setup_file.path);
@@ -232,8 +235,8 @@ async fn undo(host: &Host, plan: &Plan, rollback: InstallRollback, timeout: Dura
     }
     let services = Services { host, setup: &earlier, timeout, changes_units: rollback.changes_units };
     let returned = async {
-        // A restart of the guard would take away the client's only route, so the proxy goes first. Should that fail,
-        // the new guard may be what is broken, and the earlier one gets its turn.
+        // A restart of the watchdog would take away the client's only route, so the proxy goes first. Should that fail,
+        // the new watchdog may be what is broken, so the earlier one is started in any case.
         if !is_renewed && services.is_relayed().await {
             _ = services.start_proxy(std::mem::take(&mut replaced)).await;
         }

@@ -1,8 +1,9 @@
-//! Gets the proxy onto a host, keeps the client served there, and gets the proxy off again.
+//! Installs the proxy on a host, keeps the client served there, and removes the proxy again.
 //!
-//! The **setup** is what `install` decided, stored for the guard and the next `install`. The **route** is the way that
-//! a client takes to the API: through the proxy, through the guard's relay on the same port, or **direct**, on its own
-//! kubeconfig. To be **sent direct** is the last resort, and lasts until the host reboots or `install` runs again.
+//! The **setup** is what `install` decided, stored for the watchdog and the next `install`. The **route** is the way
+//! that a client takes to the API: through the proxy, through the watchdog's relay on the same port, or **direct**, on
+//! its own kubeconfig. To be **sent direct** is the last resort, and lasts until the host reboots or `install` runs
+//! again.
 //!
 //! Each module depends only on those above it.
 
@@ -17,11 +18,11 @@ pub mod detect;
 // Writing files.
 pub mod files;
 
-// Moving the client, and saying where it is.
+// Changing the client's route, and reporting it.
 pub mod route;
 pub mod status;
 
-// Saying so to the cluster.
+// The Node condition that reports the route to the cluster.
 pub mod condition;
 
 // Finding out whether a proxy would work.
@@ -32,5 +33,5 @@ pub mod install;
 pub mod uninstall;
 pub mod watchdog;
 
-// The chart's pod, which has the host run those.
+// The chart's pod, which has the host run `install` and `uninstall`.
 pub mod installer;

@@ -16,7 +16,8 @@ use super::files::state::{self, KUBECONFIG, StateFiles};
 use super::host::Host;
 use super::setup::Setup;
 
-/// Runs before each start of the kubelet's unit, in its environment. An error leaves the client direct.
+/// Chooses the client's kubeconfig. It runs before each start of the kubelet's unit, in that unit's environment. An
+/// error leaves the client direct.
 pub async fn choose(host: &Host, client: Client) -> Result<()> {
     host.remove(&client.stale_file())?;
     if let Some(reason) = why_sent_direct(host, client) {
@@ -45,7 +46,7 @@ pub async fn choose(host: &Host, client: Client) -> Result<()> {
     host.write(&client.environment_file(), render::environment(variable, value.trim()).as_bytes(), 0o600)
 }
 
-/// Makes the proxy's kubeconfig agree with the client's own again, or says why the client should not use it.
+/// Makes the proxy's kubeconfig agree with the client's own again. An error says why the client should not use it.
 ///
 /// Returns false, and changes nothing, if that would take a new serving certificate.
 pub(super) async fn refresh(host: &Host, setup: &Setup) -> Result<bool> {
@@ -83,7 +84,7 @@ pub(super) async fn through_proxy(host: &Host, setup: &Setup) -> Result<()> {
     mount(host, &manifest, &setup.state_dir.join(KUBECONFIG).to_string_lossy())
 }
 
-/// Goes direct, and stays so until the host reboots or `install` runs again. Safe to repeat.
+/// Sends the client direct until the host reboots or `install` runs again. Safe to repeat.
 pub(super) async fn send_direct(host: &Host, client: Client, reason: &str) -> Result<()> {
     if why_sent_direct(host, client).is_none() {
         // On a full /run the reason does not fit, but an empty file does, and has the same effect.
@@ -121,13 +122,13 @@ pub(super) fn manifest(host: &Host, client: Client) -> Result<Option<Manifest>> 
     Manifest::read(host, &manifest_dir(host, client), client)
 }
 
-/// Found even if the setup is lost, since going direct must always work.
+/// The directory of static pods. It is found even if the setup is lost, since going direct must always work.
 pub(super) fn manifest_dir(host: &Host, client: Client) -> PathBuf {
     let stored = Setup::load(host, client).ok().flatten().and_then(|setup| setup.manifest_dir);
     stored.or_else(|| Kubelet::find(host).ok()?.manifest_dir).unwrap_or_else(|| "/etc/kubernetes/manifests".into())
 }
 
-/// The kubelet restarts the pod when it sees the change.
+/// Mounts `path` as the controller's kubeconfig. The kubelet restarts the pod when it sees the change.
 fn mount(host: &Host, manifest: &Manifest, path: &str) -> Result<()> {
     if manifest.mounted == path {
         return Ok(());

@@ -21,12 +21,12 @@ pub const REINSTALL: &str = "run `leasegate uninstall`, then `leasegate install`
 pub struct Setup {
     pub version: u32,
     pub client: Client,
-    /// The client's own.
+    /// The client's own kubeconfig, not the one that points at the proxy.
     pub kubeconfig: PathBuf,
     pub cert_dir: Option<PathBuf>,
     pub config: Option<PathBuf>,
     pub backends: Vec<String>,
-    /// Such as `1.34`. Without it, the proxy learns it from the client.
+    /// The client's version of Kubernetes, such as `1.34`. Without it, the proxy learns it from the client.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client_version: Option<String>,
     pub state_dir: PathBuf,
@@ -64,7 +64,7 @@ pub enum RelayFlag {
     At(SocketAddr),
 }
 
-/// Of the pod. Nothing is asked of a resource that is zero.
+/// What the proxy's pod requests. A resource that is zero is left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ResourceRequests {
     pub millicores: u64,
@@ -75,7 +75,7 @@ impl ResourceRequests {
     pub const USUAL: Self = Self { millicores: 25, mebibytes: 32 };
 }
 
-/// The installed one, or the default if the setup is lost.
+/// The installed state directory, or the default one if the setup is lost.
 pub fn state_dir(host: &Host, client: Client) -> PathBuf {
     Setup::load(host, client).ok().flatten().map_or(client.default_state_dir(), |setup| setup.state_dir)
 }
@@ -121,12 +121,12 @@ impl Setup {
 
     pub async fn credentials(&self, host: &Host) -> Result<Arc<Credentials>> {
         let source = self.source(host);
-        // The kubelet's start waits for this.
+        // The kubelet's start waits for this, so it must not hang.
         let loaded = tokio::time::timeout(Duration::from_secs(15), Credentials::load(&source)).await;
         loaded.with_context(|| format!("the credentials of {} took too long to load", self.kubeconfig.display()))?
     }
 
-    /// Where an operator reads what the proxy has to say.
+    /// Where an operator finds the proxy's log.
     pub fn log_hint(&self) -> String {
         if self.is_pod() {
             format!("/var/log/pods/kube-system_{}-* and `journalctl -u kubelet`", self.client.proxy_name())

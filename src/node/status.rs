@@ -1,4 +1,4 @@
-//! How a client stands, in the words that `status`, `check` and `install` give to people and scripts.
+//! Whether a client is protected, and if not, the reason and the fix that `status`, `check` and `install` print.
 
 use std::fmt;
 
@@ -53,7 +53,7 @@ pub enum Bypass {
     SentDirect(String),
     /// The kubelet's drop-in is gone, so somebody is taking leasegate off.
     DropInRemoved,
-    /// Nothing keeps it there, and the guard will bring it back.
+    /// It was started on its own kubeconfig but was not sent direct, so the watchdog will move it back.
     StartedDirect,
 }
 
@@ -83,13 +83,15 @@ impl Bypass {
     fn fix(&self, client: Client) -> String {
         match self {
             Self::Reset => "join it again, and it is protected by itself; or run `leasegate uninstall`".into(),
-            Self::SentDirect(_) | Self::DropInRemoved => format!("run {}", install(client)),
-            Self::StartedDirect => format!("wait for the watchdog to move it back, or run {} now", install(client)),
+            Self::SentDirect(_) | Self::DropInRemoved => format!("run {}", install_command(client)),
+            Self::StartedDirect => {
+                format!("wait for the watchdog to move it back, or run {} now", install_command(client))
+            }
         }
     }
 }
 
-/// `None` if no guard answers.
+/// `None` if no watchdog answers.
 pub async fn ask_watchdog(client: Client) -> Option<WatchdogView> {
     control::ask(&client.watchdog_dir(), &ControlCommand::Status).await.ok()
 }
@@ -111,7 +113,7 @@ impl ClientStatus {
         }
         let mut status = Self::from_watchdog(setup, ask_watchdog(client).await, proxy_answers);
         if let Err(error) = state::require(host, setup) {
-            let fix = format!("run {}", install(client));
+            let fix = format!("run {}", install_command(client));
             status = status.because(Some(format!("the state directory has been wiped ({error:#})")), &fix);
         }
         status
@@ -127,7 +129,7 @@ impl ClientStatus {
         let unit = setup.client.watchdog_unit();
         let protected = Self::new(Protection::Protected, format!("the {client} goes through the proxy"));
         let unserved = Self::unknown(&format!("nothing is known to serve the {client} on {}", setup.listen));
-        let read_log = format!("if this lasts, read {}, then run {}", setup.log_hint(), install(client));
+        let read_log = format!("if this lasts, read {}, then run {}", setup.log_hint(), install_command(client));
         let start = format!("run `systemctl start {unit}`");
         match view.map(|view| (view.tally.route, view.reason)) {
             Some((Some(Route::Protected), _)) => protected,
@@ -141,7 +143,7 @@ impl ClientStatus {
         }
     }
 
-    /// Of a state directory that no install uses.
+    /// The status for a state directory that no install uses, such as that of a proxy which was started by hand.
     pub fn of_other(status: Option<&Status>, has_journal: impl FnOnce() -> bool) -> Self {
         let absent = Self::new(Protection::Absent, "no proxy is installed for this state directory".into());
         let Some(status) = status else {
@@ -191,13 +193,15 @@ impl fmt::Display for ClientStatus {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}: {}", self.state.label(), plain(&self.summary))?;
         for (label, text) in [("Reason", &self.reason), ("Fix", &self.fix)] {
-            text.iter().try_for_each(|text| write!(f, "\n{label}: {}", plain(text)))?;
+            if let Some(text) = text {
+                write!(f, "\n{label}: {}", plain(text))?;
+            }
         }
         Ok(())
     }
 }
 
-fn install(client: Client) -> String {
+fn install_command(client: Client) -> String {
     match client {
         Client::Kubelet => "`leasegate install`".into(),
         _ => format!("`leasegate install --for {client}`"),

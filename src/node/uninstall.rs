@@ -21,7 +21,7 @@ use crate::k8s::host_files::{HOSTS, RESOLV_CONF};
 use crate::k8s::resolve;
 use crate::telemetry::control;
 
-/// Enough to pass over a server that is silent. Everything else has been removed by then.
+/// For removing the Node's condition, which is the last step. It is long enough to pass over a server that is silent.
 const CONDITION_TIMEOUT: Duration = Duration::from_secs(7);
 
 /// Whether any part of an install for `client` is on the host.
@@ -35,10 +35,12 @@ pub fn describe(host: &Host, client: Client) {
     if route::is_proxied(host, client) {
         say(format!("would restart the {client} on the direct connection"));
     }
-    installed_files(host, client).iter().for_each(|file| say(format!("would remove {}", file.display())));
+    for file in installed_files(host, client) {
+        say(format!("would remove {}", file.display()));
+    }
 }
 
-/// Tells of the callers of the relay's port. Their own settings point them there, which no uninstall can change.
+/// A warning if other clients use the relay's port. Their own settings point them there, which no uninstall can change.
 pub async fn other_clients(host: &Host, client: Client) -> Option<String> {
     let setup = Setup::load(host, client).ok().flatten().filter(|_| host.is_live())?;
     let address = setup.relay_listen?;
@@ -61,7 +63,8 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     let manifest = route::manifest_dir(host, client).join(client.manifest_name());
     let had_pod = host.has(&manifest);
 
-    // The guard stays until the client is direct. With no drop-in it puts nothing back, even if this is killed.
+    // The watchdog stays until the client is direct. With no drop-in it restores nothing, even if this command is
+    // killed.
     let was_proxied = route::is_proxied(host, client);
     let had_drop_in = delete(host, &host.drop_in(client))?;
     if had_drop_in || was_proxied {
@@ -111,7 +114,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
     }
     let _ = std::fs::remove_dir(host.path(&state_dir));
     host.systemctl(&["daemon-reload"]).await?;
-    // A guard that gave up is listed as failed even after its unit is gone.
+    // A watchdog that exited for lack of a setup is listed as failed even after its unit is gone.
     let _ = host.systemctl(&["reset-failed", &client.watchdog_unit()]).await;
     if let Some(setup) =
         setup.filter(|setup| host.is_live() && client == Client::Kubelet && host.has(&setup.kubeconfig))

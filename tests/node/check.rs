@@ -1,4 +1,4 @@
-//! `check` against simulated API servers.
+//! `check` against mock API servers.
 
 use std::net::TcpListener;
 use std::process::Command;
@@ -40,7 +40,9 @@ fn assert_row(table: &str, subject: impl ToString, words: &[&str]) {
 async fn every_server_that_the_cluster_lists_is_called_and_nothing_is_written() {
     let cluster = Cluster::start(3).await.unwrap();
     let table = check(node_of(&cluster), &[]).await.succeeds(&["system:node:worker"]);
-    cluster.addresses().iter().for_each(|address| assert_row(&table, address, &[" ok ", "discovered"]));
+    for address in cluster.addresses() {
+        assert_row(&table, address, &[" ok ", "discovered"]);
+    }
     assert!(!table.contains("warning"), "{table}");
     assert_eq!(cluster.seen(|seen| seen.method != "GET").len(), 0);
 }
@@ -55,7 +57,9 @@ async fn each_failing_server_gets_its_cause_and_fix() {
         (Fault::ShuttingDown, "not ready"),
         (Fault::Hung, "no answer"),
     ];
-    cluster.servers[1..].iter().zip(faults).for_each(|(server, (fault, _))| server.fail(fault));
+    for (server, (fault, _)) in cluster.servers[1..].iter().zip(faults) {
+        server.fail(fault);
+    }
     let forbidding = cluster.add().unwrap();
     cluster.script(Script::when(|seen| seen.has("/api"), Action::Respond(403, &[])).on(&forbidding).always());
     cluster.advertise(&cluster.addresses());

@@ -97,7 +97,7 @@ impl Root {
         self.write(path, &self.kubeconfig().user(user).to_string());
     }
 
-    /// Nothing dials its server.
+    /// A kubeconfig whose server no test dials.
     pub fn kubeconfig(&self) -> Kubeconfig {
         Kubeconfig::new("127.0.0.1:1".parse().unwrap(), &self.ca)
     }
@@ -118,7 +118,7 @@ impl Root {
         self.run(&[&["install"], flags].concat()).succeeds(&[])
     }
 
-    /// Expects an `install` that says these words and changes nothing.
+    /// Expects an `install` that fails, prints `words` and changes nothing.
     #[track_caller]
     pub fn refuses(&self, flags: &[&str], words: &[&str]) {
         let before = self.files();

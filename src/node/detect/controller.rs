@@ -47,12 +47,13 @@ impl Manifest {
         self.pod.pointer("/spec/containers/0/image")?.as_str()
     }
 
-    /// How long the file has been as it is.
+    /// The time since the file was last modified.
     pub fn age(&self, host: &Host) -> Result<Duration> {
         Ok(host.path(&self.file).metadata()?.modified()?.elapsed().unwrap_or_default())
     }
 
-    /// Tries each place where the old path is written, and keeps the edit that changes that one field alone.
+    /// The manifest's text with `path` mounted as the kubeconfig. It tries each place where the old path is written,
+    /// and keeps the edit that changes that one field alone.
     pub fn edited(&self, path: &str) -> Result<String> {
         let mut wanted = self.pod.clone();
         if let Some(field) = wanted.pointer_mut(&self.pointer) {

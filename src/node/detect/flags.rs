@@ -248,7 +248,8 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
             "--relay-listen {relay} needs a port of its own: choose another, or pass `--relay-listen off`"
         );
     }
-    // It goes into a command line, unit settings and another program's manifest, each with its own quoting.
+    // The state directory's path goes into a command line, unit settings and another program's manifest, each with its
+    // own quoting.
     ensure!(
         dir.to_string_lossy().chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)),
         "--state-dir {}: use only letters, digits and / . _ -",
@@ -271,7 +272,7 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
         let overlaps = dir.starts_with(&theirs) || theirs.starts_with(dir);
         ensure!(!overlaps, "--state-dir {} overlaps that of the {other}: choose another", dir.display());
     }
-    // The pod may write to it.
+    // The pod may write to the state directory, so that must hold nobody else's files.
     let is_ours = earlier.is_some() || [SERVING, "journal"].iter().any(|name| host.has(dir.join(name)));
     let mut names = host.path(dir).read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
     if !is_ours && names.any(|name| name != "lost+found") {

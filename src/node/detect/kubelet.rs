@@ -10,7 +10,7 @@ use crate::k8s::credentials::Credentials;
 use crate::node::client::{Client, KUBELET_UNIT};
 use crate::node::host::Host;
 
-/// Distributions that start the kubelet themselves, each with a path that gives it away.
+/// Distributions that start the kubelet themselves, each with a path by which it is recognised.
 const UNSUPPORTED: [(&str, &str); 3] =
     [("k3s", "/var/lib/rancher/k3s"), ("RKE2", "/var/lib/rancher/rke2"), ("k0s", "/var/lib/k0s")];
 

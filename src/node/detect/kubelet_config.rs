@@ -13,7 +13,7 @@ pub struct KubeletConfig(Map<String, Value>);
 impl KubeletConfig {
     pub fn read(host: &Host, file: Option<&Path>, dir: Option<&Path>) -> Result<Self> {
         let mut config = Self(file.map(|file| settings(host, file)).transpose()?.unwrap_or_default());
-        // Only the main file's paths are taken from where that file is.
+        // A relative path is resolved against the file's directory in the main file only, not in a drop-in.
         if let Some((path, beside)) = config.text("staticPodPath").zip(file.and_then(Path::parent)) {
             config.0.insert("staticPodPath".into(), beside.join(path).to_string_lossy().into());
         }
@@ -23,12 +23,13 @@ impl KubeletConfig {
         Ok(config)
     }
 
-    /// `None` if it is empty too.
+    /// A setting that is a string. An empty one counts as missing.
     pub fn text(&self, key: &str) -> Option<&str> {
         self.0.get(key)?.as_str().filter(|text| !text.is_empty())
     }
 
-    /// The policy, if under it the kubelet would try to pull an image of `repository` that is there already.
+    /// The name of the image verification policy, if it would make the kubelet pull an image of `repository` that is
+    /// loaded already.
     pub fn policy_against(&self, repository: &str) -> Option<&str> {
         let allows = |pattern: &str| match pattern.strip_suffix('*') {
             Some(prefix) => repository.starts_with(prefix),

@@ -37,7 +37,7 @@ pub fn is_worker(host: &Host) -> bool {
     host.has(Path::new(MICROK8S_DATA).join("var/lock/clustered.lock"))
 }
 
-/// Such a snap can read only its own directories.
+/// A strictly confined snap can read only its own directories.
 pub fn is_strict(host: &Host) -> bool {
     let manifest =
         crate::base::disk::read_yaml::<serde_json::Value>(&host.path(Path::new(SNAP).join("meta/snap.yaml")));
@@ -58,7 +58,8 @@ impl KubeliteArgs {
         text.chars().filter_map(|c| u8::try_from(c).ok()).collect()
     }
 
-    /// As kubelite would pass them on, with no leasegate. Paths lead through `current`, so they outlast a refresh.
+    /// The arguments as kubelite would pass them on with no leasegate. Paths lead through `current`, so they outlast a
+    /// refresh of the snap.
     pub fn arguments(&self) -> Vec<String> {
         let text = String::from_utf8_lossy(&Self::bytes(&self.without_variable())).replace(['"', '\''], "");
         let lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
@@ -75,7 +76,7 @@ impl KubeliteArgs {
         self.text.replace(&self.reference(), "")
     }
 
-    /// At the end of the last `--kubeconfig`'s value.
+    /// The file's text with the variable at the end of the last `--kubeconfig`'s value.
     pub fn with_variable(&self) -> Result<String> {
         let mut text = self.without_variable();
         let mut at = 0;

@@ -22,7 +22,7 @@ pub struct DetectedVersion {
     pub source: String,
 }
 
-/// As the proxy would know it: from the flag, or else from the client.
+/// The client's version as the proxy would know it: from `--client-version`, or else from the client.
 pub async fn of_client(host: &Host, setup: &Setup) -> Option<DetectedVersion> {
     if let Some(version) = setup.client_version.as_ref().and_then(|text| text.parse().ok()) {
         return Some(DetectedVersion { version, source: "--client-version".into() });
@@ -39,7 +39,7 @@ async fn of_running_proxy(setup: &Setup) -> Option<DetectedVersion> {
     (status.kubeconfig? == setup.kubeconfig).then(|| DetectedVersion { version, source: "the running proxy".into() })
 }
 
-/// Of whichever program on this host is started with `kubeconfig`.
+/// The version of whichever program on this host is started with `kubeconfig`.
 pub async fn on_disk(host: &Host, kubeconfig: &Path) -> Option<DetectedVersion> {
     let kubelet = Kubelet::find(host).ok()?;
     if kubelet.kubeconfig.as_deref() == Some(kubeconfig) {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 
-/// Unlike its path, this still names the running program after an upgrade has replaced the file.
+/// Reads /proc/self/exe, which still names the running program after an upgrade has replaced the file.
 pub fn own_binary() -> Result<Vec<u8>> {
     std::fs::read("/proc/self/exe").context("cannot read leasegate's own binary")
 }
@@ -67,7 +67,7 @@ pub fn write(binaries: &[&[u8]], name: &str, to: impl Write) -> Result<String> {
     Ok(digest)
 }
 
-/// Its entry in an index, and what that refers to.
+/// The image of one binary: its entry for an index, and its manifest, config and layer.
 fn image(binary: &[u8]) -> Result<(Value, [Blob; 3])> {
     require_static(binary)?;
     let platform = json!({"architecture": architecture(binary)?, "os": "linux"});

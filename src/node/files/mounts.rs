@@ -33,10 +33,11 @@ pub fn covering(host: &Host, files: &[PathBuf]) -> Vec<Mount> {
     // A directory among them is there for the files in it, which are listed too.
     let files = files.iter().filter(|path| !files.iter().any(|file| file.parent() == Some(path)));
     for file in files.flat_map(|file| [file.clone(), host.resolve(file)]) {
-        match file.parent().filter(|dir| may_be_shared(host, dir)) {
-            Some(dir) => wanted.insert((dir.to_path_buf(), true)),
-            None => host.has(&file) && wanted.insert((file, false)),
-        };
+        if let Some(dir) = file.parent().filter(|dir| may_be_shared(host, dir)) {
+            wanted.insert((dir.to_path_buf(), true));
+        } else if host.has(&file) {
+            wanted.insert((file, false));
+        }
     }
     let mut mounts = Vec::<Mount>::new();
     for (path, is_dir) in wanted {

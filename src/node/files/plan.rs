@@ -1,4 +1,4 @@
-//! The files that a setup comes to.
+//! The files that `install` writes for a setup.
 
 use std::path::PathBuf;
 
@@ -28,7 +28,7 @@ impl PlannedFile {
         Ok(host.read(&self.path)?.as_ref() != Some(&self.bytes))
     }
 
-    /// Whether it had to be written.
+    /// Writes the file unless it is up to date, and returns whether it did.
     pub fn put(&self, host: &Host) -> Result<bool> {
         let stale = self.is_stale(host)?;
         if stale {

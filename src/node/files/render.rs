@@ -1,4 +1,4 @@
-//! The text of the pod and the units. `deploy/node` holds what they come to on a kubeadm worker.
+//! The text of the pod and the units. `deploy/node` holds the result for a kubeadm worker.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
@@ -10,7 +10,7 @@ use crate::node::setup::{ResourceRequests, Setup};
 
 const HEADER: &str = "# Written by `leasegate install`, which overwrites it. `leasegate uninstall` removes it.";
 
-/// What neither unit has any use for.
+/// Denies what neither the proxy's unit nor the watchdog's needs.
 const CONFINEMENT: &str = "\
 User=root
 UMask=0077
@@ -36,7 +36,7 @@ SystemCallFilter=@system-service
 SystemCallFilter=~@privileged @resources
 ";
 
-/// `inputs` stands for the files that a running pod would not see change.
+/// `inputs` is a hash of the files that a running pod would not see change, so that a change replaces the pod.
 pub fn pod(setup: &Setup, image: &str, inputs: &str, mounts: &[Mount]) -> String {
     let name = setup.client.proxy_name();
     let client = setup.client;
@@ -250,7 +250,7 @@ fn yaml(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// Of a command line, where systemd also expands variables.
+/// Quotes a word of a command line, where systemd also expands variables.
 fn unit_word(text: &str) -> String {
     setting_word(text).replace('$', "$$")
 }

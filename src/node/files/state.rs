@@ -1,7 +1,8 @@
 //! The files of the state directory that the host writes and the proxy only reads.
 //!
-//! The kubeconfig and the serving key are changed in place. Replacing one would lift the read-only mount that covers it in the running pod. The
-//! proxy may write to the directory around them, so nothing here follows a link or waits on a pipe.
+//! The kubeconfig and the serving key are changed in place. Replacing one would lift the read-only mount that covers it
+//! in the running pod. The proxy may write to the directory around them, so nothing here follows a link or waits on a
+//! pipe.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
@@ -22,7 +23,7 @@ pub use crate::k8s::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// What the two files should hold.
+/// The contents of the proxy's kubeconfig and of its serving key.
 pub struct StateFiles {
     pub ca_pem: String,
     /// The kubeconfig serves for the relay too.
@@ -31,12 +32,12 @@ pub struct StateFiles {
 }
 
 impl StateFiles {
-    /// Keeps the serving certificate that is there, if it is sound. Only `scratch` is written to.
+    /// Keeps the serving certificate that is there, if it is valid. Only `scratch` is written to.
     pub fn keeping_certificate(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
         Self::build(read(host, setup, SERVING).ok(), setup, credentials, scratch)
     }
 
-    /// The same, but with a new certificate if only that would let the client use the relay.
+    /// As [`Self::keeping_certificate`], but makes a new certificate if only that would let the client use the relay.
     pub fn preferring_relay(host: &Host, setup: &Setup, credentials: &Credentials, scratch: &Path) -> Result<Self> {
         let kept = Self::keeping_certificate(host, setup, credentials, scratch)?;
         if kept.can_be_relayed {
@@ -56,7 +57,7 @@ impl StateFiles {
         Ok(Self { can_be_relayed: serving.can_be_relayed(credentials), ca_pem: serving.ca_pem, files })
     }
 
-    /// What they hold now, for putting it back.
+    /// What the files hold now, so that a failed install can put it back.
     pub fn current(host: &Host, setup: &Setup) -> Option<Self> {
         let [serving, kubeconfig] =
             [SERVING, KUBECONFIG].map(|name| read(host, setup, name).map(|bytes| (name, bytes)));
@@ -64,7 +65,7 @@ impl StateFiles {
         Some(Self { ca_pem: setup.serving_ca.clone(), can_be_relayed: setup.relay_to.is_some(), files })
     }
 
-    /// The names of the files that hold something else.
+    /// The names of the files whose contents on disk differ from these.
     pub fn stale(&self, host: &Host, setup: &Setup) -> Vec<&'static str> {
         let differs = |name, bytes: &Vec<u8>| !read(host, setup, name).is_ok_and(|found| &found == bytes);
         self.files.iter().filter(|(name, bytes)| differs(name, bytes)).map(|(name, _)| *name).collect()
@@ -99,7 +100,8 @@ pub fn forget_key(host: &Host, setup: &Setup) -> Result<bool> {
     Ok(true)
 }
 
-/// A copy that cannot be brought up to date is removed, which leaves the pod with its own.
+/// Copies /etc/hosts and /etc/resolv.conf for the pod. A copy that cannot be brought up to date is removed, so that the
+/// pod reads its own file.
 pub fn copy_host_files(host: &Host, setup: &Setup) {
     for name in [HOSTS, RESOLV_CONF] {
         let copy = host.path(&setup.state_dir).join(name);
@@ -112,7 +114,7 @@ pub fn copy_host_files(host: &Host, setup: &Setup) {
     }
 }
 
-/// The API servers that the proxy remembers. The pod wrote them, so they are only worth a verified dial.
+/// The API servers that the proxy remembers. The pod wrote the list, so each server's certificate must be verified.
 pub fn remembered(host: &Host, setup: &Setup) -> Vec<SocketAddr> {
     discovery::remembered_in(&read(host, setup, BACKENDS).unwrap_or_default())
 }

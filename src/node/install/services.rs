@@ -1,4 +1,4 @@
-//! Starts the guard, the proxy and the client from the files that are in place, and waits until each works.
+//! Starts the watchdog, the proxy and the client from the files that are in place, and waits until each works.
 //!
 //! On a host that is not live, only a controller's manifest changes.
 
@@ -31,7 +31,7 @@ pub struct Services<'a> {
 }
 
 impl Services<'_> {
-    /// A guard that has not changed is restarted only to forgive the proxy's relapses.
+    /// A watchdog whose files have not changed is restarted only if the proxy is not serving, to reset its hold-down.
     pub async fn start_watchdog(&self, changed: bool) -> Result<()> {
         let Self { host, setup, .. } = self;
         let client = setup.client;
@@ -64,7 +64,8 @@ impl Services<'_> {
         say(format!("waiting for the proxy on {}", setup.listen));
         let started = async {
             if host.has(setup.client.stale_file()) {
-                // It can use the earlier proxy until that goes, and nothing after it.
+                // The client trusts the earlier proxy but not the new one, so it is restarted as soon as the earlier
+                // one has gone.
                 until(timeout, async || self.is_vacated(began).await).await?;
                 self.restart_client().await?;
             }
@@ -130,7 +131,7 @@ impl Services<'_> {
         Ok(())
     }
 
-    /// Whether the port has left the proxy that had it at `began`.
+    /// Succeeds once the proxy that had the port at `began` has given it up.
     async fn is_vacated(&self, began: Instant) -> Result<()> {
         if self.view().await.is_ok_and(|view| view.relay_serves) {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Makes the host as a task says. It runs as a unit of the host's, and needs neither the pod nor the API.
+//! Installs or removes proxies as a task says. It runs as a unit on the host, and needs neither the pod nor the API.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -72,11 +72,15 @@ async fn apply(host: &Host, task: &InstallerTask) -> Result<()> {
         };
         match (outcome, before) {
             (InstallOutcome::Installed, _) => {
-                _ = record.installs.insert(client, task.install_fingerprint(client, &program))
+                record.installs.insert(client, task.install_fingerprint(client, &program));
             }
             (InstallOutcome::Stuck, _) => {}
-            (_, Some(before)) => _ = record.installs.insert(client, before),
-            (_, None) => _ = record.installs.remove(&client),
+            (_, Some(before)) => {
+                record.installs.insert(client, before);
+            }
+            (_, None) => {
+                record.installs.remove(&client);
+            }
         }
         record.store(host)?;
         installed?;
@@ -110,7 +114,8 @@ async fn install(host: &Host, flags: &[String]) -> (InstallOutcome, Result<()>) 
     }
 }
 
-/// From a pod to a unit, or back, by way of the direct connection. If that fails, the earlier program returns.
+/// Changes the proxy from a pod to a unit, or back, by an uninstall and an install. If that fails, the earlier binary
+/// is installed again.
 async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (InstallOutcome, Result<()>) {
     let removed = async {
         let program = host.read(&earlier.client.binary())?.context("the installed program is gone")?;
@@ -133,7 +138,7 @@ async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (Insta
     }
 }
 
-/// What only an install by hand can have set, and an uninstall forgets.
+/// The flags that only an install by hand can have set, and that an uninstall would forget.
 fn operators_flags(setup: &Setup) -> Vec<String> {
     let paths = [
         ("kubeconfig", Some(&setup.kubeconfig)),

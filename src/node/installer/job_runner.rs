@@ -53,7 +53,7 @@ TimeoutStopSec=300
         host.systemctl(&["start", UNIT]).await
     }
 
-    /// A task that was given and never taken is no job: its pod went before it could start one.
+    /// A pending task that no job has started counts as idle: its pod ended before it could start the unit.
     pub async fn progress(&self) -> Result<JobProgress> {
         let Self(host) = self;
         if !host.has(file(PENDING_TASK)) && !host.has(file(STARTED_TASK)) {
@@ -89,7 +89,7 @@ TimeoutStopSec=300
         Ok(serde_json::from_slice(&host.read(&file(STARTED_TASK))?.unwrap_or_default())?)
     }
 
-    /// The job clears up too, since its pod may be gone for good.
+    /// Stores the outcome for the pod. The job removes its own unit, since the pod may be gone for good.
     pub async fn finish(&self, outcome: &JobOutcome) -> Result<()> {
         self.0.write(&file(OUTCOME), &serde_json::to_vec(outcome)?, 0o600)?;
         self.remove_unit().await

@@ -1,5 +1,5 @@
 //! The chart's pod on one node. It compares the node with its [`spec`], waits for one of the [`turns`], and has the
-//! host's systemd carry out the [`job`]. So a pod that is deleted, evicted or stuck leaves nothing half done.
+//! host's systemd run the [`job`]. So a pod that is deleted, evicted or stuck leaves nothing half done.
 
 pub mod job;
 mod job_runner;
@@ -30,7 +30,7 @@ use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::route::Route;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Between looks at a node that is as it should be. They ask nothing of the API.
+/// Between checks of a node that matches its spec. They ask nothing of the API.
 const IDLE_INTERVAL: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
@@ -38,11 +38,11 @@ pub struct Installer {
     pub host: Host,
     pub task: InstallerTask,
     pub turns: Turns,
-    /// Of this program.
+    /// A hash of this binary.
     pub fingerprint: String,
 }
 
-/// What the installer waits for, or `None` once the node is as its order says.
+/// What the installer waits for, or `None` once the node matches its spec.
 #[derive(Clone)]
 struct Readiness {
     awaited: Arc<Mutex<Option<String>>>,
@@ -61,7 +61,8 @@ impl Installer {
             if awaited.is_none() {
                 waiting_since = Instant::now();
             }
-            // Thousands may wait, so each asks ever more seldom. That adds about a tenth to a rollout.
+            // Thousands of nodes may wait, so each asks less often as time passes. That adds about a tenth to a
+            // rollout.
             let pause = awaited
                 .as_ref()
                 .map_or(IDLE_INTERVAL, |_| (waiting_since.elapsed() / 10).clamp(POLL_INTERVAL, LONGEST_PAUSE));
@@ -70,11 +71,11 @@ impl Installer {
         }
     }
 
-    /// Returns what it waits for.
+    /// Runs jobs until the node matches its spec. Returns what it must wait for, if anything.
     async fn step(&self, readiness: &Readiness) -> Result<Option<String>> {
         let runner = JobRunner(&self.host);
         if runner.progress().await? != JobProgress::Idle {
-            // An earlier pod began it.
+            // An earlier pod began a job, whose outcome must be reported first.
             self.await_job(&runner, self.turns.find_own().await?).await?;
         }
         while !ChartRecord::is_up_to_date(&self.host, &self.task, &self.fingerprint)? {
@@ -94,7 +95,7 @@ impl Installer {
         Ok(None)
     }
 
-    /// The job's outcome stays on the host until the cluster has been told of it.
+    /// Renews the turn until the job ends. The outcome stays on the host until it has been written to the cluster.
     async fn await_job(&self, runner: &JobRunner<'_>, turn: Option<usize>) -> Result<()> {
         let job_end = async {
             loop {

@@ -19,15 +19,16 @@ const FILE: &str = "/etc/leasegate/chart.json";
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ChartRecord {
-    /// Empty while an install is under way.
+    /// The [`InstallerTask::install_fingerprint`] of each client's install. It is an empty string while that install is
+    /// under way.
     #[serde(rename = "wishes")]
     pub installs: BTreeMap<Client, String>,
-    /// The last that found the node in order.
+    /// The last revision of the chart's pod that found the node matching its spec.
     pub revision: String,
 }
 
 impl ChartRecord {
-    /// One that is lost or damaged costs only an install that changes nothing.
+    /// A record that is lost or damaged reads as empty, which costs only an install that changes nothing.
     pub fn load(host: &Host) -> Self {
         serde_json::from_slice(&host.read(Path::new(FILE)).ok().flatten().unwrap_or_default()).unwrap_or_default()
     }
@@ -39,9 +40,9 @@ impl ChartRecord {
         }
     }
 
-    /// Whether the node needs no job.
+    /// Whether the node needs no job. If it matches a new revision already, that revision is stored.
     ///
-    /// One that an operator has uninstalled by hand, or that was sent direct, is left so until the next revision.
+    /// A client that an operator has uninstalled by hand, or that was sent direct, is left so until the next revision.
     pub fn is_up_to_date(host: &Host, task: &InstallerTask, program: &str) -> Result<bool> {
         let clients = &task.spec.clients;
         let record = Self::load(host);

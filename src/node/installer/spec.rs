@@ -15,19 +15,19 @@ pub const SETTINGS_PREFIX: &str = "chart-settings-";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ChartSpec {
-    /// Those to protect. With none, leasegate is taken off the node.
+    /// The clients to protect. With none, leasegate is removed from the node.
     pub clients: Vec<Client>,
     pub systemd: bool,
     pub settings: Map<String, Value>,
     pub backends: Vec<String>,
-    /// Of the kubelet's proxy.
+    /// The `--relay-listen` of the kubelet's proxy.
     pub relay_listen: Option<String>,
     pub open_metrics: bool,
-    /// Remove it even while other clients use the relay's port.
+    /// Remove leasegate even while other clients use the relay's port.
     pub strand_callers: bool,
 }
 
-/// An order, as one pod has it.
+/// A spec, with the pod's own details that the job needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct InstallerTask {
     #[serde(rename = "order")]
@@ -47,13 +47,14 @@ pub struct JobOutcome {
 }
 
 impl InstallerTask {
-    /// Named after its content, so that an install that is undone finds the earlier settings untouched.
+    /// The path and text of the proxy's config file. It is named after its content, so that an install that is undone
+    /// finds the earlier settings untouched.
     pub fn settings_file(&self) -> (PathBuf, String) {
         let text = format!("{:#}\n", Value::Object(self.spec.settings.clone()));
         (format!("{SETTINGS_DIR}/{SETTINGS_PREFIX}{}.yaml", fingerprint(text.as_bytes())).into(), text)
     }
 
-    /// For `install`. Each flag that the chart owns is given, so that none is kept from an earlier install.
+    /// The flags for `install`. Each that the chart owns is given, so that none is kept from an earlier install.
     pub fn flags(&self, client: Client) -> Vec<String> {
         let spec = &self.spec;
         let mut metrics = client.default_addresses().1;
@@ -74,7 +75,7 @@ impl InstallerTask {
         flags
     }
 
-    /// Differs whenever an install for `client` by the program with the fingerprint `program` would.
+    /// A hash of all that decides the install for `client`: its flags, and `program`, the binary's own hash.
     pub fn install_fingerprint(&self, client: Client, program: &str) -> String {
         fingerprint(format!("{program} {:?}", self.flags(client)).as_bytes())
     }

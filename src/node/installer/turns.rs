@@ -21,7 +21,7 @@ const PROVEN: &str = "leasegate/proven";
 const STOPPED: &str = "leasegate/stopped";
 /// On a turn's Lease: a revision, a space, and how many of its holders in a row have vanished.
 const ABANDONED: &str = "leasegate/abandoned";
-/// So many in a row are no accident: the install may be what kills them.
+/// This many abandoned turns in a row stop the rollout: the install may be what kills the nodes.
 const MOST_ABANDONED: u32 = 3;
 const TURNS_TRIED: usize = 3;
 const CONFLICT_RETRIES: usize = 10;
@@ -56,7 +56,7 @@ impl RolloutStop {
         serde_json::from_str(annotations.get(STOPPED)?).ok()
     }
 
-    /// For a terminal, so the node's own words are escaped.
+    /// The message for a terminal, with the text that came from the node escaped.
     pub fn lines(&self) -> [String; 3] {
         let Self { rollout, node, reason, .. } = self;
         [
@@ -104,7 +104,7 @@ impl Turns {
         Ok(None)
     }
 
-    /// A job cannot be called back, so a turn that has been lost is merely no longer renewed.
+    /// A job cannot be cancelled, so a turn that has been lost is merely no longer renewed.
     pub async fn keep_renewing(&self, turn: Option<usize>) -> Infallible {
         let Some(name) = turn.map(|turn| self.turn_name(turn)) else { return std::future::pending().await };
         loop {
@@ -123,13 +123,16 @@ impl Turns {
             }
             None => (PROVEN, revision.into()),
         };
-        let note = |lease: &mut Lease, _| {
-            // A late word on an earlier revision must not lift the stop of this one.
+        let annotate = |lease: &mut Lease, _| {
+            // A late failure of an earlier revision must not overwrite the stop of this one.
             let is_late = failure.is_some() && self.stop_on(lease).is_some();
-            (!is_late && lease.annotations_mut().insert(key.into(), value.clone()).as_ref() != Some(&value))
-                .then_some(())
+            if is_late {
+                return None;
+            }
+            let previous = lease.annotations_mut().insert(key.into(), value.clone());
+            (previous.as_ref() != Some(&value)).then_some(())
         };
-        self.edit(&self.rollout_name(), note).await?;
+        self.edit(&self.rollout_name(), annotate).await?;
         match turn {
             Some(turn) => self.release(turn).await,
             None => Ok(()),
@@ -146,12 +149,12 @@ impl Turns {
         self.edit(&self.turn_name(turn), free).await.map(drop)
     }
 
-    /// `None` if another node has it. Otherwise, how many holders in a row have vanished.
+    /// Claims the turn, and returns how many holders in a row have vanished. `None` if another node holds it.
     fn claim(&self, lease: &mut Lease, now: Timestamp) -> Option<u32> {
         let spec = lease.spec.clone().unwrap_or_default();
         let is_anothers = spec.holder_identity.is_some_and(|holder| !holder.is_empty() && holder != self.node);
         let lasts = SignedDuration::from_secs(spec.lease_duration_seconds.unwrap_or_default().into());
-        // A time far in the future, as a wrong clock leaves, must not hold it for ever.
+        // A time far in the future, as a wrong clock leaves, must not hold the turn for ever.
         if is_anothers && spec.renew_time.is_some_and(|time| now.duration_since(time.0).abs() <= lasts) {
             return None;
         }
@@ -178,7 +181,7 @@ impl Turns {
         RolloutStop::on(rollout.annotations()).filter(|stop| stop.revision == self.revision)
     }
 
-    /// Writes what `change` makes of a Lease, unless that returns `None`. After a lost race it is applied again.
+    /// Writes what `change` makes of a Lease, unless that returns `None`. After a conflict it is applied again.
     async fn edit<T>(&self, name: &str, change: impl Fn(&mut Lease, Timestamp) -> Option<T>) -> Result<Option<T>> {
         for _ in 0..CONFLICT_RETRIES {
             let (mut lease, now) = self.read(name).await?;

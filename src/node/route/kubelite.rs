@@ -12,7 +12,8 @@ use crate::node::files::state::KUBECONFIG;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
 
-/// Safe to repeat, as it must be: a join replaces the file, and a revert of the snap the link too.
+/// Adds the variable and the link. It must be safe to repeat: a join replaces the arguments file, and a revert of the
+/// snap replaces the link too.
 pub fn attach(host: &Host, setup: &Setup) -> Result<()> {
     let args = KubeliteArgs::read(host, setup.client)?;
     let edited = args.with_variable()?;
@@ -26,11 +27,13 @@ pub fn detach(host: &Host, client: Client) -> Result<()> {
     let Ok(args) = KubeliteArgs::read(host, client) else { return Ok(()) };
     rewrite(host, &args, &args.without_variable())?;
     let arguments = args.arguments();
-    last_flag(&arguments, "--kubeconfig")
-        .map_or(Ok(()), |named| host.remove(&microk8s::link(Path::new(named))).map(drop))
+    if let Some(named) = last_flag(&arguments, "--kubeconfig") {
+        host.remove(&microk8s::link(Path::new(named)))?;
+    }
+    Ok(())
 }
 
-/// The `microk8s` group may edit these files, and must stay able to.
+/// Keeps the file's owner and mode, because the `microk8s` group must stay able to edit it.
 fn rewrite(host: &Host, args: &KubeliteArgs, text: &str) -> Result<()> {
     if args.text == text {
         return Ok(());

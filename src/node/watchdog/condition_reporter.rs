@@ -1,4 +1,4 @@
-//! Keeps the Node's notice up to date. Every watcher of Nodes hears each write, so there are few.
+//! Keeps the Node's condition up to date. Every watcher of Nodes receives each write, so there are few.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,14 +21,15 @@ use crate::telemetry::route::Route;
 use crate::telemetry::status::Status;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Between questions to a proxy that stays the same.
+/// Between status requests to the same proxy process.
 const STATUS_INTERVAL: Duration = Duration::from_secs(15);
 /// A state that ends sooner is not worth an Event.
 const STATE_DEBOUNCE: Duration = Duration::from_secs(2);
-/// Another server or message waits this long, and up to twice as long again: when a server fails, its nodes all move.
+/// A change of server or message waits this long, and up to twice as long again: when a server fails, its nodes all
+/// move at once.
 const DETAIL_DEBOUNCE: Duration = Duration::from_secs(30);
 const LONGEST_RETRY: Duration = Duration::from_secs(120);
-/// systemd waits for this when it stops the guard.
+/// systemd waits for the last report when it stops the watchdog, so this is short.
 const STOP_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn report_condition(shared: Arc<WatchdogState>) {
@@ -41,7 +42,8 @@ pub async fn report_condition(shared: Arc<WatchdogState>) {
         let Some(route) = view.tally.route else { continue };
         let pid = if let ProxyState::Running(running) = &shared.probes.lock().proxy { Some(running.pid) } else { None };
         if route != Route::Protected {
-            (asked, status) = (None, None);
+            asked = None;
+            status = None;
         } else if asked.is_none_or(|(of, at): (_, Instant)| of != pid || at.elapsed() >= STATUS_INTERVAL) {
             asked = Some((pid, Instant::now()));
             status = control::status(&shared.setup.load_full().state_dir).await.ok().or(status);
@@ -57,7 +59,7 @@ pub async fn report_condition(shared: Arc<WatchdogState>) {
     }
 }
 
-/// A guard that `install` or `uninstall` stops leaves the next word to them.
+/// Reports that the watchdog has stopped, unless `install` or `uninstall` stopped it and will update the condition.
 pub async fn report_stop(shared: &WatchdogState) {
     if shared.setup.load().client == Client::Kubelet && !shared.host.is_being_changed() {
         let condition =
@@ -92,9 +94,9 @@ async fn post(shared: &WatchdogState, condition: &NodeCondition) -> Result<()> {
 /// Decides when to write.
 #[derive(Default)]
 struct ConditionSchedule {
-    /// With the time of its next heartbeat.
+    /// The condition that was last written, and the time of its next heartbeat.
     posted: Option<(NodeCondition, Instant)>,
-    /// What differs from that, and when it will have lasted long enough.
+    /// A condition that differs from the one written, and when it will have lasted long enough to be written.
     waiting: Option<(NodeCondition, Instant)>,
     failures: u32,
     retry: Option<Instant>,
@@ -130,7 +132,7 @@ impl ConditionSchedule {
 mod tests {
     use super::*;
 
-    /// The seconds of one hour at which it tries to write.
+    /// The seconds, within one hour, at which a write is attempted.
     fn writes(works: bool, at: impl Fn(u64) -> NodeCondition) -> Vec<u64> {
         fastrand::seed(1);
         let mut schedule = ConditionSchedule::default();
@@ -138,7 +140,11 @@ mod tests {
         let tries = |&second: &u64| {
             let condition = at(second);
             let now = start + Duration::from_secs(second);
-            schedule.is_due(&condition, now).then(|| schedule.record_attempt(works.then_some(condition), now)).is_some()
+            let is_due = schedule.is_due(&condition, now);
+            if is_due {
+                schedule.record_attempt(works.then_some(condition), now);
+            }
+            is_due
         };
         (0..3600).filter(tries).collect()
     }

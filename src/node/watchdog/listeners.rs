@@ -1,4 +1,5 @@
-//! Stands in for the proxy on its ports: relays on the client's and the other clients', and pages on the metrics'.
+//! Listens on the proxy's ports while the proxy is away: it relays the client and the node's other clients, and serves
+//! the metrics.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,11 +19,12 @@ use crate::base::splice::{self, Splice, Traffic};
 use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::metrics;
 
-/// The kubeconfig's server is the only one whose certificate surely has the client's name for it, so it gets time.
+/// How long the first server is dialled alone. Only the kubeconfig's server surely has the client's name for it in its
+/// certificate.
 const HEAD_START: Duration = Duration::from_secs(1);
-/// For the first lookup of that server.
+/// How long a connection waits for the first lookup of the kubeconfig's server.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
-/// A client that is never quiet is moved after this long.
+/// A connection that is never idle is closed after this long, so that the client moves to the proxy.
 const IDLE_WAIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 2048;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
@@ -31,7 +33,7 @@ pub struct RelayListeners {
     relay: HostRelay,
     /// For the node's other clients. It has a limit of its own, so that they cannot crowd the client out.
     others: HostRelay,
-    /// Each is the task that holds a port.
+    /// Each of these tasks holds one port, which is freed when the task is dropped.
     callers: Option<ListenerTask>,
     other_callers: Option<ListenerTask>,
     metrics: Option<ListenerTask>,
@@ -68,7 +70,8 @@ impl RelayListeners {
             }
         };
         if port == PortState::Taken && shared.view.lock().proxy_runs {
-            (self.other_callers, self.metrics) = (None, None);
+            self.other_callers = None;
+            self.metrics = None;
             return port;
         }
         if self.metrics.is_none() {
@@ -81,9 +84,11 @@ impl RelayListeners {
         port
     }
 
-    /// Connections that are open stay so.
+    /// Frees the ports. Connections that are open stay so.
     pub fn release(&mut self) {
-        (self.callers, self.other_callers, self.metrics) = (None, None, None);
+        self.callers = None;
+        self.other_callers = None;
+        self.metrics = None;
     }
 
     pub fn close_relayed(&self, closing: bool) {
@@ -112,7 +117,9 @@ impl HostRelay {
         loop {
             match listener.accept().await {
                 Ok(_) if self.connections.len() >= MAX_CONNECTIONS => tokio::task::yield_now().await,
-                Ok((caller, _)) => _ = self.connections.spawn(self.clone().relay_connection(caller)),
+                Ok((caller, _)) => {
+                    self.connections.spawn(self.clone().relay_connection(caller));
+                }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
@@ -129,7 +136,7 @@ impl HostRelay {
             }
         };
         let mut closing = self.closing.subscribe();
-        // The proxy may relapse during the wait for a lull.
+        // The proxy may fail again during the wait for an idle moment, and the connection then stays.
         let close_when_idle = async {
             while closing.wait_for(|closing| *closing).await.is_ok() {
                 splice.lull(IDLE_WAIT_LIMIT).await;

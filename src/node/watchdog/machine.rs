@@ -1,32 +1,35 @@
-//! Every decision of the guard. It does no I/O: it is shown how things stand, and gives orders.
+//! The watchdog's state machine. It does no I/O: each step takes what has been observed, and returns the actions to
+//! apply.
 
 use std::fmt;
 use std::time::Duration;
 
 use crate::telemetry::route::Route;
 
-/// From a proxy's last answer. Its own supervisor has replaced a hung serving process by then, and the relay still
-/// serves within 5 s.
+/// A proxy that has not answered for this long is killed. Its own supervisor has replaced a hung serving process by
+/// then, and the relay still serves within 5 s.
 const HANG_TIMEOUT: Duration = Duration::from_millis(4500);
-/// A fault is reported only after it has been seen twice, so little more is needed.
+/// How long a faulty proxy may keep the port. A fault is reported only after it has been seen twice, so this is short.
 const FAULT_GRACE: Duration = Duration::from_secs(1);
 /// A proxy that does not have the port harms nobody, and may be slow to start.
 const FAULT_GRACE_WITHOUT_PORT: Duration = Duration::from_secs(30);
-/// For a proxy that was asked to stop, and has the port still.
+/// Between SIGTERM and SIGKILL, for a proxy that still has the port.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a proxy must be sound before it gets the port. The client's watches have resumed on the relay by then, and
-/// are old enough to be moved again.
+/// The hold-down is how long a proxy must be healthy before it gets the port. The client's watches have resumed on the
+/// relay by then, and are old enough to be moved again.
 const FIRST_HOLD_DOWN: Duration = Duration::from_secs(5);
 const LONGEST_HOLD_DOWN: Duration = Duration::from_secs(320);
-/// A proxy that loses the port again within this time has relapsed, and its next probation is twice as long.
+/// A proxy that loses the port again within this time has flapped, and its next hold-down is twice as long.
 const FLAP_WINDOW: Duration = Duration::from_secs(600);
 /// How long the port is left free for the proxy to take.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
-/// With up to 10 s since the last renewal, and a kubelet restart, this is inside even a 40 s grace period.
+/// A client that nothing serves for this long is sent direct. With up to 10 s since the last renewal, and a kubelet
+/// restart, this is inside even a 40 s grace period.
 const UNSERVED_TIMEOUT: Duration = Duration::from_secs(20);
 /// Until the proxy first answers in a boot, the runtime and the kubelet may still be starting.
 const UNSERVED_TIMEOUT_AT_BOOT: Duration = Duration::from_secs(90);
-/// `kubeadm join` goes on after the kubelet has its certificate, and must not be disturbed.
+/// How long the proxy must serve before a client that started direct is moved to it. `kubeadm join` goes on after the
+/// kubelet has its certificate, and must not be disturbed.
 const RETURN_DELAY: Duration = Duration::from_secs(30);
 
 pub struct WatchdogInput {
@@ -48,9 +51,9 @@ pub enum ProxyState {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProxyProcess {
     pub pid: i32,
-    /// Grows with each answer.
+    /// How many probes it has answered.
     pub answers: u64,
-    /// `None` before its first.
+    /// `None` before its first answer.
     pub has_port: Option<bool>,
     pub health: ProxyHealth,
 }
@@ -58,7 +61,7 @@ pub struct ProxyProcess {
 #[derive(Clone, Debug, PartialEq)]
 pub enum ProxyHealth {
     Healthy,
-    /// No request has been tried through it yet.
+    /// No test request has been sent through it yet.
     Untested,
     Faulty(ProxyFault),
 }
@@ -68,7 +71,7 @@ pub enum ProxyFault {
     Silent,
     Untrusted,
     RefusesClient,
-    /// With the error of a request that works directly.
+    /// A request that works directly failed through the proxy, with this error.
     WorseThanDirect(String),
 }
 
@@ -76,6 +79,7 @@ pub enum ProxyFault {
 pub enum PortState {
     /// The relay has it.
     Ours,
+    /// The proxy or another program has it, or it is being left free for the proxy.
     Taken,
     /// Nobody has it, and the client could not use the relay.
     Free,
@@ -83,11 +87,11 @@ pub enum PortState {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ClientState {
-    /// It is pointed at the port.
+    /// The client connects to the proxy's port.
     UsesPort,
-    /// It is, but trusts neither the proxy nor the relay.
+    /// The client connects to the port, but trusts neither the proxy nor the relay until it is restarted.
     NeedsRestart,
-    /// It is about to be started, or restarted by `install`.
+    /// The client is about to be started, or restarted by `install`.
     Changing,
     Direct {
         reason: String,
@@ -103,7 +107,7 @@ pub struct WatchdogActions {
     pub close_relayed: bool,
     pub terminate: Option<ProxyTermination>,
     pub route_change: Option<RouteChange>,
-    /// `None` while that cannot be told.
+    /// `None` while the route is not known.
     pub route: Option<Route>,
     pub reason: String,
 }
@@ -111,6 +115,7 @@ pub struct WatchdogActions {
 #[derive(Debug, PartialEq)]
 pub struct ProxyTermination {
     pub pid: i32,
+    /// SIGKILL rather than SIGTERM.
     pub force: bool,
     pub fault: ProxyFault,
 }
@@ -144,7 +149,7 @@ impl WatchdogMachine {
         Self { has_served, ..Self::default() }
     }
 
-    /// `now` counts only time in which the guard itself ran, so that a paused host convicts nobody.
+    /// `now` counts only time in which the watchdog itself ran, so that a paused host is not taken for a hung proxy.
     pub fn step(&mut self, now: Duration, input: &WatchdogInput) -> WatchdogActions {
         let running = if let ProxyState::Running(running) = &input.proxy { Some(running) } else { None };
         let holder = running.filter(|process| input.port == PortState::Taken && process.has_port != Some(false));
@@ -158,7 +163,8 @@ impl WatchdogMachine {
         let serves = holder.filter(is_healthy).is_some_and(|process| process.has_port == Some(true));
         self.has_served |= serves;
         if serves {
-            (self.terminated, self.accepted) = (None, true);
+            self.terminated = None;
+            self.accepted = true;
         }
 
         let terminate = self.termination(now, running.map(|process| process.pid).zip(fault.clone()), holder.is_some());
@@ -171,7 +177,7 @@ impl WatchdogMachine {
             ClientState::NeedsRestart => Some(Route::Unserved),
             ClientState::UsesPort if input.port == PortState::Ours || input.relayed > 0 => Some(Route::Relayed),
             ClientState::UsesPort if serves => Some(Route::Protected),
-            // The first look, or a handover, is under way.
+            // The first probe, or a handover, is under way.
             ClientState::UsesPort if input.proxy == ProxyState::NotYetSeen || is_offered => None,
             ClientState::UsesPort if holder.is_some() && fault.is_none() => None,
             ClientState::UsesPort => Some(Route::Unserved),
@@ -202,7 +208,7 @@ impl WatchdogMachine {
         Some(ProxyTermination { pid, force: fault == ProxyFault::Silent || earlier.is_some(), fault })
     }
 
-    /// Whether the port is being left free for `candidate`, a sound proxy that waits for it.
+    /// Whether the port is being left free for `candidate`, a healthy proxy that waits for it.
     fn offer(&mut self, now: Duration, input: &WatchdogInput, candidate: Option<i32>) -> bool {
         let has_port = input.port == PortState::Ours;
         if has_port && !self.had_port {
@@ -216,7 +222,8 @@ impl WatchdogMachine {
             if has_port && input.client == ClientState::UsesPort { self.hold_down() } else { Duration::ZERO };
         let is_open = |offered: Option<Duration>| offered.is_some_and(|at| now - at < HANDOVER_TIMEOUT);
         if waited >= Some(hold_down) && !is_open(self.offered) {
-            (self.offered, self.accepted) = (Some(now), false);
+            self.offered = Some(now);
+            self.accepted = false;
             self.waiting = Unchanged::default();
         }
         is_open(self.offered)
@@ -230,7 +237,7 @@ impl WatchdogMachine {
         let proxy = match (&input.proxy, fault, &self.terminated) {
             _ if serves => "the proxy has the port again, and the last relayed connections are being closed".into(),
             (_, Some(fault), _) => format!("the proxy {fault}"),
-            // Its last answer is older than its end.
+            // Its last answer said that it had the port, but the port has been freed since.
             (ProxyState::Running(ProxyProcess { has_port: Some(true), .. }), ..) if input.port != PortState::Taken => {
                 "the proxy has stopped".into()
             }
@@ -253,7 +260,7 @@ impl WatchdogMachine {
         }
     }
 
-    /// Each is ordered again for as long as its cause lasts.
+    /// A change is requested again, after the same delay, for as long as its cause lasts.
     fn route_change(
         &mut self,
         now: Duration,
@@ -263,7 +270,8 @@ impl WatchdogMachine {
         why: &str,
     ) -> Option<RouteChange> {
         let limit = if self.has_served { UNSERVED_TIMEOUT } else { UNSERVED_TIMEOUT_AT_BOOT };
-        // A proxy that keeps starting and dying has moments that cannot be told, and they do not count as service.
+        // While a proxy keeps starting and dying the route is at times unknown, and those times do not count as
+        // service.
         let is_unserved = route == Some(Route::Unserved) || (route.is_none() && self.unserved.0.is_some());
         let is_unserved = is_unserved && input.client != ClientState::Changing;
         if self.unserved.update(now, is_unserved.then_some(())) >= Some(limit) {
@@ -279,7 +287,7 @@ impl WatchdogMachine {
     }
 }
 
-/// How long something has been as it is.
+/// Measures how long a value has stayed the same.
 #[derive(Default)]
 struct Unchanged<T>(Option<(T, Duration)>);
 

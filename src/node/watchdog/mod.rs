@@ -1,7 +1,8 @@
-//! Stands guard on the host: relays the client while its proxy is away, and hands the port back when that is sound.
+//! The watchdog on the host: relays the client while its proxy is away, and hands the port back once the proxy is
+//! healthy.
 //!
-//! The [`machine`] decides, and this file carries out its orders. The [`probe`] and the [`senses`] tell it how things
-//! stand, by way of the [`shared`]. Whatever may wait for a disk does so on another thread, so the relay never does.
+//! The [`machine`] decides, and this file applies its actions. The [`probe`] and the [`pollers`] supply its input
+//! through the shared [`state`]. Whatever may wait for a disk does so on another thread, so the relay never does.
 
 mod condition_reporter;
 mod listeners;
@@ -37,10 +38,11 @@ use crate::telemetry::route::Route;
 
 /// Callers are refused for at most this long after the proxy has died.
 const TICK: Duration = Duration::from_millis(100);
-/// A tick that took longer was the host's pause, or the guard's own starvation, and the proxy is not charged for it.
+/// A tick that took longer means that the host was paused or the watchdog had no CPU, so the excess does not count
+/// against the proxy.
 const LONGEST_TICK: Duration = Duration::from_millis(300);
 
-/// Runs until it is stopped, or until a new guard must take over, which systemd then starts.
+/// Runs until it is stopped, or until a task ends, after which systemd starts a new watchdog.
 pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     let setup = match Setup::load(host, client) {
         Ok(Some(setup)) => setup,
@@ -109,7 +111,7 @@ impl WatchdogDriver {
             let passed = std::mem::replace(&mut woke, Instant::now()).elapsed();
             now += passed.min(LONGEST_TICK);
             let input = WatchdogInput {
-                // Trying the port while it is on offer would take it back.
+                // Binding the port while it is left free for the proxy would take it back.
                 port: if wants_ports { self.listeners.hold() } else { PortState::Taken },
                 proxy: self.shared.probes.lock().proxy(),
                 relayed: self.listeners.connections(),
@@ -165,7 +167,7 @@ impl WatchdogDriver {
     }
 }
 
-/// For `status` and `install`. The relay does not depend on it.
+/// Answers `status` and `install`. The relay does not depend on it.
 async fn serve_control_socket(shared: Arc<WatchdogState>) {
     let dir = shared.setup.load().client.watchdog_dir();
     let listener = loop {
@@ -181,7 +183,7 @@ async fn serve_control_socket(shared: Arc<WatchdogState>) {
         let shared = shared.clone();
         match listener.accept().await {
             Ok((stream, _)) => {
-                _ = tokio::spawn(control::answer(stream, move |_| Ok(serde_json::to_value(&*shared.view.lock())?)))
+                tokio::spawn(control::answer(stream, move |_| Ok(serde_json::to_value(&*shared.view.lock())?)));
             }
             Err(_) => sleep(TICK).await,
         }

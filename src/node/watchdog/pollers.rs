@@ -1,4 +1,5 @@
-//! Keeps the board in step with the host's files and names. Each task has its own, since each may be on its own disk.
+//! Keeps the shared state in step with the host's files and with DNS. Each source has its own task, since any one disk
+//! may hang.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,7 +41,7 @@ async fn read_client_state(shared: &WatchdogState) -> (ClientState, Arc<Setup>) 
     let host = shared.host.clone();
     let known = shared.setup.load_full();
     offload(move || {
-        // With no setup, the last one is the best that there is.
+        // If the setup cannot be read, the last one that could is used.
         let setup = Setup::load(&host, known.client).ok().flatten().map_or(known, Arc::new);
         (client_state(&host, &setup), setup)
     })
@@ -63,10 +64,12 @@ pub async fn poll_credentials(shared: Arc<WatchdogState>) {
         let source = shared.setup.load().source(&shared.host);
         match shared.reloader.load_full() {
             Some(reloader) if reloader.errors().0.is_none() => reloader.reload().await,
-            // A new one, since a keeper does not follow a change between a certificate and a token.
+            // A new reloader is made, since one does not follow a change between a certificate and a token.
             _ => {
                 let new = Reloader::new(source).await.ok().filter(|new| new.current().problem.is_none());
-                new.into_iter().for_each(|new| shared.reloader.store(Some(new)));
+                if let Some(new) = new {
+                    shared.reloader.store(Some(new));
+                }
                 if shared.reloader.load().as_ref().is_none_or(|reloader| reloader.errors().0.is_some()) {
                     sleep(POLL_INTERVAL).await;
                 }
@@ -79,7 +82,7 @@ pub async fn poll_credentials(shared: Arc<WatchdogState>) {
 pub async fn poll_names(shared: Arc<WatchdogState>) {
     loop {
         let current = shared.credentials().map(|credentials| HostPort::from(&credentials.server));
-        // A client that is still running knows only the one that was installed.
+        // A client that is still running knows only the server that its kubeconfig named at the install.
         let installed = shared.setup.load().relay_to.as_ref().and_then(|name| name.parse().ok());
         let installed = installed.filter(|installed| Some(installed) != current.as_ref());
         let mut entries = Vec::new();

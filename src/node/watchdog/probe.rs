@@ -1,4 +1,4 @@
-//! Tries the proxy as its client would: with the client's key, and trusting what the client trusts.
+//! Probes the proxy as its client would call it: with the client's key, and trusting what the client trusts.
 
 use std::io;
 use std::sync::Arc;
@@ -24,14 +24,14 @@ use crate::node::setup::Setup;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
-/// A connection is kept for this many questions, since only a new one tries the handshake.
+/// A connection is replaced after this many probes, since only a new one tests the handshake.
 const PROBES_PER_CONNECTION: usize = 20;
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
-/// Between trials of a proxy that is in trouble, which in an outage is every proxy of the fleet.
+/// Between test requests through a proxy that reports trouble, which in an outage is every proxy of the fleet.
 const TEST_REQUEST_INTERVAL: Duration = Duration::from_secs(5);
 const LARGEST_ANSWER: usize = 1 << 20;
 
-/// Asks at the side door, for ever. The judge tells silence from the answers that do not come.
+/// Probes the proxy for ever. The state machine detects a hang when the count of answers stops growing.
 pub async fn probe_proxy(shared: Arc<WatchdogState>) {
     let mut last_fault = None;
     loop {
@@ -43,11 +43,12 @@ pub async fn probe_proxy(shared: Arc<WatchdogState>) {
         let pid = pid.as_raw_pid();
         update_process(&shared, pid, |_| {});
         let fault = probe_connection(&shared, stream, pid).await.err().flatten();
-        // A crash in mid-handshake looks like a refusal, but not twice.
+        // A crash in mid-handshake looks like a refusal, so a fault counts only when it is seen twice in a row.
         match (std::mem::replace(&mut last_fault, fault.clone()), fault) {
             (Some(_), Some(fault)) => {
                 update_process(&shared, pid, |running| {
-                    (running.answers, running.health) = (running.answers + 1, ProxyHealth::Faulty(fault))
+                    running.answers += 1;
+                    running.health = ProxyHealth::Faulty(fault);
                 });
                 sleep(INTERVAL).await;
             }
@@ -81,13 +82,11 @@ async fn probe_connection(shared: &WatchdogState, stream: UnixStream, pid: i32) 
     for round_trip in 0..PROBES_PER_CONNECTION {
         let answer = match connection.probe(shared).await {
             Ok(answer) => answer,
-            // It closes the connection of a key that it does not know, and answers a caller with none.
-            Err(_) if round_trip == 0 && identity.is_some() => ProbeSocketClient::connect(&setup, None)
-                .await
-                .map_err(|_| None)?
-                .probe(shared)
-                .await
-                .map_err(|_| None)?,
+            // The proxy closes the connection of a key that it does not know, but answers a caller with no key.
+            Err(_) if round_trip == 0 && identity.is_some() => {
+                let mut anonymous = ProbeSocketClient::connect(&setup, None).await.map_err(|_| None)?;
+                anonymous.probe(shared).await.map_err(|_| None)?
+            }
             Err(_) => return Err(None),
         };
         update_process(shared, pid, |running| running.has_port = Some(answer.has_port));
@@ -95,7 +94,8 @@ async fn probe_connection(shared: &WatchdogState, stream: UnixStream, pid: i32) 
             return Err(Some(ProxyFault::RefusesClient));
         }
         update_process(shared, pid, |running| {
-            (running.answers, running.health) = (running.answers + 1, ProxyHealth::Healthy)
+            running.answers += 1;
+            running.health = ProxyHealth::Healthy;
         });
         shared.probes.lock().troubled = answer.troubled;
         if answer.has_port {
@@ -119,7 +119,7 @@ pub async fn send_test_requests(shared: Arc<WatchdogState>) {
             continue;
         };
         let failure = worse_than_direct(&shared).await;
-        // An outage may have ended between the two requests, but not twice.
+        // An outage may have ended between the proxied request and the direct one, so only a second failure counts.
         let had_failed = std::mem::replace(&mut has_failed, failure.is_some());
         if failure.is_none() || had_failed {
             let health =
@@ -161,7 +161,7 @@ async fn worse_than_direct(shared: &WatchdogState) -> Option<String> {
     timeout(PROBE_TIMEOUT, direct).await.ok()?.ok().map(|()| format!("{error:#}"))
 }
 
-/// One connection through the side door.
+/// One connection to the proxy's probe socket.
 struct ProbeSocketClient {
     sender: http1::SendRequest<Empty<Bytes>>,
     token: Option<HeaderValue>,

@@ -1,4 +1,4 @@
-//! The guard's changes to the host. They wait for disks and programs, so each runs on a thread of its own.
+//! The watchdog's changes to the host. They wait for disks and programs, so each runs on a thread of its own.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ pub async fn change_route(shared: Arc<WatchdogState>, route_change: RouteChange)
     let host = shared.host.clone();
     let setup = shared.setup.load_full();
     let done = on_own_thread(async move || {
-        // Nobody waits for a stopped kubelet's proxy. One that is restarted in a shutdown stops delaying it.
+        // A stopped kubelet needs no route. A kubelet that is restarted during a shutdown stops delaying that shutdown.
         if host.is_stopped(host.kubelet_unit()).await || host.is_shutting_down().await {
             return Ok(());
         }
@@ -71,12 +71,12 @@ async fn return_to_proxy(host: &Host, setup: &Setup) -> Result<()> {
     if !is_settled || Bypass::find(host, setup) != Some(Bypass::StartedDirect) {
         return Ok(());
     }
-    // Never in an outage, which a restart would make worse.
+    // The check fails in an outage, which a restart of the client would make worse.
     check::run(host, setup, Some(setup)).await.approve(&mut setup.clone())?;
     ensure!(route::refresh(host, setup).await?, "the serving certificate has yet to be renewed");
     tracing::info!("putting the {client} behind the proxy again");
     route::through_proxy(host, setup).await?;
-    // Otherwise this would restart it again and again.
+    // Without this, a client that keeps starting direct would be restarted again and again.
     if !route::is_proxied(host, client) {
         send_direct(host, client, "it started direct again; `journalctl -u kubelet` says why").await?;
     }
@@ -95,7 +95,8 @@ pub async fn copy_host_files(shared: Arc<WatchdogState>) {
     }
 }
 
-/// Mends what others undo. Returns if only a new guard can: a directory that is made anew is read-only to this one.
+/// Restores the files and the image that others remove or change. Returns if only a new watchdog can do that: a
+/// directory that has been made anew is read-only in this one's sandbox.
 pub async fn reconcile(shared: Arc<WatchdogState>) {
     let mut reconciler = FileReconciler::default();
     let mut last_error = String::new();
@@ -137,7 +138,9 @@ impl FileReconciler {
         }
         let bypass = Bypass::find(host, &setup);
         if bypass == Some(Bypass::Reset) {
-            (self.copied_credentials, self.repaired_at, self.saw_reset) = (None, None, true);
+            self.copied_credentials = None;
+            self.repaired_at = None;
+            self.saw_reset = true;
             if state::forget_key(host, &setup)? {
                 tracing::info!("{} is gone, so the proxy's copy of it has been emptied", setup.kubeconfig.display());
             }
@@ -187,7 +190,7 @@ async fn restore(host: &Host, mut setup: Setup) -> Result<()> {
     Ok(())
 }
 
-/// It may have been pruned, or never loaded if only the files were installed.
+/// The image may have been pruned, or never loaded if only the files were installed.
 async fn load_image(setup: &Setup) -> Result<()> {
     let Some(socket) = &setup.containerd_socket else { return Ok(()) };
     containerd::load(socket, setup.client, &image::own_binary()?).await

@@ -1,4 +1,4 @@
-//! The guard's series of the journal: which route the client took, and when.
+//! The watchdog's series of the journal: which route the client took, and when.
 
 use std::fs::DirBuilder;
 use std::io;
@@ -16,9 +16,9 @@ use crate::telemetry::journal::{self, Segments, Series};
 use crate::telemetry::record::{Event, Record};
 use crate::telemetry::route::Route;
 
-/// As often as a proxy writes, so that a reader can tell when the guard stopped.
+/// An unprotected route is recorded as often as a proxy writes, so that a reader can tell when the watchdog stopped.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(15);
-/// A week with no proxy at all.
+/// Enough for a week with no proxy at all.
 const MAX_BYTES: u64 = 8 << 20;
 /// Records that may wait for a disk that hangs.
 const QUEUE_LENGTH: usize = 1024;
@@ -29,7 +29,7 @@ pub struct RouteLog {
 }
 
 impl RouteLog {
-    /// Also returns the task that writes it.
+    /// Also returns the task that writes the records to disk.
     pub fn new(state_dir: PathBuf) -> (Self, impl Future<Output = ()>) {
         let (queue, mut records) = mpsc::channel::<Record>(QUEUE_LENGTH);
         let writer = async move {
@@ -48,7 +48,7 @@ impl RouteLog {
         (Self { queue, last: None }, writer)
     }
 
-    /// Returns whether the route is another than before.
+    /// Returns whether the route has changed.
     pub fn record(&mut self, route: Route, reason: &str) -> bool {
         let changed = self.last.is_none_or(|(last, _)| last != route);
         if changed || (route != Route::Protected && self.last.is_some_and(|(_, at)| at.elapsed() >= REPEAT_INTERVAL)) {

@@ -1,4 +1,4 @@
-//! What the guard's tasks know. Each of them may be stuck on a disk or a peer, and none waits for another.
+//! The state that the watchdog's tasks share. Any of them may be stuck on a disk or a peer, so none waits for another.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,13 +16,14 @@ use crate::node::host::Host;
 use crate::node::setup::Setup;
 use crate::telemetry::route::WatchdogView;
 
-/// Long enough for an upgrade. After that, the kubeconfig's server may well have recovered.
+/// How long the relay prefers the server that the proxy had failed over to. It is long enough for an upgrade. After
+/// that, the kubeconfig's server may well have recovered.
 const DETOUR_LIFETIME: Duration = Duration::from_secs(120);
 
 pub struct WatchdogState {
     pub host: Host,
     pub setup: ArcSwap<Setup>,
-    /// Only for trying the proxy as the client would. The relay needs none.
+    /// The client's credentials, for probes and the Node's condition. The relay needs none.
     pub reloader: ArcSwapOption<Reloader>,
     pub client: Mutex<ClientState>,
     pub probes: Mutex<ProxyProbeResults>,
@@ -34,10 +35,10 @@ pub struct WatchdogState {
 
 #[derive(Default)]
 pub struct ProxyProbeResults {
-    /// By its answers at the side door.
+    /// The proxy's state by its answers on the probe socket alone.
     pub proxy: ProxyState,
     pub troubled: bool,
-    /// The first process of the last proxy through which a request was tried, and the outcome.
+    /// The pid of the last proxy through which a test request was sent, and the outcome.
     pub test_result: Option<(i32, ProxyHealth)>,
 }
 
@@ -46,7 +47,7 @@ pub struct RelayServers {
     /// The addresses of the kubeconfig's server.
     pub entries: Vec<SocketAddr>,
     pub remembered: Vec<SocketAddr>,
-    /// Where the proxy last was, and when, if that was because the kubeconfig's server had failed.
+    /// The server that the proxy had failed over to from the kubeconfig's, and when it last said so.
     pub detour: Option<(SocketAddr, Instant)>,
 }
 
@@ -70,7 +71,8 @@ impl WatchdogState {
 }
 
 impl ProxyProbeResults {
-    /// With the trial taken into account. One that has the port already needs none, until it is in trouble.
+    /// The proxy's state, with the test request taken into account. A proxy that has the port already needs no such
+    /// request until it reports trouble.
     pub fn proxy(&self) -> ProxyState {
         let mut proxy = self.proxy.clone();
         if let ProxyState::Running(running) = &mut proxy

@@ -9,7 +9,7 @@ use super::*;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Keeps Leases, and tells the paused clock's time.
+/// A server that stores Leases, and dates its answers by the paused clock.
 fn server() -> kube::Client {
     let stored = Arc::new(Mutex::new(HashMap::<String, Vec<u8>>::new()));
     let start = Instant::now();
@@ -58,7 +58,8 @@ async fn the_first_node_goes_alone_and_then_as_many_as_there_are_turns() {
 #[tokio::test(start_paused = true)]
 async fn a_failure_stops_its_own_revision_and_no_other() {
     let server = server();
-    let ([a, b], [_, newer]) = (nodes(&server, "1", 2), nodes(&server, "2", 2));
+    let [a, b] = nodes(&server, "1", 2);
+    let [_, newer] = nodes(&server, "2", 2);
     a.finish(take(&a).await.ok(), "1", Some("no port")).await.unwrap();
     for node in [&a, &b] {
         assert!(
@@ -78,7 +79,7 @@ async fn a_turn_lasts_while_it_is_kept_and_passes_on_when_its_node_dies_but_not_
         assert_eq!(take(next).await, Err(TurnWait::Busy));
         sleep(TIMEOUT + Duration::from_secs(2)).await;
         assert_eq!(take(next).await, Ok(0));
-        // One that comes back frees nobody else's turn.
+        // A node that comes back frees nobody else's turn.
         a.finish(Some(0), "1", None).await.unwrap();
         assert_eq!(take(&d).await, Err(TurnWait::Busy));
         _ = timeout(TIMEOUT / 2, a.keep_renewing(Some(0))).await;

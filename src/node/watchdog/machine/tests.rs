@@ -2,7 +2,7 @@ use super::*;
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// A host on which every order works.
+/// A host on which every action succeeds.
 struct FakeHost {
     machine: WatchdogMachine,
     now: Duration,
@@ -38,7 +38,7 @@ impl FakeHost {
         }
     }
 
-    /// For longer than a relapse is remembered.
+    /// A host whose proxy has served for so long that no flap is remembered.
     fn protected() -> Self {
         let mut host = Self::booted();
         host.start(ProxyHealth::Healthy);
@@ -80,14 +80,17 @@ impl FakeHost {
         self.route_changes.extend(self.actions.route_change.take());
         if let Some(termination) = self.actions.terminate.take() {
             if termination.force || !self.frozen {
-                (self.input.proxy, self.frozen) = (ProxyState::Absent, false);
+                self.input.proxy = ProxyState::Absent;
+                self.frozen = false;
             }
             self.terminations.push(termination);
         }
     }
 
     fn wait(&mut self, seconds: u64) {
-        (0..seconds * 10).for_each(|_| self.tick());
+        for _ in 0..seconds * 10 {
+            self.tick();
+        }
     }
 
     /// Returns how many seconds it took.
@@ -216,7 +219,9 @@ fn the_client_is_sent_direct_only_when_the_relay_cannot_serve_either() {
         }
     }
     let mut host = FakeHost::protected();
-    (host.input.proxy, host.port_stolen, host.input.client) = (ProxyState::Absent, true, ClientState::Changing);
+    host.input.proxy = ProxyState::Absent;
+    host.port_stolen = true;
+    host.input.client = ClientState::Changing;
     host.wait(600);
     assert_eq!(host.route_changes, []);
 }
