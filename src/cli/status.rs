@@ -13,7 +13,7 @@ use crate::node::client::Client;
 use crate::node::host::{Host, absolute};
 use crate::node::setup::Setup;
 use crate::node::status::{ClientStatus, Protection};
-use crate::telemetry::control;
+use crate::telemetry::control::{self, UnsupportedRelease};
 use crate::telemetry::status::Status;
 use crate::tools::fleet::coverage::Coverage;
 use crate::tools::fleet::inventory::Inventory;
@@ -104,6 +104,10 @@ fn exit_code(state: Protection) -> ExitCode {
 
 /// A proxy that is gone, or confined to its pod, cannot tell of this itself.
 async fn standing(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<ClientStatus> {
+    if status.as_ref().is_err_and(|error| error.is::<UnsupportedRelease>()) {
+        let unknown = ClientStatus::unknown("the proxy is of a release that this one cannot read");
+        return Ok(unknown.because(None, UnsupportedRelease::FIX));
+    }
     let host = Host::new(None)?;
     let cause = status.as_ref().err().and_then(|error| error.downcast_ref::<io::Error>()).map(io::Error::kind);
     if cause == Some(io::ErrorKind::PermissionDenied) {

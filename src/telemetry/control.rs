@@ -1,5 +1,6 @@
 //! The Unix socket in the state directory: one line of JSON each way.
 
+use std::fmt;
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -30,8 +31,31 @@ pub enum ControlCommand {
     Undrain { address: String },
 }
 
+/// A proxy answered, but in a form that this release does not read.
+#[derive(Debug)]
+pub struct UnsupportedRelease {
+    dir: PathBuf,
+    cause: serde_json::Error,
+}
+
+impl UnsupportedRelease {
+    pub const FIX: &str = "run `leasegate uninstall`, then `leasegate install`; \
+                           if it was started by hand, start it again from this binary";
+}
+
+impl fmt::Display for UnsupportedRelease {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { dir, cause } = self;
+        write!(f, "the proxy in {} is of a release that this one cannot read ({cause}): {}", dir.display(), Self::FIX)
+    }
+}
+
+impl std::error::Error for UnsupportedRelease {}
+
+/// Asks the proxy whose state directory is `dir`. The error may be an [`UnsupportedRelease`].
 pub async fn status(dir: &Path) -> anyhow::Result<Status> {
-    ask(dir, &ControlCommand::Status).await
+    let answer: Value = ask(dir, &ControlCommand::Status).await?;
+    Ok(serde_json::from_value(answer).map_err(|cause| UnsupportedRelease { dir: dir.to_owned(), cause })?)
 }
 
 pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &ControlCommand) -> anyhow::Result<T> {
@@ -97,4 +121,35 @@ async fn read<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
 
 async fn write(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
     stream.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    async fn status_from(reply: Value) -> anyhow::Result<Status> {
+        let dir = tempfile::tempdir().unwrap();
+        let listener = bind(dir.path().to_owned()).await.unwrap();
+        let proxy = async { answer(listener.accept().await.unwrap().0, |_| Ok(reply)).await };
+        tokio::join!(status(dir.path()), proxy).0
+    }
+
+    #[tokio::test]
+    async fn a_status_that_lacks_required_fields_names_the_upgrade_step() {
+        let mut reply = json!({
+            "version": "0.1.0", "client": "system:node:w", "listen": "127.0.0.1:7443", "uptime_seconds": 1.5,
+            "restarts": 0, "backends": [], "renewals": 0, "dropped_records": 0, "warnings": [],
+        });
+        let error = status_from(reply.clone()).await.unwrap_err();
+        assert!(error.is::<UnsupportedRelease>(), "{error:#}");
+        assert!(error.to_string().contains("`leasegate uninstall`, then `leasegate install`"), "{error:#}");
+
+        reply["build"] = json!("0123456789ab");
+        reply["dropped_log_lines"] = json!(0);
+        reply["waiting_for_port"] = json!(false);
+        reply["bypassed"] = json!(false);
+        assert_eq!(status_from(reply).await.unwrap().client, "system:node:w");
+    }
 }

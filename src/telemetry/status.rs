@@ -8,13 +8,11 @@ use crate::health::state::{BackendState, Cause};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
-    /// Tells two builds of one version apart. The first release had none.
-    #[serde(default)]
+    /// Tells two builds of one version apart.
     pub build: Option<String>,
     /// The user that the proxy serves, such as `system:node:worker-1`.
     pub client: String,
     /// Its minor version, such as `1.34`, if that is known.
-    #[serde(default)]
     pub client_version: Option<String>,
     /// The client's own kubeconfig; `None` for a sidecar.
     pub kubeconfig: Option<std::path::PathBuf>,
@@ -32,16 +30,12 @@ pub struct Status {
     pub certificate_expires: Option<Timestamp>,
     pub dropped_records: u64,
     /// By the supervisor and all of its serving processes.
-    #[serde(default)]
     pub dropped_log_lines: u64,
     /// The host's relay, or another program, still has `listen`.
-    #[serde(default)]
     pub waiting_for_port: bool,
     /// The client seems to have stopped using the proxy.
-    #[serde(default)]
     pub bypassed: bool,
     /// `None` without `--relay-listen`.
-    #[serde(default)]
     pub relay: Option<RelayStatus>,
     /// Each names something that needs an operator.
     pub warnings: Vec<String>,
@@ -70,7 +64,6 @@ pub struct BackendStatus {
     pub sources: Vec<String>,
     pub version: Option<String>,
     /// Why its version ranks it after the others, if it does.
-    #[serde(default)]
     pub passed_over: Option<String>,
     pub watches: usize,
 }

@@ -121,7 +121,7 @@ async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<NodeRepor
     let reporter = reporter.context("neither a proxy's pod nor the chart's runs there; copy its state directory")?;
     let mut command = ["/leasegate", "report", "--json", &reporter.flag].map(String::from).to_vec();
     command.extend(window.since.map(|since| format!("--since={since}")));
-    command.extend(window.until.filter(|_| reporter.knows_until).map(|until| format!("--until={until}")));
+    command.extend(window.until.map(|until| format!("--until={until}")));
 
     let streams = AttachParams::default().max_stdout_buf_size(64 << 10);
     let mut process = pods.exec(&reporter.pod, command, &streams).await.map_err(without_url)?;

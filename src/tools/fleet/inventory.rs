@@ -45,8 +45,6 @@ pub struct Reporter {
     pub pod: String,
     /// Tells `report` where the journal is.
     pub flag: String,
-    /// The first release has no `--until`.
-    pub knows_until: bool,
 }
 
 pub struct Inventory {
@@ -116,20 +114,18 @@ impl Pods {
         let Some(container) = pod.spec.containers.first() else { return };
         let status = pod.status.container_statuses.first();
         let runs = status.is_some_and(|it| it.state.running.is_some());
-        let reporter =
-            |flag: &str, knows_until| Reporter { pod: pod.metadata.name.clone(), flag: flag.into(), knows_until };
+        let reporter = |flag: &str| Reporter { pod: pod.metadata.name.clone(), flag: flag.into() };
         if label("name") == Some(INSTALLER) {
             self.unready = (!status.is_some_and(|it| it.ready)).then(|| match runs {
                 true => format!("the chart's pod is not ready; `kubectl -n {NAMESPACE} logs` says what it waits for"),
                 false => "the chart's pod does not run".into(),
             });
             // It outlives the proxy, and serves a unit too.
-            self.reporter = runs.then(|| reporter("--root=/host", true)).or(self.reporter.take());
+            self.reporter = runs.then(|| reporter("--root=/host")).or(self.reporter.take());
         } else if label("component") == Some("kubelet") {
             self.proxy = container.image.rsplit_once(':').map(|(_, tag)| cut(tag, 80));
             let dir = container.args.iter().find(|argument| argument.starts_with("--state-dir=")).filter(|_| runs);
-            let is_later = container.args.iter().any(|argument| argument == "--guarded");
-            self.reporter = self.reporter.take().or(dir.map(|flag| reporter(flag, is_later)));
+            self.reporter = self.reporter.take().or(dir.map(|flag| reporter(flag)));
         }
     }
 }
@@ -143,9 +139,9 @@ fn judge(node: Node, renewal: Option<Renewal>, now: Timestamp, pods: Pods) -> Me
     let unknown = |reason: &str| (Protection::Unknown, Some(reason.to_owned()));
     let said = condition(condition::CONDITION);
     let (state, reason) = match said {
-        None if pods.proxy.is_some() => unknown(
-            "it has a proxy's pod but says nothing: it runs the first release, or is being installed or removed",
-        ),
+        None if pods.proxy.is_some() => {
+            unknown("it has a proxy's pod but says nothing: it is being installed or removed")
+        }
         None => (Protection::Absent, pods.unready),
         Some(_) if is_silent => unknown("its kubelet has gone silent"),
         Some(_)

@@ -120,8 +120,8 @@ impl Spell {
 }
 
 impl NodeReport {
-    /// `name` makes the node's name of the user that the report names. The window is applied again, because the first
-    /// release does not know its end. `now` is `None` for a copy, which may be of any age.
+    /// `name` makes the node's name of the user that the report names. Times are clipped to the window, since a node's
+    /// answer is not trusted. `now` is `None` for a copy, which may be of any age.
     pub fn parse(
         json: &[u8],
         window: Window,
