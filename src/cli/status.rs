@@ -150,7 +150,7 @@ fn render(status: &Status) -> String {
         [
             backend.address.clone(),
             if backend.active { "in use" } else { "" }.into(),
-            backend.state.label().into(),
+            backend.state.name().into(),
             backend.version.clone().unwrap_or_else(|| "-".into()),
             backend.watches.to_string(),
             backend.reason.clone(),

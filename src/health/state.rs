@@ -32,11 +32,6 @@ impl BackendState {
         Self::Failed,
     ];
 
-    /// For people, who would take `fallback` for a host that has gone direct.
-    pub fn label(self) -> &'static str {
-        if self == Self::Fallback { "reserve" } else { self.name() }
-    }
-
     /// For programs.
     pub fn name(self) -> &'static str {
         match self {

@@ -6,7 +6,7 @@ use super::latency::Percentiles;
 use super::{Incident, Report, date, seconds, slow};
 use crate::base::terminal::count;
 use crate::base::terminal::{plain, table};
-use crate::telemetry::record::{Attempt, Outcome};
+use crate::telemetry::record::{Attempt, BackendState, Outcome};
 
 /// More would scroll the rest away.
 const INCIDENTS_SHOWN: usize = 20;
@@ -88,7 +88,7 @@ impl Report {
         for backend in &self.backends {
             let counts = [backend.attempts, backend.won, backend.hedges_won];
             sums.iter_mut().zip(counts).for_each(|(sum, n)| *sum += n);
-            rows.push(row(&backend.address, backend.state.map_or("-", |state| state.label()), counts, backend.latency));
+            rows.push(row(&backend.address, backend.state.map_or("-", BackendState::name), counts, backend.latency));
         }
         rows.push(row("all requests", "", sums, self.latency));
         let header = ["Backend", "Last state", "Attempts", "Won", "Hedges won"];

@@ -148,7 +148,7 @@ impl Chart {
                 @if self.columns().any(|column| column.count > 1.0) { span { i.stem {} "typical to slowest" } }
                 @if all.slowest_hedged > 0.0 { span { i.ring {} "hedged" } }
                 @if all.slowest_failure > 0.0 { span { b.cross { "×" } "failed" } }
-                @for state in &states { span { i class={ "swatch " (state.name()) } {} (state.label()) } }
+                @for state in &states { span { i class={ "swatch " (state.name()) } {} (state.name()) } }
                 @if !states.is_empty() { span { i.bar {} "in use" } }
                 @if self.lanes.len() > lanes.len() { span { (self.lanes.len() - lanes.len()) " older backends not drawn" } }
                 span { "Times are UTC." }
@@ -245,7 +245,7 @@ impl ChartLane {
                 @for (from, to, state) in states {
                     @let (x, width) = axes.extent(from, to, if state == BackendState::Failed { 3.0 } else { 1.0 });
                     rect class=(state.name()) x=(x) y=(top) width=(width) height="16" {
-                        title { (self.name) ": " (state.label()) }
+                        title { (self.name) ": " (state.name()) }
                     }
                 }
                 @for (from, to, ()) in self.strip.runs(|standing| standing.active.then_some(())) {
