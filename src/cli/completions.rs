@@ -1,8 +1,6 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::CommandFactory;
-
 /// Print a shell's completion script
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -14,10 +12,10 @@ pub struct Args {
     shell: clap_complete::Shell,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args, mut command: clap::Command) -> anyhow::Result<ExitCode> {
     // Through a buffer, because the generator panics on a closed pipe.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut super::Cli::command(), "leasegate", &mut script);
+    clap_complete::generate(args.shell, &mut command, "leasegate", &mut script);
     std::io::stdout().write_all(&script)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -2,7 +2,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::CommandFactory;
 
 /// Print the manual page, or write one for every command
 #[derive(clap::Args)]
@@ -13,8 +12,8 @@ pub struct Args {
     output: Option<PathBuf>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let command = super::Cli::command().disable_help_subcommand(true);
+pub async fn run(args: Args, command: clap::Command) -> anyhow::Result<ExitCode> {
+    let command = command.disable_help_subcommand(true);
     match args.output {
         Some(dir) => std::fs::create_dir_all(&dir)
             .and_then(|()| clap_mangen::generate_to(command, &dir))

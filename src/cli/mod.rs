@@ -5,13 +5,16 @@ mod compare;
 mod completions;
 mod config;
 mod coordinator;
+mod defaults;
 mod demo;
 mod doctor;
 mod drain;
 mod image;
 mod install;
 mod installer;
+mod limits;
 mod man;
+mod output;
 mod report;
 mod run;
 mod status;
@@ -21,15 +24,14 @@ mod watchdog;
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use rustix::process::{Resource, Rlimit};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use self::defaults::STATE_DIR;
+use self::limits::raise_descriptor_limit;
+use self::output::print_json;
 use crate::telemetry::log;
-
-/// Where `install` keeps the kubelet's proxy.
-const STATE_DIR: &str = "/var/lib/leasegate";
 
 /// Keeps a Kubernetes node's Lease fresh, and its watches alive, while API servers fail or are replaced.
 #[derive(Parser)]
@@ -116,8 +118,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Image(args) => image::run(args).await,
             Command::Coordinator(args) => coordinator::run(args).await,
             Command::Config(args) => config::run(args).await,
-            Command::Completions(args) => completions::run(args).await,
-            Command::Man(args) => man::run(args).await,
+            Command::Completions(args) => completions::run(args, Cli::command()).await,
+            Command::Man(args) => man::run(args, Cli::command()).await,
             Command::Watchdog(args) => watchdog::run(args).await,
             Command::Installer(args) => installer::run(args).await,
             Command::InstallerJob(args) => installer::run_job(args).await,
@@ -125,14 +127,4 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     });
     runtime.shutdown_background();
     result
-}
-
-fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
-    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
-}
-
-/// For what holds a descriptor for each of its callers.
-fn raise_descriptor_limit() {
-    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

@@ -1,12 +1,12 @@
-use std::fmt::Display;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
 use jiff::Timestamp;
 
+use super::defaults::STATE_DIR;
+use super::limits::raise_descriptor_limit;
+pub(super) use super::output::Output;
 use crate::k8s::credentials::Source;
 use crate::node::client::Client;
 use crate::node::host::Host;
@@ -65,16 +65,6 @@ pub struct Args {
     timeout: Duration,
 }
 
-#[derive(clap::Args)]
-pub struct Output {
-    /// Print JSON instead of text
-    #[arg(long)]
-    pub json: bool,
-    /// Also write a self-contained page with a plot
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-}
-
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some((since, until)) = args.since.zip(args.until) {
         anyhow::ensure!(since <= until, "--until ({until:.0}) is before --since ({since:.0}); swap them");
@@ -85,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let dir = match (&args.state_dir[..], &args.root) {
-        ([], None) => super::STATE_DIR.into(),
+        ([], None) => STATE_DIR.into(),
         ([], Some(root)) => Host::new(Some(root)).map(|host| host.path(setup::state_dir(&host, Client::Kubelet)))?,
         ([dir], _) => dir.clone(),
         _ => anyhow::bail!("several state directories need --fleet, which merges their reports"),
@@ -100,7 +90,7 @@ async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<FleetReport> {
     args.output.check()?;
     let mut gathered = Gathered::default();
     if let Some(admin) = &args.kubeconfig {
-        super::raise_descriptor_limit();
+        raise_descriptor_limit();
         let client = client::connect(Source::file(admin)).await?;
         let census = Inventory::take(&client, args.selector.as_deref()).await?;
         let manner = Manner { window, concurrency: args.concurrency.into(), patience: args.timeout };
@@ -108,34 +98,6 @@ async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<FleetReport> {
     }
     gathered.read_copies(&args.state_dir, window);
     Ok(FleetReport::of(gathered))
-}
-
-impl Output {
-    /// Fails now for a page that could not be written later, when a long measurement would be lost.
-    pub fn check(&self) -> anyhow::Result<()> {
-        let Some(path) = &self.html else { return Ok(()) };
-        let existed = path.exists();
-        let opened = std::fs::File::options().append(true).create(true).open(path);
-        opened.with_context(|| format!("cannot write {}", path.display()))?;
-        if !existed {
-            std::fs::remove_file(path)?;
-        }
-        Ok(())
-    }
-
-    /// Neither a closed pipe nor a full disk costs the other form.
-    pub fn write<T: Display + serde::Serialize>(&self, result: &T, html: fn(&T) -> String) -> anyhow::Result<()> {
-        let text = if self.json { serde_json::to_string_pretty(result)? + "\n" } else { result.to_string() };
-        let printed = std::io::stdout().write_all(text.as_bytes());
-        if let Some(path) = &self.html {
-            std::fs::write(path, html(result)).with_context(|| format!("cannot write {}", path.display()))?;
-        }
-        match printed {
-            // The exit status may be a gate, and must not depend on who is reading.
-            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-            printed => printed.context("cannot print the result"),
-        }
-    }
 }
 
 fn parse_time(text: &str) -> Result<Timestamp, &'static str> {

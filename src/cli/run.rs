@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 
+use super::limits::raise_descriptor_limit;
 use crate::base::config::Config;
 use crate::base::port;
 use crate::base::signals::StopSignal;
@@ -82,7 +83,7 @@ async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
         own.is_none() || own != args.state_dir.join(serving::KUBECONFIG).canonicalize().ok(),
         "--kubeconfig names the file that leasegate writes in --state-dir; name the client's own, or another directory"
     );
-    super::raise_descriptor_limit();
+    raise_descriptor_limit();
 
     let _lock = claim::directory(&args.state_dir).await?;
     supervisor::supervise(sockets(&args).await?, config.hang_limit).await

@@ -6,8 +6,9 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::Serialize;
 
-use crate::base::terminal::count;
-use crate::base::terminal::{plain, span, table};
+use super::defaults::STATE_DIR;
+use super::output::print_json;
+use crate::base::terminal::{count, plain, span, table};
 use crate::k8s::credentials::Source;
 use crate::node::client::Client;
 use crate::node::host::{Host, absolute};
@@ -28,7 +29,7 @@ use crate::upstream::client;
 #[derive(clap::Args)]
 pub struct Args {
     /// The proxy's state directory
-    #[arg(long, value_name = "DIR", default_value = super::STATE_DIR, conflicts_with = "fleet")]
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR, conflicts_with = "fleet")]
     state_dir: PathBuf,
     /// Print JSON
     #[arg(long)]
@@ -64,7 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let standing = standing(&args.state_dir, &status).await?;
     match (&status, args.json) {
         (Err(_), true) if !args.exit_code => {}
-        (_, true) => super::print_json(&Document { standing: &standing, status: status.as_ref().ok() })?,
+        (_, true) => print_json(&Document { standing: &standing, status: status.as_ref().ok() })?,
         (Ok(status), false) => writeln!(std::io::stdout(), "{standing}\n\n{}", render(status))?,
         (Err(_), false) => writeln!(std::io::stdout(), "{standing}")?,
     }
@@ -86,7 +87,7 @@ async fn on_fleet(args: &Args, admin: &Path) -> anyhow::Result<ExitCode> {
     let client = client::connect(Source::file(admin)).await?;
     let coverage = Coverage::of(Inventory::take(&client, args.selector.as_deref()).await?);
     match args.json {
-        true => super::print_json(&coverage)?,
+        true => print_json(&coverage)?,
         false => write!(std::io::stdout(), "{coverage}")?,
     }
     Ok(if args.exit_code { exit_code(coverage.worst()) } else { ExitCode::SUCCESS })

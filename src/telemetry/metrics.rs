@@ -1,10 +1,10 @@
 //! The Prometheus metrics. What the proxy counts lives here; what it is at a moment is read at each scrape.
 
 use prometheus::core::Collector;
-use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
 use super::record::{LeaseRequest, Outcome};
-use super::route::WatchdogCounters;
+use super::route::{Route, WatchdogCounters};
 use super::status::Status;
 use crate::k8s::budget::Usage;
 use crate::policy::skew::PassedOver;
@@ -164,7 +164,7 @@ impl Metrics {
             let_go.with_label_values(&[share.name]).inc_by(share.let_go);
         }
         register_build(&registry)?;
-        readings.tally.register(&registry)?;
+        register_routes(&registry, &readings.tally)?;
         let states = gauges("backend_state", "1 for each backend's current state.", &["backend", "state"])?;
         let active = gauges("backend_active", "1 for the backend that takes new requests.", &["backend"])?;
         let relayed = gauges("relay_connections", "Open connections through the relay's port.", &["backend"])?;
@@ -194,7 +194,7 @@ impl Metrics {
 pub fn of_guard(tally: &WatchdogCounters) -> prometheus::Result<String> {
     let registry = Registry::new();
     register_build(&registry)?;
-    tally.register(&registry)?;
+    register_routes(&registry, tally)?;
     TextEncoder::new().encode_to_string(&registry.gather())
 }
 
@@ -204,6 +204,18 @@ fn register_build(registry: &Registry) -> prometheus::Result<()> {
     registry.register(Box::new(build))
 }
 
-pub(super) fn opts(name: &str, help: &str) -> Opts {
+fn register_routes(registry: &Registry, watchdog: &WatchdogCounters) -> prometheus::Result<()> {
+    let current = GaugeVec::new(opts("route", "1 for the way that the client takes to the API."), &["route"])?;
+    let spent = CounterVec::new(opts("route_seconds_total", "Time that it has spent on each."), &["route"])?;
+    for route in Route::ALL {
+        let seconds = watchdog.seconds.get(&route).map_or(0.0, |seconds| seconds.max(0.0));
+        current.with_label_values(&[route.name()]).set(f64::from(watchdog.route == Some(route)));
+        spent.with_label_values(&[route.name()]).inc_by(seconds);
+    }
+    registry.register(Box::new(current))?;
+    registry.register(Box::new(spent))
+}
+
+fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("leasegate")
 }

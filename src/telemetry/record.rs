@@ -3,6 +3,9 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use super::route::Route;
+pub use crate::health::state::{BackendState, Cause};
+
 pub const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -119,9 +122,6 @@ pub enum Outcome {
     /// It was in flight at the deadline.
     TimedOut,
 }
-
-pub use super::route::Route;
-pub use crate::health::state::{BackendState, Cause};
 
 fn is_false(value: &bool) -> bool {
     !value

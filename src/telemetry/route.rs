@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use prometheus::{CounterVec, GaugeVec, Registry};
 use serde::{Deserialize, Serialize};
-
-use super::metrics::opts;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,7 +18,7 @@ pub enum Route {
 }
 
 impl Route {
-    const ALL: [Self; 4] = [Self::Protected, Self::Relayed, Self::Direct, Self::Unserved];
+    pub const ALL: [Self; 4] = [Self::Protected, Self::Relayed, Self::Direct, Self::Unserved];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -39,19 +36,6 @@ pub struct WatchdogCounters {
     /// `None` until it has seen enough to tell.
     pub route: Option<Route>,
     pub seconds: BTreeMap<Route, f64>,
-}
-
-impl WatchdogCounters {
-    pub fn register(&self, registry: &Registry) -> prometheus::Result<()> {
-        let now = GaugeVec::new(opts("route", "1 for the way that the client takes to the API."), &["route"])?;
-        let spent = CounterVec::new(opts("route_seconds_total", "Time that it has spent on each."), &["route"])?;
-        for route in Route::ALL {
-            now.with_label_values(&[route.name()]).set(f64::from(self.route == Some(route)));
-            spent.with_label_values(&[route.name()]).inc_by(self.seconds.get(&route).map_or(0.0, |it| it.max(0.0)));
-        }
-        registry.register(Box::new(now))?;
-        registry.register(Box::new(spent))
-    }
 }
 
 /// What a guard answers on its control socket.

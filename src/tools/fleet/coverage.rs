@@ -7,8 +7,7 @@ use serde::Serialize;
 
 use super::inventory::{Inventory, Member};
 use super::some_of;
-use crate::base::terminal::count;
-use crate::base::terminal::{plain, table};
+use crate::base::terminal::{count, plain, table};
 use crate::node::installer::turns::RolloutStop;
 use crate::node::status::Protection;
 

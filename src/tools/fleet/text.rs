@@ -7,8 +7,7 @@ use std::fmt::{self, Display, Formatter};
 use super::merge::{Incident, in_words};
 use super::report::FleetReport;
 use super::some_of;
-use crate::base::terminal::count;
-use crate::base::terminal::{plain, table};
+use crate::base::terminal::{count, plain, table};
 use crate::tools::report::{date, how, seconds};
 
 /// More would scroll the rest away.

@@ -10,12 +10,15 @@ use super::detour::Detour;
 use super::draw::chart::{ChartSeries, Column, Mark, Tone};
 use super::draw::strip::Strip;
 use super::episode::{self, Episode, Sign};
+use super::format::{rounded, seconds};
 use super::incident::{Failure, Finding, IncidentKind};
 use super::latency::Latencies;
+use super::model::{Gap, Overall, Report};
 use super::newest::{Newest, Now, SILENCE};
 use super::reader::Entry;
+use super::slow;
 use super::stretch::{Pace, Stretch};
-use super::{Gap, Overall, Report, Window, rounded, seconds, slow};
+use super::window::Window;
 use crate::telemetry::record::{BackendState, Cause, Event, LeaseRequest, Record, Route};
 
 /// A shorter, orderly stop is an upgrade, and matters only if it made a renewal late.

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::BackendSummary;
 use super::draw::chart::{ChartLane, ChartState};
 use super::draw::strip::Strip;
 use super::latency::Latencies;
+use super::model::BackendSummary;
 use crate::telemetry::record::{Attempt, BackendState, Outcome};
 
 /// Years of rollouts. Beyond it, the one that was heard of longest ago is forgotten.

@@ -1,9 +1,10 @@
 //! Gathers signs of trouble with backends that lie close together, and decides what they amount to.
 
 use super::clock::Moment;
+use super::format::seconds;
 use super::incident::{Failure, Finding, IncidentKind, own_conflicts};
+use super::slow;
 use super::storage::{self, Storage};
-use super::{seconds, slow};
 use crate::base::terminal::count;
 use crate::telemetry::record::{Cause, LeaseRequest, Outcome};
 

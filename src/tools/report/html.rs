@@ -3,8 +3,9 @@
 use maud::html;
 
 use super::draw::{self, page};
+use super::format::date;
+use super::model::{Overall, Report};
 use super::text::AUDIT_ADVICE;
-use super::{Overall, Report, date};
 
 impl Report {
     pub fn html(&self) -> String {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::clock::Moment;
-use super::{rounded, seconds};
+use super::format::{rounded, seconds};
 use crate::base::terminal::count;
 use crate::telemetry::record::Cause;
 

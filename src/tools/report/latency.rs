@@ -3,7 +3,7 @@
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::{rounded, seconds};
+use super::format::{rounded, seconds};
 
 const DAY_MICROS: u64 = 86_400_000_000;
 

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::clock::Moment;
-use super::{date, seconds};
+use super::format::{date, seconds};
 use crate::telemetry::record::{Event, Record};
 
 /// A running proxy writes something at least every 20 s.

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use super::clock::Moment;
+use super::format::seconds;
 use super::incident::{Finding, IncidentKind, own_conflicts};
-use super::seconds;
 use crate::base::terminal::count;
 use crate::telemetry::record::{Event, LeaseRequest, Record};
 

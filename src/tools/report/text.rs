@@ -2,10 +2,12 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use super::format::{date, seconds};
+use super::incident::Incident;
 use super::latency::Percentiles;
-use super::{Incident, Report, date, seconds, slow};
-use crate::base::terminal::count;
-use crate::base::terminal::{plain, table};
+use super::model::Report;
+use super::slow;
+use crate::base::terminal::{count, plain, table};
 use crate::telemetry::record::{Attempt, BackendState, Outcome};
 
 /// More would scroll the rest away.

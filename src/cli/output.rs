@@ -1,0 +1,49 @@
+//! Prints a command's result as text or JSON, and writes its HTML page.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Context;
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Print JSON instead of text
+    #[arg(long)]
+    pub json: bool,
+    /// Also write a self-contained page with a plot
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+impl Output {
+    /// Fails now for a page that could not be written later, when a long measurement would be lost.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let Some(path) = &self.html else { return Ok(()) };
+        let existed = path.exists();
+        let opened = std::fs::File::options().append(true).create(true).open(path);
+        opened.with_context(|| format!("cannot write {}", path.display()))?;
+        if !existed {
+            std::fs::remove_file(path)?;
+        }
+        Ok(())
+    }
+
+    /// Neither a closed pipe nor a full disk costs the other form.
+    pub fn write<T: Display + serde::Serialize>(&self, result: &T, html: fn(&T) -> String) -> anyhow::Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(result)? + "\n" } else { result.to_string() };
+        let printed = std::io::stdout().write_all(text.as_bytes());
+        if let Some(path) = &self.html {
+            std::fs::write(path, html(result)).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        match printed {
+            // The exit status may be a gate, and must not depend on who is reading.
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+            printed => printed.context("cannot print the result"),
+        }
+    }
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+}

@@ -1,0 +1,19 @@
+//! Formats durations, times and figures for reports.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+/// [`crate::base::terminal::span`] for a figure that may have come from a file.
+pub fn seconds(seconds: f64) -> String {
+    crate::base::terminal::span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+pub fn date(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string()
+}
+
+/// To three decimals, which keeps JSON free of binary noise.
+pub fn rounded(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}

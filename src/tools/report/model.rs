@@ -1,0 +1,96 @@
+//! The finished report, which is rendered as JSON, text or HTML.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::draw::chart::Chart;
+use super::incident::Incident;
+use super::latency::Percentiles;
+use super::slow::SlowRequest;
+use crate::telemetry::record::BackendState;
+
+/// The JSON of `leasegate report --json`.
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub version: u32,
+    pub client: Option<String>,
+    pub from: Option<Timestamp>,
+    pub to: Option<Timestamp>,
+    /// Of the whole journal, whatever part of it was asked for.
+    pub journal_end: Option<Timestamp>,
+    pub ends_seconds_ago: Option<f64>,
+    pub verdict: Overall,
+    pub summary: String,
+    pub requests: Requests,
+    pub renewals: u64,
+    pub latency: Option<Percentiles>,
+    pub hedges: Hedges,
+    pub backends: Vec<BackendSummary>,
+    /// Longest first.
+    pub longest_gaps: Vec<Gap>,
+    /// The slowest of those that took a second or more, slowest first.
+    pub slow_requests: Vec<SlowRequest>,
+    /// Oldest first.
+    pub incidents: Vec<Incident>,
+    /// Earlier incidents that did not fit.
+    pub omitted_incidents: u64,
+    pub restarts: u64,
+    pub reboots: u64,
+    /// Time on the host's relay, and on the client's own kubeconfig. Renewals in it are not on record.
+    pub relayed_seconds: f64,
+    pub direct_seconds: f64,
+    pub clock_steps: u64,
+    pub damaged_lines: u64,
+    pub dropped_records: u64,
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    pub(super) chart: Chart,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Overall {
+    RenewalsFine,
+    RenewalsLate,
+    #[default]
+    NoRenewals,
+}
+
+/// `total` and `failed` are the client's own, and leave out dry runs.
+#[derive(Default, Serialize)]
+pub struct Requests {
+    pub total: u64,
+    pub failed: u64,
+    /// Got 409 after a copy from the proxy that may have committed.
+    pub own_conflicts: u64,
+    pub dry_runs: u64,
+    pub by_strangers: u64,
+}
+
+/// Counts of requests that took more than one attempt.
+#[derive(Default, Serialize)]
+pub struct Hedges {
+    pub total: u64,
+    pub won_by_hedge: u64,
+    pub won_by_first: u64,
+}
+
+#[derive(Serialize)]
+pub struct BackendSummary {
+    pub address: String,
+    /// The last on record.
+    pub state: Option<BackendState>,
+    pub attempts: u64,
+    pub won: u64,
+    pub hedges_won: u64,
+    /// Of the attempts that it answered.
+    pub latency: Option<Percentiles>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Gap {
+    pub start: Timestamp,
+    pub seconds: f64,
+    /// No renewal has ended it.
+    pub ongoing: bool,
+}
