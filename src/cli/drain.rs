@@ -16,7 +16,7 @@ use crate::upstream::client;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    target: DrainTarget,
     /// How long the drain lasts. Proxies cap it at their `drain_limit`, 2h by default
     #[arg(long = "for", value_name = "DURATION", default_value = "30m", value_parser = humantime::parse_duration)]
     lasts: Duration,
@@ -26,12 +26,12 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct UndrainArgs {
     #[command(flatten)]
-    target: Target,
+    target: DrainTarget,
 }
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("scope").required(true).args(["state_dir", "kubeconfig"])))]
-struct Target {
+struct DrainTarget {
     /// The API server, as `leasegate status` shows it
     #[arg(value_name = "HOST:PORT")]
     backend: HostPort,
@@ -46,7 +46,7 @@ struct Target {
 pub async fn run(Args { target, lasts }: Args) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(!lasts.is_zero(), "--for must be longer than zero; `leasegate undrain` ends a drain");
     let address = target.backend.to_string();
-    say(&match target.kubeconfig {
+    print_result(&match target.kubeconfig {
         Some(admin) => {
             publish::drain(&client::connect(Source::file(admin)).await?, &address, lasts).await?;
             format!(
@@ -60,13 +60,13 @@ pub async fn run(Args { target, lasts }: Args) -> anyhow::Result<ExitCode> {
 
 pub async fn undrain(UndrainArgs { target }: UndrainArgs) -> anyhow::Result<ExitCode> {
     let address = target.backend.to_string();
-    say(&match target.kubeconfig {
+    print_result(&match target.kubeconfig {
         Some(admin) => publish::undrain(&client::connect(Source::file(admin)).await?, &address).await?,
         None => control::ask(&target.state_dir.unwrap_or_default(), &ControlCommand::Undrain { address }).await?,
     })
 }
 
-fn say(text: &str) -> anyhow::Result<ExitCode> {
+fn print_result(text: &str) -> anyhow::Result<ExitCode> {
     writeln!(std::io::stdout(), "{}", crate::base::terminal::plain(text))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -78,12 +78,12 @@ pub fn main() -> ExitCode {
     // What runs unattended drops lines rather than wait for their reader. Any other command waits, and loses none.
     let unattended =
         matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_));
-    let Ok(_running) = unattended.then(log::start).transpose() else {
+    let Ok(_log_guard) = unattended.then(log::start).transpose() else {
         eprintln!("leasegate: cannot start a thread; raise the limit on processes");
         return ExitCode::FAILURE;
     };
     let writer =
-        move || -> Box<dyn Write> { if unattended { Box::new(log::Writer) } else { Box::new(std::io::stderr()) } };
+        move || -> Box<dyn Write> { if unattended { Box::new(log::LogWriter) } else { Box::new(std::io::stderr()) } };
     let stderr = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
     let stderr = stderr.with_target(false).with_ansi(std::io::stderr().is_terminal());
     tracing_subscriber::registry().with(stderr.with_filter(cli.log)).init();

@@ -11,7 +11,7 @@ use crate::k8s::credentials::Source;
 use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::setup;
-use crate::tools::fleet::collect::{Gathered, Manner};
+use crate::tools::fleet::collect::{CollectOptions, CollectedReports};
 use crate::tools::fleet::inventory::Inventory;
 use crate::tools::fleet::report::FleetReport;
 use crate::tools::report::{Report, Window};
@@ -88,16 +88,16 @@ async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<FleetReport> {
     let has_source = args.kubeconfig.is_some() || !args.state_dir.is_empty();
     anyhow::ensure!(has_source, "--fleet needs an administrator's --kubeconfig, or copied directories as --state-dir");
     args.output.check()?;
-    let mut gathered = Gathered::default();
+    let mut collected = CollectedReports::default();
     if let Some(admin) = &args.kubeconfig {
         raise_descriptor_limit();
         let client = client::connect(Source::file(admin)).await?;
-        let census = Inventory::take(&client, args.selector.as_deref()).await?;
-        let manner = Manner { window, concurrency: args.concurrency.into(), patience: args.timeout };
-        gathered.ask(client, census, &manner).await?;
+        let inventory = Inventory::read(&client, args.selector.as_deref()).await?;
+        let options = CollectOptions { window, concurrency: args.concurrency.into(), timeout: args.timeout };
+        collected.fetch_all(client, inventory, &options).await?;
     }
-    gathered.read_copies(&args.state_dir, window);
-    Ok(FleetReport::of(gathered))
+    collected.read_copies(&args.state_dir, window);
+    Ok(FleetReport::of(collected))
 }
 
 fn parse_time(text: &str) -> Result<Timestamp, &'static str> {

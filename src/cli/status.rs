@@ -50,9 +50,9 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Document<'a> {
+struct StatusDocument<'a> {
     #[serde(flatten)]
-    standing: &'a ClientStatus,
+    client_status: &'a ClientStatus,
     #[serde(flatten)]
     status: Option<&'a Status>,
 }
@@ -62,19 +62,19 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return on_fleet(&args, admin).await;
     }
     let status = control::status(&args.state_dir).await;
-    let standing = standing(&args.state_dir, &status).await?;
+    let client_status = client_status(&args.state_dir, &status).await?;
     match (&status, args.json) {
         (Err(_), true) if !args.exit_code => {}
-        (_, true) => print_json(&Document { standing: &standing, status: status.as_ref().ok() })?,
-        (Ok(status), false) => writeln!(std::io::stdout(), "{standing}\n\n{}", render(status))?,
-        (Err(_), false) => writeln!(std::io::stdout(), "{standing}")?,
+        (_, true) => print_json(&StatusDocument { client_status: &client_status, status: status.as_ref().ok() })?,
+        (Ok(status), false) => writeln!(std::io::stdout(), "{client_status}\n\n{}", render(status))?,
+        (Err(_), false) => writeln!(std::io::stdout(), "{client_status}")?,
     }
     match status {
-        _ if args.exit_code => Ok(exit_code(standing.state)),
+        _ if args.exit_code => Ok(exit_code(client_status.state)),
         Ok(_) => Ok(ExitCode::SUCCESS),
-        Err(error) if standing.state == Protection::Unknown => Err(error),
+        Err(error) if client_status.state == Protection::Unknown => Err(error),
         Err(_) => {
-            let why = standing.reason.unwrap_or(standing.summary);
+            let why = client_status.reason.unwrap_or(client_status.summary);
             anyhow::bail!(
                 "no proxy answers in {}, so none is running with this --state-dir: {why}",
                 args.state_dir.display()
@@ -85,7 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn on_fleet(args: &Args, admin: &Path) -> anyhow::Result<ExitCode> {
     let client = client::connect(Source::file(admin)).await?;
-    let coverage = Coverage::of(Inventory::take(&client, args.selector.as_deref()).await?);
+    let coverage = Coverage::of(Inventory::read(&client, args.selector.as_deref()).await?);
     match args.json {
         true => print_json(&coverage)?,
         false => write!(std::io::stdout(), "{coverage}")?,
@@ -104,7 +104,7 @@ fn exit_code(state: Protection) -> ExitCode {
 }
 
 /// A proxy that is gone, or confined to its pod, cannot tell of this itself.
-async fn standing(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<ClientStatus> {
+async fn client_status(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<ClientStatus> {
     if status.as_ref().is_err_and(|error| error.is::<UnsupportedRelease>()) {
         let unknown = ClientStatus::unknown("the proxy is of a release that this one cannot read");
         return Ok(unknown.because(None, UnsupportedRelease::FIX));

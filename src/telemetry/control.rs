@@ -20,7 +20,7 @@ use super::status::Status;
 use crate::base::disk::offload;
 
 const SOCKET: &str = "control.sock";
-const PATIENCE: Duration = Duration::from_secs(5);
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const LINE_LIMIT: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -64,7 +64,7 @@ pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &ControlCommand) -> a
         write(&mut stream, command).await?;
         read::<Result<T, String>>(&mut stream).await
     };
-    let answer = timeout(PATIENCE, exchange).await.unwrap_or_else(|late| Err(late.into()));
+    let answer = timeout(EXCHANGE_TIMEOUT, exchange).await.unwrap_or_else(|late| Err(late.into()));
     let fix = match answer.as_ref().map_err(io::Error::kind) {
         Err(io::ErrorKind::PermissionDenied) => "run this as the directory's owner, usually root",
         Err(io::ErrorKind::TimedOut) => "check that the directory's disk answers, and that the proxy is not stopped",
@@ -100,12 +100,12 @@ pub async fn is_deleted(dir: PathBuf) -> bool {
     offload(move || dir.is_dir() && matches!(dir.join(SOCKET).try_exists(), Ok(false))).await
 }
 
-pub async fn answer(mut stream: UnixStream, obey: impl FnOnce(ControlCommand) -> anyhow::Result<Value>) {
+pub async fn answer(mut stream: UnixStream, handle: impl FnOnce(ControlCommand) -> anyhow::Result<Value>) {
     let exchange = async {
-        let result = read(&mut stream).await.map_err(anyhow::Error::from).and_then(obey);
+        let result = read(&mut stream).await.map_err(anyhow::Error::from).and_then(handle);
         write(&mut stream, &result.map_err(|error| format!("{error:#}"))).await
     };
-    _ = timeout(PATIENCE, exchange).await;
+    _ = timeout(EXCHANGE_TIMEOUT, exchange).await;
 }
 
 /// A socket's path may hold only 107 bytes, and a state directory's can be longer.

@@ -18,29 +18,29 @@ use crate::base::config::Live;
 use crate::base::handover::Handover;
 
 /// Records of each series that may wait for a slow disk. Past it they are counted and dropped.
-const QUEUE: usize = 16_384;
+const QUEUE_LIMIT: usize = 16_384;
 /// Longer than a kubelet's pause between renewals, so that it costs nothing while all is well.
 const ALIVE_AFTER: Duration = Duration::from_secs(15);
 /// What a power cut can lose. SIGKILL loses only what is queued.
 const SYNC_AFTER: Duration = Duration::from_secs(5);
 /// Under load, records gather for this long, which saves a thread switch and a write for each.
-const GATHER: Duration = Duration::from_millis(50);
+const BATCH_DELAY: Duration = Duration::from_millis(50);
 /// A disk that takes this long may never answer, so what waits for it is handed over as lost.
-const DOUBT_AFTER: Duration = Duration::from_millis(250);
+const STUCK_AFTER: Duration = Duration::from_millis(250);
 const HUNG_AFTER: Duration = Duration::from_secs(5);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// The note of how many records the journal would lack, with no word of them, if this process died now.
-const NOTE: &str = "unrecorded";
+const UNRECORDED_NOTE: &str = "unrecorded";
 
 #[derive(Clone)]
 pub struct Journal {
-    queue: Sender<Message>,
-    shared: Arc<Shared>,
+    queue: Sender<WriterMessage>,
+    shared: Arc<JournalState>,
     thread: Arc<JoinHandle<()>>,
 }
 
 #[derive(Default)]
-struct Shared {
+struct JournalState {
     dir: PathBuf,
     handover: Handover,
     queued: [AtomicUsize; 2],
@@ -53,7 +53,7 @@ struct Shared {
     problem: Mutex<Option<String>>,
 }
 
-enum Message {
+enum WriterMessage {
     Write { series: Series, record: Record, lost_before: u64 },
     Close(oneshot::Sender<()>),
 }
@@ -61,12 +61,13 @@ enum Message {
 impl Journal {
     pub fn open(dir: &Path, config: Live, handover: Handover) -> std::io::Result<Self> {
         let (queue, messages) = std::sync::mpsc::channel();
-        let hole: u64 = handover.recall(NOTE).unwrap_or(0);
-        let dropped = hole.into();
-        let unrecorded = hole.into();
-        let shared = Arc::new(Shared { dir: dir.to_owned(), handover, dropped, unrecorded, ..Shared::default() });
-        let series = [Series::Client, Series::Strangers].map(|series| Batch::new(dir, series));
-        let writer = Writer { boot: String::new(), series, config, shared: shared.clone(), hole };
+        let lost: u64 = handover.recall(UNRECORDED_NOTE).unwrap_or(0);
+        let dropped = lost.into();
+        let unrecorded = lost.into();
+        let shared =
+            Arc::new(JournalState { dir: dir.to_owned(), handover, dropped, unrecorded, ..JournalState::default() });
+        let series = [Series::Client, Series::Strangers].map(|series| SeriesBatch::new(dir, series));
+        let writer = JournalWriter { boot: String::new(), series, config, shared: shared.clone(), lost };
         let thread = std::thread::Builder::new().name("journal".into()).spawn(move || writer.run(&messages))?;
         Ok(Self { queue, shared, thread: Arc::new(thread) })
     }
@@ -75,16 +76,16 @@ impl Journal {
     pub fn write(&self, event: Event, age: Duration) {
         let series =
             if matches!(&event, Event::Lease(lease) if lease.stranger) { Series::Strangers } else { Series::Client };
-        let Shared { queued, dropped, overflow, unrecorded, .. } = &*self.shared;
+        let JournalState { queued, dropped, overflow, unrecorded, .. } = &*self.shared;
         unrecorded.fetch_add(1, Relaxed);
         self.hand_over_if_stuck();
-        if queued[series as usize].load(Relaxed) >= QUEUE {
+        if queued[series as usize].load(Relaxed) >= QUEUE_LIMIT {
             dropped.fetch_add(1, Relaxed);
             overflow.fetch_add(1, Relaxed);
         } else {
             queued[series as usize].fetch_add(1, Relaxed);
             let lost_before = if series == Series::Client { overflow.swap(0, Relaxed) } else { 0 };
-            _ = self.queue.send(Message::Write { series, record: stamp(event, age), lost_before });
+            _ = self.queue.send(WriterMessage::Write { series, record: stamp(event, age), lost_before });
         }
     }
 
@@ -115,15 +116,15 @@ impl Journal {
 
     /// The writer keeps the note itself, for as long as it can.
     fn hand_over_if_stuck(&self) {
-        if self.is_busy_for(DOUBT_AFTER) {
-            self.shared.handover.keep(NOTE, self.shared.unrecorded.load(Relaxed));
+        if self.is_busy_for(STUCK_AFTER) {
+            self.shared.handover.keep(UNRECORDED_NOTE, self.shared.unrecorded.load(Relaxed));
         }
     }
 
     /// Returns when all that was written before is on disk.
     pub async fn close(&self) {
         let (done, closed) = oneshot::channel();
-        _ = self.queue.send(Message::Close(done));
+        _ = self.queue.send(WriterMessage::Close(done));
         _ = closed.await;
     }
 }
@@ -142,26 +143,26 @@ pub fn boot() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().chars().take(8).collect()
 }
 
-struct Writer {
+struct JournalWriter {
     boot: String,
-    series: [Batch; 2],
+    series: [SeriesBatch; 2],
     config: Live,
-    shared: Arc<Shared>,
+    shared: Arc<JournalState>,
     /// Lost records, whose count goes before the client's next one: a reader must meet it inside the gap.
-    hole: u64,
+    lost: u64,
 }
 
-struct Batch {
+struct SeriesBatch {
     segments: Segments,
     lines: Vec<u8>,
     records: u64,
     /// The sum of its `dropped` lines.
-    holes: u64,
+    lost_counted: u64,
 }
 
-impl Batch {
+impl SeriesBatch {
     fn new(dir: &Path, series: Series) -> Self {
-        Self { segments: Segments::new(dir, series), lines: Vec::new(), records: 0, holes: 0 }
+        Self { segments: Segments::new(dir, series), lines: Vec::new(), records: 0, lost_counted: 0 }
     }
 
     fn push(&mut self, record: &Record) {
@@ -171,48 +172,50 @@ impl Batch {
 }
 
 #[expect(clippy::disallowed_methods, reason = "this is the journal's own thread")]
-impl Writer {
-    fn run(mut self, messages: &Receiver<Message>) {
+impl JournalWriter {
+    fn run(mut self, messages: &Receiver<WriterMessage>) {
         self.boot = boot();
-        let mut synced = Instant::now();
-        let mut spoke = Instant::now();
-        let mut woke = Instant::now();
+        let mut synced_at = Instant::now();
+        let mut last_client_write = Instant::now();
+        let mut woke_at = Instant::now();
         loop {
             let first = match messages.recv_timeout(SYNC_AFTER) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
             };
-            let busy = std::mem::replace(&mut woke, Instant::now()).elapsed() < 2 * GATHER;
-            *self.shared.busy_since.lock() = Some(woke);
+            let busy = std::mem::replace(&mut woke_at, Instant::now()).elapsed() < 2 * BATCH_DELAY;
+            *self.shared.busy_since.lock() = Some(woke_at);
             let mut closing = None;
-            for message in first.into_iter().chain(messages.try_iter().take(QUEUE)) {
+            for message in first.into_iter().chain(messages.try_iter().take(QUEUE_LIMIT)) {
                 match message {
-                    Message::Write { series, record, lost_before } => {
+                    WriterMessage::Write { series, record, lost_before } => {
                         self.shared.queued[series as usize].fetch_sub(1, Relaxed);
-                        spoke = if series == Series::Client { woke } else { spoke };
-                        self.hole += lost_before;
+                        last_client_write = if series == Series::Client { woke_at } else { last_client_write };
+                        self.lost += lost_before;
                         self.add(series, record);
                     }
-                    Message::Close(done) => closing = Some(done),
+                    WriterMessage::Close(done) => closing = Some(done),
                 }
             }
-            if spoke.elapsed() >= ALIVE_AFTER && self.shared.queued[Series::Client as usize].load(Relaxed) == 0 {
-                spoke = woke;
+            if last_client_write.elapsed() >= ALIVE_AFTER
+                && self.shared.queued[Series::Client as usize].load(Relaxed) == 0
+            {
+                last_client_write = woke_at;
                 self.shared.unrecorded.fetch_add(1, Relaxed);
-                self.hole += self.shared.overflow.swap(0, Relaxed);
+                self.lost += self.shared.overflow.swap(0, Relaxed);
                 self.add(Series::Client, stamp(Event::Alive, Duration::ZERO));
             }
             self.flush(Series::Strangers);
             self.flush(Series::Client);
-            if closing.is_some() || synced.elapsed() >= SYNC_AFTER {
-                synced = Instant::now();
+            if closing.is_some() || synced_at.elapsed() >= SYNC_AFTER {
+                synced_at = Instant::now();
                 self.series.iter_mut().for_each(|batch| batch.segments.sync());
             }
             *self.shared.busy_since.lock() = None;
-            self.shared.handover.keep(NOTE, self.hole + self.shared.overflow.load(Relaxed));
+            self.shared.handover.keep(UNRECORDED_NOTE, self.lost + self.shared.overflow.load(Relaxed));
             match closing {
                 Some(done) => return done.send(()).unwrap_or_default(),
-                None if busy => std::thread::sleep(GATHER),
+                None if busy => std::thread::sleep(BATCH_DELAY),
                 None => {}
             }
         }
@@ -221,10 +224,10 @@ impl Writer {
     fn add(&mut self, series: Series, mut record: Record) {
         record.boot.clone_from(&self.boot);
         let batch = &mut self.series[series as usize];
-        if series == Series::Client && self.hole > 0 {
-            let count = std::mem::take(&mut self.hole);
+        if series == Series::Client && self.lost > 0 {
+            let count = std::mem::take(&mut self.lost);
             batch.push(&Record { event: Event::Dropped { count }, ..record.clone() });
-            batch.holes += count;
+            batch.lost_counted += count;
         }
         batch.push(&record);
         batch.records += 1;
@@ -234,19 +237,19 @@ impl Writer {
     }
 
     fn flush(&mut self, series: Series) {
-        let Batch { segments, lines, records, holes } = &mut self.series[series as usize];
+        let SeriesBatch { segments, lines, records, lost_counted } = &mut self.series[series as usize];
         if lines.is_empty() {
             return;
         }
         let written = segments.append(lines, self.config.load().journal_bytes);
         lines.clear();
         let records = std::mem::take(records);
-        let holes = std::mem::take(holes);
+        let lost_counted = std::mem::take(lost_counted);
         if written.is_ok() {
-            self.shared.unrecorded.fetch_sub(records + holes, Relaxed);
+            self.shared.unrecorded.fetch_sub(records + lost_counted, Relaxed);
         } else {
             self.shared.dropped.fetch_add(records, Relaxed);
-            self.hole += records + holes;
+            self.lost += records + lost_counted;
         }
         *self.shared.problem.lock() = written.err().map(|error| {
             let dir = self.shared.dir.display();
@@ -273,18 +276,18 @@ mod tests {
         assert!(14 * 8640 * (VERSION_1.len() as u64 + 1) < kept);
     }
 
-    const PATIENCE: Duration = Duration::from_secs(20);
+    const TEST_TIMEOUT: Duration = Duration::from_secs(20);
 
     async fn until(what: &str, holds: impl Fn() -> bool) {
         let start = Instant::now();
         while !holds() {
-            assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+            assert!(start.elapsed() < TEST_TIMEOUT, "gave up waiting until {what}");
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }
 
     async fn close_and_read(journal: &Journal) -> Vec<Event> {
-        tokio::time::timeout(PATIENCE, journal.close()).await.unwrap();
+        tokio::time::timeout(TEST_TIMEOUT, journal.close()).await.unwrap();
         let files = files(&journal.shared.dir, Series::Client).unwrap();
         let text: String = files.iter().map(|file| std::fs::read_to_string(file).unwrap()).collect();
         text.lines().map(|line| serde_json::from_str::<Record>(line).unwrap().event).collect()
@@ -300,13 +303,13 @@ mod tests {
             let first = open();
             (0..3).for_each(|_| first.write(Event::Stop, Duration::ZERO));
             until("they are counted", || first.dropped() == 3 && first.problem().is_some()).await;
-            until("they are handed over", || handover.recall(NOTE) == Some(3)).await;
+            until("they are handed over", || handover.recall(UNRECORDED_NOTE) == Some(3)).await;
             let journal = if replaced { open() } else { first.clone() };
             drop(first);
             std::fs::remove_file(dir.path().join("journal")).unwrap();
             journal.write(Event::Stop, Duration::ZERO);
             assert_eq!(close_and_read(&journal).await, [Event::Dropped { count: 3 }, Event::Stop]);
-            assert_eq!((journal.problem(), journal.dropped(), handover.recall(NOTE)), (None, 3, Some(0)));
+            assert_eq!((journal.problem(), journal.dropped(), handover.recall(UNRECORDED_NOTE)), (None, 3, Some(0)));
         }
     }
 
@@ -322,18 +325,18 @@ mod tests {
         std::thread::spawn(move || {
             let _problem = shared.problem.lock();
             held.send(()).unwrap();
-            _ = released.recv_timeout(PATIENCE);
+            _ = released.recv_timeout(TEST_TIMEOUT);
         });
-        tokio::time::timeout(PATIENCE, holding).await.unwrap().unwrap();
+        tokio::time::timeout(TEST_TIMEOUT, holding).await.unwrap().unwrap();
         journal.write(Event::Alive, Duration::ZERO);
-        until("it is stuck", || journal.is_busy_for(DOUBT_AFTER) && journal.shared.unrecorded.load(Relaxed) == 0).await;
-        (0..QUEUE + 5).for_each(|_| journal.write(Event::Alive, Duration::ZERO));
-        assert_eq!((journal.dropped(), handover.recall(NOTE)), (5, Some(QUEUE + 5)));
+        until("it is stuck", || journal.is_busy_for(STUCK_AFTER) && journal.shared.unrecorded.load(Relaxed) == 0).await;
+        (0..QUEUE_LIMIT + 5).for_each(|_| journal.write(Event::Alive, Duration::ZERO));
+        assert_eq!((journal.dropped(), handover.recall(UNRECORDED_NOTE)), (5, Some(QUEUE_LIMIT + 5)));
 
         drop(release);
         until("the queue is empty", || journal.shared.queued[0].load(Relaxed) == 0).await;
         journal.write(Event::Stop, Duration::ZERO);
-        assert_eq!(close_and_read(&journal).await[QUEUE + 1..], [Event::Dropped { count: 5 }, Event::Stop]);
+        assert_eq!(close_and_read(&journal).await[QUEUE_LIMIT + 1..], [Event::Dropped { count: 5 }, Event::Stop]);
     }
 
     #[tokio::test]
@@ -342,7 +345,7 @@ mod tests {
         let journal = Journal::open(dir.path(), Live::default(), Handover::default()).unwrap();
         let mut watching = std::pin::pin!(journal.clone().watch());
         assert!(futures_util::poll!(&mut watching).is_pending());
-        tokio::time::timeout(PATIENCE, journal.close()).await.unwrap();
-        tokio::time::timeout(PATIENCE, watching).await.unwrap();
+        tokio::time::timeout(TEST_TIMEOUT, journal.close()).await.unwrap();
+        tokio::time::timeout(TEST_TIMEOUT, watching).await.unwrap();
     }
 }

@@ -11,10 +11,10 @@ const STALLED_AFTER: Duration = Duration::from_secs(1);
 /// For a reader that is only slow.
 const QUEUE_BYTES: usize = 1 << 20;
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue::new());
+static QUEUE: Mutex<LogQueue> = Mutex::new(LogQueue::new());
 static CHANGED: Condvar = Condvar::new();
 
-struct Queue {
+struct LogQueue {
     lines: VecDeque<Vec<u8>>,
     bytes: usize,
     writing_since: Option<Instant>,
@@ -23,7 +23,7 @@ struct Queue {
     unannounced: u64,
 }
 
-impl Queue {
+impl LogQueue {
     const fn new() -> Self {
         Self { lines: VecDeque::new(), bytes: 0, writing_since: None, dropped: 0, unannounced: 0 }
     }
@@ -52,9 +52,9 @@ impl Queue {
 }
 
 /// Takes each write for one whole line, which is how `tracing` writes.
-pub struct Writer;
+pub struct LogWriter;
 
-impl Write for Writer {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         queue().push(line, Instant::now());
         CHANGED.notify_all();
@@ -67,9 +67,9 @@ impl Write for Writer {
 }
 
 /// When this is dropped, the last lines get a moment to be written.
-pub struct Running(());
+pub struct LogFlushGuard(());
 
-impl Drop for Running {
+impl Drop for LogFlushGuard {
     fn drop(&mut self) {
         _ = CHANGED
             .wait_timeout_while(queue(), STALLED_AFTER, |queue| queue.is_busy() && !queue.is_stalled(Instant::now()));
@@ -77,7 +77,7 @@ impl Drop for Running {
 }
 
 /// Starts the thread, and sends panics through it too.
-pub fn start() -> io::Result<Running> {
+pub fn start() -> io::Result<LogFlushGuard> {
     std::thread::Builder::new().name("log".into()).spawn(|| {
         _ = std::panic::catch_unwind(write_lines);
         // A process whose log has died would fail in silence.
@@ -91,9 +91,9 @@ pub fn start() -> io::Result<Running> {
         if trace.status() == std::backtrace::BacktraceStatus::Captured {
             text += &trace.to_string();
         }
-        _ = Writer.write(text.as_bytes());
+        _ = LogWriter.write(text.as_bytes());
     }));
-    Ok(Running(()))
+    Ok(LogFlushGuard(()))
 }
 
 pub fn dropped() -> u64 {
@@ -133,7 +133,7 @@ fn write_lines() {
     }
 }
 
-fn queue() -> MutexGuard<'static, Queue> {
+fn queue() -> MutexGuard<'static, LogQueue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn lines_wait_for_a_slow_reader_and_not_for_a_stopped_one() {
         let now = Instant::now();
-        let mut queue = Queue { writing_since: Some(now), ..Queue::new() };
+        let mut queue = LogQueue { writing_since: Some(now), ..LogQueue::new() };
         queue.push(b"kept\n", now + STALLED_AFTER / 2);
         queue.push(b"dropped\n", now + STALLED_AFTER);
         assert_eq!((queue.lines, queue.dropped), ([b"kept\n".to_vec()].into(), 1));
@@ -155,8 +155,8 @@ mod tests {
     async fn a_panic_waits_for_no_reader() {
         const INNER: &str = "LEASEGATE_TEST_PANIC";
         if std::env::var_os(INNER).is_some() {
-            let _running = start().unwrap();
-            Writer.write_all(&vec![b'\n'; QUEUE_BYTES]).unwrap();
+            let _guard = start().unwrap();
+            LogWriter.write_all(&vec![b'\n'; QUEUE_BYTES]).unwrap();
             (0..2000).take_while(|_| problem().is_none()).for_each(|_| std::thread::sleep(Duration::from_millis(10)));
             assert!(std::thread::spawn(|| panic!("on purpose")).join().is_err());
             std::process::exit(40 + dropped() as i32);
@@ -171,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_flood_takes_bounded_memory() {
-        let mut queue = Queue::new();
+        let mut queue = LogQueue::new();
         let now = Instant::now();
         (0..2000).for_each(|_| queue.push(&[b'x'; 1024], now));
         assert_eq!((queue.bytes, queue.dropped), (QUEUE_BYTES, 2000 - 1024));

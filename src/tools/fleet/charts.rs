@@ -6,9 +6,9 @@ use std::ops::RangeInclusive;
 
 use maud::{Markup, html};
 
-use super::cut;
-use super::node_report::{NodeReport, Spell, instant};
-use super::report::{FleetReport, LATE};
+use super::node_report::{NodeIncident, NodeReport, unix_seconds};
+use super::report::{FleetReport, LATE_GAP};
+use super::truncate;
 use crate::tools::report::IncidentKind;
 use crate::tools::report::draw::axes::{Axes, WIDTH};
 
@@ -18,11 +18,11 @@ const SERVERS: usize = 24;
 const SINGLE_NODES: usize = 20;
 const BANDS: usize = 10;
 const MARKS: usize = 20;
-const LONGEST_NAME: usize = 26;
+const MAX_NAME_CHARS: usize = 26;
 const TOP: f64 = 26.0;
 const ROW: f64 = 18.0;
 /// The shortest grace that a node controller gives by default.
-const GRACE: f32 = 40.0;
+const NODE_GRACE_PERIOD: f32 = 40.0;
 
 /// A cell shows the worst that it covers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ enum Heat {
     Lost,
 }
 
-type Row = [Heat; COLUMNS];
+type HeatRow = [Heat; COLUMNS];
 
 const SERVER_LEGEND: [(Heat, &str); 3] = [
     (Heat::Fine, "no node saw it fail"),
@@ -52,11 +52,11 @@ const NODE_LEGEND: [(Heat, &str); 6] = [
 ];
 
 impl Heat {
-    fn of(spell: &Spell) -> Self {
-        match spell.verdict {
+    fn of(incident: &NodeIncident) -> Self {
+        match incident.verdict {
             IncidentKind::Relayed | IncidentKind::Direct => Self::Unprotected,
-            _ if spell.gap > GRACE => Self::Lost,
-            _ if spell.gap > LATE => Self::Late,
+            _ if incident.gap > NODE_GRACE_PERIOD => Self::Lost,
+            _ if incident.gap > LATE_GAP => Self::Late,
             _ => Self::Touched,
         }
     }
@@ -74,26 +74,28 @@ impl Heat {
     }
 }
 
-pub struct Canvas<'a> {
-    story: &'a FleetReport,
+pub struct FleetCharts<'a> {
+    report: &'a FleetReport,
     axes: Axes,
     from: f64,
 }
 
-impl<'a> Canvas<'a> {
-    pub fn of(story: &'a FleetReport) -> Option<Self> {
-        let end = story.to?;
-        let seconds = (instant(end) - instant(story.from?)).max(1.0);
-        let axes = Axes { left: 16.0 + 7.3 * LONGEST_NAME as f64, seconds, end, decades: (0, 1) };
-        Some(Self { story, axes, from: instant(end) - seconds })
+impl<'a> FleetCharts<'a> {
+    pub fn of(report: &'a FleetReport) -> Option<Self> {
+        let end = report.to?;
+        let seconds = (unix_seconds(end) - unix_seconds(report.from?)).max(1.0);
+        let axes = Axes { left: 16.0 + 7.3 * MAX_NAME_CHARS as f64, seconds, end, decades: (0, 1) };
+        Some(Self { report, axes, from: unix_seconds(end) - seconds })
     }
 
     pub fn servers(&self) -> Markup {
         let mut known = BTreeMap::<&str, (usize, Vec<(f64, f64)>)>::new();
-        for node in &self.story.nodes {
+        for node in &self.report.nodes {
             node.servers.iter().for_each(|server| known.entry(server).or_default().0 += 1);
-            for (server, spell) in node.spells.iter().filter_map(|spell| Some((node.server_of(spell)?, spell))) {
-                known.entry(server).or_default().1.push((spell.start, spell.start + f64::from(spell.down)));
+            for (server, incident) in
+                node.incidents.iter().filter_map(|incident| Some((node.server_of(incident)?, incident)))
+            {
+                known.entry(server).or_default().1.push((incident.start, incident.start + f64::from(incident.down)));
             }
         }
         let mut known = Vec::from_iter(known);
@@ -105,7 +107,7 @@ impl<'a> Canvas<'a> {
             failures.iter().for_each(|&(from, to)| counts[self.columns(from, to)].iter_mut().for_each(|n| *n += 1));
             let heat = |count: usize| match count {
                 0 => Heat::Fine,
-                few if few * 10 < self.story.nodes.len() => Heat::Late,
+                few if few * 10 < self.report.nodes.len() => Heat::Late,
                 _ => Heat::Lost,
             };
             (server.to_owned(), counts.map(heat))
@@ -114,7 +116,7 @@ impl<'a> Canvas<'a> {
     }
 
     pub fn nodes(&self) -> Markup {
-        let mut nodes: Vec<_> = self.story.nodes.iter().collect();
+        let mut nodes: Vec<_> = self.report.nodes.iter().collect();
         nodes.sort_by(|a, b| b.longest_gap.total_cmp(&a.longest_gap));
         let (single, rest) = nodes.split_at(nodes.len().min(SINGLE_NODES));
         let bands = single.chunks(1).chain(rest.chunks(rest.len().div_ceil(BANDS).max(1)));
@@ -125,7 +127,7 @@ impl<'a> Canvas<'a> {
                 |from, to, heat: Heat| row[self.columns(from, to)].iter_mut().for_each(|it| *it = heat.max(*it));
             for node in band {
                 node.span.into_iter().for_each(|(from, to)| paint(from, to, Heat::Fine));
-                node.spells.iter().for_each(|spell| paint(spell.start, spell.end(), Heat::of(spell)));
+                node.incidents.iter().for_each(|incident| paint(incident.start, incident.end(), Heat::of(incident)));
             }
             (name, row)
         };
@@ -137,7 +139,7 @@ impl<'a> Canvas<'a> {
         column(from)..=column(to.max(from))
     }
 
-    fn draw(&self, label: &str, rows: Vec<(String, Row)>, legend: &[(Heat, &str)]) -> Markup {
+    fn draw(&self, label: &str, rows: Vec<(String, HeatRow)>, legend: &[(Heat, &str)]) -> Markup {
         let axes = &self.axes;
         let bottom = TOP + ROW * rows.len() as f64;
         html! {
@@ -149,8 +151,8 @@ impl<'a> Canvas<'a> {
                             text x=(x) y=(bottom + 16.0) text-anchor="middle" { (time) }
                         }
                         @for (index, (name, row)) in rows.iter().enumerate() { (self.row(name, row, TOP + ROW * index as f64)) }
-                        @for (incident, number) in self.story.largest(MARKS) {
-                            @let x = axes.x(instant(incident.start) - self.from);
+                        @for (incident, number) in self.report.largest(MARKS) {
+                            @let x = axes.x(unix_seconds(incident.start) - self.from);
                             a.mark href={ "#incident-" (number) } {
                                 title { (incident.summary) }
                                 circle.badge cx=(x) cy="12" r="10" {}
@@ -164,7 +166,7 @@ impl<'a> Canvas<'a> {
         }
     }
 
-    fn row(&self, name: &str, row: &Row, y: f64) -> Markup {
+    fn row(&self, name: &str, row: &HeatRow, y: f64) -> Markup {
         let at = |column: usize| self.axes.seconds * column as f64 / COLUMNS as f64;
         let runs = row.chunk_by(PartialEq::eq).scan(0, |column, run| {
             let first = std::mem::replace(column, *column + run.len());
@@ -173,7 +175,7 @@ impl<'a> Canvas<'a> {
         html! {
             g.lane {
                 title { (name) }
-                text x=(self.axes.left - 8.0) y=(y + 12.0) text-anchor="end" { (cut(name, LONGEST_NAME)) }
+                text x=(self.axes.left - 8.0) y=(y + 12.0) text-anchor="end" { (truncate(name, MAX_NAME_CHARS)) }
                 @for ((x, width), class) in runs { rect.(class) x=(x) y=(y) width=(width) height=(ROW - 2.0) {} }
             }
         }

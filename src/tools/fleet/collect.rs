@@ -17,63 +17,68 @@ use serde::Serialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout};
 
-use super::cut;
-use super::inventory::{Inventory, Member};
+use super::inventory::{Inventory, InventoryNode};
 use super::node_report::NodeReport;
+use super::truncate;
 use crate::k8s::objects::explain;
 use crate::node::status::Protection;
 use crate::policy::drain::NAMESPACE;
 use crate::tools::report::{Report, Window};
 
 /// A report with the most incidents that one can hold is about half of this.
-const LARGEST_ANSWER: u64 = 2 << 20;
-const LONGEST_REASON: usize = 300;
+const MAX_REPORT_BYTES: u64 = 2 << 20;
+const MAX_REASON_CHARS: usize = 300;
 /// Between lines of progress, where there is no terminal.
-const PROGRESS: Duration = Duration::from_secs(5);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Gathered {
-    pub testimonies: Vec<NodeReport>,
-    pub unanswered: Vec<Unanswered>,
+pub struct CollectedReports {
+    pub reports: Vec<NodeReport>,
+    pub unanswered: Vec<UnansweredNode>,
     /// Nodes with no leasegate, which were not asked.
     pub absent: usize,
     pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Unanswered {
+pub struct UnansweredNode {
     pub name: String,
     pub reason: String,
 }
 
-pub struct Manner {
+pub struct CollectOptions {
     pub window: Window,
     pub concurrency: usize,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
-impl Gathered {
-    pub async fn ask(&mut self, client: kube::Client, census: Inventory, manner: &Manner) -> Result<()> {
+impl CollectedReports {
+    pub async fn fetch_all(
+        &mut self,
+        client: kube::Client,
+        inventory: Inventory,
+        options: &CollectOptions,
+    ) -> Result<()> {
         let (absent, installed): (Vec<_>, Vec<_>) =
-            census.members.iter().partition(|it| it.state == Protection::Absent);
-        (self.absent, self.notes) = (absent.len(), census.notes);
+            inventory.nodes.iter().partition(|it| it.state == Protection::Absent);
+        (self.absent, self.notes) = (absent.len(), inventory.notes);
         let total = installed.len();
         let bar =
             ProgressBar::new(total as u64).with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} nodes")?);
         let pods = Api::namespaced(client, NAMESPACE);
         let answers = stream::iter(installed).map(|node| {
-            let answer = timeout(manner.patience, ask(&pods, node, manner.window));
+            let answer = timeout(options.timeout, fetch_report(&pods, node, options.window));
             async move {
-                let late = || anyhow!("no answer in {}", humantime::format_duration(manner.patience));
+                let late = || anyhow!("no answer in {}", humantime::format_duration(options.timeout));
                 (node, answer.await.unwrap_or_else(|_| Err(late())))
             }
         });
-        let mut answers = pin!(answers.buffer_unordered(manner.concurrency));
+        let mut answers = pin!(answers.buffer_unordered(options.concurrency));
         let mut shown = Instant::now();
         while let Some((node, answer)) = answers.next().await {
             self.add(&node.name, answer);
             bar.inc(1);
-            if bar.is_hidden() && (shown.elapsed() >= PROGRESS || bar.position() == total as u64) {
+            if bar.is_hidden() && (shown.elapsed() >= PROGRESS_INTERVAL || bar.position() == total as u64) {
                 shown = Instant::now();
                 _ = writeln!(std::io::stderr(), "Asked {} of {total} nodes.", bar.position());
             }
@@ -84,53 +89,54 @@ impl Gathered {
 
     /// A copy stands in for a node that did not answer. Of two journals of one node, the first counts.
     pub fn read_copies(&mut self, dirs: &[impl AsRef<Path>], window: Window) {
-        let mut heard: HashSet<_> = self.testimonies.iter().map(|it| it.node.clone()).collect();
+        let mut reported: HashSet<_> = self.reports.iter().map(|it| it.node.clone()).collect();
         let bar = ProgressBar::new(dirs.len() as u64);
         for dir in bar.wrap_iter(dirs.iter().map(AsRef::as_ref)) {
             let shown = dir.display().to_string();
             let name = |client: Option<String>| {
-                client.and_then(|it| Some(cut(it.strip_prefix("system:node:")?, 253))).unwrap_or(shown.clone())
+                client.and_then(|it| Some(truncate(it.strip_prefix("system:node:")?, 253))).unwrap_or(shown.clone())
             };
             let json = Report::read(dir, window).and_then(|report| Ok(serde_json::to_vec(&report)?));
             match json.and_then(|json| NodeReport::parse(&json, window, None, name)) {
-                Ok(copy) if !heard.insert(copy.node.clone()) => {
+                Ok(copy) if !reported.insert(copy.node.clone()) => {
                     self.notes.push(format!("{shown} was left out: it is a second journal of {}.", copy.node));
                 }
                 copy => self.add(&shown, copy),
             }
         }
         bar.finish_and_clear();
-        self.unanswered.retain(|node| !heard.contains(&node.name));
+        self.unanswered.retain(|node| !reported.contains(&node.name));
     }
 
     fn add(&mut self, name: &str, answer: Result<NodeReport>) {
         match answer {
-            Ok(testimony) => self.testimonies.push(testimony),
+            Ok(parsed) => self.reports.push(parsed),
             Err(error) => {
-                let reason = cut(&format!("{error:#}"), LONGEST_REASON);
-                self.unanswered.push(Unanswered { name: name.into(), reason });
+                let reason = truncate(&format!("{error:#}"), MAX_REASON_CHARS);
+                self.unanswered.push(UnansweredNode { name: name.into(), reason });
             }
         }
     }
 }
 
-async fn ask(pods: &Api<Pod>, node: &Member, window: Window) -> Result<NodeReport> {
+async fn fetch_report(pods: &Api<Pod>, node: &InventoryNode, window: Window) -> Result<NodeReport> {
     // Each would hold a place until its time was up.
     ensure!(!node.is_silent, "its kubelet has gone silent");
-    let reporter = node.reporter.as_ref();
-    let reporter = reporter.context("neither a proxy's pod nor the chart's runs there; copy its state directory")?;
-    let mut command = ["/leasegate", "report", "--json", &reporter.flag].map(String::from).to_vec();
+    let report_pod = node.report_pod.as_ref();
+    let report_pod =
+        report_pod.context("neither a proxy's pod nor the chart's runs there; copy its state directory")?;
+    let mut command = ["/leasegate", "report", "--json", &report_pod.flag].map(String::from).to_vec();
     command.extend(window.since.map(|since| format!("--since={since}")));
     command.extend(window.until.map(|until| format!("--until={until}")));
 
     let streams = AttachParams::default().max_stdout_buf_size(64 << 10);
-    let mut process = pods.exec(&reporter.pod, command, &streams).await.map_err(without_url)?;
-    let (report, complaint) =
-        tokio::try_join!(read(process.stdout(), LARGEST_ANSWER), read(process.stderr(), 64 << 10))?;
+    let mut process = pods.exec(&report_pod.pod, command, &streams).await.map_err(without_url)?;
+    let (report, stderr) =
+        tokio::try_join!(read(process.stdout(), MAX_REPORT_BYTES), read(process.stderr(), 64 << 10))?;
     if report.is_empty() {
         let status = process.take_status().context("no status")?.await.and_then(|status| status.message);
-        let complaint = Some(String::from_utf8_lossy(&complaint).trim().to_owned()).filter(|text| !text.is_empty());
-        return Err(anyhow!(complaint.or(status).unwrap_or("its answer was empty".into())));
+        let stderr = Some(String::from_utf8_lossy(&stderr).trim().to_owned()).filter(|text| !text.is_empty());
+        return Err(anyhow!(stderr.or(status).unwrap_or("its answer was empty".into())));
     }
     NodeReport::parse(&report, window, Some(Timestamp::now()), |_| node.name.clone())
 }

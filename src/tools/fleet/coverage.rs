@@ -5,14 +5,14 @@ use std::fmt::{self, Display, Formatter};
 
 use serde::Serialize;
 
-use super::inventory::{Inventory, Member};
-use super::some_of;
+use super::inventory::{Inventory, InventoryNode};
+use super::list_names;
 use crate::base::terminal::{count, plain, table};
 use crate::node::installer::turns::RolloutStop;
 use crate::node::status::Protection;
 
 /// Of reasons, versions or servers. Each node can make up its own.
-const MOST_ROWS: usize = 20;
+const MAX_ROWS: usize = 20;
 
 /// The JSON of `leasegate status --fleet --json`.
 #[derive(Serialize)]
@@ -26,28 +26,28 @@ pub struct Coverage {
     api_servers: BTreeMap<String, usize>,
     stopped_rollouts: Vec<RolloutStop>,
     notes: Vec<String>,
-    nodes: Vec<Member>,
+    nodes: Vec<InventoryNode>,
 }
 
-fn tally<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
+fn count_by_key<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
     let mut counts = BTreeMap::new();
     keys.for_each(|key| *counts.entry(key).or_default() += 1);
     counts
 }
 
 impl Coverage {
-    pub fn of(Inventory { members, stops, notes }: Inventory) -> Self {
-        let workers = members.iter().filter(|node| node.worker);
+    pub fn of(Inventory { nodes, stopped_rollouts, notes }: Inventory) -> Self {
+        let workers = nodes.iter().filter(|node| node.worker);
         Self {
             version: 1,
             workers: workers.clone().count(),
             protected_workers: workers.filter(|node| node.state == Protection::Protected).count(),
-            states: tally(members.iter().map(|node| node.state)),
-            versions: tally(members.iter().filter_map(|node| node.version.clone())),
-            api_servers: tally(members.iter().filter_map(|node| node.api_server.clone())),
-            stopped_rollouts: stops,
+            states: count_by_key(nodes.iter().map(|node| node.state)),
+            versions: count_by_key(nodes.iter().filter_map(|node| node.version.clone())),
+            api_servers: count_by_key(nodes.iter().filter_map(|node| node.api_server.clone())),
+            stopped_rollouts,
             notes,
-            nodes: members,
+            nodes,
         }
     }
 
@@ -56,7 +56,7 @@ impl Coverage {
     }
 
     /// A control-plane host or a Windows node that has no proxy is not missing one.
-    fn expected(&self) -> impl Iterator<Item = &Member> {
+    fn expected(&self) -> impl Iterator<Item = &InventoryNode> {
         self.nodes.iter().filter(|node| node.worker || node.state != Protection::Absent)
     }
 }
@@ -77,7 +77,7 @@ impl Display for Coverage {
         for (heading, counts) in [("VERSION", &self.versions), ("API SERVER IN USE", &self.api_servers)] {
             let mut rows: Vec<_> = counts.iter().collect();
             rows.sort_by_key(|(_, nodes)| std::cmp::Reverse(**nodes));
-            let rows = rows.into_iter().take(MOST_ROWS).map(|(key, nodes)| [key.clone(), nodes.to_string()]);
+            let rows = rows.into_iter().take(MAX_ROWS).map(|(key, nodes)| [key.clone(), nodes.to_string()]);
             if !counts.is_empty() {
                 writeln!(f, "\n{}", table(&[heading, "NODES"], rows))?;
             }
@@ -89,12 +89,12 @@ impl Display for Coverage {
         }
         let mut groups = Vec::from_iter(groups);
         groups.sort_by_key(|(_, names)| std::cmp::Reverse(names.len()));
-        for ((state, reason), names) in groups.iter().take(MOST_ROWS) {
-            writeln!(f, "\n{}: {}", state.label(), plain(&some_of(names.iter().copied())))?;
+        for ((state, reason), names) in groups.iter().take(MAX_ROWS) {
+            writeln!(f, "\n{}: {}", state.label(), plain(&list_names(names.iter().copied())))?;
             reason.iter().try_for_each(|reason| writeln!(f, "  Reason: {}", plain(reason)))?;
         }
-        if [groups.len(), self.versions.len(), self.api_servers.len()].into_iter().any(|rows| rows > MOST_ROWS) {
-            writeln!(f, "\nOnly the {MOST_ROWS} most common of each are shown; --json has every node.")?;
+        if [groups.len(), self.versions.len(), self.api_servers.len()].into_iter().any(|rows| rows > MAX_ROWS) {
+            writeln!(f, "\nOnly the {MAX_ROWS} most common of each are shown; --json has every node.")?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "\n{}", plain(note)))
     }

@@ -2,7 +2,7 @@
 
 use maud::html;
 
-use super::charts::Canvas;
+use super::charts::FleetCharts;
 use super::report::FleetReport;
 use crate::tools::report::draw::{self, page};
 
@@ -10,11 +10,11 @@ impl FleetReport {
     pub fn html(&self) -> String {
         let body = html! {
             (draw::figures(self.figures()))
-            @if let Some(canvas) = Canvas::of(self) {
+            @if let Some(charts) = FleetCharts::of(self) {
                 h2 { "API servers, as the nodes saw them" }
-                (canvas.servers())
+                (charts.servers())
                 h2 { "Nodes, those that suffered most first" }
-                (canvas.nodes())
+                (charts.nodes())
             }
             h2 { "Incidents" }
             @if self.incidents.is_empty() { p { "None." } }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use self::objects::{Lease, Node, Pod, Renewal, list};
-use super::cut;
+use self::objects::{ListedLease, ListedNode, ListedPod, RenewalTimes, list};
+use super::truncate;
 use crate::base::terminal::span;
 use crate::node::condition;
 use crate::node::installer::turns::RolloutStop;
@@ -17,12 +17,12 @@ use crate::node::status::Protection;
 use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
 
 /// Longer than any node controller waits by default.
-const SILENCE: SignedDuration = SignedDuration::from_secs(60);
+const MAX_LEASE_AGE: SignedDuration = SignedDuration::from_secs(60);
 const PROXY: &str = "leasegate";
 const INSTALLER: &str = "leasegate-installer";
 
 #[derive(Serialize)]
-pub struct Member {
+pub struct InventoryNode {
     pub name: String,
     pub state: Protection,
     pub version: Option<String>,
@@ -37,26 +37,26 @@ pub struct Member {
     #[serde(skip)]
     pub is_silent: bool,
     #[serde(skip)]
-    pub reporter: Option<Reporter>,
+    pub report_pod: Option<ReportPod>,
 }
 
 /// A pod in which `leasegate report` can read the node's journal.
-pub struct Reporter {
+pub struct ReportPod {
     pub pod: String,
     /// Tells `report` where the journal is.
     pub flag: String,
 }
 
 pub struct Inventory {
-    pub members: Vec<Member>,
-    pub stops: Vec<RolloutStop>,
+    pub nodes: Vec<InventoryNode>,
+    pub stopped_rollouts: Vec<RolloutStop>,
     pub notes: Vec<String>,
 }
 
 /// What our pods on one node tell.
 #[derive(Default)]
-struct Pods {
-    reporter: Option<Reporter>,
+struct NodePods {
+    report_pod: Option<ReportPod>,
     /// The tag of the static pod's image.
     proxy: Option<String>,
     /// What the chart's pod is doing, while it is not ready.
@@ -64,81 +64,81 @@ struct Pods {
 }
 
 impl Inventory {
-    pub async fn take(client: &kube::Client, selector: Option<&str>) -> Result<Self> {
+    pub async fn read(client: &kube::Client, selector: Option<&str>) -> Result<Self> {
         let mut notes = Vec::new();
         let mut leases = HashMap::new();
         let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-        let noted = |lease: Lease, now| _ = leases.insert(lease.metadata.name.clone(), (lease.renewal(), now));
-        let listed = list(client, path, None, noted).await;
+        let visit = |lease: ListedLease, now| _ = leases.insert(lease.metadata.name.clone(), (lease.renewal(), now));
+        let listed = list(client, path, None, visit).await;
         listed.context("cannot list the nodes' Leases; --fleet needs an administrator's kubeconfig")?;
 
-        let mut pods = HashMap::<String, Pods>::new();
+        let mut pods = HashMap::<String, NodePods>::new();
         let mut revisions = BTreeSet::new();
         let ours = format!("app.kubernetes.io/name in ({PROXY},{INSTALLER})");
-        let noted = |pod: Pod, _| {
+        let visit = |pod: ListedPod, _| {
             revisions.extend(pod.metadata.labels.get("controller-revision-hash").cloned());
             pods.entry(pod.spec.node_name.clone()).or_default().add(&pod);
         };
-        if let Err(error) = list(client, &format!("/api/v1/namespaces/{NAMESPACE}/pods"), Some(&ours), noted).await {
+        if let Err(error) = list(client, &format!("/api/v1/namespaces/{NAMESPACE}/pods"), Some(&ours), visit).await {
             notes.push(format!("The pods in {NAMESPACE} cannot be listed: {error:#}."));
         }
 
-        let mut stops = Vec::new();
+        let mut stopped_rollouts = Vec::new();
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
-        let noted = |lease: Lease, _| stops.extend(RolloutStop::on(&lease.metadata.annotations));
-        if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), noted).await {
+        let visit = |lease: ListedLease, _| stopped_rollouts.extend(RolloutStop::on(&lease.metadata.annotations));
+        if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), visit).await {
             notes.push(format!("Whether a rollout has stopped is not known: {error:#}."));
         }
         // One that has been rolled back or restarted has no pods left.
-        stops.retain(|stop| revisions.contains(&stop.revision));
+        stopped_rollouts.retain(|stop| revisions.contains(&stop.revision));
 
-        let mut members = Vec::new();
-        let judged = |node: Node, now| {
+        let mut nodes = Vec::new();
+        let visit = |node: ListedNode, now| {
             let (renewal, listed) = leases.remove(&node.metadata.name).unwrap_or((None, now));
             let pods = pods.remove(&node.metadata.name).unwrap_or_default();
-            members.push(judge(node, renewal, listed, pods));
+            nodes.push(assess_node(node, renewal, listed, pods));
         };
-        let listed = list(client, "/api/v1/nodes", selector, judged).await;
+        let listed = list(client, "/api/v1/nodes", selector, visit).await;
         listed.context("cannot list the nodes; check the selector, and use an administrator's kubeconfig")?;
         if let Some(selector) = selector {
-            ensure!(!members.is_empty(), "no node matches `{selector}`; see `kubectl get nodes --show-labels`");
+            ensure!(!nodes.is_empty(), "no node matches `{selector}`; see `kubectl get nodes --show-labels`");
         }
-        members.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Self { members, stops, notes })
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Self { nodes, stopped_rollouts, notes })
     }
 }
 
-impl Pods {
-    fn add(&mut self, pod: &Pod) {
+impl NodePods {
+    fn add(&mut self, pod: &ListedPod) {
         let label = |key: &str| pod.metadata.labels.get(&format!("app.kubernetes.io/{key}")).map(String::as_str);
         let Some(container) = pod.spec.containers.first() else { return };
         let status = pod.status.container_statuses.first();
         let runs = status.is_some_and(|it| it.state.running.is_some());
-        let reporter = |flag: &str| Reporter { pod: pod.metadata.name.clone(), flag: flag.into() };
+        let report_pod = |flag: &str| ReportPod { pod: pod.metadata.name.clone(), flag: flag.into() };
         if label("name") == Some(INSTALLER) {
             self.unready = (!status.is_some_and(|it| it.ready)).then(|| match runs {
                 true => format!("the chart's pod is not ready; `kubectl -n {NAMESPACE} logs` says what it waits for"),
                 false => "the chart's pod does not run".into(),
             });
             // It outlives the proxy, and serves a unit too.
-            self.reporter = runs.then(|| reporter("--root=/host")).or(self.reporter.take());
+            self.report_pod = runs.then(|| report_pod("--root=/host")).or(self.report_pod.take());
         } else if label("component") == Some("kubelet") {
-            self.proxy = container.image.rsplit_once(':').map(|(_, tag)| cut(tag, 80));
+            self.proxy = container.image.rsplit_once(':').map(|(_, tag)| truncate(tag, 80));
             let dir = container.args.iter().find(|argument| argument.starts_with("--state-dir=")).filter(|_| runs);
-            self.reporter = self.reporter.take().or(dir.map(|flag| reporter(flag)));
+            self.report_pod = self.report_pod.take().or(dir.map(|flag| report_pod(flag)));
         }
     }
 }
 
 /// `now` is the API server's time when it listed the Lease.
-fn judge(node: Node, renewal: Option<Renewal>, now: Timestamp, pods: Pods) -> Member {
-    let annotation = |key: &str| node.metadata.annotations.get(key).map(|text| cut(text, 80));
+fn assess_node(node: ListedNode, renewal: Option<RenewalTimes>, now: Timestamp, pods: NodePods) -> InventoryNode {
+    let annotation = |key: &str| node.metadata.annotations.get(key).map(|text| truncate(text, 80));
     let condition = |kind: &str| node.status.conditions.iter().find(|condition| condition.kind == kind);
     let is_silent = condition("Ready").is_some_and(|ready| ready.status == "Unknown")
-        || renewal.is_some_and(|renewal| now.duration_since(renewal.by_server) > SILENCE);
+        || renewal.is_some_and(|renewal| now.duration_since(renewal.by_server) > MAX_LEASE_AGE);
     let unknown = |reason: &str| (Protection::Unknown, Some(reason.to_owned()));
-    let said = condition(condition::CONDITION);
-    let (state, reason) = match said {
+    let reported = condition(condition::CONDITION);
+    let (state, reason) = match reported {
         None if pods.proxy.is_some() => {
             unknown("it has a proxy's pod but says nothing: it is being installed or removed")
         }
@@ -149,28 +149,28 @@ fn judge(node: Node, renewal: Option<Renewal>, now: Timestamp, pods: Pods) -> Me
         {
             unknown("it has said nothing since it rebooted")
         }
-        Some(said) => {
+        Some(reported) => {
             // By the node's own clock, which may be wrong.
-            let its_now = renewal.map_or(now, |renewal| renewal.by_node);
-            let age = said.last_heartbeat_time.map(|time| its_now.duration_since(time).as_secs_f64());
+            let node_now = renewal.map_or(now, |renewal| renewal.by_node);
+            let age = reported.last_heartbeat_time.map(|time| node_now.duration_since(time).as_secs_f64());
             let known = [Protection::Protected, Protection::Relayed, Protection::Direct];
-            match known.into_iter().find(|state| condition::reason(*state) == said.reason) {
+            match known.into_iter().find(|state| condition::reason(*state) == reported.reason) {
                 _ if age.is_none_or(|age| age.abs() > condition::EXPIRY.as_secs_f64()) => {
                     unknown(&format!("its watchdog has said nothing for over {}", span(condition::EXPIRY)))
                 }
                 Some(Protection::Protected) => (Protection::Protected, None),
-                state => (state.unwrap_or(Protection::Unknown), Some(cut(&said.message, 500))),
+                state => (state.unwrap_or(Protection::Unknown), Some(truncate(&reported.message, 500))),
             }
         }
     };
     let labels = &node.metadata.labels;
-    Member {
-        version: said.and(annotation(condition::VERSION)).or(pods.proxy),
-        since: said.filter(|_| state != Protection::Unknown).and_then(|said| said.last_transition_time),
+    InventoryNode {
+        version: reported.and(annotation(condition::VERSION)).or(pods.proxy),
+        since: reported.filter(|_| state != Protection::Unknown).and_then(|reported| reported.last_transition_time),
         api_server: annotation(condition::API_SERVER).filter(|_| state == Protection::Protected),
         worker: !labels.contains_key(CONTROL_PLANE) && labels.get("kubernetes.io/os").is_none_or(|os| os == "linux"),
         name: node.metadata.name,
-        reporter: pods.reporter,
+        report_pod: pods.report_pod,
         state,
         reason,
         is_silent,

@@ -9,21 +9,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::node_report::{NodeReport, Spell, timestamp};
+use super::node_report::{NodeIncident, NodeReport, timestamp};
 use crate::base::terminal::count;
 use crate::telemetry::record::Cause;
-use crate::tools::report::{IncidentKind, how, rounded};
+use crate::tools::report::{IncidentKind, describe_cause, rounded};
 
 /// A node that does not use a server learns this much later that it has failed. It covers clocks that differ, too.
-const LATE_NOTICE: f64 = 90.0;
+const DETECTION_LAG: f64 = 90.0;
 /// A kubelet renews this often, so each notices a fault within it.
-const TOGETHER: f64 = 15.0;
+const SIMULTANEOUS: f64 = 15.0;
 /// One node that can never reach a server must not swallow all that happens to that server later.
-const LONGEST_REACH: f32 = 600.0;
+const MAX_EXTENSION: f32 = 600.0;
 const WORST_NODES: usize = 5;
 
 #[derive(Serialize)]
-pub struct Incident {
+pub struct FleetIncident {
     /// That of most nodes.
     pub verdict: IncidentKind,
     pub summary: String,
@@ -35,14 +35,14 @@ pub struct Incident {
     /// How many gave each verdict.
     pub verdicts: BTreeMap<IncidentKind, usize>,
     /// Those at fault, the most blamed first.
-    pub servers: Vec<Blame>,
+    pub servers: Vec<FailedServer>,
     pub worst_gap_seconds: Option<f64>,
-    pub worst_nodes: Vec<Sufferer>,
+    pub worst_nodes: Vec<NodeGap>,
     pub advice: &'static str,
 }
 
 #[derive(Serialize)]
-pub struct Blame {
+pub struct FailedServer {
     pub address: String,
     pub nodes: usize,
     /// That which most nodes gave.
@@ -50,102 +50,120 @@ pub struct Blame {
 }
 
 #[derive(Serialize)]
-pub struct Sufferer {
+pub struct NodeGap {
     pub name: String,
     pub gap_seconds: f64,
 }
 
 #[derive(Clone, Copy)]
-struct Seen<'a>(&'a NodeReport, &'a Spell);
+struct NodeObservation<'a>(&'a NodeReport, &'a NodeIncident);
 
-struct Run<'a> {
+struct ObservationGroup<'a> {
     start: f64,
-    reach: f64,
-    is_shared: bool,
-    seen: Vec<Seen<'a>>,
+    open_until: f64,
+    is_control_plane: bool,
+    observations: Vec<NodeObservation<'a>>,
 }
 
 /// The `most` that touched most nodes, oldest first, and how many others there were.
-pub fn incidents(testimonies: &[NodeReport], most: usize) -> (Vec<Incident>, usize) {
-    let mut subjects = BTreeMap::<Result<&str, IncidentKind>, Vec<Seen>>::new();
-    for node in testimonies {
-        for spell in &node.spells {
-            subjects.entry(node.server_of(spell).ok_or(spell.verdict)).or_default().push(Seen(node, spell));
+pub fn incidents(reports: &[NodeReport], most: usize) -> (Vec<FleetIncident>, usize) {
+    let mut subjects = BTreeMap::<Result<&str, IncidentKind>, Vec<NodeObservation>>::new();
+    for node in reports {
+        for incident in &node.incidents {
+            subjects
+                .entry(node.server_of(incident).ok_or(incident.verdict))
+                .or_default()
+                .push(NodeObservation(node, incident));
         }
     }
-    let mut runs: Vec<_> = subjects.into_values().flat_map(runs).collect();
-    runs.sort_by(|a, b| a.is_shared.cmp(&b.is_shared).then(a.start.total_cmp(&b.start)));
-    runs.dedup_by(|later, earlier| {
-        let joins = later.is_shared && earlier.is_shared && later.start - earlier.start <= TOGETHER;
+    let mut groups: Vec<_> = subjects.into_values().flat_map(groups).collect();
+    groups.sort_by(|a, b| a.is_control_plane.cmp(&b.is_control_plane).then(a.start.total_cmp(&b.start)));
+    groups.dedup_by(|later, earlier| {
+        let joins = later.is_control_plane && earlier.is_control_plane && later.start - earlier.start <= SIMULTANEOUS;
         if joins {
-            earlier.seen.append(&mut later.seen);
+            earlier.observations.append(&mut later.observations);
         }
         joins
     });
-    runs.sort_by(|a, b| b.seen.len().cmp(&a.seen.len()).then(b.start.total_cmp(&a.start)));
-    let mut incidents: Vec<_> = runs.iter().take(most).map(describe).collect();
+    groups.sort_by(|a, b| b.observations.len().cmp(&a.observations.len()).then(b.start.total_cmp(&a.start)));
+    let mut incidents: Vec<_> = groups.iter().take(most).map(describe).collect();
     incidents.sort_by_key(|incident| incident.start);
-    (incidents, runs.len().saturating_sub(most))
+    (incidents, groups.len().saturating_sub(most))
 }
 
-fn runs(mut all: Vec<Seen>) -> Vec<Run> {
+fn groups(mut all: Vec<NodeObservation>) -> Vec<ObservationGroup> {
     all.sort_by(|a, b| a.1.start.total_cmp(&b.1.start));
-    let mut runs = Vec::<Run>::new();
-    for seen @ Seen(_, spell) in all {
-        let reach = spell.start + f64::from(spell.down.min(LONGEST_REACH)) + TOGETHER;
-        match runs.last_mut().filter(|run| spell.start <= run.reach) {
-            Some(run) => {
+    let mut groups = Vec::<ObservationGroup>::new();
+    for observations @ NodeObservation(_, incident) in all {
+        let open_until = incident.start + f64::from(incident.down.min(MAX_EXTENSION)) + SIMULTANEOUS;
+        match groups.last_mut().filter(|group| incident.start <= group.open_until) {
+            Some(group) => {
                 // Brief ones do not extend it, or the blips of a large fleet would all be one incident.
-                run.reach = if f64::from(spell.down) > TOGETHER { run.reach.max(reach) } else { run.reach };
-                run.seen.push(seen);
+                group.open_until = if f64::from(incident.down) > SIMULTANEOUS {
+                    group.open_until.max(open_until)
+                } else {
+                    group.open_until
+                };
+                group.observations.push(observations);
             }
             None => {
                 use IncidentKind::{AllSlow, BackendFailed, EtcdElection, QuorumLost};
-                let is_shared = matches!(spell.verdict, BackendFailed | EtcdElection | QuorumLost | AllSlow);
-                let reach = reach.max(spell.start + LATE_NOTICE);
-                runs.push(Run { start: spell.start, reach, is_shared, seen: vec![seen] });
+                let is_control_plane = matches!(incident.verdict, BackendFailed | EtcdElection | QuorumLost | AllSlow);
+                let open_until = open_until.max(incident.start + DETECTION_LAG);
+                groups.push(ObservationGroup {
+                    start: incident.start,
+                    open_until,
+                    is_control_plane,
+                    observations: vec![observations],
+                });
             }
         }
     }
-    runs
+    groups
 }
 
 /// For each key, how many different nodes gave it.
-fn nodes_by<'a, K: Ord>(seen: &[Seen<'a>], key: impl Fn(Seen<'a>) -> Option<K>) -> BTreeMap<K, usize> {
-    let pairs: BTreeSet<_> = seen.iter().filter_map(|&seen| Some((key(seen)?, &seen.0.node))).collect();
+fn nodes_by<'a, K: Ord>(
+    observations: &[NodeObservation<'a>],
+    key: impl Fn(NodeObservation<'a>) -> Option<K>,
+) -> BTreeMap<K, usize> {
+    let pairs: BTreeSet<_> =
+        observations.iter().filter_map(|&observations| Some((key(observations)?, &observations.0.node))).collect();
     let mut counts = BTreeMap::new();
     pairs.into_iter().for_each(|(key, _)| *counts.entry(key).or_default() += 1);
     counts
 }
 
-fn commonest<K: Copy>(counts: &BTreeMap<K, usize>) -> Option<K> {
+fn most_common<K: Copy>(counts: &BTreeMap<K, usize>) -> Option<K> {
     counts.iter().max_by_key(|(_, nodes)| **nodes).map(|(key, _)| *key)
 }
 
-fn describe(Run { start, seen, .. }: &Run) -> Incident {
-    let verdicts = nodes_by(seen, |Seen(_, spell)| Some(spell.verdict));
-    let verdict = commonest(&verdicts).unwrap_or(IncidentKind::BackendFailed);
-    let mut blamed = Vec::from_iter(nodes_by(seen, |Seen(node, spell)| node.server_of(spell)));
+fn describe(ObservationGroup { start, observations, .. }: &ObservationGroup) -> FleetIncident {
+    let verdicts = nodes_by(observations, |NodeObservation(_, incident)| Some(incident.verdict));
+    let verdict = most_common(&verdicts).unwrap_or(IncidentKind::BackendFailed);
+    let mut blamed = Vec::from_iter(nodes_by(observations, |NodeObservation(node, incident)| node.server_of(incident)));
     blamed.sort_by_key(|(_, nodes)| Reverse(*nodes));
     let blame = |&(address, nodes): &(&str, usize)| {
-        let causes = nodes_by(seen, |Seen(node, spell)| spell.cause.filter(|_| node.server_of(spell) == Some(address)));
-        Blame { address: address.into(), nodes, cause: commonest(&causes) }
+        let causes = nodes_by(observations, |NodeObservation(node, incident)| {
+            incident.cause.filter(|_| node.server_of(incident) == Some(address))
+        });
+        FailedServer { address: address.into(), nodes, cause: most_common(&causes) }
     };
     let servers: Vec<_> = blamed.iter().take(8).map(blame).collect();
 
     let mut gaps = BTreeMap::<&str, f32>::new();
-    for Seen(node, spell) in seen {
+    for NodeObservation(node, incident) in observations {
         let gap = gaps.entry(&node.node).or_default();
-        *gap = gap.max(spell.gap);
+        *gap = gap.max(incident.gap);
     }
     let nodes = gaps.len();
-    let worst_nodes = sufferers(gaps, WORST_NODES);
-    Incident {
+    let worst_nodes = longest_gaps(gaps, WORST_NODES);
+    FleetIncident {
         verdict,
         summary: format!("{}. {} saw it.", summary(verdict, &servers), count(nodes as u64, "node")),
         start: timestamp(*start),
-        end: timestamp(seen.iter().map(|Seen(_, spell)| spell.end()).fold(*start, f64::max)),
-        ongoing: seen.iter().any(|Seen(_, spell)| spell.ongoing),
+        end: timestamp(observations.iter().map(|NodeObservation(_, incident)| incident.end()).fold(*start, f64::max)),
+        ongoing: observations.iter().any(|NodeObservation(_, incident)| incident.ongoing),
         nodes,
         verdicts,
         servers,
@@ -156,24 +174,24 @@ fn describe(Run { start, seen, .. }: &Run) -> Incident {
 }
 
 /// The `most` nodes with the longest gaps.
-pub fn sufferers<'a>(gaps: impl IntoIterator<Item = (&'a str, f32)>, most: usize) -> Vec<Sufferer> {
+pub fn longest_gaps<'a>(gaps: impl IntoIterator<Item = (&'a str, f32)>, most: usize) -> Vec<NodeGap> {
     let mut gaps: Vec<_> = gaps.into_iter().filter(|(_, gap)| *gap > 0.0).collect();
     gaps.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(b.0)));
-    let sufferer = |(name, gap): (&str, f32)| Sufferer { name: name.into(), gap_seconds: rounded(gap.into()) };
-    gaps.into_iter().take(most).map(sufferer).collect()
+    let node_gap = |(name, gap): (&str, f32)| NodeGap { name: name.into(), gap_seconds: rounded(gap.into()) };
+    gaps.into_iter().take(most).map(node_gap).collect()
 }
 
-fn summary(verdict: IncidentKind, servers: &[Blame]) -> String {
+fn summary(verdict: IncidentKind, servers: &[FailedServer]) -> String {
     match (verdict, servers) {
         (IncidentKind::BackendFailed, [one]) => {
-            format!("{} {}", one.address, one.cause.map_or("did not serve a request in time", how))
+            format!("{} {}", one.address, one.cause.map_or("did not serve a request in time", describe_cause))
         }
         (IncidentKind::BackendFailed, [_, _, ..]) => format!("{} API servers failed together", servers.len()),
-        _ => in_words(verdict).into(),
+        _ => describe_verdict(verdict).into(),
     }
 }
 
-pub fn in_words(verdict: IncidentKind) -> &'static str {
+pub fn describe_verdict(verdict: IncidentKind) -> &'static str {
     match verdict {
         IncidentKind::BackendFailed => "An API server failed",
         IncidentKind::EtcdElection => "etcd seems to have elected a new leader",

@@ -1,7 +1,7 @@
 //! A whole cluster, from an administrator's kubeconfig.
 //!
-//! The [`census`] reads what each Node says, and [`coverage`] sums that up for `status --fleet`. For `report --fleet`,
-//! [`gather`] fetches each node's report, a [`testimony`] keeps what matters of it, and [`merge`] makes one incident
+//! The [`inventory`] reads what each Node says, and [`coverage`] sums that up for `status --fleet`. For `report --fleet`,
+//! [`gather`] fetches each node's report, a [`parsed`] keeps what matters of it, and [`merge`] makes one incident
 //! of what many nodes saw. Whatever a node says is outside input.
 
 mod charts;
@@ -15,7 +15,7 @@ pub mod report;
 mod text;
 
 /// `a, b, c and 4 more`.
-fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+fn list_names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 8;
     let mut names = names.into_iter();
     let shown = names.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");
@@ -25,6 +25,6 @@ fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     }
 }
 
-fn cut(text: &str, longest: usize) -> String {
+fn truncate(text: &str, longest: usize) -> String {
     text.chars().take(longest).collect()
 }

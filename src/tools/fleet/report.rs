@@ -3,16 +3,16 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::collect::{Gathered, Unanswered};
-use super::merge::{self, Incident, Sufferer};
+use super::collect::{CollectedReports, UnansweredNode};
+use super::merge::{self, FleetIncident, NodeGap};
 use super::node_report::{NodeReport, timestamp};
 use crate::base::terminal::count;
 use crate::tools::report::{rounded, seconds};
 
-const MOST_INCIDENTS: usize = 1000;
+const MAX_INCIDENTS: usize = 1000;
 const WORST_NODES: usize = 10;
 /// A kubelet's usual 10.4 s, and time for one retry.
-pub const LATE: f32 = 12.0;
+pub const LATE_GAP: f32 = 12.0;
 
 /// The JSON of `leasegate report --fleet --json`.
 #[derive(Serialize)]
@@ -23,19 +23,19 @@ pub struct FleetReport {
     pub(super) summary: String,
     pub(super) renewals: u64,
     pub(super) failed_requests: u64,
-    /// How many had a gap of over [`LATE`].
+    /// How many had a gap of over [`LATE_GAP`].
     pub(super) late_nodes: usize,
-    pub(super) worst_nodes: Vec<Sufferer>,
-    pub(super) incidents: Vec<Incident>,
+    pub(super) worst_nodes: Vec<NodeGap>,
+    pub(super) incidents: Vec<FleetIncident>,
     pub(super) omitted_incidents: usize,
-    pub(super) unanswered: Vec<Unanswered>,
+    pub(super) unanswered: Vec<UnansweredNode>,
     pub(super) notes: Vec<String>,
     /// Those that answered.
-    #[serde(serialize_with = "outline")]
+    #[serde(serialize_with = "serialize_summaries")]
     pub(super) nodes: Vec<NodeReport>,
 }
 
-fn outline<S: serde::Serializer>(nodes: &[NodeReport], to: S) -> Result<S::Ok, S::Error> {
+fn serialize_summaries<S: serde::Serializer>(nodes: &[NodeReport], to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(nodes.iter().map(|node| {
         let (from, to) = node.span.map(|(from, to)| (timestamp(from), timestamp(to))).unzip();
         serde_json::json!({
@@ -46,10 +46,10 @@ fn outline<S: serde::Serializer>(nodes: &[NodeReport], to: S) -> Result<S::Ok, S
 }
 
 impl FleetReport {
-    pub fn of(Gathered { testimonies: mut nodes, mut unanswered, absent, mut notes }: Gathered) -> Self {
+    pub fn of(CollectedReports { reports: mut nodes, mut unanswered, absent, mut notes }: CollectedReports) -> Self {
         nodes.sort_by(|a, b| a.node.cmp(&b.node));
         unanswered.sort_by(|a, b| a.name.cmp(&b.name));
-        let (incidents, omitted_incidents) = merge::incidents(&nodes, MOST_INCIDENTS);
+        let (incidents, omitted_incidents) = merge::incidents(&nodes, MAX_INCIDENTS);
         let sum = |part: fn(&NodeReport) -> u32| nodes.iter().map(|node| u64::from(part(node))).sum::<u64>();
         let spans = nodes.iter().filter_map(|node| node.span);
         let left_out = [
@@ -62,8 +62,8 @@ impl FleetReport {
         notes.extend(left_out.map(|(n, noun, rest)| format!("{} {rest}.", count(n, noun))));
 
         let worst_nodes =
-            merge::sufferers(nodes.iter().map(|node| (node.node.as_str(), node.longest_gap)), WORST_NODES);
-        let late_nodes = nodes.iter().filter(|node| node.longest_gap > LATE).count();
+            merge::longest_gaps(nodes.iter().map(|node| (node.node.as_str(), node.longest_gap)), WORST_NODES);
+        let late_nodes = nodes.iter().filter(|node| node.longest_gap > LATE_GAP).count();
         let answered = count(nodes.len() as u64, "node");
         let mut summary = match (worst_nodes.first(), late_nodes) {
             (None, _) if nodes.is_empty() => "No node gave a report.".into(),

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::merge::{Incident, in_words};
+use super::list_names;
+use super::merge::{FleetIncident, describe_verdict};
 use super::report::FleetReport;
-use super::some_of;
 use crate::base::terminal::{count, plain, table};
-use crate::tools::report::{date, how, seconds};
+use crate::tools::report::{date, describe_cause, seconds};
 
 /// More would scroll the rest away.
 const SHOWN: usize = 20;
@@ -37,7 +37,7 @@ impl Display for FleetReport {
         let mut reasons = Vec::from_iter(reasons);
         reasons.sort_by_key(|(_, names)| Reverse(names.len()));
         for (reason, names) in reasons.iter().take(SHOWN) {
-            writeln!(f, "\nNo answer: {}\n  Reason: {}", plain(&some_of(names.iter().copied())), plain(reason))?;
+            writeln!(f, "\nNo answer: {}\n  Reason: {}", plain(&list_names(names.iter().copied())), plain(reason))?;
         }
         if reasons.len() > SHOWN {
             writeln!(f, "\n--json and --html list the other nodes that did not answer.")?;
@@ -67,7 +67,7 @@ impl FleetReport {
     }
 
     /// The `most` incidents that touched most nodes, oldest first, with their numbers.
-    pub(super) fn largest(&self, most: usize) -> Vec<(&Incident, usize)> {
+    pub(super) fn largest(&self, most: usize) -> Vec<(&FleetIncident, usize)> {
         let mut numbered: Vec<_> = self.incidents.iter().zip(1..).collect();
         numbered.sort_by_key(|(incident, number)| Reverse((incident.nodes, *number)));
         numbered.truncate(most);
@@ -76,7 +76,7 @@ impl FleetReport {
     }
 }
 
-impl Incident {
+impl FleetIncident {
     pub(super) fn when(&self) -> String {
         let lasted = seconds(self.end.duration_since(self.start).as_secs_f64());
         format!("{}, for {lasted}{}", date(self.start), if self.ongoing { " so far" } else { "" })
@@ -85,11 +85,12 @@ impl Incident {
     pub(super) fn evidence(&self) -> Vec<String> {
         let nodes = |number: usize| count(number as u64, "node");
         let servers = self.servers.iter().map(|server| {
-            let how = server.cause.map_or("did not serve a request in time", how);
+            let how = server.cause.map_or("did not serve a request in time", describe_cause);
             format!("For {}, {} {how}.", nodes(server.nodes), server.address)
         });
         let others = self.verdicts.iter().filter(|(verdict, _)| **verdict != self.verdict);
-        let others = others.map(|(verdict, number)| format!("{}, as {} saw it.", in_words(*verdict), nodes(*number)));
+        let others =
+            others.map(|(verdict, number)| format!("{}, as {} saw it.", describe_verdict(*verdict), nodes(*number)));
         let worst = self.worst_nodes.iter().map(|node| format!("{} on {}", seconds(node.gap_seconds), node.name));
         let worst = Some(worst.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty());
         // The summary has said it of a lone server.

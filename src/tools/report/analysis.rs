@@ -4,31 +4,31 @@ use std::collections::VecDeque;
 
 use jiff::Timestamp;
 
-use super::backends::Backends;
-use super::clock::{Clock, Moment};
-use super::detour::Detour;
+use super::backends::BackendHistories;
+use super::clock::{JournalClock, Moment};
 use super::draw::chart::{ChartSeries, Column, Mark, Tone};
 use super::draw::strip::Strip;
-use super::episode::{self, Episode, Sign};
+use super::episode::{self, Episode, RequestGrade};
 use super::format::{rounded, seconds};
-use super::incident::{Failure, Finding, IncidentKind};
+use super::incident::{DraftIncident, IncidentFailure, IncidentKind};
+use super::interval::{RenewalInterval, RenewalPeriod};
+use super::journal_end::{HostTime, JournalEnd, MAX_RECORD_GAP};
 use super::latency::Latencies;
-use super::model::{Gap, Overall, Report};
-use super::newest::{Newest, Now, SILENCE};
-use super::reader::Entry;
+use super::model::{Gap, OverallVerdict, Report};
+use super::reader::JournalEntry;
 use super::slow;
-use super::stretch::{Pace, Stretch};
+use super::unproxied::UnproxiedPeriod;
 use super::window::Window;
 use crate::telemetry::record::{BackendState, Cause, Event, LeaseRequest, Record, Route};
 
 /// A shorter, orderly stop is an upgrade, and matters only if it made a renewal late.
 const BRIEF_STOP: f64 = 5.0;
 /// The guard may take this long to notice that the proxy hangs, and the client is not to blame for it.
-const NOTICE: f64 = 5.0;
-const LONG_GONE: f64 = 60.0;
+const HANG_DETECTION: f64 = 5.0;
+const DEPARTED_GRACE: f64 = 60.0;
 /// A request is written when it ends, and stamped with when it began, so times run backwards by up to this much.
-const DISORDER: f64 = 120.0;
-const MOST_INCIDENTS: usize = 1000;
+const MAX_REORDERING: f64 = 120.0;
+const MAX_INCIDENTS: usize = 1000;
 const LONGEST_GAPS: usize = 5;
 
 #[derive(Default)]
@@ -36,11 +36,11 @@ pub struct Analysis {
     report: Report,
     window: Window,
     /// The first record past the window's end, and how many there have been.
-    beyond: Option<(Record, u64)>,
-    newest: Newest,
+    past_window: Option<(Record, u64)>,
+    journal_end: JournalEnd,
     /// Where the report's window opens, once it has. Records before it still set the scene.
     origin: Option<Moment>,
-    clock: Clock,
+    clock: JournalClock,
     /// The proxy's latest sign of life.
     last: Option<Moment>,
     /// The proxy has written a record, so that a start is a restart.
@@ -50,30 +50,30 @@ pub struct Analysis {
     late: bool,
     /// Of the late stretches that no recorded renewal begins, such as a reboot after time on the relay.
     longest_wait: f64,
-    pace: Pace,
-    stretch: Option<Stretch>,
+    renewal_period: RenewalPeriod,
+    interval: Option<RenewalInterval>,
     episode: Option<Episode>,
-    detour: Option<Detour>,
-    findings: VecDeque<Finding>,
+    unproxied: Option<UnproxiedPeriod>,
+    drafts: VecDeque<DraftIncident>,
     /// How many findings have been made since the last renewal.
-    unpriced: usize,
-    backends: Backends,
+    since_last_renewal: usize,
+    backends: BackendHistories,
     latencies: Latencies,
     plot: Strip<Column>,
 }
 
 impl Analysis {
-    pub fn new(window: Window, pace: Pace) -> Self {
-        Self { window, pace, ..Self::default() }
+    pub fn new(window: Window, renewal_period: RenewalPeriod) -> Self {
+        Self { window, renewal_period, ..Self::default() }
     }
 
-    pub fn observe(&mut self, Entry { record, skipped }: &Entry) {
+    pub fn observe(&mut self, JournalEntry { record, skipped }: &JournalEntry) {
         let took = if let Event::Lease(request) = &record.event { request.latency_ms / 1e3 } else { 0.0 };
-        self.newest.observe(record, took);
-        let Some(passed_over) = self.admit(record) else { return };
+        self.journal_end.observe(record, took);
+        let Some(wrongly_skipped) = self.admit(record) else { return };
         let (began, rebooted) = self.clock.place(record, took);
         let ended = began.plus(took);
-        self.reach(began, ended);
+        self.advance(began, ended);
 
         let is_start = matches!(record.event, Event::Start { .. });
         let started = rebooted || is_start;
@@ -81,16 +81,16 @@ impl Analysis {
         self.has_run |= !matches!(record.event, Event::Route { .. });
         let dropped = if let Event::Dropped { count } = record.event { count } else { 0 };
         // A crash may tear one line, and the absence that follows is no less real for it.
-        let lost = skipped.saturating_sub(started.into()).saturating_add(passed_over);
-        let stretch = self.stretch.get_or_insert_with(|| Stretch::first(began, &self.pace));
-        stretch.lost = stretch.lost.saturating_add(lost);
+        let lost = skipped.saturating_sub(started.into()).saturating_add(wrongly_skipped);
+        let interval = self.interval.get_or_insert_with(|| RenewalInterval::first(began, &self.renewal_period));
+        interval.lost = interval.lost.saturating_add(lost);
         if dropped > 0 {
             let last = self.last.unwrap_or(began);
-            stretch.dropped(dropped, last, last.later(began));
+            interval.dropped(dropped, last, last.later(began));
         }
         let complete = lost == 0 && dropped == 0;
-        if let Some(last) = self.last.filter(|last| started || (complete && ended.at - last.at > SILENCE)) {
-            self.absence(last, last.later(began), started, rebooted);
+        if let Some(last) = self.last.filter(|last| started || (complete && ended.at - last.at > MAX_RECORD_GAP)) {
+            self.on_absence(last, last.later(began), started, rebooted);
         }
         if self.origin.is_some() {
             self.report.dropped_records = self.report.dropped_records.saturating_add(dropped);
@@ -114,18 +114,18 @@ impl Analysis {
     /// `None` for a record past the window's end. Otherwise, how many were wrongly taken for that, while the wall
     /// clock was ahead.
     fn admit(&mut self, record: &Record) -> Option<u64> {
-        let before = |time: Timestamp| time.duration_since(record.time).as_secs_f64() > DISORDER;
+        let before = |time: Timestamp| time.duration_since(record.time).as_secs_f64() > MAX_REORDERING;
         let past_the_end = self.window.until.is_some_and(|until| record.time > until);
         // A later boot that begins in 1970 is past the end too.
-        if past_the_end || (self.beyond.is_some() && self.last.is_some_and(|last| before(last.time))) {
-            self.beyond.get_or_insert_with(|| (record.clone(), 0)).1 += 1;
+        if past_the_end || (self.past_window.is_some() && self.last.is_some_and(|last| before(last.time))) {
+            self.past_window.get_or_insert_with(|| (record.clone(), 0)).1 += 1;
             return None;
         }
-        Some(self.beyond.take_if(|(first, _)| before(first.time)).map_or(0, |(_, count)| count))
+        Some(self.past_window.take_if(|(first, _)| before(first.time)).map_or(0, |(_, count)| count))
     }
 
     /// Moves time on: opens the window, and ends an episode that has gone quiet.
-    fn reach(&mut self, began: Moment, ended: Moment) {
+    fn advance(&mut self, began: Moment, ended: Moment) {
         if self.origin.is_none() && self.window.since.is_none_or(|since| ended.time >= since) {
             let lead = self.window.since.zip(self.last).map_or(0.0, |(since, last)| {
                 began.time.duration_since(since).as_secs_f64().min(began.at - last.at).max(0.0)
@@ -133,20 +133,20 @@ impl Analysis {
             self.origin = Some(began.plus(-lead));
             self.backends.open_window(began.at - lead);
         }
-        if let Some(finding) = self.episode.take_if(|episode| episode.is_over(began.at)).and_then(Episode::conclude) {
-            self.keep(finding);
+        if let Some(draft) = self.episode.take_if(|episode| episode.is_over(began.at)).and_then(Episode::conclude) {
+            self.push_draft(draft);
         }
     }
 
-    fn absence(&mut self, from: Moment, to: Moment, started: bool, rebooted: bool) {
+    fn on_absence(&mut self, from: Moment, to: Moment, started: bool, rebooted: bool) {
         if started {
             self.backends.forget_states(from.at);
         }
         // The guard has said where the client was, unless it fell silent too.
-        if self.detour.is_some() && !rebooted && to.at - from.at <= SILENCE {
+        if self.unproxied.is_some() && !rebooted && to.at - from.at <= MAX_RECORD_GAP {
             return;
         }
-        self.end_detour(from, false);
+        self.end_unproxied(from, false);
         self.report.reboots += u64::from(rebooted && self.origin.is_some());
         let evidence = match (rebooted, self.stopped, started) {
             (true, true, _) => "The proxy was told to stop first. Only the host's wall clock tells for how long.",
@@ -156,91 +156,92 @@ impl Analysis {
             _ => "It wrote nothing, though it does every 20 s: it was killed or frozen, or its disk is full.",
         };
         let verdict = if rebooted { IncidentKind::HostRebooted } else { IncidentKind::ProxyNotRunning };
-        let finding = Finding::new(verdict, from, to, evidence.into());
-        self.excuse(finding, rebooted || to.at - from.at > if self.stopped { BRIEF_STOP } else { SILENCE });
+        let draft = DraftIncident::new(verdict, from, to, evidence.into());
+        self.excuse_client(draft, rebooted || to.at - from.at > if self.stopped { BRIEF_STOP } else { MAX_RECORD_GAP });
     }
 
     fn route(&mut self, route: Route, reason: &str, at: Moment) {
-        if self.detour.as_ref().is_some_and(|detour| detour.route == route) {
+        if self.unproxied.as_ref().is_some_and(|unproxied| unproxied.route == route) {
             return;
         }
-        let noticed = if self.detour.is_some() { at } else { at.plus(-NOTICE) };
-        self.end_detour(at, false);
-        self.detour = Detour::begin(route, reason, at);
+        let noticed = if self.unproxied.is_some() { at } else { at.plus(-HANG_DETECTION) };
+        self.end_unproxied(at, false);
+        self.unproxied = UnproxiedPeriod::begin(route, reason, at);
         // Up to here the gap is known. When it ended is not.
-        if self.detour.as_ref().is_some_and(Detour::has_service) {
-            self.end_stretch(noticed, true);
+        if self.unproxied.as_ref().is_some_and(UnproxiedPeriod::has_service) {
+            self.end_interval(noticed, true);
             self.report.longest_gaps.iter_mut().for_each(|gap| gap.ongoing = false);
         }
     }
 
-    fn end_detour(&mut self, to: Moment, ongoing: bool) {
-        let Some(detour) = self.detour.take() else { return };
-        let route = detour.route;
-        let has_service = detour.has_service();
-        let finding = Finding { ongoing, ..detour.end(to) };
-        let seconds = self.origin.map_or(0.0, |origin| (finding.to.at - finding.from.at.max(origin.at)).max(0.0));
+    fn end_unproxied(&mut self, to: Moment, ongoing: bool) {
+        let Some(unproxied) = self.unproxied.take() else { return };
+        let route = unproxied.route;
+        let has_service = unproxied.has_service();
+        let draft = DraftIncident { ongoing, ..unproxied.end(to) };
+        let seconds = self.origin.map_or(0.0, |origin| (draft.to.at - draft.from.at.max(origin.at)).max(0.0));
         match route {
             Route::Relayed => self.report.relayed_seconds = rounded(self.report.relayed_seconds + seconds),
             Route::Direct => self.report.direct_seconds = rounded(self.report.direct_seconds + seconds),
             Route::Protected | Route::Unserved => {}
         }
         if has_service {
-            self.stretch = Some(Stretch::first(to, &self.pace));
-            self.keep(finding);
+            self.interval = Some(RenewalInterval::first(to, &self.renewal_period));
+            self.push_draft(draft);
         } else {
-            let is_long = finding.to.at - finding.from.at > BRIEF_STOP;
-            self.excuse(finding, is_long);
+            let is_long = draft.to.at - draft.from.at > BRIEF_STOP;
+            self.excuse_client(draft, is_long);
         }
     }
 
-    /// Nothing served the client during `absence`. Unless it `is_long`, it is told only if it made a renewal late.
-    fn excuse(&mut self, absence: Finding, is_long: bool) {
-        let Some(stretch) = &mut self.stretch else { return };
-        stretch.excuse(absence.from, absence.to);
+    /// Nothing served the client during `on_absence`. Unless it `is_long`, it is told only if it made a renewal late.
+    fn excuse_client(&mut self, on_absence: DraftIncident, is_long: bool) {
+        let Some(interval) = &mut self.interval else { return };
+        interval.excuse_client(on_absence.from, on_absence.to);
         if is_long {
-            stretch.interrupted = true;
-            self.keep(absence);
+            interval.interrupted = true;
+            self.push_draft(on_absence);
         } else {
-            stretch.restart(absence);
+            interval.restart(on_absence);
         }
     }
 
     fn request(&mut self, request: &LeaseRequest, began: Moment, ended: Moment) {
-        if request.is_renewal() && self.detour.as_ref().is_some_and(|detour| detour.is_refuted_by(began)) {
-            self.end_detour(began, false);
+        if request.is_renewal() && self.unproxied.as_ref().is_some_and(|unproxied| unproxied.is_ended_by_renewal(began))
+        {
+            self.end_unproxied(began, false);
         }
-        let sign = Sign::of(request);
-        if sign != Sign::Fine || self.episode.is_some() {
+        let grade = RequestGrade::of(request);
+        if grade != RequestGrade::Fine || self.episode.is_some() {
             let untried = |address| request.attempts.iter().all(|attempt| attempt.backend != address);
-            let exhausted =
-                sign == Sign::Failed && (request.attempts.len() > 1 || !self.backends.candidates().any(untried));
-            self.episode.get_or_insert_with(|| Episode::new(began)).request(request, sign, ended, exhausted);
+            let exhausted = grade == RequestGrade::Failed
+                && (request.attempts.len() > 1 || !self.backends.candidates().any(untried));
+            self.episode.get_or_insert_with(|| Episode::new(began)).request(request, grade, ended, exhausted);
         }
         if let Some(origin) = self.origin {
-            self.count(request, sign, began, origin.at);
+            self.count(request, grade, began, origin.at);
         }
-        let Some(stretch) = self.stretch.as_mut().filter(|_| !request.dry_run) else { return };
+        let Some(interval) = self.interval.as_mut().filter(|_| !request.dry_run) else { return };
         self.is_node |= request.namespace == "kube-node-lease";
-        stretch.troubled |= sign.is_trouble();
-        stretch.request(request, began, ended);
+        interval.troubled |= grade.is_trouble();
+        interval.request(request, began, ended);
         if request.is_renewal() {
-            self.end_stretch(ended, false);
-            self.stretch = Some(Stretch::after_renewal(ended, &self.pace));
+            self.end_interval(ended, false);
+            self.interval = Some(RenewalInterval::after_renewal(ended, &self.renewal_period));
         }
     }
 
-    fn count(&mut self, request: &LeaseRequest, sign: Sign, began: Moment, origin: f64) {
+    fn count(&mut self, request: &LeaseRequest, grade: RequestGrade, began: Moment, origin: f64) {
         let Report { requests, hedges, renewals, slow_requests, .. } = &mut self.report;
         if request.dry_run {
             return requests.dry_runs += 1;
         }
-        let failed = matches!(sign, Sign::Failed | Sign::Denied);
+        let failed = matches!(grade, RequestGrade::Failed | RequestGrade::Denied);
         requests.total += 1;
         requests.failed += u64::from(failed);
         requests.own_conflicts += u64::from(request.own_conflict);
         if request.latency_ms >= episode::SLOW * 1e3 {
-            slow::note(slow_requests, request, began.time);
+            slow::record(slow_requests, request, began.time);
         }
         *renewals += u64::from(request.is_renewal());
         if request.attempts.len() > 1 {
@@ -260,7 +261,7 @@ impl Analysis {
 
     fn backend(&mut self, address: &str, state: BackendState, cause: Option<Cause>, reason: &str, now: Moment) {
         let backend = self.backends.advance(address, now.at);
-        let before = backend.standing.state.replace(state);
+        let before = backend.current.state.replace(state);
         // Until the cluster's list is read, a real server that the kubeconfig names is a fallback too.
         backend.entry = state == BackendState::Fallback || (backend.entry && state != BackendState::Healthy);
         let failing = state == BackendState::Failed || cause.is_some();
@@ -277,12 +278,12 @@ impl Analysis {
             backend.down = true;
             // A server that left the cluster's list a while ago is expected to stop.
             if before == Some(BackendState::Departed)
-                && now.at - backend.departed > LONG_GONE
-                && !backend.standing.active
+                && now.at - backend.departed > DEPARTED_GRACE
+                && !backend.current.active
             {
                 return;
             }
-            let failure = Failure {
+            let failure = IncidentFailure {
                 backend: address.into(),
                 cause,
                 reason: reason.chars().take(300).collect(),
@@ -302,47 +303,47 @@ impl Analysis {
                 episode.to = episode.to.later(now);
             }
             let open = self.episode.iter_mut().flat_map(|episode| episode.failures.iter_mut().rev());
-            let closed = self.findings.iter_mut().rev().flat_map(|finding| finding.failures.iter_mut().rev());
+            let closed = self.drafts.iter_mut().rev().flat_map(|draft| draft.failures.iter_mut().rev());
             if let Some(failure) = open.chain(closed).find(|failure| failure.backend == address) {
                 failure.duration_seconds.get_or_insert(rounded(now.at - failure.at));
             }
         }
     }
 
-    fn end_stretch(&mut self, to: Moment, ongoing: bool) {
-        let is_elsewhere = self.detour.as_ref().is_some_and(|it| it.has_service() && it.from.at < to.at);
-        let Some(stretch) = self.stretch.take().filter(|_| !is_elsewhere) else { return };
-        let Stretch { from, renewed, troubled, lost, .. } = stretch;
+    fn end_interval(&mut self, to: Moment, ongoing: bool) {
+        let is_elsewhere = self.unproxied.as_ref().is_some_and(|it| it.has_service() && it.from.at < to.at);
+        let Some(interval) = self.interval.take().filter(|_| !is_elsewhere) else { return };
+        let RenewalInterval { from, renewed, troubled, lost, .. } = interval;
         let gap = (to.at - from.at).max(0.0);
         // Only a kubelet must renew: a controller that never has is a standby.
-        let late = gap > stretch.limit && (renewed || self.is_node);
-        if let Some(mut finding) = if late { stretch.explain(to) } else { stretch.admit_hole() } {
-            finding.ongoing = ongoing && finding.to.at >= to.at;
-            self.keep(finding);
+        let late = gap > interval.limit && (renewed || self.is_node);
+        if let Some(mut draft) = if late { interval.explain(to) } else { interval.missing_records() } {
+            draft.ongoing = ongoing && draft.to.at >= to.at;
+            self.push_draft(draft);
         }
         let known = !(late && lost > 0);
         self.late |= late && known && self.origin.is_some();
         if late && known && !renewed && self.origin.is_some() {
             self.longest_wait = self.longest_wait.max(gap);
         }
-        let unpriced = std::mem::take(&mut self.unpriced);
+        let since_last_renewal = std::mem::take(&mut self.since_last_renewal);
         if !renewed || !known || (ongoing && !late) {
             return;
         }
 
         // Backends are not charged for a gap in which nothing was asked of them.
-        let charge = |longest: &mut Option<f64>, of_backends: bool, until: Moment| {
+        let attribute_gap = |longest: &mut Option<f64>, of_backends: bool, until: Moment| {
             if until.at >= from.at && (!of_backends || troubled || !late) {
                 *longest = Some(longest.unwrap_or(0.0).max(gap));
             }
         };
-        for finding in self.findings.iter_mut().rev().take(unpriced) {
-            charge(&mut finding.longest_gap, finding.verdict == IncidentKind::BackendFailed, finding.to);
+        for draft in self.drafts.iter_mut().rev().take(since_last_renewal) {
+            attribute_gap(&mut draft.longest_gap, draft.verdict == IncidentKind::BackendFailed, draft.to);
         }
         if let Some(episode) = &mut self.episode {
-            charge(&mut episode.longest_gap, true, episode.to);
+            attribute_gap(&mut episode.longest_gap, true, episode.to);
         }
-        self.pace.record(gap);
+        self.renewal_period.record(gap);
         let gaps = &mut self.report.longest_gaps;
         if self.origin.is_some() && gaps.get(LONGEST_GAPS - 1).is_none_or(|shortest| gap > shortest.seconds) {
             let place = gaps.partition_point(|other| other.seconds >= gap);
@@ -351,50 +352,50 @@ impl Analysis {
         }
     }
 
-    fn keep(&mut self, finding: Finding) {
-        if self.origin.is_none_or(|origin| finding.to.at < origin.at) {
+    fn push_draft(&mut self, draft: DraftIncident) {
+        if self.origin.is_none_or(|origin| draft.to.at < origin.at) {
             return;
         }
-        if self.findings.len() == MOST_INCIDENTS {
-            self.findings.pop_front();
+        if self.drafts.len() == MAX_INCIDENTS {
+            self.drafts.pop_front();
             self.report.omitted_incidents += 1;
         }
-        self.findings.push_back(finding);
-        self.unpriced += 1;
+        self.drafts.push_back(draft);
+        self.since_last_renewal += 1;
     }
 
     /// Judges up to the last record, or up to the window's end if the journal goes on past that. Never up to `now`.
-    pub fn finish(mut self, now: &Now) -> Report {
-        self.report.journal_end = self.newest.time();
-        self.report.ends_seconds_ago = self.newest.age(now).map(rounded);
-        self.report.notes.extend(self.newest.remark(now).filter(|_| self.beyond.is_none()));
+    pub fn finish(mut self, now: &HostTime) -> Report {
+        self.report.journal_end = self.journal_end.time();
+        self.report.ends_seconds_ago = self.journal_end.age(now).map(rounded);
+        self.report.notes.extend(self.journal_end.note(now).filter(|_| self.past_window.is_none()));
         let last = self.last.unwrap_or_default();
         let absent_until = self.close_window();
         let end = absent_until.unwrap_or(last);
-        self.end_detour(end, true);
-        self.end_stretch(end, true);
+        self.end_unproxied(end, true);
+        self.end_interval(end, true);
         if let Some(episode) = self.episode.take() {
-            let ongoing = episode.suffering && absent_until.is_none();
-            episode.conclude().into_iter().for_each(|finding| self.keep(Finding { ongoing, ..finding }));
+            let ongoing = episode.last_request_troubled && absent_until.is_none();
+            episode.conclude().into_iter().for_each(|draft| self.push_draft(DraftIncident { ongoing, ..draft }));
         }
         self.into_report(last, end)
     }
 
     /// Accounts for a silence that runs across the window's end, and returns that end if there is one.
     fn close_window(&mut self) -> Option<Moment> {
-        let (last, until, (next, _)) = (self.last?, self.window.until?, self.beyond.take()?);
+        let (last, until, (next, _)) = (self.last?, self.window.until?, self.past_window.take()?);
         let by_wall = until.duration_since(last.time).as_secs_f64();
         let silence = self.clock.place_at(&next).map_or(by_wall, |next| by_wall.min(next - last.at));
-        if silence <= if self.stopped && self.detour.is_none() { BRIEF_STOP } else { SILENCE } {
+        if silence <= if self.stopped && self.unproxied.is_none() { BRIEF_STOP } else { MAX_RECORD_GAP } {
             return None;
         }
         let end = last.plus(silence);
-        self.reach(end, end);
+        self.advance(end, end);
         if let Event::Dropped { count } = next.event {
-            self.stretch.as_mut()?.dropped(count, last, end);
+            self.interval.as_mut()?.dropped(count, last, end);
         } else {
-            self.absence(last, end, false, false);
-            self.findings.back_mut().into_iter().for_each(|finding| finding.ongoing = true);
+            self.on_absence(last, end, false, false);
+            self.drafts.back_mut().into_iter().for_each(|draft| draft.ongoing = true);
         }
         Some(end)
     }
@@ -403,8 +404,8 @@ impl Analysis {
         let mut report = self.report;
         let client = if self.is_node { "kubelet" } else { "client" };
         let origin = self.origin.unwrap_or(end);
-        let mut findings = Vec::from(self.findings);
-        findings.sort_by(|a, b| a.from.at.total_cmp(&b.from.at));
+        let mut drafts = Vec::from(self.drafts);
+        drafts.sort_by(|a, b| a.from.at.total_cmp(&b.from.at));
 
         report.version = 1;
         (report.from, report.to) = self.origin.map(|origin| (origin.time, end.time)).unzip();
@@ -413,10 +414,10 @@ impl Analysis {
         (report.backends, report.chart.lanes) = self.backends.finish(last.at);
         (report.chart.end, report.chart.seconds) = (end.time, end.at - origin.at);
         report.chart.series = vec![ChartSeries { name: "lease request", tone: Tone::Proxied, strip: self.plot }];
-        for (finding, number) in findings.into_iter().zip(1..) {
-            let from = finding.from.at - origin.at;
-            let to = finding.to.at - origin.at;
-            let incident = finding.into_incident(client);
+        for (draft, number) in drafts.into_iter().zip(1..) {
+            let from = draft.from.at - origin.at;
+            let to = draft.to.at - origin.at;
+            let incident = draft.into_incident(client);
             report.chart.marks.push(Mark { from, to, number, title: incident.summary.clone() });
             report.incidents.push(incident);
         }
@@ -437,20 +438,23 @@ impl Analysis {
         let longest = longest.unwrap_or_default() + &elsewhere;
         let holes = report.incidents.iter().any(|incident| incident.verdict == IncidentKind::RecordsMissing);
         (report.verdict, report.summary) = match (report.renewals, self.late) {
-            (0, _) if self.origin.is_none() => (Overall::NoRenewals, "The journal has no record of this time.".into()),
-            (0, _) if holes => (Overall::NoRenewals, "No renewal is on record, but records are missing.".into()),
+            (0, _) if self.origin.is_none() => {
+                (OverallVerdict::NoRenewals, "The journal has no record of this time.".into())
+            }
+            (0, _) if holes => (OverallVerdict::NoRenewals, "No renewal is on record, but records are missing.".into()),
             (0, _) => (
-                Overall::NoRenewals,
+                OverallVerdict::NoRenewals,
                 format!("The {client} made no renewal through the proxy in this time.{elsewhere}"),
             ),
-            (_, true) => (Overall::RenewalsLate, format!("Renewals were late.{longest}")),
-            (_, false) if holes => {
-                (Overall::RenewalsFine, format!("The renewals on record were fine, but records are missing.{longest}"))
-            }
+            (_, true) => (OverallVerdict::RenewalsLate, format!("Renewals were late.{longest}")),
+            (_, false) if holes => (
+                OverallVerdict::RenewalsFine,
+                format!("The renewals on record were fine, but records are missing.{longest}"),
+            ),
             (_, false) => {
-                let doubt = if self.is_node { "the node turned NotReady" } else { "it lost its lead" };
+                let symptom = if self.is_node { "the node turned NotReady" } else { "it lost its lead" };
                 let suspect = if self.is_node { "the controller manager" } else { "the client's own log" };
-                (Overall::RenewalsFine, format!("Renewals were fine.{longest} If {doubt}, look at {suspect}."))
+                (OverallVerdict::RenewalsFine, format!("Renewals were fine.{longest} If {symptom}, look at {suspect}."))
             }
         };
         report

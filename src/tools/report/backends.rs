@@ -9,19 +9,19 @@ use super::model::BackendSummary;
 use crate::telemetry::record::{Attempt, BackendState, Outcome};
 
 /// Years of rollouts. Beyond it, the one that was heard of longest ago is forgotten.
-const MOST: usize = 512;
+const MAX_BACKENDS: usize = 512;
 
 #[derive(Default)]
-pub struct Backends {
-    known: BTreeMap<String, Backend>,
+pub struct BackendHistories {
+    known: BTreeMap<String, BackendHistory>,
     /// Where the report's window opens; nothing before it is drawn.
     origin: Option<f64>,
 }
 
 #[derive(Default)]
-pub struct Backend {
-    /// `standing.state` is `None` while no proxy has a view of it.
-    pub standing: ChartState,
+pub struct BackendHistory {
+    /// `current.state` is `None` while no proxy has a view of it.
+    pub current: ChartState,
     /// Outlives a restart, so that a proxy that finds the same dead server again starts no new incident.
     pub down: bool,
     /// It is the kubeconfig's server, and may be another backend under a floating address.
@@ -29,7 +29,7 @@ pub struct Backend {
     /// When it last left the cluster's list.
     pub departed: f64,
     drawn_until: f64,
-    heard: f64,
+    last_seen: f64,
     last_state: Option<BackendState>,
     lane: Strip<ChartState>,
     attempts: u64,
@@ -38,36 +38,37 @@ pub struct Backend {
     latencies: Latencies,
 }
 
-impl Backends {
+impl BackendHistories {
     pub fn open_window(&mut self, at: f64) {
         self.origin = Some(at);
     }
 
     /// The backend, with its lane drawn up to `at` and ready for a change.
-    pub fn advance(&mut self, address: &str, at: f64) -> &mut Backend {
-        if self.known.len() >= MOST && !self.known.contains_key(address) {
-            let oldest = self.known.iter().min_by(|a, b| a.1.heard.total_cmp(&b.1.heard)).map(|(name, _)| name.clone());
+    pub fn advance(&mut self, address: &str, at: f64) -> &mut BackendHistory {
+        if self.known.len() >= MAX_BACKENDS && !self.known.contains_key(address) {
+            let oldest =
+                self.known.iter().min_by(|a, b| a.1.last_seen.total_cmp(&b.1.last_seen)).map(|(name, _)| name.clone());
             self.known.remove(&oldest.unwrap_or_default());
         }
         let backend = self.known.entry(address.to_owned()).or_default();
         backend.draw(self.origin, at);
-        backend.heard = at;
+        backend.last_seen = at;
         backend
     }
 
     pub fn activate(&mut self, address: &str, at: f64) {
-        for backend in self.known.values_mut().filter(|backend| backend.standing.active) {
+        for backend in self.known.values_mut().filter(|backend| backend.current.active) {
             backend.draw(self.origin, at);
-            backend.standing.active = false;
+            backend.current.active = false;
         }
-        self.advance(address, at).standing.active = true;
+        self.advance(address, at).current.active = true;
     }
 
     /// The proxy ended at `at`, and its view with it.
     pub fn forget_states(&mut self, at: f64) {
         for backend in self.known.values_mut() {
             backend.draw(self.origin, at);
-            backend.standing = ChartState::default();
+            backend.current = ChartState::default();
         }
     }
 
@@ -77,7 +78,7 @@ impl Backends {
             None => self.advance(&attempt.backend, at),
         };
         let won = attempt.outcome == Outcome::Won;
-        backend.heard = at;
+        backend.last_seen = at;
         backend.attempts += 1;
         backend.won += u64::from(won);
         backend.hedges_won += u64::from(won && is_hedge);
@@ -88,8 +89,9 @@ impl Backends {
 
     /// The backends that are not known to be broken or gone.
     pub fn candidates(&self) -> impl Iterator<Item = &str> {
-        let usable =
-            |backend: &Backend| !backend.down && backend.standing.state.is_some_and(|s| s != BackendState::Departed);
+        let usable = |backend: &BackendHistory| {
+            !backend.down && backend.current.state.is_some_and(|s| s != BackendState::Departed)
+        };
         self.known.iter().filter(move |(_, backend)| usable(backend)).map(|(address, _)| address.as_str())
     }
 
@@ -97,8 +99,8 @@ impl Backends {
         self.forget_states(at);
         let seen = self.known.into_iter().filter(|(_, backend)| backend.attempts > 0 || !backend.lane.is_empty());
         seen.map(|(address, backend)| {
-            let Backend { attempts, won, hedges_won, last_state: state, .. } = backend;
-            let lane = ChartLane { name: address.clone(), strip: backend.lane, heard: backend.heard };
+            let BackendHistory { attempts, won, hedges_won, last_state: state, .. } = backend;
+            let lane = ChartLane { name: address.clone(), strip: backend.lane, last_seen: backend.last_seen };
             let latency = backend.latencies.percentiles();
             (BackendSummary { address, state, attempts, won, hedges_won, latency }, lane)
         })
@@ -106,12 +108,12 @@ impl Backends {
     }
 }
 
-impl Backend {
+impl BackendHistory {
     fn draw(&mut self, origin: Option<f64>, until: f64) {
-        if let Some(origin) = origin.filter(|origin| until >= *origin && self.standing.state.is_some()) {
-            self.lane.paint(self.drawn_until - origin, until - origin, self.standing);
+        if let Some(origin) = origin.filter(|origin| until >= *origin && self.current.state.is_some()) {
+            self.lane.paint(self.drawn_until - origin, until - origin, self.current);
         }
-        self.last_state = self.standing.state.or(self.last_state);
+        self.last_state = self.current.state.or(self.last_state);
         self.drawn_until = until;
     }
 }

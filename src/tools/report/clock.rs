@@ -6,9 +6,9 @@ use crate::telemetry::record::Record;
 
 /// Records are written in order, so an uptime that falls by more than this belongs to another life of the host,
 /// such as a restored snapshot.
-const REWIND: f64 = 60.0;
+const MAX_UPTIME_REWIND: f64 = 60.0;
 /// Less than this between the two clocks is slewing, or a thread that was preempted between reading them.
-const STEP: f64 = 2.0;
+const MIN_CLOCK_STEP: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
@@ -30,7 +30,7 @@ impl Moment {
 }
 
 #[derive(Default)]
-pub struct Clock {
+pub struct JournalClock {
     boot: String,
     /// Where on the line this boot's uptime was zero.
     origin: f64,
@@ -38,7 +38,7 @@ pub struct Clock {
     pub steps: u64,
 }
 
-impl Clock {
+impl JournalClock {
     /// When `record`, which lasted `took` seconds, began, and whether it is the first after a reboot.
     pub fn place(&mut self, record: &Record, took: f64) -> (Moment, bool) {
         let uptime = record.uptime_ms as f64 / 1e3;
@@ -46,11 +46,11 @@ impl Clock {
         if let Some(last) = self.last {
             let by_wall = record.time.duration_since(last.time).as_secs_f64();
             let by_uptime = self.origin + uptime - last.at;
-            rebooted = record.boot != self.boot || by_uptime + took < -REWIND;
+            rebooted = record.boot != self.boot || by_uptime + took < -MAX_UPTIME_REWIND;
             if rebooted {
                 // Only the wall clock spans a reboot, and it may have started in 1970.
                 self.origin = last.at + (by_wall - uptime).max(0.0);
-            } else if (by_wall - by_uptime).abs() > STEP {
+            } else if (by_wall - by_uptime).abs() > MIN_CLOCK_STEP {
                 self.steps += 1;
             }
         }

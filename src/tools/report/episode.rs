@@ -2,51 +2,51 @@
 
 use super::clock::Moment;
 use super::format::seconds;
-use super::incident::{Failure, Finding, IncidentKind, own_conflicts};
+use super::incident::{DraftIncident, IncidentFailure, IncidentKind, own_conflicts};
 use super::slow;
-use super::storage::{self, Storage};
+use super::stalls::{self, StorageStalls};
 use crate::base::terminal::count;
 use crate::telemetry::record::{Cause, LeaseRequest, Outcome};
 
 /// Longer than a client waits between failed tries, so that one outage is one episode.
-const CALM: f64 = 30.0;
+const QUIET_PERIOD: f64 = 30.0;
 /// A won hedge alone is no incident. It is kept for as long as the check that it prompts may take.
-const SUSPICION: f64 = 10.0;
+const HEDGE_ONLY_PERIOD: f64 = 10.0;
 /// A healthy API server answers a lease request in milliseconds.
 pub const SLOW: f64 = 1.0;
 /// An election slows the request that meets it, and perhaps the next. More than that is slow storage.
 const SLOWED_BY_ELECTION: u64 = 2;
 /// A server that is back this soon after a standstill was out of reach, not dead.
-const BLINK: f64 = 5.0;
+const BRIEF_OUTAGE: f64 = 5.0;
 const UNREACHABLE: [Cause; 4] = [Cause::Refused, Cause::Silent, Cause::ShuttingDown, Cause::Untrusted];
-const MOST_NAMED: usize = 32;
+const MAX_NAMED_BACKENDS: usize = 32;
 
 /// What one lease request says about the backends.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sign {
+pub enum RequestGrade {
     Fine,
     /// A later attempt won, and quickly.
-    Rescued,
+    Hedged,
     Slow,
     Denied,
     Failed,
 }
 
-impl Sign {
+impl RequestGrade {
     pub fn of(request: &LeaseRequest) -> Self {
         match request.status {
             Some(401 | 403) => Self::Denied,
             Some(429 | 500..) => Self::Failed,
             None if request.latency_ms >= SLOW * 1e3 => Self::Failed,
             _ if request.latency_ms >= SLOW * 1e3 => Self::Slow,
-            _ if storage::was_dropped(request) => Self::Slow,
-            _ if winner(request).is_some_and(|index| index > 0) => Self::Rescued,
+            _ if stalls::was_dropped(request) => Self::Slow,
+            _ if winner(request).is_some_and(|index| index > 0) => Self::Hedged,
             _ => Self::Fine,
         }
     }
 
     pub fn is_trouble(self) -> bool {
-        !matches!(self, Self::Fine | Self::Rescued)
+        !matches!(self, Self::Fine | Self::Hedged)
     }
 }
 
@@ -58,16 +58,16 @@ pub fn winner(request: &LeaseRequest) -> Option<usize> {
 pub struct Episode {
     pub from: Moment,
     pub to: Moment,
-    pub failures: Vec<Failure>,
+    pub failures: Vec<IncidentFailure>,
     pub longest_gap: Option<f64>,
     /// At some point no backend was left that passed its checks.
     pub all_down: bool,
     /// The latest request met trouble.
-    pub suffering: bool,
+    pub last_request_troubled: bool,
     serious: bool,
     /// Backends that let a request down, in the order that they did.
     suspects: Vec<String>,
-    rescued: u64,
+    hedged: u64,
     /// The attempt that won was itself slow.
     slow: u64,
     denied: u64,
@@ -77,7 +77,7 @@ pub struct Episode {
     /// Failed because no connection could be had.
     failed_to_connect: u64,
     own_conflicts: u64,
-    storage: Storage,
+    stalls: StorageStalls,
     slowest: f64,
     /// The backend and Audit-ID of the slowest request's first attempt.
     slowest_audit: Option<(String, String)>,
@@ -90,38 +90,40 @@ impl Episode {
     }
 
     pub fn is_over(&self, at: f64) -> bool {
-        if self.serious { at - self.to.at > CALM } else { at - self.from.at > SUSPICION }
+        if self.serious { at - self.to.at > QUIET_PERIOD } else { at - self.from.at > HEDGE_ONLY_PERIOD }
     }
 
-    pub fn backend_failed(&mut self, failure: Failure, at: Moment) {
+    pub fn backend_failed(&mut self, failure: IncidentFailure, at: Moment) {
         self.serious = true;
         self.to = self.to.later(at);
-        if self.failures.len() < MOST_NAMED {
+        if self.failures.len() < MAX_NAMED_BACKENDS {
             self.failures.push(failure);
         }
     }
 
     /// `exhausted` says that the request had no other backend to go to.
-    pub fn request(&mut self, request: &LeaseRequest, sign: Sign, ended: Moment, exhausted: bool) {
-        if sign.is_trouble() || self.suffering {
+    pub fn request(&mut self, request: &LeaseRequest, grade: RequestGrade, ended: Moment, exhausted: bool) {
+        if grade.is_trouble() || self.last_request_troubled {
             self.serious = true;
             self.to = self.to.later(ended);
         }
-        self.suffering = sign.is_trouble();
+        self.last_request_troubled = grade.is_trouble();
         self.own_conflicts += u64::from(request.own_conflict);
-        self.storage.request(request, ended.plus(-request.latency_ms / 1e3), ended);
+        self.stalls.request(request, ended.plus(-request.latency_ms / 1e3), ended);
         let won = winner(request);
-        match sign {
-            Sign::Fine => return,
-            Sign::Slow if won.is_none_or(|index| index == 0 || request.attempts[index].latency_ms >= SLOW * 1e3) => {
+        match grade {
+            RequestGrade::Fine => return,
+            RequestGrade::Slow
+                if won.is_none_or(|index| index == 0 || request.attempts[index].latency_ms >= SLOW * 1e3) =>
+            {
                 self.slow += 1;
             }
-            Sign::Slow | Sign::Rescued => {
-                self.rescued += 1;
+            RequestGrade::Slow | RequestGrade::Hedged => {
+                self.hedged += 1;
                 request.attempts.iter().take(won.unwrap_or(0)).for_each(|attempt| self.suspect(&attempt.backend));
             }
-            Sign::Denied => self.denied += 1,
-            Sign::Failed => {
+            RequestGrade::Denied => self.denied += 1,
+            RequestGrade::Failed => {
                 self.failed += 1;
                 self.failed_everywhere += u64::from(exhausted);
                 self.failed_to_connect += u64::from(request.attempts.iter().all(|a| a.outcome == Outcome::Failed));
@@ -133,7 +135,7 @@ impl Episode {
             self.slowest_audit =
                 request.attempts.first().and_then(|it| Some((it.backend.clone(), slow::audit_id(it)?)));
         }
-        if matches!(sign, Sign::Denied | Sign::Failed) {
+        if matches!(grade, RequestGrade::Denied | RequestGrade::Failed) {
             self.last_error = Some(match (request.status, &request.error) {
                 (Some(status), Some(error)) => format!("got {status}: {}", error.trim_end_matches('.')),
                 (Some(status), None) => format!("got {status}"),
@@ -143,12 +145,12 @@ impl Episode {
     }
 
     fn suspect(&mut self, backend: &str) {
-        if self.suspects.len() < MOST_NAMED && !self.suspects.iter().any(|known| known == backend) {
+        if self.suspects.len() < MAX_NAMED_BACKENDS && !self.suspects.iter().any(|known| known == backend) {
             self.suspects.push(backend.to_owned());
         }
     }
 
-    pub fn conclude(mut self) -> Option<Finding> {
+    pub fn conclude(mut self) -> Option<DraftIncident> {
         if !self.serious {
             return None;
         }
@@ -161,8 +163,8 @@ impl Episode {
         }
         let mut backends: Vec<String> = Vec::new();
         // Servers that only waited for the new leader are not the one that was replaced.
-        let names_the_dead = verdict == IncidentKind::EtcdElection && self.one_died();
-        for failure in self.failures.iter().filter(|failure| !names_the_dead || is_unreachable(failure)) {
+        let names_dead_server = verdict == IncidentKind::EtcdElection && self.one_died();
+        for failure in self.failures.iter().filter(|failure| !names_dead_server || is_unreachable(failure)) {
             if !backends.contains(&failure.backend) {
                 backends.push(failure.backend.clone());
             }
@@ -173,9 +175,19 @@ impl Episode {
             backends.clone_from(&self.suspects);
         }
         let evidence = self.evidence(verdict);
-        let standstill = self.storage.longest;
+        let longest_stall = self.stalls.longest;
         let Self { from, to, failures, longest_gap, .. } = self;
-        Some(Finding { verdict, from, to, ongoing: false, backends, failures, longest_gap, standstill, evidence })
+        Some(DraftIncident {
+            verdict,
+            from,
+            to,
+            ongoing: false,
+            backends,
+            failures,
+            longest_gap,
+            longest_stall,
+            evidence,
+        })
     }
 
     fn verdict(&self) -> IncidentKind {
@@ -183,17 +195,17 @@ impl Episode {
             self.failures.iter().filter(|failure| failure.cause.is_some_and(|cause| causes.contains(&cause))).count()
         };
         let unreachable = failed_with(&UNREACHABLE);
-        let sluggish = failed_with(&[Cause::Hung, Cause::Unready]);
+        let unresponsive = failed_with(&[Cause::Hung, Cause::Unready]);
         let everywhere = self.all_down || self.failed_everywhere > 0;
-        let one_to_blame = self.rescued > 0 || self.failures.len() > sluggish;
-        let cut_off = everywhere && (unreachable > sluggish || self.failed_to_connect * 2 > self.failed);
-        let reachable = !cut_off || self.storage.was_reachable() || failed_with(&[Cause::Unready]) > 0;
+        let one_to_blame = self.hedged > 0 || self.failures.len() > unresponsive;
+        let cut_off = everywhere && (unreachable > unresponsive || self.failed_to_connect * 2 > self.failed);
+        let reachable = !cut_off || self.stalls.was_reachable() || failed_with(&[Cause::Unready]) > 0;
 
-        if self.denied > self.failed || (self.all_down && failed_with(&[Cause::Denied]) > unreachable + sluggish) {
+        if self.denied > self.failed || (self.all_down && failed_with(&[Cause::Denied]) > unreachable + unresponsive) {
             IncidentKind::CredentialsRefused
-        } else if self.storage.shows_election(self.one_died()) && self.slow <= SLOWED_BY_ELECTION {
+        } else if self.stalls.shows_election(self.one_died()) && self.slow <= SLOWED_BY_ELECTION {
             IncidentKind::EtcdElection
-        } else if self.storage.shows_no_quorum() && reachable && self.slow <= SLOWED_BY_ELECTION + self.failed {
+        } else if self.stalls.shows_no_quorum() && reachable && self.slow <= SLOWED_BY_ELECTION + self.failed {
             IncidentKind::QuorumLost
         } else if cut_off {
             IncidentKind::AllUnreachable
@@ -207,22 +219,22 @@ impl Episode {
     fn one_died(&self) -> bool {
         let gone: Vec<_> = self.failures.iter().filter(|failure| !failure.entry && is_unreachable(failure)).collect();
         let [failure] = gone[..] else { return false };
-        let near = self.storage.longest + BLINK;
-        (failure.at - self.storage.longest_began).abs() <= near && failure.duration_seconds.is_none_or(|it| it > near)
+        let near = self.stalls.longest + BRIEF_OUTAGE;
+        (failure.at - self.stalls.longest_began).abs() <= near && failure.duration_seconds.is_none_or(|it| it > near)
     }
 
     fn evidence(&self, verdict: IncidentKind) -> Vec<String> {
         let requests = |n| count(n, "lease request");
         let mut evidence = Vec::new();
-        let Storage { dropped_writes, server_errors, .. } = self.storage;
+        let StorageStalls { dropped_writes, server_errors, .. } = self.stalls;
         if dropped_writes > 0 {
             evidence.push(format!("etcd dropped {}, which the proxy sent again.", count(dropped_writes, "write")));
         }
         if server_errors > 0 {
             evidence.push(format!("The servers gave up on {} with 500 or 504.", count(server_errors, "attempt")));
         }
-        if self.rescued > 0 && !matches!(verdict, IncidentKind::EtcdElection | IncidentKind::QuorumLost) {
-            evidence.push(format!("Another backend answered {} that the first did not.", requests(self.rescued)));
+        if self.hedged > 0 && !matches!(verdict, IncidentKind::EtcdElection | IncidentKind::QuorumLost) {
+            evidence.push(format!("Another backend answered {} that the first did not.", requests(self.hedged)));
         }
         if self.slow > 0 {
             evidence.push(format!("For {}, even the fastest backend took over {SLOW} s.", requests(self.slow)));
@@ -241,6 +253,6 @@ impl Episode {
     }
 }
 
-fn is_unreachable(failure: &Failure) -> bool {
+fn is_unreachable(failure: &IncidentFailure) -> bool {
     failure.cause.is_some_and(|cause| UNREACHABLE.contains(&cause))
 }

@@ -4,7 +4,7 @@ use maud::html;
 
 use super::draw::{self, page};
 use super::format::date;
-use super::model::{Overall, Report};
+use super::model::{OverallVerdict, Report};
 use super::text::AUDIT_ADVICE;
 
 impl Report {
@@ -36,9 +36,9 @@ impl Report {
             }
         };
         let good = match self.verdict {
-            Overall::RenewalsFine => Some(true),
-            Overall::RenewalsLate => Some(false),
-            Overall::NoRenewals => None,
+            OverallVerdict::RenewalsFine => Some(true),
+            OverallVerdict::RenewalsLate => Some(false),
+            OverallVerdict::NoRenewals => None,
         };
         page("leasegate report", &self.scope(), (&self.summary, good), body, &self.notes)
     }

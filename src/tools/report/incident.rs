@@ -36,7 +36,7 @@ pub struct Incident {
     /// It had not ended when the journal did.
     pub ongoing: bool,
     pub backends: Vec<String>,
-    pub failures: Vec<Failure>,
+    pub failures: Vec<IncidentFailure>,
     /// The longest time between renewals that it touched.
     pub longest_gap_seconds: Option<f64>,
     pub evidence: Vec<String>,
@@ -45,7 +45,7 @@ pub struct Incident {
 
 /// One spell in which one backend failed its checks.
 #[derive(Clone, Serialize)]
-pub struct Failure {
+pub struct IncidentFailure {
     pub backend: String,
     pub cause: Option<Cause>,
     pub reason: String,
@@ -61,20 +61,20 @@ pub struct Failure {
 }
 
 /// An incident that later records may still add to.
-pub struct Finding {
+pub struct DraftIncident {
     pub verdict: IncidentKind,
     pub from: Moment,
     pub to: Moment,
     pub ongoing: bool,
     pub backends: Vec<String>,
-    pub failures: Vec<Failure>,
+    pub failures: Vec<IncidentFailure>,
     pub longest_gap: Option<f64>,
     /// For how many seconds on end every backend held requests up.
-    pub standstill: f64,
+    pub longest_stall: f64,
     pub evidence: Vec<String>,
 }
 
-impl Finding {
+impl DraftIncident {
     pub fn new(verdict: IncidentKind, from: Moment, to: Moment, evidence: String) -> Self {
         let backends = Vec::new();
         let failures = Vec::new();
@@ -86,7 +86,7 @@ impl Finding {
             backends,
             failures,
             longest_gap: None,
-            standstill: 0.0,
+            longest_stall: 0.0,
             evidence: vec![evidence],
         }
     }
@@ -103,7 +103,7 @@ impl Finding {
             end: self.to.time,
             duration_seconds: rounded(self.to.at - self.from.at),
             ongoing: self.ongoing,
-            evidence: self.failures.iter().map(Failure::describe).chain(self.evidence).chain(cost).collect(),
+            evidence: self.failures.iter().map(IncidentFailure::describe).chain(self.evidence).chain(cost).collect(),
             advice: self.verdict.advice(),
             backends: self.backends,
             failures: self.failures,
@@ -114,20 +114,20 @@ impl Finding {
     fn summary(&self, client: &str) -> String {
         let so_far = if self.ongoing { " so far" } else { "" };
         let lasting = format!("for {}{so_far}", seconds(self.to.at - self.from.at));
-        let still = format!("No backend could serve the Lease for {}{so_far}", seconds(self.standstill));
+        let stalled = format!("No backend could serve the Lease for {}{so_far}", seconds(self.longest_stall));
         match (self.verdict, self.backends.as_slice()) {
             (IncidentKind::BackendFailed, [one]) => match self.failures.first().and_then(|failure| failure.cause) {
-                Some(cause) => format!("One backend failed: {one} {}.", how(cause)),
+                Some(cause) => format!("One backend failed: {one} {}.", describe_cause(cause)),
                 None => format!("One backend failed: {one} did not serve a request in time."),
             },
             (IncidentKind::BackendFailed, several) => {
                 format!("{} backends failed: {}.", several.len(), several.join(", "))
             }
             (IncidentKind::EtcdElection, [one]) => {
-                format!("{still}, as when etcd elects a leader in place of {one}'s host.")
+                format!("{stalled}, as when etcd elects a leader in place of {one}'s host.")
             }
-            (IncidentKind::EtcdElection, _) => format!("{still}, as when etcd elects a new leader."),
-            (IncidentKind::QuorumLost, _) => format!("{still}, as when etcd has lost its quorum."),
+            (IncidentKind::EtcdElection, _) => format!("{stalled}, as when etcd elects a new leader."),
+            (IncidentKind::QuorumLost, _) => format!("{stalled}, as when etcd has lost its quorum."),
             (IncidentKind::AllSlow, _) => format!("All backends were slow {lasting}."),
             (IncidentKind::AllUnreachable, _) => format!("All backends were unreachable {lasting}."),
             (IncidentKind::CredentialsRefused, _) => format!("The {client}'s credentials were refused {lasting}."),
@@ -166,7 +166,7 @@ impl IncidentKind {
     }
 }
 
-impl Failure {
+impl IncidentFailure {
     fn describe(&self) -> String {
         let Self { backend, reason, .. } = self;
         let drained = if self.drained { ", already drained," } else { "" };
@@ -187,7 +187,7 @@ pub fn own_conflicts(n: u64) -> Option<String> {
 }
 
 /// What a server did, as the rest of a sentence.
-pub fn how(cause: Cause) -> &'static str {
+pub fn describe_cause(cause: Cause) -> &'static str {
     match cause {
         Cause::Refused => "refused connections",
         Cause::Silent => "went silent, as if powered off, frozen or cut off",

@@ -2,23 +2,23 @@
 
 use std::iter::Peekable;
 
-use super::reader::Entry;
+use super::reader::JournalEntry;
 use crate::telemetry::record::Record;
 
-pub struct Merge<I: Iterator<Item = Entry>> {
-    guards: Peekable<I>,
+pub struct RecordMerger<I: Iterator<Item = JournalEntry>> {
+    watchdog: Peekable<I>,
     /// Of the last record, of either kind.
     boot: String,
 }
 
-impl<I: Iterator<Item = Entry>> Merge<I> {
-    pub fn new(guards: I) -> Self {
-        Self { guards: guards.peekable(), boot: String::new() }
+impl<I: Iterator<Item = JournalEntry>> RecordMerger<I> {
+    pub fn new(watchdog: I) -> Self {
+        Self { watchdog: watchdog.peekable(), boot: String::new() }
     }
 
     /// Visits the guard's records that come before `entry`, and then `entry`.
-    pub fn visit(&mut self, entry: &Entry, mut visit: impl FnMut(&Entry)) {
-        while let Some(earlier) = self.guards.next_if(|it| comes_first(&it.record, &entry.record, &self.boot)) {
+    pub fn visit(&mut self, entry: &JournalEntry, mut visit: impl FnMut(&JournalEntry)) {
+        while let Some(earlier) = self.watchdog.next_if(|it| comes_first(&it.record, &entry.record, &self.boot)) {
             self.boot.clone_from(&earlier.record.boot);
             visit(&earlier);
         }
@@ -26,15 +26,15 @@ impl<I: Iterator<Item = Entry>> Merge<I> {
         visit(entry);
     }
 
-    pub fn rest(self) -> impl Iterator<Item = Entry> {
-        self.guards
+    pub fn rest(self) -> impl Iterator<Item = JournalEntry> {
+        self.watchdog
     }
 }
 
 /// The wall clock decides only between two boots that are both new.
-fn comes_first(guards: &Record, proxys: &Record, boot: &str) -> bool {
-    if guards.boot == proxys.boot {
-        return guards.uptime_ms <= proxys.uptime_ms;
+fn comes_first(watchdog: &Record, proxy: &Record, boot: &str) -> bool {
+    if watchdog.boot == proxy.boot {
+        return watchdog.uptime_ms <= proxy.uptime_ms;
     }
-    guards.boot == boot || (proxys.boot != boot && guards.time <= proxys.time)
+    watchdog.boot == boot || (proxy.boot != boot && watchdog.time <= proxy.time)
 }

@@ -19,12 +19,12 @@ pub struct Report {
     /// Of the whole journal, whatever part of it was asked for.
     pub journal_end: Option<Timestamp>,
     pub ends_seconds_ago: Option<f64>,
-    pub verdict: Overall,
+    pub verdict: OverallVerdict,
     pub summary: String,
-    pub requests: Requests,
+    pub requests: RequestCounts,
     pub renewals: u64,
     pub latency: Option<Percentiles>,
-    pub hedges: Hedges,
+    pub hedges: HedgeCounts,
     pub backends: Vec<BackendSummary>,
     /// Longest first.
     pub longest_gaps: Vec<Gap>,
@@ -49,7 +49,7 @@ pub struct Report {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Overall {
+pub enum OverallVerdict {
     RenewalsFine,
     RenewalsLate,
     #[default]
@@ -58,7 +58,7 @@ pub enum Overall {
 
 /// `total` and `failed` are the client's own, and leave out dry runs.
 #[derive(Default, Serialize)]
-pub struct Requests {
+pub struct RequestCounts {
     pub total: u64,
     pub failed: u64,
     /// Got 409 after a copy from the proxy that may have committed.
@@ -69,7 +69,7 @@ pub struct Requests {
 
 /// Counts of requests that took more than one attempt.
 #[derive(Default, Serialize)]
-pub struct Hedges {
+pub struct HedgeCounts {
     pub total: u64,
     pub won_by_hedge: u64,
     pub won_by_first: u64,

@@ -6,11 +6,11 @@ use anyhow::Context;
 
 use super::analysis::Analysis;
 use super::incident::own_conflicts;
-use super::merge::Merge;
+use super::interval::RenewalPeriod;
+use super::journal_end::HostTime;
+use super::merge::RecordMerger;
 use super::model::Report;
-use super::newest::Now;
-use super::reader::{Entry, Reader};
-use super::stretch::Pace;
+use super::reader::{JournalEntry, JournalReader};
 use super::window::Window;
 use crate::base::terminal::count;
 use crate::telemetry::journal::{self, Series};
@@ -19,28 +19,30 @@ use crate::telemetry::record::Event;
 impl Report {
     /// Reads the journal of the state directory `dir`.
     pub fn read(dir: &Path, window: Window) -> anyhow::Result<Self> {
-        let advice = || format!("cannot read a journal in {}", dir.display());
+        let context = || format!("cannot read a journal in {}", dir.display());
         let files = journal::files(dir, Series::Client)
             .map_err(|error| anyhow::anyhow!("{error}; name the proxy's --state-dir, as the user who owns it"))
-            .with_context(advice)?;
-        let host_files = journal::files(dir, Series::Host).with_context(advice)?;
+            .with_context(context)?;
+        let host_files = journal::files(dir, Series::Host).with_context(context)?;
         anyhow::ensure!(
             files.len() + host_files.len() > 0,
             "{}: there is none; name the --state-dir of `leasegate run`",
-            advice()
+            context()
         );
 
-        let opening = Reader::new(&files).take(500).map_while(Result::ok).map(|entry| entry.record);
-        let mut analysis = Analysis::new(window, Pace::learn(opening));
-        let mut reader = Reader::new(&files);
+        let first_records = JournalReader::new(&files).take(500).map_while(Result::ok).map(|entry| entry.record);
+        let mut analysis = Analysis::new(window, RenewalPeriod::learn(first_records));
+        let mut reader = JournalReader::new(&files);
         // A line that the guard has lost hides no renewal.
-        let mut merge = Merge::new(Reader::new(&host_files).map_while(Result::ok).map(|it| Entry { skipped: 0, ..it }));
-        reader.visit_all(|entry| merge.visit(entry, |entry| analysis.observe(entry)))?;
-        merge.rest().for_each(|entry| analysis.observe(&entry));
-        let mut report = analysis.finish(&Now::read());
+        let mut merger = RecordMerger::new(
+            JournalReader::new(&host_files).map_while(Result::ok).map(|it| JournalEntry { skipped: 0, ..it }),
+        );
+        reader.visit_all(|entry| merger.visit(entry, |entry| analysis.observe(entry)))?;
+        merger.rest().for_each(|entry| analysis.observe(&entry));
+        let mut report = analysis.finish(&HostTime::read());
 
-        let files = journal::files(dir, Series::Strangers).with_context(advice)?;
-        let mut strangers = Reader::new(&files);
+        let files = journal::files(dir, Series::Strangers).with_context(context)?;
+        let mut strangers = JournalReader::new(&files);
         for entry in &mut strangers {
             let record = entry?.record;
             let is_request = matches!(record.event, Event::Lease(_));

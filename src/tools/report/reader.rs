@@ -12,17 +12,17 @@ use serde::Deserialize;
 use crate::telemetry::record::{Attempt, Event, LeaseRequest, Record, VERSION};
 
 /// Far above any record, and keeps a file with no newline out of memory.
-const LONGEST_LINE: u64 = 1 << 20;
+const MAX_LINE_BYTES: u64 = 1 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 const CENTURY_MS: f64 = 100.0 * 365.0 * 86_400_000.0;
 
-pub struct Entry {
+pub struct JournalEntry {
     pub record: Record,
     /// How many lines were skipped just before it.
     pub skipped: u64,
 }
 
-pub struct Reader<'a> {
+pub struct JournalReader<'a> {
     files: std::slice::Iter<'a, PathBuf>,
     open: Option<(&'a Path, BufReader<File>)>,
     line: Vec<u8>,
@@ -31,14 +31,14 @@ pub struct Reader<'a> {
     pub newer: u64,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> JournalReader<'a> {
     pub fn new(files: &'a [PathBuf]) -> Self {
         Self { files: files.iter(), open: None, line: Vec::new(), damaged: 0, newer: 0 }
     }
 
     /// Parses on this thread while another visits, which is what fits ten journals into a few seconds.
-    pub fn visit_all(&mut self, mut visit: impl FnMut(&Entry) + Send) -> anyhow::Result<()> {
-        let ((filled, batches), (spent, spares)) = (mpsc::sync_channel::<Vec<Entry>>(2), mpsc::channel());
+    pub fn visit_all(&mut self, mut visit: impl FnMut(&JournalEntry) + Send) -> anyhow::Result<()> {
+        let ((filled, batches), (spent, spares)) = (mpsc::sync_channel::<Vec<JournalEntry>>(2), mpsc::channel());
         std::thread::scope(move |scope| {
             std::thread::Builder::new().spawn_scoped(scope, move || {
                 for batch in batches {
@@ -66,7 +66,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn next_entry(&mut self) -> anyhow::Result<Option<Entry>> {
+    fn next_entry(&mut self) -> anyhow::Result<Option<JournalEntry>> {
         let mut skipped = 0;
         while self.next_line()? {
             let line = self.line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.line).trim_ascii();
@@ -74,7 +74,7 @@ impl<'a> Reader<'a> {
                 continue;
             }
             match parse(line) {
-                Some(record) => return Ok(Some(Entry { record, skipped })),
+                Some(record) => return Ok(Some(JournalEntry { record, skipped })),
                 None if is_newer(line) => self.newer += 1,
                 None => self.damaged += 1,
             }
@@ -88,7 +88,7 @@ impl<'a> Reader<'a> {
         loop {
             if let Some((path, file)) = &mut self.open {
                 self.line.clear();
-                let read = file.take(LONGEST_LINE).read_until(b'\n', &mut self.line);
+                let read = file.take(MAX_LINE_BYTES).read_until(b'\n', &mut self.line);
                 if read.with_context(|| unreadable(path))? > 0 {
                     if !self.line.ends_with(b"\n") {
                         file.skip_until(b'\n').with_context(|| unreadable(path))?;
@@ -106,8 +106,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl Iterator for Reader<'_> {
-    type Item = anyhow::Result<Entry>;
+impl Iterator for JournalReader<'_> {
+    type Item = anyhow::Result<JournalEntry>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.next_entry().transpose()
@@ -132,10 +132,10 @@ fn parse(line: &[u8]) -> Option<Record> {
 
 fn is_newer(line: &[u8]) -> bool {
     #[derive(Deserialize)]
-    struct Versioned {
+    struct VersionedLine {
         v: u32,
     }
-    serde_json::from_slice(line).is_ok_and(|line: Versioned| line.v > VERSION)
+    serde_json::from_slice(line).is_ok_and(|line: VersionedLine| line.v > VERSION)
 }
 
 /// Nearly every line, spelled flat: serde buffers a flattened, tagged [`Record`] twice over.

@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use crate::telemetry::record::{Attempt, LeaseRequest};
 
-const MOST: usize = 5;
-const MOST_ATTEMPTS: usize = 8;
+const MAX_SLOW_REQUESTS: usize = 5;
+const MAX_ATTEMPTS: usize = 8;
 
 #[derive(Serialize)]
 pub struct SlowRequest {
@@ -20,19 +20,19 @@ pub struct SlowRequest {
 }
 
 /// Keeps `slowest` sorted, slowest first, and short.
-pub fn note(slowest: &mut Vec<SlowRequest>, request: &LeaseRequest, start: Timestamp) {
+pub fn record(slowest: &mut Vec<SlowRequest>, request: &LeaseRequest, start: Timestamp) {
     let place = slowest.partition_point(|other| other.latency_ms >= request.latency_ms);
-    if place == MOST {
+    if place == MAX_SLOW_REQUESTS {
         return;
     }
     let mut attempts = request.attempts.clone();
-    if attempts.len() > MOST_ATTEMPTS {
-        attempts.drain(MOST_ATTEMPTS - 1..attempts.len() - 1);
+    if attempts.len() > MAX_ATTEMPTS {
+        attempts.drain(MAX_ATTEMPTS - 1..attempts.len() - 1);
     }
     let LeaseRequest { status, latency_ms, own_conflict, .. } = *request;
     let method = request.method.clone();
     slowest.insert(place, SlowRequest { start, method, status, latency_ms, own_conflict, attempts });
-    slowest.truncate(MOST);
+    slowest.truncate(MAX_SLOW_REQUESTS);
 }
 
 /// A client chooses its own Audit-ID, of any length.

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use super::analysis::Analysis;
 use super::incident::Incident;
 use super::incident::IncidentKind::{self, *};
-use super::model::Overall::*;
-use super::newest::Now;
-use super::reader::{Entry, Reader};
-use super::stretch::Pace;
+use super::interval::RenewalPeriod;
+use super::journal_end::HostTime;
+use super::model::OverallVerdict::*;
+use super::reader::{JournalEntry, JournalReader};
 use super::{Report, Window};
 use crate::telemetry::record::{BackendState, Record};
 
@@ -68,8 +68,8 @@ impl Journal {
         self
     }
 
-    fn idle(self, beats: usize) -> Self {
-        self.times(beats, |journal| journal.wait(15.0).put(json!({"kind": "alive"})))
+    fn idle(self, records: usize) -> Self {
+        self.times(records, |journal| journal.wait(15.0).put(json!({"kind": "alive"})))
     }
 
     fn times(self, n: usize, step: impl Fn(Self) -> Self) -> Self {
@@ -334,11 +334,11 @@ fn since_leaves_out_earlier_figures_and_keeps_a_gap_that_reaches_into_it() {
 fn the_time_since_the_journals_end_is_told_and_not_judged() {
     for (boot, stops) in [("one", false), ("one", true), ("another", false)] {
         let journal = Journal::new().times(stops.into(), |journal| journal.put(json!({"kind": "stop"}))).wait(600.0);
-        let mut analysis = Analysis::new(Window::default(), Pace::learn(std::iter::empty()));
+        let mut analysis = Analysis::new(Window::default(), RenewalPeriod::learn(std::iter::empty()));
         for line in str::from_utf8(&journal.text).unwrap().lines() {
-            analysis.observe(&Entry { record: serde_json::from_str(line).unwrap(), skipped: 0 });
+            analysis.observe(&JournalEntry { record: serde_json::from_str(line).unwrap(), skipped: 0 });
         }
-        let now = Now { time: journal.time(), boot: boot.into(), uptime_ms: (journal.uptime * 1e3) as u64 };
+        let now = HostTime { time: journal.time(), boot: boot.into(), uptime_ms: (journal.uptime * 1e3) as u64 };
         let report = analysis.finish(&now);
         assert_eq!((report.verdict, report.incidents.len()), (RenewalsFine, 0));
         assert_eq!(report.ends_seconds_ago.map(f64::round), Some(600.0));
@@ -493,16 +493,16 @@ fn a_mutated_journal_never_panics_and_keeps_its_sound_lines() {
     std::fs::write(&files[0], &journal.text).unwrap();
     let stored = str::from_utf8(&journal.text).unwrap().lines().map(|line| serde_json::from_str(line).unwrap());
     let stored: Vec<Record> = stored.collect();
-    assert_eq!(Vec::from_iter(Reader::new(&files).map(|entry| entry.unwrap().record)), stored);
+    assert_eq!(Vec::from_iter(JournalReader::new(&files).map(|entry| entry.unwrap().record)), stored);
 
     for text in crate::base::fuzz::mutations([journal.text.as_slice()], 1000) {
         std::fs::write(&files[0], &text).unwrap();
-        let mut analysis = Analysis::new(Window::default(), Pace::learn(std::iter::empty()));
-        for entry in Reader::new(&files).map(Result::unwrap) {
+        let mut analysis = Analysis::new(Window::default(), RenewalPeriod::learn(std::iter::empty()));
+        for entry in JournalReader::new(&files).map(Result::unwrap) {
             analysis.observe(&entry);
             read += 1;
         }
-        let report = analysis.finish(&Now::read());
+        let report = analysis.finish(&HostTime::read());
         assert!(!report.html().contains("NaN") && !report.to_string().is_empty());
         serde_json::to_string(&report).unwrap();
     }

@@ -111,7 +111,7 @@ impl Report {
             let mut lead = [seconds(request.latency_ms / 1e3), date(request.start)];
             for attempt in &request.attempts {
                 let id = slow::audit_id(attempt).unwrap_or("-".into());
-                let cells = [attempt.backend.clone(), ending(attempt), id];
+                let cells = [attempt.backend.clone(), describe_outcome(attempt), id];
                 rows.push(std::mem::take(&mut lead).into_iter().chain(cells).collect());
             }
         }
@@ -119,7 +119,7 @@ impl Report {
     }
 }
 
-fn ending(attempt: &Attempt) -> String {
+fn describe_outcome(attempt: &Attempt) -> String {
     match (attempt.status, attempt.outcome) {
         (Some(status), Outcome::Won) => format!("won, {status}"),
         _ if attempt.lost => "presumed lost".into(),

@@ -12,8 +12,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::policy::reply;
 
-const PAGE: &str = "500";
-const PATIENCE: Duration = Duration::from_secs(60);
+const PAGE_SIZE: &str = "500";
+const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Hands each item to `visit`, with the API server's time.
 pub async fn list<T: DeserializeOwned>(
@@ -23,13 +23,13 @@ pub async fn list<T: DeserializeOwned>(
     mut visit: impl FnMut(T, Timestamp),
 ) -> Result<()> {
     #[derive(Deserialize)]
-    struct Page<T> {
-        metadata: Metadata,
+    struct ListPage<T> {
+        metadata: ListedMetadata,
         items: Vec<T>,
     }
     let mut next = String::new();
     loop {
-        let pairs = [("limit", PAGE), ("continue", &next), ("labelSelector", selector.unwrap_or_default())];
+        let pairs = [("limit", PAGE_SIZE), ("continue", &next), ("labelSelector", selector.unwrap_or_default())];
         let given = pairs.into_iter().filter(|(_, value)| !value.is_empty());
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
         let read = async {
@@ -37,11 +37,11 @@ pub async fn list<T: DeserializeOwned>(
             let (head, body) = client.send(request).await?.into_parts();
             anyhow::Ok((head, body.collect_bytes().await?))
         };
-        let (head, body) = tokio::time::timeout(PATIENCE, read).await.context("no answer")??;
+        let (head, body) = tokio::time::timeout(PAGE_TIMEOUT, read).await.context("no answer")??;
         if !head.status.is_success() {
             bail!(serde_json::from_slice::<Status>(&body).map_or(head.status.to_string(), |status| status.message));
         }
-        let page: Page<T> = serde_json::from_slice(&body)?;
+        let page: ListPage<T> = serde_json::from_slice(&body)?;
         let now = reply::date(&head.headers).unwrap_or_else(Timestamp::now);
         page.items.into_iter().for_each(|item| visit(item, now));
         next = page.metadata.next;
@@ -58,46 +58,46 @@ fn lenient<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Option<Timestamp>,
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
+pub struct ListedMetadata {
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
-    managed_fields: Vec<Write>,
+    managed_fields: Vec<ManagedFieldsEntry>,
     #[serde(rename = "continue")]
     next: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Write {
+struct ManagedFieldsEntry {
     #[serde(deserialize_with = "lenient")]
     time: Option<Timestamp>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Node {
-    pub metadata: Metadata,
-    pub status: NodeStatus,
+pub struct ListedNode {
+    pub metadata: ListedMetadata,
+    pub status: ListedNodeStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct NodeStatus {
-    pub conditions: Vec<Condition>,
-    pub node_info: NodeInfo,
+pub struct ListedNodeStatus {
+    pub conditions: Vec<ListedCondition>,
+    pub node_info: ListedNodeInfo,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct NodeInfo {
+pub struct ListedNodeInfo {
     #[serde(rename = "bootID")]
     pub boot_id: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Condition {
+pub struct ListedCondition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: String,
@@ -111,70 +111,70 @@ pub struct Condition {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Lease {
-    pub metadata: Metadata,
-    spec: LeaseSpec,
+pub struct ListedLease {
+    pub metadata: ListedMetadata,
+    spec: ListedLeaseSpec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct LeaseSpec {
+struct ListedLeaseSpec {
     #[serde(deserialize_with = "lenient")]
     renew_time: Option<Timestamp>,
 }
 
 /// One moment, by two clocks.
 #[derive(Clone, Copy)]
-pub struct Renewal {
+pub struct RenewalTimes {
     pub by_node: Timestamp,
     pub by_server: Timestamp,
 }
 
-impl Lease {
-    pub fn renewal(&self) -> Option<Renewal> {
+impl ListedLease {
+    pub fn renewal(&self) -> Option<RenewalTimes> {
         let by_node = self.spec.renew_time?;
         let by_server = self.metadata.managed_fields.iter().filter_map(|write| write.time).max();
-        Some(Renewal { by_node, by_server: by_server.unwrap_or(by_node) })
+        Some(RenewalTimes { by_node, by_server: by_server.unwrap_or(by_node) })
     }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Pod {
-    pub metadata: Metadata,
-    pub spec: PodSpec,
-    pub status: PodStatus,
+pub struct ListedPod {
+    pub metadata: ListedMetadata,
+    pub spec: ListedPodSpec,
+    pub status: ListedPodStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct PodSpec {
+pub struct ListedPodSpec {
     pub node_name: String,
-    pub containers: Vec<Container>,
+    pub containers: Vec<ListedContainer>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Container {
+pub struct ListedContainer {
     pub image: String,
     pub args: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct PodStatus {
-    pub container_statuses: Vec<ContainerStatus>,
+pub struct ListedPodStatus {
+    pub container_statuses: Vec<ListedContainerStatus>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct ContainerStatus {
+pub struct ListedContainerStatus {
     pub ready: bool,
-    pub state: ContainerState,
+    pub state: ListedContainerState,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct ContainerState {
+pub struct ListedContainerState {
     pub running: Option<IgnoredAny>,
 }

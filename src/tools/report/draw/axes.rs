@@ -7,7 +7,7 @@ pub const RIGHT: f64 = WIDTH - 12.0;
 pub const TOP: f64 = 30.0;
 pub const BOTTOM: f64 = TOP + 240.0;
 
-const MOST_TICKS: f64 = 9.0;
+const MAX_TICKS: f64 = 9.0;
 const DAY: i64 = 86_400;
 const STEPS: [i64; 16] = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 10_800, 21_600, 43_200];
 
@@ -49,7 +49,7 @@ impl Axes {
 
     /// Round times, counted back from the end: if the wall clock stepped, its latest reading is the best.
     pub fn time_ticks(&self) -> Vec<(f64, String)> {
-        let least = self.seconds / MOST_TICKS;
+        let least = self.seconds / MAX_TICKS;
         let step = STEPS.into_iter().find(|step| *step as f64 >= least);
         let step = step.unwrap_or(((least / DAY as f64).ceil() as i64).saturating_mul(DAY));
         let format = match step {
@@ -60,7 +60,7 @@ impl Axes {
             _ => "%Y-%m-%d",
         };
         let start = self.end.as_millisecond() as f64 / 1e3 - self.seconds;
-        let ticks = (0..=MOST_TICKS as i64).filter_map(|back| {
+        let ticks = (0..=MAX_TICKS as i64).filter_map(|back| {
             let second = (self.end.as_second().div_euclid(step) - back).checked_mul(step)?;
             let at = second as f64 - start;
             let time = Timestamp::from_second(second).ok()?;

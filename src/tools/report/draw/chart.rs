@@ -10,10 +10,10 @@ use super::axes::{Axes, BOTTOM, RIGHT, TOP, WIDTH};
 use super::strip::{Cell, Strip};
 use crate::telemetry::record::BackendState;
 
-const MOST_LANES: usize = 24;
+const MAX_LANES: usize = 24;
 const LANE: f64 = 22.0;
 const LANES_TOP: f64 = BOTTOM + 30.0;
-const LONGEST_NAME: usize = 30;
+const MAX_NAME_CHARS: usize = 30;
 
 #[derive(Default)]
 pub struct Chart {
@@ -40,7 +40,7 @@ pub struct ChartLane {
     pub name: String,
     pub strip: Strip<ChartState>,
     /// When there are too many lanes, those heard of last are drawn.
-    pub heard: f64,
+    pub last_seen: f64,
 }
 
 /// Points at the element with the id `incident-{number}`.
@@ -104,8 +104,8 @@ impl Cell for ChartState {
 impl Render for Chart {
     fn render(&self) -> Markup {
         let mut lanes: Vec<_> = self.lanes.iter().collect();
-        lanes.sort_by(|a, b| b.heard.total_cmp(&a.heard));
-        lanes.truncate(MOST_LANES);
+        lanes.sort_by(|a, b| b.last_seen.total_cmp(&a.last_seen));
+        lanes.truncate(MAX_LANES);
         lanes.sort_by_key(|lane| &lane.name);
         let axes = self.axes(&lanes);
         let sparse = self.columns().filter(|column| column.count > 0.0).count() < 200;
@@ -135,7 +135,7 @@ impl Chart {
         let values = self.columns().flat_map(|c| [c.typical(), c.slowest, c.slowest_failure]).filter(|v| *v > 0.0);
         let (low, high) = values.fold((1.0, 1.0), |(low, high): (f64, f64), value| (low.min(value), high.max(value)));
         let decades = ((low.log10().floor() as i32).clamp(-4, 0), (high.log10().ceil() as i32).clamp(1, 5));
-        let longest = lanes.iter().map(|lane| lane.name.chars().count().min(LONGEST_NAME + 1)).max().unwrap_or(0);
+        let longest = lanes.iter().map(|lane| lane.name.chars().count().min(MAX_NAME_CHARS + 1)).max().unwrap_or(0);
         Axes { left: 16.0 + 7.3 * longest.max(8) as f64, seconds: self.seconds.max(1.0), end: self.end, decades }
     }
 
@@ -235,9 +235,9 @@ impl Tone {
 impl ChartLane {
     fn draw(&self, axes: &Axes, top: f64) -> Markup {
         // The end of an IPv6 address is what tells it from its neighbours.
-        let excess = self.name.chars().count().saturating_sub(LONGEST_NAME);
+        let excess = self.name.chars().count().saturating_sub(MAX_NAME_CHARS);
         let name: String = (excess > 0).then_some('…').into_iter().chain(self.name.chars().skip(excess)).collect();
-        let mut states = self.strip.runs(|standing| standing.state);
+        let mut states = self.strip.runs(|current| current.state);
         states.sort_by_key(|(_, _, state)| *state);
         html! {
             g.lane {
@@ -248,7 +248,7 @@ impl ChartLane {
                         title { (self.name) ": " (state.name()) }
                     }
                 }
-                @for (from, to, ()) in self.strip.runs(|standing| standing.active.then_some(())) {
+                @for (from, to, ()) in self.strip.runs(|current| current.active.then_some(())) {
                     @let (x, width) = axes.extent(from, to, 1.0);
                     rect.active x=(x) y=(top + 6.0) width=(width) height="4" {}
                 }

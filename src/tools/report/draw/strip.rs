@@ -1,7 +1,7 @@
 //! A row of cells over a time whose length is not known in advance.
 
 /// About one to a pixel.
-const MOST_CELLS: usize = 900;
+const MAX_CELLS: usize = 900;
 const FIRST_WIDTH: f64 = 0.01;
 
 /// Merging keeps the worst, so that one bad second still shows in two weeks.
@@ -28,7 +28,7 @@ impl<T: Cell> Strip<T> {
     }
 
     pub fn paint(&mut self, from: f64, to: f64, value: T) {
-        while to >= self.width * MOST_CELLS as f64 {
+        while to >= self.width * MAX_CELLS as f64 {
             self.cells = self.cells.chunks(2).map(|pair| pair.iter().copied().fold(T::default(), T::merge)).collect();
             self.width *= 2.0;
         }

@@ -8,8 +8,8 @@ impl Journal {
     }
 
     /// For this many times 15 s.
-    fn detour(self, route: &str, beats: usize) -> Self {
-        self.route(route).times(beats, |journal| journal.wait(15.0).route(route))
+    fn unproxied(self, route: &str, records: usize) -> Self {
+        self.route(route).times(records, |journal| journal.wait(15.0).route(route))
     }
 
     fn reboot(mut self, seconds: f64) -> Self {
@@ -23,7 +23,7 @@ fn time_on_the_relay_is_no_gap_and_blames_nobody() {
     for (unnoticed, stops) in [(9.9, true), (0.1, false), (15.0, false)] {
         let journal = Journal::new().wait(unnoticed);
         let journal = if stops { journal.put(json!({"kind": "stop"})) } else { journal };
-        let journal = journal.detour("relayed", 6).start().wait(7.0).route("protected").renew(3);
+        let journal = journal.unproxied("relayed", 6).start().wait(7.0).route("protected").renew(3);
         let report = journal.report();
         assert_eq!(
             (report.verdict, report.relayed_seconds.round(), report.restarts),
@@ -46,7 +46,7 @@ fn a_client_that_was_sent_direct_is_charged_only_for_the_time_with_no_route() {
 
 #[test]
 fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
-    let mut journal = Journal::new().detour("relayed", 40);
+    let mut journal = Journal::new().unproxied("relayed", 40);
     for verdict in [RenewalsFine, NoRenewals] {
         let incident = journal.incident(Relayed);
         assert_eq!(
@@ -59,11 +59,11 @@ fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
 
 #[test]
 fn a_window_counts_only_its_own_part_of_a_detour() {
-    let journal = Journal::new().detour("relayed", 4);
+    let journal = Journal::new().unproxied("relayed", 4);
     let since = journal.time();
-    let journal = journal.detour("relayed", 2);
+    let journal = journal.unproxied("relayed", 2);
     let until = journal.time();
-    let journal = journal.detour("relayed", 4).start().route("protected").renew(2);
+    let journal = journal.unproxied("relayed", 4).start().route("protected").renew(2);
     let report = journal.report_of(Window { since: Some(since), until: Some(until) });
     assert_eq!(report.relayed_seconds.round(), 30.0, "{report}");
 }
@@ -71,8 +71,8 @@ fn a_window_counts_only_its_own_part_of_a_detour() {
 #[test]
 fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_wall_clock_says() {
     for away in [120.0, -1e9] {
-        let journal = Journal::new().put(json!({"kind": "stop"})).detour("relayed", 2).reboot(away);
-        let journal = journal.detour("relayed", 1).start().wait(6.0).route("protected").renew(3);
+        let journal = Journal::new().put(json!({"kind": "stop"})).unproxied("relayed", 2).reboot(away);
+        let journal = journal.unproxied("relayed", 1).start().wait(6.0).route("protected").renew(3);
         assert_eq!(journal.verdicts(), [Relayed, HostRebooted, Relayed], "{}", journal.report());
         assert_eq!((journal.report().reboots, journal.report().relayed_seconds.round()), (1, 51.0));
         assert_eq!(journal.report().summary.contains("late. The longest gap was at least"), away > 0.0);
@@ -81,8 +81,8 @@ fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_
 
 #[test]
 fn a_guard_that_stops_writing_is_not_believed_for_ever() {
-    let journal = Journal::new().detour("relayed", 1).start().renew(4).idle(4).renew(1);
+    let journal = Journal::new().unproxied("relayed", 1).start().renew(4).idle(4).renew(1);
     assert_eq!(journal.verdicts(), [Relayed, ClientSilent], "{}", journal.report());
-    let journal = Journal::new().detour("relayed", 1).wait(300.0).start().renew(2);
+    let journal = Journal::new().unproxied("relayed", 1).wait(300.0).start().renew(2);
     assert_eq!(journal.verdicts(), [Relayed, ProxyNotRunning], "{}", journal.report());
 }

@@ -10,25 +10,25 @@ use super::format::{date, seconds};
 use crate::telemetry::record::{Event, Record};
 
 /// A running proxy writes something at least every 20 s.
-pub const SILENCE: f64 = 30.0;
+pub const MAX_RECORD_GAP: f64 = 30.0;
 
 /// The journal's last record.
 #[derive(Default)]
-pub struct Newest {
+pub struct JournalEnd {
     /// On the line of its boot's uptime.
     ended: Option<Moment>,
     boot: String,
     is_stop: bool,
 }
 
-pub struct Now {
+pub struct HostTime {
     pub time: Timestamp,
     /// The journal keeps only the start of it.
     pub boot: String,
     pub uptime_ms: u64,
 }
 
-impl Newest {
+impl JournalEnd {
     pub fn observe(&mut self, record: &Record, took: f64) {
         self.ended = Some(Moment { at: record.uptime_ms as f64 / 1e3, time: record.time }.plus(took));
         self.boot.clone_from(&record.boot);
@@ -40,7 +40,7 @@ impl Newest {
     }
 
     /// In seconds. On the journal's own host, no step of the wall clock bends it.
-    pub fn age(&self, now: &Now) -> Option<f64> {
+    pub fn age(&self, now: &HostTime) -> Option<f64> {
         let ended = self.ended?;
         let same_boot = !self.boot.is_empty() && now.boot.starts_with(&self.boot);
         let by_wall = now.time.duration_since(ended.time).as_secs_f64();
@@ -48,8 +48,8 @@ impl Newest {
     }
 
     /// `None` while it looks like the journal of a running proxy.
-    pub fn remark(&self, now: &Now) -> Option<String> {
-        let age = self.age(now).filter(|age| self.is_stop || *age > SILENCE)?;
+    pub fn note(&self, now: &HostTime) -> Option<String> {
+        let age = self.age(now).filter(|age| self.is_stop || *age > MAX_RECORD_GAP)?;
         let why = if self.is_stop {
             "The proxy was told to stop then."
         } else {
@@ -60,7 +60,7 @@ impl Newest {
     }
 }
 
-impl Now {
+impl HostTime {
     pub fn read() -> Self {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();

@@ -4,7 +4,7 @@ use super::clock::Moment;
 use crate::telemetry::record::{Attempt, LeaseRequest, Outcome};
 
 /// An attempt that is unanswered for this long was held up.
-const HELD_MS: f64 = 500.0;
+const STALLED_MS: f64 = 500.0;
 /// etcd's members wait a second or two for their leader. This is enough for a split vote as well.
 const LONGEST_ELECTION: f64 = 5.0;
 /// A write that an election dropped, and that nobody sends again, is waited for until the client's 10 s are over.
@@ -12,7 +12,7 @@ const LONGEST_DROPPED_WRITE: f64 = 12.0;
 
 /// The *standstills* of one episode: runs of requests that every backend held up.
 #[derive(Default)]
-pub struct Storage {
+pub struct StorageStalls {
     /// When the present one began.
     since: Option<Moment>,
     /// The longest, in seconds, up to the answer that ended it.
@@ -20,23 +20,23 @@ pub struct Storage {
     /// Where on the line of time that one began.
     pub longest_began: f64,
     /// The same, up to the sending of the attempt that was answered. Slow storage answers the first, so this is zero.
-    longest_deaf: f64,
+    longest_unresponsive: f64,
     /// Writes that etcd dropped, and accepted at once when they were sent again.
     pub dropped_writes: u64,
     /// Attempts that a server itself gave up on.
     pub server_errors: u64,
 }
 
-impl Storage {
+impl StorageStalls {
     pub fn request(&mut self, request: &LeaseRequest, began: Moment, ended: Moment) {
         let served = request.attempts.iter().find(|attempt| attempt.outcome == Outcome::Won && is_served(attempt));
-        if is_held_everywhere(request, served) {
+        if is_stalled_everywhere(request, served) {
             let since = self.since.get_or_insert(began).at;
-            let heard = served.map_or(ended.at, |attempt| began.at + attempt.start_ms / 1e3);
+            let served_from = served.map_or(ended.at, |attempt| began.at + attempt.start_ms / 1e3);
             if ended.at - since > self.longest {
                 (self.longest_began, self.longest) = (since, ended.at - since);
             }
-            self.longest_deaf = self.longest_deaf.max(heard - since);
+            self.longest_unresponsive = self.longest_unresponsive.max(served_from - since);
             self.dropped_writes += u64::from(was_dropped(request));
             self.server_errors +=
                 request.attempts.iter().filter(|it| matches!(it.status, Some(500 | 504))).count() as u64;
@@ -53,7 +53,7 @@ impl Storage {
     }
 
     pub fn shows_no_quorum(&self) -> bool {
-        self.longest_deaf > LONGEST_ELECTION
+        self.longest_unresponsive > LONGEST_ELECTION
     }
 
     /// A server spoke during a standstill, so the way to it was open.
@@ -65,10 +65,10 @@ impl Storage {
 /// An attempt was given up for lost, and a later one proved it by succeeding at once. Where writes are merely slower
 /// than reads, the first commits after all.
 pub fn was_dropped(request: &LeaseRequest) -> bool {
-    let took_its_place = |it: &Attempt| it.outcome == Outcome::Won && !it.lost && it.latency_ms < HELD_MS;
+    let replaced_it = |it: &Attempt| it.outcome == Outcome::Won && !it.lost && it.latency_ms < STALLED_MS;
     request.attempts.iter().any(|attempt| attempt.lost)
         && request.is_renewal()
-        && request.attempts.iter().any(took_its_place)
+        && request.attempts.iter().any(replaced_it)
 }
 
 fn is_served(attempt: &Attempt) -> bool {
@@ -76,9 +76,9 @@ fn is_served(attempt: &Attempt) -> bool {
 }
 
 /// etcd dropped it, or even the backend that served it in the end, if any did, had first kept it waiting.
-fn is_held_everywhere(request: &LeaseRequest, served: Option<&Attempt>) -> bool {
+fn is_stalled_everywhere(request: &LeaseRequest, served: Option<&Attempt>) -> bool {
     let attempts = &request.attempts;
     let on_several = attempts.windows(2).any(|pair| pair[0].backend != pair[1].backend);
     let mut deciding = attempts.iter().filter(|it| served.is_none_or(|served| served.backend == it.backend));
-    was_dropped(request) || (on_several && deciding.any(|it| it.latency_ms >= HELD_MS))
+    was_dropped(request) || (on_several && deciding.any(|it| it.latency_ms >= STALLED_MS))
 }

@@ -1,23 +1,27 @@
 //! Time in which the client did not go through the proxy, so that the journal has none of its renewals.
 
 use super::clock::Moment;
-use super::incident::{Finding, IncidentKind};
+use super::incident::{DraftIncident, IncidentKind};
 use crate::telemetry::record::Route;
 
 /// A proxy that is being stopped still finishes what it has been sent.
-const DRAINING: f64 = 2.0;
-const LONGEST_REASON: usize = 300;
+const SHUTDOWN_GRACE: f64 = 2.0;
+const MAX_REASON_CHARS: usize = 300;
 
-pub struct Detour {
+pub struct UnproxiedPeriod {
     pub route: Route,
     pub from: Moment,
     reason: String,
 }
 
-impl Detour {
+impl UnproxiedPeriod {
     /// `None` for the route through the proxy.
     pub fn begin(route: Route, reason: &str, from: Moment) -> Option<Self> {
-        (route != Route::Protected).then(|| Self { route, from, reason: reason.chars().take(LONGEST_REASON).collect() })
+        (route != Route::Protected).then(|| Self {
+            route,
+            from,
+            reason: reason.chars().take(MAX_REASON_CHARS).collect(),
+        })
     }
 
     /// The Lease may have been renewed all along.
@@ -26,16 +30,16 @@ impl Detour {
     }
 
     /// Whether a renewal through the proxy that began at `began` shows that it is over, though no guard has said so.
-    pub fn is_refuted_by(&self, began: Moment) -> bool {
-        began.at - self.from.at > DRAINING
+    pub fn is_ended_by_renewal(&self, began: Moment) -> bool {
+        began.at - self.from.at > SHUTDOWN_GRACE
     }
 
-    pub fn end(self, to: Moment) -> Finding {
+    pub fn end(self, to: Moment) -> DraftIncident {
         let verdict = match self.route {
             Route::Relayed => IncidentKind::Relayed,
             Route::Direct => IncidentKind::Direct,
             Route::Protected | Route::Unserved => IncidentKind::ProxyNotRunning,
         };
-        Finding::new(verdict, self.from, self.from.later(to), format!("The watchdog's reason: {}.", self.reason))
+        DraftIncident::new(verdict, self.from, self.from.later(to), format!("The watchdog's reason: {}.", self.reason))
     }
 }

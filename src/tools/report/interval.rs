@@ -4,26 +4,27 @@ use std::collections::VecDeque;
 
 use super::clock::Moment;
 use super::format::seconds;
-use super::incident::{Finding, IncidentKind, own_conflicts};
+use super::incident::{DraftIncident, IncidentKind, own_conflicts};
 use crate::base::terminal::count;
 use crate::telemetry::record::{Event, LeaseRequest, Record};
 
 /// A proxy starts before its client does, so the wait for the first renewal is judged leniently.
-const FIRST_RENEWAL: f64 = 40.0;
+const FIRST_RENEWAL_LIMIT: f64 = 40.0;
 
 /// How often the client renews: every 10 s for a kubelet and 2 s for a leader, unless it was told otherwise.
 #[derive(Default)]
-pub struct Pace {
+pub struct RenewalPeriod {
     recent: VecDeque<f64>,
 }
 
-impl Pace {
+impl RenewalPeriod {
     const WINDOW: usize = 15;
 
     /// Looks ahead, so that the journal's first gaps are judged like the rest.
-    pub fn learn(opening: impl Iterator<Item = Record>) -> Self {
+    pub fn learn(first_records: impl Iterator<Item = Record>) -> Self {
         let renewed = |record: &Record| matches!(&record.event, Event::Lease(request) if request.is_renewal());
-        let times: Vec<_> = opening.filter(renewed).take(Self::WINDOW).map(|r| r.uptime_ms as f64 / 1e3).collect();
+        let times: Vec<_> =
+            first_records.filter(renewed).take(Self::WINDOW).map(|r| r.uptime_ms as f64 / 1e3).collect();
         let recent: VecDeque<_> = times.windows(2).map(|pair| pair[1] - pair[0]).filter(|gap| *gap > 0.0).collect();
         Self { recent: if recent.len() < 4 { VecDeque::from([10.0; 4]) } else { recent } }
     }
@@ -45,7 +46,7 @@ impl Pace {
     }
 }
 
-pub struct Stretch {
+pub struct RenewalInterval {
     pub from: Moment,
     /// It began with a renewal, and not with the journal.
     pub renewed: bool,
@@ -53,13 +54,13 @@ pub struct Stretch {
     /// Records that were dropped or are unreadable.
     pub lost: u64,
     /// From the last record before the proxy's first admitted hole to the first after its last.
-    hole: Option<(Moment, Moment)>,
+    dropped_span: Option<(Moment, Moment)>,
     /// A request in it failed or was slow, which an episode tells of.
     pub troubled: bool,
     /// The proxy was absent for long enough to have an incident of its own.
     pub interrupted: bool,
     /// Absences that were each too short for that.
-    restarts: Option<(Finding, u64)>,
+    restarts: Option<(DraftIncident, u64)>,
     rejected: Option<(u16, u64)>,
     own_conflicts: u64,
     reads: u64,
@@ -68,18 +69,22 @@ pub struct Stretch {
     silence: Option<(Moment, Moment, f64)>,
 }
 
-impl Stretch {
-    pub fn first(from: Moment, pace: &Pace) -> Self {
-        Self { renewed: false, limit: pace.limit().max(FIRST_RENEWAL), ..Self::after_renewal(from, pace) }
+impl RenewalInterval {
+    pub fn first(from: Moment, renewal_period: &RenewalPeriod) -> Self {
+        Self {
+            renewed: false,
+            limit: renewal_period.limit().max(FIRST_RENEWAL_LIMIT),
+            ..Self::after_renewal(from, renewal_period)
+        }
     }
 
-    pub fn after_renewal(from: Moment, pace: &Pace) -> Self {
+    pub fn after_renewal(from: Moment, renewal_period: &RenewalPeriod) -> Self {
         Self {
             from,
             renewed: true,
-            limit: pace.limit(),
+            limit: renewal_period.limit(),
             lost: 0,
-            hole: None,
+            dropped_span: None,
             troubled: false,
             interrupted: false,
             restarts: None,
@@ -99,11 +104,11 @@ impl Stretch {
             Some(status @ 400..500) => self.rejected = Some((status, self.rejected.map_or(0, |(_, n)| n) + 1)),
             _ => {}
         }
-        self.excuse(began, ended);
+        self.excuse_client(began, ended);
     }
 
     /// The client cannot be called silent from `from` to `to`.
-    pub fn excuse(&mut self, from: Moment, to: Moment) {
+    pub fn excuse_client(&mut self, from: Moment, to: Moment) {
         let idle = from.at - self.idle_from.at;
         if idle > self.limit {
             let (first, _, sum) = self.silence.unwrap_or((self.idle_from, from, 0.0));
@@ -112,7 +117,7 @@ impl Stretch {
         self.idle_from = self.idle_from.later(to);
     }
 
-    pub fn restart(&mut self, absence: Finding) {
+    pub fn restart(&mut self, absence: DraftIncident) {
         let to = absence.to;
         let (first, n) = self.restarts.get_or_insert((absence, 0));
         first.to = to;
@@ -122,47 +127,47 @@ impl Stretch {
     /// The proxy could not write `count` records between `from` and `to`.
     pub fn dropped(&mut self, count: u64, from: Moment, to: Moment) {
         self.lost = self.lost.saturating_add(count);
-        self.hole = Some((self.hole.map_or(from, |(first, _)| first), to));
+        self.dropped_span = Some((self.dropped_span.map_or(from, |(first, _)| first), to));
     }
 
     /// What is to be said of a stretch that was not late.
-    pub fn admit_hole(&self) -> Option<Finding> {
-        self.hole.map(|(from, to)| self.missing(from, to))
+    pub fn missing_records(&self) -> Option<DraftIncident> {
+        self.dropped_span.map(|(from, to)| self.missing(from, to))
     }
 
-    fn missing(&self, from: Moment, to: Moment) -> Finding {
+    fn missing(&self, from: Moment, to: Moment) -> DraftIncident {
         let evidence = format!("{} could not be written or read back.", count(self.lost, "record"));
-        Finding::new(IncidentKind::RecordsMissing, from, to, evidence)
+        DraftIncident::new(IncidentKind::RecordsMissing, from, to, evidence)
     }
 
     /// What is still to be said of a stretch that was late when it ended at `to`.
-    pub fn explain(mut self, to: Moment) -> Option<Finding> {
-        self.excuse(to, to);
-        let whole = |verdict, evidence| Some(Finding::new(verdict, self.from, to, evidence));
+    pub fn explain(mut self, to: Moment) -> Option<DraftIncident> {
+        self.excuse_client(to, to);
+        let whole = |verdict, evidence| Some(DraftIncident::new(verdict, self.from, to, evidence));
         if self.lost > 0 {
             return Some(self.missing(self.from, to));
         }
         if let Some((from, to, sum)) = self.silence {
             let evidence = format!("The proxy was running, and for {} no renewal was sent to it.", seconds(sum));
-            let mut finding = Finding::new(IncidentKind::ClientSilent, from, to, evidence);
+            let mut draft = DraftIncident::new(IncidentKind::ClientSilent, from, to, evidence);
             if self.reads > 0 {
-                finding.evidence.push(format!("The Lease was read {}.", count(self.reads, "time")));
+                draft.evidence.push(format!("The Lease was read {}.", count(self.reads, "time")));
             }
-            return Some(finding);
+            return Some(draft);
         }
         if self.interrupted || self.troubled {
             return None;
         }
         match (self.restarts, self.rejected) {
-            (Some((mut finding, n)), _) => {
-                finding.evidence.extend((n > 1).then(|| format!("It started {n} times between two renewals.")));
-                Some(finding)
+            (Some((mut draft, n)), _) => {
+                draft.evidence.extend((n > 1).then(|| format!("It started {n} times between two renewals.")));
+                Some(draft)
             }
             (None, Some((status, n))) => {
                 let evidence = format!("The API server turned down {}, the last with {status}.", count(n, "request"));
-                let mut finding = whole(IncidentKind::RenewalsRejected, evidence)?;
-                finding.evidence.extend(own_conflicts(self.own_conflicts));
-                Some(finding)
+                let mut draft = whole(IncidentKind::RenewalsRejected, evidence)?;
+                draft.evidence.extend(own_conflicts(self.own_conflicts));
+                Some(draft)
             }
             (None, None) => whole(IncidentKind::ClientSilent, "The proxy was running, and no request failed.".into()),
         }
