@@ -13,7 +13,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (config, warnings) = args.file.as_deref().map(Config::load).transpose()?.unwrap_or_default();
-    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    for warning in warnings {
+        eprintln!("warning: {warning}");
+    }
     write!(std::io::stdout(), "{}", config.to_yaml())?;
     Ok(ExitCode::SUCCESS)
 }

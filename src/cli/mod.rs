@@ -1,4 +1,4 @@
-//! The command line. Each command has a file with its `Args` and a `run`.
+//! The command line. Each command has a file with its arguments and a `run`.
 
 mod check;
 mod compare;
@@ -75,7 +75,7 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    // What runs unattended drops lines rather than wait for their reader. Any other command waits, and loses none.
+    // A daemon drops log lines rather than block on their reader. Any other command waits, and loses none.
     let unattended =
         matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_));
     let Ok(_log_guard) = unattended.then(log::start).transpose() else {

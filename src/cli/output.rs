@@ -17,7 +17,7 @@ pub struct Output {
 }
 
 impl Output {
-    /// Fails now for a page that could not be written later, when a long measurement would be lost.
+    /// Checks that the page can be written, so that a long measurement is not lost to a bad path.
     pub fn check(&self) -> anyhow::Result<()> {
         let Some(path) = &self.html else { return Ok(()) };
         let existed = path.exists();
@@ -29,7 +29,7 @@ impl Output {
         Ok(())
     }
 
-    /// Neither a closed pipe nor a full disk costs the other form.
+    /// Prints the result and writes its page. Each is tried even if the other fails.
     pub fn write<T: Display + serde::Serialize>(&self, result: &T, html: fn(&T) -> String) -> anyhow::Result<()> {
         let text = if self.json { serde_json::to_string_pretty(result)? + "\n" } else { result.to_string() };
         let printed = std::io::stdout().write_all(text.as_bytes());
@@ -37,7 +37,7 @@ impl Output {
             std::fs::write(path, html(result)).with_context(|| format!("cannot write {}", path.display()))?;
         }
         match printed {
-            // The exit status may be a gate, and must not depend on who is reading.
+            // Scripts act on the exit status, so a reader that closes the pipe must not change it.
             Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
             printed => printed.context("cannot print the result"),
         }

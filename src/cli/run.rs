@@ -61,10 +61,10 @@ pub struct Args {
     /// With --in-cluster: also write the kubeconfig here, readable by any user. It holds no secret
     #[arg(long, value_name = "FILE", conflicts_with = "kubeconfig")]
     export_kubeconfig: Option<PathBuf>,
-    /// The host's guard stands behind this proxy, and may have its ports: wait for them. `install` passes this
+    /// The host's watchdog may hold this proxy's ports, so wait for them. `install` passes this
     #[arg(long, hide = true, requires = "metrics_listen")]
     guarded: bool,
-    /// Marks the serving process, and counts its predecessors
+    /// Marks the serving process, and counts the restarts before it
     #[arg(long, hide = true)]
     serving: Option<u64>,
 }

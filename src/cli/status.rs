@@ -103,7 +103,7 @@ fn exit_code(state: Protection) -> ExitCode {
     })
 }
 
-/// A proxy that is gone, or confined to its pod, cannot tell of this itself.
+/// Works out from the host whether the client is protected. A proxy that is gone, or confined to its pod, cannot.
 async fn client_status(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::Result<ClientStatus> {
     if status.as_ref().is_err_and(|error| error.is::<UnsupportedRelease>()) {
         let unknown = ClientStatus::unknown("the proxy is of a release that this one cannot read");

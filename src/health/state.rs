@@ -1,4 +1,4 @@
-//! The words for how a backend is doing, shared by the ranking, the journal, `status` and the metrics.
+//! A backend's states and the causes of its failures, shared by the ranking, the journal, `status` and the metrics.
 
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,7 @@ impl BackendState {
         Self::Failed,
     ];
 
-    /// For programs.
+    /// The same word as in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Healthy => "healthy",

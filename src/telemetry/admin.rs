@@ -15,6 +15,7 @@ const MAX_SCRAPERS: usize = 16;
 const SCRAPE_LIMIT: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
 
+/// The contents of `/metrics` and `/livez`.
 pub trait AdminPages: Clone + Send + Sync + 'static {
     fn metrics(&self) -> anyhow::Result<String>;
     fn livez(&self) -> impl Future<Output = anyhow::Result<()>> + Send;
@@ -28,7 +29,7 @@ pub async fn serve(listener: TcpListener, pages: impl AdminPages) {
             continue;
         };
         scrapers.retain(|scraper| !scraper.is_finished());
-        // The oldest goes, so that idle connections cannot keep the liveness probe out.
+        // The oldest connection is closed, so that idle connections cannot keep the liveness probe out.
         scrapers.truncate(MAX_SCRAPERS - 1);
         let pages = pages.clone();
         scrapers.push_front(AbortOnDropHandle::new(tokio::spawn(async move {

@@ -58,6 +58,7 @@ pub async fn status(dir: &Path) -> anyhow::Result<Status> {
     Ok(serde_json::from_value(answer).map_err(|cause| UnsupportedRelease { dir: dir.to_owned(), cause })?)
 }
 
+/// Sends `command` to the socket in `dir`, and returns the reply.
 pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &ControlCommand) -> anyhow::Result<T> {
     let exchange = async {
         let mut stream = connect(dir.to_owned()).await?;
@@ -80,7 +81,7 @@ async fn connect(dir: PathBuf) -> io::Result<UnixStream> {
     UnixStream::from_std(stream)
 }
 
-/// The caller holds the directory's lock, so a socket that is there is a dead one.
+/// The caller holds the directory's lock, so any existing socket is stale and is replaced.
 #[expect(clippy::disallowed_methods, reason = "offloaded")]
 pub async fn bind(dir: PathBuf) -> io::Result<UnixListener> {
     let bind = move || {
@@ -94,12 +95,13 @@ pub async fn bind(dir: PathBuf) -> io::Result<UnixListener> {
     offload(bind).await
 }
 
-/// A listener is not told when its file is removed: it only stops getting callers.
+/// Whether the socket's file is gone. A listener gets no error for that: it only stops getting callers.
 #[expect(clippy::disallowed_methods, reason = "offloaded")]
 pub async fn is_deleted(dir: PathBuf) -> bool {
     offload(move || dir.is_dir() && matches!(dir.join(SOCKET).try_exists(), Ok(false))).await
 }
 
+/// Reads one command from `stream`, and writes back the result of `handle`.
 pub async fn answer(mut stream: UnixStream, handle: impl FnOnce(ControlCommand) -> anyhow::Result<Value>) {
     let exchange = async {
         let result = read(&mut stream).await.map_err(anyhow::Error::from).and_then(handle);

@@ -19,17 +19,18 @@ use crate::base::handover::Handover;
 
 /// Records of each series that may wait for a slow disk. Past it they are counted and dropped.
 const QUEUE_LIMIT: usize = 16_384;
-/// Longer than a kubelet's pause between renewals, so that it costs nothing while all is well.
+/// An idle journal gets an `Alive` record after this long. A kubelet renews more often, so normally none is written.
 const ALIVE_AFTER: Duration = Duration::from_secs(15);
-/// What a power cut can lose. SIGKILL loses only what is queued.
+/// The interval between syncs, and so what a power cut can lose. SIGKILL loses only what is queued.
 const SYNC_AFTER: Duration = Duration::from_secs(5);
-/// Under load, records gather for this long, which saves a thread switch and a write for each.
+/// Under load, records are batched for this long, which saves a thread switch and a write for each.
 const BATCH_DELAY: Duration = Duration::from_millis(50);
-/// A disk that takes this long may never answer, so what waits for it is handed over as lost.
+/// A disk that takes this long may never answer, so the queued records are reported to the supervisor as lost.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
+/// A disk that takes this long is reported in `status`.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// The note of how many records the journal would lack, with no word of them, if this process died now.
+/// The supervisor's note of how many records would be lost, and counted nowhere, if this process died now.
 const UNRECORDED_NOTE: &str = "unrecorded";
 
 #[derive(Clone)]
@@ -114,7 +115,7 @@ impl Journal {
         self.shared.busy_since.lock().is_some_and(|since| since.elapsed() >= time)
     }
 
-    /// The writer keeps the note itself, for as long as it can.
+    /// The writer updates the note after each batch. While the disk blocks it, the callers must.
     fn hand_over_if_stuck(&self) {
         if self.is_busy_for(STUCK_AFTER) {
             self.shared.handover.keep(UNRECORDED_NOTE, self.shared.unrecorded.load(Relaxed));
@@ -129,7 +130,7 @@ impl Journal {
     }
 }
 
-/// `boot` is filled in by the writer.
+/// Makes a record of an event that began `age` ago. Its `boot` is filled in by the writer.
 pub fn stamp(event: Event, age: Duration) -> Record {
     let uptime = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).unwrap_or_default();
     let time =
@@ -137,7 +138,7 @@ pub fn stamp(event: Event, age: Duration) -> Record {
     Record { v: VERSION, time, boot: String::new(), uptime_ms: uptime.saturating_sub(age).as_millis() as u64, event }
 }
 
-/// What records call this boot.
+/// The start of the kernel's boot ID, as records store it.
 #[expect(clippy::disallowed_methods, reason = "/proc is on no disk")]
 pub fn boot() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().chars().take(8).collect()
@@ -156,7 +157,7 @@ struct SeriesBatch {
     segments: Segments,
     lines: Vec<u8>,
     records: u64,
-    /// The sum of its `dropped` lines.
+    /// The sum of the counts in the batch's `dropped` records.
     lost_counted: u64,
 }
 
@@ -183,14 +184,17 @@ impl JournalWriter {
                 Err(RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
             };
-            let busy = std::mem::replace(&mut woke_at, Instant::now()).elapsed() < 2 * BATCH_DELAY;
+            let busy = woke_at.elapsed() < 2 * BATCH_DELAY;
+            woke_at = Instant::now();
             *self.shared.busy_since.lock() = Some(woke_at);
             let mut closing = None;
             for message in first.into_iter().chain(messages.try_iter().take(QUEUE_LIMIT)) {
                 match message {
                     WriterMessage::Write { series, record, lost_before } => {
                         self.shared.queued[series as usize].fetch_sub(1, Relaxed);
-                        last_client_write = if series == Series::Client { woke_at } else { last_client_write };
+                        if series == Series::Client {
+                            last_client_write = woke_at;
+                        }
                         self.lost += lost_before;
                         self.add(series, record);
                     }
@@ -209,14 +213,18 @@ impl JournalWriter {
             self.flush(Series::Client);
             if closing.is_some() || synced_at.elapsed() >= SYNC_AFTER {
                 synced_at = Instant::now();
-                self.series.iter_mut().for_each(|batch| batch.segments.sync());
+                for batch in &mut self.series {
+                    batch.segments.sync();
+                }
             }
             *self.shared.busy_since.lock() = None;
             self.shared.handover.keep(UNRECORDED_NOTE, self.lost + self.shared.overflow.load(Relaxed));
-            match closing {
-                Some(done) => return done.send(()).unwrap_or_default(),
-                None if busy => std::thread::sleep(BATCH_DELAY),
-                None => {}
+            if let Some(done) = closing {
+                _ = done.send(());
+                return;
+            }
+            if busy {
+                std::thread::sleep(BATCH_DELAY);
             }
         }
     }
@@ -301,7 +309,9 @@ mod tests {
             let open = || Journal::open(dir.path(), Live::default(), handover.clone()).unwrap();
             std::fs::write(dir.path().join("journal"), "in the way").unwrap();
             let first = open();
-            (0..3).for_each(|_| first.write(Event::Stop, Duration::ZERO));
+            for _ in 0..3 {
+                first.write(Event::Stop, Duration::ZERO);
+            }
             until("they are counted", || first.dropped() == 3 && first.problem().is_some()).await;
             until("they are handed over", || handover.recall(UNRECORDED_NOTE) == Some(3)).await;
             let journal = if replaced { open() } else { first.clone() };
@@ -330,7 +340,9 @@ mod tests {
         tokio::time::timeout(TEST_TIMEOUT, holding).await.unwrap().unwrap();
         journal.write(Event::Alive, Duration::ZERO);
         until("it is stuck", || journal.is_busy_for(STUCK_AFTER) && journal.shared.unrecorded.load(Relaxed) == 0).await;
-        (0..QUEUE_LIMIT + 5).for_each(|_| journal.write(Event::Alive, Duration::ZERO));
+        for _ in 0..QUEUE_LIMIT + 5 {
+            journal.write(Event::Alive, Duration::ZERO);
+        }
         assert_eq!((journal.dropped(), handover.recall(UNRECORDED_NOTE)), (5, Some(QUEUE_LIMIT + 5)));
 
         drop(release);

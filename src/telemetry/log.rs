@@ -3,12 +3,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 /// A reader that has not taken one line in this time has stopped.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
-/// For a reader that is only slow.
+/// How much may wait for a reader that is slow but has not stopped.
 const QUEUE_BYTES: usize = 1 << 20;
 
 static QUEUE: Mutex<LogQueue> = Mutex::new(LogQueue::new());
@@ -19,7 +20,7 @@ struct LogQueue {
     bytes: usize,
     writing_since: Option<Instant>,
     dropped: u64,
-    /// Of the dropped lines, those that the log itself has not been told of.
+    /// Dropped lines that no notice in the log has counted yet.
     unannounced: u64,
 }
 
@@ -51,7 +52,7 @@ impl LogQueue {
     }
 }
 
-/// Takes each write for one whole line, which is how `tracing` writes.
+/// Queues each write as one whole line, which is how `tracing` writes.
 pub struct LogWriter;
 
 impl Write for LogWriter {
@@ -71,8 +72,8 @@ pub struct LogFlushGuard(());
 
 impl Drop for LogFlushGuard {
     fn drop(&mut self) {
-        _ = CHANGED
-            .wait_timeout_while(queue(), STALLED_AFTER, |queue| queue.is_busy() && !queue.is_stalled(Instant::now()));
+        let is_flushing = |queue: &mut LogQueue| queue.is_busy() && !queue.is_stalled(Instant::now());
+        CHANGED.wait_while_for(&mut queue(), is_flushing, STALLED_AFTER);
     }
 }
 
@@ -113,7 +114,8 @@ pub fn problem() -> Option<String> {
 
 fn write_lines() {
     loop {
-        let mut waiting = CHANGED.wait_while(queue(), |it| it.lines.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        let mut waiting = queue();
+        CHANGED.wait_while(&mut waiting, |queue| queue.lines.is_empty());
         let line = waiting.lines.pop_front().unwrap_or_default();
         waiting.bytes -= line.len();
         waiting.writing_since = Some(Instant::now());
@@ -134,7 +136,7 @@ fn write_lines() {
 }
 
 fn queue() -> MutexGuard<'static, LogQueue> {
-    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+    QUEUE.lock()
 }
 
 #[cfg(test)]
@@ -157,7 +159,12 @@ mod tests {
         if std::env::var_os(INNER).is_some() {
             let _guard = start().unwrap();
             LogWriter.write_all(&vec![b'\n'; QUEUE_BYTES]).unwrap();
-            (0..2000).take_while(|_| problem().is_none()).for_each(|_| std::thread::sleep(Duration::from_millis(10)));
+            for _ in 0..2000 {
+                if problem().is_some() {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(10));
+            }
             assert!(std::thread::spawn(|| panic!("on purpose")).join().is_err());
             std::process::exit(40 + dropped() as i32);
         }
@@ -173,7 +180,9 @@ mod tests {
     fn a_flood_takes_bounded_memory() {
         let mut queue = LogQueue::new();
         let now = Instant::now();
-        (0..2000).for_each(|_| queue.push(&[b'x'; 1024], now));
+        for _ in 0..2000 {
+            queue.push(&[b'x'; 1024], now);
+        }
         assert_eq!((queue.bytes, queue.dropped), (QUEUE_BYTES, 2000 - 1024));
     }
 }

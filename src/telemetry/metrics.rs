@@ -1,4 +1,4 @@
-//! The Prometheus metrics. What the proxy counts lives here; what it is at a moment is read at each scrape.
+//! The Prometheus metrics. Counters and histograms live here; gauges are read from the proxy at each scrape.
 
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
@@ -26,7 +26,7 @@ pub struct Readings {
     pub credential_errors: u64,
     pub config_errors: u64,
     pub own_requests: u64,
-    /// Empty with no guard.
+    /// Empty if there is no watchdog.
     pub tally: WatchdogCounters,
     pub tasks: usize,
     pub shares: [Usage; 3],
@@ -70,10 +70,10 @@ impl Metrics {
             this.hedges.with_label_values(&labels);
         }
         for class in ["watch", "read", "write", "stream"] {
-            for (reason, result) in
-                ["error", "status", "demoted"].into_iter().flat_map(|it| [(it, "ok"), (it, "failed")])
-            {
-                this.retries.with_label_values(&[class, reason, result]);
+            for reason in ["error", "status", "demoted"] {
+                for result in ["ok", "failed"] {
+                    this.retries.with_label_values(&[class, reason, result]);
+                }
             }
         }
         for reason in ["handshake", "connections", "requests", "headers", "body"] {
@@ -103,7 +103,7 @@ impl Metrics {
         }
     }
 
-    /// Made anew for each scrape, so that a backend's series go when it does.
+    /// Builds a new registry for each scrape, so that a forgotten backend's series disappear.
     pub fn render(&self, status: &Status, readings: &Readings) -> prometheus::Result<String> {
         let registry = Registry::new();
         let kept: [Box<dyn Collector>; 6] = [
@@ -114,7 +114,9 @@ impl Metrics {
             Box::new(self.refused.clone()),
             Box::new(self.relay_closed.clone()),
         ];
-        kept.into_iter().try_for_each(|collector| registry.register(collector))?;
+        for collector in kept {
+            registry.register(collector)?;
+        }
         let gauges = |name, help, labels: &[&str]| {
             let gauges = GaugeVec::new(opts(name, help), labels)?;
             registry.register(Box::new(gauges.clone())).map(|()| gauges)
@@ -190,7 +192,7 @@ impl Metrics {
     }
 }
 
-/// The page that the guard serves while it has the port.
+/// The page that the watchdog serves while it holds the metrics port.
 pub fn of_guard(tally: &WatchdogCounters) -> prometheus::Result<String> {
     let registry = Registry::new();
     register_build(&registry)?;

@@ -1,4 +1,4 @@
-//! What the proxy leaves behind for people to read.
+//! How the proxy and the watchdog are observed: the journal, the log, metrics, and the control socket.
 
 pub mod admin;
 pub mod control;

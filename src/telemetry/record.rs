@@ -49,8 +49,8 @@ pub enum Event {
     Dropped {
         count: u64,
     },
-    /// The client takes this route. Only the guard writes these: at each change, and every 15 s while the client is not
-    /// protected.
+    /// The client takes this route. Only the watchdog writes these: at each change, and every 15 s while the client is
+    /// not protected.
     Route {
         route: Route,
         reason: String,

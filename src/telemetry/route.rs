@@ -1,4 +1,4 @@
-//! The way that an installed client takes to the API, as the host's guard sees it.
+//! The way that an installed client takes to the API, as the host's watchdog sees it.
 
 use std::collections::BTreeMap;
 
@@ -30,26 +30,29 @@ impl Route {
     }
 }
 
-/// What a guard has counted since it started. Whoever holds the metrics port shows it.
+/// What the watchdog has counted since it started. Whichever process has the metrics port serves it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WatchdogCounters {
-    /// `None` until it has seen enough to tell.
+    /// `None` until the watchdog has worked it out.
     pub route: Option<Route>,
+    /// The time spent on each route.
     pub seconds: BTreeMap<Route, f64>,
 }
 
-/// What a guard answers on its control socket.
+/// What the watchdog answers on its control socket.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WatchdogView {
+    /// The key is the one that a running watchdog of release 0.1.0 sends.
+    #[serde(rename = "tally")]
     pub tally: WatchdogCounters,
     /// Why the client is not protected, if it is not.
     pub reason: String,
-    /// A proxy answers at its side door, whether or not it is sound.
+    /// A proxy answers on its probe socket, whether or not it is healthy.
     pub proxy_runs: bool,
-    /// A sound proxy has the port, and nothing is relayed any more.
+    /// A healthy proxy has the port, and nothing is relayed any more.
     pub proxy_serves: bool,
     pub relay_serves: bool,
-    /// Open connections on the port for the node's other clients, while the guard has that.
+    /// Open connections on the port for the node's other clients, while the watchdog holds that port.
     pub others: usize,
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 
-/// A series loses this part of itself at each rotation.
+/// How many files a full series has. Each rotation deletes the oldest.
 const SEGMENTS: u64 = 16;
 
 /// Strangers have a series of their own, so that no flood of theirs can push the client's records out.
@@ -17,7 +17,7 @@ const SEGMENTS: u64 = 16;
 pub enum Series {
     Client,
     Strangers,
-    /// The guard's. It is small, and outside the size that the proxy keeps to.
+    /// The watchdog's. It is small, and outside the size that the proxy keeps to.
     Host,
 }
 
@@ -77,12 +77,15 @@ impl Segments {
         let (mut file, length) = match self.open.take() {
             Some((file, length)) if length + size <= share / SEGMENTS => (file, length),
             full => {
-                full.iter().for_each(|(file, _)| _ = file.sync_data());
+                if let Some((file, _)) = full {
+                    _ = file.sync_data();
+                }
                 self.open(share, size)?
             }
         };
         file.write_all(lines).inspect_err(|_| _ = file.set_len(length))?;
-        (self.open, self.unsynced) = (Some((file, length + size)), true);
+        self.open = Some((file, length + size));
+        self.unsynced = true;
         Ok(())
     }
 
@@ -91,7 +94,7 @@ impl Segments {
         (self.series.share(total) / SEGMENTS / 2).min(64 << 10) as usize
     }
 
-    /// Makes what was written survive a power cut, and lets go of a file that somebody deleted.
+    /// Makes what was written survive a power cut, and closes a file that somebody deleted.
     pub fn sync(&mut self) {
         if std::mem::take(&mut self.unsynced) {
             self.open
@@ -116,7 +119,7 @@ impl Segments {
                 std::fs::remove_file(path)?;
             }
         }
-        // The guard writes here as root, and a pod may have put a link or a pipe in the file's place.
+        // The watchdog writes here as root, and a pod may have put a link or a pipe in the file's place.
         let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
         let mut file =
             OpenOptions::new().read(true).append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
@@ -141,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn it_stays_under_its_cap_and_keeps_the_newest_lines_in_order() {
+    fn a_series_stays_under_its_cap_and_keeps_the_newest_lines_in_order() {
         let dir = tempfile::tempdir().unwrap();
         let mut segments = Segments::new(dir.path(), Series::Client);
         for n in 0..1000 {

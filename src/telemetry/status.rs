@@ -12,7 +12,7 @@ pub struct Status {
     pub build: Option<String>,
     /// The user that the proxy serves, such as `system:node:worker-1`.
     pub client: String,
-    /// Its minor version, such as `1.34`, if that is known.
+    /// The client's minor version, such as `1.34`, if that is known.
     pub client_version: Option<String>,
     /// The client's own kubeconfig; `None` for a sidecar.
     pub kubeconfig: Option<std::path::PathBuf>,
@@ -23,13 +23,13 @@ pub struct Status {
     pub active: Option<String>,
     /// Best first.
     pub backends: Vec<BackendStatus>,
-    /// By the client, through this serving process.
+    /// The client's renewals through this serving process.
     pub renewals: u64,
     pub last_renewal: Option<Renewal>,
     pub discovery_age_seconds: Option<f64>,
     pub certificate_expires: Option<Timestamp>,
     pub dropped_records: u64,
-    /// By the supervisor and all of its serving processes.
+    /// Counts the supervisor's and those of all its serving processes.
     pub dropped_log_lines: u64,
     /// The host's relay, or another program, still has `listen`.
     pub waiting_for_port: bool,
@@ -44,9 +44,9 @@ pub struct Status {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RelayStatus {
     pub listen: std::net::SocketAddr,
-    /// The proxy has that port.
+    /// Whether the proxy holds `listen`.
     pub open: bool,
-    /// By backend.
+    /// Open connections, by backend.
     pub connections: std::collections::BTreeMap<String, usize>,
     pub bytes_to_servers: u64,
     pub bytes_to_callers: u64,

@@ -1,4 +1,4 @@
-//! What an operator runs by hand: reports, examinations, comparisons and the demo.
+//! What an operator runs by hand: `report`, the fleet commands, `doctor`, `compare` and `demo`.
 
 pub mod compare;
 pub mod demo;

@@ -14,7 +14,7 @@ use crate::tools::report::draw::axes::{Axes, WIDTH};
 
 const COLUMNS: usize = 240;
 const SERVERS: usize = 24;
-/// Past these, each row stands for many nodes.
+/// This many nodes get a row each. The rest share `BANDS` rows.
 const SINGLE_NODES: usize = 20;
 const BANDS: usize = 10;
 const MARKS: usize = 20;
@@ -91,7 +91,9 @@ impl<'a> FleetCharts<'a> {
     pub fn servers(&self) -> Markup {
         let mut known = BTreeMap::<&str, (usize, Vec<(f64, f64)>)>::new();
         for node in &self.report.nodes {
-            node.servers.iter().for_each(|server| known.entry(server).or_default().0 += 1);
+            for server in &node.servers {
+                known.entry(server).or_default().0 += 1;
+            }
             for (server, incident) in
                 node.incidents.iter().filter_map(|incident| Some((node.server_of(incident)?, incident)))
             {
@@ -104,7 +106,11 @@ impl<'a> FleetCharts<'a> {
         known.sort_by_key(|(server, _)| *server);
         let rows = known.into_iter().map(|(server, (_, failures))| {
             let mut counts = [0; COLUMNS];
-            failures.iter().for_each(|&(from, to)| counts[self.columns(from, to)].iter_mut().for_each(|n| *n += 1));
+            for (from, to) in failures {
+                for count in &mut counts[self.columns(from, to)] {
+                    *count += 1;
+                }
+            }
             let heat = |count: usize| match count {
                 0 => Heat::Fine,
                 few if few * 10 < self.report.nodes.len() => Heat::Late,
@@ -123,11 +129,18 @@ impl<'a> FleetCharts<'a> {
         let row = |band: &[&NodeReport]| {
             let name = if let [node] = band { node.node.clone() } else { format!("worst of the next {}", band.len()) };
             let mut row = [Heat::NoRecord; COLUMNS];
-            let mut paint =
-                |from, to, heat: Heat| row[self.columns(from, to)].iter_mut().for_each(|it| *it = heat.max(*it));
+            let mut paint = |from, to, heat: Heat| {
+                for cell in &mut row[self.columns(from, to)] {
+                    *cell = heat.max(*cell);
+                }
+            };
             for node in band {
-                node.span.into_iter().for_each(|(from, to)| paint(from, to, Heat::Fine));
-                node.incidents.iter().for_each(|incident| paint(incident.start, incident.end(), Heat::of(incident)));
+                if let Some((from, to)) = node.span {
+                    paint(from, to, Heat::Fine);
+                }
+                for incident in &node.incidents {
+                    paint(incident.start, incident.end(), Heat::of(incident));
+                }
             }
             (name, row)
         };

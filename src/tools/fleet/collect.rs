@@ -28,7 +28,7 @@ use crate::tools::report::{Report, Window};
 /// A report with the most incidents that one can hold is about half of this.
 const MAX_REPORT_BYTES: u64 = 2 << 20;
 const MAX_REASON_CHARS: usize = 300;
-/// Between lines of progress, where there is no terminal.
+/// The time between lines of progress, where there is no terminal.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -60,8 +60,9 @@ impl CollectedReports {
         options: &CollectOptions,
     ) -> Result<()> {
         let (absent, installed): (Vec<_>, Vec<_>) =
-            inventory.nodes.iter().partition(|it| it.state == Protection::Absent);
-        (self.absent, self.notes) = (absent.len(), inventory.notes);
+            inventory.nodes.iter().partition(|node| node.state == Protection::Absent);
+        self.absent = absent.len();
+        self.notes = inventory.notes;
         let total = installed.len();
         let bar =
             ProgressBar::new(total as u64).with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} nodes")?);
@@ -89,12 +90,12 @@ impl CollectedReports {
 
     /// A copy stands in for a node that did not answer. Of two journals of one node, the first counts.
     pub fn read_copies(&mut self, dirs: &[impl AsRef<Path>], window: Window) {
-        let mut reported: HashSet<_> = self.reports.iter().map(|it| it.node.clone()).collect();
+        let mut reported: HashSet<_> = self.reports.iter().map(|report| report.node.clone()).collect();
         let bar = ProgressBar::new(dirs.len() as u64);
         for dir in bar.wrap_iter(dirs.iter().map(AsRef::as_ref)) {
             let shown = dir.display().to_string();
             let name = |client: Option<String>| {
-                client.and_then(|it| Some(truncate(it.strip_prefix("system:node:")?, 253))).unwrap_or(shown.clone())
+                client.and_then(|user| Some(truncate(user.strip_prefix("system:node:")?, 253))).unwrap_or(shown.clone())
             };
             let json = Report::read(dir, window).and_then(|report| Ok(serde_json::to_vec(&report)?));
             match json.and_then(|json| NodeReport::parse(&json, window, None, name)) {
@@ -110,7 +111,7 @@ impl CollectedReports {
 
     fn add(&mut self, name: &str, answer: Result<NodeReport>) {
         match answer {
-            Ok(parsed) => self.reports.push(parsed),
+            Ok(report) => self.reports.push(report),
             Err(error) => {
                 let reason = truncate(&format!("{error:#}"), MAX_REASON_CHARS);
                 self.unanswered.push(UnansweredNode { name: name.into(), reason });
@@ -120,7 +121,7 @@ impl CollectedReports {
 }
 
 async fn fetch_report(pods: &Api<Pod>, node: &InventoryNode, window: Window) -> Result<NodeReport> {
-    // Each would hold a place until its time was up.
+    // A silent node would hold one of the concurrent slots until its timeout.
     ensure!(!node.is_silent, "its kubelet has gone silent");
     let report_pod = node.report_pod.as_ref();
     let report_pod =

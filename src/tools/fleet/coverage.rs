@@ -1,4 +1,4 @@
-//! `status --fleet`.
+//! `status --fleet`: how much of the cluster is protected.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
@@ -11,7 +11,7 @@ use crate::base::terminal::{count, plain, table};
 use crate::node::installer::turns::RolloutStop;
 use crate::node::status::Protection;
 
-/// Of reasons, versions or servers. Each node can make up its own.
+/// Limits the lists of reasons, versions and servers, since every node could report a different one.
 const MAX_ROWS: usize = 20;
 
 /// The JSON of `leasegate status --fleet --json`.
@@ -20,7 +20,7 @@ pub struct Coverage {
     version: u32,
     workers: usize,
     protected_workers: usize,
-    /// These three count all nodes.
+    /// `states`, `versions` and `api_servers` count all nodes, not only workers.
     states: BTreeMap<Protection, usize>,
     versions: BTreeMap<String, usize>,
     api_servers: BTreeMap<String, usize>,
@@ -31,7 +31,9 @@ pub struct Coverage {
 
 fn count_by_key<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
     let mut counts = BTreeMap::new();
-    keys.for_each(|key| *counts.entry(key).or_default() += 1);
+    for key in keys {
+        *counts.entry(key).or_default() += 1;
+    }
     counts
 }
 
@@ -55,7 +57,7 @@ impl Coverage {
         self.expected().map(|node| node.state).max().unwrap_or(Protection::Absent)
     }
 
-    /// A control-plane host or a Windows node that has no proxy is not missing one.
+    /// The nodes that should be protected: workers, and any other node on which leasegate is installed.
     fn expected(&self) -> impl Iterator<Item = &InventoryNode> {
         self.nodes.iter().filter(|node| node.worker || node.state != Protection::Absent)
     }
@@ -91,11 +93,16 @@ impl Display for Coverage {
         groups.sort_by_key(|(_, names)| std::cmp::Reverse(names.len()));
         for ((state, reason), names) in groups.iter().take(MAX_ROWS) {
             writeln!(f, "\n{}: {}", state.label(), plain(&list_names(names.iter().copied())))?;
-            reason.iter().try_for_each(|reason| writeln!(f, "  Reason: {}", plain(reason)))?;
+            if let Some(reason) = reason {
+                writeln!(f, "  Reason: {}", plain(reason))?;
+            }
         }
         if [groups.len(), self.versions.len(), self.api_servers.len()].into_iter().any(|rows| rows > MAX_ROWS) {
             writeln!(f, "\nOnly the {MAX_ROWS} most common of each are shown; --json has every node.")?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "\n{}", plain(note)))
+        for note in &self.notes {
+            writeln!(f, "\n{}", plain(note))?;
+        }
+        Ok(())
     }
 }

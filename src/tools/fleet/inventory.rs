@@ -1,4 +1,4 @@
-//! How each node stands, by its own word, as far as that can still be believed.
+//! Whether each node is protected, by the condition on its Node object, unless that is stale.
 
 mod objects;
 
@@ -16,7 +16,7 @@ use crate::node::installer::turns::RolloutStop;
 use crate::node::status::Protection;
 use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
 
-/// Longer than any node controller waits by default.
+/// A kubelet with an older Lease has gone silent. No node controller waits this long by default.
 const MAX_LEASE_AGE: SignedDuration = SignedDuration::from_secs(60);
 const PROXY: &str = "leasegate";
 const INSTALLER: &str = "leasegate-installer";
@@ -29,7 +29,7 @@ pub struct InventoryNode {
     /// Why it is not protected.
     pub reason: Option<String>,
     pub since: Option<Timestamp>,
-    /// The one in use, up to 90 s ago.
+    /// The API server in use, as of up to 90 s ago.
     pub api_server: Option<String>,
     /// A Linux node that is no control-plane host.
     pub worker: bool,
@@ -53,7 +53,7 @@ pub struct Inventory {
     pub notes: Vec<String>,
 }
 
-/// What our pods on one node tell.
+/// What leasegate's pods on one node show.
 #[derive(Default)]
 struct NodePods {
     report_pod: Option<ReportPod>,
@@ -68,7 +68,9 @@ impl Inventory {
         let mut notes = Vec::new();
         let mut leases = HashMap::new();
         let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-        let visit = |lease: ListedLease, now| _ = leases.insert(lease.metadata.name.clone(), (lease.renewal(), now));
+        let visit = |lease: ListedLease, now| {
+            leases.insert(lease.metadata.name.clone(), (lease.renewal(), now));
+        };
         let listed = list(client, path, None, visit).await;
         listed.context("cannot list the nodes' Leases; --fleet needs an administrator's kubeconfig")?;
 
@@ -89,7 +91,7 @@ impl Inventory {
         if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), visit).await {
             notes.push(format!("Whether a rollout has stopped is not known: {error:#}."));
         }
-        // One that has been rolled back or restarted has no pods left.
+        // A rollout that has been rolled back or restarted has no pods left.
         stopped_rollouts.retain(|stop| revisions.contains(&stop.revision));
 
         let mut nodes = Vec::new();
@@ -113,19 +115,23 @@ impl NodePods {
         let label = |key: &str| pod.metadata.labels.get(&format!("app.kubernetes.io/{key}")).map(String::as_str);
         let Some(container) = pod.spec.containers.first() else { return };
         let status = pod.status.container_statuses.first();
-        let runs = status.is_some_and(|it| it.state.running.is_some());
+        let runs = status.is_some_and(|status| status.state.running.is_some());
         let report_pod = |flag: &str| ReportPod { pod: pod.metadata.name.clone(), flag: flag.into() };
         if label("name") == Some(INSTALLER) {
-            self.unready = (!status.is_some_and(|it| it.ready)).then(|| match runs {
+            self.unready = (!status.is_some_and(|status| status.ready)).then(|| match runs {
                 true => format!("the chart's pod is not ready; `kubectl -n {NAMESPACE} logs` says what it waits for"),
                 false => "the chart's pod does not run".into(),
             });
-            // It outlives the proxy, and serves a unit too.
-            self.report_pod = runs.then(|| report_pod("--root=/host")).or(self.report_pod.take());
+            // The installer's pod is preferred: it outlives the proxy, and is there when the proxy is a unit too.
+            if runs {
+                self.report_pod = Some(report_pod("--root=/host"));
+            }
         } else if label("component") == Some("kubelet") {
             self.proxy = container.image.rsplit_once(':').map(|(_, tag)| truncate(tag, 80));
             let dir = container.args.iter().find(|argument| argument.starts_with("--state-dir=")).filter(|_| runs);
-            self.report_pod = self.report_pod.take().or(dir.map(|flag| report_pod(flag)));
+            if self.report_pod.is_none() {
+                self.report_pod = dir.map(|flag| report_pod(flag));
+            }
         }
     }
 }
@@ -150,7 +156,7 @@ fn assess_node(node: ListedNode, renewal: Option<RenewalTimes>, now: Timestamp, 
             unknown("it has said nothing since it rebooted")
         }
         Some(reported) => {
-            // By the node's own clock, which may be wrong.
+            // The heartbeat is stamped by the node's clock, which may be wrong, so compare it with that clock.
             let node_now = renewal.map_or(now, |renewal| renewal.by_node);
             let age = reported.last_heartbeat_time.map(|time| node_now.duration_since(time).as_secs_f64());
             let known = [Protection::Protected, Protection::Relayed, Protection::Direct];

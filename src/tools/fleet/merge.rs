@@ -1,7 +1,7 @@
 //! Makes one incident of what many nodes saw.
 //!
-//! Spells about one server, or else with one verdict, form a run while they overlap. Runs about the control plane that
-//! begin together are then one incident: two hosts that lose power, or a host and the election that follows.
+//! Nodes' incidents about one server, or else with one verdict, form a group while they overlap. Groups about the
+//! control plane that begin together are then joined: two hosts that lose power, or a host and the election after it.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,13 +18,13 @@ use crate::tools::report::{IncidentKind, describe_cause, rounded};
 const DETECTION_LAG: f64 = 90.0;
 /// A kubelet renews this often, so each notices a fault within it.
 const SIMULTANEOUS: f64 = 15.0;
-/// One node that can never reach a server must not swallow all that happens to that server later.
+/// One node that can never reach a server must not merge all of that server's later incidents into one.
 const MAX_EXTENSION: f32 = 600.0;
 const WORST_NODES: usize = 5;
 
 #[derive(Serialize)]
 pub struct FleetIncident {
-    /// That of most nodes.
+    /// The verdict that most nodes gave.
     pub verdict: IncidentKind,
     pub summary: String,
     pub start: Timestamp,
@@ -32,9 +32,9 @@ pub struct FleetIncident {
     pub ongoing: bool,
     /// How many nodes it touched.
     pub nodes: usize,
-    /// How many gave each verdict.
+    /// How many nodes gave each verdict.
     pub verdicts: BTreeMap<IncidentKind, usize>,
-    /// Those at fault, the most blamed first.
+    /// The servers at fault, first the one that most nodes blamed.
     pub servers: Vec<FailedServer>,
     pub worst_gap_seconds: Option<f64>,
     pub worst_nodes: Vec<NodeGap>,
@@ -45,7 +45,7 @@ pub struct FleetIncident {
 pub struct FailedServer {
     pub address: String,
     pub nodes: usize,
-    /// That which most nodes gave.
+    /// The cause that most nodes gave.
     pub cause: Option<Cause>,
 }
 
@@ -55,17 +55,22 @@ pub struct NodeGap {
     pub gap_seconds: f64,
 }
 
+/// An incident, with the node that reported it.
 #[derive(Clone, Copy)]
-struct NodeObservation<'a>(&'a NodeReport, &'a NodeIncident);
+struct NodeObservation<'a> {
+    node: &'a NodeReport,
+    incident: &'a NodeIncident,
+}
 
 struct ObservationGroup<'a> {
     start: f64,
+    /// An incident that starts by then joins the group.
     open_until: f64,
     is_control_plane: bool,
     observations: Vec<NodeObservation<'a>>,
 }
 
-/// The `most` that touched most nodes, oldest first, and how many others there were.
+/// The `most` incidents that touched most nodes, oldest first, and how many were left out.
 pub fn incidents(reports: &[NodeReport], most: usize) -> (Vec<FleetIncident>, usize) {
     let mut subjects = BTreeMap::<Result<&str, IncidentKind>, Vec<NodeObservation>>::new();
     for node in reports {
@@ -73,10 +78,10 @@ pub fn incidents(reports: &[NodeReport], most: usize) -> (Vec<FleetIncident>, us
             subjects
                 .entry(node.server_of(incident).ok_or(incident.verdict))
                 .or_default()
-                .push(NodeObservation(node, incident));
+                .push(NodeObservation { node, incident });
         }
     }
-    let mut groups: Vec<_> = subjects.into_values().flat_map(groups).collect();
+    let mut groups: Vec<_> = subjects.into_values().flat_map(group_overlapping).collect();
     groups.sort_by(|a, b| a.is_control_plane.cmp(&b.is_control_plane).then(a.start.total_cmp(&b.start)));
     groups.dedup_by(|later, earlier| {
         let joins = later.is_control_plane && earlier.is_control_plane && later.start - earlier.start <= SIMULTANEOUS;
@@ -91,20 +96,18 @@ pub fn incidents(reports: &[NodeReport], most: usize) -> (Vec<FleetIncident>, us
     (incidents, groups.len().saturating_sub(most))
 }
 
-fn groups(mut all: Vec<NodeObservation>) -> Vec<ObservationGroup> {
-    all.sort_by(|a, b| a.1.start.total_cmp(&b.1.start));
+fn group_overlapping(mut all: Vec<NodeObservation>) -> Vec<ObservationGroup> {
+    all.sort_by(|a, b| a.incident.start.total_cmp(&b.incident.start));
     let mut groups = Vec::<ObservationGroup>::new();
-    for observations @ NodeObservation(_, incident) in all {
+    for observation @ NodeObservation { incident, .. } in all {
         let open_until = incident.start + f64::from(incident.down.min(MAX_EXTENSION)) + SIMULTANEOUS;
         match groups.last_mut().filter(|group| incident.start <= group.open_until) {
             Some(group) => {
-                // Brief ones do not extend it, or the blips of a large fleet would all be one incident.
-                group.open_until = if f64::from(incident.down) > SIMULTANEOUS {
-                    group.open_until.max(open_until)
-                } else {
-                    group.open_until
-                };
-                group.observations.push(observations);
+                // Brief incidents do not extend the group, or those of a large fleet would all chain into one.
+                if f64::from(incident.down) > SIMULTANEOUS {
+                    group.open_until = group.open_until.max(open_until);
+                }
+                group.observations.push(observation);
             }
             None => {
                 use IncidentKind::{AllSlow, BackendFailed, EtcdElection, QuorumLost};
@@ -114,7 +117,7 @@ fn groups(mut all: Vec<NodeObservation>) -> Vec<ObservationGroup> {
                     start: incident.start,
                     open_until,
                     is_control_plane,
-                    observations: vec![observations],
+                    observations: vec![observation],
                 });
             }
         }
@@ -128,9 +131,11 @@ fn nodes_by<'a, K: Ord>(
     key: impl Fn(NodeObservation<'a>) -> Option<K>,
 ) -> BTreeMap<K, usize> {
     let pairs: BTreeSet<_> =
-        observations.iter().filter_map(|&observations| Some((key(observations)?, &observations.0.node))).collect();
+        observations.iter().filter_map(|&observation| Some((key(observation)?, &observation.node.node))).collect();
     let mut counts = BTreeMap::new();
-    pairs.into_iter().for_each(|(key, _)| *counts.entry(key).or_default() += 1);
+    for (key, _) in pairs {
+        *counts.entry(key).or_default() += 1;
+    }
     counts
 }
 
@@ -139,12 +144,13 @@ fn most_common<K: Copy>(counts: &BTreeMap<K, usize>) -> Option<K> {
 }
 
 fn describe(ObservationGroup { start, observations, .. }: &ObservationGroup) -> FleetIncident {
-    let verdicts = nodes_by(observations, |NodeObservation(_, incident)| Some(incident.verdict));
+    let verdicts = nodes_by(observations, |NodeObservation { incident, .. }| Some(incident.verdict));
     let verdict = most_common(&verdicts).unwrap_or(IncidentKind::BackendFailed);
-    let mut blamed = Vec::from_iter(nodes_by(observations, |NodeObservation(node, incident)| node.server_of(incident)));
+    let mut blamed =
+        Vec::from_iter(nodes_by(observations, |NodeObservation { node, incident }| node.server_of(incident)));
     blamed.sort_by_key(|(_, nodes)| Reverse(*nodes));
     let blame = |&(address, nodes): &(&str, usize)| {
-        let causes = nodes_by(observations, |NodeObservation(node, incident)| {
+        let causes = nodes_by(observations, |NodeObservation { node, incident }| {
             incident.cause.filter(|_| node.server_of(incident) == Some(address))
         });
         FailedServer { address: address.into(), nodes, cause: most_common(&causes) }
@@ -152,7 +158,7 @@ fn describe(ObservationGroup { start, observations, .. }: &ObservationGroup) -> 
     let servers: Vec<_> = blamed.iter().take(8).map(blame).collect();
 
     let mut gaps = BTreeMap::<&str, f32>::new();
-    for NodeObservation(node, incident) in observations {
+    for NodeObservation { node, incident } in observations {
         let gap = gaps.entry(&node.node).or_default();
         *gap = gap.max(incident.gap);
     }
@@ -162,8 +168,10 @@ fn describe(ObservationGroup { start, observations, .. }: &ObservationGroup) -> 
         verdict,
         summary: format!("{}. {} saw it.", summary(verdict, &servers), count(nodes as u64, "node")),
         start: timestamp(*start),
-        end: timestamp(observations.iter().map(|NodeObservation(_, incident)| incident.end()).fold(*start, f64::max)),
-        ongoing: observations.iter().any(|NodeObservation(_, incident)| incident.ongoing),
+        end: timestamp(
+            observations.iter().map(|NodeObservation { incident, .. }| incident.end()).fold(*start, f64::max),
+        ),
+        ongoing: observations.iter().any(|NodeObservation { incident, .. }| incident.ongoing),
         nodes,
         verdicts,
         servers,

@@ -1,8 +1,8 @@
-//! A whole cluster, from an administrator's kubeconfig.
+//! `status --fleet` and `report --fleet`: a whole cluster, seen with an administrator's kubeconfig.
 //!
-//! The [`inventory`] reads what each Node says, and [`coverage`] sums that up for `status --fleet`. For `report --fleet`,
-//! [`gather`] fetches each node's report, a [`parsed`] keeps what matters of it, and [`merge`] makes one incident
-//! of what many nodes saw. Whatever a node says is outside input.
+//! [`inventory`] reads each Node's condition, and [`coverage`] sums those up for `status --fleet`. For
+//! `report --fleet`, [`collect`] fetches each node's report, [`node_report`] keeps what matters of it, and [`merge`]
+//! makes one incident of what many nodes saw. Whatever a node says is outside input.
 
 mod charts;
 pub mod collect;
@@ -14,7 +14,7 @@ mod node_report;
 pub mod report;
 mod text;
 
-/// `a, b, c and 4 more`.
+/// Lists the first few names, as in `a, b, c and 4 more`.
 fn list_names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 8;
     let mut names = names.into_iter();

@@ -9,13 +9,13 @@ use super::truncate;
 use crate::telemetry::record::Cause;
 use crate::tools::report::{IncidentKind, Window};
 
-/// Of one node. The latest are kept.
+/// How many of one node's incidents are kept, latest first.
 const MAX_INCIDENTS: usize = 300;
 const MAX_SERVERS: usize = 32;
 const MAX_ADDRESS_CHARS: usize = 64;
 /// How far ahead of ours a node's clock may be.
 const CLOCK_SLACK: f64 = 3600.0;
-/// Records from before this would squeeze everything else off the page.
+/// Records older than this would squeeze everything else off the page.
 const MAX_AGE: f64 = 400.0 * 86_400.0;
 
 /// Times are seconds since 1970.
@@ -40,13 +40,14 @@ pub struct NodeIncident {
     pub seconds: f32,
     pub ongoing: bool,
     pub gap: f32,
-    /// An index into the testimony's servers.
+    /// An index into [`NodeReport::servers`].
     pub server: Option<u8>,
     pub cause: Option<Cause>,
     /// For how long from `start` that server was not seen to work.
     pub down: f32,
 }
 
+/// The fields of `leasegate report --json` that the fleet's report uses.
 #[derive(Deserialize)]
 struct RawReport {
     version: u32,
@@ -104,7 +105,7 @@ pub fn timestamp(unix_seconds: f64) -> Timestamp {
     Timestamp::from_millisecond((unix_seconds * 1e3).round() as i64).unwrap_or_default()
 }
 
-/// `None` for a word from a later release.
+/// `None` for a variant from a later release.
 fn parse_variant<T: DeserializeOwned>(text: &str) -> Option<T> {
     T::deserialize(IntoDeserializer::<serde::de::value::Error>::into_deserializer(text)).ok()
 }
@@ -120,7 +121,7 @@ impl NodeIncident {
 }
 
 impl NodeReport {
-    /// `name` makes the node's name of the user that the report names. Times are clipped to the window, since a node's
+    /// `name` derives the node's name from the report's client. Times are clipped to the window, since a node's
     /// answer is not trusted. `now` is `None` for a copy, which may be of any age.
     pub fn parse(
         json: &[u8],
@@ -155,7 +156,9 @@ impl NodeReport {
             }
         }
         parsed.incidents.shrink_to_fit();
-        report.backends.iter().for_each(|backend| _ = parsed.server(&backend.address));
+        for backend in &report.backends {
+            parsed.server(&backend.address);
+        }
         Ok(parsed)
     }
 
@@ -178,8 +181,9 @@ impl NodeReport {
         let last = self.span.map_or(end, |(_, to)| to);
         for address in incident.backends.iter().filter(|_| blames).take(MAX_SERVERS) {
             let failure = incident.failures.iter().rev().find(|failure| failure.backend == *address);
-            let back =
-                failure.map_or(end, |it| it.duration_seconds.map_or(last, |lasted| unix_seconds(it.start) + lasted));
+            let back = failure.map_or(end, |failure| {
+                failure.duration_seconds.map_or(last, |lasted| unix_seconds(failure.start) + lasted)
+            });
             let cause = failure.and_then(|failure| parse_variant(failure.cause.as_deref()?));
             let server = self.server(address);
             self.incidents.push(NodeIncident {
@@ -194,6 +198,7 @@ impl NodeReport {
         }
     }
 
+    /// The index of `address` in `servers`, where it is added if there is room.
     fn server(&mut self, address: &str) -> Option<u8> {
         let address = truncate(address, MAX_ADDRESS_CHARS).into_boxed_str();
         if !self.servers.contains(&address) && self.servers.len() < MAX_SERVERS {

@@ -1,4 +1,4 @@
-//! `report --fleet`.
+//! `report --fleet`: the nodes' reports, summed up.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -11,7 +11,7 @@ use crate::tools::report::{rounded, seconds};
 
 const MAX_INCIDENTS: usize = 1000;
 const WORST_NODES: usize = 10;
-/// A kubelet's usual 10.4 s, and time for one retry.
+/// A longer gap between renewals is late: this is a kubelet's usual 10.4 s, and time for one retry.
 pub const LATE_GAP: f32 = 12.0;
 
 /// The JSON of `leasegate report --fleet --json`.
@@ -23,14 +23,14 @@ pub struct FleetReport {
     pub(super) summary: String,
     pub(super) renewals: u64,
     pub(super) failed_requests: u64,
-    /// How many had a gap of over [`LATE_GAP`].
+    /// How many nodes had a gap of over [`LATE_GAP`].
     pub(super) late_nodes: usize,
     pub(super) worst_nodes: Vec<NodeGap>,
     pub(super) incidents: Vec<FleetIncident>,
     pub(super) omitted_incidents: usize,
     pub(super) unanswered: Vec<UnansweredNode>,
     pub(super) notes: Vec<String>,
-    /// Those that answered.
+    /// The nodes that answered.
     #[serde(serialize_with = "serialize_summaries")]
     pub(super) nodes: Vec<NodeReport>,
 }

@@ -10,7 +10,7 @@ use super::report::FleetReport;
 use crate::base::terminal::{count, plain, table};
 use crate::tools::report::{date, describe_cause, seconds};
 
-/// More would scroll the rest away.
+/// More incidents or reasons would scroll the summary off the screen.
 const SHOWN: usize = 20;
 
 impl Display for FleetReport {
@@ -28,12 +28,16 @@ impl Display for FleetReport {
         }
         for (incident, number) in self.largest(SHOWN) {
             writeln!(f, "\nIncident {number}, {}\n  {}", incident.when(), plain(&incident.summary))?;
-            incident.evidence().iter().try_for_each(|line| writeln!(f, "  - {}", plain(line)))?;
+            for line in incident.evidence() {
+                writeln!(f, "  - {}", plain(&line))?;
+            }
             writeln!(f, "  {}", incident.advice)?;
         }
 
         let mut reasons = BTreeMap::<&str, Vec<&str>>::new();
-        self.unanswered.iter().for_each(|node| reasons.entry(&node.reason).or_default().push(&node.name));
+        for node in &self.unanswered {
+            reasons.entry(&node.reason).or_default().push(&node.name);
+        }
         let mut reasons = Vec::from_iter(reasons);
         reasons.sort_by_key(|(_, names)| Reverse(names.len()));
         for (reason, names) in reasons.iter().take(SHOWN) {
@@ -42,7 +46,10 @@ impl Display for FleetReport {
         if reasons.len() > SHOWN {
             writeln!(f, "\n--json and --html list the other nodes that did not answer.")?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "\n{}", plain(note)))
+        for note in &self.notes {
+            writeln!(f, "\n{}", plain(note))?;
+        }
+        Ok(())
     }
 }
 
@@ -93,9 +100,10 @@ impl FleetIncident {
             others.map(|(verdict, number)| format!("{}, as {} saw it.", describe_verdict(*verdict), nodes(*number)));
         let worst = self.worst_nodes.iter().map(|node| format!("{} on {}", seconds(node.gap_seconds), node.name));
         let worst = Some(worst.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty());
-        // The summary has said it of a lone server.
-        let is_said = self.verdict == crate::tools::report::IncidentKind::BackendFailed && self.servers.len() == 1;
-        let servers = servers.filter(|_| !is_said);
+        // A single failed server is already named in the summary.
+        let is_in_summary =
+            self.verdict == crate::tools::report::IncidentKind::BackendFailed && self.servers.len() == 1;
+        let servers = servers.filter(|_| !is_in_summary);
         servers.chain(others).chain(worst.map(|list| format!("The longest gaps between renewals: {list}."))).collect()
     }
 }

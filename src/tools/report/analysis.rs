@@ -23,8 +23,9 @@ use crate::telemetry::record::{BackendState, Cause, Event, LeaseRequest, Record,
 
 /// A shorter, orderly stop is an upgrade, and matters only if it made a renewal late.
 const BRIEF_STOP: f64 = 5.0;
-/// The guard may take this long to notice that the proxy hangs, and the client is not to blame for it.
+/// The watchdog may take this long to notice that the proxy hangs, and the client is not to blame for it.
 const HANG_DETECTION: f64 = 5.0;
+/// A server that fails this long after it left the cluster's list was expected to stop, and is no incident.
 const DEPARTED_GRACE: f64 = 60.0;
 /// A request is written when it ends, and stamped with when it began, so times run backwards by up to this much.
 const MAX_REORDERING: f64 = 120.0;
@@ -38,24 +39,24 @@ pub struct Analysis {
     /// The first record past the window's end, and how many there have been.
     past_window: Option<(Record, u64)>,
     journal_end: JournalEnd,
-    /// Where the report's window opens, once it has. Records before it still set the scene.
+    /// Where the report's window opens, once it has. Earlier records still update the backends' states.
     origin: Option<Moment>,
     clock: JournalClock,
-    /// The proxy's latest sign of life.
+    /// The end of the latest record.
     last: Option<Moment>,
     /// The proxy has written a record, so that a start is a restart.
     has_run: bool,
     stopped: bool,
     is_node: bool,
     late: bool,
-    /// Of the late stretches that no recorded renewal begins, such as a reboot after time on the relay.
+    /// The longest late interval that began with no recorded renewal, such as a reboot after time on the relay.
     longest_wait: f64,
     renewal_period: RenewalPeriod,
     interval: Option<RenewalInterval>,
     episode: Option<Episode>,
     unproxied: Option<UnproxiedPeriod>,
     drafts: VecDeque<DraftIncident>,
-    /// How many findings have been made since the last renewal.
+    /// How many of the latest `drafts` were made since the last renewal, and so do not have their gap yet.
     since_last_renewal: usize,
     backends: BackendHistories,
     latencies: Latencies,
@@ -80,7 +81,7 @@ impl Analysis {
         self.report.restarts += u64::from(is_start && self.has_run && self.origin.is_some());
         self.has_run |= !matches!(record.event, Event::Route { .. });
         let dropped = if let Event::Dropped { count } = record.event { count } else { 0 };
-        // A crash may tear one line, and the absence that follows is no less real for it.
+        // A crash may tear the last line before a start. That line must not turn the absence into missing records.
         let lost = skipped.saturating_sub(started.into()).saturating_add(wrongly_skipped);
         let interval = self.interval.get_or_insert_with(|| RenewalInterval::first(began, &self.renewal_period));
         interval.lost = interval.lost.saturating_add(lost);
@@ -111,8 +112,8 @@ impl Analysis {
         }
     }
 
-    /// `None` for a record past the window's end. Otherwise, how many were wrongly taken for that, while the wall
-    /// clock was ahead.
+    /// Returns `None` for a record past the window's end. Otherwise returns how many records before it were wrongly
+    /// skipped as such, because the wall clock was ahead.
     fn admit(&mut self, record: &Record) -> Option<u64> {
         let before = |time: Timestamp| time.duration_since(record.time).as_secs_f64() > MAX_REORDERING;
         let past_the_end = self.window.until.is_some_and(|until| record.time > until);
@@ -138,11 +139,12 @@ impl Analysis {
         }
     }
 
+    /// Accounts for a time in which the proxy wrote nothing.
     fn on_absence(&mut self, from: Moment, to: Moment, started: bool, rebooted: bool) {
         if started {
             self.backends.forget_states(from.at);
         }
-        // The guard has said where the client was, unless it fell silent too.
+        // The watchdog's records cover this time, unless it fell silent too.
         if self.unproxied.is_some() && !rebooted && to.at - from.at <= MAX_RECORD_GAP {
             return;
         }
@@ -167,10 +169,12 @@ impl Analysis {
         let noticed = if self.unproxied.is_some() { at } else { at.plus(-HANG_DETECTION) };
         self.end_unproxied(at, false);
         self.unproxied = UnproxiedPeriod::begin(route, reason, at);
-        // Up to here the gap is known. When it ended is not.
+        // The gap is known only up to here, since renewals on the other route are not recorded.
         if self.unproxied.as_ref().is_some_and(UnproxiedPeriod::has_service) {
             self.end_interval(noticed, true);
-            self.report.longest_gaps.iter_mut().for_each(|gap| gap.ongoing = false);
+            for gap in &mut self.report.longest_gaps {
+                gap.ongoing = false;
+            }
         }
     }
 
@@ -194,15 +198,15 @@ impl Analysis {
         }
     }
 
-    /// Nothing served the client during `on_absence`. Unless it `is_long`, it is told only if it made a renewal late.
-    fn excuse_client(&mut self, on_absence: DraftIncident, is_long: bool) {
+    /// Nothing served the client during `absence`. Unless it `is_long`, it is reported only if it made a renewal late.
+    fn excuse_client(&mut self, absence: DraftIncident, is_long: bool) {
         let Some(interval) = &mut self.interval else { return };
-        interval.excuse_client(on_absence.from, on_absence.to);
+        interval.excuse_client(absence.from, absence.to);
         if is_long {
             interval.interrupted = true;
-            self.push_draft(on_absence);
+            self.push_draft(absence);
         } else {
-            interval.restart(on_absence);
+            interval.restart(absence);
         }
     }
 
@@ -234,7 +238,8 @@ impl Analysis {
     fn count(&mut self, request: &LeaseRequest, grade: RequestGrade, began: Moment, origin: f64) {
         let Report { requests, hedges, renewals, slow_requests, .. } = &mut self.report;
         if request.dry_run {
-            return requests.dry_runs += 1;
+            requests.dry_runs += 1;
+            return;
         }
         let failed = matches!(grade, RequestGrade::Failed | RequestGrade::Denied);
         requests.total += 1;
@@ -276,7 +281,6 @@ impl Analysis {
 
         if failing && !backend.down {
             backend.down = true;
-            // A server that left the cluster's list a while ago is expected to stop.
             if before == Some(BackendState::Departed)
                 && now.at - backend.departed > DEPARTED_GRACE
                 && !backend.current.active
@@ -311,7 +315,7 @@ impl Analysis {
     }
 
     fn end_interval(&mut self, to: Moment, ongoing: bool) {
-        let is_elsewhere = self.unproxied.as_ref().is_some_and(|it| it.has_service() && it.from.at < to.at);
+        let is_elsewhere = self.unproxied.as_ref().is_some_and(|period| period.has_service() && period.from.at < to.at);
         let Some(interval) = self.interval.take().filter(|_| !is_elsewhere) else { return };
         let RenewalInterval { from, renewed, troubled, lost, .. } = interval;
         let gap = (to.at - from.at).max(0.0);
@@ -331,7 +335,7 @@ impl Analysis {
             return;
         }
 
-        // Backends are not charged for a gap in which nothing was asked of them.
+        // Backends are not blamed for a gap in which nothing was asked of them.
         let attribute_gap = |longest: &mut Option<f64>, of_backends: bool, until: Moment| {
             if until.at >= from.at && (!of_backends || troubled || !late) {
                 *longest = Some(longest.unwrap_or(0.0).max(gap));
@@ -368,7 +372,9 @@ impl Analysis {
     pub fn finish(mut self, now: &HostTime) -> Report {
         self.report.journal_end = self.journal_end.time();
         self.report.ends_seconds_ago = self.journal_end.age(now).map(rounded);
-        self.report.notes.extend(self.journal_end.note(now).filter(|_| self.past_window.is_none()));
+        if self.past_window.is_none() {
+            self.report.notes.extend(self.journal_end.note(now));
+        }
         let last = self.last.unwrap_or_default();
         let absent_until = self.close_window();
         let end = absent_until.unwrap_or(last);
@@ -376,14 +382,18 @@ impl Analysis {
         self.end_interval(end, true);
         if let Some(episode) = self.episode.take() {
             let ongoing = episode.last_request_troubled && absent_until.is_none();
-            episode.conclude().into_iter().for_each(|draft| self.push_draft(DraftIncident { ongoing, ..draft }));
+            if let Some(draft) = episode.conclude() {
+                self.push_draft(DraftIncident { ongoing, ..draft });
+            }
         }
         self.into_report(last, end)
     }
 
     /// Accounts for a silence that runs across the window's end, and returns that end if there is one.
     fn close_window(&mut self) -> Option<Moment> {
-        let (last, until, (next, _)) = (self.last?, self.window.until?, self.past_window.take()?);
+        let last = self.last?;
+        let until = self.window.until?;
+        let (next, _) = self.past_window.take()?;
         let by_wall = until.duration_since(last.time).as_secs_f64();
         let silence = self.clock.place_at(&next).map_or(by_wall, |next| by_wall.min(next - last.at));
         if silence <= if self.stopped && self.unproxied.is_none() { BRIEF_STOP } else { MAX_RECORD_GAP } {
@@ -395,7 +405,9 @@ impl Analysis {
             self.interval.as_mut()?.dropped(count, last, end);
         } else {
             self.on_absence(last, end, false, false);
-            self.drafts.back_mut().into_iter().for_each(|draft| draft.ongoing = true);
+            if let Some(draft) = self.drafts.back_mut() {
+                draft.ongoing = true;
+            }
         }
         Some(end)
     }
@@ -408,11 +420,13 @@ impl Analysis {
         drafts.sort_by(|a, b| a.from.at.total_cmp(&b.from.at));
 
         report.version = 1;
-        (report.from, report.to) = self.origin.map(|origin| (origin.time, end.time)).unzip();
+        report.from = self.origin.map(|origin| origin.time);
+        report.to = self.origin.map(|_| end.time);
         report.latency = self.latencies.percentiles();
         report.clock_steps = self.clock.steps;
         (report.backends, report.chart.lanes) = self.backends.finish(last.at);
-        (report.chart.end, report.chart.seconds) = (end.time, end.at - origin.at);
+        report.chart.end = end.time;
+        report.chart.seconds = end.at - origin.at;
         report.chart.series = vec![ChartSeries { name: "lease request", tone: Tone::Proxied, strip: self.plot }];
         for (draft, number) in drafts.into_iter().zip(1..) {
             let from = draft.from.at - origin.at;
@@ -436,18 +450,20 @@ impl Analysis {
             })
             .collect();
         let longest = longest.unwrap_or_default() + &elsewhere;
-        let holes = report.incidents.iter().any(|incident| incident.verdict == IncidentKind::RecordsMissing);
+        let lacks_records = report.incidents.iter().any(|incident| incident.verdict == IncidentKind::RecordsMissing);
         (report.verdict, report.summary) = match (report.renewals, self.late) {
             (0, _) if self.origin.is_none() => {
                 (OverallVerdict::NoRenewals, "The journal has no record of this time.".into())
             }
-            (0, _) if holes => (OverallVerdict::NoRenewals, "No renewal is on record, but records are missing.".into()),
+            (0, _) if lacks_records => {
+                (OverallVerdict::NoRenewals, "No renewal is on record, but records are missing.".into())
+            }
             (0, _) => (
                 OverallVerdict::NoRenewals,
                 format!("The {client} made no renewal through the proxy in this time.{elsewhere}"),
             ),
             (_, true) => (OverallVerdict::RenewalsLate, format!("Renewals were late.{longest}")),
-            (_, false) if holes => (
+            (_, false) if lacks_records => (
                 OverallVerdict::RenewalsFine,
                 format!("The renewals on record were fine, but records are missing.{longest}"),
             ),

@@ -8,7 +8,7 @@ use super::latency::Latencies;
 use super::model::BackendSummary;
 use crate::telemetry::record::{Attempt, BackendState, Outcome};
 
-/// Years of rollouts. Beyond it, the one that was heard of longest ago is forgotten.
+/// Enough for years of rollouts. Beyond it, the backend that was seen longest ago is forgotten.
 const MAX_BACKENDS: usize = 512;
 
 #[derive(Default)]
@@ -64,7 +64,7 @@ impl BackendHistories {
         self.advance(address, at).current.active = true;
     }
 
-    /// The proxy ended at `at`, and its view with it.
+    /// The proxy ended at `at`, so no backend's state is known after that.
     pub fn forget_states(&mut self, at: f64) {
         for backend in self.known.values_mut() {
             backend.draw(self.origin, at);

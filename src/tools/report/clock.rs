@@ -1,10 +1,10 @@
-//! Puts records on one line of time that a stepped wall clock cannot bend.
+//! Puts records on one monotonic timeline, which a step of the wall clock does not affect.
 
 use jiff::{SignedDuration, Timestamp};
 
 use crate::telemetry::record::Record;
 
-/// Records are written in order, so an uptime that falls by more than this belongs to another life of the host,
+/// Records are written in order, so an uptime that falls by more than this belongs to another boot of the host,
 /// such as a restored snapshot.
 const MAX_UPTIME_REWIND: f64 = 60.0;
 /// Less than this between the two clocks is slewing, or a thread that was preempted between reading them.
@@ -12,7 +12,7 @@ const MIN_CLOCK_STEP: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
-    /// Seconds on the line. Every duration comes from these.
+    /// Seconds on the timeline. Every duration comes from these.
     pub at: f64,
     /// What the host's clock said, for people who match it against other logs.
     pub time: Timestamp,
@@ -32,7 +32,7 @@ impl Moment {
 #[derive(Default)]
 pub struct JournalClock {
     boot: String,
-    /// Where on the line this boot's uptime was zero.
+    /// Where on the timeline this boot's uptime was zero.
     origin: f64,
     last: Option<Moment>,
     pub steps: u64,
@@ -60,7 +60,7 @@ impl JournalClock {
         (began, rebooted)
     }
 
-    /// Where on the line `record` began, if it is of the same boot as the last that was placed.
+    /// Where on the timeline `record` began, if it is of the same boot as the last that was placed.
     pub fn place_at(&self, record: &Record) -> Option<f64> {
         (record.boot == self.boot).then(|| self.origin + record.uptime_ms as f64 / 1e3)
     }

@@ -1,4 +1,4 @@
-//! Gathers signs of trouble with backends that lie close together, and decides what they amount to.
+//! Groups backend failures and troubled requests that are close in time, and gives each group a verdict.
 
 use super::clock::Moment;
 use super::format::seconds;
@@ -8,7 +8,7 @@ use super::stalls::{self, StorageStalls};
 use crate::base::terminal::count;
 use crate::telemetry::record::{Cause, LeaseRequest, Outcome};
 
-/// Longer than a client waits between failed tries, so that one outage is one episode.
+/// An episode ends after this long with no trouble. A client retries sooner, so one outage is one episode.
 const QUIET_PERIOD: f64 = 30.0;
 /// A won hedge alone is no incident. It is kept for as long as the check that it prompts may take.
 const HEDGE_ONLY_PERIOD: f64 = 10.0;
@@ -16,7 +16,7 @@ const HEDGE_ONLY_PERIOD: f64 = 10.0;
 pub const SLOW: f64 = 1.0;
 /// An election slows the request that meets it, and perhaps the next. More than that is slow storage.
 const SLOWED_BY_ELECTION: u64 = 2;
-/// A server that is back this soon after a standstill was out of reach, not dead.
+/// A server that is back this soon after a storage stall was out of reach, not dead.
 const BRIEF_OUTAGE: f64 = 5.0;
 const UNREACHABLE: [Cause; 4] = [Cause::Refused, Cause::Silent, Cause::ShuttingDown, Cause::Untrusted];
 const MAX_NAMED_BACKENDS: usize = 32;
@@ -54,6 +54,7 @@ pub fn winner(request: &LeaseRequest) -> Option<usize> {
     request.attempts.iter().position(|attempt| attempt.outcome == Outcome::Won)
 }
 
+/// A run of trouble with backends, which may become an incident.
 #[derive(Default)]
 pub struct Episode {
     pub from: Moment,
@@ -64,17 +65,18 @@ pub struct Episode {
     pub all_down: bool,
     /// The latest request met trouble.
     pub last_request_troubled: bool,
+    /// It holds more than won hedges, and so will be reported.
     serious: bool,
-    /// Backends that let a request down, in the order that they did.
+    /// Backends that failed a request or lost to a hedge, earliest first.
     suspects: Vec<String>,
     hedged: u64,
-    /// The attempt that won was itself slow.
+    /// Requests whose winning attempt was itself slow.
     slow: u64,
     denied: u64,
     failed: u64,
-    /// Failed with no other backend left to try.
+    /// Requests that failed with no other backend left to try.
     failed_everywhere: u64,
-    /// Failed because no connection could be had.
+    /// Requests that failed because no connection could be had.
     failed_to_connect: u64,
     own_conflicts: u64,
     stalls: StorageStalls,
@@ -120,20 +122,24 @@ impl Episode {
             }
             RequestGrade::Slow | RequestGrade::Hedged => {
                 self.hedged += 1;
-                request.attempts.iter().take(won.unwrap_or(0)).for_each(|attempt| self.suspect(&attempt.backend));
+                for attempt in request.attempts.iter().take(won.unwrap_or(0)) {
+                    self.suspect(&attempt.backend);
+                }
             }
             RequestGrade::Denied => self.denied += 1,
             RequestGrade::Failed => {
                 self.failed += 1;
                 self.failed_everywhere += u64::from(exhausted);
                 self.failed_to_connect += u64::from(request.attempts.iter().all(|a| a.outcome == Outcome::Failed));
-                request.attempts.iter().for_each(|attempt| self.suspect(&attempt.backend));
+                for attempt in &request.attempts {
+                    self.suspect(&attempt.backend);
+                }
             }
         }
         if request.latency_ms / 1e3 > self.slowest {
             self.slowest = request.latency_ms / 1e3;
             self.slowest_audit =
-                request.attempts.first().and_then(|it| Some((it.backend.clone(), slow::audit_id(it)?)));
+                request.attempts.first().and_then(|first| Some((first.backend.clone(), slow::audit_id(first)?)));
         }
         if matches!(grade, RequestGrade::Denied | RequestGrade::Failed) {
             self.last_error = Some(match (request.status, &request.error) {
@@ -216,11 +222,13 @@ impl Episode {
         }
     }
 
+    /// Whether exactly one server became unreachable around the longest stall, and stayed so.
     fn one_died(&self) -> bool {
         let gone: Vec<_> = self.failures.iter().filter(|failure| !failure.entry && is_unreachable(failure)).collect();
         let [failure] = gone[..] else { return false };
         let near = self.stalls.longest + BRIEF_OUTAGE;
-        (failure.at - self.stalls.longest_began).abs() <= near && failure.duration_seconds.is_none_or(|it| it > near)
+        (failure.at - self.stalls.longest_began).abs() <= near
+            && failure.duration_seconds.is_none_or(|lasted| lasted > near)
     }
 
     fn evidence(&self, verdict: IncidentKind) -> Vec<String> {

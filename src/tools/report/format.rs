@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-/// [`crate::base::terminal::span`] for a figure that may have come from a file.
+/// Formats a duration. One that is negative or not finite, as a damaged file may give, reads as zero.
 pub fn seconds(seconds: f64) -> String {
     crate::base::terminal::span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }

@@ -1,4 +1,4 @@
-//! Incidents, and the words for them.
+//! Incidents, with their summaries and advice.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ pub struct Incident {
     pub advice: &'static str,
 }
 
-/// One spell in which one backend failed its checks.
+/// One period in which one backend failed its checks.
 #[derive(Clone, Serialize)]
 pub struct IncidentFailure {
     pub backend: String,
@@ -52,8 +52,10 @@ pub struct IncidentFailure {
     pub start: Timestamp,
     /// `None` if the journal does not show it working again.
     pub duration_seconds: Option<f64>,
+    /// `start` on the monotonic timeline.
     #[serde(skip)]
     pub at: f64,
+    /// The backend is the kubeconfig's server.
     #[serde(skip)]
     pub entry: bool,
     #[serde(skip)]
@@ -69,22 +71,20 @@ pub struct DraftIncident {
     pub backends: Vec<String>,
     pub failures: Vec<IncidentFailure>,
     pub longest_gap: Option<f64>,
-    /// For how many seconds on end every backend held requests up.
+    /// The longest time, in seconds, for which requests stalled on every backend.
     pub longest_stall: f64,
     pub evidence: Vec<String>,
 }
 
 impl DraftIncident {
     pub fn new(verdict: IncidentKind, from: Moment, to: Moment, evidence: String) -> Self {
-        let backends = Vec::new();
-        let failures = Vec::new();
         Self {
             verdict,
             from,
             to,
             ongoing: false,
-            backends,
-            failures,
+            backends: Vec::new(),
+            failures: Vec::new(),
             longest_gap: None,
             longest_stall: 0.0,
             evidence: vec![evidence],
@@ -178,7 +178,7 @@ impl IncidentFailure {
     }
 }
 
-/// What to say of 409s that the proxy itself may have caused.
+/// A sentence about the 409s that the proxy itself may have caused.
 pub fn own_conflicts(n: u64) -> Option<String> {
     let requests = count(n, "lease request");
     (n > 0).then(|| {

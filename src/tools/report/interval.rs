@@ -38,9 +38,11 @@ impl RenewalPeriod {
     pub fn limit(&self) -> f64 {
         let mut sorted = [0.0; Self::WINDOW];
         let sorted = &mut sorted[..self.recent.len()];
-        sorted.iter_mut().zip(&self.recent).for_each(|(slot, gap)| *slot = *gap);
+        for (slot, gap) in sorted.iter_mut().zip(&self.recent) {
+            *slot = *gap;
+        }
         sorted.sort_unstable_by(f64::total_cmp);
-        // The lower quartile: a spell of late renewals must not become the norm.
+        // The lower quartile: a run of late renewals must not become the norm.
         let period = sorted.get(sorted.len() / 4).copied().unwrap_or_default();
         (period * 1.5).max(period + 5.0)
     }
@@ -50,16 +52,17 @@ pub struct RenewalInterval {
     pub from: Moment,
     /// It began with a renewal, and not with the journal.
     pub renewed: bool,
+    /// The interval is late if it lasts longer than this.
     pub limit: f64,
     /// Records that were dropped or are unreadable.
     pub lost: u64,
-    /// From the last record before the proxy's first admitted hole to the first after its last.
+    /// The time that covers all the records that the proxy says it dropped.
     dropped_span: Option<(Moment, Moment)>,
-    /// A request in it failed or was slow, which an episode tells of.
+    /// A request in it failed or was slow, which an episode reports.
     pub troubled: bool,
     /// The proxy was absent for long enough to have an incident of its own.
     pub interrupted: bool,
-    /// Absences that were each too short for that.
+    /// The span and number of the absences that were each too short for an incident of their own.
     restarts: Option<(DraftIncident, u64)>,
     rejected: Option<(u16, u64)>,
     own_conflicts: u64,
@@ -100,14 +103,17 @@ impl RenewalInterval {
         self.own_conflicts += u64::from(request.own_conflict);
         match request.status {
             // A read that works is no try at renewing: `compare` and standby controllers make them.
-            Some(200..300) if request.method == "GET" => return self.reads += 1,
+            Some(200..300) if request.method == "GET" => {
+                self.reads += 1;
+                return;
+            }
             Some(status @ 400..500) => self.rejected = Some((status, self.rejected.map_or(0, |(_, n)| n) + 1)),
             _ => {}
         }
         self.excuse_client(began, ended);
     }
 
-    /// The client cannot be called silent from `from` to `to`.
+    /// Records that the client is not to be blamed for silence from `from` to `to`.
     pub fn excuse_client(&mut self, from: Moment, to: Moment) {
         let idle = from.at - self.idle_from.at;
         if idle > self.limit {
@@ -130,7 +136,7 @@ impl RenewalInterval {
         self.dropped_span = Some((self.dropped_span.map_or(from, |(first, _)| first), to));
     }
 
-    /// What is to be said of a stretch that was not late.
+    /// The incident for dropped records, which is the only kind that an interval that was not late can have.
     pub fn missing_records(&self) -> Option<DraftIncident> {
         self.dropped_span.map(|(from, to)| self.missing(from, to))
     }
@@ -140,7 +146,7 @@ impl RenewalInterval {
         DraftIncident::new(IncidentKind::RecordsMissing, from, to, evidence)
     }
 
-    /// What is still to be said of a stretch that was late when it ended at `to`.
+    /// The incident for an interval that was late when it ended at `to`, unless another incident covers it.
     pub fn explain(mut self, to: Moment) -> Option<DraftIncident> {
         self.excuse_client(to, to);
         let whole = |verdict, evidence| Some(DraftIncident::new(verdict, self.from, to, evidence));
@@ -160,7 +166,9 @@ impl RenewalInterval {
         }
         match (self.restarts, self.rejected) {
             (Some((mut draft, n)), _) => {
-                draft.evidence.extend((n > 1).then(|| format!("It started {n} times between two renewals.")));
+                if n > 1 {
+                    draft.evidence.push(format!("It started {n} times between two renewals."));
+                }
                 Some(draft)
             }
             (None, Some((status, n))) => {

@@ -1,4 +1,4 @@
-//! How long ago the journal ends. That is told beside the verdict, and is no part of it: the journal may be a copy.
+//! How long ago the journal ends. It is a note and does not affect the verdict, since the journal may be a copy.
 
 use std::time::Duration;
 
@@ -9,13 +9,13 @@ use super::clock::Moment;
 use super::format::{date, seconds};
 use crate::telemetry::record::{Event, Record};
 
-/// A running proxy writes something at least every 20 s.
+/// A longer time between records means that the proxy was away: a running one writes at least every 20 s.
 pub const MAX_RECORD_GAP: f64 = 30.0;
 
 /// The journal's last record.
 #[derive(Default)]
 pub struct JournalEnd {
-    /// On the line of its boot's uptime.
+    /// When the record ended. `at` is the uptime of its boot.
     ended: Option<Moment>,
     boot: String,
     is_stop: bool,
@@ -23,7 +23,7 @@ pub struct JournalEnd {
 
 pub struct HostTime {
     pub time: Timestamp,
-    /// The journal keeps only the start of it.
+    /// The whole boot ID, of which the journal keeps only the start.
     pub boot: String,
     pub uptime_ms: u64,
 }
@@ -39,7 +39,7 @@ impl JournalEnd {
         self.ended.map(|ended| ended.time)
     }
 
-    /// In seconds. On the journal's own host, no step of the wall clock bends it.
+    /// Seconds since the last record. In the same boot it goes by the uptime, which cannot step.
     pub fn age(&self, now: &HostTime) -> Option<f64> {
         let ended = self.ended?;
         let same_boot = !self.boot.is_empty() && now.boot.starts_with(&self.boot);

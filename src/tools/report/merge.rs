@@ -1,4 +1,4 @@
-//! Sorts the guard's few records in among the proxy's many.
+//! Merges the watchdog's records into the proxy's, in order of time.
 
 use std::iter::Peekable;
 
@@ -7,7 +7,7 @@ use crate::telemetry::record::Record;
 
 pub struct RecordMerger<I: Iterator<Item = JournalEntry>> {
     watchdog: Peekable<I>,
-    /// Of the last record, of either kind.
+    /// The boot of the last record that was visited.
     boot: String,
 }
 
@@ -16,9 +16,9 @@ impl<I: Iterator<Item = JournalEntry>> RecordMerger<I> {
         Self { watchdog: watchdog.peekable(), boot: String::new() }
     }
 
-    /// Visits the guard's records that come before `entry`, and then `entry`.
+    /// Visits the watchdog's records that come before `entry`, and then `entry`.
     pub fn visit(&mut self, entry: &JournalEntry, mut visit: impl FnMut(&JournalEntry)) {
-        while let Some(earlier) = self.watchdog.next_if(|it| comes_first(&it.record, &entry.record, &self.boot)) {
+        while let Some(earlier) = self.watchdog.next_if(|next| comes_first(&next.record, &entry.record, &self.boot)) {
             self.boot.clone_from(&earlier.record.boot);
             visit(&earlier);
         }
@@ -31,7 +31,7 @@ impl<I: Iterator<Item = JournalEntry>> RecordMerger<I> {
     }
 }
 
-/// The wall clock decides only between two boots that are both new.
+/// Whether the watchdog's record precedes the proxy's. The wall clock decides only if neither is of the current `boot`.
 fn comes_first(watchdog: &Record, proxy: &Record, boot: &str) -> bool {
     if watchdog.boot == proxy.boot {
         return watchdog.uptime_ms <= proxy.uptime_ms;

@@ -1,8 +1,8 @@
-//! Tells from the journal what happened to a Lease.
+//! `leasegate report`: works out from the journal what happened to a Lease.
 //!
-//! One pass, in bounded memory: [`reader`] yields records, [`clock`] puts them on a line that cannot step, and
-//! [`analysis`] hands each to the parts that count it. Trouble with backends gathers in an [`episode`]; time in
-//! which nobody renewed is explained by a [`interval`]. Both end as an [`incident`].
+//! It makes one pass, in bounded memory. [`reader`] yields records, [`clock`] puts them on a monotonic timeline, and
+//! [`analysis`] hands each to the parts that count it. Trouble with backends is grouped into an [`episode`], and a long
+//! wait between two renewals is explained by an [`interval`]. Both become an [`incident`] of the [`model`].
 
 mod analysis;
 mod backends;

@@ -16,7 +16,7 @@ pub struct Report {
     pub client: Option<String>,
     pub from: Option<Timestamp>,
     pub to: Option<Timestamp>,
-    /// Of the whole journal, whatever part of it was asked for.
+    /// The end of the whole journal, whatever part of it was asked for.
     pub journal_end: Option<Timestamp>,
     pub ends_seconds_ago: Option<f64>,
     pub verdict: OverallVerdict,
@@ -61,7 +61,7 @@ pub enum OverallVerdict {
 pub struct RequestCounts {
     pub total: u64,
     pub failed: u64,
-    /// Got 409 after a copy from the proxy that may have committed.
+    /// Requests that got 409 after a copy from the proxy that may have committed.
     pub own_conflicts: u64,
     pub dry_runs: u64,
     pub by_strangers: u64,
@@ -78,15 +78,16 @@ pub struct HedgeCounts {
 #[derive(Serialize)]
 pub struct BackendSummary {
     pub address: String,
-    /// The last on record.
+    /// Its last recorded state.
     pub state: Option<BackendState>,
     pub attempts: u64,
     pub won: u64,
     pub hedges_won: u64,
-    /// Of the attempts that it answered.
+    /// Counts only the attempts that it answered.
     pub latency: Option<Percentiles>,
 }
 
+/// The time between two renewals.
 #[derive(Clone, Serialize)]
 pub struct Gap {
     pub start: Timestamp,

@@ -33,12 +33,13 @@ impl Report {
         let first_records = JournalReader::new(&files).take(500).map_while(Result::ok).map(|entry| entry.record);
         let mut analysis = Analysis::new(window, RenewalPeriod::learn(first_records));
         let mut reader = JournalReader::new(&files);
-        // A line that the guard has lost hides no renewal.
-        let mut merger = RecordMerger::new(
-            JournalReader::new(&host_files).map_while(Result::ok).map(|it| JournalEntry { skipped: 0, ..it }),
-        );
+        // The watchdog records no renewals, so its damaged lines do not count as missing records.
+        let host_entries = JournalReader::new(&host_files).map_while(Result::ok);
+        let mut merger = RecordMerger::new(host_entries.map(|entry| JournalEntry { skipped: 0, ..entry }));
         reader.visit_all(|entry| merger.visit(entry, |entry| analysis.observe(entry)))?;
-        merger.rest().for_each(|entry| analysis.observe(&entry));
+        for entry in merger.rest() {
+            analysis.observe(&entry);
+        }
         let mut report = analysis.finish(&HostTime::read());
 
         let files = journal::files(dir, Series::Strangers).with_context(context)?;

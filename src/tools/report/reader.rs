@@ -38,11 +38,14 @@ impl<'a> JournalReader<'a> {
 
     /// Parses on this thread while another visits, which is what fits ten journals into a few seconds.
     pub fn visit_all(&mut self, mut visit: impl FnMut(&JournalEntry) + Send) -> anyhow::Result<()> {
-        let ((filled, batches), (spent, spares)) = (mpsc::sync_channel::<Vec<JournalEntry>>(2), mpsc::channel());
+        let (filled, batches) = mpsc::sync_channel::<Vec<JournalEntry>>(2);
+        let (spent, spares) = mpsc::channel();
         std::thread::scope(move |scope| {
             std::thread::Builder::new().spawn_scoped(scope, move || {
                 for batch in batches {
-                    batch.iter().for_each(&mut visit);
+                    for entry in &batch {
+                        visit(entry);
+                    }
                     // Memory is freed fastest by the thread that allocated it.
                     let _ = spent.send(batch);
                 }
@@ -138,7 +141,8 @@ fn is_newer(line: &[u8]) -> bool {
     serde_json::from_slice(line).is_ok_and(|line: VersionedLine| line.v > VERSION)
 }
 
-/// Nearly every line, spelled flat: serde buffers a flattened, tagged [`Record`] twice over.
+/// A lease record with its fields in one struct. Nearly every line is one, and this parses faster than a flattened,
+/// tagged [`Record`], which serde buffers twice.
 #[derive(Deserialize)]
 struct LeaseLine<'a> {
     v: u32,

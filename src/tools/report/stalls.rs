@@ -1,25 +1,26 @@
-//! Signs that etcd as a whole stood still, which no choice of backend could have helped.
+//! Detects stalls of etcd as a whole, which no choice of backend could have helped.
 
 use super::clock::Moment;
 use crate::telemetry::record::{Attempt, LeaseRequest, Outcome};
 
-/// An attempt that is unanswered for this long was held up.
+/// An attempt that is unanswered for this long has stalled.
 const STALLED_MS: f64 = 500.0;
 /// etcd's members wait a second or two for their leader. This is enough for a split vote as well.
 const LONGEST_ELECTION: f64 = 5.0;
 /// A write that an election dropped, and that nobody sends again, is waited for until the client's 10 s are over.
 const LONGEST_DROPPED_WRITE: f64 = 12.0;
 
-/// The *standstills* of one episode: runs of requests that every backend held up.
+/// The *stalls* of one episode: runs of requests that no backend answered promptly.
 #[derive(Default)]
 pub struct StorageStalls {
-    /// When the present one began.
+    /// When the current stall began.
     since: Option<Moment>,
-    /// The longest, in seconds, up to the answer that ended it.
+    /// The longest stall, in seconds, up to the answer that ended it.
     pub longest: f64,
-    /// Where on the line of time that one began.
+    /// When the longest stall began, on the monotonic timeline.
     pub longest_began: f64,
-    /// The same, up to the sending of the attempt that was answered. Slow storage answers the first, so this is zero.
+    /// The longest stall, counted only until the attempt that was answered was sent. Storage that is merely slow
+    /// answers the first attempt, which makes this zero.
     longest_unresponsive: f64,
     /// Writes that etcd dropped, and accepted at once when they were sent again.
     pub dropped_writes: u64,
@@ -34,12 +35,13 @@ impl StorageStalls {
             let since = self.since.get_or_insert(began).at;
             let served_from = served.map_or(ended.at, |attempt| began.at + attempt.start_ms / 1e3);
             if ended.at - since > self.longest {
-                (self.longest_began, self.longest) = (since, ended.at - since);
+                self.longest_began = since;
+                self.longest = ended.at - since;
             }
             self.longest_unresponsive = self.longest_unresponsive.max(served_from - since);
             self.dropped_writes += u64::from(was_dropped(request));
             self.server_errors +=
-                request.attempts.iter().filter(|it| matches!(it.status, Some(500 | 504))).count() as u64;
+                request.attempts.iter().filter(|attempt| matches!(attempt.status, Some(500 | 504))).count() as u64;
         }
         if served.is_some() {
             self.since = None;
@@ -56,7 +58,7 @@ impl StorageStalls {
         self.longest_unresponsive > LONGEST_ELECTION
     }
 
-    /// A server spoke during a standstill, so the way to it was open.
+    /// A server answered during a stall, so the network path to it worked.
     pub fn was_reachable(&self) -> bool {
         self.dropped_writes + self.server_errors > 0
     }
@@ -65,7 +67,7 @@ impl StorageStalls {
 /// An attempt was given up for lost, and a later one proved it by succeeding at once. Where writes are merely slower
 /// than reads, the first commits after all.
 pub fn was_dropped(request: &LeaseRequest) -> bool {
-    let replaced_it = |it: &Attempt| it.outcome == Outcome::Won && !it.lost && it.latency_ms < STALLED_MS;
+    let replaced_it = |later: &Attempt| later.outcome == Outcome::Won && !later.lost && later.latency_ms < STALLED_MS;
     request.attempts.iter().any(|attempt| attempt.lost)
         && request.is_renewal()
         && request.attempts.iter().any(replaced_it)
@@ -75,10 +77,10 @@ fn is_served(attempt: &Attempt) -> bool {
     attempt.status.is_some_and(|status| status < 500)
 }
 
-/// etcd dropped it, or even the backend that served it in the end, if any did, had first kept it waiting.
+/// Whether etcd dropped the request, or it went to several backends and stalled even on the one that served it.
 fn is_stalled_everywhere(request: &LeaseRequest, served: Option<&Attempt>) -> bool {
     let attempts = &request.attempts;
     let on_several = attempts.windows(2).any(|pair| pair[0].backend != pair[1].backend);
-    let mut deciding = attempts.iter().filter(|it| served.is_none_or(|served| served.backend == it.backend));
-    was_dropped(request) || (on_several && deciding.any(|it| it.latency_ms >= STALLED_MS))
+    let mut deciding = attempts.iter().filter(|attempt| served.is_none_or(|served| served.backend == attempt.backend));
+    was_dropped(request) || (on_several && deciding.any(|attempt| attempt.latency_ms >= STALLED_MS))
 }

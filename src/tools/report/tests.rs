@@ -21,7 +21,7 @@ const FLOATING: &str = "192.0.2.9:6443";
 /// Writes what a proxy would, on clocks that the test moves.
 struct Journal {
     text: Vec<u8>,
-    /// The guard's series.
+    /// The watchdog's series.
     host: Vec<u8>,
     uptime: f64,
     /// The wall clock, less the uptime.
@@ -251,7 +251,7 @@ fn a_silent_kubelet_is_blamed_even_while_others_call_and_a_backend_fails() {
 }
 
 #[test]
-fn each_client_is_held_to_its_own_pace() {
+fn each_client_is_held_to_its_own_renewal_period() {
     let every = |period: f64| move |journal: Journal| journal.wait(period).attempt(Some(200), &[(A, "won", 4.0)]);
     let leader = || Journal::of("system:kube-scheduler", "kube-system");
     leader().times(20, every(2.0)).times(1, every(12.0)).incident(ClientSilent);
@@ -290,8 +290,9 @@ fn a_stepped_wall_clock_makes_no_gap_and_hides_none() {
 fn a_reboot_lasts_at_least_the_new_uptime_whatever_the_wall_clock_says() {
     for (wall_jump, expected) in [(300.0, 300.0), (-1e9, 40.0)] {
         let mut journal = Journal::new();
-        (journal.epoch, journal.uptime, journal.boot) =
-            (journal.epoch + journal.uptime + wall_jump - 40.0, 40.0, "two");
+        journal.epoch = journal.epoch + journal.uptime + wall_jump - 40.0;
+        journal.uptime = 40.0;
+        journal.boot = "two";
         assert_eq!(journal.start().renew(2).incident(HostRebooted).duration_seconds.round(), expected);
     }
 }
@@ -331,7 +332,7 @@ fn since_leaves_out_earlier_figures_and_keeps_a_gap_that_reaches_into_it() {
 }
 
 #[test]
-fn the_time_since_the_journals_end_is_told_and_not_judged() {
+fn the_time_since_the_journals_end_is_noted_and_not_judged() {
     for (boot, stops) in [("one", false), ("one", true), ("another", false)] {
         let journal = Journal::new().times(stops.into(), |journal| journal.put(json!({"kind": "stop"}))).wait(600.0);
         let mut analysis = Analysis::new(Window::default(), RenewalPeriod::learn(std::iter::empty()));
@@ -351,7 +352,9 @@ fn until_leaves_out_later_trouble_even_after_a_boot_in_1970() {
     let journal = Journal::new().wait(3.0);
     let until = journal.time();
     let mut journal = journal.renew(1).fail(A, "silent").idle(9).renew(2);
-    (journal.epoch, journal.uptime, journal.boot) = (0.0, 40.0, "two");
+    journal.epoch = 0.0;
+    journal.uptime = 40.0;
+    journal.boot = "two";
     let report = journal.start().renew(3).report_until(until);
     assert_eq!((report.verdict, report.renewals, report.incidents.len()), (RenewalsFine, 6, 0));
     assert!(report.to <= Some(until) && report.notes.is_empty(), "{report}");
@@ -360,7 +363,7 @@ fn until_leaves_out_later_trouble_even_after_a_boot_in_1970() {
 }
 
 #[test]
-fn until_cuts_short_an_absence_or_a_hole_that_runs_across_it() {
+fn until_cuts_short_an_absence_or_dropped_records_that_run_across_it() {
     for (next, verdict) in [
         (json!({"kind": "start", "version": "0", "client": "system:node:w"}), ProxyNotRunning),
         (json!({"kind": "dropped", "count": 60}), RecordsMissing),
@@ -392,7 +395,7 @@ fn an_election_is_told_from_the_loss_of_a_follower() {
     assert!(incident.backends == [A] && incident.summary.contains("for 1.4"), "{incident}");
     // A leader that hands over, or whose etcd alone restarts, takes no API server with it.
     assert!(Journal::new().resend(400.0).renew(5).incident(EtcdElection).backends.is_empty());
-    // A read waits the election out, and an earlier release waited out a dropped write.
+    // A read waits the election out, and so does a dropped write that nothing sends again.
     let read = Journal::new().due(200, &[(A, "cancelled", 1500.0), (B, "won", 1450.0), (C, "cancelled", 1400.0)]);
     read.fail(A, "silent").renew(5).incident(EtcdElection);
     Journal::new().wait(9.0).fail(A, "silent").time_out().renew(5).incident(EtcdElection);
@@ -409,9 +412,9 @@ fn a_write_that_was_given_up_for_lost_and_then_committed_is_no_election() {
 }
 
 #[test]
-fn a_blink_of_the_nodes_link_is_no_election() {
-    let blink = Journal::new().due(200, &[(A, "won", 3000.0), (B, "cancelled", 2950.0)]);
-    assert_ne!(blink.fail(B, "silent").wait(1.0).heal(B).renew(5).verdicts(), [EtcdElection]);
+fn a_brief_outage_of_the_nodes_link_is_no_election() {
+    let outage = Journal::new().due(200, &[(A, "won", 3000.0), (B, "cancelled", 2950.0)]);
+    assert_ne!(outage.fail(B, "silent").wait(1.0).heal(B).renew(5).verdicts(), [EtcdElection]);
 }
 
 #[test]
@@ -437,7 +440,9 @@ fn slow_renewals_are_shown_with_their_audit_ids() {
     let slowest: Vec<_> = report.slow_requests.iter().map(|request| request.latency_ms).collect();
     assert_eq!(slowest, [1008.0, 1007.0, 1006.0, 1005.0, 1004.0]);
     for shown in [report.to_string(), report.html()] {
-        assert!(["id-958", "presumed lost", "--audit-log-path", "auditID id-1008"].iter().all(|it| shown.contains(it)));
+        assert!(
+            ["id-958", "presumed lost", "--audit-log-path", "auditID id-1008"].iter().all(|text| shown.contains(text))
+        );
     }
     assert!(Journal::new().hedge().report().slow_requests.is_empty());
 }
@@ -454,14 +459,14 @@ fn a_conflict_with_our_own_copy_is_named_as_that() {
 }
 
 #[test]
-fn a_hole_is_an_incident_however_short_and_across_a_restart() {
-    let hole = |journal: Journal, seconds| journal.wait(seconds).put(json!({"kind": "dropped", "count": 18}));
-    let replaced = hole(Journal::new(), 20.0).start().renew(3);
+fn dropped_records_are_an_incident_however_few_and_across_a_restart() {
+    let drop_records = |journal: Journal, seconds| journal.wait(seconds).put(json!({"kind": "dropped", "count": 18}));
+    let replaced = drop_records(Journal::new(), 20.0).start().renew(3);
     replaced.incident(RecordsMissing);
     assert!(replaced.report().summary.contains("records are missing"));
-    assert_eq!(hole(Journal::new(), 2.0).renew(3).incident(RecordsMissing).duration_seconds, 2.0);
-    hole(Journal::of("system:kube-scheduler", "kube-system"), 20.0).idle(2).incident(RecordsMissing);
-    let unrecorded = hole(Journal::of("system:node:w", "kube-node-lease"), 300.0).report();
+    assert_eq!(drop_records(Journal::new(), 2.0).renew(3).incident(RecordsMissing).duration_seconds, 2.0);
+    drop_records(Journal::of("system:kube-scheduler", "kube-system"), 20.0).idle(2).incident(RecordsMissing);
+    let unrecorded = drop_records(Journal::of("system:node:w", "kube-node-lease"), 300.0).report();
     assert_eq!(unrecorded.summary, "No renewal is on record, but records are missing.");
 }
 
@@ -483,7 +488,7 @@ fn words_from_the_journal_stay_text() {
 }
 
 #[test]
-fn a_mutated_journal_never_panics_and_keeps_its_sound_lines() {
+fn a_mutated_journal_never_panics_and_keeps_its_intact_lines() {
     let journal = Journal::of("system:node:w", "kube-node-lease").hedge().fail(A, "hung").idle(2).heal(A);
     let journal = journal.request(json!({"method": "PUT", "dry_run": true, "error": "e"}), None, &[(A, "failed", 2e3)]);
     let journal = journal.put(json!({"kind": "dropped", "count": 3})).put(json!({"kind": "stop"})).start().renew(2);

@@ -10,7 +10,7 @@ use super::slow;
 use crate::base::terminal::{count, plain, table};
 use crate::telemetry::record::{Attempt, BackendState, Outcome};
 
-/// More would scroll the rest away.
+/// More incidents would scroll the summary off the screen.
 const INCIDENTS_SHOWN: usize = 20;
 pub const AUDIT_ADVICE: &str =
     "To find an attempt, search for its audit ID in the file that its backend's --audit-log-path names.";
@@ -89,7 +89,9 @@ impl Report {
         let mut sums = [0; 3];
         for backend in &self.backends {
             let counts = [backend.attempts, backend.won, backend.hedges_won];
-            sums.iter_mut().zip(counts).for_each(|(sum, n)| *sum += n);
+            for (sum, n) in sums.iter_mut().zip(counts) {
+                *sum += n;
+            }
             rows.push(row(&backend.address, backend.state.map_or("-", BackendState::name), counts, backend.latency));
         }
         rows.push(row("all requests", "", sums, self.latency));

@@ -24,12 +24,12 @@ impl UnproxiedPeriod {
         })
     }
 
-    /// The Lease may have been renewed all along.
+    /// Whether the client could reach the API, so that the Lease may have been renewed throughout.
     pub fn has_service(&self) -> bool {
         self.route != Route::Unserved
     }
 
-    /// Whether a renewal through the proxy that began at `began` shows that it is over, though no guard has said so.
+    /// Whether a renewal through the proxy that began at `began` ends the period, with no word from the watchdog.
     pub fn is_ended_by_renewal(&self, began: Moment) -> bool {
         began.at - self.from.at > SHUTDOWN_GRACE
     }

@@ -1,4 +1,4 @@
-//! The few fields that a census reads, a page at a time. Whole Nodes would not fit: each lists its images.
+//! Lists objects a page at a time, with only the fields that the inventory reads. Whole Nodes take too much memory.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -43,7 +43,9 @@ pub async fn list<T: DeserializeOwned>(
         }
         let page: ListPage<T> = serde_json::from_slice(&body)?;
         let now = reply::date(&head.headers).unwrap_or_else(Timestamp::now);
-        page.items.into_iter().for_each(|item| visit(item, now));
+        for item in page.items {
+            visit(item, now);
+        }
         next = page.metadata.next;
         if next.is_empty() {
             return Ok(());
@@ -123,7 +125,7 @@ struct ListedLeaseSpec {
     renew_time: Option<Timestamp>,
 }
 
-/// One moment, by two clocks.
+/// When a Lease was last renewed, by the node's clock and by the API server's.
 #[derive(Clone, Copy)]
 pub struct RenewalTimes {
     pub by_node: Timestamp,

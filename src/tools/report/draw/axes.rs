@@ -24,7 +24,7 @@ impl Axes {
         tenths(self.left + (at / self.seconds).clamp(0.0, 1.0) * (RIGHT - self.left))
     }
 
-    /// The left edge and width of a spell, which is never too thin to see.
+    /// The left edge and width of a span of time. It is at least `least` wide, so that it can be seen.
     pub fn extent(&self, from: f64, to: f64, least: f64) -> (f64, f64) {
         let width = tenths((self.x(to) - self.x(from)).max(least));
         (self.x(from).min(RIGHT - width), width)

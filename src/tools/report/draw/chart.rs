@@ -39,7 +39,7 @@ pub enum Tone {
 pub struct ChartLane {
     pub name: String,
     pub strip: Strip<ChartState>,
-    /// When there are too many lanes, those heard of last are drawn.
+    /// When there are too many lanes, those seen last are drawn.
     pub last_seen: f64,
 }
 

@@ -1,6 +1,6 @@
 //! A row of cells over a time whose length is not known in advance.
 
-/// About one to a pixel.
+/// About one cell to a pixel.
 const MAX_CELLS: usize = 900;
 const FIRST_WIDTH: f64 = 0.01;
 
@@ -51,7 +51,7 @@ impl<T: Cell> Strip<T> {
         self.cells.iter().enumerate().map(|(i, cell)| (i as f64 * self.width, (i + 1) as f64 * self.width, *cell))
     }
 
-    /// The spells in which `key` has one value.
+    /// The spans of time in which `key` has one value.
     pub fn runs<K: PartialEq>(&self, key: impl Fn(T) -> Option<K>) -> Vec<(f64, f64, K)> {
         let mut runs: Vec<(f64, f64, K)> = Vec::new();
         for (from, to, key) in self.cells().filter_map(|(from, to, cell)| Some((from, to, key(cell)?))) {

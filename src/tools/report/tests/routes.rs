@@ -1,4 +1,4 @@
-//! Time in which the guard says that the client did not go through the proxy.
+//! Time in which the watchdog says that the client did not go through the proxy.
 
 use super::*;
 
@@ -7,13 +7,15 @@ impl Journal {
         self.put(json!({"kind": "route", "route": route, "reason": "a reason"}))
     }
 
-    /// For this many times 15 s.
+    /// Stays on `route` for `records` times 15 s.
     fn unproxied(self, route: &str, records: usize) -> Self {
         self.route(route).times(records, |journal| journal.wait(15.0).route(route))
     }
 
     fn reboot(mut self, seconds: f64) -> Self {
-        (self.epoch, self.uptime, self.boot) = (self.epoch + self.uptime + seconds - 5.0, 5.0, "two");
+        self.epoch = self.epoch + self.uptime + seconds - 5.0;
+        self.uptime = 5.0;
+        self.boot = "two";
         self
     }
 }
@@ -38,7 +40,8 @@ fn time_on_the_relay_is_no_gap_and_blames_nobody() {
 #[test]
 fn a_client_that_was_sent_direct_is_charged_only_for_the_time_with_no_route() {
     let journal = Journal::new().wait(6.0).route("unserved").wait(15.0).route("unserved").wait(10.0).route("direct");
-    let journal = journal.wait(3.0).start().times(5, |it| it.idle(1).route("direct")).route("protected").renew(3);
+    let journal =
+        journal.wait(3.0).start().times(5, |journal| journal.idle(1).route("direct")).route("protected").renew(3);
     let report = journal.report();
     assert_eq!(journal.verdicts(), [ProxyNotRunning, Direct], "{report}");
     assert_eq!((report.longest_gaps[0].seconds.round(), report.direct_seconds.round()), (31.0, 78.0), "{report}");
@@ -58,7 +61,7 @@ fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
 }
 
 #[test]
-fn a_window_counts_only_its_own_part_of_a_detour() {
+fn a_window_counts_only_its_own_part_of_an_unproxied_period() {
     let journal = Journal::new().unproxied("relayed", 4);
     let since = journal.time();
     let journal = journal.unproxied("relayed", 2);
@@ -80,7 +83,7 @@ fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_
 }
 
 #[test]
-fn a_guard_that_stops_writing_is_not_believed_for_ever() {
+fn a_watchdog_that_stops_writing_is_not_believed_for_ever() {
     let journal = Journal::new().unproxied("relayed", 1).start().renew(4).idle(4).renew(1);
     assert_eq!(journal.verdicts(), [Relayed, ClientSilent], "{}", journal.report());
     let journal = Journal::new().unproxied("relayed", 1).wait(300.0).start().renew(2);
