@@ -163,7 +163,7 @@ impl Host {
         File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).is_ok_and(|marker| marker.try_lock_shared().is_err())
     }
 
-    /// `None` while another process has the lock.
+    /// Takes the lock on changes to the host. `None` while another process has it.
     pub fn try_lock(&self) -> Result<Option<File>> {
         self.make_dir(Path::new(RUN_DIR))?;
         let dir = File::open(self.path(RUN_DIR)).context(RUN_DIR)?;
@@ -243,7 +243,7 @@ pub fn say(step: impl AsRef<str>) {
     }
 }
 
-/// Leaves standard output to JSON.
+/// Keeps standard output free for JSON.
 pub fn print_steps_to_stderr() {
     STDOUT_IS_TAKEN.store(true, Relaxed);
 }

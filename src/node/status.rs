@@ -182,7 +182,7 @@ impl ClientStatus {
         Self { reason: reason.filter(|reason| !reason.is_empty()), fix: Some(fix.into()), ..self }
     }
 
-    /// For a table's cell, or an error.
+    /// The summary, the reason and the fix, for a table's cell or an error.
     pub fn in_one_line(&self) -> String {
         let parts = [Some(&self.summary), self.reason.as_ref(), self.fix.as_ref()];
         parts.into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join("; ")

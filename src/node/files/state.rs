@@ -26,7 +26,7 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The contents of the proxy's kubeconfig and of its serving key.
 pub struct StateFiles {
     pub ca_pem: String,
-    /// The kubeconfig serves for the relay too.
+    /// With this kubeconfig, the client trusts an API server behind the relay as well as the proxy.
     pub can_be_relayed: bool,
     files: [(&'static str, Vec<u8>); 2],
 }

@@ -50,7 +50,7 @@ struct Readiness {
 }
 
 impl Installer {
-    /// `probe` serves the pod's readiness, which is the node's protection.
+    /// Serves the pod's readiness on `probe`. The pod is ready while the node is protected.
     pub async fn run(&self, probe: SocketAddr) -> Infallible {
         let awaited = Arc::new(Mutex::new(Some(String::new())));
         let readiness = Readiness { awaited, clients: self.task.spec.clients.clone().into() };

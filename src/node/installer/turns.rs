@@ -33,7 +33,7 @@ pub struct Turns {
     pub revision: String,
     pub node: String,
     pub count: usize,
-    /// A turn whose holder is silent for this long passes on.
+    /// Another node may take a turn whose holder has not renewed it for this long.
     pub timeout: Duration,
 }
 

@@ -128,7 +128,7 @@ impl HostRelay {
     async fn relay_connection(self, caller: TcpStream) {
         let traffic = Traffic::default();
         let splice = Splice::new(&traffic);
-        let carry = async {
+        let forward = async {
             _ = caller.set_nodelay(true);
             let servers = timeout(LOOKUP_TIMEOUT, self.servers()).await.unwrap_or_default();
             if let Some((_, server)) = splice::dial(&System, &servers, HEAD_START).await {
@@ -145,7 +145,7 @@ impl HostRelay {
                 }
             }
         };
-        tokio::select! { () = carry => {}, () = close_when_idle => {} }
+        tokio::select! { () = forward => {}, () = close_when_idle => {} }
     }
 
     async fn servers(&self) -> Vec<SocketAddr> {
