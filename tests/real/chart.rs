@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 
 use self::operator::{NEWER, Operator, images};
 use crate::lab::{Fault, Lab, Release, secs, wait_until};
-use crate::node::calm::LONGEST_GAP;
-use crate::node::lapses::Lapses;
 use crate::node::machine::{KUBELET, Machine};
+use crate::node::readiness::ReadinessLog;
+use crate::node::renewals::LONGEST_GAP;
 
 const WORKERS: [&str; 3] = ["worker-1", "worker-2", "worker-3"];
 
@@ -36,7 +36,7 @@ fn a_fleet_is_installed_explained_upgraded_rolled_back_and_removed() {
     });
     machines.iter().for_each(|machine| machine.boot(&lab));
 
-    let lapses = Lapses::observe(lab.servers()[0].api(), &WORKERS);
+    let lapses = ReadinessLog::observe(lab.servers()[0].api(), &WORKERS);
     let fleet = Fleet { lab: &lab, operator, machines };
     fleet.step("a first install", 1, Fleet::install);
     fleet.step("a fault", 0, Fleet::explain_a_fault);
@@ -86,7 +86,7 @@ impl Fleet<'_> {
         assert!(scraped.body.contains("leasegate_build_info"));
 
         // Its pods come and go, and take no turn.
-        let state = || self.machines.each_ref().map(|machine| (machine.pod(), machine.installed_files()));
+        let state = || self.machines.each_ref().map(|machine| (machine.proxy_pid(), machine.installed_files()));
         let before = state();
         self.lab.kubectl(&["-n=kube-system", "delete", "pods", "-l", "app.kubernetes.io/name=leasegate-installer"]);
         wait_until("new installers", secs(120), || {
@@ -131,7 +131,7 @@ impl Fleet<'_> {
     }
 
     fn stop_and_roll_back(&self) {
-        let pods = || self.machines.each_ref().map(Machine::pod);
+        let pods = || self.machines.each_ref().map(Machine::proxy_pid);
         for (change, reason, touched) in
             [("settings.drain_spread=soon", "drain_spread", 0), ("image.tag=bad", "earlier install is back", 1)]
         {

@@ -33,7 +33,7 @@ fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
     lab.wait_until_ready("worker");
     lab.leases.wait_for_renewals("kube-controller-manager", 1);
 
-    let sound = Examination::of(&lab);
+    let sound = Diagnosis::of(&lab);
     assert_eq!((sound.exit, &sound.json["findings"]), (0, &json!([])));
     assert_eq!(sound.json["servers"].as_array().unwrap().len(), 6, "five and the floating address");
     assert_eq!(sound.json["leaders"][0]["host"], "cp-1");
@@ -45,22 +45,22 @@ fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
     lab.strike(Fault::Freeze, &servers[4..]);
     let (mixed, table) = std::thread::scope(|scope| {
         let table = scope.spawn(|| lab.desk.output(&[binary(), "doctor", "--kubeconfig", &lab.admin_kubeconfig()]));
-        (Examination::of(&lab), String::from_utf8(table.join().unwrap().stdout).unwrap())
+        (Diagnosis::of(&lab), String::from_utf8(table.join().unwrap().stdout).unwrap())
     });
     println!("{table}");
-    mixed.blames(&[
+    mixed.assert_blames(&[
         ("watches_stalled", &servers[1]),
         ("storage_lost", &servers[3]),
         ("server_unreachable", &servers[4]),
     ]);
     assert!(table.contains("STALLED") && table.contains("(cp-2) has stalled watches"));
 
-    // The kubeconfig's address goes down with them, and moves 5 s into the examination.
+    // The kubeconfig's address goes down with them, and moves 5 s into the diagnosis.
     servers.iter().for_each(|server| lab.lift(server));
     lab.float_to(&servers[4]);
     lab.strike(Fault::TwoOfFive, &servers[3..]);
     let gone = [("server_unreachable", &servers[3]), ("server_unreachable", &servers[4])];
-    Examination::of(&lab).blames(&gone);
+    Diagnosis::of(&lab).assert_blames(&gone);
 
     let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
     assert_eq!(lab.api().send("PATCH", "/api/v1/nodes/behind/status", &unknown).status, 200);
@@ -73,12 +73,16 @@ fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
     let api = lab.api();
     let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     let _repair = Background::after(secs(6), move || drop(api.send("PATCH", "/api/v1/nodes/ahead/status", &ready)));
-    let later = Examination::of(&lab);
-    later.blames(&gone);
-    later.says("servers_gone", "cluster", "2 of 5 API servers are gone, and one more loses quorum if etcd is stacked");
-    later.says("ready_but_stale", "worker", "the node controller on cp-1 is not acting");
-    later.says("not_ready_but_renewing", "behind", "NotReady though it renews");
-    later.says("not_ready_but_renewing", "ahead", "though it renews");
+    let later = Diagnosis::of(&lab);
+    later.assert_blames(&gone);
+    later.assert_finding(
+        "servers_gone",
+        "cluster",
+        "2 of 5 API servers are gone, and one more loses quorum if etcd is stacked",
+    );
+    later.assert_finding("ready_but_stale", "worker", "the node controller on cp-1 is not acting");
+    later.assert_finding("not_ready_but_renewing", "behind", "NotReady though it renews");
+    later.assert_finding("not_ready_but_renewing", "ahead", "though it renews");
     assert_eq!(later.findings().count(), 6, "{:#}", later.json);
 
     lab.float_to(&servers[0]);
@@ -86,39 +90,39 @@ fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
     wait_until("cp-3 to stop listening", secs(30), || lab.desk.connect(servers[2].address()).is_err());
     lab.strike(Fault::SlowStorage, &servers);
     let slow = [("storage_slow", &servers[0]), ("storage_slow", &servers[1]), ("server_unreachable", &servers[2])];
-    Examination::of(&lab).blames(&[&slow[..], &gone].concat());
+    Diagnosis::of(&lab).assert_blames(&[&slow[..], &gone].concat());
 
     let asked: Vec<_> = lab.requests(start).into_iter().filter(|request| request.user == "doctor").collect();
     assert!(!asked.is_empty() && asked.iter().all(|request| ["get", "list"].contains(&&*request.verb)), "{asked:#?}");
 }
 
-struct Examination {
+struct Diagnosis {
     exit: i32,
     json: Value,
 }
 
-impl Examination {
-    fn of(lab: &Lab) -> Examination {
+impl Diagnosis {
+    fn of(lab: &Lab) -> Diagnosis {
         let kubeconfig = lab.kubeconfig("doctor", "system:masters", FLOATING);
         let start = Instant::now();
         let output = lab.desk.output(&[binary(), "doctor", "--json", "--kubeconfig", &kubeconfig]);
         let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         println!("the doctor took {:.1?}", start.elapsed());
         assert!(start.elapsed() < secs(25), "a server that hangs must not hold it up");
-        let examination = Examination { exit: output.status.code().unwrap(), json };
-        examination.findings().for_each(|finding| println!("  {}: {}", finding["kind"], finding["message"]));
-        examination
+        let diagnosis = Diagnosis { exit: output.status.code().unwrap(), json };
+        diagnosis.findings().for_each(|finding| println!("  {}: {}", finding["kind"], finding["message"]));
+        diagnosis
     }
 
     #[track_caller]
-    fn says(&self, kind: &str, subject: &str, words: &str) {
+    fn assert_finding(&self, kind: &str, subject: &str, words: &str) {
         let found = self.findings().find(|finding| finding["kind"] == kind && finding["subject"] == subject);
         assert!(found.is_some_and(|finding| finding["message"].as_str().unwrap().contains(words)), "{:#}", self.json);
     }
 
     /// These servers, in order of address, and no other.
     #[track_caller]
-    fn blames(&self, expected: &[(&str, &Server)]) {
+    fn assert_blames(&self, expected: &[(&str, &Server)]) {
         let found =
             self.findings().map(|it| (it["subject"].as_str().unwrap().to_owned(), it["kind"].as_str().unwrap()));
         let mut found: Vec<_> = found.filter(|(_, kind)| SERVER_KINDS.contains(kind)).collect();

@@ -10,14 +10,14 @@ use jiff::Timestamp;
 
 use crate::lab::{Client, Lab, Link, Node, Proxy, Server, Shape, Signal, secs, signal, tick, wait_until};
 
-const SPELL: Duration = secs(20);
+const FAULT_DURATION: Duration = secs(20);
 const PACE: Duration = Duration::from_millis(500);
 /// Which of two clients meets a fault first, and how far its retransmissions have backed off, is luck.
-const LUCK_SECONDS: f64 = 3.0;
+const MARGIN_SECONDS: f64 = 3.0;
 /// A proxy that oscillated would change its server at most of its 40 renewals. A change by itself harms no request.
-const OSCILLATION: usize = 13;
+const MOST_SWITCHES: usize = 13;
 
-type Trouble = fn(&Scene);
+type Trouble = fn(&Clients);
 
 const TROUBLES: [(&str, Trouble); 7] = [
     ("flapping-link", blink),
@@ -29,7 +29,7 @@ const TROUBLES: [(&str, Trouble); 7] = [
     ("pause", pause_host),
 ];
 
-struct Scene {
+struct Clients {
     node: Node,
     link: Link,
     proxy: Proxy,
@@ -46,7 +46,7 @@ fn no_network_fault_leaves_the_proxy_stuck_oscillating_or_worse_than_direct() {
     let far_survivors = links::FarSurvivors::new(&lab);
     let _ticking = tick(&far_survivors.survivor);
     let bad_links = links::BadLinks::new(&lab);
-    let scenes = TROUBLES.map(|(name, _)| Scene::new(&lab, name));
+    let scenes = TROUBLES.map(|(name, _)| Clients::new(&lab, name));
     thread::scope(|scope| {
         for (scene, (_, trouble)) in scenes.iter().zip(TROUBLES) {
             scope.spawn(move || scene.endure(trouble));
@@ -58,8 +58,8 @@ fn no_network_fault_leaves_the_proxy_stuck_oscillating_or_worse_than_direct() {
     far_survivors.endure(&lab);
 }
 
-impl Scene {
-    fn new(lab: &Lab, name: &str) -> Scene {
+impl Clients {
+    fn new(lab: &Lab, name: &str) -> Clients {
         let node = lab.node(name);
         let link = Link::insert(&node, Shape::CLEAN);
         let proxy = node.start_proxy(&[]);
@@ -73,7 +73,7 @@ impl Scene {
             client.keep_renewing(PACE);
             client
         });
-        Scene { node, link, proxy, server, direct, proxied }
+        Clients { node, link, proxy, server, direct, proxied }
     }
 
     fn endure(&self, trouble: Trouble) {
@@ -91,24 +91,24 @@ impl Scene {
         let direct = self.direct.experience();
         let proxied = self.proxied.experience();
         let moves = self.proxy.journal("active", since).len();
-        let story = format!("{name}: {moves} moves\n  proxied {proxied:.2?}\n  direct {direct:.2?}");
-        eprintln!("{story}");
-        assert!(proxied.worst_delay <= direct.worst_delay + LUCK_SECONDS, "{story}");
-        assert!(proxied.relists <= direct.relists, "{story}");
-        assert!(moves < OSCILLATION, "{story}");
-        assert_eq!(self.proxy.status()["restarts"], 0, "{story}");
+        let summary = format!("{name}: {moves} moves\n  proxied {proxied:.2?}\n  direct {direct:.2?}");
+        eprintln!("{summary}");
+        assert!(proxied.worst_delay <= direct.worst_delay + MARGIN_SECONDS, "{summary}");
+        assert!(proxied.relists <= direct.relists, "{summary}");
+        assert!(moves < MOST_SWITCHES, "{summary}");
+        assert_eq!(self.proxy.status()["restarts"], 0, "{summary}");
     }
 }
 
 /// No server is to blame when the node's own link goes, so the client must notice nothing but the wait.
-fn blink(scene: &Scene) {
+fn blink(scene: &Clients) {
     flap(&scene.node, || scene.node.black_out());
     let seen = scene.proxied.experience();
     assert_eq!((seen.watches_ended, seen.failures), (0, 0), "after blinks: {seen:.2?}");
 }
 
 fn flap(node: &Node, cut: impl Fn()) {
-    for _ in 0..SPELL.as_secs() / 5 {
+    for _ in 0..FAULT_DURATION.as_secs() / 5 {
         cut();
         sleep(secs(2));
         node.restore_link();
@@ -116,37 +116,37 @@ fn flap(node: &Node, cut: impl Fn()) {
     }
 }
 
-fn change_address(Scene { node, .. }: &Scene) {
+fn change_address(Clients { node, .. }: &Clients) {
     let new = format!("10.77.3.{}", node.ip.octets()[3]);
     node.sh(&format!("ip address del {}/16 dev eth0; ip address add {new}/16 dev eth0", node.ip));
-    sleep(SPELL);
+    sleep(FAULT_DURATION);
 }
 
 /// As a firewall that has lost its table does, for good.
-fn forget_flows(scene: &Scene) {
+fn forget_flows(scene: &Clients) {
     for (port, server) in scene.node.api_connections() {
         if server == scene.server.address() {
             scene.node.drop_packets(&format!("tcp dport {port}"), &format!("tcp sport {port}"));
         }
     }
-    sleep(SPELL);
+    sleep(FAULT_DURATION);
 }
 
 /// A tenth of what comes in, and nothing that goes out.
-fn lose_packets(Scene { node, .. }: &Scene) {
+fn lose_packets(Clients { node, .. }: &Clients) {
     node.nft("add rule inet faults input numgen random mod 10 0 drop");
-    sleep(SPELL);
+    sleep(FAULT_DURATION);
     node.restore_link();
 }
 
-fn delay_packets(scene: &Scene) {
+fn delay_packets(scene: &Clients) {
     scene.link.set(Shape::far(Duration::from_millis(200)));
-    sleep(SPELL);
+    sleep(FAULT_DURATION);
     assert!(scene.direct.experience().median_delay >= 0.2, "the link was not delayed");
 }
 
 /// As when a virtual machine is migrated or suspended.
-fn pause_host(scene: &Scene) {
+fn pause_host(scene: &Clients) {
     let pids =
         [scene.proxy.process().pid, scene.proxy.serving_pid(), scene.direct.process.pid, scene.proxied.process.pid];
     scene.node.black_out();

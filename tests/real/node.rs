@@ -1,14 +1,14 @@
 //! The proxy as `install` leaves it: a real static pod under a real kubelet, with a stand-in for systemd.
 
-pub mod calm;
+mod capacity;
 mod cold;
 mod controllers;
 mod dns;
-mod fleet;
-pub mod lapses;
 mod lifecycle;
 pub mod machine;
+pub mod readiness;
 mod relay;
-mod room;
+pub mod renewals;
 mod rotation;
 mod systemd;
+mod workers;

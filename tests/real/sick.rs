@@ -15,12 +15,12 @@ impl Disk {
     async fn that_can_hang(rig: &mut Rig) -> Self {
         rig.write("hosts", format!("{} api.test\n", rig.cluster.servers[0].address().ip()));
         rig.add_backend(format!("api.test:{}", rig.cluster.servers[0].address().port()));
-        let this =
+        let disk =
             Self::mount(rig, "exec bindfs -f -o kernel_cache,attr_timeout=0,entry_timeout=0 \"$0\" \"$0\"", "").await;
         let mut command = isolated("nsenter");
-        command.args(["-m", "-t", &this.0.first().to_string(), "mount", "--bind", &rig.name("hosts"), "/etc/hosts"]);
+        command.args(["-m", "-t", &disk.0.first().to_string(), "mount", "--bind", &rig.name("hosts"), "/etc/hosts"]);
         assert!(Process::spawn(command, &rig.path("log")).exit().await.success());
-        this
+        disk
     }
 
     /// A state directory of 1 MiB.
@@ -33,33 +33,33 @@ impl Disk {
         let point = rig.name(name).trim_end_matches('/').to_owned();
         let mut command = isolated("unshare");
         command.args(["--mount", "--propagation", "private", "sh", "-c", script, &point]);
-        let this = Self(Process::spawn(command, &rig.path("log")));
-        let pid = this.0.first();
+        let disk = Self(Process::spawn(command, &rig.path("log")));
+        let pid = disk.0.first();
         until("it is mounted", async || fs::read_to_string(format!("/proc/{pid}/mounts")).unwrap().contains(&point))
             .await;
         rig.environment.push(("DISK", pid.to_string()));
         rig.prelude = Some(r#"exec nsenter -m -t "$DISK" "$@""#);
         rig.serve_metrics();
-        this
+        disk
     }
 
     /// A file as the proxy sees it.
-    fn name(&self, rig: &Rig, name: &str) -> String {
+    fn path(&self, rig: &Rig, name: &str) -> String {
         format!("/proc/{}/root{}", self.0.first(), rig.name(name))
     }
 
-    async fn ask(&self, rig: &Rig, arguments: &[&str]) -> Output {
-        leasegate(&[arguments, &["--state-dir", &self.name(rig, "state")]].concat()).await
+    async fn leasegate(&self, rig: &Rig, arguments: &[&str]) -> Output {
+        leasegate(&[arguments, &["--state-dir", &self.path(rig, "state")]].concat()).await
     }
 
     async fn start(&self, rig: &mut Rig) -> Caller {
         rig.spawn();
         until("all servers are healthy", async || {
-            let status = self.ask(rig, &["status", "--json"]).await.stdout;
+            let status = self.leasegate(rig, &["status", "--json"]).await.stdout;
             status.matches(r#""state": "healthy""#).count() == rig.cluster.servers.len()
         })
         .await;
-        rig.write("state/kubeconfig", fs::read_to_string(self.name(rig, "state/kubeconfig")).unwrap());
+        rig.write("state/kubeconfig", fs::read_to_string(self.path(rig, "state/kubeconfig")).unwrap());
         rig.client().await
     }
 
@@ -113,7 +113,7 @@ async fn a_disk_that_hangs_under_every_file_costs_no_renewal_no_process_and_no_r
     let other = Login::certificate(&rig.cluster.client_ca().client(NODE).unwrap());
     let newcomer = rig.client().await;
     let (stranger, status, more) =
-        tokio::join!(rig.user_with(&other), disk.ask(&rig, &["status"]), renew_for(&rig, &newcomer, ms(10_000)));
+        tokio::join!(rig.user_with(&other), disk.leasegate(&rig, &["status"]), renew_for(&rig, &newcomer, ms(10_000)));
     renewals += more;
     assert_eq!(stranger, None);
     assert_mentions(&status.stderr, &["disk"]);
@@ -131,7 +131,7 @@ async fn a_serving_process_that_dies_on_a_hung_disk_is_replaced_by_one_that_serv
     let disk = Disk::that_can_hang(&mut rig).await;
     let mut client = disk.start(&mut rig).await;
     let [entry, drained, last] = [0, 1, 2].map(|index| rig.cluster.servers[index].clone());
-    assert!(disk.ask(&rig, &["drain", &drained.address().to_string()]).await.success);
+    assert!(disk.leasegate(&rig, &["drain", &drained.address().to_string()]).await.success);
 
     disk.hang();
     entry.fail(Fault::Terminated);
@@ -149,7 +149,7 @@ async fn a_serving_process_that_dies_on_a_hung_disk_is_replaced_by_one_that_serv
         rig.records("lease").len() + counted_as_dropped(&rig.journal_text("client")) >= renewals
     })
     .await;
-    until("status answers again", async || disk.ask(&rig, &["status"]).await.success).await;
+    until("status answers again", async || disk.leasegate(&rig, &["status"]).await.success).await;
 }
 
 #[tokio::test]
@@ -180,7 +180,7 @@ async fn a_disk_that_is_full_while_the_serving_process_is_replaced_leaves_a_hole
     let client = disk.start(&mut rig).await;
     let mut renewals = renew_for(&rig, &client, ms(2000)).await;
 
-    let filler = disk.name(&rig, "state/filler");
+    let filler = disk.path(&rig, "state/filler");
     assert!(fs::write(&filler, vec![1; 2 << 20]).is_err());
     renewals += renew_for(&rig, &client, ms(9000)).await;
     // For the last of them to be tried.
@@ -191,10 +191,10 @@ async fn a_disk_that_is_full_while_the_serving_process_is_replaced_leaves_a_hole
     renewals += renew_for(&rig, &client, ms(2000)).await;
     rig.stop().await;
 
-    let report = disk.ask(&rig, &["report", "--json"]).await.stdout;
+    let report = disk.leasegate(&rig, &["report", "--json"]).await.stdout;
     let incidents = serde_json::from_str::<Value>(&report).unwrap()["incidents"].take();
     let verdicts: Vec<_> = incidents.as_array().unwrap().iter().map(|incident| &incident["verdict"]).collect();
     assert_eq!(verdicts, ["records_missing"], "{report}");
-    let journal = fs::read_to_string(disk.name(&rig, "state/journal/client-00000001.jsonl")).unwrap();
+    let journal = fs::read_to_string(disk.path(&rig, "state/journal/client-00000001.jsonl")).unwrap();
     assert!(journal.matches(r#""method":"PUT""#).count() + counted_as_dropped(&journal) >= renewals, "{journal}");
 }

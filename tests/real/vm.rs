@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use self::guest::{Guest, NAME};
 use crate::lab::{BUSYBOX, Lab, secs, wait_until};
-use crate::node::calm::{survived, unnoticed};
+use crate::node::renewals::{assert_renews_through, assert_undisturbed};
 
 /// An emulated kubelet on a busy CPU is seconds late by itself. The tests with a native one hold it to 12 s.
 const LONGEST_GAP: Duration = secs(15);
@@ -80,9 +80,9 @@ impl Life<'_> {
     }
 
     #[track_caller]
-    fn unnoticed(&self, event: &str, happen: impl FnOnce()) {
+    fn assert_undisturbed(&self, event: &str, happen: impl FnOnce()) {
         let starts = self.guest.kubelet_starts();
-        unnoticed(self.lab, NAME, &format!("{}, {event}", self.kind()), LONGEST_GAP, happen);
+        assert_undisturbed(self.lab, NAME, &format!("{}, {event}", self.kind()), LONGEST_GAP, happen);
         assert_eq!(self.guest.kubelet_starts(), starts, "{event}");
     }
 
@@ -112,8 +112,8 @@ impl Life<'_> {
 
     fn upgrade(&self) {
         let guest = &self.guest;
-        self.unnoticed("an upgrade", || _ = guest.sh("/lab/newer install --timeout 3m"));
-        self.unnoticed("a bad version and its rollback", || {
+        self.assert_undisturbed("an upgrade", || _ = guest.sh("/lab/newer install --timeout 3m"));
+        self.assert_undisturbed("a bad version and its rollback", || {
             let outcome = guest.json("/lab/bad install --json --timeout 70s");
             assert!(outcome["outcome"] == "undone" && outcome["standing"]["state"] == "protected", "{outcome:#}");
         });
@@ -139,7 +139,7 @@ impl Life<'_> {
             true => (format!("mv {MANIFEST} /root"), format!("mv /root/leasegate.yaml {MANIFEST}")),
             false => ("systemctl stop leasegate".into(), "systemctl start leasegate".into()),
         };
-        self.unnoticed("a death", || {
+        self.assert_undisturbed("a death", || {
             strike("a death", "KILL", &keep_away, 2.0);
             self.lab.leases.wait_for_renewals(NAME, 3);
             eprint!("{}", guest.sh("leasegate status --exit-code || test $? = 3"));
@@ -147,7 +147,7 @@ impl Life<'_> {
             guest.wait_for_state("protected");
         });
         let starts = guest.kubelet_starts();
-        survived(self.lab, NAME, &format!("{}, a hang", self.kind()), LONGEST_GAP + secs(5), || {
+        assert_renews_through(self.lab, NAME, &format!("{}, a hang", self.kind()), LONGEST_GAP + secs(5), || {
             strike("a hang", "STOP", "true", 5.0);
             guest.wait_for_state("protected");
         });

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::lab::{Lab, binary, secs, wait_until, words};
-use crate::node::machine::BREAK;
+use crate::node::machine::BREAK_BINARY;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
 /// The build of the image `newer`.
@@ -21,7 +21,7 @@ pub fn images(lab: &Lab) -> String {
     let leasegate = binary();
     let dir = format!("{}/images", lab.dir().display());
     lab.desk.sh(&format!(
-        "mkdir {dir}; cd {dir}; strip -o good {leasegate}; {BREAK} good >bad
+        "mkdir {dir}; cd {dir}; strip -o good {leasegate}; {BREAK_BINARY} good >bad
          LC_ALL=C sed s/{}/{NEWER}/g good >newer
          for tag in good newer bad; do ./good image --binary $tag --name localhost/leasegate:$tag -o $tag.tar; done
          rm good newer bad",

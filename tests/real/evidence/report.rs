@@ -9,7 +9,7 @@ use crate::lab::{Fault, Lab, Node, Proxy, Signal, binary, secs, wait_for, wait_u
 fn report_gives_each_fault_its_verdict_and_names_the_server() {
     let lab = Lab::with_relays(5);
     let [mut worker, mut no_kubelet, mut no_proxy] =
-        ["worker", "no-kubelet", "no-proxy"].map(|name| Subject::start(&lab, name));
+        ["worker", "no-kubelet", "no-proxy"].map(|name| Worker::start(&lab, name));
     thread::scope(|scope| {
         scope.spawn(|| a_stopped_kubelet_sent_nothing(&mut no_kubelet));
         scope.spawn(|| a_stopped_proxy_was_not_running(&mut no_proxy));
@@ -44,13 +44,13 @@ fn report_gives_each_fault_its_verdict_and_names_the_server() {
     }
 }
 
-fn a_quiet_run_has_no_incident(subject: &mut Subject) {
+fn a_quiet_run_has_no_incident(worker: &mut Worker) {
     // Other labs can starve this one. That is no quiet run, and the raw journal tells when it happened.
     let report = wait_for("a quiet run", secs(120), || {
-        subject.begin_a_new_journal();
-        subject.lab.leases.wait_for_renewals(&subject.node.name, 3);
-        let report = subject.report();
-        let records = |kind| subject.proxy.journal(kind, Timestamp::MIN);
+        worker.begin_a_new_journal();
+        worker.lab.leases.wait_for_renewals(&worker.node.name, 3);
+        let report = worker.report();
+        let records = |kind| worker.proxy.journal(kind, Timestamp::MIN);
         let starved = records("backend").iter().any(|record| record["state"] == "failed")
             || records("lease").iter().any(|record| record["latency_ms"].as_f64() >= Some(1000.0));
         (!starved).then_some(report)
@@ -59,35 +59,35 @@ fn a_quiet_run_has_no_incident(subject: &mut Subject) {
     assert!(report["summary"].as_str().unwrap().contains("controller manager"));
 }
 
-fn a_stopped_kubelet_sent_nothing(subject: &mut Subject) {
-    subject.wait_for_a_recorded_renewal();
-    subject.node.kubelet().signal(Signal::STOP);
+fn a_stopped_kubelet_sent_nothing(worker: &mut Worker) {
+    worker.wait_for_a_recorded_renewal();
+    worker.node.kubelet().signal(Signal::STOP);
     thread::sleep(secs(18));
-    subject.node.kubelet().signal(Signal::CONT);
-    let incident = subject.incident("client_silent", |incident| incident["ongoing"] == false);
+    worker.node.kubelet().signal(Signal::CONT);
+    let incident = worker.incident("client_silent", |incident| incident["ongoing"] == false);
     assert!(incident["summary"].as_str().unwrap().starts_with("The kubelet sent nothing"), "{incident:#}");
-    assert!(subject.verdicts().iter().all(|verdict| verdict != "proxy_not_running"));
-    subject.stop();
+    assert!(worker.verdicts().iter().all(|verdict| verdict != "proxy_not_running"));
+    worker.stop();
 }
 
-fn a_stopped_proxy_was_not_running(subject: &mut Subject) {
-    subject.wait_for_a_recorded_renewal();
-    subject.proxy.process().stop();
-    wait_until("the journal to age", secs(60), || subject.report()["ends_seconds_ago"].as_f64() > Some(16.0));
-    subject.proxy.start_again();
-    subject.incident("proxy_not_running", |incident| incident["longest_gap_seconds"].as_f64() > Some(15.0));
-    assert!(subject.verdicts().iter().all(|verdict| verdict != "client_silent"));
-    subject.stop();
+fn a_stopped_proxy_was_not_running(worker: &mut Worker) {
+    worker.wait_for_a_recorded_renewal();
+    worker.proxy.process().stop();
+    wait_until("the journal to age", secs(60), || worker.report()["ends_seconds_ago"].as_f64() > Some(16.0));
+    worker.proxy.start_again();
+    worker.incident("proxy_not_running", |incident| incident["longest_gap_seconds"].as_f64() > Some(15.0));
+    assert!(worker.verdicts().iter().all(|verdict| verdict != "client_silent"));
+    worker.stop();
 }
 
 /// A real kubelet behind its proxy.
-struct Subject<'a> {
+struct Worker<'a> {
     lab: &'a Lab,
     node: Node,
     proxy: Proxy,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> Worker<'a> {
     fn start(lab: &'a Lab, name: &str) -> Self {
         let node = lab.node(name);
         let proxy = node.start_proxy(&[]);

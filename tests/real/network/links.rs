@@ -3,15 +3,15 @@
 use std::thread::{Scope, sleep};
 use std::time::Duration;
 
-use super::{LUCK_SECONDS, PACE};
+use super::{MARGIN_SECONDS, PACE};
 use crate::lab::{Chore, Client, Fault, KUBELET_CONF, Lab, Server, Shape, Tally, Twins, secs, wait_until};
 
-const SPELL: Duration = secs(30);
+const FAULT_DURATION: Duration = secs(30);
 const FAR: Shape = Shape::far(Duration::from_millis(600));
 const LOSSES: [f64; 4] = [0.15, 0.15, 0.2, 0.2];
 /// Loss can silence a server for seconds while another is heard, which is what its death looks like. That is rare,
 /// whereas a proxy that takes loss for death fails about one in five of the fifty or so requests.
-const UNLUCKY_REQUESTS: usize = 3;
+const SPARE_FAILURES: usize = 3;
 /// With a short queue in the modem only the write's own connection waits. With a long one they all do.
 const QUEUES: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(600), secs(2)];
 
@@ -46,7 +46,7 @@ impl BadLinks {
     /// TCP sends again about 3 and 6 s after a loss, so the link stays up for long enough to pass the second try.
     fn blink(&self) {
         let twins = &self.blinking;
-        let [[direct], [proxied]] = twins.work([&self.slow_write], SPELL, || {
+        let [[direct], [proxied]] = twins.work([&self.slow_write], FAULT_DURATION, || {
             for _ in 0..3 {
                 twins.set_links(Shape::DOWN);
                 sleep(secs(3));
@@ -54,21 +54,21 @@ impl BadLinks {
                 sleep(secs(7));
             }
         });
-        let story = tell(twins, &[&direct], &[&proxied]);
+        let summary = summarize(twins, &[&direct], &[&proxied]);
         let seen = twins.proxied.client.experience();
-        assert!(seen.worst_silence >= 2.5, "the link did not blink: {story}");
-        assert_eq!((seen.watches_ended, seen.failures, proxied.failures.len()), (0, 0, 0), "{story}");
+        assert!(seen.worst_silence >= 2.5, "the link did not blink: {summary}");
+        assert_eq!((seen.watches_ended, seen.failures, proxied.failures.len()), (0, 0, 0), "{summary}");
     }
 
     /// One node gets through few requests, so several are counted together.
     fn lose_packets(&self) {
         let endure = |twins: &Twins, loss| {
             twins.set_links(Shape::lossy(loss));
-            let [direct, proxied] = twins.work([&self.list, &self.slow_write], SPELL, || {
-                sleep(SPELL);
+            let [direct, proxied] = twins.work([&self.list, &self.slow_write], FAULT_DURATION, || {
+                sleep(FAULT_DURATION);
                 twins.set_links(Shape::CLEAN);
             });
-            tell(twins, &direct.each_ref(), &proxied.each_ref());
+            summarize(twins, &direct.each_ref(), &proxied.each_ref());
             assert!(direct[0].longest_gap > 0.5, "the link lost nothing");
             [direct, proxied].map(|tallies| tallies.iter().map(|tally| tally.failures.len()).sum::<usize>())
         };
@@ -77,18 +77,18 @@ impl BadLinks {
             scenes.collect::<Vec<_>>().into_iter().map(|scene| scene.join().unwrap()).collect()
         });
         let [direct, proxied] = [0, 1].map(|twin| failures.iter().map(|pair| pair[twin]).sum::<usize>());
-        assert!(proxied <= direct + UNLUCKY_REQUESTS, "under loss {proxied} requests failed, and {direct} directly");
+        assert!(proxied <= direct + SPARE_FAILURES, "under loss {proxied} requests failed, and {direct} directly");
     }
 }
 
 /// Each write takes over 6 s to send, and every ping waits behind it.
 fn narrow_the_uplink(twins: &Twins, queue: Duration) {
     twins.set_links(Shape { uplink: Some(256_000), queue, ..Shape::CLEAN });
-    let [[direct], [proxied]] = twins.work([&Chore::write(200_000)], SPELL - secs(5), || {});
-    let story = tell(twins, &[&direct], &[&proxied]);
-    assert!(direct.longest_gap > 6.0, "the uplink was not slow: {story}");
-    assert!(proxied.failures.is_empty() && !proxied.times.is_empty(), "{story}");
-    assert_eq!(twins.proxied.client.experience().watches_ended, 0, "{story}");
+    let [[direct], [proxied]] = twins.work([&Chore::write(200_000)], FAULT_DURATION - secs(5), || {});
+    let summary = summarize(twins, &[&direct], &[&proxied]);
+    assert!(direct.longest_gap > 6.0, "the uplink was not slow: {summary}");
+    assert!(proxied.failures.is_empty() && !proxied.times.is_empty(), "{summary}");
+    assert_eq!(twins.proxied.client.experience().watches_ended, 0, "{summary}");
 }
 
 /// The server in use is near, and all the others are 600 ms away.
@@ -124,13 +124,13 @@ impl FarSurvivors {
         wait_until("both clients to recover", secs(90), || {
             twins.both().iter().map(|twin| twin.client.experience()).all(|seen| seen.waiting.max(seen.silent) < 2.0)
         });
-        let story = tell(twins, &[&direct], &[&proxied]);
-        assert!(proxied.longest_gap <= direct.longest_gap + LUCK_SECONDS, "{story}");
+        let summary = summarize(twins, &[&direct], &[&proxied]);
+        assert!(proxied.longest_gap <= direct.longest_gap + MARGIN_SECONDS, "{summary}");
         // The direct client cannot recover before the address moves, after 5 s, and it then has to connect.
         let [direct, proxied] = twins.both().map(|twin| twin.client.experience());
-        assert!(proxied.worst_delay <= direct.worst_delay, "{story}");
-        assert!(proxied.worst_silence <= direct.worst_silence + LUCK_SECONDS, "{story}");
-        assert!(proxied.relists <= direct.relists, "{story}");
+        assert!(proxied.worst_delay <= direct.worst_delay, "{summary}");
+        assert!(proxied.worst_silence <= direct.worst_silence + MARGIN_SECONDS, "{summary}");
+        assert!(proxied.relists <= direct.relists, "{summary}");
     }
 }
 
@@ -141,16 +141,16 @@ fn start(lab: &Lab, name: &str) -> Twins {
 }
 
 /// Prints what both clients went through, and returns it.
-fn tell(twins: &Twins, direct: &[&Tally], proxied: &[&Tally]) -> String {
-    let mut story = format!("{}:", twins.proxied.node.name);
+fn summarize(twins: &Twins, direct: &[&Tally], proxied: &[&Tally]) -> String {
+    let mut summary = format!("{}:", twins.proxied.node.name);
     for (name, twin, tallies) in [("proxied", &twins.proxied, proxied), ("direct", &twins.direct, direct)] {
-        story += &format!("\n  {name} {:.2?}", twin.client.experience());
+        summary += &format!("\n  {name} {:.2?}", twin.client.experience());
         for tally in tallies {
             let done = tally.times.len();
             let gap = tally.longest_gap;
-            story += &format!("\n    {done} done, at most {gap:.1} s apart; failed: {:?}", tally.failures);
+            summary += &format!("\n    {done} done, at most {gap:.1} s apart; failed: {:?}", tally.failures);
         }
     }
-    eprintln!("{story}");
-    story
+    eprintln!("{summary}");
+    summary
 }

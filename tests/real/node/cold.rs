@@ -32,7 +32,7 @@ fn a_kubelet_with_no_other_route_starts_the_pod_from_cold_and_rides_out_each_fau
     assert!(status["backends"].as_array().unwrap().iter().any(|b| b["address"] == FLOATING.to_string()), "{status}");
     assert!(proxy.backend(&second)["sources"].as_array().unwrap().contains(&"configured".into()), "{status}");
     assert!(machine.images()[0].contains("io.cri-containerd.pinned=pinned"));
-    let pod = machine.pod().unwrap();
+    let pod = machine.proxy_pid().unwrap();
     for file in ["var/lib/leasegate/kubeconfig", "var/lib/leasegate/serving.pem", "etc/kubernetes/new", "new"] {
         let refused = std::fs::File::options().create(true).append(true).open(format!("/proc/{pod}/root/{file}"));
         assert_eq!(refused.unwrap_err().kind(), std::io::ErrorKind::ReadOnlyFilesystem, "{file}");
@@ -67,5 +67,5 @@ fn a_kubelet_with_no_other_route_starts_the_pod_from_cold_and_rides_out_each_fau
     // The watchdog reads the Lease through a proxy that is in trouble.
     let records = proxy.journal("lease", since);
     assert!(records.iter().all(|record| is_renewal(record) || record["stranger"] == true), "{records:?}");
-    assert_eq!((machine.pod(), machine.kubelet_is_proxied()), (Some(pod), true));
+    assert_eq!((machine.proxy_pid(), machine.kubelet_is_proxied()), (Some(pod), true));
 }

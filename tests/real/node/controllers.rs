@@ -51,7 +51,7 @@ fn the_controllers_are_installed_relayed_follow_kubeadm_and_are_removed() {
     let before = leaders();
     let since = Timestamp::now();
     machine.write("/run/refused", "--state-dir=/var/lib/leasegate-scheduler");
-    signal(machine.container("--state-dir=/var/lib/leasegate-scheduler").unwrap(), Signal::KILL);
+    signal(machine.container_pid("--state-dir=/var/lib/leasegate-scheduler").unwrap(), Signal::KILL);
     machine.leasegate(&["install", "--for", "controller-manager", "--metrics-listen=127.0.0.1:7556"]);
     lab.leases.wait_for_renewals("kube-scheduler", 6);
     let gaps = ["kube-controller-manager", "kube-scheduler"].map(|lease| lab.leases.longest_gap(lease, since));

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::fleet::all_stay_ready;
 use super::machine::{KUBELET_GROUP, Machine, WATCHDOG};
+use super::workers::all_stay_ready;
 use crate::lab::{Lab, Signal, binary, children_of, secs, signal, wait_for, wait_until, words};
 
 #[test]
@@ -16,7 +16,7 @@ fn kills_failed_installs_and_uninstalls_never_make_a_node_not_ready() {
 fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
     let name = &machine.name;
-    let pod = machine.pod().unwrap();
+    let pod = machine.proxy_pid().unwrap();
     let kubelet = machine.kubelet_pid();
     let mut api = machine.proxy.api(Some(&machine.identity));
     api.patience = secs(10);
@@ -44,7 +44,7 @@ fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     let gap = lab.leases.longest_gap(name, since);
     eprintln!("a stop: service back in {stopped:.2?}, longest gap {gap:.1?}");
     assert!(stopped <= secs(5) && gap <= secs(16), "{stopped:?}, {gap:?}");
-    assert_eq!((machine.pod(), machine.kubelet_pid()), (Some(pod), kubelet));
+    assert_eq!((machine.proxy_pid(), machine.kubelet_pid()), (Some(pod), kubelet));
     assert_eq!(machine.proxy.status()["restarts"], 11);
 
     machine.black_out();
@@ -71,7 +71,7 @@ fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     let exposure = machine
         .output(&words("systemd-analyze security --offline=yes --threshold=25 /etc/systemd/system/leasegate.service"));
     assert!(exposure.status.success(), "{}", String::from_utf8_lossy(&exposure.stdout));
-    assert!(machine.kubelet_is_proxied() && machine.pod().is_none());
+    assert!(machine.kubelet_is_proxied() && machine.proxy_pid().is_none());
 
     // With no API server to be reached, the proxy is alive all the same. Then there is no proxy either.
     machine.black_out();
@@ -91,5 +91,5 @@ fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
 fn assert_is_gone(machine: &Machine) {
     assert!(!machine.kubelet_is_proxied());
     assert_eq!((machine.installed_files(), machine.images()), (String::new(), Vec::new()));
-    wait_until("the pod to end", secs(60), || machine.pod().is_none());
+    wait_until("the pod to end", secs(60), || machine.proxy_pid().is_none());
 }

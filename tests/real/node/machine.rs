@@ -12,7 +12,7 @@ use crate::lab::{Host, Lab, Node, Proxy, binary, children_of, secs, wait_for, wa
 pub const KUBELET: &str = "kubelet.service";
 pub const WATCHDOG: &str = "leasegate-watchdog.service";
 /// A command that makes a version whose proxy cannot start: its first process gives the second an unknown flag.
-pub const BREAK: &str = "env LC_ALL=C sed s/--serving=/--servinX=/";
+pub const BREAK_BINARY: &str = "env LC_ALL=C sed s/--serving=/--servinX=/";
 /// Tells the kubelet's packets from the proxy's, which are root's too.
 pub const KUBELET_GROUP: u32 = 4242;
 
@@ -92,7 +92,7 @@ impl Machine {
     }
 
     /// The first process of the container whose command line has `word`, as the test numbers it.
-    pub fn container(&self, word: &str) -> Option<u32> {
+    pub fn container_pid(&self, word: &str) -> Option<u32> {
         let network = fs::read_link(self.path("/").with_file_name("ns/net")).unwrap();
         let pids =
             fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -102,8 +102,8 @@ impl Machine {
     }
 
     /// The first process of the kubelet's proxy.
-    pub fn pod(&self) -> Option<u32> {
-        self.container("--state-dir=/var/lib/leasegate ")
+    pub fn proxy_pid(&self) -> Option<u32> {
+        self.container_pid("--state-dir=/var/lib/leasegate ")
     }
 
     pub fn images(&self) -> Vec<String> {

@@ -8,9 +8,9 @@ use procfs_core::FromRead;
 use procfs_core::process::Stat;
 use serde_json::Value;
 
-use super::calm::{LONGEST_GAP, survived, unnoticed};
-use super::fleet::all_stay_ready;
-use super::machine::{BREAK, KUBELET, Machine, WATCHDOG};
+use super::machine::{BREAK_BINARY, KUBELET, Machine, WATCHDOG};
+use super::renewals::{LONGEST_GAP, assert_renews_through, assert_undisturbed};
+use super::workers::all_stay_ready;
 use crate::lab::{
     FLOATING, Fault, KUBELET_CONF, Lab, Signal, binary, children_of, secs, signal, sleep_until, wait_for, wait_until,
     words,
@@ -29,38 +29,38 @@ fn upgrades_deaths_hangs_and_a_new_key_restart_no_kubelet() {
 fn upgrades(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
     let kubelet = machine.kubelet_pid();
-    let pod = machine.pod();
+    let pod = machine.proxy_pid();
     let image = machine.images();
     assert!(machine.kubelet_is_proxied() && image[0].contains("io.cri-containerd.pinned=pinned"), "{image:?}");
     // A file that systemd has not read, such as a killed install leaves.
     machine.write("/etc/systemd/system/kubelet.service.d/20-unread.conf", "[Service]\nEnvironment=UNREAD=1\n");
     let reloads = machine.systemd.reloads() + 1;
     assert!(!machine.leasegate(&["install"]).contains("wrote"));
-    assert_eq!((machine.kubelet_pid(), machine.pod(), machine.systemd.reloads()), (kubelet, pod, reloads));
+    assert_eq!((machine.kubelet_pid(), machine.proxy_pid(), machine.systemd.reloads()), (kubelet, pod, reloads));
 
     machine.run(&[
         "sh",
         "-c",
-        &format!("cp \"$0\" /run/newer && echo >>/run/newer && {BREAK} \"$0\" >/run/bad"),
+        &format!("cp \"$0\" /run/newer && echo >>/run/newer && {BREAK_BINARY} \"$0\" >/run/bad"),
         binary(),
     ]);
-    unnoticed(lab, &machine.name, "an upgrade", LONGEST_GAP, || {
+    assert_undisturbed(lab, &machine.name, "an upgrade", LONGEST_GAP, || {
         let outcome: Value = serde_json::from_str(&machine.run(&["/run/newer", "install", "--json"])).unwrap();
         assert_eq!((&outcome["outcome"], &outcome["standing"]["state"]), (&"installed".into(), &"protected".into()));
     });
-    assert!(machine.pod() != pod && machine.images() != image && machine.images().len() == 1);
+    assert!(machine.proxy_pid() != pod && machine.images() != image && machine.images().len() == 1);
 
     let files = machine.installed_files();
     let image = machine.images();
     machine.sh("chmod +x /run/bad");
-    unnoticed(lab, &machine.name, "a bad version and its rollback", LONGEST_GAP, || {
+    assert_undisturbed(lab, &machine.name, "a bad version and its rollback", LONGEST_GAP, || {
         let error = machine.error_of(&["/run/bad", "install", "--timeout=45s"]);
         assert!(error.contains("did not start") && error.contains("the kubelet is behind it"), "{error}");
     });
     assert_eq!((machine.installed_files(), machine.images(), machine.kubelet_pid()), (files, image, kubelet));
     assert_eq!(machine.systemd.reloads(), reloads, "no unit has changed");
     let started = |pid: u32| Stat::from_file(format!("/proc/{pid}/stat")).unwrap().starttime;
-    let proxy = machine.pod().unwrap();
+    let proxy = machine.proxy_pid().unwrap();
     let watchdog = machine.systemd.process(WATCHDOG).unwrap().pid;
     assert!(started(proxy) < started(watchdog), "the relay was restarted while it was the only route");
     assert_eq!(machine.state(), "protected");
@@ -87,8 +87,8 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     other_client();
 
     machine.write("/run/refused", "--state-dir");
-    unnoticed(lab, name, "a death", LONGEST_GAP, || {
-        signal(machine.pod().unwrap(), Signal::KILL);
+    assert_undisturbed(lab, name, "a death", LONGEST_GAP, || {
+        signal(machine.proxy_pid().unwrap(), Signal::KILL);
         until_relayed("a death", secs(2));
         let relayed = Timestamp::now();
         lab.leases.wait_for_renewals(name, 2);
@@ -115,14 +115,14 @@ fn deaths(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     assert!(relayed.unwrap().parse::<f64>().unwrap() > 15.0, "{metrics}");
 
     // The first process too, so that only the host can help. The lab is allowed a second beyond the 5 s.
-    let pod = machine.pod().unwrap();
+    let pod = machine.proxy_pid().unwrap();
     // A process that is killed with requests unread resets its connections, and the kubelet may then list again.
-    survived(lab, name, "a hang", LONGEST_GAP + secs(5), || {
+    assert_renews_through(lab, name, "a hang", LONGEST_GAP + secs(5), || {
         [pod, children_of(pod)[0]].into_iter().for_each(|pid| signal(pid, Signal::STOP));
         until_relayed("a hang", secs(6));
         machine.wait_for_state("protected");
     });
-    assert!(machine.pod() != Some(pod) && machine.kubelet_pid() == kubelet);
+    assert!(machine.proxy_pid() != Some(pod) && machine.kubelet_pid() == kubelet);
     None
 }
 
@@ -142,21 +142,21 @@ fn a_replaced_kubeconfig(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.leasegate(&["install"]);
     let kubelet = machine.kubelet_pid();
     let pod_is_replaced = |old| {
-        wait_until("a new container", secs(90), || machine.pod().is_some_and(|new| Some(new) != old));
+        wait_until("a new container", secs(90), || machine.proxy_pid().is_some_and(|new| Some(new) != old));
         machine.wait_for_state("protected");
         machine.wait_for_renewal_through_proxy();
     };
 
     // The kubelet goes on with the old key, which the new container finds in no file of the host's.
-    unnoticed(lab, &machine.name, "a new key", LONGEST_GAP, || {
-        let old = machine.pod();
+    assert_undisturbed(lab, &machine.name, "a new key", LONGEST_GAP, || {
+        let old = machine.proxy_pid();
         replace();
         pod_is_replaced(old);
     });
     assert_eq!(machine.kubelet_pid(), kubelet);
 
     // The old container refuses the new key, so this kubelet has no route until the relay takes the port.
-    let old = machine.pod();
+    let old = machine.proxy_pid();
     let blind_start = Timestamp::now();
     replace();
     machine.run(&["systemctl", "restart", KUBELET]);
@@ -170,7 +170,7 @@ fn last_resort(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
     machine.write("/run/refused", "--state-dir");
     let watchdog = machine.systemd.process(WATCHDOG).unwrap();
     watchdog.signal(Signal::STOP);
-    signal(machine.pod().unwrap(), Signal::KILL);
+    signal(machine.proxy_pid().unwrap(), Signal::KILL);
     let squatter = wait_for("the port", secs(10), || machine.in_network(|| TcpListener::bind("127.0.0.1:7443")).ok());
     watchdog.signal(Signal::CONT);
     wait_until("the kubelet to be sent direct", secs(40), || !machine.kubelet_is_proxied());
@@ -227,7 +227,7 @@ fn with_the_floating_address_on_a_server_that_has_lost_etcd_check_and_an_upgrade
     assert_eq!(result(format!("backend {FLOATING}")), "failed", "{check:#}");
     assert_eq!(result(format!("backend {}", lab.sound_servers()[0].address())), "ok", "{check:#}");
     assert!(!check.to_string().contains("no API server works"), "{check:#}");
-    unnoticed(&lab, "adrift", "an upgrade", LONGEST_GAP, || {
+    assert_undisturbed(&lab, "adrift", "an upgrade", LONGEST_GAP, || {
         machine.leasegate(&words("install --client-version 1.20"));
     });
 }

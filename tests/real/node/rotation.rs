@@ -25,7 +25,7 @@ fn a_kubelet_rotates_short_lived_certificates_past_the_first_ones_expiry_with_no
     machine.wait_for_renewal_through_proxy();
     let since = Timestamp::now();
     let kubelet = machine.kubelet_pid();
-    let pod = machine.pod();
+    let pod = machine.proxy_pid();
 
     let mut signed = BTreeMap::new();
     wait_until("four rotations, and the first signed certificate's expiry", secs(240), || {
@@ -46,7 +46,7 @@ fn a_kubelet_rotates_short_lived_certificates_past_the_first_ones_expiry_with_no
     let gap = lab.leases.longest_gap("rotating", since + secs(1));
     eprintln!("{} rotations, {} lease requests, longest gap {gap:.1?}", signed.len(), requests.len());
     assert!(gap <= secs(11), "{gap:?}");
-    assert_eq!((machine.kubelet_pid(), machine.pod()), (kubelet, pod));
+    assert_eq!((machine.kubelet_pid(), machine.proxy_pid()), (kubelet, pod));
     assert_eq!(machine.proxy.status()["restarts"], 0);
     assert!(!machine.systemd.process("kubelet.service").unwrap().log().contains("Unauthorized"));
 }

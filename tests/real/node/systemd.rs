@@ -72,13 +72,13 @@ impl Manager {
         let calls = fs::read_dir(self.host.path("/run/systemctl")).unwrap().flatten().map(|entry| entry.path());
         for call in calls.filter(|path| path.extension().is_some_and(|kind| kind == "request")) {
             let request = fs::read_to_string(&call).unwrap();
-            let (status, text) = self.obey(&request.split_whitespace().collect::<Vec<_>>());
+            let (status, text) = self.execute(&request.split_whitespace().collect::<Vec<_>>());
             fs::write(&call, format!("{status}\n{text}\n")).unwrap();
             fs::rename(&call, call.with_extension("reply")).unwrap();
         }
     }
 
-    fn obey(&mut self, request: &[&str]) -> (u8, &'static str) {
+    fn execute(&mut self, request: &[&str]) -> (u8, &'static str) {
         match *request {
             ["daemon-reload"] => self.reload(),
             ["is-active", unit] => return (if self.state(unit) == "active" { 0 } else { 3 }, self.state(unit)),

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use serde_json::Value;
 
 use crate::lab::{BUSYBOX, Host, LOAD_BUSYBOX, Lab, Process, Release, binary, secs, wait_until, words};
-use crate::node::machine::BREAK;
+use crate::node::machine::BREAK_BINARY;
 
 /// As its disk was made.
 pub const NAME: &str = "vm";
@@ -37,7 +37,7 @@ impl Guest {
              for link in eth0 tap0; do ip link set $link master bridge up; done
              ip address add {ip}/16 dev bridge; ip link set bridge up
              cd {}; mkdir lab; cp {programs} {leasegate} lab; cp {parts}/previous-release lab/first
-             cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK} lab/leasegate >lab/bad; chmod +x lab/bad
+             cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK_BINARY} lab/leasegate >lab/bad; chmod +x lab/bad
              mke2fs -q -t ext4 -d lab programs 1G; rm -r lab
              cp --sparse=always {parts}/disk root",
             dir.path().display()

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::LONGEST_GAP;
 use super::guest::{Guest, NAME};
 use crate::lab::{Lab, secs, wait_until, words};
-use crate::node::calm::unnoticed;
+use crate::node::renewals::assert_undisturbed;
 
 const UNIT: &str = "snap.microk8s.daemon-kubelite";
 const SNAP: &str = "/var/snap/microk8s";
@@ -108,7 +108,9 @@ fn on_microk8s() {
 
     let invocation = || guest.sh(&format!("systemctl show -P InvocationID {UNIT}"));
     let before = invocation();
-    unnoticed(&lab, NAME, "MicroK8s, an upgrade", LONGEST_GAP, || _ = guest.sh("/lab/newer install --timeout 3m"));
+    assert_undisturbed(&lab, NAME, "MicroK8s, an upgrade", LONGEST_GAP, || {
+        _ = guest.sh("/lab/newer install --timeout 3m")
+    });
     assert_eq!(invocation(), before);
 
     // snapd stops the service, unlinks `current` while it copies the data, and later removes the old revision.

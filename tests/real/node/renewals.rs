@@ -11,14 +11,14 @@ pub const LONGEST_GAP: Duration = secs(12);
 
 /// Holds the node to a short gap and no relist.
 #[track_caller]
-pub fn unnoticed(lab: &Lab, node: &str, event: &str, limit: Duration, happen: impl FnOnce()) {
-    let relists = relists(lab, node, survived(lab, node, event, limit, happen));
+pub fn assert_undisturbed(lab: &Lab, node: &str, event: &str, limit: Duration, happen: impl FnOnce()) {
+    let relists = relists(lab, node, assert_renews_through(lab, node, event, limit, happen));
     assert!(relists.is_empty(), "{event}: {relists:?}");
 }
 
 /// Strikes just before a renewal is due, and then holds the node to a short gap. Returns when it struck.
 #[track_caller]
-pub fn survived(lab: &Lab, node: &str, event: &str, limit: Duration, happen: impl FnOnce()) -> Timestamp {
+pub fn assert_renews_through(lab: &Lab, node: &str, event: &str, limit: Duration, happen: impl FnOnce()) -> Timestamp {
     let since = lab.leases.wait_until_due(node);
     happen();
     lab.leases.wait_for_renewals(node, 1);

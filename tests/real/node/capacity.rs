@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::fleet::all_stay_ready;
 use super::machine::{KUBELET, Machine};
+use super::workers::all_stay_ready;
 use crate::lab::{BUSYBOX, KUBELET_CONF, Lab, binary, secs, wait_until};
 
 #[test]

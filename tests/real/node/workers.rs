@@ -5,8 +5,8 @@ use std::thread;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::lapses::Lapses;
 use super::machine::Machine;
+use super::readiness::ReadinessLog;
 use crate::lab::{Lab, Release, words};
 
 /// Returns when it restarted the kubelet with no API server in reach, if it did.
@@ -29,7 +29,7 @@ pub fn all_stay_ready(scenarios: &[(&'static str, Scenario)]) {
 fn stays_ready(lab: &Lab, name: &'static str, scenario: Scenario) {
     let machine = Machine::joined(lab, name);
     let since = Timestamp::now();
-    let lapses = Lapses::observe(lab.api(), &[name]);
+    let lapses = ReadinessLog::observe(lab.api(), &[name]);
     let blind_start = scenario(lab, &machine);
     lab.leases.wait_for_renewals(name, 1);
     let gap = lab.leases.longest_gap(name, since);

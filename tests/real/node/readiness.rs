@@ -11,13 +11,13 @@ use crate::lab::{Api, Background, Release, secs};
 const UNCHECKED_RUNTIME: [&str; 2] =
     ["container runtime status check may not have completed yet", "PLEG is not healthy: pleg has yet to be successful"];
 
-pub struct Lapses {
+pub struct ReadinessLog {
     noted: Arc<Mutex<Vec<Value>>>,
     _polling: Background,
 }
 
-impl Lapses {
-    pub fn observe(api: Api, names: &[&str]) -> Lapses {
+impl ReadinessLog {
+    pub fn observe(api: Api, names: &[&str]) -> ReadinessLog {
         let names: Vec<_> = names.iter().map(ToString::to_string).collect();
         let noted = Arc::new(Mutex::new(Vec::new()));
         let lapses = noted.clone();
@@ -30,7 +30,7 @@ impl Lapses {
             let unready = conditions.filter(|it| it["type"] == "Ready" && it["status"] != "True");
             lapses.lock().unwrap().extend(unready.cloned());
         });
-        Lapses { noted, _polling }
+        ReadinessLog { noted, _polling }
     }
 
     /// The Ready conditions so far, without those that an old kubelet's own start explains.
