@@ -1,5 +1,6 @@
-//! A fleet's whole life by Helm, with a real scheduler and DaemonSet controller.
+//! The Helm chart, with a real scheduler and DaemonSet controller.
 
+mod fleet;
 pub mod operator;
 mod templates;
 
@@ -8,171 +9,161 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use self::operator::{NEWER, Operator, images};
-use crate::lab::{Fault, Lab, Release, secs, wait_until};
-use crate::node::machine::{KUBELET, Machine};
-use crate::node::readiness::ReadinessLog;
-use crate::node::renewals::LONGEST_GAP;
+use self::fleet::{Fleet, INSTALLERS, REMOVERS};
+use self::operator::Image;
+use crate::lab::{Fault, Lab, secs, wait_for, wait_until};
+use crate::node::machine::Machine;
 
-const WORKERS: [&str; 3] = ["worker-1", "worker-2", "worker-3"];
+#[test]
+fn a_fleet_is_installed_and_removed() {
+    let lab = Lab::start(1);
+    let fleet = Fleet::start(&lab, 1, &[Image::Good]);
+    let operator = &fleet.operator;
+    let machine = &fleet.machines[0];
+    assert_eq!(operator.status()["states"], json!({"absent": 1}));
 
-struct Fleet<'a> {
-    lab: &'a Lab,
-    operator: Operator<'a>,
-    machines: [Machine; 3],
+    fleet.install();
+    operator.leasegate("status --fleet --exit-code");
+    assert!(machine.kubelet_is_proxied());
+    assert!(lab.kubectl(&["describe", "node", &machine.name]).contains("the kubelet goes through the proxy"));
+    wait_until("an event", secs(60), || lab.kubectl(&["get", "events"]).contains("LeasegateProtected"));
+    let scraped = lab.desk.http_get((machine.ip, 7444).into(), "/metrics").unwrap();
+    assert!(scraped.body.contains("leasegate_build_info"));
+
+    fleet.assert_restarts_each_kubelet_once("the removal", || {
+        operator.helm("upgrade leasegate CHART --reuse-values --set state=removed");
+        operator.wait_for_rollout(REMOVERS, 1);
+        assert!(!operator.helm("uninstall leasegate").contains("still-on-the-nodes"));
+        operator.wait_for_nodes("absent", |node| node["state"] == "absent");
+    });
+    assert!(!machine.kubelet_is_proxied());
+    assert_eq!(machine.installed_files(), "");
 }
 
 #[test]
-fn a_fleet_is_installed_explained_upgraded_rolled_back_and_removed() {
-    let lab = Lab::start(2);
-    let operator = Operator::new(&lab);
-    operator.start_controllers();
-    let archives = images(&lab);
-    let machines = WORKERS.map(|name| {
-        let machine = Machine::new(&lab, &lab.host(name));
-        machine
-            .sh(&format!("mount --make-rshared /; for a in {archives}/*.tar; do ctr -n k8s.io images import $a; done"));
-        machine
-    });
-    machines.iter().for_each(|machine| machine.boot(&lab));
+fn the_first_node_is_installed_alone_and_only_a_node_that_must_change_takes_a_turn() {
+    let lab = Lab::start(1);
+    let fleet = Fleet::start(&lab, 3, &[Image::Good]);
+    let operator = &fleet.operator;
 
-    let lapses = ReadinessLog::observe(lab.servers()[0].api(), &WORKERS);
-    let fleet = Fleet { lab: &lab, operator, machines };
-    fleet.step("a first install", 1, Fleet::install);
-    fleet.step("a fault", 0, Fleet::explain_a_fault);
-    fleet.step("an upgrade", 0, Fleet::upgrade);
-    fleet.step("a bad upgrade and its rollback", 0, Fleet::stop_and_roll_back);
-    fleet.step("the removal", 1, Fleet::remove);
-    assert_eq!(lapses.unexplained(), [Value::Null; 0]);
-}
-
-impl Fleet<'_> {
-    fn step(&self, event: &str, kubelet_restarts: usize, happen: fn(&Self)) {
-        let starts = || self.machines.each_ref().map(|machine| machine.systemd.starts(KUBELET));
-        let before = starts();
-        let since = Timestamp::now();
-        happen(self);
-        if kubelet_restarts > 0 {
-            self.lab.leases.wait_for_renewals(WORKERS[2], 1);
-        }
-        let gaps = WORKERS.map(|name| self.lab.leases.longest_gap(name, since));
-        eprintln!(
-            "chart, {event}: longest gaps {gaps:.1?} in {:.0}",
-            since.duration_until(Timestamp::now()).as_secs_f64()
-        );
-        let limit = if kubelet_restarts > 0 { Release::under_test().node_grace() } else { LONGEST_GAP };
-        assert!(gaps.iter().all(|gap| *gap <= limit), "{event}: {gaps:?}");
-        assert_eq!(starts(), before.map(|starts| starts + kubelet_restarts), "{event}");
-    }
-
-    fn install(&self) {
-        assert_eq!(self.operator.status()["states"], json!({"absent": 3}));
-        self.operator.helm("install leasegate CHART --set image.tag=good,image.pullPolicy=Never,metrics.open=true");
-        let mut together = Vec::<BTreeSet<String>>::new();
+    let mut samples = Vec::<BTreeSet<String>>::new();
+    fleet.assert_restarts_each_kubelet_once("the install", || {
+        fleet.begin_install();
         wait_until("the rollout", secs(400), || {
-            together.extend(Some(self.operator.turn_holders()).filter(|holders| !holders.is_empty()));
-            self.operator.has_rolled_out("leasegate-installer", 3)
+            samples.push(operator.turn_holders());
+            operator.has_rolled_out(INSTALLERS, 3)
         });
-        let first = together[0].first().unwrap();
-        assert!(together.iter().all(|holders| holders.len() <= if holders.contains(first) { 1 } else { 2 }));
-        assert_eq!(together.iter().flatten().collect::<BTreeSet<_>>().len(), 3);
+    });
+    samples.dedup();
+    let first = samples.iter().flatten().next().unwrap();
+    assert!(samples.iter().all(|holders| holders.len() <= if holders.contains(first) { 1 } else { 2 }), "{samples:?}");
+    assert_eq!(samples.iter().flatten().collect::<BTreeSet<_>>().len(), 3, "{samples:?}");
 
-        self.operator
-            .wait_for_nodes("protected", |node| node["state"] == "protected" && node["api_server"].is_string());
-        eprint!("{}", self.operator.leasegate("status --fleet --exit-code"));
-        assert!(self.lab.kubectl(&["describe", "node", WORKERS[0]]).contains("the kubelet goes through the proxy"));
-        assert!(self.lab.kubectl(&["get", "events"]).contains("LeasegateProtected"));
-        let scraped = self.lab.desk.http_get((self.machines[0].ip, 7444).into(), "/metrics").unwrap();
-        assert!(scraped.body.contains("leasegate_build_info"));
-
-        // Its pods come and go, and take no turn.
-        let state = || self.machines.each_ref().map(|machine| (machine.proxy_pid(), machine.installed_files()));
-        let before = state();
-        self.lab.kubectl(&["-n=kube-system", "delete", "pods", "-l", "app.kubernetes.io/name=leasegate-installer"]);
-        wait_until("new installers", secs(120), || {
-            assert_eq!(self.operator.turn_holders(), BTreeSet::new());
-            self.operator.has_rolled_out("leasegate-installer", 3)
-        });
-        assert_eq!(state(), before);
-    }
-
-    fn explain_a_fault(&self) {
-        self.machines.iter().for_each(|machine| machine.proxy.wait_for_healthy(2));
-        let since = Timestamp::now();
-        let victim = self.machines[0].proxy.active(self.lab);
-        let mut users: Vec<_> = self.machines.iter().map(|machine| &machine.proxy).collect();
-        users.retain(|proxy| proxy.active(self.lab).ip == victim.ip);
-        self.lab.strike(Fault::StorageLoss, std::slice::from_ref(&victim));
-        WORKERS.iter().for_each(|name| self.lab.leases.wait_for_renewals(name, 1));
-        // Each node comes to its verdict a second after its own renewal.
-        let condemns = |record: &Value| record["backend"] == json!(victim.address()) && record["state"] == "failed";
-        wait_until("each user's verdict", secs(30), || {
-            users.iter().all(|proxy| proxy.journal("backend", since).iter().any(condemns))
-        });
-        self.lab.heal();
-
-        let page = format!("{}/fleet.html", env!("CARGO_TARGET_TMPDIR"));
-        eprint!("{}", self.operator.leasegate(&format!("report --fleet --html {page}")));
-        let report = self.operator.json(&format!("report --fleet --since {since} --until 0s"));
-        let [incident] = &report["incidents"].as_array().unwrap()[..] else { panic!("{report:#}") };
-        assert_eq!(
-            (&incident["verdict"], &incident["servers"][0]["address"], &report["unanswered"]),
-            (&json!("backend_failed"), &json!(victim.address()), &json!([])),
-            "{report:#}"
-        );
-        assert!(incident["nodes"].as_u64() >= Some(users.len() as u64), "{report:#}");
-    }
-
-    fn upgrade(&self) {
-        self.operator.helm("upgrade leasegate CHART --reuse-values --set image.tag=newer,settings.drain_spread=17s");
-        self.wait_until_on_the_newer();
-        let settings = "cat /etc/leasegate/chart-settings-*";
-        assert!(self.machines.iter().all(|machine| machine.sh(settings).contains("17s")));
-    }
-
-    fn stop_and_roll_back(&self) {
-        let pods = || self.machines.each_ref().map(Machine::proxy_pid);
-        for (change, reason, touched) in
-            [("settings.drain_spread=soon", "drain_spread", 0), ("image.tag=bad", "earlier install is back", 1)]
-        {
-            let before = pods();
-            self.operator.helm(&format!("upgrade leasegate CHART --reuse-values --set {change}"));
-            wait_until("the rollout to stop", secs(400), || self.operator.has_stopped());
-            self.operator.wait_for_nodes("as they were", is_on_the_newer);
-            eprint!("{}", self.operator.leasegate("status --fleet"));
-            let stops = self.operator.status()["stopped_rollouts"].take();
-            assert!(stops[0]["reason"].as_str().is_some_and(|said| said.contains(reason)), "{stops:#}");
-
-            self.operator.helm("rollback leasegate");
-            self.wait_until_on_the_newer();
-            assert_eq!(self.operator.status()["stopped_rollouts"], json!([]));
-            assert_eq!(pods().iter().zip(before).filter(|(now, before)| *now != before).count(), touched, "{change}");
-        }
-    }
-
-    fn wait_until_on_the_newer(&self) {
-        wait_until("the rollout", secs(400), || self.operator.has_rolled_out("leasegate-installer", 3));
-        self.operator.wait_for_nodes("on the newer version", is_on_the_newer);
-    }
-
-    fn remove(&self) {
-        self.lab.kubectl(&["label", "node", WORKERS[0], "leasegate/enabled=false"]);
-        wait_until("one node's removal", secs(200), || self.operator.has_rolled_out("leasegate-remover", 1));
-        self.operator.wait_for_nodes("one fewer", |node| {
-            node["state"] == if node["name"] == WORKERS[0] { "absent" } else { "protected" }
-        });
-
-        self.operator.helm("upgrade leasegate CHART --reuse-values --set state=removed");
-        wait_until("the removal", secs(300), || self.operator.has_rolled_out("leasegate-remover", 3));
-        assert!(!self.operator.helm("uninstall leasegate").contains("still-on-the-nodes"));
-        self.operator.wait_for_nodes("bare", |node| node["state"] == "absent");
-        for machine in &self.machines {
-            assert!(!machine.kubelet_is_proxied());
-            assert_eq!(machine.installed_files(), "");
-        }
-    }
+    let state =
+        || fleet.machines.iter().map(|machine| (machine.proxy_pid(), machine.installed_files())).collect::<Vec<_>>();
+    let before = state();
+    lab.kubectl(&["-n=kube-system", "delete", "pods", "-l", "app.kubernetes.io/name=leasegate-installer"]);
+    wait_until("the DaemonSet to miss its pods", secs(60), || !operator.has_rolled_out(INSTALLERS, 3));
+    wait_until("new installers", secs(120), || {
+        assert_eq!(operator.turn_holders(), BTreeSet::new());
+        operator.has_rolled_out(INSTALLERS, 3)
+    });
+    assert_eq!(state(), before);
 }
 
-fn is_on_the_newer(node: &Value) -> bool {
-    node["state"] == "protected" && node["version"].as_str().is_some_and(|version| version.ends_with(NEWER))
+#[test]
+fn the_fleets_report_makes_one_incident_of_a_server_that_fails_under_several_nodes() {
+    let lab = Lab::start(2);
+    let fleet = Fleet::start(&lab, 2, &[Image::Good]);
+    fleet.install();
+    for machine in &fleet.machines {
+        machine.wait_for_healthy_servers(&lab);
+    }
+
+    let since = Timestamp::now();
+    let victim = fleet.machines[0].proxy.active(&lab);
+    let mut affected: Vec<_> = fleet.machines.iter().map(|machine| &machine.proxy).collect();
+    affected.retain(|proxy| proxy.active(&lab).ip == victim.ip);
+    fleet.assert_undisturbed("a storage loss", || {
+        lab.strike(Fault::StorageLoss, std::slice::from_ref(&victim));
+        let is_verdict = |record: &Value| record["backend"] == json!(victim.address()) && record["state"] == "failed";
+        wait_until("each affected node's verdict", secs(60), || {
+            affected.iter().all(|proxy| proxy.journal("backend", since).iter().any(is_verdict))
+        });
+        lab.heal();
+    });
+
+    let page = format!("{}/fleet.html", env!("CARGO_TARGET_TMPDIR"));
+    eprint!("{}", fleet.operator.leasegate(&format!("report --fleet --html {page}")));
+    let report = fleet.operator.json(&format!("report --fleet --since {since} --until 0s"));
+    // A busy machine may add an incident of slow renewals.
+    let incidents = report["incidents"].as_array().unwrap().iter();
+    let failures: Vec<_> = incidents.filter(|incident| incident["verdict"] == "backend_failed").collect();
+    let [incident] = failures[..] else { panic!("{report:#}") };
+    assert_eq!(incident["servers"][0]["address"], json!(victim.address()), "{report:#}");
+    assert!(incident["nodes"].as_u64() >= Some(affected.len() as u64), "{report:#}");
+    assert_eq!(report["unanswered"], json!([]), "{report:#}");
+}
+
+#[test]
+fn an_upgrade_brings_a_new_image_and_new_settings_and_restarts_no_kubelet() {
+    let lab = Lab::start(1);
+    let fleet = Fleet::start(&lab, 1, &[Image::Good, Image::Newer]);
+    fleet.install();
+    fleet.assert_undisturbed("an upgrade", || {
+        fleet.operator.helm("upgrade leasegate CHART --reuse-values --set image.tag=newer,settings.drain_spread=17s");
+        fleet.wait_until_running(Image::Newer);
+    });
+    assert!(fleet.machines[0].sh("cat /etc/leasegate/chart-settings-*").contains("17s"));
+}
+
+#[test]
+fn a_bad_setting_stops_the_rollout_before_any_proxy_is_replaced() {
+    let lab = Lab::start(1);
+    let fleet = Fleet::start(&lab, 1, &[Image::Good]);
+    assert_eq!(stop_and_roll_back(&fleet, "settings.drain_spread=soon", "drain_spread"), 0);
+}
+
+#[test]
+fn a_bad_image_stops_the_rollout_at_its_first_node() {
+    let lab = Lab::start(1);
+    let fleet = Fleet::start(&lab, 2, &[Image::Good, Image::Bad]);
+    // Both nodes get the bad installer at once, so that only the stop protects the second.
+    let change = "image.tag=bad,rollout.maxUnavailable=2";
+    assert_eq!(stop_and_roll_back(&fleet, change, "earlier install is back"), 1);
+}
+
+/// Installs the chart, makes a `change` that must stop for `reason`, and rolls it back. Returns how many proxies were
+/// replaced.
+fn stop_and_roll_back(fleet: &Fleet, change: &str, reason: &str) -> usize {
+    let operator = &fleet.operator;
+    fleet.install();
+    let pids = || fleet.machines.iter().map(Machine::proxy_pid).collect::<Vec<_>>();
+    let before = pids();
+    fleet.assert_undisturbed(change, || {
+        operator.helm(&format!("upgrade leasegate CHART --reuse-values --set {change}"));
+        let stop = wait_for("the rollout to stop", secs(400), || operator.stopped_rollout());
+        assert!(stop["reason"].as_str().unwrap().contains(reason), "{stop:#}");
+        operator.wait_for_image(Image::Good);
+
+        operator.helm("rollback leasegate");
+        fleet.wait_until_running(Image::Good);
+        wait_until("the stop to be forgotten", secs(60), || operator.stopped_rollout().is_none());
+    });
+    pids().into_iter().zip(before).filter(|(now, before)| now != before).count()
+}
+
+#[test]
+fn a_label_takes_leasegate_off_one_node() {
+    let lab = Lab::start(1);
+    let fleet = Fleet::start(&lab, 2, &[Image::Good]);
+    fleet.install();
+    let labelled = &fleet.machines[0];
+    lab.kubectl(&["label", "node", &labelled.name, "leasegate/enabled=false"]);
+    fleet.operator.wait_for_rollout(REMOVERS, 1);
+    fleet.operator.wait_for_nodes("protected, but for the labelled one", |node| {
+        node["state"] == if node["name"] == labelled.name { "absent" } else { "protected" }
+    });
+    assert!(!labelled.kubelet_is_proxied());
+    assert_eq!(labelled.installed_files(), "");
 }

@@ -1,4 +1,4 @@
-//! Someone who has only a kubeconfig, Helm and leasegate.
+//! The chart's images, and the commands of an operator who has only a kubeconfig, Helm and leasegate.
 
 use std::collections::BTreeSet;
 
@@ -8,26 +8,40 @@ use crate::lab::{Lab, binary, secs, wait_until, words};
 use crate::node::machine::BREAK_BINARY;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
-/// The build of the image `newer`.
-pub const NEWER: &str = "00000000beef";
+const BUILD: &str = env!("LEASEGATE_BUILD");
+const NEWER_BUILD: &str = "00000000beef";
+
+/// Made from the binary under test, and tagged with the variant's name in lower case.
+#[derive(Clone, Copy, Debug)]
+pub enum Image {
+    Good,
+    /// Differs only in the name of its build.
+    Newer,
+    /// Its proxy cannot start.
+    Bad,
+}
+
+impl Image {
+    /// Returns the archive's path.
+    pub fn build(self, lab: &Lab) -> String {
+        let (tag, filter) = match self {
+            Image::Good => ("good", "cat".to_owned()),
+            Image::Newer => ("newer", format!("LC_ALL=C sed s/{BUILD}/{NEWER_BUILD}/g")),
+            Image::Bad => ("bad", BREAK_BINARY.to_owned()),
+        };
+        let leasegate = binary();
+        let archive = format!("{}/{tag}.tar", lab.dir().display());
+        lab.desk.sh(&format!(
+            "cd /run; strip -o stripped {leasegate}; {filter} stripped >{tag}
+             {leasegate} image --binary {tag} --name localhost/leasegate:{tag} -o {archive}; rm stripped {tag}"
+        ));
+        archive
+    }
+}
 
 pub struct Operator<'a> {
     lab: &'a Lab,
     kubeconfig: String,
-}
-
-/// Returns a directory of archives, tagged `good`, `newer` and `bad`.
-pub fn images(lab: &Lab) -> String {
-    let leasegate = binary();
-    let dir = format!("{}/images", lab.dir().display());
-    lab.desk.sh(&format!(
-        "mkdir {dir}; cd {dir}; strip -o good {leasegate}; {BREAK_BINARY} good >bad
-         LC_ALL=C sed s/{}/{NEWER}/g good >newer
-         for tag in good newer bad; do ./good image --binary $tag --name localhost/leasegate:$tag -o $tag.tar; done
-         rm good newer bad",
-        env!("LEASEGATE_BUILD")
-    ));
-    dir
 }
 
 impl<'a> Operator<'a> {
@@ -35,7 +49,7 @@ impl<'a> Operator<'a> {
         Self { lab, kubeconfig: lab.admin_kubeconfig() }
     }
 
-    /// Those that put a DaemonSet's pods on the nodes, and the one that judges the nodes.
+    /// Starts the scheduler, the node controller, and the controllers that a DaemonSet needs.
     pub fn start_controllers(&self) {
         let lab = self.lab;
         let server = lab.servers()[0].address();
@@ -50,6 +64,7 @@ impl<'a> Operator<'a> {
         lab.desk.spawn("scheduler", &["kube-scheduler", &kubeconfig, "--secure-port=0", "--leader-elect=false"]);
     }
 
+    /// The word `CHART` in `line` stands for the chart's path.
     #[track_caller]
     pub fn helm(&self, line: &str) -> String {
         self.lab.desk.run(&words(&format!("helm --kubeconfig {} {}", self.kubeconfig, line.replace("CHART", CHART))))
@@ -73,23 +88,41 @@ impl<'a> Operator<'a> {
     #[track_caller]
     pub fn wait_for_nodes(&self, how: &str, holds: impl Fn(&Value) -> bool) {
         wait_until(&format!("the nodes to be {how}"), secs(200), || {
+            // Each look starts a process.
             std::thread::sleep(secs(1));
-            self.status()["nodes"].as_array().unwrap().iter().all(&holds)
+            let status = self.status();
+            let nodes = status["nodes"].as_array().unwrap();
+            !nodes.is_empty() && nodes.iter().all(&holds)
         });
     }
 
     /// As `kubectl rollout status` judges it.
-    pub fn has_rolled_out(&self, name: &str, nodes: u64) -> bool {
+    pub fn has_rolled_out(&self, name: &str, nodes: usize) -> bool {
         let set = self.lab.api().get(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{name}")).json();
         let counts = ["desiredNumberScheduled", "updatedNumberScheduled", "numberAvailable"];
         set["status"]["observedGeneration"] == set["metadata"]["generation"]
             && counts.iter().all(|count| set["status"][count] == nodes)
     }
 
-    /// Whether some revision that has pods is on record as stopped.
-    pub fn has_stopped(&self) -> bool {
-        std::thread::sleep(secs(2));
-        self.status()["stopped_rollouts"][0].is_object()
+    #[track_caller]
+    pub fn wait_for_rollout(&self, name: &str, nodes: usize) {
+        wait_until(&format!("the rollout of {name}"), secs(400), || self.has_rolled_out(name, nodes));
+    }
+
+    /// Waits until every node is protected by that image's build, and names the API server that it uses.
+    #[track_caller]
+    pub fn wait_for_image(&self, image: Image) {
+        let build = if matches!(image, Image::Newer) { NEWER_BUILD } else { BUILD };
+        self.wait_for_nodes(&format!("protected by {image:?}"), |node| {
+            let is_that_build = node["version"].as_str().is_some_and(|version| version.ends_with(build));
+            node["state"] == "protected" && node["api_server"].is_string() && is_that_build
+        });
+    }
+
+    /// The record of a stopped revision that still has pods. It pauses first, since each look starts a process.
+    pub fn stopped_rollout(&self) -> Option<Value> {
+        std::thread::sleep(secs(1));
+        self.status()["stopped_rollouts"].as_array().unwrap().first().cloned()
     }
 
     pub fn turn_holders(&self) -> BTreeSet<String> {

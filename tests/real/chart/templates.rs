@@ -35,12 +35,12 @@ fn a_real_server_takes_the_plain_manifests_and_gives_the_installers_only_their_l
         let user = format!("--as=system:serviceaccount:kube-system:{account}");
         lab.kubectl(&["-n=kube-system", "auth", "can-i", "--list", &user])
     };
-    let anyones = rights("nobody");
-    let anyones: Vec<_> = anyones.lines().map(words).collect();
+    let default_rights = rights("nobody");
+    let default_rights: Vec<_> = default_rights.lines().map(words).collect();
     let installers = rights("leasegate-installer");
-    let more: Vec<_> = installers.lines().map(words).filter(|line| !anyones.contains(line)).collect();
-    assert_eq!(more.len(), 8, "{more:?}");
-    for line in more {
+    let granted: Vec<_> = installers.lines().map(words).filter(|line| !default_rights.contains(line)).collect();
+    assert_eq!(granted.len(), 8, "{granted:?}");
+    for line in granted {
         let is_own_lease = line[0] == "leases.coordination.k8s.io" && line[2].starts_with("[leasegate-");
         assert!(is_own_lease && line[3..] == ["[get", "update]"], "{line:?}");
     }

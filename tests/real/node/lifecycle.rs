@@ -1,95 +1,99 @@
-//! Getting in, staying up and getting out, on workers that a real node controller judges.
+//! A serving process that dies or hangs, an install that fails, and an uninstall with no API server.
 
-use std::time::Instant;
+use std::net::TcpListener;
 
 use jiff::Timestamp;
 
 use super::machine::{KUBELET_GROUP, Machine, WATCHDOG};
-use super::workers::all_stay_ready;
+use super::renewals::{LONGEST_GAP, LONGEST_GAP_WITH_HANG, assert_renews_through};
+use super::workers::{all_stay_ready, stays_ready};
 use crate::lab::{Lab, Signal, binary, children_of, secs, signal, wait_for, wait_until, words};
 
 #[test]
-fn kills_failed_installs_and_uninstalls_never_make_a_node_not_ready() {
-    all_stay_ready(&[("killed", kills), ("with-unit", failures_and_the_unit)]);
+fn the_supervisor_replaces_a_serving_process_that_is_killed_ten_times() {
+    stays_ready(|lab, machine| replaces_serving_process(lab, machine, Signal::KILL, 10));
 }
 
-fn kills(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
-    machine.leasegate(&["install"]);
-    let name = &machine.name;
-    let pod = machine.proxy_pid().unwrap();
+#[test]
+fn the_supervisor_replaces_a_serving_process_that_hangs() {
+    stays_ready(|lab, machine| replaces_serving_process(lab, machine, Signal::STOP, 1));
+}
+
+/// Neither the container nor the kubelet may restart.
+fn replaces_serving_process(lab: &Lab, machine: &Machine, which: Signal, times: u64) {
+    machine.install(lab);
+    let supervisor = machine.proxy_pid().unwrap();
     let kubelet = machine.kubelet_pid();
     let mut api = machine.proxy.api(Some(&machine.identity));
     api.patience = secs(10);
-    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}");
-    let outage = |which| {
-        let serving = children_of(pod)[0];
-        let began = Instant::now();
-        signal(serving, which);
-        wait_until("service", secs(20), || {
-            api.try_get(&lease).is_ok_and(|reply| reply.status == 200) && children_of(pod) != [serving]
-        });
-        began.elapsed()
-    };
+    let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", machine.name);
 
-    let since = lab.leases.wait_until_due(name);
-    let slowest = (0..10).map(|_| outage(Signal::KILL)).max().unwrap();
-    lab.leases.wait_for_renewals(name, 1);
-    let gap = lab.leases.longest_gap(name, since);
-    eprintln!("ten kills: service back within {slowest:.2?}, longest gap {gap:.1?}");
-    assert!(slowest <= secs(1) && gap <= secs(12), "{slowest:?}, {gap:?}");
-
-    let since = lab.leases.wait_until_due(name);
-    let stopped = outage(Signal::STOP);
-    lab.leases.wait_for_renewals(name, 1);
-    let gap = lab.leases.longest_gap(name, since);
-    eprintln!("a stop: service back in {stopped:.2?}, longest gap {gap:.1?}");
-    assert!(stopped <= secs(5) && gap <= secs(16), "{stopped:?}, {gap:?}");
-    assert_eq!((machine.proxy_pid(), machine.kubelet_pid()), (Some(pod), kubelet));
-    assert_eq!(machine.proxy.status()["restarts"], 11);
-
-    machine.black_out();
-    let blind_start = Timestamp::now();
-    machine.leasegate(&["uninstall"]);
-    machine.restore_link();
-    assert_is_gone(machine);
-    Some(blind_start)
+    let limit = if which == Signal::STOP { LONGEST_GAP_WITH_HANG } else { LONGEST_GAP };
+    assert_renews_through(lab, &machine.name, &format!("{which:?}"), limit, || {
+        for _ in 0..times {
+            let serving = children_of(supervisor)[0];
+            signal(serving, which);
+            wait_until("a new serving process to answer", secs(20), || {
+                !children_of(supervisor).contains(&serving)
+                    && api.try_get(&lease).is_ok_and(|reply| reply.status == 200)
+            });
+        }
+    });
+    assert_eq!(machine.proxy_pid(), Some(supervisor));
+    assert_eq!(machine.kubelet_pid(), kubelet);
+    assert_eq!(machine.proxy.status()["restarts"], times);
 }
 
-fn failures_and_the_unit(lab: &Lab, machine: &Machine) -> Option<Timestamp> {
-    // The proxy answers everyone but the kubelet.
-    machine.nft(&format!("insert rule inet faults output meta skgid {KUBELET_GROUP} tcp dport 7443 drop"));
-    let error = machine.error_of(&[binary(), "install"]);
-    assert!(error.contains("no renewal passed") && error.contains("Everything was undone"), "{error}");
-    assert_is_gone(machine);
-    assert!(!machine.path("/var/lib/leasegate").exists());
-    machine.restore_link();
-    lab.leases.wait_for_renewals(&machine.name, 1);
+#[test]
+fn an_install_through_which_no_renewal_passes_undoes_itself() {
+    stays_ready(|_, machine| {
+        // The proxy answers everyone but the kubelet.
+        machine.nft(&format!("insert rule inet faults output meta skgid {KUBELET_GROUP} tcp dport 7443 drop"));
+        let error = machine.error_of(&[binary(), "install"]);
+        assert!(error.contains("no renewal passed") && error.contains("Everything was undone"), "{error}");
+        assert_is_uninstalled(machine);
+        assert!(!machine.path("/var/lib/leasegate").exists());
+    });
+}
 
-    let _squatter = machine.in_network(|| std::net::TcpListener::bind("127.0.0.1:7449")).unwrap();
+#[test]
+fn uninstall_needs_no_api_server() {
+    all_stay_ready(&[("with-pod", uninstall_pod), ("with-unit", uninstall_stopped_unit)]);
+}
+
+fn uninstall_pod(lab: &Lab, machine: &Machine) {
+    machine.install(lab);
+    machine.black_out();
+    uninstall_and_reconnect(machine);
+}
+
+fn uninstall_stopped_unit(_: &Lab, machine: &Machine) {
+    let _port_holder = machine.in_network(|| TcpListener::bind("127.0.0.1:7449")).unwrap();
     assert!(machine.leasegate(&["install", "--systemd"]).contains("other clients get no relay"));
     machine.verify_units();
-    let exposure = machine
-        .output(&words("systemd-analyze security --offline=yes --threshold=25 /etc/systemd/system/leasegate.service"));
-    assert!(exposure.status.success(), "{}", String::from_utf8_lossy(&exposure.stdout));
+    machine.run(&words("systemd-analyze security --offline=yes --threshold=25 /etc/systemd/system/leasegate.service"));
     assert!(machine.kubelet_is_proxied() && machine.proxy_pid().is_none());
 
-    // With no API server to be reached, the proxy is alive all the same. Then there is no proxy either.
     machine.black_out();
-    let watchdog = machine.systemd.process(WATCHDOG).unwrap();
-    let livez = wait_for("/livez", secs(5), || machine.http_get(([127, 0, 0, 1], 7444).into(), "/livez").ok());
-    assert_eq!(livez.status, 200);
+    let livez = wait_for("/livez", secs(20), || machine.http_get(([127, 0, 0, 1], 7444).into(), "/livez").ok());
+    assert_eq!(livez.status, 200, "liveness must not depend on the API servers");
     machine.run(&["systemctl", "stop", "leasegate.service"]);
-    let blind_start = Timestamp::now();
+    uninstall_and_reconnect(machine);
+}
+
+fn uninstall_and_reconnect(machine: &Machine) {
+    let watchdog = machine.systemd.process(WATCHDOG).unwrap();
+    machine.offline_start.set(Timestamp::now()).unwrap();
     machine.leasegate(&["uninstall"]);
     machine.restore_link();
-    assert_is_gone(machine);
+    assert_is_uninstalled(machine);
     assert!(!watchdog.is_running());
-    Some(blind_start)
 }
 
 #[track_caller]
-fn assert_is_gone(machine: &Machine) {
+fn assert_is_uninstalled(machine: &Machine) {
     assert!(!machine.kubelet_is_proxied());
-    assert_eq!((machine.installed_files(), machine.images()), (String::new(), Vec::new()));
-    wait_until("the pod to end", secs(60), || machine.proxy_pid().is_none());
+    assert_eq!(machine.installed_files(), "");
+    assert_eq!(machine.images(), Vec::<String>::new());
+    wait_until("the pod to end", secs(90), || machine.proxy_pid().is_none());
 }

@@ -2,23 +2,27 @@
 
 use std::fs;
 use std::ops::Deref;
+use std::sync::OnceLock;
 
 use jiff::Timestamp;
 use serde_json::Value;
 
+use super::renewals::wait_for_first_lists;
 use super::systemd::Systemd;
 use crate::lab::{Host, Lab, Node, Proxy, binary, children_of, secs, wait_for, wait_until};
 
 pub const KUBELET: &str = "kubelet.service";
 pub const WATCHDOG: &str = "leasegate-watchdog.service";
-/// A command that makes a version whose proxy cannot start: its first process gives the second an unknown flag.
+/// A command that makes a version whose proxy cannot start: its supervisor gives the serving process an unknown flag.
 pub const BREAK_BINARY: &str = "env LC_ALL=C sed s/--serving=/--servinX=/";
-/// Tells the kubelet's packets from the proxy's, which are root's too.
+/// The kubelet runs in this group, so that a packet filter can tell it from the proxy, which runs as root too.
 pub const KUBELET_GROUP: u32 = 4242;
 
 pub struct Machine {
     pub systemd: Systemd,
     pub proxy: Proxy,
+    /// Set by a scenario just before it restarts the kubelet with no API server in reach.
+    pub offline_start: OnceLock<Timestamp>,
     node: Node,
 }
 
@@ -33,7 +37,12 @@ impl Machine {
         node.write("/etc/systemd/system/kubelet.service.d/10-kubeadm.conf", include_str!("../../node/kubeadm.conf"));
         node.start_containerd();
         node.write("/usr/local/sbin/crun-without-cgroups", include_str!("runtime.sh"));
-        Machine { systemd: Systemd::start(&node), proxy: Proxy::at(&node, "/var/lib/leasegate"), node }
+        Machine {
+            systemd: Systemd::start(&node),
+            proxy: Proxy::at(&node, "/var/lib/leasegate"),
+            offline_start: OnceLock::new(),
+            node,
+        }
     }
 
     /// A worker that is Ready on the direct connection.
@@ -56,6 +65,31 @@ impl Machine {
         self.run(&[&[binary()], args].concat())
     }
 
+    /// A first install as a static pod. Returns when the kubelet, which that restarts, has settled.
+    #[track_caller]
+    pub fn install(&self, lab: &Lab) {
+        let since = Timestamp::now();
+        self.leasegate(&["install"]);
+        wait_for_first_lists(lab, &self.name, since);
+    }
+
+    /// Has the runtime refuse to start the containers that have `argument`, until [`Machine::allow_containers`].
+    pub fn refuse_containers(&self, argument: &str) {
+        self.write("/run/refused", argument);
+    }
+
+    pub fn allow_containers(&self) {
+        self.run(&["rm", "/run/refused"]);
+    }
+
+    /// A count of healthy backends would not do: the floating address is a second name for one of the servers.
+    #[track_caller]
+    pub fn wait_for_healthy_servers(&self, lab: &Lab) {
+        wait_until("every server to be healthy", secs(120), || {
+            lab.servers().iter().all(|server| self.proxy.backend(server)["state"] == "healthy")
+        });
+    }
+
     /// Runs a command that must fail, and returns its error.
     #[track_caller]
     pub fn error_of(&self, argv: &[&str]) -> String {
@@ -64,7 +98,7 @@ impl Machine {
         String::from_utf8_lossy(&output.stderr).into_owned()
     }
 
-    /// How `status` says that the kubelet stands.
+    /// The kubelet's `state` in `status --json`, such as `protected`.
     pub fn state(&self) -> String {
         let status = self.output(&[binary(), "status", "--json", "--exit-code"]).stdout;
         serde_json::from_slice::<Value>(&status).unwrap()["state"].as_str().unwrap().into()
@@ -75,7 +109,7 @@ impl Machine {
         wait_until(&format!("{} to be {state}", self.name), secs(150), || self.state() == state);
     }
 
-    /// Empty while nothing has the port.
+    /// Empty while nothing listens on the metrics port.
     pub fn metrics(&self) -> String {
         self.http_get(([127, 0, 0, 1], 7444).into(), "/metrics").map(|reply| reply.body).unwrap_or_default()
     }
@@ -91,7 +125,7 @@ impl Machine {
         line.contains("--kubeconfig=/var/lib/leasegate/kubeconfig")
     }
 
-    /// The first process of the container whose command line has `word`, as the test numbers it.
+    /// The first process of the container whose command line has `word`, in the test's PID namespace.
     pub fn container_pid(&self, word: &str) -> Option<u32> {
         let network = fs::read_link(self.path("/").with_file_name("ns/net")).unwrap();
         let pids =
@@ -101,7 +135,7 @@ impl Machine {
         shims.flat_map(children_of).find(|&pid| command_line(pid).contains(word))
     }
 
-    /// The first process of the kubelet's proxy.
+    /// The supervisor in the static pod of the kubelet's proxy.
     pub fn proxy_pid(&self) -> Option<u32> {
         self.container_pid("--state-dir=/var/lib/leasegate ")
     }

@@ -1,8 +1,11 @@
+//! The kubelet's client certificate changes under a running proxy.
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::machine::Machine;
+use super::machine::{KUBELET, Machine};
+use super::renewals::LONGEST_GAP;
 use crate::lab::{Lab, secs, wait_until, words};
 
 #[test]
@@ -17,11 +20,12 @@ fn a_kubelet_rotates_short_lived_certificates_past_the_first_ones_expiry_with_no
     machine.boot(&lab);
     machine.leasegate(&["install"]);
 
-    // Signed certificates are backdated by five minutes, so the kubelet replaces each within 33 s. This is the first.
-    let last_by_hand = lab.pki().client_valid_for(&machine.user(), "system:nodes", secs(30));
-    machine.write("/var/lib/kubelet/pki/kubelet-client-2020-01-02-00-00-00.pem", last_by_hand.pem());
+    // A short-lived certificate starts the rotations. The signer backdates its own by five minutes, so the kubelet
+    // replaces each of those within 33 s.
+    let short_lived = lab.pki().client_valid_for(&machine.user(), "system:nodes", secs(30));
+    machine.write("/var/lib/kubelet/pki/kubelet-client-2020-01-02-00-00-00.pem", short_lived.pem());
     machine.sh("cd /var/lib/kubelet/pki && ln -sf \"$PWD\"/kubelet-client-2020-01-02-*.pem kubelet-client-current.pem");
-    machine.run(&["systemctl", "restart", "kubelet.service"]);
+    machine.run(&["systemctl", "restart", KUBELET]);
     machine.wait_for_renewal_through_proxy();
     let since = Timestamp::now();
     let kubelet = machine.kubelet_pid();
@@ -45,8 +49,8 @@ fn a_kubelet_rotates_short_lived_certificates_past_the_first_ones_expiry_with_no
     assert!(!requests.iter().any(failed), "{requests:?}");
     let gap = lab.leases.longest_gap("rotating", since + secs(1));
     eprintln!("{} rotations, {} lease requests, longest gap {gap:.1?}", signed.len(), requests.len());
-    assert!(gap <= secs(11), "{gap:?}");
+    assert!(gap <= LONGEST_GAP, "{gap:?}");
     assert_eq!((machine.kubelet_pid(), machine.proxy_pid()), (kubelet, pod));
     assert_eq!(machine.proxy.status()["restarts"], 0);
-    assert!(!machine.systemd.process("kubelet.service").unwrap().log().contains("Unauthorized"));
+    assert!(!machine.systemd.process(KUBELET).unwrap().log().contains("Unauthorized"));
 }

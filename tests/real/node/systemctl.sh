@@ -1,5 +1,5 @@
 #!/bin/sh
-# Hands its arguments to the stand-in for systemd in systemd.rs, and answers as it is told to.
+# Hands its arguments to the stand-in for systemd in systemd.rs, and exits with its reply.
 call=/run/systemctl/$$
 echo "$*" >"$call.new" && mv "$call.new" "$call.request"
 until [ -e "$call.reply" ]; do sleep 0.05; done

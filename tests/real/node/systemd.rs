@@ -38,8 +38,13 @@ impl Systemd {
     pub fn start(host: &Host) -> Systemd {
         host.write("/usr/local/sbin/systemctl", include_str!("systemctl.sh"));
         fs::create_dir(host.path("/run/systemctl")).unwrap();
-        let (units, states, starts) = Default::default();
-        let mut manager = Manager { host: host.clone(), units, states, starts, reloads: 0 };
+        let mut manager = Manager {
+            host: host.clone(),
+            units: BTreeMap::new(),
+            states: BTreeMap::new(),
+            starts: BTreeMap::new(),
+            reloads: 0,
+        };
         manager.reload();
         let manager = Arc::new(Mutex::new(manager));
         let served = manager.clone();
@@ -144,7 +149,9 @@ impl Manager {
 
     fn start(&mut self, name: &str) {
         let Some(unit) = self.units.get(name).filter(|_| self.state(name) != "active").cloned() else { return };
-        unit.all("Wants").iter().for_each(|wanted| self.start(wanted));
+        for wanted in unit.all("Wants") {
+            self.start(wanted);
+        }
         for line in unit.all("ExecStartPre") {
             let status = self.spawn(name, &unit, line.trim_start_matches('-')).wait(secs(90));
             assert!(status.success() || line.starts_with('-'), "{line} failed");

@@ -23,7 +23,7 @@ fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
         let since = Timestamp::now();
         operator.helm(line);
         wait_until(set, secs(600), || {
-            assert!(!operator.has_stopped(), "{}", operator.leasegate("status --fleet"));
+            assert_eq!(operator.stopped_rollout(), None);
             operator.has_rolled_out(set, 1) && operator.turn_holders().is_empty()
         });
         operator.wait_for_nodes(state, |node| node["state"] == state);
