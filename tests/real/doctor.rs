@@ -1,7 +1,5 @@
 //! `leasegate doctor` against a real control plane, sound and broken.
 
-use std::time::Instant;
-
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -19,83 +17,128 @@ const SERVER_KINDS: [&str; 7] = [
 ];
 
 #[test]
-fn the_doctor_names_each_fault_and_finds_nothing_on_a_sound_cluster() {
-    let lab = Lab::with_relays(5);
-    let start = Timestamp::now();
-    let servers = lab.servers();
-    lab.register_control_plane();
-    // A leader whose node controller does nothing, as a stuck one would.
-    let manager = lab.kubeconfig("system:kube-controller-manager", "", servers[0].address());
-    lab.start_controller_manager(&servers[0], &manager, &["--controllers=ttl"]);
-    let kubeconfig = lab.kubeconfig("system:node:worker", "system:nodes", servers[0].address());
-    let kubelet = lab.node("worker").start_kubelet(&kubeconfig, &[]);
-    let _skewed = [node_with_clock(&lab, "behind", -3600), node_with_clock(&lab, "ahead", 3600)];
-    lab.wait_until_ready("worker");
-    lab.leases.wait_for_renewals("kube-controller-manager", 1);
+fn a_sound_cluster_has_no_finding() {
+    let lab = Lab::start(3);
+    start_control_plane(&lab);
+    lab.direct_node("worker");
+    let diagnosis = Diagnosis::of(&lab);
+    assert_eq!((diagnosis.exit, &diagnosis.json["findings"]), (0, &json!([])));
+    assert_eq!(diagnosis.json["servers"].as_array().unwrap().len(), 4, "three and the floating address");
+    assert_eq!(diagnosis.json["leaders"][0]["host"], "cp-1");
+}
 
-    let sound = Diagnosis::of(&lab);
-    assert_eq!((sound.exit, &sound.json["findings"]), (0, &json!([])));
-    assert_eq!(sound.json["servers"].as_array().unwrap().len(), 6, "five and the floating address");
-    assert_eq!(sound.json["leaders"][0]["host"], "cp-1");
-
-    kubelet.kill();
-    let killed = Instant::now();
+#[test]
+fn stalled_watches_are_found_and_shown_in_the_table() {
+    let lab = Lab::with_relays(3);
+    let servers = start_control_plane(&lab);
     lab.strike(Fault::WatchStall, &servers[1..]);
-    lab.strike(Fault::StorageLoss, &servers[3..]);
-    lab.strike(Fault::Freeze, &servers[4..]);
-    let (mixed, table) = std::thread::scope(|scope| {
+    let (diagnosis, table) = std::thread::scope(|scope| {
         let table = scope.spawn(|| lab.desk.output(&[binary(), "doctor", "--kubeconfig", &lab.admin_kubeconfig()]));
         (Diagnosis::of(&lab), String::from_utf8(table.join().unwrap().stdout).unwrap())
     });
-    println!("{table}");
-    mixed.assert_blames(&[
-        ("watches_stalled", &servers[1]),
-        ("storage_lost", &servers[3]),
-        ("server_unreachable", &servers[4]),
-    ]);
-    assert!(table.contains("STALLED") && table.contains("(cp-2) has stalled watches"));
+    diagnosis.assert_blames(&[("watches_stalled", &servers[1])]);
+    assert!(table.contains("STALLED") && table.contains("(cp-2) has stalled watches"), "{table}");
+}
 
-    // The kubeconfig's address goes down with them, and moves 5 s into the diagnosis.
-    servers.iter().for_each(|server| lab.lift(server));
+#[test]
+fn a_server_without_storage_is_found() {
+    assert_finds(Fault::StorageLoss, "storage_lost");
+}
+
+#[test]
+fn a_frozen_server_is_unreachable() {
+    assert_finds(Fault::Freeze, "server_unreachable");
+}
+
+#[test]
+fn a_terminated_server_is_unreachable() {
+    assert_finds(Fault::Terminate, "server_unreachable");
+}
+
+fn assert_finds(fault: Fault, kind: &str) {
+    let lab = Lab::start(2);
+    let servers = start_control_plane(&lab);
+    lab.strike(fault, &servers[1..]);
+    if fault == Fault::Terminate {
+        wait_until("the server to stop listening", secs(60), || lab.desk.connect(servers[1].address()).is_err());
+    }
+    Diagnosis::of(&lab).assert_blames(&[(kind, &servers[1])]);
+}
+
+#[test]
+fn slow_storage_is_found_on_every_server() {
+    let lab = Lab::with_relays(2);
+    let servers = start_control_plane(&lab);
+    lab.strike(Fault::SlowStorage, &[]);
+    Diagnosis::of(&lab).assert_blames(&[("storage_slow", &servers[0]), ("storage_slow", &servers[1])]);
+}
+
+#[test]
+fn two_dead_servers_of_five_are_found_before_and_after_they_leave_the_endpoints() {
+    let lab = Lab::start(5);
+    let servers = start_control_plane(&lab);
+    // The kubeconfig's address goes down with them, and moves 5 s into the doctor's run.
     lab.float_to(&servers[4]);
     lab.strike(Fault::TwoOfFive, &servers[3..]);
-    let gone = [("server_unreachable", &servers[3]), ("server_unreachable", &servers[4])];
-    Diagnosis::of(&lab).assert_blames(&gone);
+    let dead = [("server_unreachable", &servers[3]), ("server_unreachable", &servers[4])];
+    Diagnosis::of(&lab).assert_blames(&dead);
 
-    let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
-    assert_eq!(lab.api().send("PATCH", "/api/v1/nodes/behind/status", &unknown).status, 200);
-    wait_until("the dead to leave the list, and the worker's Lease to go stale", secs(120), || {
-        let listed = lab.api().get("/api/v1/namespaces/default/endpoints/kubernetes").json();
-        killed.elapsed() > secs(60) && listed["subsets"][0]["addresses"].as_array().is_some_and(|all| all.len() == 3)
-    });
-    // A real kubelet soon overwrites the node controller's verdict, as this does.
-    assert_eq!(lab.api().send("PATCH", "/api/v1/nodes/ahead/status", &unknown).status, 200);
-    let api = lab.api();
-    let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-    let _repair = Background::after(secs(6), move || drop(api.send("PATCH", "/api/v1/nodes/ahead/status", &ready)));
+    wait_for_endpoints(&lab, 3);
     let later = Diagnosis::of(&lab);
-    later.assert_blames(&gone);
+    later.assert_blames(&dead);
     later.assert_finding(
         "servers_gone",
         "cluster",
         "2 of 5 API servers are gone, and one more loses quorum if etcd is stacked",
     );
-    later.assert_finding("ready_but_stale", "worker", "the node controller on cp-1 is not acting");
-    later.assert_finding("not_ready_but_renewing", "behind", "NotReady though it renews");
-    later.assert_finding("not_ready_but_renewing", "ahead", "though it renews");
-    assert_eq!(later.findings().count(), 6, "{:#}", later.json);
-
-    lab.float_to(&servers[0]);
-    lab.strike(Fault::Terminate, &servers[2..]);
-    wait_until("cp-3 to stop listening", secs(30), || lab.desk.connect(servers[2].address()).is_err());
-    lab.strike(Fault::SlowStorage, &servers);
-    let slow = [("storage_slow", &servers[0]), ("storage_slow", &servers[1]), ("server_unreachable", &servers[2])];
-    Diagnosis::of(&lab).assert_blames(&[&slow[..], &gone].concat());
-
-    let asked: Vec<_> = lab.requests(start).into_iter().filter(|request| request.user == "doctor").collect();
-    assert!(!asked.is_empty() && asked.iter().all(|request| ["get", "list"].contains(&&*request.verb)), "{asked:#?}");
+    assert_eq!(later.findings().count(), 3, "{:#}", later.json);
 }
 
+#[test]
+fn nodes_whose_readiness_contradicts_their_lease_are_found_whatever_their_clocks() {
+    let lab = Lab::start(1);
+    let worker = lab.direct_node("worker");
+    worker.kubelet().kill();
+    let stale = Timestamp::now() + secs(60);
+    start_control_plane(&lab);
+    let _skewed = [node_with_clock(&lab, "behind", -3600), node_with_clock(&lab, "ahead", 3600)];
+    sleep_until(stale);
+    let unknown = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
+    for name in ["behind", "ahead"] {
+        assert_eq!(lab.api().send("PATCH", &format!("/api/v1/nodes/{name}/status"), &unknown).status, 200);
+    }
+
+    // A real kubelet soon overwrites the node controller's verdict. This does so between the doctor's two looks.
+    let api = lab.api();
+    let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+    let _repair = Background::after(secs(7), move || drop(api.send("PATCH", "/api/v1/nodes/ahead/status", &ready)));
+    let diagnosis = Diagnosis::of(&lab);
+    diagnosis.assert_finding("ready_but_stale", "worker", "the node controller on cp-1 is not acting");
+    diagnosis.assert_finding("not_ready_but_renewing", "behind", "NotReady though it renews");
+    diagnosis.assert_finding("not_ready_but_renewing", "ahead", "though it renews");
+    assert_eq!(diagnosis.findings().count(), 3, "{:#}", diagnosis.json);
+}
+
+/// Registers the servers' Nodes, and starts a leader on the first. Its node controller is off, as if it were stuck.
+fn start_control_plane(lab: &Lab) -> Vec<Server> {
+    let servers = lab.servers();
+    lab.register_control_plane();
+    let kubeconfig = lab.kubeconfig("system:kube-controller-manager", "", servers[0].address());
+    lab.start_controller_manager(&servers[0], &kubeconfig, &["--controllers=ttl"]);
+    lab.leases.wait_for_renewals("kube-controller-manager", 1);
+    wait_for_endpoints(lab, servers.len());
+    servers
+}
+
+#[track_caller]
+fn wait_for_endpoints(lab: &Lab, count: usize) {
+    wait_until(&format!("{count} servers in the endpoints"), secs(120), || {
+        let listed = lab.api().get("/api/v1/namespaces/default/endpoints/kubernetes").json();
+        listed["subsets"][0]["addresses"].as_array().is_some_and(|all| all.len() == count)
+    });
+}
+
+/// One run of `doctor --json`.
 struct Diagnosis {
     exit: i32,
     json: Value,
@@ -104,14 +147,16 @@ struct Diagnosis {
 impl Diagnosis {
     fn of(lab: &Lab) -> Diagnosis {
         let kubeconfig = lab.kubeconfig("doctor", "system:masters", FLOATING);
-        let start = Instant::now();
+        let start = Timestamp::now();
         let output = lab.desk.output(&[binary(), "doctor", "--json", "--kubeconfig", &kubeconfig]);
         let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-        println!("the doctor took {:.1?}", start.elapsed());
-        assert!(start.elapsed() < secs(25), "a server that hangs must not hold it up");
-        let diagnosis = Diagnosis { exit: output.status.code().unwrap(), json };
-        diagnosis.findings().for_each(|finding| println!("  {}: {}", finding["kind"], finding["message"]));
-        diagnosis
+        // An API server lets a request hang for 60 s.
+        assert!(Timestamp::now() < start + secs(45), "a server that hangs held the doctor up");
+        let mut requests = lab.requests(start);
+        requests.retain(|request| request.user == "doctor");
+        let only_reads = requests.iter().all(|request| ["get", "list"].contains(&&*request.verb));
+        assert!(!requests.is_empty() && only_reads, "{requests:#?}");
+        Diagnosis { exit: output.status.code().unwrap(), json }
     }
 
     #[track_caller]
@@ -120,11 +165,12 @@ impl Diagnosis {
         assert!(found.is_some_and(|finding| finding["message"].as_str().unwrap().contains(words)), "{:#}", self.json);
     }
 
-    /// These servers, in order of address, and no other.
+    /// The findings about servers must be exactly these, in order of address.
     #[track_caller]
     fn assert_blames(&self, expected: &[(&str, &Server)]) {
-        let found =
-            self.findings().map(|it| (it["subject"].as_str().unwrap().to_owned(), it["kind"].as_str().unwrap()));
+        let found = self
+            .findings()
+            .map(|finding| (finding["subject"].as_str().unwrap().to_owned(), finding["kind"].as_str().unwrap()));
         let mut found: Vec<_> = found.filter(|(_, kind)| SERVER_KINDS.contains(kind)).collect();
         found.sort();
         let expected: Vec<_> = expected.iter().map(|(kind, server)| (server.address().to_string(), *kind)).collect();

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, secs, wait_until, words};
+use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, binary, secs, wait_until, words};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
 
@@ -11,7 +11,8 @@ fn shipped(name: &str) -> Value {
     serde_saphyr::from_str(&std::fs::read_to_string(format!("{DEPLOY}/{name}")).unwrap()).unwrap()
 }
 
-/// `environment` ends a pod's view of the cluster. With no kubeconfig, kube-proxy goes by that, as a network agent does.
+/// `environment` is an `env` command that sets a pod's variables. With no kubeconfig, kube-proxy finds the cluster by
+/// those, as a network agent does.
 fn start_kube_proxy(host: &Host, environment: &str, flags: &str) -> Process {
     let line = format!(
         "{environment} kube-proxy --proxy-mode=iptables --conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 \
@@ -44,19 +45,17 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
     direct.start_kubelet(KUBELET_CONF, &[]);
     for (node, proxy) in nodes.iter().zip(&proxies) {
         proxy.wait_for_healthy(2);
-        // So that every connection is on the one server.
-        node.run(&[
-            crate::lab::binary(),
-            "drain",
-            &lab.servers()[1].address().to_string(),
-            "--state-dir",
-            &proxy.state_dir,
-        ]);
-        wait_until("the drain", secs(20), || proxy.active(&lab).ip == victim.ip);
+        // With the other server drained, every connection is on the victim.
+        node.run(&[binary(), "drain", &lab.servers()[1].address().to_string(), "--state-dir", &proxy.state_dir]);
+        wait_until("the drain", secs(60), || proxy.active(&lab).ip == victim.ip);
         node.start_kubelet(&proxy.kubeconfig(), &[]);
     }
-    ["patched", "aliased", "direct"].into_iter().for_each(|name| lab.wait_until_ready(name));
-    let own: Vec<_> = lab.requests(began).into_iter().filter(|request| request.is_own()).map(|it| it.uri).collect();
+    for name in ["patched", "aliased", "direct"] {
+        lab.wait_until_ready(name);
+    }
+    // With the shipped role, the proxy finds the servers without the deprecated Endpoints API.
+    let own: Vec<_> =
+        lab.requests(began).into_iter().filter(|request| request.is_own()).map(|request| request.uri).collect();
     assert!(
         own.iter().any(|uri| uri.contains("/endpointslices")) && !own.iter().any(|uri| uri.contains("/endpoints/"))
     );
@@ -72,7 +71,8 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
     let variables = &cilium["containers"][0]["env"];
     assert_eq!((alias, variables), (&calico["hostAliases"][0], &calico["containers"][0]["env"]));
     nodes[1].sh(&format!("echo {} {} >>/etc/hosts", alias["ip"], alias["hostnames"][0]));
-    let set = |it: &Value| format!(" {}={}", it["name"].as_str().unwrap(), it["value"].as_str().unwrap());
+    let set =
+        |variable: &Value| format!(" {}={}", variable["name"].as_str().unwrap(), variable["value"].as_str().unwrap());
     start_kube_proxy(
         &nodes[1],
         &(account(&nodes[1]) + &variables.as_array().unwrap().iter().map(set).collect::<String>()),
@@ -81,14 +81,14 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
 
     make_service(&lab, "before");
     wait_until("the first rules", secs(60), || {
-        [&nodes[0], &nodes[1], &direct].iter().all(|it| has_rules(it, "before"))
+        [&nodes[0], &nodes[1], &direct].iter().all(|node| has_rules(node, "before"))
     });
     lab.leases.wait_for_renewals("patched", 1);
     let struck = Timestamp::now();
     let user = "system:serviceaccount:kube-system:kube-proxy";
     lab.strike(Fault::StorageLoss, &[victim]);
     make_service(&lab, "after");
-    wait_until("the new rules", secs(30), || nodes.iter().all(|node| has_rules(node, "after")));
+    wait_until("the new rules", secs(60), || nodes.iter().all(|node| has_rules(node, "after")));
     eprintln!("the rules came {:.1?} after the fault", struck.duration_until(Timestamp::now()).unsigned_abs());
     lab.leases.wait_for_renewals("patched", 1);
     assert!(!has_rules(&direct, "after"), "the fault missed");
@@ -104,7 +104,9 @@ fn the_cluster_api_patch_adds_the_install_to_a_template_of_either_version() {
             "metadata": {"name": version}, "spec": {"template": {"spec": {"postKubeadmCommands": ["own"]}}}})
     };
     let write = |name: &str, content: Value| std::fs::write(dir.path().join(name), content.to_string()).unwrap();
-    ["v1beta1", "v1beta2"].into_iter().for_each(|version| write(version, template(version)));
+    for version in ["v1beta1", "v1beta2"] {
+        write(version, template(version));
+    }
     write("kustomization.yaml", json!({"resources": ["v1beta1", "v1beta2"], "components": ["cluster-api"]}));
     let script = format!("cp -r {DEPLOY}/cluster-api . && kubectl kustomize");
     let built = std::process::Command::new("sh")
@@ -127,6 +129,6 @@ fn check_passes_when_localhost_also_names_an_address_that_nothing_listens_on() {
     let server_line = "https://localhost:6443\n    tls-server-name: kubernetes";
     server.write("/run/kubeconfig", kubeconfig.replace(&format!("https://{}", server.address()), server_line));
     server.sh("echo ::1 localhost >>/etc/hosts; nft insert rule inet faults output ip6 daddr ::1 reject");
-    let table = server.run(&[crate::lab::binary(), "check", "--kubeconfig", "/run/kubeconfig"]);
+    let table = server.run(&[binary(), "check", "--kubeconfig", "/run/kubeconfig"]);
     assert!(table.contains("other address family"), "{table}");
 }

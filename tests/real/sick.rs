@@ -1,4 +1,4 @@
-//! Disks that really hang or fill. The API servers are simulated, since nothing here depends on them.
+//! Disks that really hang or fill. The API servers are mocks, since nothing here depends on them.
 
 use support::harness;
 
@@ -11,7 +11,7 @@ use self::harness::*;
 struct Disk(Process);
 
 impl Disk {
-    /// All of the rig's files, and `/etc/hosts`, through a daemon that can be stopped.
+    /// Serves all of the rig's files, and `/etc/hosts`, through a FUSE daemon that can be stopped.
     async fn that_can_hang(rig: &mut Rig) -> Self {
         rig.write("hosts", format!("{} api.test\n", rig.cluster.servers[0].address().ip()));
         rig.add_backend(format!("api.test:{}", rig.cluster.servers[0].address().port()));
@@ -43,7 +43,7 @@ impl Disk {
         disk
     }
 
-    /// A file as the proxy sees it.
+    /// The path by which the test reaches a file inside the proxy's mount namespace.
     fn path(&self, rig: &Rig, name: &str) -> String {
         format!("/proc/{}/root{}", self.0.first(), rig.name(name))
     }
@@ -165,7 +165,7 @@ async fn a_plugin_on_a_hung_disk_holds_up_no_client_no_check_and_no_shutdown() {
     let client = disk.start(&mut rig).await;
 
     disk.hang();
-    // A successor runs the plugin at once.
+    // A new serving process runs the plugin at once.
     let client = replace_serving(&rig, &client).await;
     rig.renew_for(&client, ms(4000)).await;
     rig.until_asked("/readyz", 1).await;
@@ -183,8 +183,8 @@ async fn a_disk_that_is_full_while_the_serving_process_is_replaced_leaves_a_hole
     let filler = disk.path(&rig, "state/filler");
     assert!(fs::write(&filler, vec![1; 2 << 20]).is_err());
     renewals += renew_for(&rig, &client, ms(9000)).await;
-    // For the last of them to be tried.
-    sleep(ms(500)).await;
+    // Time for the journal to try, and fail, to write the last of those renewals.
+    sleep(ms(1000)).await;
     let client = replace_serving(&rig, &client).await;
     renewals += renew_for(&rig, &client, ms(2000)).await;
     fs::remove_file(&filler).unwrap();

@@ -47,9 +47,17 @@ fn no_large_write_fails_on_a_server_that_sends_goaway_at_random() {
     };
     write();
     let before = host.api_connections();
-    // One write's answer brings the GOAWAY, and it is those beside it that the server then refuses.
+    // The GOAWAY comes with one write's answer, and the server then refuses the writes that were sent beside it.
     wait_until("a GOAWAY to end a connection", secs(120), || {
-        thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| (0..40).for_each(|_| write())))));
+        thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    for _ in 0..40 {
+                        write();
+                    }
+                });
+            }
+        });
         let now = host.api_connections();
         before.iter().any(|connection| !now.contains(connection))
     });
@@ -89,7 +97,7 @@ fn transcript(lab: &Lab, name: &str, kubeconfig: &str, port: u16) -> Vec<String>
         &format!("kubectl delete -f {maps}"),
     ];
     transcript.extend(scripts.map(run));
-    wait_until("the watch to hear the deletion", secs(30), || watch.log().contains("DELETED c1"));
+    wait_until("the watch to show the deletion", secs(30), || watch.log().contains("DELETED c1"));
     transcript.push(watch.log());
 
     for (port, websockets) in [(port, true), (port + 10, false)] {

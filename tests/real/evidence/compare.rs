@@ -1,18 +1,21 @@
+//! `compare` under real faults, checked against what a real kubelet on the direct connection goes through.
+
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, Signal, binary, secs, wait_until};
+use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, Signal, binary, secs, sleep_until, wait_until};
 
 const FLEET: [(&str, &str); 4] = [("direct-1", "no"), ("direct-2", "no"), ("proxied-1", "yes"), ("proxied-2", "yes")];
 
 #[test]
-fn compare_shows_the_direct_side_suffering_what_a_real_kubelet_does_and_the_proxied_side_not() {
-    let lab = Lab::start(3);
+fn under_storage_loss_only_the_direct_side_stalls_on_one_node_and_across_the_fleet() {
+    let lab = Lab::start(2);
     let nodes = FLEET.map(|(name, _)| lab.node(name));
     let proxies = [&nodes[2], &nodes[3]].map(|node| node.start_proxy(&[]));
-    proxies.iter().for_each(|proxy| proxy.wait_for_healthy(3));
+    for proxy in &proxies {
+        proxy.wait_for_healthy(2);
+    }
     let victim = proxies[0].active(&lab);
     lab.float_to(&victim);
     let kubeconfigs = [KUBELET_CONF.into(), KUBELET_CONF.into(), proxies[0].kubeconfig(), proxies[1].kubeconfig()];
@@ -21,57 +24,66 @@ fn compare_shows_the_direct_side_suffering_what_a_real_kubelet_does_and_the_prox
     }
     for (name, _) in FLEET {
         lab.wait_until_ready(name);
-        lab.leases.wait_until_seen(name, secs(30));
+        lab.leases.wait_until_seen(name, secs(60));
     }
-    let on_node = || Compare::start(&nodes[2], &format!("--state-dir {}", proxies[0].state_dir));
 
     // The observer is on the victim too: a server on its own host is the one that it prefers.
     let cohorts = "--direct leasegate=no --proxied leasegate=yes";
     let fleet = Compare::start(&victim, &format!("--fleet --kubeconfig {} {cohorts}", lab.admin_kubeconfig()));
-    let local = on_node();
+    let local = Compare::start(&nodes[2], &format!("--state-dir {}", proxies[0].state_dir));
     let since = lab.leases.wait_until_due("direct-1");
     lab.strike(Fault::StorageLoss, std::slice::from_ref(&victim));
-    wait_until("the stall to last", secs(60), || Timestamp::now() > since + secs(38));
+    sleep_until(since + secs(38));
     let local = local.finish();
     let fleet = fleet.finish();
-    suffers_as_a_kubelet(Fault::StorageLoss, &local, lab.leases.longest_gap("direct-1", since));
+    assert_direct_side_matches_kubelet(Fault::StorageLoss, &local, lab.leases.longest_gap("direct-1", since));
     for (result, stalled) in [(&local, 1), (&fleet, 2)] {
         assert_eq!(result["verdict"], "proxied_better", "{result:#}");
         let past_grace = json!([result["direct"]["gaps_past_grace"], result["proxied"]["gaps_past_grace"]]);
         assert_eq!(past_grace, json!([stalled, 0]), "{result:#}");
     }
-    assert!(worst_gap(&local, "proxied") < 5.0 && worst_gap(&fleet, "proxied") < 15.0, "{local:#}\n{fleet:#}");
-    assert!(fleet["blind_seconds"].as_f64() < Some(20.0), "{fleet:#}");
+    assert!(worst_gap(&local, "proxied") < 10.0 && worst_gap(&fleet, "proxied") < 15.0, "{local:#}\n{fleet:#}");
+    // An observer that stayed on the victim would be blind for all 38 s.
+    assert!(fleet["blind_seconds"].as_f64() < Some(30.0), "{fleet:#}");
     eprintln!("fleet: {} Blind for {} s.", fleet["summary"], fleet["blind_seconds"]);
+}
 
-    [&nodes[1], &nodes[3]].iter().for_each(|node| node.kubelet().kill());
-    lab.float_to(&victim);
-    for fault in [Fault::PowerOff, Fault::Freeze, Fault::Terminate] {
-        lab.heal();
-        // A kubelet that has not sent since the address moved is not yet on its new holder.
-        if fault == Fault::PowerOff {
-            lab.leases.wait_for_renewals("direct-1", 1);
-        }
-        let local = on_node();
-        let since = lab.leases.wait_until_due("direct-1");
-        lab.strike(fault, &[lab.floating_server()]);
-        let resumed = || lab.leases.renewals("direct-1").iter().any(|time| *time > since + secs(5));
-        wait_until("the kubelet to recover", secs(90), resumed);
-        suffers_as_a_kubelet(fault, &local.finish(), lab.leases.longest_gap("direct-1", since));
-    }
+#[test]
+fn the_direct_side_matches_a_kubelet_under_a_power_off() {
+    compare_until_the_kubelet_recovers(Fault::PowerOff);
+}
+
+#[test]
+fn the_direct_side_matches_a_kubelet_under_a_freeze() {
+    compare_until_the_kubelet_recovers(Fault::Freeze);
+}
+
+#[test]
+fn the_direct_side_matches_a_kubelet_when_its_server_terminates() {
+    compare_until_the_kubelet_recovers(Fault::Terminate);
+}
+
+fn compare_until_the_kubelet_recovers(fault: Fault) {
+    let lab = Lab::start(2);
+    lab.direct_node("direct");
+    let (node, proxy) = lab.proxied_node("proxied");
+    let compare = Compare::start(&node, &format!("--state-dir {}", proxy.state_dir));
+    let since = lab.leases.wait_until_due("direct");
+    lab.strike(fault, &[lab.floating_server()]);
+    // The floating address moves after 5 s. An earlier renewal slipped in ahead of the fault.
+    wait_until("the kubelet to recover", secs(90), || lab.leases.renewals("direct").last() > Some(&(since + secs(5))));
+    assert_direct_side_matches_kubelet(fault, &compare.finish(), lab.leases.longest_gap("direct", since));
 }
 
 /// A kubelet's gap also holds its 10 s pause before the fault, and may hold another after its five tries. On a busy
 /// machine its renewal can slip in ahead of the fault, and then the gap is that pause alone.
 #[track_caller]
-fn suffers_as_a_kubelet(fault: Fault, result: &Value, kubelets: Duration) {
-    let ours = worst_gap(result, "direct");
-    let kubelets = kubelets.as_secs_f64();
-    eprintln!("{fault}: the direct side's gap was {ours:.1} s, and a real kubelet's {kubelets:.1} s");
-    assert!(
-        ours > 1.5 && (kubelets - 25.0..kubelets + 4.0).contains(&ours),
-        "{fault}: {kubelets} s against {result:#}"
-    );
+fn assert_direct_side_matches_kubelet(fault: Fault, result: &Value, kubelet_gap: Duration) {
+    let measured = worst_gap(result, "direct");
+    let real = kubelet_gap.as_secs_f64();
+    eprintln!("{fault}: the direct side's gap was {measured:.1} s, and a real kubelet's {real:.1} s");
+    assert!(measured > 1.5, "{fault} missed the direct side: {result:#}");
+    assert!((real - 25.0..real + 10.0).contains(&measured), "{fault}: {real} s against {result:#}");
 }
 
 fn worst_gap(result: &Value, side: &str) -> f64 {

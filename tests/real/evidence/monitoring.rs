@@ -1,3 +1,5 @@
+//! The shipped monitoring files and the proxy's metrics, checked by promtool.
+
 use std::fs::{self, File};
 use std::process::{Command, Stdio};
 
@@ -16,8 +18,8 @@ fn promtool(arguments: &[&str], input: impl Into<Stdio>) {
         .stdin(input)
         .output()
         .unwrap();
-    let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "promtool {arguments:?}: {said}");
+    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "promtool {arguments:?}: {text}");
 }
 
 #[test]

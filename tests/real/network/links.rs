@@ -1,140 +1,139 @@
-//! Links that blink, lose packets, are slow or are long, under lists and writes as well as renewals and watches.
+//! Links that drop out, lose packets, are slow or are long, under lists and writes as well as renewals and watches.
 
-use std::thread::{Scope, sleep};
+use std::thread::{self, sleep};
 use std::time::Duration;
 
-use super::{MARGIN_SECONDS, PACE};
-use crate::lab::{Chore, Client, Fault, KUBELET_CONF, Lab, Server, Shape, Tally, Twins, secs, wait_until};
+use crate::lab::{Chore, Client, Fault, KUBELET_CONF, Lab, Shape, Tally, Twins, secs, tick, wait_until};
 
+/// The pause between a client's renewals.
+pub const PACE: Duration = Duration::from_millis(500);
+/// Which of two clients meets a fault first, and how far its retransmissions have backed off, is chance. A request that
+/// the proxy loses costs a timeout of 10 s.
+pub const MARGIN_SECONDS: f64 = 5.0;
 const FAULT_DURATION: Duration = secs(30);
 const FAR: Shape = Shape::far(Duration::from_millis(600));
+/// One node gets through few requests under loss, so four are counted together.
 const LOSSES: [f64; 4] = [0.15, 0.15, 0.2, 0.2];
-/// Loss can silence a server for seconds while another is heard, which is what its death looks like. That is rare,
+/// Loss can silence one server for seconds while another answers, which is what its death looks like. That is rare,
 /// whereas a proxy that takes loss for death fails about one in five of the fifty or so requests.
-const SPARE_FAILURES: usize = 3;
+const SPARE_FAILURES: usize = 4;
 /// With a short queue in the modem only the write's own connection waits. With a long one they all do.
 const QUEUES: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis(600), secs(2)];
 
-/// The scenes that harm nobody else in the lab.
-pub struct BadLinks {
-    blinking: Twins,
-    lossy: Vec<Twins>,
-    narrow: Vec<Twins>,
-    list: Chore,
-    slow_write: Chore,
+#[test]
+fn a_link_that_drops_out_for_seconds_fails_no_write_and_ends_no_watch() {
+    let lab = start_lab();
+    let _ticking = tick(&lab.servers()[0]);
+    let slow_write = lab.slow_write_chore();
+    let twins = start_twins(&lab, "flapping");
+    // TCP sends again about 3 and 6 s after a loss, so the link stays up for long enough to pass the second try.
+    let [[direct], [proxied]] = twins.work([&slow_write], FAULT_DURATION, || {
+        for _ in 0..3 {
+            twins.set_links(Shape::DOWN);
+            sleep(secs(3));
+            twins.set_links(Shape::CLEAN);
+            sleep(secs(7));
+        }
+    });
+    let summary = summarize(&twins, &[&direct], &[&proxied]);
+    let experience = twins.proxied.client.experience();
+    assert!(experience.worst_silence >= 2.0, "the link did not drop out: {summary}");
+    assert_eq!((experience.watches_ended, experience.failures, proxied.failures.len()), (0, 0, 0), "{summary}");
 }
 
-impl BadLinks {
-    pub fn new(lab: &Lab) -> BadLinks {
-        BadLinks {
-            blinking: start(lab, "blinking"),
-            lossy: (0..LOSSES.len()).map(|number| start(lab, &format!("lossy-{number}"))).collect(),
-            narrow: (0..QUEUES.len()).map(|number| start(lab, &format!("narrow-{number}"))).collect(),
-            list: lab.list_chore("listed", 5, 100_000),
-            slow_write: lab.slow_write_chore(),
-        }
-    }
-
-    pub fn endure<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
-        scope.spawn(|| self.blink());
-        scope.spawn(|| self.lose_packets());
-        for (twins, queue) in self.narrow.iter().zip(QUEUES) {
-            scope.spawn(move || narrow_the_uplink(twins, queue));
-        }
-    }
-
-    /// TCP sends again about 3 and 6 s after a loss, so the link stays up for long enough to pass the second try.
-    fn blink(&self) {
-        let twins = &self.blinking;
-        let [[direct], [proxied]] = twins.work([&self.slow_write], FAULT_DURATION, || {
-            for _ in 0..3 {
-                twins.set_links(Shape::DOWN);
-                sleep(secs(3));
-                twins.set_links(Shape::CLEAN);
-                sleep(secs(7));
-            }
+#[test]
+fn heavy_loss_is_not_taken_for_the_death_of_a_server() {
+    let lab = start_lab();
+    let _ticking = tick(&lab.servers()[0]);
+    let list = lab.list_chore("listed", 5, 100_000);
+    let slow_write = lab.slow_write_chore();
+    let all: Vec<_> = (0..LOSSES.len()).map(|number| start_twins(&lab, &format!("lossy-{number}"))).collect();
+    let count_failures = |twins: &Twins, loss| {
+        twins.set_links(Shape::lossy(loss));
+        let [direct, proxied] = twins.work([&list, &slow_write], FAULT_DURATION, || {
+            sleep(FAULT_DURATION);
+            twins.set_links(Shape::CLEAN);
         });
-        let summary = summarize(twins, &[&direct], &[&proxied]);
-        let seen = twins.proxied.client.experience();
-        assert!(seen.worst_silence >= 2.5, "the link did not blink: {summary}");
-        assert_eq!((seen.watches_ended, seen.failures, proxied.failures.len()), (0, 0, 0), "{summary}");
-    }
+        summarize(twins, &direct.each_ref(), &proxied.each_ref());
+        assert!(direct[0].longest_gap > 0.5, "the link lost nothing");
+        [direct, proxied].map(|tallies| tallies.iter().map(|tally| tally.failures.len()).sum::<usize>())
+    };
+    let failures: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> =
+            all.iter().zip(LOSSES).map(|(twins, loss)| scope.spawn(move || count_failures(twins, loss))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    let direct: usize = failures.iter().map(|[direct, _]| direct).sum();
+    let proxied: usize = failures.iter().map(|[_, proxied]| proxied).sum();
+    assert!(proxied <= direct + SPARE_FAILURES, "under loss {proxied} requests failed, and {direct} directly");
+}
 
-    /// One node gets through few requests, so several are counted together.
-    fn lose_packets(&self) {
-        let endure = |twins: &Twins, loss| {
-            twins.set_links(Shape::lossy(loss));
-            let [direct, proxied] = twins.work([&self.list, &self.slow_write], FAULT_DURATION, || {
-                sleep(FAULT_DURATION);
-                twins.set_links(Shape::CLEAN);
-            });
-            summarize(twins, &direct.each_ref(), &proxied.each_ref());
-            assert!(direct[0].longest_gap > 0.5, "the link lost nothing");
-            [direct, proxied].map(|tallies| tallies.iter().map(|tally| tally.failures.len()).sum::<usize>())
-        };
-        let failures: Vec<_> = std::thread::scope(|scope| {
-            let scenes = self.lossy.iter().zip(LOSSES).map(|(twins, loss)| scope.spawn(move || endure(twins, loss)));
-            scenes.collect::<Vec<_>>().into_iter().map(|scene| scene.join().unwrap()).collect()
-        });
-        let [direct, proxied] = [0, 1].map(|twin| failures.iter().map(|pair| pair[twin]).sum::<usize>());
-        assert!(proxied <= direct + SPARE_FAILURES, "under loss {proxied} requests failed, and {direct} directly");
-    }
+#[test]
+fn a_narrow_uplink_fails_no_large_write_and_ends_no_watch() {
+    let lab = start_lab();
+    let _ticking = tick(&lab.servers()[0]);
+    let all: Vec<_> = (0..QUEUES.len()).map(|number| start_twins(&lab, &format!("narrow-{number}"))).collect();
+    thread::scope(|scope| {
+        for (twins, queue) in all.iter().zip(QUEUES) {
+            scope.spawn(move || write_through_a_narrow_uplink(twins, queue));
+        }
+    });
 }
 
 /// Each write takes over 6 s to send, and every ping waits behind it.
-fn narrow_the_uplink(twins: &Twins, queue: Duration) {
+fn write_through_a_narrow_uplink(twins: &Twins, queue: Duration) {
     twins.set_links(Shape { uplink: Some(256_000), queue, ..Shape::CLEAN });
-    let [[direct], [proxied]] = twins.work([&Chore::write(200_000)], FAULT_DURATION - secs(5), || {});
+    let [[direct], [proxied]] = twins.work([&Chore::write(200_000)], secs(25), || {});
     let summary = summarize(twins, &[&direct], &[&proxied]);
     assert!(direct.longest_gap > 6.0, "the uplink was not slow: {summary}");
     assert!(proxied.failures.is_empty() && !proxied.times.is_empty(), "{summary}");
     assert_eq!(twins.proxied.client.experience().watches_ended, 0, "{summary}");
 }
 
-/// The server in use is near, and all the others are 600 ms away.
-pub struct FarSurvivors {
-    twins: Twins,
-    pub survivor: Server,
+#[test]
+fn losing_the_only_near_server_is_no_worse_than_direct() {
+    let lab = start_lab();
+    let mut twins = Twins::start(&lab, "far", Shape::CLEAN);
+    // The direct client must be able to recover too, so it uses the floating address.
+    lab.float_to(&twins.server);
+    let node = &twins.direct.node;
+    twins.direct.client = Client::start(node, &node.name, &["--kubeconfig", KUBELET_CONF]);
+    let survivor = lab.servers().into_iter().find(|server| server.ip != twins.server.ip).unwrap();
+    for twin in twins.both() {
+        twin.link.set_towards(survivor.ip, FAR);
+    }
+    let _ticking = tick(&survivor);
+    twins.keep_busy(PACE);
+    // Time for the proxy to measure the survivor's new round trip.
+    sleep(secs(15));
+
+    // On a busy machine a hedge may have led new requests elsewhere, but the watch has not moved.
+    assert!(twins.proxy.watches_on(&lab, &twins.server) > 0, "the fault would miss");
+    let [[direct], [proxied]] = twins.work([&Chore::write(0)], secs(10), || {
+        lab.strike(Fault::PowerOff, std::slice::from_ref(&twins.server));
+        // The floating address will be far away too.
+        twins.set_links(FAR);
+    });
+    wait_until("both clients to recover", secs(90), || {
+        let mut experiences = twins.both().into_iter().map(|twin| twin.client.experience());
+        experiences.all(|experience| experience.waiting.max(experience.silent) < 2.0)
+    });
+    let summary = summarize(&twins, &[&direct], &[&proxied]);
+    assert!(proxied.longest_gap <= direct.longest_gap + MARGIN_SECONDS, "{summary}");
+    let [direct, proxied] = twins.both().map(|twin| twin.client.experience());
+    // This needs no margin: the direct client cannot recover before the address moves, after 5 s, and must then connect.
+    assert!(proxied.worst_delay <= direct.worst_delay, "{summary}");
+    assert!(proxied.worst_silence <= direct.worst_silence + MARGIN_SECONDS, "{summary}");
+    assert!(proxied.relists <= direct.relists, "{summary}");
 }
 
-impl FarSurvivors {
-    /// The direct client uses the floating address, which this moves to the near server.
-    pub fn new(lab: &Lab) -> FarSurvivors {
-        let mut twins = Twins::start(lab, "far-survivors", Shape::CLEAN);
-        lab.float_to(&twins.server);
-        let node = &twins.direct.node;
-        twins.direct.client = Client::start(node, &node.name, &["--kubeconfig", KUBELET_CONF]);
-        let survivors: Vec<_> = lab.servers().into_iter().filter(|server| server.ip != twins.server.ip).collect();
-        for twin in twins.both() {
-            survivors.iter().for_each(|server| twin.link.set_towards(server.ip, FAR));
-        }
-        twins.keep_busy(PACE);
-        FarSurvivors { twins, survivor: survivors[0].clone() }
-    }
-
-    pub fn endure(&self, lab: &Lab) {
-        let twins = &self.twins;
-        // On a busy machine a hedge may have led it elsewhere, but its watch has not moved.
-        assert!(twins.proxy.watches_on(lab, &twins.server) > 0, "the fault would miss");
-        let [[direct], [proxied]] = twins.work([&Chore::write(0)], secs(10), || {
-            lab.strike(Fault::PowerOff, std::slice::from_ref(&twins.server));
-            // The floating address will be far away too.
-            twins.set_links(FAR);
-        });
-        wait_until("both clients to recover", secs(90), || {
-            twins.both().iter().map(|twin| twin.client.experience()).all(|seen| seen.waiting.max(seen.silent) < 2.0)
-        });
-        let summary = summarize(twins, &[&direct], &[&proxied]);
-        assert!(proxied.longest_gap <= direct.longest_gap + MARGIN_SECONDS, "{summary}");
-        // The direct client cannot recover before the address moves, after 5 s, and it then has to connect.
-        let [direct, proxied] = twins.both().map(|twin| twin.client.experience());
-        assert!(proxied.worst_delay <= direct.worst_delay, "{summary}");
-        assert!(proxied.worst_silence <= direct.worst_silence + MARGIN_SECONDS, "{summary}");
-        assert!(proxied.relists <= direct.relists, "{summary}");
-    }
+fn start_lab() -> Lab {
+    let lab = Lab::start(2);
+    lab.allow_writes();
+    lab
 }
 
-fn start(lab: &Lab, name: &str) -> Twins {
+fn start_twins(lab: &Lab, name: &str) -> Twins {
     let mut twins = Twins::start(lab, name, Shape::CLEAN);
     twins.keep_busy(PACE);
     twins

@@ -9,7 +9,7 @@ use crate::chart::operator::Operator;
 use crate::lab::{Lab, secs, wait_until};
 
 #[test]
-#[ignore = "takes ten minutes"]
+#[ignore = "needs the virtual machine"]
 fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
     let lab = Lab::start(1);
     let join = kubeadm::prepare(&lab);

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::lab::{BUSYBOX, Host, LOAD_BUSYBOX, Lab, Process, Release, binary, secs, wait_until, words};
 use crate::node::machine::BREAK_BINARY;
 
-/// As its disk was made.
+/// The host name that `build-disk` gives it.
 pub const NAME: &str = "vm";
 const SHELL: &str = "10.77.3.1:2222";
 
@@ -18,28 +18,28 @@ pub struct Guest {
     /// Holds its disks, which are too large for the lab's own directory.
     dir: tempfile::TempDir,
     qemu: Mutex<Option<Process>>,
-    /// Among the logs that a failed test keeps.
+    /// Where a failed test saves the guest's logs.
     journal: std::path::PathBuf,
 }
 
 impl Guest {
-    /// In /lab it has `leasegate`, a `newer` one, a `bad` one, and the `first` release.
+    /// In /lab it has `leasegate`, a `newer` one, a `bad` one, and the `previous` release.
     pub fn start(lab: &Lab) -> Guest {
         let leasegate = binary();
         let host = lab.host("hypervisor");
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let programs = ["kubelet", "kubeadm", "kube-controller-manager", "kube-scheduler"];
         let programs = programs.map(|name| Release::under_test().program(name)).join(" ");
-        let parts = parts();
+        let built = build_dir();
         let ip = host.ip;
         host.sh(&format!(
             "ip link add bridge type bridge; ip tuntap add tap0 mode tap; ip address flush eth0
              for link in eth0 tap0; do ip link set $link master bridge up; done
              ip address add {ip}/16 dev bridge; ip link set bridge up
-             cd {}; mkdir lab; cp {programs} {leasegate} lab; cp {parts}/previous-release lab/first
+             cd {}; mkdir lab; cp {programs} {leasegate} lab; cp {built}/previous-release lab/previous
              cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK_BINARY} lab/leasegate >lab/bad; chmod +x lab/bad
              mke2fs -q -t ext4 -d lab programs 1G; rm -r lab
-             cp --sparse=always {parts}/disk root",
+             cp --sparse=always {built}/disk root",
             dir.path().display()
         ));
         let guest = Guest { host, dir, qemu: Mutex::default(), journal: lab.dir().join("logs/vm.journal") };
@@ -49,11 +49,11 @@ impl Guest {
     }
 
     pub fn boot(&self) {
-        let parts = parts();
+        let built = build_dir();
         let dir = self.dir.path().display();
         let line = format!(
             "qemu-system-x86_64 -accel tcg -cpu Westmere -m 2G -nodefaults -display none -serial stdio -no-reboot \
-             -kernel {parts}/kernel -initrd {parts}/initrd -device virtio-rng-pci \
+             -kernel {built}/kernel -initrd {built}/initrd -device virtio-rng-pci \
              -drive file={dir}/root,if=virtio,format=raw,cache=unsafe -drive file={dir}/programs,if=virtio,format=raw,readonly=on \
              -netdev tap,id=lab,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lab,romfile= -append"
         );
@@ -67,7 +67,7 @@ impl Guest {
         *self.qemu.lock().unwrap() = Some(qemu);
     }
 
-    /// Through logind, which lets the kubelet delay it.
+    /// Shuts down through logind, which lets the kubelet delay that.
     pub fn shut_down(&self) {
         self.try_sh("systemctl poweroff");
         self.qemu.lock().unwrap().take().unwrap().wait(secs(300));
@@ -104,12 +104,12 @@ impl Guest {
 
     #[track_caller]
     pub fn wait_for_state(&self, state: &str) {
-        // Each question costs the emulated CPU more than the pause between them.
+        // Polled seldom, because each `status` takes the emulated CPU from the kubelet.
         let wait = "until leasegate status --json --exit-code | grep -q '^  \"state\": \"STATE\"'; do sleep 4; done";
         self.sh(&format!("timeout 400 bash <<'END'\n{}\nEND", wait.replace("STATE", state)));
     }
 
-    /// In this boot.
+    /// How often systemd has started the kubelet in this boot.
     pub fn kubelet_starts(&self) -> usize {
         self.sh("journalctl -b _PID=1 -o cat").lines().filter(|line| line.starts_with("Started kubelet")).count()
     }
@@ -124,10 +124,13 @@ impl Drop for Guest {
             let all = "journalctl -o short-precise; tail -n 200 /var/log/pods/*/*/* /var/lib/leasegate/journal/*";
             _ = std::fs::write(&self.journal, self.try_sh(all).unwrap_or_default().1);
         }
-        self.qemu.lock().into_iter().for_each(|qemu| qemu.iter().for_each(Process::kill));
+        if let Ok(Some(qemu)) = self.qemu.get_mut() {
+            qemu.kill();
+        }
     }
 }
 
-fn parts() -> String {
+/// The directory that `tests/real/vm/build` has filled.
+fn build_dir() -> String {
     std::env::var("LAB_VM").expect("start this with `tests/real/run --vm`")
 }

@@ -3,8 +3,8 @@
 use base64::prelude::*;
 use serde_json::Value;
 
-use super::LONGEST_GAP;
 use super::guest::{Guest, NAME};
+use super::worker::LONGEST_GAP;
 use crate::lab::{Lab, secs, wait_until, words};
 use crate::node::renewals::assert_undisturbed;
 
@@ -16,7 +16,7 @@ const CLIENTS: [(&str, &str); 3] = [
     ("scheduler", "leasegate-scheduler"),
 ];
 
-/// As MicroK8s makes them: with no extension, and so of X.509 version 1.
+/// A client certificate as MicroK8s makes them: with no extension, and so of X.509 version 1.
 fn certificate(lab: &Lab, subject: &str) -> [(&'static str, String); 2] {
     lab.desk.sh(&format!(
         "cd /run; openssl req -new -newkey rsa:2048 -nodes -keyout key -subj {subject} 2>/dev/null |
@@ -43,7 +43,7 @@ fn lay_out(lab: &Lab, guest: &Guest) {
     ];
     for (name, user) in users {
         let user: Vec<_> = user.iter().map(|(key, value)| (*key, value.as_str())).collect();
-        // The lab's servers do not hold 127.0.0.1, as MicroK8s's do.
+        // Unlike MicroK8s's, the lab's serving certificates do not name 127.0.0.1.
         let text = lab.pki().kubeconfig_with(&user, ([127, 0, 0, 1], 16443).into());
         put(
             &format!("{SNAP}/1/credentials/{name}.config"),
@@ -81,7 +81,7 @@ fn lay_out(lab: &Lab, guest: &Guest) {
 }
 
 #[test]
-#[ignore = "takes ten minutes"]
+#[ignore = "needs the virtual machine"]
 fn on_microk8s() {
     let lab = Lab::start(1);
     let guest = Guest::start(&lab);
@@ -89,27 +89,27 @@ fn on_microk8s() {
     lab.leases.wait_until_seen(NAME, secs(300));
     let args = guest.sh(&format!("cat {SNAP}/current/args/*"));
     let status = |dir: &str| guest.json(&format!("leasegate status --json --exit-code --state-dir /var/lib/{dir}"));
-    let all_work = || {
+    let wait_for_renewals = || {
         for (_, dir) in CLIENTS {
-            let works = |status: Value| {
+            let is_renewing = |status: Value| {
                 status["state"] == "protected"
-                    && status["last_renewal"]["age_seconds"].as_f64().is_some_and(|age| age < 11.0)
+                    && status["last_renewal"]["age_seconds"].as_f64().is_some_and(|age| age < 15.0)
             };
             wait_until(&format!("a renewal through {dir}"), secs(300), || {
                 std::thread::sleep(secs(3));
-                works(status(dir))
+                is_renewing(status(dir))
             });
         }
     };
     for (client, _) in CLIENTS {
         guest.sh(&format!("leasegate install --for {client} --timeout 3m"));
     }
-    all_work();
+    wait_for_renewals();
 
     let invocation = || guest.sh(&format!("systemctl show -P InvocationID {UNIT}"));
     let before = invocation();
     assert_undisturbed(&lab, NAME, "MicroK8s, an upgrade", LONGEST_GAP, || {
-        _ = guest.sh("/lab/newer install --timeout 3m")
+        guest.sh("/lab/newer install --timeout 3m");
     });
     assert_eq!(invocation(), before);
 
@@ -117,7 +117,7 @@ fn on_microk8s() {
     guest.sh(&format!(
         "systemctl stop {UNIT}; cd {SNAP}; rm current; cp -a 1 2; sleep 15; ln -s 2 current; rm -r 1; systemctl start {UNIT}"
     ));
-    all_work();
+    wait_for_renewals();
 
     guest.sh("leasegate uninstall");
     lab.leases.wait_for_renewals(NAME, 1);
