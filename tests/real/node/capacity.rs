@@ -43,7 +43,8 @@ fn no_place_is_left(lab: &Lab, machine: &Machine) {
         ));
         machine.run(&["systemctl", "restart", KUBELET]);
         let allowed = || lab.api().get("/api/v1/nodes/crowded").json()["status"]["allocatable"]["pods"].take();
-        wait_until("the new limit", secs(60), || allowed() == pods.to_string());
+        let quantity = pods.to_string();
+        wait_until("the new limit", secs(60), || allowed() == quantity);
     };
     allow(1);
     let assert_still_runs = start_workload(lab, "crowded", json!({}));
