@@ -75,3 +75,8 @@ impl Seat {
         self.account.trust()
     }
 }
+
+/// How many connections one kind of caller other than the client may have.
+pub fn descriptor_share() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) / 16
+}

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, header};
 
-use super::Proxy;
 use super::admission::Seat;
 use super::errors::Refusal;
+use super::state::ProxyState;
 use crate::k8s::budget::Trust;
 use crate::k8s::transport::Pool;
 
@@ -30,47 +30,29 @@ pub struct Identity<'a> {
     pub has_token: bool,
 }
 
-impl Proxy {
-    pub(super) fn identify<'a>(&'a self, caller: &'a Caller, headers: &HeaderMap) -> Result<Identity<'a>, Refusal> {
-        let credentials = self.backends.reloader.current();
-        let client = Identity { route: &self.backends.own.route, stranger: false, has_token: false };
-        if let Some(key) = &caller.public_key {
-            // Asked on every request, as an API server does: a connection outlives its certificate.
-            if !credentials.is_client_key(key, jiff::Timestamp::now()) {
-                caller.retired.notify_one();
-                return Err(Refusal::KeyRetired);
-            }
-            return match (&credentials.problem, credentials.expires) {
-                (Some(problem), None) => Err(Refusal::NoCertificate(problem.clone())),
-                _ => Ok(client),
-            };
+pub fn identify<'a>(state: &'a ProxyState, caller: &'a Caller, headers: &HeaderMap) -> Result<Identity<'a>, Refusal> {
+    let credentials = state.backends.reloader.current();
+    let client = Identity { route: &state.backends.own.route, stranger: false, has_token: false };
+    if let Some(key) = &caller.public_key {
+        // Asked on every request, as an API server does: a connection outlives its certificate.
+        if !credentials.is_client_key(key, jiff::Timestamp::now()) {
+            caller.retired.notify_one();
+            return Err(Refusal::KeyRetired);
         }
-        let token = bearer(headers).filter(|_| !credentials.uses_certificate);
-        if token.is_some_and(|token| credentials.token.is_own(token)) {
-            self.trust(caller, Trust::Client);
-            return Ok(client);
-        }
-        // A plugin gives the client other tokens than it gives us, so any that a server accepts may be the client's.
-        // That decides how it is recorded, never what it may do.
-        let stranger = !(credentials.runs_plugin && token.is_some() && caller.seat.trust() > Trust::Unknown);
-        Ok(Identity { route: &caller.route, stranger, has_token: bearer(headers).is_some() })
+        return match (&credentials.problem, credentials.expires) {
+            (Some(problem), None) => Err(Refusal::NoCertificate(problem.clone())),
+            _ => Ok(client),
+        };
     }
-
-    pub(super) fn trust(&self, caller: &Caller, trust: Trust) {
-        if caller.seat.trust() < trust {
-            self.admission.promote(&caller.seat, trust, self.stranger_limit());
-        }
+    let token = bearer(headers).filter(|_| !credentials.uses_certificate);
+    if token.is_some_and(|token| credentials.token.is_own(token)) {
+        state.promote(&caller.seat, Trust::Client);
+        return Ok(client);
     }
-
-    /// Each stranger can cost several descriptors, and most of them must stay free for the client.
-    pub(super) fn stranger_limit(&self) -> usize {
-        self.settings.live.load().max_strangers.min(descriptor_share()).max(1) as usize
-    }
-}
-
-/// How many connections one kind of caller other than the client may have.
-pub(super) fn descriptor_share() -> u64 {
-    rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX) / 16
+    // A plugin gives the client other tokens than it gives us, so any that a server accepts may be the client's.
+    // That decides how it is recorded, never what it may do.
+    let stranger = !(credentials.runs_plugin && token.is_some() && caller.seat.trust() > Trust::Unknown);
+    Ok(Identity { route: &caller.route, stranger, has_token: bearer(headers).is_some() })
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&HeaderValue> {

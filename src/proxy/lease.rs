@@ -1,5 +1,6 @@
 //! Puts each lease request on record: in the journal, the metrics and `status`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Method, StatusCode};
@@ -8,16 +9,18 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::Proxy;
 use super::errors::Refusal;
 use crate::policy::classify::{Classified, LeaseName};
+use crate::telemetry::journal::Journal;
+use crate::telemetry::metrics::Metrics;
 use crate::telemetry::record::{Attempt, Event, LeaseRequest, Outcome};
 use crate::telemetry::status::Renewal;
 use crate::upstream::routing::{AttemptLog, AttemptRecord, Unanswered};
 
-#[derive(Default)]
 pub struct Leases {
     pub seen: Mutex<Seen>,
+    journal: Journal,
+    metrics: Arc<Metrics>,
     unrecorded: TaskTracker,
 }
 
@@ -32,6 +35,10 @@ pub struct Seen {
 }
 
 impl Leases {
+    pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Self {
+        Self { seen: Mutex::default(), journal, metrics, unrecorded: TaskTracker::new() }
+    }
+
     /// Returns when every lease request has its line.
     pub async fn idle(&self) {
         self.unrecorded.close();
@@ -41,7 +48,7 @@ impl Leases {
 
 /// A lease request's line in the journal, written when this is dropped.
 pub struct Entry<'a> {
-    proxy: &'a Proxy,
+    leases: &'a Leases,
     attempt_log: &'a AttemptLog,
     began: Instant,
     timed_out: bool,
@@ -51,7 +58,7 @@ pub struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     pub fn open(
-        proxy: &'a Proxy,
+        leases: &'a Leases,
         kind: &Classified,
         method: &Method,
         stranger: bool,
@@ -74,12 +81,12 @@ impl<'a> Entry<'a> {
             attempts,
         });
         Some(Self {
-            proxy,
+            leases,
             attempt_log,
             began: Instant::now(),
             timed_out: false,
             record,
-            _unrecorded: proxy.leases.unrecorded.token(),
+            _unrecorded: leases.unrecorded.token(),
         })
     }
 
@@ -118,13 +125,13 @@ impl<'a> Entry<'a> {
     }
 
     fn count(&self, record: &LeaseRequest, traces: &[AttemptRecord], now: Instant) {
-        let Proxy { metrics, leases, .. } = self.proxy;
+        let metrics = &self.leases.metrics;
         metrics.observe(record);
         for trace in traces.iter().skip(1).filter(|_| matches!(record.method.as_str(), "GET" | "PUT")) {
             let labels = [if trace.on_slowness { "slow" } else { "error" }, if trace.won { "won" } else { "lost" }];
             metrics.hedges.with_label_values(&labels).inc();
         }
-        let mut seen = leases.seen.lock();
+        let mut seen = self.leases.seen.lock();
         seen.last_request = Some(now);
         seen.last_failed = matches!(record.status, None | Some(401 | 500..));
         if let Some(won) = record.attempts.iter().find(|attempt| attempt.outcome == Outcome::Won && record.is_renewal())
@@ -151,7 +158,7 @@ impl Drop for Entry<'_> {
         if !record.stranger {
             self.count(&record, &traces, now);
         }
-        self.proxy.journal.write(Event::Lease(record), now - self.began);
+        self.leases.journal.write(Event::Lease(record), now - self.began);
     }
 }
 

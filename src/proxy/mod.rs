@@ -1,23 +1,26 @@
 //! The serving process: takes callers' requests to the backends, and keeps the evidence.
 
+mod accept;
 mod admission;
 mod caller;
+mod control_socket;
 mod errors;
 mod lease;
 mod listener;
 mod monitoring;
 mod observer;
+mod options;
 mod relay_port;
 mod reload;
 mod request;
+mod settings;
 mod socket;
 mod standby;
+mod state;
 pub mod supervisor;
 mod tunnel;
 
-use std::collections::BTreeSet;
-use std::net::{SocketAddr, TcpListener};
-use std::os::unix::net::UnixListener;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -29,72 +32,29 @@ use tokio_util::task::TaskTracker;
 
 use self::admission::Admission;
 use self::lease::Leases;
+use self::monitoring::Monitoring;
+pub use self::options::{Options, Sockets};
 use self::relay_port::RelayPort;
-use self::reload::Settings;
+use self::settings::Settings;
+use self::state::ProxyState;
 use crate::base::disk::offload;
 use crate::base::handover::Handover;
 use crate::base::network::System;
-use crate::k8s::credentials::serving::{KUBECONFIG, ServingCertificate};
+use crate::k8s::credentials::serving::ServingCertificate;
 use crate::k8s::credentials::{Acceptor, Reloader, Source};
 use crate::k8s::resolve::HostPort;
-use crate::policy::skew::Minor;
 use crate::telemetry::journal::Journal;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::record::Event;
-use crate::telemetry::route::WatchdogCounters;
 use crate::upstream::{Backends, Store, UpstreamOptions};
 
 /// Callers wait in the socket's backlog this long for the first checks, so that they start on the right backend.
 const SETTLING: Duration = Duration::from_millis(300);
 const JOURNAL_CLOSE: Duration = Duration::from_secs(1);
 
-pub struct Options {
-    pub source: Source,
-    pub dir: PathBuf,
-    pub listen: SocketAddr,
-    pub metrics_listen: Option<SocketAddr>,
-    pub relay_listen: Option<SocketAddr>,
-    /// The host's guard stands behind it, and writes the client's kubeconfig.
-    pub guarded: bool,
-    pub backends: Vec<HostPort>,
-    /// Overrides what the client's requests say.
-    pub client_version: Option<Minor>,
-    pub config: Option<PathBuf>,
-    /// A second copy of the client's kubeconfig, for another user to read.
-    pub export: Option<PathBuf>,
-    pub restarts: u64,
-    pub handover: Handover,
-}
-
-/// Those of a guarded proxy get their ports only when it is ready, and they are free.
-pub struct Sockets {
-    pub callers: TcpListener,
-    pub metrics: Option<TcpListener>,
-    /// Never bound yet: a port that is taken must not keep the client waiting.
-    pub relay: Option<TcpListener>,
-    pub door: Option<UnixListener>,
-}
-
+/// A running proxy. Its work is done by the tasks that [`Proxy::start`] spawns.
 pub struct Proxy {
-    options: Options,
-    settings: Settings,
-    serving: ServingCertificate,
-    backends: Arc<Backends>,
-    journal: Journal,
-    metrics: Arc<Metrics>,
-    admission: Admission,
-    leases: Leases,
-    relay: RelayPort,
-    started: (Instant, jiff::Timestamp),
-    /// Callers' connections, which a shutdown waits for.
-    connections: TaskTracker,
-    /// The kubeconfig that we wrote for the client now names another server.
-    kubeconfig_rewritten: AtomicBool,
-    has_port: AtomicBool,
-    /// What the guard last said, and when.
-    tally: Mutex<Option<(Instant, WatchdogCounters)>>,
-    /// Those whose disk does not answer.
-    hung_files: Mutex<BTreeSet<&'static str>>,
+    state: Arc<ProxyState>,
 }
 
 impl Proxy {
@@ -129,7 +89,7 @@ impl Proxy {
             follows_drains: true,
             observer,
         });
-        let this = Arc::new(Self {
+        let state = Arc::new(ProxyState {
             has_port: AtomicBool::new(!options.guarded),
             tally: Mutex::default(),
             options,
@@ -137,82 +97,73 @@ impl Proxy {
             serving,
             admission: Admission::new(backends.budget.clone()),
             backends,
+            leases: Leases::new(journal.clone(), metrics.clone()),
             journal,
             metrics,
-            leases: Leases::default(),
-            relay: RelayPort::default(),
             started: (Instant::now(), jiff::Timestamp::now()),
             connections: TaskTracker::new(),
             kubeconfig_rewritten: AtomicBool::new(false),
             hung_files: Mutex::default(),
         });
 
-        let tasks = &this.backends.tasks;
+        let relay = Arc::new(RelayPort::new(state.clone()));
+        let monitoring = Arc::new(Monitoring { state: state.clone(), relay: relay.clone() });
+        let tasks = &state.backends.tasks;
         if is_first {
-            this.write_first_kubeconfigs().await?;
+            reload::write_first_kubeconfigs(&state).await?;
         }
-        tasks.spawn("reloading the credentials", this.clone().follow_credentials());
-        tasks.spawn("writing kubeconfigs", this.clone().follow_kubeconfigs(is_first.then_some(credentials)));
-        if let Some(path) = this.options.config.clone() {
-            tasks.spawn("reloading the settings", this.clone().follow_config(path));
+        tasks.spawn("reloading the credentials", reload::follow_credentials(state.clone()));
+        tasks.spawn("writing kubeconfigs", reload::follow_kubeconfigs(state.clone(), is_first.then_some(credentials)));
+        if let Some(path) = state.options.config.clone() {
+            tasks.spawn("reloading the settings", reload::follow_config(state.clone(), path));
         }
-        tasks.spawn("the journal", this.journal.clone().watch());
+        tasks.spawn("the journal", state.journal.clone().watch());
         tasks.spawn("keeping the binary cached", crate::base::disk::keep_binary_cached());
-        this.backends.settled(SETTLING).await;
+        state.backends.settled(SETTLING).await;
         if let Some(door) = sockets.door {
             door.set_nonblocking(true)?;
-            tasks
-                .spawn("the side door", this.clone().keep_door(tokio::net::UnixListener::from_std(door)?, tls.clone()));
+            tasks.spawn(
+                "the side door",
+                listener::keep_door(state.clone(), tokio::net::UnixListener::from_std(door)?, tls.clone()),
+            );
         }
-        if let Some((socket, address)) = sockets.relay.zip(this.options.relay_listen) {
-            tasks.spawn("the relay", this.clone().serve_relay(socket, address));
+        if let Some((socket, address)) = sockets.relay.zip(state.options.relay_listen) {
+            tasks.spawn("the relay", relay.serve(socket, address));
         }
-        tasks.spawn("the listener", this.clone().accept(sockets.callers, tls));
-        tasks.spawn("the control socket", this.clone().serve_control());
-        tasks.spawn("logging warnings", this.clone().log_warnings());
-        if let Some((socket, address)) = sockets.metrics.zip(this.options.metrics_listen) {
-            tasks.spawn("the metrics", this.clone().serve_metrics(socket, address));
+        tasks.spawn("the listener", listener::accept(state.clone(), sockets.callers, tls));
+        tasks.spawn("the control socket", control_socket::serve(state.clone(), monitoring.clone()));
+        tasks.spawn("logging warnings", monitoring.clone().log_warnings());
+        if let Some((socket, address)) = sockets.metrics.zip(state.options.metrics_listen) {
+            tasks.spawn("the metrics", monitoring.serve_metrics(socket, address));
         }
-        Ok(this)
+        Ok(Arc::new(Self { state }))
     }
 
     /// Waits until one of its background tasks has ended or panicked, and names it. It must not serve on without it.
     pub async fn broken(&self) -> &'static str {
-        self.backends.tasks.lost().await
+        self.state.backends.tasks.lost().await
     }
 
     /// Takes no new connection, ends watches cleanly, and lets running requests finish.
     pub async fn stop(&self) {
-        self.backends.tasks.stopping.cancel();
-        self.connections.close();
-        let config = self.settings.live.load_full();
-        _ = timeout(config.shutdown_grace.max(config.watch_min_age), self.connections.wait()).await;
+        self.state.backends.tasks.stopping.cancel();
+        self.state.connections.close();
+        let config = self.state.settings.live.load_full();
+        _ = timeout(config.shutdown_grace.max(config.watch_min_age), self.state.connections.wait()).await;
         // What is still running is cancelled now, while the journal can still record it.
-        self.admission.close_all();
-        _ = timeout(JOURNAL_CLOSE, self.connections.wait()).await;
-        _ = timeout(JOURNAL_CLOSE, self.leases.idle()).await;
-        self.journal.write(Event::Stop, Duration::ZERO);
-        _ = timeout(JOURNAL_CLOSE, self.journal.close()).await;
+        self.state.admission.close_all();
+        _ = timeout(JOURNAL_CLOSE, self.state.connections.wait()).await;
+        _ = timeout(JOURNAL_CLOSE, self.state.leases.idle()).await;
+        self.state.journal.write(Event::Stop, Duration::ZERO);
+        _ = timeout(JOURNAL_CLOSE, self.state.journal.close()).await;
     }
 
     pub fn kubeconfig(&self) -> PathBuf {
-        self.options.dir.join(KUBECONFIG)
+        self.state.kubeconfig()
     }
 
     pub fn url(&self) -> String {
-        self.serving.url()
-    }
-
-    /// A client that has a kubeconfig from an earlier start can be served, though the disk is full or read-only.
-    #[expect(clippy::disallowed_methods, reason = "offloaded")]
-    async fn write_first_kubeconfigs(self: &Arc<Self>) -> anyhow::Result<()> {
-        let Err(error) = self.write_kubeconfigs().await else { return Ok(()) };
-        let path = self.kubeconfig();
-        if !offload(move || path.is_file()).await {
-            return Err(error);
-        }
-        tracing::warn!("{error:#}");
-        Ok(())
+        self.state.serving.url()
     }
 }
 

@@ -10,17 +10,17 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
-use super::Proxy;
-use super::listener::ACCEPT_PAUSE;
-use super::standby::wait_for_port;
+use super::accept::{ACCEPT_PAUSE, wait_for_port};
+use super::admission::descriptor_share;
+use super::state::ProxyState;
 use crate::base::port;
 use crate::base::splice::{Splice, Traffic};
 use crate::telemetry::route::Route;
 use crate::telemetry::status::RelayStatus;
 use crate::upstream::Departure;
 
-#[derive(Default)]
 pub struct RelayPort {
+    state: Arc<ProxyState>,
     /// Its address once it is open, and until then why it is not.
     bound: Mutex<Option<Result<SocketAddr, String>>>,
     /// Those that are still being dialled too.
@@ -29,22 +29,32 @@ pub struct RelayPort {
     traffic: Traffic,
 }
 
-impl Proxy {
-    pub(super) async fn serve_relay(self: Arc<Self>, socket: TcpListener, address: SocketAddr) {
+impl RelayPort {
+    pub fn new(state: Arc<ProxyState>) -> Self {
+        Self {
+            state,
+            bound: Mutex::default(),
+            callers: TaskTracker::new(),
+            by_backend: Mutex::default(),
+            traffic: Traffic::default(),
+        }
+    }
+
+    pub async fn serve(self: Arc<Self>, socket: TcpListener, address: SocketAddr) {
         // A guard lets go of it together with the client's port, so that wait is no news.
         while let Err(error) = port::take(&socket, address)
-            && !self.options.guarded
+            && !self.state.options.guarded
         {
-            *self.relay.bound.lock() = Some(Err(error.to_string()));
-            self.pause().await;
+            *self.bound.lock() = Some(Err(error.to_string()));
+            self.state.pause().await;
         }
         let Ok(listener) = wait_for_port(socket, address).await else { return };
-        *self.relay.bound.lock() = listener.local_addr().ok().map(Ok);
+        *self.bound.lock() = listener.local_addr().ok().map(Ok);
         loop {
             match listener.accept().await {
-                Ok(_) if self.relay.callers.len() >= self.relay_limit() => self.count_relayed("limit"),
+                Ok(_) if self.callers.len() >= self.limit() => self.count_closed("limit"),
                 Ok((caller, _)) => {
-                    _ = self.connections.spawn(self.relay.callers.track_future(self.clone().pass(caller)))
+                    _ = self.state.connections.spawn(self.callers.track_future(self.clone().pass(caller)))
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
@@ -53,13 +63,14 @@ impl Proxy {
     }
 
     async fn pass(self: Arc<Self>, caller: TcpStream) {
-        let stopping = &self.backends.tasks.stopping;
+        let stopping = &self.state.backends.tasks.stopping;
         _ = caller.set_nodelay(true);
-        let Some(Some((server, stay))) = stopping.run_until_cancelled(self.backends.relayer.connect()).await else {
-            return self.count_relayed("no_backend");
+        let Some(Some((server, stay))) = stopping.run_until_cancelled(self.state.backends.relayer.connect()).await
+        else {
+            return self.count_closed("no_backend");
         };
-        *self.relay.by_backend.lock().entry(stay.backend).or_default() += 1;
-        let passage = Splice::new(&self.relay.traffic);
+        *self.by_backend.lock().entry(stay.backend).or_default() += 1;
+        let passage = Splice::new(&self.traffic);
         let stop = async {
             stopping.cancelled().await;
             stay.last_call(&passage).await;
@@ -67,28 +78,29 @@ impl Proxy {
         tokio::select! {
             () = passage.carry(caller, server) => {}
             () = stop => {}
-            departure = stay.ends(&passage) => self.count_relayed(match departure {
+            departure = stay.ends(&passage) => self.count_closed(match departure {
                 Departure::Failed => "failed",
                 Departure::Drained => "drained",
             }),
         }
-        self.relay.by_backend.lock().retain(|backend, count| {
+        self.by_backend.lock().retain(|backend, count| {
             *count -= usize::from(*backend == stay.backend);
             *count > 0
         });
     }
 
-    fn count_relayed(&self, reason: &str) {
-        self.metrics.relay_closed.with_label_values(&[reason]).inc();
+    fn count_closed(&self, reason: &str) {
+        self.state.metrics.relay_closed.with_label_values(&[reason]).inc();
     }
 
     /// Each costs two descriptors, and most of them must stay free for the client.
-    fn relay_limit(&self) -> usize {
-        self.settings.live.load().max_relayed.min(super::caller::descriptor_share()).max(1) as usize
+    fn limit(&self) -> usize {
+        self.state.settings.live.load().max_relayed.min(descriptor_share()).max(1) as usize
     }
 
-    pub(super) fn relay_status(&self) -> Option<RelayStatus> {
-        let (RelayPort { bound, by_backend, traffic, .. }, wanted) = (&self.relay, self.options.relay_listen?);
+    pub fn status(&self) -> Option<RelayStatus> {
+        let Self { bound, by_backend, traffic, .. } = self;
+        let wanted = self.state.options.relay_listen?;
         let bound = bound.lock().clone().and_then(Result::ok);
         Some(RelayStatus {
             listen: bound.unwrap_or(wanted),
@@ -100,12 +112,13 @@ impl Proxy {
     }
 
     fn has_long_had_port(&self) -> bool {
-        self.has_port.load(Relaxed) && self.guards_tally().is_some_and(|it| it.route == Some(Route::Protected))
+        self.state.has_port.load(Relaxed)
+            && self.state.guards_tally().is_some_and(|it| it.route == Some(Route::Protected))
     }
 
-    pub(super) fn relay_warning(&self) -> Option<String> {
-        let address = self.options.relay_listen?;
-        let why = match self.relay.bound.lock().clone() {
+    pub fn warning(&self) -> Option<String> {
+        let address = self.state.options.relay_listen?;
+        let why = match self.bound.lock().clone() {
             Some(bound) => bound.err()?,
             None => self.has_long_had_port().then_some("it is in use")?.into(),
         };

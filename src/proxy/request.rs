@@ -10,10 +10,11 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 use tower::Service;
 
-use super::Proxy;
-use super::caller::{Caller, Identity};
+use super::caller::{Caller, Identity, identify};
 use super::errors::Refusal;
 use super::lease::Entry;
+use super::standby::answer_guard;
+use super::state::ProxyState;
 use super::tunnel;
 use crate::k8s::budget::{Account, SendBody, Trust, Use};
 use crate::k8s::transport::{Head, Payload, Upload};
@@ -25,7 +26,7 @@ const REQUEST_BYTES: u64 = 16 << 10;
 /// And from then until its response has been read, besides that response's bytes.
 const RESPONSE_BYTES: u64 = 4 << 10;
 /// Of a request's body, for each stream. A body that fits is read whole before it is sent.
-pub(super) const UPLOAD_WINDOW: u32 = 256 << 10;
+pub const UPLOAD_WINDOW: u32 = 256 << 10;
 /// HTTP/2 counts this much for each header, besides its name and value.
 const FIELD_BYTES: u64 = 32;
 /// For the fields that a request gains on its way: its method, scheme, authority and prefix, and an `Audit-ID`.
@@ -33,108 +34,110 @@ const ADDED_HEADER_BYTES: u64 = 1 << 10;
 /// A server closes the whole connection over headers that it finds too large, so a request with more gets its own.
 const SHARED_HEADER_BYTES: u64 = 64 << 10;
 
-impl Proxy {
-    pub(super) async fn handle(&self, caller: &Caller, request: Request<Incoming>) -> Response<SendBody<ResponseBody>> {
-        let account = &caller.seat.account;
-        if request.uri().path() == crate::k8s::ping::PATH {
-            return own(Response::new(Bytes::from_static(b"ok\n")), account);
+pub async fn handle(
+    state: &ProxyState,
+    caller: &Caller,
+    request: Request<Incoming>,
+) -> Response<SendBody<ResponseBody>> {
+    let account = &caller.seat.account;
+    if request.uri().path() == crate::k8s::ping::PATH {
+        return own(Response::new(Bytes::from_static(b"ok\n")), account);
+    }
+    if caller.is_guard && request.uri().path() == crate::base::probe_socket::PATH {
+        return own(Box::pin(answer_guard(state, caller, request.headers())).await, account);
+    }
+    let kind = classify(request.method(), request.uri(), request.headers());
+    let attempt_log = AttemptLog::default();
+    let identity = identify(state, caller, request.headers());
+    let (stranger, has_token) = identity.as_ref().map_or((false, false), |it| (it.stranger, it.has_token));
+    // It writes the journal's line when it is dropped, so a request whose caller leaves is on record too.
+    let mut entry = Entry::open(&state.leases, &kind, request.method(), stranger || caller.is_guard, &attempt_log);
+    let result = match identity {
+        Ok(identity) => admit(state, caller, identity, request, &kind, &attempt_log).await,
+        Err(refusal) => Err(refusal),
+    };
+    let is_accepted = |status: StatusCode| status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
+    if has_token && result.as_ref().is_ok_and(|response| is_accepted(response.status())) {
+        state.promote(&caller.seat, Trust::Authenticated);
+    }
+    entry.iter_mut().for_each(|entry| entry.close(result.as_ref().map(Response::status)));
+    match result {
+        Ok(response) => {
+            // Only a caller that has logged in has a reason to keep thousands of responses open.
+            let cost = if account.trust() == Trust::Unknown { REQUEST_BYTES } else { RESPONSE_BYTES };
+            let charge = account.charge(Use::Requests, cost);
+            response.map(|body| SendBody::new(body, account.clone(), Some(charge)))
         }
-        if caller.is_guard && request.uri().path() == crate::base::probe_socket::PATH {
-            return own(Box::pin(self.answer_guard(caller, request.headers())).await, account);
-        }
-        let kind = classify(request.method(), request.uri(), request.headers());
-        let attempt_log = AttemptLog::default();
-        let identity = self.identify(caller, request.headers());
-        let (stranger, has_token) = identity.as_ref().map_or((false, false), |it| (it.stranger, it.has_token));
-        // It writes the journal's line when it is dropped, so a request whose caller leaves is on record too.
-        let mut entry = Entry::open(self, &kind, request.method(), stranger || caller.is_guard, &attempt_log);
-        let result = match identity {
-            Ok(identity) => self.admit(caller, identity, request, &kind, &attempt_log).await,
-            Err(refusal) => Err(refusal),
-        };
-        let is_accepted = |status: StatusCode| status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
-        if has_token && result.as_ref().is_ok_and(|response| is_accepted(response.status())) {
-            self.trust(caller, Trust::Authenticated);
-        }
-        entry.iter_mut().for_each(|entry| entry.close(result.as_ref().map(Response::status)));
-        match result {
-            Ok(response) => {
-                // Only a caller that has logged in has a reason to keep thousands of responses open.
-                let cost = if account.trust() == Trust::Unknown { REQUEST_BYTES } else { RESPONSE_BYTES };
-                let charge = account.charge(Use::Requests, cost);
-                response.map(|body| SendBody::new(body, account.clone(), Some(charge)))
-            }
-            Err(refusal) => {
-                tracing::debug!("{refusal}");
-                own(refusal.response(), account)
-            }
+        Err(refusal) => {
+            tracing::debug!("{refusal}");
+            own(refusal.response(), account)
         }
     }
+}
 
-    async fn admit(
-        &self,
-        caller: &Caller,
-        identity: Identity<'_>,
-        mut request: Request<Incoming>,
-        kind: &Classified,
-        attempt_log: &AttemptLog,
-    ) -> Result<Response<ResponseBody>, Refusal> {
-        if request.method() == Method::CONNECT {
-            return Err(Refusal::Connect);
-        }
-        let config = self.settings.live.load_full();
-        let arrived = Instant::now();
-        let is_lease = kind.class == Class::Lease;
-        let limit = if is_lease { config.max_lease_body_bytes } else { UPLOAD_WINDOW.into() };
-        let declared = if request.body().is_end_stream() { Some(0) } else { request.body().size_hint().exact() };
-        let refuse = |reason, refusal| {
-            self.metrics.refused.with_label_values(&[reason]).inc();
-            refusal
-        };
-        let header_bytes = header_bytes(&request);
-        let header_limit = config.max_header_bytes - ADDED_HEADER_BYTES;
-        if header_bytes > header_limit {
-            return Err(refuse("headers", Refusal::HeadersTooLarge(header_limit)));
-        }
-        let account = &caller.seat.account;
-        // The headers are held as they came, as they go, and encoded.
-        let cost = REQUEST_BYTES + 3 * header_bytes + declared.unwrap_or(limit).min(limit);
-        let _charge = account.reserve(Use::Requests, cost).ok_or_else(|| refuse("requests", Refusal::Busy))?;
-        let own_route = (header_bytes > SHARED_HEADER_BYTES).then(|| Box::new(identity.route.fresh()));
-
-        let upgrade = (kind.class == Class::Upgrade).then(|| hyper::upgrade::on(&mut request));
-        let (parts, body) = request.into_parts();
-        let head = Head::forwarded(parts, upgrade.is_some());
-        let payload = match declared {
-            Some(0) => Payload::EMPTY,
-            Some(size) if size > limit && is_lease => return Err(refuse("body", Refusal::TooLarge(limit))),
-            _ if is_lease || declared.is_some_and(|size| size <= limit.min(config.replay_bytes)) => {
-                let deadline = class_deadline(kind, &config, arrived);
-                Payload::Whole(timeout_at(deadline, read(body, limit)).await.map_err(|_| Refusal::BodyLate)??)
-            }
-            _ => Payload::Stream(Upload::new(body, config.replay_bytes, account.clone())),
-        };
-        let call = Call {
-            route: own_route.as_deref().unwrap_or(identity.route),
-            head: &head,
-            payload,
-            kind,
-            arrived,
-            mode: DispatchMode::ByClass,
-            stranger: identity.stranger,
-            attempt_log,
-        };
-        let mut response = (&self.backends.router).call(call).await.map_err(|why| match kind.class {
-            Class::Watch => Refusal::watch_not_taken(attempt_log),
-            _ => Refusal::unanswered(why, attempt_log),
-        })?;
-        if let Some(upgrade) = upgrade
-            && let Some(tunnel) = tunnel::join(upgrade, &mut response)
-        {
-            self.connections.spawn(caller.seat.closed.clone().run_until_cancelled_owned(tunnel));
-        }
-        Ok(response)
+async fn admit(
+    state: &ProxyState,
+    caller: &Caller,
+    identity: Identity<'_>,
+    mut request: Request<Incoming>,
+    kind: &Classified,
+    attempt_log: &AttemptLog,
+) -> Result<Response<ResponseBody>, Refusal> {
+    if request.method() == Method::CONNECT {
+        return Err(Refusal::Connect);
     }
+    let config = state.settings.live.load_full();
+    let arrived = Instant::now();
+    let is_lease = kind.class == Class::Lease;
+    let limit = if is_lease { config.max_lease_body_bytes } else { UPLOAD_WINDOW.into() };
+    let declared = if request.body().is_end_stream() { Some(0) } else { request.body().size_hint().exact() };
+    let refuse = |reason, refusal| {
+        state.metrics.refused.with_label_values(&[reason]).inc();
+        refusal
+    };
+    let header_bytes = header_bytes(&request);
+    let header_limit = config.max_header_bytes - ADDED_HEADER_BYTES;
+    if header_bytes > header_limit {
+        return Err(refuse("headers", Refusal::HeadersTooLarge(header_limit)));
+    }
+    let account = &caller.seat.account;
+    // The headers are held as they came, as they go, and encoded.
+    let cost = REQUEST_BYTES + 3 * header_bytes + declared.unwrap_or(limit).min(limit);
+    let _charge = account.reserve(Use::Requests, cost).ok_or_else(|| refuse("requests", Refusal::Busy))?;
+    let own_route = (header_bytes > SHARED_HEADER_BYTES).then(|| Box::new(identity.route.fresh()));
+
+    let upgrade = (kind.class == Class::Upgrade).then(|| hyper::upgrade::on(&mut request));
+    let (parts, body) = request.into_parts();
+    let head = Head::forwarded(parts, upgrade.is_some());
+    let payload = match declared {
+        Some(0) => Payload::EMPTY,
+        Some(size) if size > limit && is_lease => return Err(refuse("body", Refusal::TooLarge(limit))),
+        _ if is_lease || declared.is_some_and(|size| size <= limit.min(config.replay_bytes)) => {
+            let deadline = class_deadline(kind, &config, arrived);
+            Payload::Whole(timeout_at(deadline, read(body, limit)).await.map_err(|_| Refusal::BodyLate)??)
+        }
+        _ => Payload::Stream(Upload::new(body, config.replay_bytes, account.clone())),
+    };
+    let call = Call {
+        route: own_route.as_deref().unwrap_or(identity.route),
+        head: &head,
+        payload,
+        kind,
+        arrived,
+        mode: DispatchMode::ByClass,
+        stranger: identity.stranger,
+        attempt_log,
+    };
+    let mut response = (&state.backends.router).call(call).await.map_err(|why| match kind.class {
+        Class::Watch => Refusal::watch_not_taken(attempt_log),
+        _ => Refusal::unanswered(why, attempt_log),
+    })?;
+    if let Some(upgrade) = upgrade
+        && let Some(tunnel) = tunnel::join(upgrade, &mut response)
+    {
+        state.connections.spawn(caller.seat.closed.clone().run_until_cancelled_owned(tunnel));
+    }
+    Ok(response)
 }
 
 /// Copies frame by frame, so that a body dribbled in single bytes holds no more memory than its size.

@@ -1,0 +1,21 @@
+//! What the proxy's listeners share: the wait for a port, and the pause after a failed `accept`.
+
+use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use crate::base::port;
+
+/// After a failed `accept`: time for a closed connection to give its descriptor back.
+pub const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
+/// Callers are refused for at most this long after the watchdog's relay has released a port.
+const BIND_RETRY: Duration = Duration::from_millis(20);
+
+/// Returns at once if `socket` has its port already.
+pub async fn wait_for_port(socket: TcpListener, address: SocketAddr) -> std::io::Result<tokio::net::TcpListener> {
+    while port::take(&socket, address).is_err() {
+        sleep(BIND_RETRY).await;
+    }
+    port::into_async(socket)
+}

@@ -1,0 +1,70 @@
+//! Serves the socket in the state directory through which `status`, `drain` and `undrain` reach the proxy.
+
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use tokio::net::UnixListener;
+use tokio::time::sleep;
+
+use super::accept::ACCEPT_PAUSE;
+use super::monitoring::Monitoring;
+use super::state::ProxyState;
+use crate::telemetry::control::{self, ControlCommand};
+
+pub async fn serve(state: Arc<ProxyState>, monitoring: Arc<Monitoring>) {
+    loop {
+        let listener = bind(&state).await;
+        tokio::select! {
+            () = accept_commands(&state, &monitoring, &listener) => {}
+            () = wait_until_deleted(&state, ) => {}
+        }
+        // Closing it frees the deleted file, which is work for the disk.
+        crate::base::disk::offload(move || drop(listener)).await;
+    }
+}
+
+async fn bind(state: &ProxyState) -> UnixListener {
+    let dir = &state.options.dir;
+    let mut warned = false;
+    loop {
+        match control::bind(dir.clone()).await {
+            Ok(listener) => return listener,
+            Err(error) if !std::mem::replace(&mut warned, true) => tracing::warn!(
+                "cannot make a socket in {}: {error}; `status` and `drain` need it writable, with room",
+                dir.display()
+            ),
+            Err(_) => state.pause().await,
+        }
+    }
+}
+
+async fn accept_commands(state: &Arc<ProxyState>, monitoring: &Arc<Monitoring>, listener: &UnixListener) {
+    loop {
+        let state = state.clone();
+        let monitoring = monitoring.clone();
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                _ = tokio::spawn(control::answer(stream, move |command| execute(&state, &monitoring, command)))
+            }
+            Err(_) => sleep(ACCEPT_PAUSE).await,
+        }
+    }
+}
+
+async fn wait_until_deleted(state: &ProxyState) {
+    loop {
+        state.pause().await;
+        if control::is_deleted(state.options.dir.clone()).await {
+            return;
+        }
+    }
+}
+
+fn execute(state: &ProxyState, monitoring: &Monitoring, command: ControlCommand) -> anyhow::Result<serde_json::Value> {
+    let parse = |address: String| address.parse().map_err(|error: String| anyhow!(error));
+    Ok(match command {
+        ControlCommand::Status => serde_json::to_value(monitoring.status())?,
+        ControlCommand::Drain { address, lasts } => state.backends.drains.drain(&parse(address)?, lasts)?.into(),
+        ControlCommand::Undrain { address } => state.backends.drains.undrain(&parse(address)?)?.into(),
+    })
+}

@@ -1,0 +1,72 @@
+//! What the tasks of one serving process share.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::TaskTracker;
+
+use super::admission::{Admission, Seat, descriptor_share};
+use super::lease::Leases;
+use super::options::Options;
+use super::settings::Settings;
+use crate::k8s::budget::Trust;
+use crate::k8s::credentials::serving::{KUBECONFIG, ServingCertificate};
+use crate::telemetry::journal::Journal;
+use crate::telemetry::metrics::Metrics;
+use crate::telemetry::route::WatchdogCounters;
+use crate::upstream::Backends;
+
+/// A watchdog that has been silent for this long is gone, and its last counters no longer hold.
+const WATCHDOG_COUNTERS_TTL: Duration = Duration::from_secs(30);
+
+pub struct ProxyState {
+    pub options: Options,
+    pub settings: Settings,
+    pub serving: ServingCertificate,
+    pub backends: Arc<Backends>,
+    pub journal: Journal,
+    pub metrics: Arc<Metrics>,
+    pub admission: Admission,
+    pub leases: Leases,
+    pub started: (Instant, jiff::Timestamp),
+    /// Callers' connections, which a shutdown waits for.
+    pub connections: TaskTracker,
+    /// The kubeconfig that we wrote for the client now names another server.
+    pub kubeconfig_rewritten: AtomicBool,
+    pub has_port: AtomicBool,
+    /// What the guard last said, and when.
+    pub tally: Mutex<Option<(Instant, WatchdogCounters)>>,
+    /// Those whose disk does not answer.
+    pub hung_files: Mutex<BTreeSet<&'static str>>,
+}
+
+impl ProxyState {
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.options.dir.join(KUBECONFIG)
+    }
+
+    /// Sleeps for one `reload_interval`.
+    pub async fn pause(&self) {
+        sleep(self.settings.live.load().reload_interval).await;
+    }
+
+    pub fn promote(&self, seat: &Seat, trust: Trust) {
+        if seat.trust() < trust {
+            self.admission.promote(seat, trust, self.stranger_limit());
+        }
+    }
+
+    /// Each stranger can cost several descriptors, and most of them must stay free for the client.
+    pub fn stranger_limit(&self) -> usize {
+        self.settings.live.load().max_strangers.min(descriptor_share()).max(1) as usize
+    }
+
+    pub fn guards_tally(&self) -> Option<WatchdogCounters> {
+        self.tally.lock().clone().filter(|(at, _)| at.elapsed() < WATCHDOG_COUNTERS_TTL).map(|(_, tally)| tally)
+    }
+}
