@@ -6,21 +6,21 @@ use std::net::SocketAddr;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::connections::{Links, Role};
+use super::connections::{BackendConnections, Role};
 use super::member::{self, Members};
-use super::message::{Action, Leave};
-use super::output::Agenda;
+use super::message::{HealthAction, Leave};
+use super::output::StepOutput;
 use super::probe::CheckFailure;
-use super::rank::{Assessment, Signs, Table};
-use super::schedule::Urge;
-use super::server::Server;
+use super::rank::{Assessment, Observations, RankTable};
+use super::schedule::CheckPriority;
+use super::server::BackendRecord;
 use super::state::{BackendState, Cause};
 use super::timing::{DEPARTURE, UNSTEADY_LIST};
 use super::tracker::{Phase, Witness};
 
-pub struct Roll {
-    pub table: Table,
-    pub servers: BTreeMap<SocketAddr, Server>,
+pub struct BackendSet {
+    pub table: RankTable,
+    pub servers: BTreeMap<SocketAddr, BackendRecord>,
     /// Best first.
     pub ranking: Vec<Assessment>,
     /// The ranking has changed since the driver last took it.
@@ -29,18 +29,18 @@ pub struct Roll {
     random: fastrand::Rng,
 }
 
-impl Roll {
-    pub fn new(table: Table, seed: u64) -> Self {
+impl BackendSet {
+    pub fn new(table: RankTable, seed: u64) -> Self {
         let (servers, ranking, wall_clock) = Default::default();
         Self { table, servers, ranking, is_new: false, wall_clock, random: fastrand::Rng::with_seed(seed) }
     }
 
-    pub fn standing(&self, address: SocketAddr) -> Option<&Assessment> {
-        self.ranking.iter().find(|standing| standing.address == address)
+    pub fn assessment(&self, address: SocketAddr) -> Option<&Assessment> {
+        self.ranking.iter().find(|assessment| assessment.address == address)
     }
 
     pub fn works(&self, address: SocketAddr) -> bool {
-        self.standing(address).is_some_and(|standing| standing.works)
+        self.assessment(address).is_some_and(|assessment| assessment.works)
     }
 
     pub fn active(&self) -> Option<SocketAddr> {
@@ -52,11 +52,11 @@ impl Roll {
         self.ranking.iter().filter(move |other| other.address != address && !other.is_barred())
     }
 
-    pub fn role(&self, standing: &Assessment, links: &Links) -> Role {
-        if self.active() == Some(standing.address) || links.is_busy() {
+    pub fn role(&self, assessment: &Assessment, conns: &BackendConnections) -> Role {
+        if self.active() == Some(assessment.address) || conns.is_busy() {
             Role::InUse
-        } else if standing.state == BackendState::Fallback
-            && self.others(standing.address).filter(|it| it.is_fit()).count() > 1
+        } else if assessment.state == BackendState::Fallback
+            && self.others(assessment.address).filter(|backend| backend.is_fit()).count() > 1
         {
             Role::Spare
         } else {
@@ -64,72 +64,74 @@ impl Roll {
         }
     }
 
-    pub fn urge(&mut self, address: SocketAddr, urge: Urge) {
-        self.servers.get_mut(&address).into_iter().for_each(|server| server.schedule.urge(urge));
+    pub fn request_check(&mut self, address: SocketAddr, priority: CheckPriority) {
+        self.servers.get_mut(&address).into_iter().for_each(|server| server.schedule.request_check(priority));
     }
 
     /// Has a backend checked at once, unless it is already known not to work.
-    pub fn doubt(&mut self, address: SocketAddr) {
+    pub fn check_if_working(&mut self, address: SocketAddr) {
         if self.works(address) {
-            self.urge(address, Urge::Alarm);
+            self.request_check(address, CheckPriority::High);
         }
     }
 
-    pub fn edit_members(&mut self, agenda: &mut Agenda, edit: impl FnOnce(&mut Members)) {
-        let config = &agenda.timing.0;
+    pub fn edit_members(&mut self, output: &mut StepOutput, edit: impl FnOnce(&mut Members)) {
+        let config = &output.timing.0;
         let wall_clock = self.wall_clock;
-        self.table.edit_members(agenda.now, config, |members| {
+        self.table.edit_members(output.now, config, |members| {
             edit(members);
             member::forget(members, wall_clock, config.forget_after, config.max_departed as usize);
         });
-        self.rerank(agenda);
+        self.rerank(output);
     }
 
     /// Its certificate has just verified.
-    pub fn verified(&mut self, address: SocketAddr, agenda: &mut Agenda) {
+    pub fn verified(&mut self, address: SocketAddr, output: &mut StepOutput) {
         let now = self.wall_clock;
-        let precision = agenda.timing.verified_precision();
+        let precision = output.timing.verified_precision();
         let is_stale = |seen: Timestamp| now.duration_since(seen).unsigned_abs() > precision;
-        if self.standing(address).is_some_and(|standing| standing.member.verified.is_none_or(is_stale)) {
-            self.edit_members(agenda, |members| _ = members.entry(address).and_modify(|it| it.verified = Some(now)));
+        if self.assessment(address).is_some_and(|assessment| assessment.member.verified.is_none_or(is_stale)) {
+            self.edit_members(output, |members| {
+                _ = members.entry(address).and_modify(|member| member.verified = Some(now))
+            });
         }
     }
 
     /// It has shown that it works, by less than a check. That only puts off its next probe.
-    pub fn vouch(&mut self, address: SocketAddr, now: Instant) {
+    pub fn record_success(&mut self, address: SocketAddr, now: Instant) {
         let works = self.works(address);
         let Some(server) = self.servers.get_mut(&address) else { return };
         server.failing_since = None;
         if works {
-            server.schedule.seen(now, &mut self.random);
+            server.schedule.restart_timer(now, &mut self.random);
         } else {
-            server.schedule.urge(Urge::Hearsay);
+            server.schedule.request_check(CheckPriority::Low);
         }
     }
 
     /// It passed a check that `began` then.
-    pub fn passed(&mut self, address: SocketAddr, began: Instant, agenda: &mut Agenda) {
+    pub fn passed(&mut self, address: SocketAddr, began: Instant, output: &mut StepOutput) {
         let Some(server) = self.servers.get_mut(&address) else { return };
         // A verdict that came while this check ran is the newer one.
-        if server.condemned > Some(began) {
-            return server.schedule.urge(Urge::Alarm);
+        if server.watches_ended > Some(began) {
+            return server.schedule.request_check(CheckPriority::High);
         }
         server.pass(began);
-        server.schedule.seen(agenda.now, &mut self.random);
-        self.table.passed(address, agenda.now, &agenda.timing.0);
-        server.schedule.appointment = match self.table.row(address).map(|row| &row.health.phase) {
+        server.schedule.restart_timer(output.now, &mut self.random);
+        self.table.passed(address, output.now, &output.timing.0);
+        server.schedule.check_at = match self.table.row(address).map(|row| &row.health.phase) {
             Some(Phase::Recovering { until }) => Some(*until),
             _ => None,
         };
-        self.verified(address, agenda);
-        self.rerank(agenda);
+        self.verified(address, output);
+        self.rerank(output);
     }
 
     /// A check showed nothing, and must not be followed by the next at once.
-    pub fn undecided(&mut self, address: SocketAddr, agenda: &Agenda) {
+    pub fn undecided(&mut self, address: SocketAddr, output: &StepOutput) {
         let Some(server) = self.servers.get_mut(&address) else { return };
-        server.schedule.seen(agenda.now, &mut self.random);
-        server.schedule.urge(Urge::Hearsay);
+        server.schedule.restart_timer(output.now, &mut self.random);
+        server.schedule.request_check(CheckPriority::Low);
     }
 
     pub fn failed(
@@ -137,85 +139,87 @@ impl Roll {
         address: SocketAddr,
         fault: CheckFailure,
         witness: Witness,
-        links: &mut Links,
-        agenda: &mut Agenda,
+        conns: &mut BackendConnections,
+        output: &mut StepOutput,
     ) {
         let Some((server, cause)) = self.servers.get_mut(&address).zip(fault.cause()) else { return };
-        server.fail(agenda.now);
-        server.schedule.seen(agenda.now, &mut self.random);
+        server.fail(output.now);
+        server.schedule.restart_timer(output.now, &mut self.random);
         if matches!(cause, Cause::Refused | Cause::Silent | Cause::ShuttingDown | Cause::Untrusted) {
-            server.version.doubt();
+            server.version.invalidate();
         }
-        if self.table.failed(address, agenda.now, cause, fault.detail, witness) {
-            server.condemned = Some(agenda.now);
+        if self.table.failed(address, output.now, cause, fault.detail, witness) {
+            server.watches_ended = Some(output.now);
             let leave = if cause == Cause::ShuttingDown { Leave::Gradually } else { Leave::Now };
-            agenda.order(Action::Leave(address, leave));
+            output.push(HealthAction::Leave(address, leave));
             if cause == Cause::Silent {
-                server.desert(address, links, agenda);
+                server.sever_if_still_silent(address, conns, output);
             }
         }
-        self.rerank(agenda);
+        self.rerank(output);
     }
 
     /// Brings what the ranking knows of a backend up to date with its connections.
-    pub fn note_signs(&mut self, address: SocketAddr, links: &Links, agenda: &mut Agenda) {
-        let Some((server, signs)) = self.servers.get(&address).zip(self.table.signs(address)) else { return };
-        let now = Signs {
-            version: server.version.said.clone(),
+    pub fn update_observations(&mut self, address: SocketAddr, conns: &BackendConnections, output: &mut StepOutput) {
+        let Some((server, observations)) = self.servers.get(&address).zip(self.table.observations(address)) else {
+            return;
+        };
+        let now = Observations {
+            version: server.version.reported.clone(),
             version_holds: server.version.holds(),
-            unheard: links.is_unheard(),
+            unheard: conns.is_unheard(),
             outrun: server.outrun,
         };
-        if *signs != now {
-            *signs = now;
-            self.rerank(agenda);
+        if *observations != now {
+            *observations = now;
+            self.rerank(output);
         }
     }
 
     /// Moves the watches off a backend that works and is leaving, once the active one has been seen to work.
-    pub fn give_way(&mut self, standing: &Assessment, links: &Links, agenda: &mut Agenda) {
+    pub fn migrate_watches(&mut self, assessment: &Assessment, conns: &BackendConnections, output: &mut StepOutput) {
         let Some(active) = self.ranking.first() else { return };
-        let mut yields = links.is_busy() && standing.yields_to(active);
-        if yields && !standing.dismissed && !standing.is_older() {
-            let departed = self.table.row(standing.address).and_then(|row| row.departed).map(|at| at + DEPARTURE);
+        let mut should_migrate = conns.is_busy() && assessment.should_migrate_to(active);
+        if should_migrate && !assessment.going_away && !assessment.is_older() {
+            let departed = self.table.row(assessment.address).and_then(|row| row.departed).map(|at| at + DEPARTURE);
             let steady = self.table.grown.map(|at| at + UNSTEADY_LIST);
-            yields = departed.max(steady).is_some_and(|time| agenda.reached(time));
+            should_migrate = departed.max(steady).is_some_and(|time| output.reached(time));
         }
         let active = active.address;
         let Some(passed) = self.servers.get(&active).map(|active| active.passed) else { return };
-        let server = self.servers.get_mut(&standing.address);
-        if server.is_some_and(|server| server.give_way(standing.address, yields, passed, agenda))
-            && let Some(active) = self.servers.get_mut(&active).filter(|active| active.trial.is_none())
-            && active.schedule.urge < Urge::Alarm
+        let server = self.servers.get_mut(&assessment.address);
+        if server.is_some_and(|server| server.migrate_watches(assessment.address, should_migrate, passed, output))
+            && let Some(active) = self.servers.get_mut(&active).filter(|active| active.evaluation.is_none())
+            && active.schedule.priority < CheckPriority::High
         {
-            active.schedule.urge(Urge::Alarm);
-            agenda.again();
+            active.schedule.request_check(CheckPriority::High);
+            output.step_again();
         }
     }
 
-    pub fn rerank(&mut self, agenda: &mut Agenda) {
+    pub fn rerank(&mut self, output: &mut StepOutput) {
         let ranking = self.table.rank();
         if ranking == self.ranking {
             return;
         }
         for gone in self.servers.extract_if(.., |address, _| self.table.row(*address).is_none()) {
-            agenda.order(Action::Leave(gone.0, Leave::Gradually));
+            output.push(HealthAction::Leave(gone.0, Leave::Gradually));
         }
-        for standing in &ranking {
-            let before = self.ranking.iter().find(|before| before.address == standing.address);
-            let server = self.servers.entry(standing.address).or_insert_with(|| Server::new(agenda.now));
+        for assessment in &ranking {
+            let before = self.ranking.iter().find(|before| before.address == assessment.address);
+            let server = self.servers.entry(assessment.address).or_insert_with(|| BackendRecord::new(output.now));
             // One that leaves the list is usually shutting down, and will say so.
-            if standing.member.departed && before.is_some_and(|before| !before.member.departed) {
-                server.schedule.urge(Urge::Hearsay);
+            if assessment.member.departed && before.is_some_and(|before| !before.member.departed) {
+                server.schedule.request_check(CheckPriority::Low);
             }
             // A server that goes is often one that has been replaced.
-            let goes = matches!(standing.state, BackendState::Failed | BackendState::Draining);
-            if goes && before.is_some_and(|before| before.state != standing.state) {
-                agenda.order(Action::Rediscover);
+            let goes = matches!(assessment.state, BackendState::Failed | BackendState::Draining);
+            if goes && before.is_some_and(|before| before.state != assessment.state) {
+                output.push(HealthAction::Rediscover);
             }
         }
         self.ranking = ranking;
         self.is_new = true;
-        agenda.again();
+        output.step_again();
     }
 }

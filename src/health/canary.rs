@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use tokio::time::Instant;
 
-use super::output::Agenda;
+use super::output::StepOutput;
 use crate::policy::resource_version;
 
 #[derive(Default)]
@@ -22,13 +22,13 @@ impl Canary {
     }
 
     /// The read to make now, if there is one.
-    pub fn step(&mut self, agenda: &mut Agenda) -> Option<String> {
-        if !self.rests_until.is_none_or(|until| agenda.reached(until)) {
+    pub fn step(&mut self, output: &mut StepOutput) -> Option<String> {
+        if !self.rests_until.is_none_or(|until| output.reached(until)) {
             return None;
         }
         let (path, answer) = self.renewal.take()?;
-        self.rests_until = Some(agenda.now + agenda.timing.canary_gap());
-        agenda.again();
+        self.rests_until = Some(output.now + output.timing.canary_gap());
+        output.step_again();
         Some(at_version(path.path(), &resource_version::of(&answer)?))
     }
 }

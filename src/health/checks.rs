@@ -6,30 +6,30 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::connections::Network;
-use super::message::{Action, Check, CheckId, ConnectionId};
-use super::output::Agenda;
+use super::connections::ConnectionTable;
+use super::message::{Check, CheckId, ConnectionId, HealthAction};
+use super::output::StepOutput;
 use super::probe::{CheckFailure, Question};
 
 #[derive(Default)]
 pub struct Checks {
-    checks: BTreeMap<CheckId, Progress>,
+    checks: BTreeMap<CheckId, CheckProgress>,
     made: u64,
 }
 
-pub struct Progress {
+pub struct CheckProgress {
     pub address: SocketAddr,
     pub fresh: bool,
     /// It asks whether the backend is ready, so a pass says that it works.
     pub general: bool,
     /// The backend on trial, which is another for a witness's check. `None` once that trial is over.
-    pub trial: Option<SocketAddr>,
+    pub evaluation: Option<SocketAddr>,
     pub began: Instant,
     pub sent: Option<(Instant, ConnectionId)>,
     pub ended: Option<(Instant, Result<(), CheckFailure>)>,
 }
 
-impl Progress {
+impl CheckProgress {
     pub fn has_passed(&self) -> bool {
         matches!(self.ended, Some((_, Ok(()))))
     }
@@ -46,68 +46,76 @@ impl Progress {
     }
 
     /// Has its connection pinged once it is late. Returns whether the pong has come, and the answer has not.
-    pub fn follow_with_ping(&self, network: &mut Network, agenda: &mut Agenda) -> bool {
-        let late = agenda.timing.check_is_late(network.to(self.address).round_trip());
-        self.is_sat_on(late, network, agenda)
+    pub fn follow_with_ping(&self, connections: &mut ConnectionTable, output: &mut StepOutput) -> bool {
+        let late = output.timing.check_is_late(connections.to(self.address).round_trip());
+        self.is_stuck_for(late, connections, output)
     }
 
     /// Whether the server is known to have had the questions for `span`, and not answered. A later ping on the same
     /// connection has come back, so no loss or delay in the network can be the reason.
-    pub fn is_sat_on(&self, span: Duration, network: &mut Network, agenda: &mut Agenda) -> bool {
+    pub fn is_stuck_for(&self, span: Duration, connections: &mut ConnectionTable, output: &mut StepOutput) -> bool {
         self.ended.is_none()
-            && self.sent.is_some_and(|(sent, link)| network.to(self.address).echoes(link, sent + span, agenda))
+            && self
+                .sent
+                .is_some_and(|(sent, conn)| connections.to(self.address).answered_ping_since(conn, sent + span, output))
     }
 }
 
 impl Checks {
-    pub fn start(&mut self, check: Check, trial: SocketAddr, agenda: &mut Agenda) -> CheckId {
+    pub fn start(&mut self, check: Check, evaluation: SocketAddr, output: &mut StepOutput) -> CheckId {
         self.made += 1;
         let id = CheckId(self.made);
-        let progress = Progress {
+        let progress = CheckProgress {
             address: check.address,
             fresh: check.fresh,
-            general: check.questions.contains(&Question::Ready),
-            trial: Some(trial),
-            began: agenda.now,
+            general: check.probes.contains(&Question::Ready),
+            evaluation: Some(evaluation),
+            began: output.now,
             sent: None,
             ended: None,
         };
         self.checks.insert(id, progress);
-        agenda.order(Action::Check(id, check));
-        agenda.again();
+        output.push(HealthAction::Check(id, check));
+        output.step_again();
         id
     }
 
-    pub fn get(&self, id: CheckId) -> Option<&Progress> {
+    pub fn get(&self, id: CheckId) -> Option<&CheckProgress> {
         self.checks.get(&id)
     }
 
-    pub fn get_mut(&mut self, id: CheckId) -> Option<&mut Progress> {
+    pub fn get_mut(&mut self, id: CheckId) -> Option<&mut CheckProgress> {
         self.checks.get_mut(&id)
     }
 
     /// Those of one trial, oldest first.
-    pub fn of(&self, trial: SocketAddr) -> impl DoubleEndedIterator<Item = (CheckId, &Progress)> {
-        self.checks.iter().filter(move |(_, check)| check.trial == Some(trial)).map(|(id, check)| (*id, check))
+    pub fn of(&self, evaluation: SocketAddr) -> impl DoubleEndedIterator<Item = (CheckId, &CheckProgress)> {
+        self.checks
+            .iter()
+            .filter(move |(_, check)| check.evaluation == Some(evaluation))
+            .map(|(id, check)| (*id, check))
     }
 
     /// Ends a trial's checks. If they `linger`, the newest to each backend stays open: a hung server answers it the
     /// moment that it recovers, which no affordable polling would see.
-    pub fn close(&mut self, trial: SocketAddr, linger: bool, agenda: &mut Agenda) {
+    pub fn close(&mut self, evaluation: SocketAddr, linger: bool, output: &mut StepOutput) {
         let mut newest = BTreeMap::new();
-        let lingering = self.of(trial).filter(|(_, check)| linger && !check.fresh && !check.has_passed());
+        let lingering = self.of(evaluation).filter(|(_, check)| linger && !check.fresh && !check.has_passed());
         newest.extend(lingering.map(|(id, check)| (check.address, id)));
-        self.forget(agenda, |id, check| match newest.get(&check.address) {
+        self.forget(output, |id, check| match newest.get(&check.address) {
             Some(kept) if *kept == id => false,
-            Some(_) if check.trial.is_none() => true,
-            _ => check.trial == Some(trial),
+            Some(_) if check.evaluation.is_none() => true,
+            _ => check.evaluation == Some(evaluation),
         });
-        self.checks.values_mut().filter(|check| check.trial == Some(trial)).for_each(|check| check.trial = None);
+        self.checks
+            .values_mut()
+            .filter(|check| check.evaluation == Some(evaluation))
+            .for_each(|check| check.evaluation = None);
     }
 
-    pub fn forget(&mut self, agenda: &mut Agenda, unwanted: impl Fn(CheckId, &Progress) -> bool) {
+    pub fn forget(&mut self, output: &mut StepOutput, unwanted: impl Fn(CheckId, &CheckProgress) -> bool) {
         for (id, _) in self.checks.extract_if(.., |id, check| unwanted(*id, check)) {
-            agenda.order(Action::Forget(id));
+            output.push(HealthAction::Forget(id));
         }
     }
 }

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::checks::{Checks, Progress};
-use super::connections::Network;
+use super::checks::{CheckProgress, Checks};
+use super::connections::ConnectionTable;
 use super::message::{Check, CheckId};
-use super::output::Agenda;
-use super::peer_check::{Finding, PeerResult, Search};
+use super::output::StepOutput;
+use super::peer_check::{PeerResult, SearchOutcome, WitnessSearch};
 use super::probe::{CheckFailure, CheckKind, Question};
 use super::state::Cause;
 use super::tracker::Witness;
@@ -30,10 +30,10 @@ pub enum Verdict {
 }
 
 /// What a trial works with.
-pub struct Context<'a> {
-    pub agenda: &'a mut Agenda,
+pub struct EvaluationContext<'a> {
+    pub output: &'a mut StepOutput,
     pub checks: &'a mut Checks,
-    pub network: &'a mut Network,
+    pub connections: &'a mut ConnectionTable,
     /// The check for each backend that may be a witness, best first. `None` while nothing depends on the suspect.
     pub witnesses: Option<Vec<Check>>,
     /// A new connection to the suspect may lead to another server.
@@ -43,19 +43,19 @@ pub struct Context<'a> {
 }
 
 pub struct Evaluation {
-    pub charge: CheckKind,
+    pub kind: CheckKind,
     pub began: Instant,
     check: Check,
-    stage: Stage,
+    stage: EvaluationStage,
 }
 
-enum Stage {
-    Seeking(Search),
+enum EvaluationStage {
+    Seeking(WitnessSearch),
     /// A witness has passed, and the suspect has been asked again. It `was_silent` through a whole round before.
     Confirming {
         first: PeerResult,
         again: CheckId,
-        search: Search,
+        search: WitnessSearch,
         was_silent: bool,
     },
     /// A new connection to the same address has passed, and the old one has been asked again.
@@ -65,61 +65,70 @@ enum Stage {
 }
 
 impl Evaluation {
-    pub fn open(charge: CheckKind, check: Check, checks: &mut Checks, agenda: &mut Agenda) -> Self {
-        checks.start(check.clone(), check.address, agenda);
-        Self { charge, began: agenda.now, check, stage: Stage::Seeking(Search::default()) }
+    pub fn start(kind: CheckKind, check: Check, checks: &mut Checks, output: &mut StepOutput) -> Self {
+        checks.start(check.clone(), check.address, output);
+        Self { kind, began: output.now, check, stage: EvaluationStage::Seeking(WitnessSearch::default()) }
     }
 
-    pub fn step(&mut self, court: &mut Context) -> Option<Verdict> {
-        let timing = court.agenda.timing.clone();
-        let round_trip = court.network.to(self.suspect()).round_trip();
-        if self.own(court.checks).any(|(_, check)| !check.fresh && check.has_passed()) {
+    pub fn step(&mut self, context: &mut EvaluationContext) -> Option<Verdict> {
+        let timing = context.output.timing.clone();
+        let round_trip = context.connections.to(self.suspect()).round_trip();
+        if self.suspect_checks(context.checks).any(|(_, check)| !check.fresh && check.has_passed()) {
             return Some(Verdict::Passed(None));
         }
-        let latest = self.own(court.checks).filter_map(|(_, check)| check.fault()).next_back();
+        let latest = self.suspect_checks(context.checks).filter_map(|(_, check)| check.fault()).next_back();
         let fault = latest.map(|(at, fault)| (at, fault.clone()));
         let cause = fault.as_ref().map(|(_, fault)| fault.cause());
         let least_wait = self.began + timing.least_wait(round_trip);
-        match (&self.charge, cause) {
-            (_, Some(None)) | (CheckKind::Routine, Some(_)) => return Some(Verdict::Undecided(fault.map(|it| it.1))),
-            (CheckKind::Routine, None) => return court.agenda.reached(least_wait).then_some(Verdict::Undecided(None)),
-            (CheckKind::Stall(_), Some(Some(cause))) if cause != Cause::Stalled => {
-                return Some(Verdict::Undecided(fault.map(|it| it.1)));
+        match (&self.kind, cause) {
+            (_, Some(None)) | (CheckKind::Routine, Some(_)) => {
+                return Some(Verdict::Undecided(fault.map(|(_, fault)| fault)));
             }
-            (CheckKind::Stall(_), None) if !court.agenda.reached(least_wait) => return None,
+            (CheckKind::Routine, None) => {
+                return context.output.reached(least_wait).then_some(Verdict::Undecided(None));
+            }
+            (CheckKind::Stall(_), Some(Some(cause))) if cause != Cause::Stalled => {
+                return Some(Verdict::Undecided(fault.map(|(_, fault)| fault)));
+            }
+            (CheckKind::Stall(_), None) if !context.output.reached(least_wait) => return None,
             _ => {}
         }
 
-        let passed_anew = self.own(court.checks).find_map(|(id, check)| Some((id, check.pass(round_trip)?.1)));
-        if let Some((fresh, took)) = passed_anew {
-            return self.compare(fresh, took, court);
+        let passed_on_new =
+            self.suspect_checks(context.checks).find_map(|(id, check)| Some((id, check.pass(round_trip)?.1)));
+        if let Some((fresh, took)) = passed_on_new {
+            return self.compare(fresh, took, context);
         }
-        let trying_anew = self.try_anew(round_trip, court);
+        let trying_new_connection = self.try_new_connection(round_trip, context);
         // No route to it is as much silence as no answer, and may as well be our own link's.
         let answered = fault.as_ref().filter(|(_, fault)| fault.cause() != Some(Cause::Silent));
-        let seeks = answered.is_some() || court.agenda.reached(self.began + timing.check_is_late(round_trip));
-        let finding = if seeks { self.hear_witnesses(answered.map(|it| &it.1), court) } else { Finding::Pending };
-        let nobody = match finding {
-            Finding::Passed(_) => {
-                return Some(Verdict::Failed(self.describe(fault.map(|it| it.1), court), Witness::Found));
+        let seeks = answered.is_some() || context.output.reached(self.began + timing.check_is_late(round_trip));
+        let outcome = if seeks {
+            self.check_witnesses(answered.map(|(_, fault)| fault), context)
+        } else {
+            SearchOutcome::Pending
+        };
+        let nobody = match outcome {
+            SearchOutcome::Passed(_) => {
+                return Some(Verdict::Failed(self.describe(fault.map(|(_, fault)| fault), context), Witness::Found));
             }
-            Finding::Nobody => true,
-            Finding::Pending => false,
+            SearchOutcome::Nobody => true,
+            SearchOutcome::Pending => false,
         };
 
-        let farthest = court.network.longest_round_trip();
+        let farthest = context.connections.longest_round_trip();
         let timeout = timing.check_timeout(farthest);
         let limit = match (&self.stage, &fault) {
-            (Stage::Confirming { .. }, _) if nobody => court.agenda.now,
-            (Stage::Confirming { .. }, _) => self.began + 2 * timeout,
-            (_, Some((at, _))) if nobody && !trying_anew => *at,
-            (_, Some((at, _))) if !court.lasting && !trying_anew => *at + timing.witness_wait(farthest),
+            (EvaluationStage::Confirming { .. }, _) if nobody => context.output.now,
+            (EvaluationStage::Confirming { .. }, _) => self.began + 2 * timeout,
+            (_, Some((at, _))) if nobody && !trying_new_connection => *at,
+            (_, Some((at, _))) if !context.lasting && !trying_new_connection => *at + timing.witness_wait(farthest),
             _ => self.began + timeout,
         };
-        let witness = if court.witnesses.is_some() { Witness::Lacking } else { Witness::Unasked };
-        court.agenda.reached(limit).then(|| match self.charge {
+        let witness = if context.witnesses.is_some() { Witness::Lacking } else { Witness::Unasked };
+        context.output.reached(limit).then(|| match self.kind {
             CheckKind::Stall(_) => Verdict::Undecided(None),
-            _ => Verdict::Failed(self.describe(fault.map(|it| it.1), court), witness),
+            _ => Verdict::Failed(self.describe(fault.map(|(_, fault)| fault), context), witness),
         })
     }
 
@@ -128,135 +137,147 @@ impl Evaluation {
     }
 
     /// The suspect's checks, oldest first.
-    fn own<'a>(&self, checks: &'a Checks) -> impl DoubleEndedIterator<Item = (CheckId, &'a Progress)> + use<'a> {
+    fn suspect_checks<'a>(
+        &self,
+        checks: &'a Checks,
+    ) -> impl DoubleEndedIterator<Item = (CheckId, &'a CheckProgress)> + use<'a> {
         let suspect = self.suspect();
         checks.of(suspect).filter(move |(_, check)| check.address == suspect)
     }
 
-    fn ask(&self, fresh: bool, court: &mut Context) -> CheckId {
-        court.checks.start(Check { fresh, ..self.check.clone() }, self.suspect(), court.agenda)
+    fn start_check(&self, fresh: bool, context: &mut EvaluationContext) -> CheckId {
+        context.checks.start(Check { fresh, ..self.check.clone() }, self.suspect(), context.output)
     }
 
     /// Whether the first check's connection leads to a server that answers, if only pings. `None` if it has none.
-    fn is_connected(&self, court: &mut Context) -> Option<bool> {
-        let (_, first) = self.own(court.checks).next().filter(|(_, first)| first.sent.is_some())?;
-        Some(first.ended.is_some() || first.follow_with_ping(court.network, court.agenda))
+    fn is_connected(&self, context: &mut EvaluationContext) -> Option<bool> {
+        let (_, first) = self.suspect_checks(context.checks).next().filter(|(_, first)| first.sent.is_some())?;
+        Some(first.ended.is_some() || first.follow_with_ping(context.connections, context.output))
     }
 
     /// The fault may lie with the connection: a forgotten flow, or a floating address that has moved on. Returns
     /// whether a check on a new one is running.
-    fn try_anew(&self, round_trip: Duration, court: &mut Context) -> bool {
-        let connected = self.is_connected(court);
-        if let Some((_, fresh)) = self.own(court.checks).rfind(|(_, check)| check.fresh) {
+    fn try_new_connection(&self, round_trip: Duration, context: &mut EvaluationContext) -> bool {
+        let connected = self.is_connected(context);
+        if let Some((_, fresh)) = self.suspect_checks(context.checks).rfind(|(_, check)| check.fresh) {
             return fresh.ended.is_none();
         }
-        let has_failed = self.own(court.checks).any(|(_, check)| check.ended.is_some());
+        let has_failed = self.suspect_checks(context.checks).any(|(_, check)| check.ended.is_some());
         let worth_it = match connected {
-            Some(connected) => !connected || court.may_hide,
-            None => court.may_hide && !has_failed,
+            Some(connected) => !connected || context.may_hide,
+            None => context.may_hide && !has_failed,
         };
-        let suspect_at = self.began + court.agenda.timing.connection_is_suspect(round_trip);
-        let due = worth_it && (has_failed || court.agenda.reached(suspect_at));
+        let suspect_at = self.began + context.output.timing.connection_is_suspect(round_trip);
+        let due = worth_it && (has_failed || context.output.reached(suspect_at));
         if due {
-            self.ask(true, court);
+            self.start_check(true, context);
         }
         due
     }
 
     /// Weighs the old connection against a new one that passed after working for `took`.
-    fn compare(&mut self, fresh: CheckId, took: Duration, court: &mut Context) -> Option<Verdict> {
-        let timing = court.agenda.timing.clone();
-        let round_trip = court.network.to(self.suspect()).round_trip();
-        let waited = court.agenda.reached(self.began + timing.least_wait(round_trip));
-        let Stage::Comparing { again } = self.stage else {
-            match self.is_connected(court).filter(|_| court.may_hide) {
+    fn compare(&mut self, fresh: CheckId, took: Duration, context: &mut EvaluationContext) -> Option<Verdict> {
+        let timing = context.output.timing.clone();
+        let round_trip = context.connections.to(self.suspect()).round_trip();
+        let waited = context.output.reached(self.began + timing.least_wait(round_trip));
+        let EvaluationStage::Comparing { again } = self.stage else {
+            match self.is_connected(context).filter(|_| context.may_hide) {
                 None => return Some(Verdict::Passed(Some(fresh))),
                 // It may only be sitting out a blink. It keeps its place, so that its server is checked again.
                 Some(false) => return waited.then_some(Verdict::Passed(None)),
-                Some(true) => self.stage = Stage::Comparing { again: self.ask(false, court) },
+                Some(true) => self.stage = EvaluationStage::Comparing { again: self.start_check(false, context) },
             }
             return None;
         };
-        if Self::has_failed(again, took, court) && waited && took < timing.prompt_witness() {
+        if Self::has_failed(again, took, context) && waited && took < timing.prompt_witness() {
             return Some(Verdict::Moved(fresh));
         }
-        let limit = self.began + timing.check_timeout(round_trip) + timing.sat_on(took.min(timing.prompt_witness()));
-        court.agenda.reached(limit).then_some(Verdict::Undecided(None))
+        let limit =
+            self.began + timing.check_timeout(round_trip) + timing.stuck_after(took.min(timing.prompt_witness()));
+        context.output.reached(limit).then_some(Verdict::Undecided(None))
     }
 
     /// Whether a check has had a bad answer, or none in far longer than a witness `took`.
-    fn has_failed(check: CheckId, took: Duration, court: &mut Context) -> bool {
-        let span = court.agenda.timing.sat_on(took);
-        court.checks.get(check).is_some_and(|check| {
+    fn has_failed(check: CheckId, took: Duration, context: &mut EvaluationContext) -> bool {
+        let span = context.output.timing.stuck_after(took);
+        context.checks.get(check).is_some_and(|check| {
             let answered = check.fault().is_some_and(|(_, fault)| fault.cause() != Some(Cause::Silent));
-            answered || check.is_sat_on(span, court.network, court.agenda)
+            answered || check.is_stuck_for(span, context.connections, context.output)
         })
     }
 
     /// Finds a pass only when that condemns the suspect, whose latest bad answer is `fault`.
-    fn hear_witnesses(&mut self, fault: Option<&CheckFailure>, court: &mut Context) -> Finding {
-        let Context { agenda, checks, network, witnesses: Some(witnesses), lasting, .. } = court else {
-            return Finding::Nobody;
+    fn check_witnesses(&mut self, fault: Option<&CheckFailure>, context: &mut EvaluationContext) -> SearchOutcome {
+        let EvaluationContext { output, checks, connections, witnesses: Some(witnesses), lasting, .. } = context else {
+            return SearchOutcome::Nobody;
         };
-        let timing = agenda.timing.clone();
+        let timing = output.timing.clone();
         let suspect = self.suspect();
-        let round_trip = network.to(suspect).round_trip();
-        let heard = network.to(suspect).heard();
-        let silent_since = |time| self.charge == CheckKind::Full && heard <= Some(time);
+        let round_trip = connections.to(suspect).round_trip();
+        let heard = connections.to(suspect).heard();
+        let silent_since = |time| self.kind == CheckKind::Full && heard <= Some(time);
         let is_plain = fault.is_some_and(|fault| !matches!(fault.cause(), Some(Cause::Unready | Cause::Stalled)));
         let (first, was_silent) = match &mut self.stage {
-            Stage::Comparing { .. } => return Finding::Pending,
-            Stage::Seeking(search) => {
+            EvaluationStage::Comparing { .. } => return SearchOutcome::Pending,
+            EvaluationStage::Seeking(search) => {
                 let is_silent = fault.is_none() && silent_since(self.began);
-                match search.step(suspect, is_silent, witnesses.iter(), checks, network, agenda) {
-                    Finding::Passed(first) if !is_plain => (first, false),
-                    finding => return finding,
+                match search.step(suspect, is_silent, witnesses.iter(), checks, connections, output) {
+                    SearchOutcome::Passed(first) if !is_plain => (first, false),
+                    outcome => return outcome,
                 }
             }
-            Stage::Confirming { first, .. } if is_plain && first.took.is_some() => return Finding::Passed(*first),
-            Stage::Confirming { first, again, search, was_silent } => {
+            EvaluationStage::Confirming { first, .. } if is_plain && first.took.is_some() => {
+                return SearchOutcome::Passed(*first);
+            }
+            EvaluationStage::Confirming { first, again, search, was_silent } => {
                 // A server that sits on the question must not pass for silent because nothing else was asked of it.
-                checks.get(*again).into_iter().for_each(|again| _ = again.follow_with_ping(network, agenda));
+                checks.get(*again).into_iter().for_each(|again| _ = again.follow_with_ping(connections, output));
                 let chance = timing.second_chance(round_trip);
-                if !agenda.reached((first.at + chance).max(self.began + timing.least_wait(round_trip))) {
-                    return Finding::Pending;
+                if !output.reached((first.at + chance).max(self.began + timing.least_wait(round_trip))) {
+                    return SearchOutcome::Pending;
                 }
                 let is_silent = silent_since(first.at);
                 let same = witnesses.iter().filter(|check| check.address == first.witness);
-                let second = match search.step(suspect, is_silent, same.chain(&*witnesses), checks, network, agenda) {
-                    Finding::Passed(second) => second,
-                    finding => return finding,
+                let second = match search.step(suspect, is_silent, same.chain(&*witnesses), checks, connections, output)
+                {
+                    SearchOutcome::Passed(second) => second,
+                    outcome => return outcome,
                 };
                 // A slow pass may have sat out a blink of our own link, in which the suspect could not be heard.
                 let counts = second.took.filter(|took| *lasting || *took < timing.prompt_witness());
-                let is_guilty = match counts {
+                let is_confirmed = match counts {
                     _ if is_silent => counts.is_some() || *was_silent,
-                    Some(took) => Self::has_failed(*again, took, court),
+                    Some(took) => Self::has_failed(*again, took, context),
                     None => false,
                 };
-                if is_guilty {
-                    return Finding::Passed(second);
+                if is_confirmed {
+                    return SearchOutcome::Passed(second);
                 }
-                let echo_is_overdue = second.at + chance.max(timing.sat_on(counts.unwrap_or_default()));
-                if !is_silent && counts.is_some() && !court.agenda.reached(echo_is_overdue) {
-                    return Finding::Pending;
+                let pong_is_overdue = second.at + chance.max(timing.stuck_after(counts.unwrap_or_default()));
+                if !is_silent && counts.is_some() && !context.output.reached(pong_is_overdue) {
+                    return SearchOutcome::Pending;
                 }
                 (second, is_silent)
             }
         };
-        let fresh = self.is_connected(court) == Some(false) && self.charge == CheckKind::Full;
-        self.stage = Stage::Confirming { first, again: self.ask(fresh, court), search: Search::default(), was_silent };
-        Finding::Pending
+        let fresh = self.is_connected(context) == Some(false) && self.kind == CheckKind::Full;
+        self.stage = EvaluationStage::Confirming {
+            first,
+            again: self.start_check(fresh, context),
+            search: WitnessSearch::default(),
+            was_silent,
+        };
+        SearchOutcome::Pending
     }
 
     /// What is wrong with the suspect, whose latest check ended with `fault`, if any has ended.
-    fn describe(&self, fault: Option<CheckFailure>, court: &mut Context) -> CheckFailure {
-        let links = court.network.to(self.suspect());
+    fn describe(&self, fault: Option<CheckFailure>, context: &mut EvaluationContext) -> CheckFailure {
+        let conns = context.connections.to(self.suspect());
         let is_silent = match &self.stage {
-            Stage::Confirming { first, .. } => links.heard() <= Some(first.at),
-            _ => links.heard() <= Some(self.began) || links.is_unheard(),
+            EvaluationStage::Confirming { first, .. } => conns.heard() <= Some(first.at),
+            _ => conns.heard() <= Some(self.began) || conns.is_unheard(),
         };
-        let asks_cache = self.check.questions.iter().any(|question| matches!(question, Question::Cached(_)));
+        let asks_cache = self.check.probes.iter().any(|probe| matches!(probe, Question::Cached(_)));
         fault.unwrap_or_else(|| match (is_silent, asks_cache) {
             (true, _) => CheckFailure::silent(),
             (false, true) => CheckFailure::stalled(),

@@ -48,7 +48,7 @@ impl Member {
 
 /// A name that an operator gave, and what it resolves to.
 #[derive(Clone, Debug)]
-pub struct Named {
+pub struct ResolvedName {
     pub name: String,
     pub entry: bool,
     /// `None` when the lookup failed, which erases nothing.
@@ -57,12 +57,12 @@ pub struct Named {
 
 pub type Members = BTreeMap<SocketAddr, Member>;
 
-pub fn apply_names(members: &mut Members, named: &[Named]) {
+pub fn apply_names(members: &mut Members, named: &[ResolvedName]) {
     for address in named.iter().flat_map(|name| name.addresses.iter().flatten()) {
         members.entry(*address).or_default();
     }
     for (address, member) in members {
-        let leads_here = |name: &&Named| match &name.addresses {
+        let leads_here = |name: &&ResolvedName| match &name.addresses {
             Some(addresses) => addresses.contains(address),
             None => member.names.contains(&name.name),
         };
@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn a_failed_lookup_keeps_the_last_addresses_and_a_new_answer_departs_them() {
-        let entry = |addresses| [Named { name: "api:6443".into(), entry: true, addresses }];
+        let entry = |addresses| [ResolvedName { name: "api:6443".into(), entry: true, addresses }];
         let mut members = Members::new();
         apply_names(&mut members, &entry(Some(vec![at(1)])));
         apply_names(&mut members, &entry(None));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::member::{Members, Named};
+use super::member::{Members, ResolvedName};
 use super::probe::{CheckFailure, Question};
 use crate::policy::classify::Lane;
 use crate::policy::drain::Drain;
@@ -52,12 +52,12 @@ pub enum HealthEvent {
     Sent(CheckId, ConnectionId),
     Checked(CheckId, Result<(), CheckFailure>),
     /// A check had failed, and now the read that it left waiting has returned.
-    Stirred(CheckId),
+    LateReply(CheckId),
     /// What it said its version is, and on which connection.
     Identified(SocketAddr, Option<(ConnectionId, ServerVersion)>),
 
     /// A request to it failed, or passed against expectation. Any caller can bring that about.
-    Complaint(SocketAddr),
+    CheckRequested(SocketAddr),
     /// `winner` answered a lease request of the client that each of `losers` had been sent first.
     Overtaken {
         losers: Vec<SocketAddr>,
@@ -66,13 +66,13 @@ pub enum HealthEvent {
     /// The coordinator suspects it, perhaps of a cache that has not reached this version of the Leases.
     Suspected(SocketAddr, Option<String>),
     /// A request has told what the client is.
-    Introduced(Needs),
+    ClientNeeds(Needs),
     /// What failed may work now.
     CredentialsChanged,
 
     /// The first members: those on disk, and the addresses that need no lookup.
-    Founded(Members, Vec<Named>),
-    Resolved(Vec<Named>),
+    InitialMembers(Members, Vec<ResolvedName>),
+    Resolved(Vec<ResolvedName>),
     /// The cluster's list, and the path that gave it.
     Listed(Vec<SocketAddr>, &'static str),
     ListDenied,
@@ -81,7 +81,7 @@ pub enum HealthEvent {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Action {
+pub enum HealthAction {
     Ping(ConnectionId),
     /// Whether new requests should prefer another connection.
     Avoid(ConnectionId, bool),
@@ -110,7 +110,7 @@ pub struct Check {
     pub lane: Lane,
     /// On a new connection, which at a floating address may lead to another server.
     pub fresh: bool,
-    pub questions: Vec<Question>,
+    pub probes: Vec<Question>,
 }
 
 /// Tells what is running on a backend that another is known to be better. Each includes those before it.

@@ -2,17 +2,17 @@
 
 use tokio::time::Instant;
 
-use super::message::Action;
+use super::message::HealthAction;
 use super::timing::Timing;
 
-pub struct Agenda {
+pub struct StepOutput {
     pub now: Instant,
     pub timing: Timing,
-    pub orders: Vec<Action>,
+    pub actions: Vec<HealthAction>,
     pub wake: Instant,
 }
 
-impl Agenda {
+impl StepOutput {
     /// Whether that time has come. If it has not, the core will run again when it does.
     pub fn reached(&mut self, time: Instant) -> bool {
         if self.now < time {
@@ -22,11 +22,11 @@ impl Agenda {
     }
 
     /// Something has changed that an earlier part of this step would have acted on.
-    pub fn again(&mut self) {
+    pub fn step_again(&mut self) {
         self.wake = self.now;
     }
 
-    pub fn order(&mut self, order: Action) {
-        self.orders.push(order);
+    pub fn push(&mut self, action: HealthAction) {
+        self.actions.push(action);
     }
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::checks::Checks;
-use super::connections::Network;
+use super::connections::ConnectionTable;
 use super::message::{Check, CheckId};
-use super::output::Agenda;
+use super::output::StepOutput;
 use super::state::Cause;
 
 #[derive(Default)]
-pub struct Search {
+pub struct WitnessSearch {
     asked: Vec<(SocketAddr, CheckId)>,
 }
 
@@ -25,14 +25,14 @@ pub struct PeerResult {
     pub took: Option<Duration>,
 }
 
-pub enum Finding {
+pub enum SearchOutcome {
     Passed(PeerResult),
     Pending,
     /// Every other backend has failed, or there is none.
     Nobody,
 }
 
-impl Search {
+impl WitnessSearch {
     /// Asks the `candidates` in their order, each when the one before it has failed or is late. Against a
     /// suspect that `is_silent`, one that is merely unready is a witness too.
     pub fn step<'a>(
@@ -41,31 +41,31 @@ impl Search {
         is_silent: bool,
         mut candidates: impl Iterator<Item = &'a Check>,
         checks: &mut Checks,
-        network: &mut Network,
-        agenda: &mut Agenda,
-    ) -> Finding {
+        connections: &mut ConnectionTable,
+        output: &mut StepOutput,
+    ) -> SearchOutcome {
         let mut pending = false;
         let mut next_is_due = true;
         let mut last_resort = None;
         for (witness, check) in self.asked.iter().filter_map(|(witness, id)| Some((*witness, checks.get(*id)?))) {
-            let round_trip = network.to(witness).round_trip();
+            let round_trip = connections.to(witness).round_trip();
             if let Some((at, took)) = check.pass(round_trip) {
-                return Finding::Passed(PeerResult { witness, at, took: Some(took) });
+                return SearchOutcome::Passed(PeerResult { witness, at, took: Some(took) });
             }
             let unready = check.fault().filter(|(_, fault)| is_silent && fault.blame == Cause::Unready.into());
             last_resort = last_resort.or(unready.map(|(at, _)| PeerResult { witness, at, took: None }));
-            let late = agenda.timing.check_is_late(round_trip);
+            let late = output.timing.check_is_late(round_trip);
             // The witness's own connection may be the dead thing.
-            check.follow_with_ping(network, agenda);
+            check.follow_with_ping(connections, output);
             pending |= check.ended.is_none();
-            next_is_due = check.ended.is_some() || agenda.reached(check.began + late);
+            next_is_due = check.ended.is_some() || output.reached(check.began + late);
         }
         match candidates.find(|check| self.asked.iter().all(|(asked, _)| *asked != check.address)) {
-            Some(next) if next_is_due => self.asked.push((next.address, checks.start(next.clone(), suspect, agenda))),
-            None if let Some(testimony) = last_resort => return Finding::Passed(testimony),
-            None if !pending => return Finding::Nobody,
+            Some(next) if next_is_due => self.asked.push((next.address, checks.start(next.clone(), suspect, output))),
+            None if let Some(result) = last_resort => return SearchOutcome::Passed(result),
+            None if !pending => return SearchOutcome::Nobody,
             _ => {}
         }
-        Finding::Pending
+        SearchOutcome::Pending
     }
 }

@@ -4,66 +4,66 @@ use std::net::SocketAddr;
 
 use tokio::time::Instant;
 
-use super::connections::Links;
+use super::connections::BackendConnections;
 use super::evaluation::Evaluation;
-use super::message::{Action, Leave};
-use super::output::Agenda;
-use super::schedule::{Schedule, Urge};
-use super::version::Version;
+use super::message::{HealthAction, Leave};
+use super::output::StepOutput;
+use super::schedule::{CheckPriority, Schedule};
+use super::version::VersionTracker;
 
-pub struct Server {
+pub struct BackendRecord {
     pub schedule: Schedule,
-    pub trial: Option<Evaluation>,
-    pub version: Version,
+    pub evaluation: Option<Evaluation>,
+    pub version: VersionTracker,
     /// When the last check that passed began.
     pub passed: Option<Instant>,
     /// When its watches were last told to leave because it had failed.
-    pub condemned: Option<Instant>,
+    pub watches_ended: Option<Instant>,
     /// Since when it has neither passed nor renewed.
     pub failing_since: Option<Instant>,
     /// Its check is still unanswered, and a later one to another backend has passed.
     pub outrun: bool,
     /// Since when a witness has been answering while this one was silent.
-    deserted: Option<Instant>,
+    silent_since: Option<Instant>,
     /// A sign of life has had it checked since its last pass. Under a slow etcd there is one after every failure.
-    stirred: bool,
+    rechecked: bool,
     suspected: Option<Instant>,
-    yielding: Yielding,
+    migration: WatchMigration,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Yielding {
+enum WatchMigration {
     No,
     /// Until the active backend has passed a check that began after this.
     Since(Instant),
     Done,
 }
 
-impl Server {
+impl BackendRecord {
     pub fn new(now: Instant) -> Self {
         Self {
             schedule: Schedule::new(now),
-            trial: None,
-            version: Version::default(),
+            evaluation: None,
+            version: VersionTracker::default(),
             passed: None,
-            condemned: None,
+            watches_ended: None,
             failing_since: None,
             outrun: false,
-            deserted: None,
-            stirred: false,
+            silent_since: None,
+            rechecked: false,
             suspected: None,
-            yielding: Yielding::No,
+            migration: WatchMigration::No,
         }
     }
 
     pub fn pass(&mut self, began: Instant) {
         if self.schedule.failures > 0 {
-            self.version.hope();
+            self.version.reset_backoff();
         }
         self.passed = self.passed.max(Some(began));
         self.schedule.failures = 0;
-        (self.failing_since, self.deserted) = (None, None);
-        (self.outrun, self.stirred) = (false, false);
+        (self.failing_since, self.silent_since) = (None, None);
+        (self.outrun, self.rechecked) = (false, false);
     }
 
     pub fn fail(&mut self, now: Instant) {
@@ -72,62 +72,67 @@ impl Server {
         self.outrun = false;
     }
 
-    pub fn has_long_failed(&self, agenda: &Agenda) -> bool {
-        self.failing_since.is_some_and(|since| agenda.now >= since + agenda.timing.suspicion_lasts())
+    pub fn has_long_failed(&self, output: &StepOutput) -> bool {
+        self.failing_since.is_some_and(|since| output.now >= since + output.timing.suspicion_lasts())
     }
 
     /// It has failed, and now shows a sign of life.
-    pub fn stir(&mut self) {
-        if !std::mem::replace(&mut self.stirred, true) {
-            self.schedule.urge(Urge::Alarm);
+    pub fn recheck(&mut self) {
+        if !std::mem::replace(&mut self.rechecked, true) {
+            self.schedule.request_check(CheckPriority::High);
         }
     }
 
     /// Returns whether the suspicion is acted on. A coordinator that has gone wrong must not set our pace.
-    pub fn suspect(&mut self, agenda: &Agenda) -> bool {
-        let heeded = self.suspected.is_none_or(|last| agenda.now >= last + agenda.timing.hearsay_gap());
-        if heeded {
-            self.suspected = Some(agenda.now);
-            self.schedule.urge(Urge::Alarm);
+    pub fn suspect(&mut self, output: &StepOutput) -> bool {
+        let accepted = self.suspected.is_none_or(|last| output.now >= last + output.timing.low_priority_gap());
+        if accepted {
+            self.suspected = Some(output.now);
+            self.schedule.request_check(CheckPriority::High);
         }
-        heeded
+        accepted
     }
 
     /// It is silent, and a witness has just passed. Once that has lasted, what still waits on it is cut.
-    pub fn desert(&mut self, address: SocketAddr, links: &mut Links, agenda: &mut Agenda) {
-        self.deserted.take_if(|since| links.heard() > Some(*since));
-        let since = *self.deserted.get_or_insert(agenda.now);
-        let (silence, witnessed) = agenda.timing.cut_after();
-        let due = (since + witnessed).max(links.heard().unwrap_or(since) + silence);
-        if agenda.now >= due {
-            links.close_all(agenda);
-            agenda.order(Action::Leave(address, Leave::Severed));
+    pub fn sever_if_still_silent(
+        &mut self,
+        address: SocketAddr,
+        conns: &mut BackendConnections,
+        output: &mut StepOutput,
+    ) {
+        self.silent_since.take_if(|since| conns.heard() > Some(*since));
+        let since = *self.silent_since.get_or_insert(output.now);
+        let (silence, witnessed) = output.timing.cut_after();
+        let due = (since + witnessed).max(conns.heard().unwrap_or(since) + silence);
+        if output.now >= due {
+            conns.close_all(output);
+            output.push(HealthAction::Leave(address, Leave::Severed));
         } else {
             // A check takes this long, and must end with a witness's pass.
-            let check = agenda.timing.least_wait(links.round_trip());
-            self.schedule.appointment = Some(due.checked_sub(check).unwrap_or(agenda.now));
+            let check = output.timing.least_wait(conns.round_trip());
+            self.schedule.check_at = Some(due.checked_sub(check).unwrap_or(output.now));
         }
     }
 
     /// Follows whether its watches should move though it works. Returns whether the active backend, whose last pass
     /// began at `active_passed`, must be checked first.
-    pub fn give_way(
+    pub fn migrate_watches(
         &mut self,
         address: SocketAddr,
-        yields: bool,
+        should_migrate: bool,
         active_passed: Option<Instant>,
-        agenda: &mut Agenda,
+        output: &mut StepOutput,
     ) -> bool {
-        let before = self.yielding;
-        self.yielding = match before {
-            _ if !yields => Yielding::No,
-            Yielding::No => Yielding::Since(agenda.now),
-            Yielding::Since(since) if active_passed >= Some(since) => {
-                agenda.order(Action::Leave(address, Leave::Gradually));
-                Yielding::Done
+        let before = self.migration;
+        self.migration = match before {
+            _ if !should_migrate => WatchMigration::No,
+            WatchMigration::No => WatchMigration::Since(output.now),
+            WatchMigration::Since(since) if active_passed >= Some(since) => {
+                output.push(HealthAction::Leave(address, Leave::Gradually));
+                WatchMigration::Done
             }
             same => same,
         };
-        matches!(self.yielding, Yielding::Since(_))
+        matches!(self.migration, WatchMigration::Since(_))
     }
 }

@@ -42,29 +42,29 @@ impl Timing {
     }
 
     /// After this much silence, new requests prefer another connection.
-    pub fn link_is_avoided(&self, round_trip: Duration) -> Duration {
+    pub fn connection_is_avoided(&self, round_trip: Duration) -> Duration {
         self.patience() + 4 * round_trip
     }
 
     /// How long a connection may stay silent while its server is heard on others, before its watches are ended. After
-    /// a `blink` of the whole link, its next retransmission may be as far off as the blink was long.
-    pub fn link_is_abandoned(&self, blink: Duration, round_trip: Duration) -> Duration {
-        (2 * self.patience() + 4 * round_trip).max(blink * 3 / 2)
+    /// a `blip` of the whole link, its next retransmission may be as far off as the blink was long.
+    pub fn connection_is_abandoned(&self, blip: Duration, round_trip: Duration) -> Duration {
+        (2 * self.patience() + 4 * round_trip).max(blip * 3 / 2)
     }
 
     /// A server that was unheard for longer than this had more than a blink. Its connections' retransmissions are now
     /// so far apart that ending their watches costs less than waiting for one.
-    pub fn longest_blink(&self, round_trip: Duration) -> Duration {
+    pub fn longest_blip(&self, round_trip: Duration) -> Duration {
         self.check_timeout(round_trip) + self.patience()
     }
 
     /// A server that is pinged, and unheard for longer than this, is not being heard steadily.
-    pub fn hearing_is_broken(&self, round_trip: Duration) -> Duration {
+    pub fn contact_gap(&self, round_trip: Duration) -> Duration {
         self.0.ping_interval + self.patience() / 2 + 2 * round_trip
     }
 
     /// A connection this silent is closed even when no other works, as client-go's is.
-    pub fn link_is_dead(&self) -> Duration {
+    pub fn connection_is_dead(&self) -> Duration {
         self.0.silence_limit
     }
 
@@ -90,7 +90,7 @@ impl Timing {
     }
 
     /// How long a suspect must have sat on a question that a witness worked on for `witness_took`.
-    pub fn sat_on(&self, witness_took: Duration) -> Duration {
+    pub fn stuck_after(&self, witness_took: Duration) -> Duration {
         (self.patience() * 2 / 5).max(witness_took * SLOWER)
     }
 
@@ -121,12 +121,12 @@ impl Timing {
     }
 
     /// The least time between full checks that our own evidence asks for.
-    pub fn alarm_gap(&self) -> Duration {
+    pub fn high_priority_gap(&self) -> Duration {
         self.patience() / 4
     }
 
     /// The same for grounds that another could make up: a failed request, or the coordinator's suspicion.
-    pub fn hearsay_gap(&self) -> Duration {
+    pub fn low_priority_gap(&self) -> Duration {
         2 * self.patience()
     }
 

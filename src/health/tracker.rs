@@ -28,7 +28,7 @@ pub struct Health {
     was_away: bool,
     relapses: u32,
     /// Its next pass makes it good at once: it was there from the start, or it only failed when all did.
-    excused: bool,
+    skips_hold: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -52,17 +52,17 @@ pub enum Witness {
 }
 
 impl Health {
-    pub fn new(founding: bool) -> Self {
+    pub fn new(bootstrapping: bool) -> Self {
         Self {
             phase: Phase::Unverified,
             stalled: false,
             troubled: None,
             started: None,
             returned: None,
-            was_down: !founding,
-            was_away: !founding,
+            was_down: !bootstrapping,
+            was_away: !bootstrapping,
             relapses: 0,
-            excused: founding,
+            skips_hold: bootstrapping,
         }
     }
 
@@ -72,10 +72,10 @@ impl Health {
             Phase::Good => Phase::Good,
             Phase::Recovering { until } if now < until => Phase::Recovering { until },
             Phase::Recovering { .. } => Phase::Good,
-            _ if self.excused => Phase::Good,
+            _ if self.skips_hold => Phase::Good,
             _ => Phase::Recovering { until: now + hold * (1 << self.relapses) },
         };
-        (self.excused, self.stalled) = (false, false);
+        (self.skips_hold, self.stalled) = (false, false);
         if std::mem::take(&mut self.was_down) {
             self.started = Some(now);
         }
@@ -92,8 +92,8 @@ impl Health {
         self.was_away |= self.was_down || cause == Cause::Silent;
         let witnessed = witness == Witness::Found;
         match witness {
-            Witness::Lacking => self.excused |= self.phase == Phase::Good,
-            Witness::Found | Witness::Unasked => self.fell(now),
+            Witness::Lacking => self.skips_hold |= self.phase == Phase::Good,
+            Witness::Found | Witness::Unasked => self.record_trouble(now),
         }
         self.stalled |= cause == Cause::Stalled;
         self.phase = Phase::Failed { cause, detail, witnessed };
@@ -101,7 +101,7 @@ impl Health {
     }
 
     pub fn overtaken(&mut self, now: Instant) {
-        self.fell(now);
+        self.record_trouble(now);
         if self.works() {
             self.phase = Phase::Overtaken;
         }
@@ -122,18 +122,18 @@ impl Health {
     pub fn outlook(&self, another_works: bool) -> Outlook {
         match self.phase {
             Phase::Failed { cause: Cause::Silent | Cause::Hung, .. } => Outlook::Hopeless,
-            Phase::Failed { cause: Cause::Unready, .. } if another_works && !self.excused => Outlook::Hopeless,
+            Phase::Failed { cause: Cause::Unready, .. } if another_works && !self.skips_hold => Outlook::Hopeless,
             // A slow etcd makes every server unready, and they all still answer.
             Phase::Failed { cause: Cause::Unready, .. } => Outlook::Doubtful,
             _ => Outlook::Hopeful,
         }
     }
 
-    fn fell(&mut self, now: Instant) {
+    fn record_trouble(&mut self, now: Instant) {
         if self.works() {
             let relapsed = self.troubled.is_some_and(|last| now - last < RELAPSE_WINDOW);
             self.relapses = if relapsed { (self.relapses + 1).min(MAX_DOUBLINGS) } else { 0 };
         }
-        (self.troubled, self.excused) = (Some(now), false);
+        (self.troubled, self.skips_hold) = (Some(now), false);
     }
 }

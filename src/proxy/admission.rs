@@ -18,7 +18,7 @@ pub struct Admission {
 }
 
 /// One connection's place.
-pub struct Seat {
+pub struct ConnectionPermit {
     id: u64,
     pub account: Arc<Account>,
     pub closed: CancellationToken,
@@ -30,31 +30,32 @@ impl Admission {
     }
 
     /// Also returns whether another connection had to go.
-    pub fn seat(&self, limit: usize) -> (Seat, bool) {
+    pub fn admit(&self, limit: usize) -> (ConnectionPermit, bool) {
         let account = self.budget.open(Trust::Unknown);
-        let seat = Seat { id: self.next.fetch_add(1, Relaxed), closed: account.closed().clone(), account };
-        let evicted = self.place(&seat, Trust::Unknown, limit);
-        (seat, evicted)
+        let permit =
+            ConnectionPermit { id: self.next.fetch_add(1, Relaxed), closed: account.closed().clone(), account };
+        let evicted = self.insert(&permit, Trust::Unknown, limit);
+        (permit, evicted)
     }
 
-    pub fn promote(&self, seat: &Seat, trust: Trust, limit: usize) {
-        if seat.trust() < trust {
-            self.release(seat);
-            seat.account.promote(trust);
-            self.place(seat, trust, if trust == Trust::Client { usize::MAX } else { limit });
+    pub fn promote(&self, permit: &ConnectionPermit, trust: Trust, limit: usize) {
+        if permit.trust() < trust {
+            self.release(permit);
+            permit.account.promote(trust);
+            self.insert(permit, trust, if trust == Trust::Client { usize::MAX } else { limit });
         }
     }
 
     /// The oldest goes, not the newest: the client's next connection starts as an unknown one too.
-    fn place(&self, seat: &Seat, trust: Trust, limit: usize) -> bool {
-        let seats = &mut self.connections.lock()[trust as usize];
-        let evicted = (seats.len() >= limit).then(|| seats.pop_first()).flatten();
-        seats.insert(seat.id, seat.closed.clone());
+    fn insert(&self, permit: &ConnectionPermit, trust: Trust, limit: usize) -> bool {
+        let permits = &mut self.connections.lock()[trust as usize];
+        let evicted = (permits.len() >= limit).then(|| permits.pop_first()).flatten();
+        permits.insert(permit.id, permit.closed.clone());
         evicted.inspect(|(_, closed)| closed.cancel()).is_some()
     }
 
-    pub fn release(&self, seat: &Seat) {
-        self.connections.lock()[seat.trust() as usize].remove(&seat.id);
+    pub fn release(&self, permit: &ConnectionPermit) {
+        self.connections.lock()[permit.trust() as usize].remove(&permit.id);
     }
 
     /// Frees a descriptor at a stranger's expense.
@@ -70,7 +71,7 @@ impl Admission {
     }
 }
 
-impl Seat {
+impl ConnectionPermit {
     pub fn trust(&self) -> Trust {
         self.account.trust()
     }

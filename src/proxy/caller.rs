@@ -4,55 +4,59 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, header};
 
-use super::admission::Seat;
-use super::errors::Refusal;
+use super::admission::ConnectionPermit;
+use super::errors::ProxyError;
 use super::state::ProxyState;
 use crate::k8s::budget::Trust;
 use crate::k8s::transport::Pool;
 
 /// One connection to the listener.
 pub struct Caller {
-    pub seat: Arc<Seat>,
+    pub permit: Arc<ConnectionPermit>,
     /// The key that it proved to hold, which was the client's at the time.
     pub public_key: Option<Vec<u8>>,
     /// Connections with no certificate, for this caller alone.
-    pub route: Pool,
+    pub pool: Pool,
     /// It came by the side door.
-    pub is_guard: bool,
+    pub is_watchdog: bool,
     /// Asks it to connect again, once its running requests have finished.
     pub retired: tokio::sync::Notify,
 }
 
-pub struct Identity<'a> {
-    pub route: &'a Pool,
+pub struct CallerIdentity<'a> {
+    pub pool: &'a Pool,
     pub stranger: bool,
     /// Its token is one that an API server must accept or refuse; it cannot pass as anonymous.
     pub has_token: bool,
 }
 
-pub fn identify<'a>(state: &'a ProxyState, caller: &'a Caller, headers: &HeaderMap) -> Result<Identity<'a>, Refusal> {
+pub fn identify<'a>(
+    state: &'a ProxyState,
+    caller: &'a Caller,
+    headers: &HeaderMap,
+) -> Result<CallerIdentity<'a>, ProxyError> {
     let credentials = state.backends.reloader.current();
-    let client = Identity { route: &state.backends.own.route, stranger: false, has_token: false };
+    let client = CallerIdentity { pool: &state.backends.internal.pool, stranger: false, has_token: false };
     if let Some(key) = &caller.public_key {
         // Asked on every request, as an API server does: a connection outlives its certificate.
         if !credentials.is_client_key(key, jiff::Timestamp::now()) {
             caller.retired.notify_one();
-            return Err(Refusal::KeyRetired);
+            return Err(ProxyError::KeyRetired);
         }
         return match (&credentials.problem, credentials.expires) {
-            (Some(problem), None) => Err(Refusal::NoCertificate(problem.clone())),
+            (Some(problem), None) => Err(ProxyError::NoCertificate(problem.clone())),
             _ => Ok(client),
         };
     }
     let token = bearer(headers).filter(|_| !credentials.uses_certificate);
     if token.is_some_and(|token| credentials.token.is_own(token)) {
-        state.promote(&caller.seat, Trust::Client);
+        state.promote(&caller.permit, Trust::Client);
         return Ok(client);
     }
     // A plugin gives the client other tokens than it gives us, so any that a server accepts may be the client's.
     // That decides how it is recorded, never what it may do.
-    let stranger = !(credentials.runs_plugin && token.is_some() && caller.seat.trust() > Trust::Unknown);
-    Ok(Identity { route: &caller.route, stranger, has_token: bearer(headers).is_some() })
+    let stranger = !(credentials.runs_plugin && token.is_some() && caller.permit.trust() > Trust::Unknown);
+    Ok(CallerIdentity { pool: &caller.pool, stranger, has_token: bearer(headers).is_some() })
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&HeaderValue> {

@@ -16,7 +16,7 @@ pub async fn serve(state: Arc<ProxyState>, monitoring: Arc<Monitoring>) {
         let listener = bind(&state).await;
         tokio::select! {
             () = accept_commands(&state, &monitoring, &listener) => {}
-            () = wait_until_deleted(&state, ) => {}
+            () = wait_until_deleted(&state) => {}
         }
         // Closing it frees the deleted file, which is work for the disk.
         crate::base::disk::offload(move || drop(listener)).await;

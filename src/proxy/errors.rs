@@ -7,7 +7,7 @@ use http::{HeaderValue, Response, StatusCode, header};
 use crate::upstream::routing::{AttemptLog, Unanswered};
 
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum ProxyError {
     #[error("{0}{1}")]
     Unanswered(Unanswered, String),
     /// client-go resumes a watch after 429, and relists after a 5xx.
@@ -31,7 +31,7 @@ pub enum Refusal {
     Connect,
 }
 
-impl Refusal {
+impl ProxyError {
     pub fn unanswered(why: Unanswered, attempt_log: &AttemptLog) -> Self {
         Self::Unanswered(why, attempts(attempt_log))
     }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::errors::Refusal;
+use super::errors::ProxyError;
 use crate::policy::classify::{Classified, LeaseName};
 use crate::telemetry::journal::Journal;
 use crate::telemetry::metrics::Metrics;
@@ -18,7 +18,7 @@ use crate::telemetry::status::Renewal;
 use crate::upstream::routing::{AttemptLog, AttemptRecord, Unanswered};
 
 pub struct Leases {
-    pub seen: Mutex<Seen>,
+    pub stats: Mutex<LeaseStats>,
     journal: Journal,
     metrics: Arc<Metrics>,
     unrecorded: TaskTracker,
@@ -26,7 +26,7 @@ pub struct Leases {
 
 /// Of the client's requests alone.
 #[derive(Clone, Default)]
-pub struct Seen {
+pub struct LeaseStats {
     pub renewals: u64,
     pub last_renewal: Option<(Instant, Renewal)>,
     pub last_request: Option<Instant>,
@@ -36,7 +36,7 @@ pub struct Seen {
 
 impl Leases {
     pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Self {
-        Self { seen: Mutex::default(), journal, metrics, unrecorded: TaskTracker::new() }
+        Self { stats: Mutex::default(), journal, metrics, unrecorded: TaskTracker::new() }
     }
 
     /// Returns when every lease request has its line.
@@ -47,7 +47,7 @@ impl Leases {
 }
 
 /// A lease request's line in the journal, written when this is dropped.
-pub struct Entry<'a> {
+pub struct LeaseJournalEntry<'a> {
     leases: &'a Leases,
     attempt_log: &'a AttemptLog,
     began: Instant,
@@ -56,7 +56,7 @@ pub struct Entry<'a> {
     _unrecorded: TaskTrackerToken,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> LeaseJournalEntry<'a> {
     pub fn open(
         leases: &'a Leases,
         kind: &Classified,
@@ -90,73 +90,73 @@ impl<'a> Entry<'a> {
         })
     }
 
-    pub fn close(&mut self, result: Result<StatusCode, &Refusal>) {
-        self.timed_out = matches!(result, Err(Refusal::Unanswered(Unanswered::TimedOut, _)));
+    pub fn close(&mut self, result: Result<StatusCode, &ProxyError>) {
+        self.timed_out = matches!(result, Err(ProxyError::Unanswered(Unanswered::TimedOut, _)));
         if let Some(record) = &mut self.record {
-            record.status = Some(result.unwrap_or_else(|refusal| refusal.status().0).as_u16());
+            record.status = Some(result.unwrap_or_else(|error| error.status().0).as_u16());
             // The attempts have fields of their own.
-            record.error = result.err().map(|refusal| match refusal {
-                Refusal::Unanswered(why, _) => why.to_string(),
+            record.error = result.err().map(|error| match error {
+                ProxyError::Unanswered(why, _) => why.to_string(),
                 other => other.to_string(),
             });
         }
     }
 
-    fn attempt(&self, trace: &AttemptRecord, now: Instant) -> Attempt {
-        let (ended, outcome, status, error) = match &trace.ended {
+    fn attempt(&self, attempt: &AttemptRecord, now: Instant) -> Attempt {
+        let (ended, outcome, status, error) = match &attempt.ended {
             Some((at, Ok(status))) => {
-                (*at, if trace.won { Outcome::Won } else { Outcome::Answered }, Some(status.as_u16()), None)
+                (*at, if attempt.won { Outcome::Won } else { Outcome::Answered }, Some(status.as_u16()), None)
             }
             Some((at, Err(failure))) => (*at, Outcome::Failed, None, Some(failure.to_string())),
             None => (now, if self.timed_out { Outcome::TimedOut } else { Outcome::Cancelled }, None, None),
         };
-        let start_ms = millis(trace.started - self.began);
-        let latency_ms = millis(ended - trace.started);
+        let start_ms = millis(attempt.started - self.began);
+        let latency_ms = millis(ended - attempt.started);
         Attempt {
-            backend: trace.backend.to_string(),
+            backend: attempt.backend.to_string(),
             start_ms,
             latency_ms,
             outcome,
             status,
             error,
-            audit_id: trace.audit_id.clone(),
-            lost: trace.lost,
+            audit_id: attempt.audit_id.clone(),
+            lost: attempt.lost,
         }
     }
 
-    fn count(&self, record: &LeaseRequest, traces: &[AttemptRecord], now: Instant) {
+    fn count(&self, record: &LeaseRequest, attempts: &[AttemptRecord], now: Instant) {
         let metrics = &self.leases.metrics;
         metrics.observe(record);
-        for trace in traces.iter().skip(1).filter(|_| matches!(record.method.as_str(), "GET" | "PUT")) {
-            let labels = [if trace.on_slowness { "slow" } else { "error" }, if trace.won { "won" } else { "lost" }];
+        for attempt in attempts.iter().skip(1).filter(|_| matches!(record.method.as_str(), "GET" | "PUT")) {
+            let labels = [if attempt.on_slowness { "slow" } else { "error" }, if attempt.won { "won" } else { "lost" }];
             metrics.hedges.with_label_values(&labels).inc();
         }
-        let mut seen = self.leases.seen.lock();
-        seen.last_request = Some(now);
-        seen.last_failed = matches!(record.status, None | Some(401 | 500..));
+        let mut stats = self.leases.stats.lock();
+        stats.last_request = Some(now);
+        stats.last_failed = matches!(record.status, None | Some(401 | 500..));
         if let Some(won) = record.attempts.iter().find(|attempt| attempt.outcome == Outcome::Won && record.is_renewal())
         {
             let namespace = record.namespace.clone();
             let name = record.name.clone();
             let backend = won.backend.clone();
-            seen.renewals += 1;
-            seen.last_renewal =
+            stats.renewals += 1;
+            stats.last_renewal =
                 Some((now, Renewal { namespace, name, backend, time: jiff::Timestamp::now(), age_seconds: 0.0 }));
         }
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for LeaseJournalEntry<'_> {
     fn drop(&mut self) {
         let Some(mut record) = self.record.take() else { return };
         let now = Instant::now();
-        let traces = self.attempt_log.take();
+        let attempts = self.attempt_log.take();
         record.latency_ms = millis(now - self.began);
-        record.attempts = traces.iter().map(|trace| self.attempt(trace, now)).collect();
+        record.attempts = attempts.iter().map(|attempt| self.attempt(attempt, now)).collect();
         let is_conflict = record.method == "PUT" && !record.dry_run && record.status == Some(409);
-        record.own_conflict = is_conflict && traces.iter().any(AttemptRecord::may_have_committed);
+        record.own_conflict = is_conflict && attempts.iter().any(AttemptRecord::may_have_committed);
         if !record.stranger {
-            self.count(&record, &traces, now);
+            self.count(&record, &attempts, now);
         }
         self.leases.journal.write(Event::Lease(record), now - self.began);
     }

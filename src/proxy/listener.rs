@@ -16,10 +16,10 @@ use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
 use tracing::Instrument;
 
 use super::accept::{ACCEPT_PAUSE, wait_for_port};
-use super::admission::Seat;
+use super::admission::ConnectionPermit;
 use super::caller::Caller;
 use super::request::{UPLOAD_WINDOW, handle};
-use super::socket::Socket;
+use super::socket::CallerSocket;
 use super::state::ProxyState;
 use crate::base::probe_socket;
 use crate::k8s::budget::Trust;
@@ -34,10 +34,10 @@ const IDLE_LIMIT: Duration = Duration::from_secs(90);
 const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Entrance {
+enum ListenerKind {
     Port,
     /// Only the guard comes this way.
-    Door,
+    ProbeSocket,
 }
 
 pub async fn accept(state: Arc<ProxyState>, socket: std::net::TcpListener, tls: credentials::Acceptor) {
@@ -49,45 +49,52 @@ pub async fn accept(state: Arc<ProxyState>, socket: std::net::TcpListener, tls: 
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let_in(&state, stream, &tls, Entrance::Port);
+        spawn_connection(&state, stream, &tls, ListenerKind::Port);
         // In a flood, each connection gets its turn at a handshake before a later one can push it out.
         tokio::task::yield_now().await;
     }
 }
 
-pub async fn keep_door(state: Arc<ProxyState>, door: UnixListener, tls: credentials::Acceptor) {
+pub async fn accept_probes(state: Arc<ProxyState>, socket: UnixListener, tls: credentials::Acceptor) {
     // It is only ever read and written, which is the same for both kinds of socket.
     let as_tcp = |stream: tokio::net::UnixStream| TcpStream::from_std(OwnedFd::from(stream.into_std()?).into());
     loop {
-        match door.accept().await {
+        match socket.accept().await {
             Ok((stream, _)) if !probe_socket::is_own_user(&stream) => tokio::task::yield_now().await,
-            Ok((stream, _)) => _ = as_tcp(stream).map(|stream| let_in(&state, stream, &tls, Entrance::Door)),
+            Ok((stream, _)) => {
+                _ = as_tcp(stream).map(|stream| spawn_connection(&state, stream, &tls, ListenerKind::ProbeSocket))
+            }
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
-fn let_in(state: &Arc<ProxyState>, stream: TcpStream, tls: &credentials::Acceptor, entrance: Entrance) {
-    let (seat, evicted) = state.admission.seat(state.stranger_limit());
+fn spawn_connection(
+    state: &Arc<ProxyState>,
+    stream: TcpStream,
+    tls: &credentials::Acceptor,
+    listener_kind: ListenerKind,
+) {
+    let (permit, evicted) = state.admission.admit(state.stranger_limit());
     if evicted {
         state.metrics.refused.with_label_values(&["connections"]).inc();
     }
     let shared = state.clone();
     let tls = tls.clone();
     state.connections.spawn(async move {
-        let closed = seat.closed.clone();
-        let seat = Arc::new(seat);
-        closed.run_until_cancelled(connection(&shared, stream, tls, seat.clone(), entrance)).await;
-        shared.admission.release(&seat);
+        let closed = permit.closed.clone();
+        let permit = Arc::new(permit);
+        closed.run_until_cancelled(serve_connection(&shared, stream, tls, permit.clone(), listener_kind)).await;
+        shared.admission.release(&permit);
     });
 }
 
-async fn connection(
+async fn serve_connection(
     state: &Arc<ProxyState>,
     stream: TcpStream,
     tls: credentials::Acceptor,
-    seat: Arc<Seat>,
-    entrance: Entrance,
+    permit: Arc<ConnectionPermit>,
+    listener_kind: ListenerKind,
 ) {
     let config = state.settings.live.load_full();
     let stopping = &state.backends.tasks.stopping;
@@ -104,13 +111,18 @@ async fn connection(
     let session = stream.get_ref().1;
     let public_key = session.peer_certificates().and_then(|chain| credentials::public_key(chain.first()?));
     let may_be_client = public_key.is_some() || !state.backends.reloader.current().uses_certificate;
-    let _tether = may_be_client.then(|| state.options.handover.tether(stream.get_ref().0));
-    let route = state.backends.own.route.for_stranger(seat.account.clone());
-    let caller =
-        Arc::new(Caller { seat, public_key, route, is_guard: entrance == Entrance::Door, retired: Default::default() });
+    let _fd_guard = may_be_client.then(|| state.options.handover.tether(stream.get_ref().0));
+    let pool = state.backends.internal.pool.for_stranger(permit.account.clone());
+    let caller = Arc::new(Caller {
+        permit,
+        public_key,
+        pool,
+        is_watchdog: listener_kind == ListenerKind::ProbeSocket,
+        retired: Default::default(),
+    });
     // The connection's window covers all of the client's streams, so that no stalled upload can block a renewal.
     let (header_limit, window) = if caller.public_key.is_some() {
-        state.promote(&caller.seat, Trust::Client);
+        state.promote(&caller.permit, Trust::Client);
         (config.max_header_bytes, UPLOAD_WINDOW * MAX_STREAMS)
     } else {
         (config.max_header_bytes / 8, UPLOAD_WINDOW * 16)
@@ -139,7 +151,7 @@ async fn connection(
                 Box::pin(async move { Ok::<_, Infallible>(handle(&state, &caller, request).await) }.instrument(span))
             }
         });
-    let (socket, returned) = Socket::new(stream, caller.seat.account.clone());
+    let (socket, returned) = CallerSocket::new(stream, caller.permit.account.clone());
     let served = {
         let mut serving =
             pin!(server.serve_connection_with_upgrades(TokioIo::new(socket), TowerToHyperService::new(service)));

@@ -15,10 +15,10 @@ mod reload;
 mod request;
 mod settings;
 mod socket;
-mod standby;
 mod state;
 pub mod supervisor;
 mod tunnel;
+mod watchdog_probe;
 
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
@@ -46,10 +46,10 @@ use crate::k8s::resolve::HostPort;
 use crate::telemetry::journal::Journal;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::record::Event;
-use crate::upstream::{Backends, Store, UpstreamOptions};
+use crate::upstream::{Backends, StateStore, UpstreamOptions};
 
 /// Callers wait in the socket's backlog this long for the first checks, so that they start on the right backend.
-const SETTLING: Duration = Duration::from_millis(300);
+const FIRST_CHECKS_WAIT: Duration = Duration::from_millis(300);
 const JOURNAL_CLOSE: Duration = Duration::from_secs(1);
 
 /// A running proxy. Its work is done by the tasks that [`Proxy::start`] spawns.
@@ -84,14 +84,14 @@ impl Proxy {
             network: Arc::new(System),
             configured: options.backends.clone(),
             client_version: options.client_version,
-            store: Some(Store::open(&options.dir, handover.clone()).await),
+            store: Some(StateStore::open(&options.dir, handover.clone()).await),
             host_files: options.guarded.then(|| options.dir.clone()),
             follows_drains: true,
             observer,
         });
         let state = Arc::new(ProxyState {
             has_port: AtomicBool::new(!options.guarded),
-            tally: Mutex::default(),
+            watchdog_counters: Mutex::default(),
             options,
             settings,
             serving,
@@ -119,12 +119,12 @@ impl Proxy {
         }
         tasks.spawn("the journal", state.journal.clone().watch());
         tasks.spawn("keeping the binary cached", crate::base::disk::keep_binary_cached());
-        state.backends.settled(SETTLING).await;
+        state.backends.settled(FIRST_CHECKS_WAIT).await;
         if let Some(door) = sockets.door {
             door.set_nonblocking(true)?;
             tasks.spawn(
                 "the side door",
-                listener::keep_door(state.clone(), tokio::net::UnixListener::from_std(door)?, tls.clone()),
+                listener::accept_probes(state.clone(), tokio::net::UnixListener::from_std(door)?, tls.clone()),
             );
         }
         if let Some((socket, address)) = sockets.relay.zip(state.options.relay_listen) {

@@ -65,39 +65,41 @@ impl Monitoring {
         let readings = Readings {
             credential_errors: self.state.backends.reloader.errors().1,
             config_errors: self.state.settings.state.lock().errors,
-            own_requests: self.state.backends.own.count(),
-            tally: self.state.guards_tally().unwrap_or_default(),
+            own_requests: self.state.backends.internal.count(),
+            tally: self.state.recent_watchdog_counters().unwrap_or_default(),
             tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             shares: self.state.backends.budget.usage(),
             started: self.state.started.1,
-            passed_over: ranking.iter().map(|it| (it.address, it.standing().passed_over)).collect(),
+            passed_over: ranking.iter().map(|backend| (backend.address, backend.assessment().passed_over)).collect(),
         };
         Ok(self.state.metrics.render(&self.status(), &readings)?)
     }
 
     pub fn status(&self) -> Status {
         let credentials = self.state.backends.reloader.current();
-        let seen = self.state.leases.seen.lock().clone();
+        let stats = self.state.leases.stats.lock().clone();
         let describe = |(place, backend): (usize, &Arc<crate::upstream::Backend>)| {
-            let standing = backend.standing();
+            let assessment = backend.assessment();
             let active = place == 0;
-            let reason = match (standing.state, active) {
-                _ if let Some(why) = standing.passed_over.filter(|_| standing.works) => format!("passed over: {why}"),
+            let reason = match (assessment.state, active) {
+                _ if let Some(why) = assessment.passed_over.filter(|_| assessment.works) => {
+                    format!("passed over: {why}")
+                }
                 (BackendState::Healthy, true) => "takes new requests".into(),
                 (BackendState::Healthy, false) => "standby: this node prefers another".into(),
                 (BackendState::Fallback, false) => "the kubeconfig's server may hide one of the others".into(),
-                (BackendState::Fallback | BackendState::Recovering, true) | (_, false) => standing.reason.clone(),
-                (_, true) => format!("{}; no other is known to be better", standing.reason),
+                (BackendState::Fallback | BackendState::Recovering, true) | (_, false) => assessment.reason.clone(),
+                (_, true) => format!("{}; no other is known to be better", assessment.reason),
             };
             BackendStatus {
                 address: backend.address.to_string(),
                 active,
-                state: standing.state,
-                cause: standing.cause,
+                state: assessment.state,
+                cause: assessment.cause,
                 reason,
-                sources: standing.member.sources(),
-                version: standing.version.clone(),
-                passed_over: standing.passed_over.map(|why| why.to_string()),
+                sources: assessment.member.sources(),
+                version: assessment.version.clone(),
+                passed_over: assessment.passed_over.map(|why| why.to_string()),
                 watches: backend.watches.load(Relaxed),
             }
         };
@@ -117,8 +119,8 @@ impl Monitoring {
             restarts: self.state.options.restarts,
             active: backends.first().map(|backend| backend.address.clone()),
             backends,
-            renewals: seen.renewals,
-            last_renewal: seen
+            renewals: stats.renewals,
+            last_renewal: stats
                 .last_renewal
                 .map(|(at, renewal)| Renewal { age_seconds: at.elapsed().as_secs_f64(), ..renewal }),
             discovery_age_seconds: self.state.backends.list.age().map(|age| age.as_secs_f64()),
@@ -159,8 +161,8 @@ impl Monitoring {
         let path = self.state.kubeconfig();
         let after = self.state.settings.live.load().bypass_after;
         let (renewals, last_request) = {
-            let seen = self.state.leases.seen.lock();
-            (seen.renewals, seen.last_request)
+            let stats = self.state.leases.stats.lock();
+            (stats.renewals, stats.last_request)
         };
         // Only a node must always renew: a controller may have no Lease at all.
         let is_node = self.state.backends.reloader.current().node.is_some();

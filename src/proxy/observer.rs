@@ -24,7 +24,7 @@ pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
             let event = Event::Backend { backend: backend.to_string(), state: now.state, cause: now.cause, reason };
             journal.write(event, Duration::ZERO);
         }
-        BackendEvent::Aged(now) => match now.passed_over.filter(|_| now.is_older()) {
+        BackendEvent::SkewChanged(now) => match now.passed_over.filter(|_| now.is_older()) {
             Some(why) => tracing::info!("{} is passed over: {why}", now.address),
             None => tracing::debug!("{} is no longer known to be older than the client", now.address),
         },

@@ -17,7 +17,7 @@ use crate::base::port;
 use crate::base::splice::{Splice, Traffic};
 use crate::telemetry::route::Route;
 use crate::telemetry::status::RelayStatus;
-use crate::upstream::Departure;
+use crate::upstream::RelayCloseReason;
 
 pub struct RelayPort {
     state: Arc<ProxyState>,
@@ -54,7 +54,7 @@ impl RelayPort {
             match listener.accept().await {
                 Ok(_) if self.callers.len() >= self.limit() => self.count_closed("limit"),
                 Ok((caller, _)) => {
-                    _ = self.state.connections.spawn(self.callers.track_future(self.clone().pass(caller)))
+                    _ = self.state.connections.spawn(self.callers.track_future(self.clone().relay(caller)))
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
@@ -62,29 +62,29 @@ impl RelayPort {
         }
     }
 
-    async fn pass(self: Arc<Self>, caller: TcpStream) {
+    async fn relay(self: Arc<Self>, caller: TcpStream) {
         let stopping = &self.state.backends.tasks.stopping;
         _ = caller.set_nodelay(true);
-        let Some(Some((server, stay))) = stopping.run_until_cancelled(self.state.backends.relayer.connect()).await
+        let Some(Some((server, session))) = stopping.run_until_cancelled(self.state.backends.relayer.connect()).await
         else {
             return self.count_closed("no_backend");
         };
-        *self.by_backend.lock().entry(stay.backend).or_default() += 1;
-        let passage = Splice::new(&self.traffic);
+        *self.by_backend.lock().entry(session.backend).or_default() += 1;
+        let splice = Splice::new(&self.traffic);
         let stop = async {
             stopping.cancelled().await;
-            stay.last_call(&passage).await;
+            session.idle_for_shutdown(&splice).await;
         };
         tokio::select! {
-            () = passage.carry(caller, server) => {}
+            () = splice.carry(caller, server) => {}
             () = stop => {}
-            departure = stay.ends(&passage) => self.count_closed(match departure {
-                Departure::Failed => "failed",
-                Departure::Drained => "drained",
+            reason = session.ends(&splice) => self.count_closed(match reason {
+                RelayCloseReason::Failed => "failed",
+                RelayCloseReason::Drained => "drained",
             }),
         }
         self.by_backend.lock().retain(|backend, count| {
-            *count -= usize::from(*backend == stay.backend);
+            *count -= usize::from(*backend == session.backend);
             *count > 0
         });
     }
@@ -111,16 +111,16 @@ impl RelayPort {
         })
     }
 
-    fn has_long_had_port(&self) -> bool {
+    fn is_route_protected(&self) -> bool {
         self.state.has_port.load(Relaxed)
-            && self.state.guards_tally().is_some_and(|it| it.route == Some(Route::Protected))
+            && self.state.recent_watchdog_counters().is_some_and(|counters| counters.route == Some(Route::Protected))
     }
 
     pub fn warning(&self) -> Option<String> {
         let address = self.state.options.relay_listen?;
         let why = match self.bound.lock().clone() {
             Some(bound) => bound.err()?,
-            None => self.has_long_had_port().then_some("it is in use")?.into(),
+            None => self.is_route_protected().then_some("it is in use")?.into(),
         };
         Some(format!("cannot open the relay's port {address} ({why}); free it, or give another --relay-listen"))
     }

@@ -17,7 +17,7 @@ const HUNG_AFTER: Duration = Duration::from_secs(5);
 
 pub async fn follow_config(state: Arc<ProxyState>, path: PathBuf) {
     loop {
-        if let Ok(true) = reporting_a_hang(&state, "the config file", state.settings.read(&path)).await {
+        if let Ok(true) = report_if_hung(&state, "the config file", state.settings.read(&path)).await {
             tracing::info!("applied the changes to {}", path.display());
         }
         state.pause().await;
@@ -28,10 +28,10 @@ pub async fn follow_credentials(state: Arc<ProxyState>) {
     let reloader = &state.backends.reloader;
     let mut credentials = reloader.current();
     loop {
-        reporting_a_hang(&state, "the credentials", reloader.reload()).await;
+        report_if_hung(&state, "the credentials", reloader.reload()).await;
         let old = std::mem::replace(&mut credentials, reloader.current());
         if !Arc::ptr_eq(&old.upstream, &credentials.upstream) || old.problem != credentials.problem {
-            state.backends.monitor.tell(HealthEvent::CredentialsChanged);
+            state.backends.monitor.send(HealthEvent::CredentialsChanged);
         }
         state.pause().await;
     }
@@ -85,13 +85,13 @@ pub async fn write_first_kubeconfigs(state: &Arc<ProxyState>) -> anyhow::Result<
     Ok(())
 }
 
-async fn reporting_a_hang<T>(state: &ProxyState, files: &'static str, look: impl Future<Output = T>) -> T {
-    let mut look = std::pin::pin!(look);
-    if let Ok(result) = tokio::time::timeout(HUNG_AFTER, &mut look).await {
+async fn report_if_hung<T>(state: &ProxyState, files: &'static str, read: impl Future<Output = T>) -> T {
+    let mut read = std::pin::pin!(read);
+    if let Ok(result) = tokio::time::timeout(HUNG_AFTER, &mut read).await {
         return result;
     }
     state.hung_files.lock().insert(files);
-    let result = look.await;
+    let result = read.await;
     state.hung_files.lock().remove(files);
     result
 }

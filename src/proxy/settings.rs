@@ -14,12 +14,12 @@ const NOTE: &str = "settings";
 
 pub struct Settings {
     pub live: Live,
-    pub state: Mutex<State>,
+    pub state: Mutex<ConfigFileState>,
     handover: Handover,
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct ConfigFileState {
     /// `None` until this process has read the file.
     stamp: Option<Stamp>,
     pub warnings: Vec<String>,

@@ -16,42 +16,42 @@ const TURN_BYTES: usize = 512;
 /// In a flood, the client waits for one turn of every stranger's connection, each time that it needs the thread.
 const CROWDED_TURN_BYTES: usize = 64;
 
-pub struct Socket<T> {
+pub struct CallerSocket<T> {
     /// Only `None` while this is dropped.
-    lent: Option<(T, oneshot::Sender<T>)>,
+    inner: Option<(T, oneshot::Sender<T>)>,
     account: Arc<Account>,
     this_turn: usize,
     /// The caller is not reading what it is sent.
-    is_clogged: bool,
+    is_write_blocked: bool,
 }
 
-impl<T: Unpin> Socket<T> {
+impl<T: Unpin> CallerSocket<T> {
     /// The receiver gets `io` back when the server has done with it.
     pub fn new(io: T, account: Arc<Account>) -> (Self, oneshot::Receiver<T>) {
         let (back, returned) = oneshot::channel();
-        (Self { lent: Some((io, back)), account, this_turn: 0, is_clogged: false }, returned)
+        (Self { inner: Some((io, back)), account, this_turn: 0, is_write_blocked: false }, returned)
     }
 
     fn io(&mut self) -> io::Result<Pin<&mut T>> {
-        self.lent.as_mut().map(|(io, _)| Pin::new(io)).ok_or_else(|| io::ErrorKind::NotConnected.into())
+        self.inner.as_mut().map(|(io, _)| Pin::new(io)).ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 
     fn wrote(&mut self, cx: &Context<'_>, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        let was_clogged = std::mem::replace(&mut self.is_clogged, result.is_pending());
-        if was_clogged && result.is_ready() && self.account.trust() < Trust::Client {
+        let was_blocked = std::mem::replace(&mut self.is_write_blocked, result.is_pending());
+        if was_blocked && result.is_ready() && self.account.trust() < Trust::Client {
             cx.waker().wake_by_ref();
         }
         result
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Socket<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for CallerSocket<T> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.account.trust() == Trust::Client {
             return self.io()?.poll_read(cx, buffer);
         }
         // Even refusals would pile up. The write that is waiting wakes this task.
-        if self.is_clogged {
+        if self.is_write_blocked {
             return Poll::Pending;
         }
         let turn = if self.account.is_crowded() { CROWDED_TURN_BYTES } else { TURN_BYTES };
@@ -69,7 +69,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Socket<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Socket<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for CallerSocket<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let result = self.io()?.poll_write(cx, data);
         self.wrote(cx, result)
@@ -85,7 +85,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Socket<T> {
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.lent.as_ref().is_some_and(|(io, _)| io.is_write_vectored())
+        self.inner.as_ref().is_some_and(|(io, _)| io.is_write_vectored())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -97,9 +97,9 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Socket<T> {
     }
 }
 
-impl<T> Drop for Socket<T> {
+impl<T> Drop for CallerSocket<T> {
     fn drop(&mut self) {
-        if let Some((io, back)) = self.lent.take() {
+        if let Some((io, back)) = self.inner.take() {
             _ = back.send(io);
         }
     }

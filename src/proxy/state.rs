@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
 
-use super::admission::{Admission, Seat, descriptor_share};
+use super::admission::{Admission, ConnectionPermit, descriptor_share};
 use super::lease::Leases;
 use super::options::Options;
 use super::settings::Settings;
@@ -40,7 +40,7 @@ pub struct ProxyState {
     pub kubeconfig_rewritten: AtomicBool,
     pub has_port: AtomicBool,
     /// What the guard last said, and when.
-    pub tally: Mutex<Option<(Instant, WatchdogCounters)>>,
+    pub watchdog_counters: Mutex<Option<(Instant, WatchdogCounters)>>,
     /// Those whose disk does not answer.
     pub hung_files: Mutex<BTreeSet<&'static str>>,
 }
@@ -55,9 +55,9 @@ impl ProxyState {
         sleep(self.settings.live.load().reload_interval).await;
     }
 
-    pub fn promote(&self, seat: &Seat, trust: Trust) {
-        if seat.trust() < trust {
-            self.admission.promote(seat, trust, self.stranger_limit());
+    pub fn promote(&self, permit: &ConnectionPermit, trust: Trust) {
+        if permit.trust() < trust {
+            self.admission.promote(permit, trust, self.stranger_limit());
         }
     }
 
@@ -66,7 +66,11 @@ impl ProxyState {
         self.settings.live.load().max_strangers.min(descriptor_share()).max(1) as usize
     }
 
-    pub fn guards_tally(&self) -> Option<WatchdogCounters> {
-        self.tally.lock().clone().filter(|(at, _)| at.elapsed() < WATCHDOG_COUNTERS_TTL).map(|(_, tally)| tally)
+    pub fn recent_watchdog_counters(&self) -> Option<WatchdogCounters> {
+        self.watchdog_counters
+            .lock()
+            .clone()
+            .filter(|(at, _)| at.elapsed() < WATCHDOG_COUNTERS_TTL)
+            .map(|(_, counters)| counters)
     }
 }

@@ -7,11 +7,11 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use crate::health::Leave;
-use crate::upstream::Notices;
+use crate::upstream::LeaveSignals;
 
 /// If `response` accepts the upgrade, returns the task that copies bytes between the caller and the server.
 pub fn join<B>(caller: OnUpgrade, response: &mut Response<B>) -> Option<impl Future<Output = ()> + use<B>> {
-    let notices = response.extensions_mut().remove::<Arc<Notices>>()?;
+    let leave_signals = response.extensions_mut().remove::<Arc<LeaveSignals>>()?;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return None;
     }
@@ -22,6 +22,6 @@ pub fn join<B>(caller: OnUpgrade, response: &mut Response<B>) -> Option<impl Fut
     };
     // A server that has lost its etcd, or is drained, still carries a session well.
     Some(async move {
-        tokio::select! { _ = copy => {}, () = notices.wait(Leave::Severed) => {} }
+        tokio::select! { _ = copy => {}, () = leave_signals.wait(Leave::Severed) => {} }
     })
 }

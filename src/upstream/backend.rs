@@ -14,39 +14,39 @@ pub struct Backend {
     pub address: SocketAddr,
     /// Callers' open watches.
     pub watches: AtomicUsize,
-    standing: ArcSwap<Assessment>,
-    notices: ArcSwap<Notices>,
+    assessment: ArcSwap<Assessment>,
+    leave_signals: ArcSwap<LeaveSignals>,
 }
 
 /// Each [`Leave`] that is announced from the moment that this was taken. A request that came to a backend as a last
 /// resort is thus not sent away at once.
-pub struct Notices {
+pub struct LeaveSignals {
     gradually: CancellationToken,
     now: CancellationToken,
     severed: CancellationToken,
 }
 
 impl Backend {
-    pub(super) fn new(standing: Assessment) -> Self {
+    pub(super) fn new(assessment: Assessment) -> Self {
         Self {
-            address: standing.address,
+            address: assessment.address,
             watches: AtomicUsize::new(0),
-            standing: ArcSwap::from_pointee(standing),
-            notices: ArcSwap::from_pointee(Notices::new(CancellationToken::new(), None)),
+            assessment: ArcSwap::from_pointee(assessment),
+            leave_signals: ArcSwap::from_pointee(LeaveSignals::new(CancellationToken::new(), None)),
         }
     }
 
-    pub fn standing(&self) -> Arc<Assessment> {
-        self.standing.load_full()
+    pub fn assessment(&self) -> Arc<Assessment> {
+        self.assessment.load_full()
     }
 
     /// Returns the one before.
-    pub(super) fn restand(&self, standing: Assessment) -> Arc<Assessment> {
-        self.standing.swap(Arc::new(standing))
+    pub(super) fn reassess(&self, assessment: Assessment) -> Arc<Assessment> {
+        self.assessment.swap(Arc::new(assessment))
     }
 
-    pub fn subscribe(&self) -> Arc<Notices> {
-        self.notices.load_full()
+    pub fn subscribe(&self) -> Arc<LeaveSignals> {
+        self.leave_signals.load_full()
     }
 
     pub(super) fn announce(&self, leave: Leave) {
@@ -54,11 +54,11 @@ impl Backend {
         old.of(leave).cancel();
         let severed = if leave == Leave::Severed { CancellationToken::new() } else { old.severed.clone() };
         let now = (leave == Leave::Gradually).then(|| old.now.clone());
-        self.notices.store(Arc::new(Notices::new(severed, now)));
+        self.leave_signals.store(Arc::new(LeaveSignals::new(severed, now)));
     }
 }
 
-impl Notices {
+impl LeaveSignals {
     fn new(severed: CancellationToken, now: Option<CancellationToken>) -> Self {
         let now = now.unwrap_or_else(|| severed.child_token());
         Self { gradually: now.child_token(), now, severed }

@@ -64,7 +64,7 @@ async fn send(backends: &Backends, request: Request<kube::client::Body>) -> anyh
     let payload = Payload::Whole(body.collect_bytes().await?);
     let attempt_log = AttemptLog::default();
     let call = Call {
-        route: &backends.own.route,
+        pool: &backends.internal.pool,
         head: &head,
         payload,
         kind: &kind,

@@ -15,14 +15,14 @@ use crate::policy::classify::Lane;
 
 pub struct InternalClient {
     /// The client's connections, which these requests share and keep warm.
-    pub route: Pool,
+    pub pool: Pool,
     pub(super) reloader: Arc<Reloader>,
     made: AtomicU64,
 }
 
 impl InternalClient {
-    pub(super) fn new(route: Pool, reloader: Arc<Reloader>) -> Self {
-        Self { route, reloader, made: AtomicU64::new(0) }
+    pub(super) fn new(pool: Pool, reloader: Arc<Reloader>) -> Self {
+        Self { pool, reloader, made: AtomicU64::new(0) }
     }
 
     /// How many there have been.
@@ -40,21 +40,21 @@ impl InternalClient {
         backend: &Assessment,
         path: &str,
     ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
-        self.fetch(&self.route, backend, Lane::Lease, &self.head(path).await?, |_| {}).await
+        self.fetch(&self.pool, backend, Lane::Lease, &self.head(path).await?, |_| {}).await
     }
 
     /// The same on any route and lane. `sent` is told each connection that the request goes out on.
     pub(super) async fn fetch(
         &self,
-        route: &Pool,
+        pool: &Pool,
         backend: &Assessment,
         lane: Lane,
         head: &Head,
         sent: impl Fn(ConnectionId),
     ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
         let once = || async {
-            let (response, link) = self.open(route, backend, lane, head, &sent).await?;
-            Ok::<_, Failure>((Download::whole(response).await?, link.id))
+            let (response, conn) = self.open(pool, backend, lane, head, &sent).await?;
+            Ok::<_, Failure>((Download::whole(response).await?, conn.id))
         };
         match once().await {
             // One broken connection says little about the server.
@@ -66,16 +66,16 @@ impl InternalClient {
     /// Returns at the response's headers.
     pub(super) async fn open(
         &self,
-        route: &Pool,
+        pool: &Pool,
         backend: &Assessment,
         lane: Lane,
         head: &Head,
         sent: impl Fn(ConnectionId),
     ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
-        let line = route.acquire(backend, lane).await?;
+        let checkout = pool.acquire(backend, lane).await?;
         let mut payload = Payload::EMPTY;
         self.made.fetch_add(1, Relaxed);
-        sent(line.link.id);
-        route.send(backend, lane, line, head, &mut payload, true).await
+        sent(checkout.link.id);
+        pool.send(backend, lane, checkout, head, &mut payload, true).await
     }
 }

@@ -20,21 +20,21 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub use self::backend::{Backend, Notices};
-use self::discovery::{List, Names};
+pub use self::backend::{Backend, LeaveSignals};
+use self::discovery::{NameResolver, ServerListPoller};
 use self::drains::{DrainTable, DrainWatcher};
 use self::internal_client::InternalClient;
-use self::monitor::{Driver, Monitor};
-pub use self::relayed::Departure;
+use self::monitor::{HealthDriver, Monitor};
+pub use self::relayed::RelayCloseReason;
 use self::relayed::Relayer;
 use self::routing::Router;
 use self::snapshot::Snapshot;
 pub use self::snapshot::{BackendEvent, Observer};
-pub use self::store::{BACKENDS, Store};
+pub use self::store::{BACKENDS, StateStore};
 use crate::base::config::Live;
 use crate::base::network::Network;
 use crate::base::tasks::Tasks;
-use crate::health::rank::Table;
+use crate::health::rank::RankTable;
 use crate::health::{Core, HealthEvent};
 use crate::k8s::budget::{Budget, Trust};
 use crate::k8s::credentials::Reloader;
@@ -53,7 +53,7 @@ pub struct UpstreamOptions {
     /// Overrides what the client's requests say.
     pub client_version: Option<Minor>,
     /// Where backends and drains are remembered.
-    pub store: Option<Arc<Store>>,
+    pub store: Option<Arc<StateStore>>,
     pub follows_drains: bool,
     pub observer: Observer,
 }
@@ -64,8 +64,8 @@ pub struct Backends {
     pub monitor: Arc<Monitor>,
     pub router: Router,
     pub relayer: Relayer,
-    pub own: Arc<InternalClient>,
-    pub list: Arc<List>,
+    pub internal: Arc<InternalClient>,
+    pub list: Arc<ServerListPoller>,
     pub drains: Arc<DrainTable>,
     /// Stopping them also ends every watch.
     pub tasks: Tasks,
@@ -96,18 +96,19 @@ impl Backends {
         let outbound =
             Outbound { dialler: Dialler::new(network.clone(), config.clone()), reloader: reloader.clone(), opened };
         let budget = Budget::new(&config);
-        let own = Arc::new(InternalClient::new(
+        let internal = Arc::new(InternalClient::new(
             Pool::for_client(Arc::new(outbound), budget.open(Trust::Client)),
             reloader.clone(),
         ));
         let drains = Arc::new(DrainTable::open(monitor.clone(), config.clone(), network.clone(), store.clone()));
-        let list = Arc::new(List::new(monitor.clone(), own.clone(), config.clone()));
-        let names = Names { reloader: reloader.clone(), configured, host_files };
+        let list = Arc::new(ServerListPoller::new(monitor.clone(), internal.clone(), config.clone()));
+        let names = NameResolver { reloader: reloader.clone(), configured, host_files };
         let remembered = store.as_deref().map(discovery::recall).unwrap_or_default();
-        monitor.tell(HealthEvent::Founded(remembered, names.unresolved()));
+        monitor.send(HealthEvent::InitialMembers(remembered, names.unresolved()));
 
         let tasks = Tasks::default();
-        tasks.spawn("health checks", Driver::new(monitor.clone(), own.clone(), config.clone()).run(openings));
+        tasks
+            .spawn("health checks", HealthDriver::new(monitor.clone(), internal.clone(), config.clone()).run(openings));
         tasks.spawn("name lookups", names.follow(monitor.clone(), config.clone()));
         tasks.spawn("discovery", list.clone().follow());
         tasks.spawn("the expiry of drains", drains.clone().expire());
@@ -117,13 +118,13 @@ impl Backends {
         }
         if follows_drains {
             let monitor = monitor.clone();
-            let own = own.clone();
-            let book = drains.clone();
+            let internal = internal.clone();
+            let table = drains.clone();
             let config = config.clone();
-            tasks.spawn("the cluster's drains", DrainWatcher { monitor, own, book, config, network }.follow());
+            tasks.spawn("the cluster's drains", DrainWatcher { monitor, internal, table, config, network }.follow());
         }
-        let router = Router::new(monitor.clone(), own.clone(), config, client_version, tasks.stopping.clone());
-        Arc::new(Self { reloader, budget, monitor, router, relayer, own, list, drains, tasks })
+        let router = Router::new(monitor.clone(), internal.clone(), config, client_version, tasks.stopping.clone());
+        Arc::new(Self { reloader, budget, monitor, router, relayer, internal, list, drains, tasks })
     }
 
     /// Waits, for at most `limit`, until the first list has been read and its servers checked.
@@ -132,10 +133,10 @@ impl Backends {
     }
 }
 
-fn table(reloader: &Reloader, client_version: Option<Minor>, network: Arc<dyn Network>) -> Table {
+fn table(reloader: &Reloader, client_version: Option<Minor>, network: Arc<dyn Network>) -> RankTable {
     let credentials = reloader.current();
     // Pods that share a service account differ in their host name.
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let seed = if credentials.node.is_some() { credentials.client.clone() } else { host + &credentials.client };
-    Table::new(seed, Needs::of_user(&credentials.client, client_version), Box::new(move |ip| network.is_local(ip)))
+    RankTable::new(seed, Needs::of_user(&credentials.client, client_version), Box::new(move |ip| network.is_local(ip)))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::backend::Notices;
+use super::backend::LeaveSignals;
 use super::monitor::Monitor;
 use crate::base::config::{Config, Live};
 use crate::base::network::{Io, Network};
@@ -17,9 +17,9 @@ use crate::k8s::transport::{ConnHandle, Metered};
 use crate::policy::classify::Lane;
 
 /// On a backend that has failed, waiting for a lull keeps every watch deaf, to spare the rare one that has just opened.
-const HASTY_LULL: Duration = Duration::from_millis(300);
+const FAILED_IDLE_WAIT: Duration = Duration::from_millis(300);
 /// On one that still works, it costs nothing.
-const PATIENT_LULL: Duration = Duration::from_secs(5);
+const DRAINED_IDLE_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Relayer {
     pub(super) monitor: Arc<Monitor>,
@@ -29,66 +29,70 @@ pub struct Relayer {
 }
 
 /// Says when a relayed connection must end.
-pub struct Session {
+pub struct RelaySession {
     pub backend: SocketAddr,
-    notices: Arc<Notices>,
+    leave_signals: Arc<LeaveSignals>,
     conn: Arc<ConnHandle>,
     began: Instant,
     config: Arc<Config>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Departure {
+pub enum RelayCloseReason {
     Failed,
     Drained,
 }
 
 impl Relayer {
     /// To the best backend that takes a connection.
-    pub async fn connect(&self) -> Option<(impl Io + use<>, Session)> {
+    pub async fn connect(&self) -> Option<(impl Io + use<>, RelaySession)> {
         let config = self.config.load_full();
         let ranking = self.monitor.snapshot.ranking();
-        let plan: Vec<_> =
-            ranking.iter().filter(|it| !it.standing().is_barred()).map(|it| (it.address, it.subscribe())).collect();
+        let plan: Vec<_> = ranking
+            .iter()
+            .filter(|backend| !backend.assessment().is_barred())
+            .map(|backend| (backend.address, backend.subscribe()))
+            .collect();
         let addresses: Vec<_> = plan.iter().map(|(address, _)| *address).collect();
         let dialled = splice::dial(&*self.network, &addresses, config.check_patience).await;
-        let passed_over = addresses.iter().take_while(|it| dialled.as_ref().is_none_or(|(winner, _)| winner != *it));
-        passed_over.for_each(|address| self.monitor.tell(HealthEvent::Complaint(*address)));
-        let (address, wire) = dialled?;
-        let notices = plan.into_iter().find(|(known, _)| *known == address)?.1;
+        let passed_over =
+            addresses.iter().take_while(|address| dialled.as_ref().is_none_or(|(winner, _)| winner != *address));
+        passed_over.for_each(|address| self.monitor.send(HealthEvent::CheckRequested(*address)));
+        let (address, io) = dialled?;
+        let leave_signals = plan.into_iter().find(|(known, _)| *known == address)?.1;
         // The core then watches this backend as closely as one that carries watches.
         let conn = ConnHandle::new();
         _ = self.opened.send((conn.clone(), Opening { address, lane: Lane::Tunnel, own: false, round_trip: None }));
         Some((
-            Metered::new(wire, conn.clone()),
-            Session { backend: address, notices, conn, began: Instant::now(), config },
+            Metered::new(io, conn.clone()),
+            RelaySession { backend: address, leave_signals, conn, began: Instant::now(), config },
         ))
     }
 }
 
-impl Session {
+impl RelaySession {
     /// Returns at the moment at which to close it. client-go then resumes its watches on a new connection.
-    pub async fn ends(&self, passage: &Splice<'_>) -> Departure {
+    pub async fn ends(&self, splice: &Splice<'_>) -> RelayCloseReason {
         let failed = async {
-            tokio::select! { () = self.notices.wait(Leave::Now) => {}, () = self.conn.abandoned() => {} }
-            self.farewell(passage, HASTY_LULL).await;
+            tokio::select! { () = self.leave_signals.wait(Leave::Now) => {}, () = self.conn.abandoned() => {} }
+            self.wait_until_idle(splice, FAILED_IDLE_WAIT).await;
         };
         let drained = async {
-            self.notices.wait(Leave::Gradually).await;
+            self.leave_signals.wait(Leave::Gradually).await;
             tokio::time::sleep(self.config.drain_spread.mul_f64(fastrand::f64())).await;
-            self.farewell(passage, PATIENT_LULL).await;
+            self.wait_until_idle(splice, DRAINED_IDLE_WAIT).await;
         };
-        tokio::select! { biased; () = failed => Departure::Failed, () = drained => Departure::Drained }
+        tokio::select! { biased; () = failed => RelayCloseReason::Failed, () = drained => RelayCloseReason::Drained }
     }
 
     /// For a proxy that is stopping.
-    pub async fn last_call(&self, passage: &Splice<'_>) {
-        _ = timeout(self.config.watch_min_age, self.farewell(passage, PATIENT_LULL)).await;
+    pub async fn idle_for_shutdown(&self, splice: &Splice<'_>) {
+        _ = timeout(self.config.watch_min_age, self.wait_until_idle(splice, DRAINED_IDLE_WAIT)).await;
     }
 
-    async fn farewell(&self, passage: &Splice<'_>, limit: Duration) {
+    async fn wait_until_idle(&self, splice: &Splice<'_>, limit: Duration) {
         // Every watch on a young connection is young, and would be listed again.
         sleep_until(self.began + self.config.watch_min_age).await;
-        passage.lull(limit).await;
+        splice.lull(limit).await;
     }
 }

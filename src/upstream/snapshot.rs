@@ -20,7 +20,7 @@ pub enum BackendEvent<'a> {
         now: &'a Assessment,
     },
     /// It is now passed over for its version, or no longer is.
-    Aged(&'a Assessment),
+    SkewChanged(&'a Assessment),
     Activated(SocketAddr),
     Retried {
         class: Class,
@@ -68,25 +68,27 @@ impl Snapshot {
     }
 
     pub(super) async fn wait_for_one_that_works(&self, limit: Duration) {
-        self.wait_until(limit, || self.ranking().iter().any(|backend| backend.standing().works)).await;
+        self.wait_until(limit, || self.ranking().iter().any(|backend| backend.assessment().works)).await;
     }
 
     /// Returns the backends that are no longer in it.
-    pub(super) fn publish(&self, standings: &[Assessment]) -> Vec<Arc<Backend>> {
+    pub(super) fn publish(&self, assessments: &[Assessment]) -> Vec<Arc<Backend>> {
         let old = self.ranking();
         let place = |now: &Assessment| {
             let known = old.iter().find(|backend| backend.address == now.address);
-            let before = known.map(|backend| backend.restand(now.clone()));
+            let before = known.map(|backend| backend.reassess(now.clone()));
             if before.as_ref().is_none_or(|before| (before.state, before.cause) != (now.state, now.cause)) {
                 (self.observer)(BackendEvent::Changed { before: before.as_deref(), now });
             }
             if before.is_some_and(|before| before.is_older() != now.is_older()) {
-                (self.observer)(BackendEvent::Aged(now));
+                (self.observer)(BackendEvent::SkewChanged(now));
             }
             known.cloned().unwrap_or_else(|| Arc::new(Backend::new(now.clone())))
         };
-        let new: Arc<Vec<_>> = Arc::new(standings.iter().map(place).collect());
-        if let Some(active) = new.first().filter(|active| old.first().is_none_or(|it| it.address != active.address)) {
+        let new: Arc<Vec<_>> = Arc::new(assessments.iter().map(place).collect());
+        if let Some(active) =
+            new.first().filter(|active| old.first().is_none_or(|backend| backend.address != active.address))
+        {
             (self.observer)(BackendEvent::Activated(active.address));
         }
         self.ranking.store(new.clone());

@@ -20,7 +20,7 @@ const MAX_ENTRIES: usize = 512;
 /// Between tries to write to a disk that is full or read-only.
 const RETRY: Duration = Duration::from_secs(10);
 
-pub struct Store {
+pub struct StateStore {
     dir: PathBuf,
     /// Has the latest of each document, under its file's name.
     handover: Handover,
@@ -28,7 +28,7 @@ pub struct Store {
     changed: Notify,
 }
 
-impl Store {
+impl StateStore {
     /// A predecessor's documents if there are any, and otherwise the files.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn open(dir: &Path, handover: Handover) -> Arc<Self> {

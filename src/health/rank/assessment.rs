@@ -20,7 +20,7 @@ pub struct Assessment {
     pub works: bool,
     pub stalled: bool,
     /// It has been told to go, or has said that it is going.
-    pub dismissed: bool,
+    pub going_away: bool,
     /// Of its binary, as it last said.
     pub version: Option<String>,
     pub passed_over: Option<PassedOver>,
@@ -42,7 +42,7 @@ enum Fitness {
 
 impl Assessment {
     pub fn is_leaving(&self) -> bool {
-        self.dismissed || self.member.departed
+        self.going_away || self.member.departed
     }
 
     pub fn is_barred(&self) -> bool {
@@ -70,7 +70,7 @@ impl Assessment {
     }
 
     /// Whether this backend's watches should move to `other`, though it has not failed.
-    pub fn yields_to(&self, other: &Self) -> bool {
+    pub fn should_migrate_to(&self, other: &Self) -> bool {
         (self.is_leaving() || self.is_older()) && other.works && other.place() < self.place()
     }
 

@@ -22,25 +22,25 @@ use crate::policy::skew::{Minor, Needs, ServerVersion};
 pub type IsLocal = Box<dyn Fn(IpAddr) -> bool + Send>;
 
 /// All that one node knows about the backends.
-pub struct Table {
+pub struct RankTable {
     /// The client's name. Each node hashes to an order of its own, which spreads a fleet with no coordination.
     seed: String,
     is_local: IsLocal,
     members: Members,
-    rows: BTreeMap<SocketAddr, Row>,
+    rows: BTreeMap<SocketAddr, RankRow>,
     active: Option<SocketAddr>,
     /// Those in force.
     pub drains: Vec<Drain>,
     pub needs: Needs,
     /// Until the first list has been read, a new backend is no newcomer, and need not prove itself.
-    pub founding: bool,
+    pub bootstrapping: bool,
     /// When an address last joined the members, or came back to them.
     pub grown: Option<Instant>,
 }
 
-pub struct Row {
+pub struct RankRow {
     pub health: Health,
-    pub signs: Signs,
+    pub observations: Observations,
     /// Since when.
     pub departed: Option<Instant>,
     local: bool,
@@ -49,7 +49,7 @@ pub struct Row {
 
 /// What is known of a backend besides the verdicts of its checks.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Signs {
+pub struct Observations {
     /// As it last said.
     pub version: Option<ServerVersion>,
     /// The process that said so is still the one at its address.
@@ -60,18 +60,18 @@ pub struct Signs {
     pub outrun: bool,
 }
 
-impl Table {
+impl RankTable {
     pub fn new(seed: String, needs: Needs, is_local: IsLocal) -> Self {
         let (members, rows, drains) = Default::default();
-        Self { seed, is_local, members, rows, active: None, drains, needs, founding: true, grown: None }
+        Self { seed, is_local, members, rows, active: None, drains, needs, bootstrapping: true, grown: None }
     }
 
-    pub fn row(&self, address: SocketAddr) -> Option<&Row> {
+    pub fn row(&self, address: SocketAddr) -> Option<&RankRow> {
         self.rows.get(&address)
     }
 
-    pub fn signs(&mut self, address: SocketAddr) -> Option<&mut Signs> {
-        self.rows.get_mut(&address).map(|row| &mut row.signs)
+    pub fn observations(&mut self, address: SocketAddr) -> Option<&mut Observations> {
+        self.rows.get_mut(&address).map(|row| &mut row.observations)
     }
 
     pub fn edit_members(&mut self, now: Instant, config: &Config, edit: impl FnOnce(&mut Members)) {
@@ -80,9 +80,9 @@ impl Table {
         for (&address, member) in &self.members {
             let hold = self.hold(address, config);
             let mut joined = !self.rows.contains_key(&address);
-            let row = self.rows.entry(address).or_insert_with(|| Row {
-                health: Health::new(self.founding),
-                signs: Signs::default(),
+            let row = self.rows.entry(address).or_insert_with(|| RankRow {
+                health: Health::new(self.bootstrapping),
+                observations: Observations::default(),
                 departed: None,
                 local: (self.is_local)(address.ip()),
                 order: hash(&self.seed, address, "order"),
@@ -93,7 +93,7 @@ impl Table {
                 row.health.relisted(now, hold);
                 joined = true;
             }
-            if joined && !self.founding {
+            if joined && !self.bootstrapping {
                 self.grown = Some(now);
             }
         }
@@ -130,34 +130,34 @@ impl Table {
     /// Every backend, best first. The first is the active one.
     pub fn rank(&mut self) -> Vec<Assessment> {
         let entry = self.entry_version();
-        let standings = self.members.iter().zip(self.rows.values());
-        let mut standings: Vec<_> =
-            standings.map(|((at, member), row)| (self.standing(*at, member, row, entry), row)).collect();
-        standings.sort_by_cached_key(|(standing, row)| {
-            let active = self.active == Some(standing.address);
+        let assessments = self.members.iter().zip(self.rows.values());
+        let mut assessments: Vec<_> =
+            assessments.map(|((at, member), row)| (self.assessment(*at, member, row, entry), row)).collect();
+        assessments.sort_by_cached_key(|(assessment, row)| {
+            let active = self.active == Some(assessment.address);
             // Nothing is known to be better than a backend that failed with no witness.
             let unwitnessed = matches!(row.health.phase, Phase::Failed { witnessed: false, .. });
-            let stays = active && unwitnessed && !standing.is_barred();
+            let stays = active && unwitnessed && !assessment.is_barred();
             // Among the healthy the preferred one wins, so that load drifts back. Among the rest, a move gains nothing.
-            let sticks = active && standing.state != BackendState::Healthy;
-            let troubled = row.health.troubled.filter(|_| !standing.works);
-            let unproven = !standing.is_reachable();
-            let absent = row.signs.outrun || !standing.is_present();
-            (!stays, standing.place(), absent, !sticks, unproven, troubled, !row.local, row.order)
+            let sticks = active && assessment.state != BackendState::Healthy;
+            let troubled = row.health.troubled.filter(|_| !assessment.works);
+            let unproven = !assessment.is_reachable();
+            let absent = row.observations.outrun || !assessment.is_present();
+            (!stays, assessment.place(), absent, !sticks, unproven, troubled, !row.local, row.order)
         });
-        let standings: Vec<_> = standings.into_iter().map(|(standing, _)| standing).collect();
-        self.active = standings.first().map(|best| best.address);
-        standings
+        let assessments: Vec<_> = assessments.into_iter().map(|(assessment, _)| assessment).collect();
+        self.active = assessments.first().map(|best| best.address);
+        assessments
     }
 
     /// The oldest version that a direct connection could meet.
     fn entry_version(&self) -> Option<Minor> {
         let entries = self.members.values().zip(self.rows.values()).filter(|(member, _)| member.entry);
-        entries.filter_map(|(_, row)| Some(row.signs.version.as_ref()?.minor)).min()
+        entries.filter_map(|(_, row)| Some(row.observations.version.as_ref()?.minor)).min()
     }
 
-    fn standing(&self, address: SocketAddr, member: &Member, row: &Row, entry: Option<Minor>) -> Assessment {
-        let Row { health, signs, .. } = row;
+    fn assessment(&self, address: SocketAddr, member: &Member, row: &RankRow, entry: Option<Minor>) -> Assessment {
+        let RankRow { health, observations, .. } = row;
         let drain = self.drains.iter().find(|drain| drain.matches(address, &member.names));
         let (state, cause, reason) = match (&health.phase, drain) {
             (Phase::Failed { cause: Cause::ShuttingDown, detail, .. }, _) => {
@@ -177,9 +177,9 @@ impl Table {
             (Phase::Recovering { .. }, _) => (BackendState::Recovering, None, "must stay good for a while".into()),
             (Phase::Good, _) => (BackendState::Healthy, None, "passes its checks".into()),
         };
-        let trusted = signs.version.as_ref().filter(|_| signs.version_holds || !self.needs.strict);
+        let trusted = observations.version.as_ref().filter(|_| observations.version_holds || !self.needs.strict);
         let another_works = self.rows.values().any(|other| other.health.works());
-        let by_silence = if signs.unheard { Outlook::Doubtful } else { Outlook::Hopeful };
+        let by_silence = if observations.unheard { Outlook::Doubtful } else { Outlook::Hopeful };
         Assessment {
             address,
             state,
@@ -188,8 +188,8 @@ impl Table {
             member: member.clone(),
             works: health.works(),
             stalled: health.stalled,
-            dismissed: drain.is_some() || cause == Some(Cause::ShuttingDown),
-            version: signs.version.as_ref().map(|version| version.text.clone()),
+            going_away: drain.is_some() || cause == Some(Cause::ShuttingDown),
+            version: observations.version.as_ref().map(|version| version.text.clone()),
             passed_over: self.needs.judge(trusted.map(|version| version.minor), member.entry, entry),
             outlook: health.outlook(another_works).max(by_silence),
             started: health.started,

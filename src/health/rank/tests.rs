@@ -1,7 +1,7 @@
 use jiff::Timestamp;
 
 use super::*;
-use crate::health::member::{self, Named};
+use crate::health::member::{self, ResolvedName};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -11,17 +11,17 @@ fn at(n: u8) -> SocketAddr {
 
 /// One node's table, with a clock of its own.
 struct Node {
-    table: Table,
+    table: RankTable,
     now: Instant,
     config: Config,
 }
 
 impl Node {
     fn new(name: &str, servers: &[u8]) -> Self {
-        let table = Table::new(name.into(), Needs::default(), Box::new(|ip| ip == at(99).ip()));
+        let table = RankTable::new(name.into(), Needs::default(), Box::new(|ip| ip == at(99).ip()));
         let mut node = Self { table, now: Instant::now(), config: Config::default() };
         node.list(servers);
-        node.table.founding = false;
+        node.table.bootstrapping = false;
         node
     }
 
@@ -52,7 +52,7 @@ impl Node {
     }
 
     fn order(&mut self) -> Vec<SocketAddr> {
-        self.table.rank().iter().map(|standing| standing.address).collect()
+        self.table.rank().iter().map(|assessment| assessment.address).collect()
     }
 
     fn active(&mut self) -> SocketAddr {
@@ -74,7 +74,7 @@ impl Node {
 #[test]
 fn the_order_follows_the_states_and_omits_nobody() {
     let mut node = Node::new("n", &[1, 2, 3, 4, 99]);
-    let entry = [Named { name: "vip:6443".into(), entry: true, addresses: Some(vec![at(5)]) }];
+    let entry = [ResolvedName { name: "vip:6443".into(), entry: true, addresses: Some(vec![at(5)]) }];
     node.table.edit_members(node.now, &node.config, |members| member::apply_names(members, &entry));
     node.pass(at(5));
     node.list(&[1, 2, 3, 6, 99]);
@@ -88,8 +88,8 @@ fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed
     let mut node = Node::new("n", &[1, 2, 3, 99]);
     for (server, version) in [(1, "1.34"), (2, "1.34"), (3, "1.35"), (99, "1.33")] {
         let version = ServerVersion { text: version.into(), minor: version.parse().unwrap() };
-        *node.table.signs(at(server)).unwrap() =
-            Signs { version: Some(version), version_holds: true, ..Signs::default() };
+        *node.table.observations(at(server)).unwrap() =
+            Observations { version: Some(version), version_holds: true, ..Observations::default() };
     }
     assert_eq!(node.active(), at(99));
     node.table.needs.version = "1.34".parse().ok();
@@ -97,7 +97,7 @@ fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed
     node.fail(at(3), Witness::Unasked);
     assert_eq!(node.order(), [1, 2, 99, 3].map(at));
     let ranked = node.table.rank();
-    assert!(ranked[2].yields_to(&ranked[1]) && !ranked[1].yields_to(&ranked[2]));
+    assert!(ranked[2].should_migrate_to(&ranked[1]) && !ranked[1].should_migrate_to(&ranked[2]));
     node.table.needs.strict = true;
     assert_eq!(node.order(), [1, 2, 3, 99].map(at));
 }
@@ -109,7 +109,7 @@ fn an_overtaken_backend_loses_the_next_request_and_keeps_its_watches() {
     node.table.overtaken(order[0], order[1], node.now);
     let ranked = node.table.rank();
     assert_eq!(ranked[0].address, order[1]);
-    assert!(!ranked[2].yields_to(&ranked[0]));
+    assert!(!ranked[2].should_migrate_to(&ranked[0]));
 }
 
 #[test]
@@ -178,11 +178,11 @@ fn draining_every_backend_moves_nothing_further() {
     let order = node.order();
     node.drain(order[0]);
     let ranked = node.table.rank();
-    assert!(ranked[1].yields_to(&ranked[0]));
+    assert!(ranked[1].should_migrate_to(&ranked[0]));
     node.drain(order[1]);
     let ranked = node.table.rank();
     assert_eq!(ranked[0].address, order[1]);
-    assert!(!ranked[0].yields_to(&ranked[1]) && !ranked[1].yields_to(&ranked[0]));
+    assert!(!ranked[0].should_migrate_to(&ranked[1]) && !ranked[1].should_migrate_to(&ranked[0]));
 }
 
 #[test]

@@ -30,7 +30,7 @@ use crate::upstream::routing::{AttemptLog, Call, DispatchMode};
 use crate::upstream::{BackendEvent, Backends, UpstreamOptions};
 
 // As the serving process has them.
-const SETTLING: Duration = ms(300);
+const FIRST_CHECKS_WAIT: Duration = ms(300);
 const UNSENT_LIMIT: usize = 16 << 10;
 
 pub struct Proxied {
@@ -46,7 +46,7 @@ impl Proxied {
         let backends = Backends::start(UpstreamOptions {
             reloader,
             config: Live::default(),
-            network: Arc::new(Host(world.clone())),
+            network: Arc::new(ProxyNetwork(world.clone())),
             configured: Vec::new(),
             client_version: None,
             store: None,
@@ -54,21 +54,21 @@ impl Proxied {
             follows_drains: true,
             observer: Box::new(move |backend_event| observe(&observed, backend_event)),
         });
-        backends.settled(SETTLING).await;
+        backends.settled(FIRST_CHECKS_WAIT).await;
         Arc::new(Self { world: world.clone(), backends, stranger: None })
     }
 
     /// The same proxy, as a caller with no certificate has it.
     pub fn stranger(&self) -> Arc<Self> {
         let Self { world, backends, .. } = self;
-        let stranger = Some(backends.own.route.for_stranger(backends.budget.open(Trust::Authenticated)));
+        let stranger = Some(backends.internal.pool.for_stranger(backends.budget.open(Trust::Authenticated)));
         Arc::new(Self { world: world.clone(), backends: backends.clone(), stranger })
     }
 
     /// What is wrong with it, given that the control plane is well.
     pub fn troubles(&self) -> Vec<String> {
         let ranking = self.backends.monitor.snapshot.ranking();
-        let works = |server| ranking.iter().any(|backend| backend.address == server && backend.standing().works);
+        let works = |server| ranking.iter().any(|backend| backend.address == server && backend.assessment().works);
         let servers = (0..self.world.plan.round_trips.len()).map(address);
         let missed = servers.filter(|server| !works(*server)).map(|server| format!("{server} is not known to work"));
         missed
@@ -77,29 +77,29 @@ impl Proxied {
     }
 
     async fn handle(&self, id: usize, request: Request<Bytes>) -> Result<Response<Body>, Broken> {
-        let record = Record { world: &self.world, id, attempt_log: AttemptLog::default() };
+        let recorder = AttemptRecorder { world: &self.world, id, attempt_log: AttemptLog::default() };
         let (parts, body) = request.into_parts();
         let kind = classify(&parts.method, &parts.uri, &parts.headers);
         let call = Call {
-            route: self.stranger.as_ref().unwrap_or(&self.backends.own.route),
+            pool: self.stranger.as_ref().unwrap_or(&self.backends.internal.pool),
             head: &Head::forwarded(parts, false),
             payload: Payload::Whole(body),
             kind: &kind,
             arrived: Instant::now(),
             mode: DispatchMode::ByClass,
             stranger: self.stranger.is_some(),
-            attempt_log: &record.attempt_log,
+            attempt_log: &recorder.attempt_log,
         };
         // The listener answers 429 to a watch that no server took, and a reflector resumes after that.
         let resumes = kind.class == Class::Watch;
-        let unanswered = |why| Broken { why: format!("{why} ({})", record.attempt_log.describe()), resumes };
+        let unanswered = |why| Broken { why: format!("{why} ({})", recorder.attempt_log.describe()), resumes };
         Ok((&self.backends.router).call(call).await.map_err(unanswered)?.map(stream))
     }
 }
 
-struct Host(Arc<World>);
+struct ProxyNetwork(Arc<World>);
 
-impl Network for Host {
+impl Network for ProxyNetwork {
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>> {
         let world = self.0.clone();
         let connect = async move {
@@ -126,18 +126,18 @@ impl Transport for Proxied {
 }
 
 /// Takes the trail when it is dropped, as the journal's entry does, so that a cancelled request has one too.
-struct Record<'a> {
+struct AttemptRecorder<'a> {
     world: &'a World,
     id: usize,
     attempt_log: AttemptLog,
 }
 
-impl Drop for Record<'_> {
+impl Drop for AttemptRecorder<'_> {
     fn drop(&mut self) {
-        let attempts = self.attempt_log.take().into_iter().map(|trace| Attempt {
-            backend: trace.backend,
-            status: trace.ended.and_then(|(_, result)| result.ok()),
-            won: trace.won,
+        let attempts = self.attempt_log.take().into_iter().map(|record| Attempt {
+            backend: record.backend,
+            status: record.ended.and_then(|(_, result)| result.ok()),
+            won: record.won,
         });
         self.world.ledger.lock().requests[self.id].attempt_log = Some(attempts.collect());
     }

@@ -29,7 +29,7 @@ const SOURCES: [&str; 2] = [
 const DENIED_PAUSE: Duration = Duration::from_secs(600);
 /// After the list has lost an address, it is read this many times before the core believes that. With few, each might
 /// fall in the same turn of servers that overwrite each other.
-const SECOND_LOOKS: u32 = 6;
+const CONFIRMING_READS: u32 = 6;
 
 /// So that a fleet's polling never reaches etcd, and a server that has lost etcd still answers.
 fn from_cache(source: &str) -> String {
@@ -48,21 +48,21 @@ pub async fn ask(server: &Direct) -> Option<Vec<SocketAddr>> {
     None
 }
 
-pub struct List {
+pub struct ServerListPoller {
     monitor: Arc<Monitor>,
-    own: Arc<InternalClient>,
+    internal: Arc<InternalClient>,
     config: Live,
     read_at: Mutex<Option<Instant>>,
 }
 
-enum Unread {
+enum ListError {
     Denied,
     Unanswered,
 }
 
-impl List {
-    pub(in crate::upstream) fn new(monitor: Arc<Monitor>, own: Arc<InternalClient>, config: Live) -> Self {
-        Self { monitor, own, config, read_at: Mutex::default() }
+impl ServerListPoller {
+    pub(in crate::upstream) fn new(monitor: Arc<Monitor>, internal: Arc<InternalClient>, config: Live) -> Self {
+        Self { monitor, internal, config, read_at: Mutex::default() }
     }
 
     /// How long ago it was last read.
@@ -74,7 +74,7 @@ impl List {
         let mut first_source = 0;
         let mut sources_reset = Instant::now();
         let mut failures = 0;
-        let mut second_looks = 0;
+        let mut confirming_reads = 0;
         let mut known = Vec::new();
         loop {
             let config = self.config.load_full();
@@ -82,40 +82,41 @@ impl List {
             if sources_reset.elapsed() > DENIED_PAUSE {
                 (first_source, sources_reset) = (0, Instant::now());
             }
-            let read = if config.discovery { Box::pin(self.read(first_source)).await } else { Err(Unread::Denied) };
+            let read = if config.discovery { Box::pin(self.read(first_source)).await } else { Err(ListError::Denied) };
             failures = if read.is_ok() { 0 } else { failures + 1 };
             let pause = match read {
                 Ok((source, listed)) => {
                     let shrank = listed.len() < known.len() && listed.iter().all(|address| known.contains(address));
-                    second_looks = if shrank { SECOND_LOOKS } else { second_looks.saturating_sub(1) };
+                    confirming_reads = if shrank { CONFIRMING_READS } else { confirming_reads.saturating_sub(1) };
                     (first_source, known) = (source, listed.clone());
                     *self.read_at.lock() = Some(Instant::now());
-                    self.monitor.tell(HealthEvent::Listed(listed, SOURCES[source]));
-                    let soon = if second_looks > 0 { jittered(DEPARTURE / (SECOND_LOOKS + 1)) } else { Duration::MAX };
+                    self.monitor.send(HealthEvent::Listed(listed, SOURCES[source]));
+                    let soon =
+                        if confirming_reads > 0 { jittered(DEPARTURE / (CONFIRMING_READS + 1)) } else { Duration::MAX };
                     jittered(config.discovery_interval).min(soon)
                 }
-                Err(Unread::Unanswered) => backoff(config.check_patience, failures, config.discovery_interval),
+                Err(ListError::Unanswered) => backoff(config.check_patience, failures, config.discovery_interval),
                 // A server that has just started denies everything for a while.
-                Err(Unread::Denied) => {
+                Err(ListError::Denied) => {
                     first_source = 0;
-                    self.monitor.tell(HealthEvent::ListDenied);
+                    self.monitor.send(HealthEvent::ListDenied);
                     backoff(config.check_patience * 2, failures, config.discovery_interval)
                 }
             };
-            rest(pause, config.check_patience, &self.monitor.list_is_wanted).await;
+            rest(pause, config.check_patience, &self.monitor.refresh_list).await;
         }
     }
 
     /// Also returns the source that gave it.
-    async fn read(&self, first_source: usize) -> Result<(usize, Vec<SocketAddr>), Unread> {
-        let mut empty = Err(Unread::Denied);
+    async fn read(&self, first_source: usize) -> Result<(usize, Vec<SocketAddr>), ListError> {
+        let mut empty = Err(ListError::Denied);
         for (index, source) in SOURCES.iter().enumerate().skip(first_source) {
-            let answer = self.get(&from_cache(source)).await.ok_or(Unread::Unanswered)?;
+            let answer = self.get(&from_cache(source)).await.ok_or(ListError::Unanswered)?;
             match (answer.status().as_u16(), server_list::parse(answer.body())) {
                 (200, Some(listed)) if listed.is_empty() => empty = Ok((index, listed)),
                 (200, Some(listed)) => return Ok((index, listed)),
                 (200 | 403 | 404, _) => {}
-                _ => return Err(Unread::Unanswered),
+                _ => return Err(ListError::Unanswered),
             }
         }
         empty
@@ -124,13 +125,13 @@ impl List {
     /// From whichever backend will serve it.
     async fn get(&self, path: &str) -> Option<Response<Bytes>> {
         let config = self.config.load_full();
-        let mut plan: Vec<_> = self.monitor.snapshot.ranking().iter().map(|backend| backend.standing()).collect();
+        let mut plan: Vec<_> = self.monitor.snapshot.ranking().iter().map(|backend| backend.assessment()).collect();
         // A denial is the usual answer to some of these reads, and asking all would multiply their cost.
         if let Some(best) = plan.iter().find(|backend| backend.works) {
             plan = vec![best.clone()];
         }
         let attempt = |index: usize| {
-            let answer = self.own.get(&plan[index], path);
+            let answer = self.internal.get(&plan[index], path);
             async move {
                 let answer = answer.await.ok().map(|(answer, _)| answer);
                 (answer.as_ref().map_or(Reply::Broken, Reply::of_whole), answer)

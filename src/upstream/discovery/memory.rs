@@ -11,10 +11,10 @@ use crate::health::member::{Member, Members};
 use crate::policy::server_list::MAX_ADDRESSES;
 use crate::upstream::backend::Backend;
 use crate::upstream::monitor::Monitor;
-use crate::upstream::store::{self, Store};
+use crate::upstream::store::{self, StateStore};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Remembered {
+struct StoredBackend {
     address: SocketAddr,
     #[serde(default)]
     names: Vec<String>,
@@ -25,21 +25,21 @@ struct Remembered {
     verified: Timestamp,
 }
 
-pub fn recall(store: &Store) -> Members {
+pub fn recall(store: &StateStore) -> Members {
     members(&store.load(store::BACKENDS))
 }
 
 /// The servers in the text of a `backends.json` that the cluster still listed, for those who only read that file.
 pub fn remembered_in(text: &[u8]) -> Vec<SocketAddr> {
-    let document = serde_json::from_slice::<Value>(text).ok().filter(|it| it["version"] == store::VERSION);
+    let document = serde_json::from_slice::<Value>(text).ok().filter(|document| document["version"] == store::VERSION);
     let members = members(&document.unwrap_or_default()).into_iter();
     members.filter(|(_, member)| !member.departed).map(|(address, _)| address).take(MAX_ADDRESSES).collect()
 }
 
-pub async fn remember(monitor: Arc<Monitor>, store: Arc<Store>) {
+pub async fn remember(monitor: Arc<Monitor>, store: Arc<StateStore>) {
     let remembered = |backend: &Arc<Backend>| {
-        let Member { names, discovered, departed, verified, .. } = backend.standing().member.clone();
-        Some(Remembered { address: backend.address, names, discovered, departed, verified: verified? })
+        let Member { names, discovered, departed, verified, .. } = backend.assessment().member.clone();
+        Some(StoredBackend { address: backend.address, names, discovered, departed, verified: verified? })
     };
     let mut written = Vec::new();
     loop {
@@ -55,7 +55,7 @@ pub async fn remember(monitor: Arc<Monitor>, store: Arc<Store>) {
 }
 
 fn members(document: &Value) -> Members {
-    let member = |Remembered { address, names, discovered, departed, verified }| {
+    let member = |StoredBackend { address, names, discovered, departed, verified }| {
         (
             address,
             Member { names, discovered, departed, remembered: true, verified: Some(verified), ..Member::default() },

@@ -4,7 +4,7 @@ mod list;
 mod memory;
 mod names;
 
-pub use self::list::{List, ask};
+pub use self::list::{ServerListPoller, ask};
 pub use self::memory::remembered_in;
 pub(super) use self::memory::{recall, remember};
-pub(super) use self::names::Names;
+pub(super) use self::names::NameResolver;

@@ -9,24 +9,24 @@ use futures_util::future::join_all;
 use crate::base::backoff::{backoff, jittered, rest};
 use crate::base::config::Live;
 use crate::health::HealthEvent;
-use crate::health::member::Named;
+use crate::health::member::ResolvedName;
 use crate::k8s::credentials::Reloader;
 use crate::k8s::resolve::{HostPort, lookup_with};
 use crate::upstream::monitor::Monitor;
 
-pub struct Names {
+pub struct NameResolver {
     pub reloader: Arc<Reloader>,
     /// Each `--backend`.
     pub configured: Vec<HostPort>,
     pub host_files: Option<PathBuf>,
 }
 
-impl Names {
+impl NameResolver {
     /// With only the addresses that need no lookup.
-    pub fn unresolved(&self) -> Vec<Named> {
+    pub fn unresolved(&self) -> Vec<ResolvedName> {
         let named = self.all().map(|(name, entry)| {
             let addresses = name.host.parse().ok().map(|ip| vec![SocketAddr::new(ip, name.port)]);
-            Named { name: name.to_string(), entry, addresses }
+            ResolvedName { name: name.to_string(), entry, addresses }
         });
         named.collect()
     }
@@ -40,20 +40,20 @@ impl Names {
                 if let (Err(error), 0) = (&found, failures) {
                     tracing::warn!("{error:#}");
                 }
-                Named { name: name.to_string(), entry, addresses: found.ok() }
+                ResolvedName { name: name.to_string(), entry, addresses: found.ok() }
             });
             let named = join_all(lookups).await;
             failures = if named.iter().all(|name| name.addresses.is_some()) { 0 } else { failures + 1 };
-            monitor.tell(HealthEvent::Resolved(named));
+            monitor.send(HealthEvent::Resolved(named));
             let config = config.load_full();
             let pause = match failures {
                 0 => jittered(config.discovery_interval),
                 _ => backoff(config.check_patience, failures, config.discovery_interval.min(config.probe_interval)),
             };
             // While no backend works, a name that has moved is the only way out.
-            let is_stranded = !monitor.snapshot.ranking().iter().any(|backend| backend.standing().works);
-            let pause = if is_stranded { pause.min(config.check_timeout) } else { pause };
-            rest(pause, config.check_patience, &monitor.names_are_wanted).await;
+            let none_works = !monitor.snapshot.ranking().iter().any(|backend| backend.assessment().works);
+            let pause = if none_works { pause.min(config.check_timeout) } else { pause };
+            rest(pause, config.check_patience, &monitor.refresh_names).await;
         }
     }
 

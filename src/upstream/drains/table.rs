@@ -18,26 +18,26 @@ use crate::k8s::resolve::HostPort;
 use crate::policy::drain::Drain;
 use crate::upstream::backend::Backend;
 use crate::upstream::monitor::Monitor;
-use crate::upstream::store::{self, Store};
+use crate::upstream::store::{self, StateStore};
 
 pub struct DrainTable {
     monitor: Arc<Monitor>,
     config: Live,
     network: Arc<dyn Network>,
-    store: Option<Arc<Store>>,
-    entries: Mutex<Vec<Entry>>,
+    store: Option<Arc<StateStore>>,
+    entries: Mutex<Vec<DrainEntry>>,
     changed: Notify,
 }
 
 #[derive(Clone, PartialEq)]
-struct Entry {
-    stored: Stored,
+struct DrainEntry {
+    stored: StoredDrain,
     /// What ends it while we run, since the wall clock may step.
     expires: Instant,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Stored {
+struct StoredDrain {
     #[serde(flatten)]
     drain: Drain,
     /// It came from the ConfigMap.
@@ -51,12 +51,12 @@ impl DrainTable {
         monitor: Arc<Monitor>,
         config: Live,
         network: Arc<dyn Network>,
-        store: Option<Arc<Store>>,
+        store: Option<Arc<StateStore>>,
     ) -> Self {
         let document = store.as_ref().map(|store| store.load(store::DRAINS)).unwrap_or_default();
         let this = Self { monitor, config, network, store, entries: Mutex::default(), changed: Notify::new() };
         let now = this.network.wall_clock();
-        let recall = |Stored { drain, cluster, ends }| this.entry(drain, cluster, between(now, ends));
+        let recall = |StoredDrain { drain, cluster, ends }| this.entry(drain, cluster, between(now, ends));
         *this.entries.lock() = store::entries(&document["drains"]).map(recall).collect();
         this.edit(|_| {});
         this
@@ -74,27 +74,27 @@ impl DrainTable {
             bail!("{target} is no backend of this proxy; choose one of: {}", known.join(", "));
         }
         self.edit(|entries| {
-            entries.retain(|Entry { stored, .. }| stored.cluster || stored.drain.address != drain.address);
+            entries.retain(|DrainEntry { stored, .. }| stored.cluster || stored.drain.address != drain.address);
             entries.push(self.entry(drain, false, lasts));
         });
-        let mut said = format!("{target} is drained on this node until {until:.0}");
+        let mut message = format!("{target} is drained on this node until {until:.0}");
         if lasts > limit {
-            said += &format!(", which is as long as `drain_limit` ({}) allows", humantime::format_duration(limit));
+            message += &format!(", which is as long as `drain_limit` ({}) allows", humantime::format_duration(limit));
         }
-        if self.monitor.snapshot.ranking().first().is_some_and(|active| active.standing().is_leaving()) {
-            said += "; no undrained backend both works and is as new as the client, so a drained one stays in use";
+        if self.monitor.snapshot.ranking().first().is_some_and(|active| active.assessment().is_leaving()) {
+            message += "; no undrained backend both works and is as new as the client, so a drained one stays in use";
         }
-        Ok(said)
+        Ok(message)
     }
 
     pub fn undrain(&self, target: &HostPort) -> anyhow::Result<String> {
         let name = target.to_string();
         let ranking = self.monitor.snapshot.ranking();
         let is_meant = |backend: &&Arc<Backend>| {
-            backend.address.to_string() == name || backend.standing().member.names.contains(&name)
+            backend.address.to_string() == name || backend.assessment().member.names.contains(&name)
         };
         let meant: Vec<_> = ranking.iter().filter(is_meant).collect();
-        let concerns = |Entry { stored, .. }: &Entry| {
+        let concerns = |DrainEntry { stored, .. }: &DrainEntry| {
             stored.drain.address == name || meant.iter().any(|backend| is_about(&stored.drain, backend))
         };
         let mut lifted = false;
@@ -113,7 +113,7 @@ impl DrainTable {
     }
 
     /// Replaces the cluster's drains, which are dated by its clock. One that is unchanged keeps the end that it had.
-    pub(super) fn replace_clusters(&self, drains: Vec<Drain>, cluster_now: Timestamp) {
+    pub(super) fn replace_cluster_drains(&self, drains: Vec<Drain>, cluster_now: Timestamp) {
         self.edit(|entries| {
             let old: Vec<_> = entries.extract_if(.., |entry| entry.stored.cluster).collect();
             entries.extend(drains.into_iter().map(|drain| {
@@ -136,13 +136,13 @@ impl DrainTable {
         }
     }
 
-    fn entry(&self, drain: Drain, cluster: bool, lasts: Duration) -> Entry {
+    fn entry(&self, drain: Drain, cluster: bool, lasts: Duration) -> DrainEntry {
         let lasts = lasts.min(self.config.load().drain_limit);
         let ends = later(self.network.wall_clock(), lasts);
-        Entry { stored: Stored { drain, cluster, ends }, expires: Instant::now() + lasts }
+        DrainEntry { stored: StoredDrain { drain, cluster, ends }, expires: Instant::now() + lasts }
     }
 
-    fn edit(&self, edit: impl FnOnce(&mut Vec<Entry>)) {
+    fn edit(&self, edit: impl FnOnce(&mut Vec<DrainEntry>)) {
         let mut entries = self.entries.lock();
         let before = entries.clone();
         edit(&mut entries);
@@ -150,8 +150,9 @@ impl DrainTable {
         // The cluster's are kept when they end, or the next list would start them again.
         entries.retain(|entry| entry.stored.cluster || entry.expires > now);
         let running = entries.iter().filter(|entry| entry.expires > now).map(|entry| &entry.stored);
-        self.monitor
-            .tell(HealthEvent::Drains(running.map(|it| Drain { until: it.ends, ..it.drain.clone() }).collect()));
+        self.monitor.send(HealthEvent::Drains(
+            running.map(|stored| Drain { until: stored.ends, ..stored.drain.clone() }).collect(),
+        ));
         if let Some(store) = self.store.as_ref().filter(|_| *entries != before) {
             let stored: Vec<_> = entries.iter().map(|entry| &entry.stored).collect();
             store.save(store::DRAINS, json!({ "version": store::VERSION, "drains": stored }));
@@ -161,7 +162,7 @@ impl DrainTable {
 }
 
 fn is_about(drain: &Drain, backend: &Backend) -> bool {
-    drain.matches(backend.address, &backend.standing().member.names)
+    drain.matches(backend.address, &backend.assessment().member.names)
 }
 
 fn later(now: Timestamp, by: Duration) -> Timestamp {

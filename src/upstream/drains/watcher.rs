@@ -35,19 +35,19 @@ use crate::upstream::snapshot::Snapshot;
 const EVENT_LIMIT: usize = 2 << 20;
 const WATCH_LENGTH: Duration = Duration::from_secs(900);
 /// Watches come and go with no change in the ranking, so the choice of a server is also looked at this often.
-const RECONSIDER: Duration = Duration::from_secs(5);
+const RECONSIDER_INTERVAL: Duration = Duration::from_secs(5);
 /// The `Date` header has whole seconds, so a clock that is this close to the cluster's is taken to agree with it.
-const CLOCKS_AGREE: u64 = 2;
+const CLOCK_TOLERANCE_SECS: u64 = 2;
 
 pub struct DrainWatcher {
     pub monitor: Arc<Monitor>,
-    pub own: Arc<InternalClient>,
-    pub book: Arc<DrainTable>,
+    pub internal: Arc<InternalClient>,
+    pub table: Arc<DrainTable>,
     pub config: Live,
     pub network: Arc<dyn Network>,
 }
 
-enum Ending {
+enum WatchEnd {
     Over,
     Denied,
 }
@@ -64,21 +64,21 @@ impl DrainWatcher {
             let config = self.config.load_full();
             let began = Instant::now();
             self.monitor.snapshot.wait_for_one_that_works(config.check_timeout).await;
-            let ending = match choose(&self.monitor.snapshot, None) {
-                _ if !config.discovery => Ok(Ending::Denied),
-                None => Ok(Ending::Over),
+            let end = match choose(&self.monitor.snapshot, None) {
+                _ if !config.discovery => Ok(WatchEnd::Denied),
+                None => Ok(WatchEnd::Over),
                 Some(backend) => tokio::select! {
                     biased;
-                    ending = Box::pin(self.listen(&backend, &mut suspicions)) => ending,
-                    () = self.until_another_is_better(&backend) => Ok(Ending::Over),
+                    end = Box::pin(self.list_and_watch(&backend, &mut suspicions)) => end,
+                    () = self.until_another_is_better(&backend) => Ok(WatchEnd::Over),
                 },
             };
-            if let Err(error) = &ending {
+            if let Err(error) = &end {
                 tracing::debug!("cannot follow the cluster's drains: {error:#}");
             }
-            failures = if began.elapsed() > config.check_timeout && ending.is_ok() { 0 } else { failures + 1 };
-            sleep(match ending {
-                Ok(Ending::Denied) => jittered(config.drain_retry_interval),
+            failures = if began.elapsed() > config.check_timeout && end.is_ok() { 0 } else { failures + 1 };
+            sleep(match end {
+                Ok(WatchEnd::Denied) => jittered(config.drain_retry_interval),
                 _ => backoff(config.check_patience / 4, failures, config.probe_interval.min(config.check_timeout)),
             })
             .await;
@@ -89,25 +89,26 @@ impl DrainWatcher {
         let snapshot = &self.monitor.snapshot;
         let has_changed = || choose(snapshot, Some(current.address)).is_none_or(|best| best.address != current.address);
         while !has_changed() {
-            snapshot.wait_until(RECONSIDER, has_changed).await;
+            snapshot.wait_until(RECONSIDER_INTERVAL, has_changed).await;
         }
     }
 
-    async fn listen(&self, backend: &Backend, suspicions: &mut Vec<Suspicion>) -> anyhow::Result<Ending> {
-        let standing = backend.standing();
+    async fn list_and_watch(&self, backend: &Backend, suspicions: &mut Vec<Suspicion>) -> anyhow::Result<WatchEnd> {
+        let assessment = backend.assessment();
         let limit = self.config.load().request_deadline;
         let path = format!("/api/v1/namespaces/{NAMESPACE}/configmaps?fieldSelector=metadata.name%3D{CONFIG_MAP}");
-        let (answer, _) = timeout(limit, self.own.get(&standing, &path)).await.context("no answer")??;
+        let (answer, _) = timeout(limit, self.internal.get(&assessment, &path)).await.context("no answer")??;
         match answer.status() {
             StatusCode::OK => {}
             // One that has just started denies everything for a while.
-            StatusCode::FORBIDDEN if !standing.works => bail!("the list is denied"),
-            StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => return Ok(Ending::Denied),
+            StatusCode::FORBIDDEN if !assessment.works => bail!("the list is denied"),
+            StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => return Ok(WatchEnd::Denied),
             status => bail!("the list is answered with {status}"),
         }
         let ours = self.network.wall_clock();
         let theirs = reply::date(answer.headers());
-        let theirs = theirs.filter(|theirs| theirs.duration_since(ours).as_secs().unsigned_abs() > CLOCKS_AGREE);
+        let theirs =
+            theirs.filter(|theirs| theirs.duration_since(ours).as_secs().unsigned_abs() > CLOCK_TOLERANCE_SECS);
         let clock = ClusterClock(Instant::now(), theirs.unwrap_or(ours));
         let list: Value = serde_json::from_slice(answer.body())?;
         self.read(&list["items"][0], clock, suspicions);
@@ -116,21 +117,21 @@ impl DrainWatcher {
         let version: String = form_urlencoded::byte_serialize(version.as_bytes()).collect();
         let length = jittered(WATCH_LENGTH);
         let path = format!("{path}&watch=true&resourceVersion={version}&timeoutSeconds={}", length.as_secs());
-        let head = self.own.head(&path).await?;
-        let opening = self.own.open(&self.own.route, &standing, Lane::Lease, &head, |_| {});
-        let (response, link) = timeout(limit, opening).await.context("no answer")??;
+        let head = self.internal.head(&path).await?;
+        let opening = self.internal.open(&self.internal.pool, &assessment, Lane::Lease, &head, |_| {});
+        let (response, conn) = timeout(limit, opening).await.context("no answer")??;
         match response.status() {
             StatusCode::OK => {}
-            StatusCode::FORBIDDEN => return Ok(Ending::Denied),
+            StatusCode::FORBIDDEN => return Ok(WatchEnd::Denied),
             status => bail!("the watch is answered with {status}"),
         }
         tokio::select! {
             biased;
             read = self.read_events(response.into_body(), clock, suspicions) => read?,
-            () = link.abandoned() => {}
+            () = conn.abandoned() => {}
             () = sleep(length + limit) => {}
         }
-        Ok(Ending::Over)
+        Ok(WatchEnd::Over)
     }
 
     async fn read_events(
@@ -159,23 +160,23 @@ impl DrainWatcher {
     /// `known` are the suspicions that have been acted on.
     fn read(&self, config_map: &Value, ClusterClock(read_at, read): ClusterClock, known: &mut Vec<Suspicion>) {
         let text = |key| config_map["data"][key].as_str().unwrap_or_default();
-        let complain = |key, error: anyhow::Error| {
+        let warn = |key, error: anyhow::Error| {
             let error = crate::base::terminal::plain(&format!("{error:#}"));
             tracing::warn!("ignoring {key} in the ConfigMap {NAMESPACE}/{CONFIG_MAP}: {error}");
         };
         let now = read.saturating_add(read_at.elapsed()).unwrap_or(read);
         match Drains::parse(text(drain::KEY)) {
-            Ok(document) => self.book.replace_clusters(document.drains, now),
-            Err(error) => complain(drain::KEY, error),
+            Ok(document) => self.table.replace_cluster_drains(document.drains, now),
+            Err(error) => warn(drain::KEY, error),
         }
         match suspicion::parse(text(suspicion::KEY)) {
             Ok(all) => {
                 for new in all.iter().filter(|suspicion| !known.contains(suspicion)) {
-                    self.monitor.tell(HealthEvent::Suspected(new.address, new.lease_version.clone()));
+                    self.monitor.send(HealthEvent::Suspected(new.address, new.lease_version.clone()));
                 }
                 *known = all;
             }
-            Err(error) => complain(suspicion::KEY, error),
+            Err(error) => warn(suspicion::KEY, error),
         }
     }
 }
@@ -183,13 +184,14 @@ impl DrainWatcher {
 /// The server to listen through. The `current` one keeps that job unless another is better at it.
 fn choose(snapshot: &Snapshot, current: Option<SocketAddr>) -> Option<Arc<Backend>> {
     let ranking = snapshot.ranking();
-    let is_sound = |it: &Assessment| it.works && !it.is_leaving() && !it.member.hides_others();
+    let is_healthy =
+        |assessment: &Assessment| assessment.works && !assessment.is_leaving() && !assessment.member.hides_others();
     let any_watches = ranking.iter().any(|backend| backend.watches.load(Relaxed) > 0);
     let drawbacks = |(place, backend): &(usize, &Arc<Backend>)| {
-        let standing = backend.standing();
+        let assessment = backend.assessment();
         // With no watch open yet, the active one is where they will go.
         let carries = if any_watches { backend.watches.load(Relaxed) > 0 } else { *place == 0 };
-        (!standing.works, !is_sound(&standing), carries, current != Some(backend.address))
+        (!assessment.works, !is_healthy(&assessment), carries, current != Some(backend.address))
     };
     ranking.iter().enumerate().min_by_key(drawbacks).map(|(_, backend)| backend.clone())
 }

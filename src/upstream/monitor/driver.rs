@@ -12,35 +12,42 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 
 use super::handle::Monitor;
-use super::prober::Examiner;
+use super::prober::BackendProber;
 use crate::base::config::Live;
-use crate::health::{Action, Check, CheckId, ConnectionId, HealthEvent, Opening};
+use crate::health::{Check, CheckId, ConnectionId, HealthAction, HealthEvent, Opening};
 use crate::k8s::transport::{ConnHandle, Pool};
 use crate::upstream::internal_client::InternalClient;
 
 /// After this much work, requests get the thread. With many backends and little CPU, the next step is due as soon as
 /// one ends.
-const TURN: Duration = Duration::from_millis(1);
+const YIELD_AFTER: Duration = Duration::from_millis(1);
 
-pub struct Driver {
+pub struct HealthDriver {
     monitor: Arc<Monitor>,
-    own: Arc<InternalClient>,
+    internal: Arc<InternalClient>,
     config: Live,
-    links: BTreeMap<ConnectionId, Arc<ConnHandle>>,
-    checks: BTreeMap<CheckId, Running>,
+    conns: BTreeMap<ConnectionId, Arc<ConnHandle>>,
+    checks: BTreeMap<CheckId, RunningCheck>,
     /// Checks, pings, and waits for connections to end. Each tells the monitor what comes of it.
-    errands: FuturesUnordered<BoxFuture<'static, Option<ConnectionId>>>,
+    tasks: FuturesUnordered<BoxFuture<'static, Option<ConnectionId>>>,
 }
 
-struct Running {
+struct RunningCheck {
     check: Check,
     fresh: Option<Arc<Pool>>,
     handle: AbortHandle,
 }
 
-impl Driver {
-    pub fn new(monitor: Arc<Monitor>, own: Arc<InternalClient>, config: Live) -> Self {
-        Self { monitor, own, config, links: BTreeMap::new(), checks: BTreeMap::new(), errands: FuturesUnordered::new() }
+impl HealthDriver {
+    pub fn new(monitor: Arc<Monitor>, internal: Arc<InternalClient>, config: Live) -> Self {
+        Self {
+            monitor,
+            internal,
+            config,
+            conns: BTreeMap::new(),
+            checks: BTreeMap::new(),
+            tasks: FuturesUnordered::new(),
+        }
     }
 
     pub async fn run(mut self, mut opened: UnboundedReceiver<(Arc<ConnHandle>, Opening)>) {
@@ -49,17 +56,17 @@ impl Driver {
             let began = Instant::now();
             let wake = self.step();
             worked += began.elapsed();
-            if worked >= TURN {
+            if worked >= YIELD_AFTER {
                 worked = Duration::ZERO;
                 tokio::task::yield_now().await;
             }
             tokio::select! {
                 biased;
-                Some((link, opening)) = opened.recv() => self.admit(link, opening),
-                Some(ended) = self.errands.next() => {
-                    if let Some(link) = ended.and_then(|id| self.links.remove(&id)) {
-                        self.monitor.with_core(|core| core.hear(HealthEvent::Activity(link.id, link.activity())));
-                        self.monitor.with_core(|core| core.hear(HealthEvent::Closed(link.id)));
+                Some((conn, opening)) = opened.recv() => self.track_connection(conn, opening),
+                Some(ended) = self.tasks.next() => {
+                    if let Some(conn) = ended.and_then(|id| self.conns.remove(&id)) {
+                        self.monitor.with_core(|core| core.handle_event(HealthEvent::Activity(conn.id, conn.activity())));
+                        self.monitor.with_core(|core| core.handle_event(HealthEvent::Closed(conn.id)));
                     }
                 }
                 () = self.monitor.wake.notified() => {}
@@ -71,66 +78,66 @@ impl Driver {
     fn step(&mut self) -> Instant {
         // This step serves whoever has asked for one so far.
         self.monitor.wake.notified().now_or_never();
-        let (orders, wake) = self.monitor.with_core(|core| {
-            self.links.iter().for_each(|(id, link)| core.hear(HealthEvent::Activity(*id, link.activity())));
+        let (actions, wake) = self.monitor.with_core(|core| {
+            self.conns.iter().for_each(|(id, conn)| core.handle_event(HealthEvent::Activity(*id, conn.activity())));
             core.step()
         });
-        orders.into_iter().for_each(|order| _ = self.obey(order));
+        actions.into_iter().for_each(|action| _ = self.apply(action));
         wake
     }
 
-    fn admit(&mut self, link: Arc<ConnHandle>, opening: Opening) {
-        self.monitor.with_core(|core| core.hear(HealthEvent::Opened(link.id, opening)));
-        self.links.insert(link.id, link.clone());
-        self.errands.push(async move { link.ended().map(|()| Some(link.id)).await }.boxed());
+    fn track_connection(&mut self, conn: Arc<ConnHandle>, opening: Opening) {
+        self.monitor.with_core(|core| core.handle_event(HealthEvent::Opened(conn.id, opening)));
+        self.conns.insert(conn.id, conn.clone());
+        self.tasks.push(async move { conn.ended().map(|()| Some(conn.id)).await }.boxed());
     }
 
-    fn start(&mut self, errand: impl Future + Send + 'static) {
-        self.errands.push(errand.map(|_| None).boxed());
+    fn start(&mut self, task: impl Future + Send + 'static) {
+        self.tasks.push(task.map(|_| None).boxed());
     }
 
     /// Returns `None` if what the order is about has gone.
-    fn obey(&mut self, order: Action) -> Option<()> {
-        match order {
-            Action::Ping(id) => {
-                let link = self.links.get(&id)?.clone();
+    fn apply(&mut self, action: HealthAction) -> Option<()> {
+        match action {
+            HealthAction::Ping(id) => {
+                let conn = self.conns.get(&id)?.clone();
                 let monitor = self.monitor.clone();
                 self.start(async move {
-                    if link.ping().await {
-                        monitor.tell(HealthEvent::Pong(id));
+                    if conn.ping().await {
+                        monitor.send(HealthEvent::Pong(id));
                     }
                 });
             }
-            Action::Avoid(id, avoided) => self.links.get(&id)?.avoid(avoided),
-            Action::Abandon(id) => self.links.get(&id)?.abandon(),
-            Action::Close(id) => self.links.get(&id)?.close(),
-            Action::Check(id, check) => {
-                let fresh = check.fresh.then(|| Arc::new(self.own.route.fresh()));
-                let examining = self.examiner(check.address)?.examine(id, check.clone(), fresh.clone());
-                let (errand, handle) = abortable(examining);
-                self.start(errand);
-                self.checks.insert(id, Running { check, fresh, handle });
+            HealthAction::Avoid(id, avoided) => self.conns.get(&id)?.avoid(avoided),
+            HealthAction::Abandon(id) => self.conns.get(&id)?.abandon(),
+            HealthAction::Close(id) => self.conns.get(&id)?.close(),
+            HealthAction::Check(id, check) => {
+                let fresh = check.fresh.then(|| Arc::new(self.internal.pool.fresh()));
+                let checking = self.prober(check.address)?.run_check(id, check.clone(), fresh.clone());
+                let (task, handle) = abortable(checking);
+                self.start(task);
+                self.checks.insert(id, RunningCheck { check, fresh, handle });
             }
-            Action::Adopt(id) => {
-                let Running { check, fresh, .. } = self.checks.get(&id)?;
-                self.own.route.adopt(fresh.as_ref()?, check.address, check.lane);
+            HealthAction::Adopt(id) => {
+                let RunningCheck { check, fresh, .. } = self.checks.get(&id)?;
+                self.internal.pool.adopt(fresh.as_ref()?, check.address, check.lane);
             }
-            Action::Forget(id) => self.checks.remove(&id)?.handle.abort(),
-            Action::Identify(address) => {
-                let identifying = self.examiner(address)?.identify(self.config.load().connect_timeout);
+            HealthAction::Forget(id) => self.checks.remove(&id)?.handle.abort(),
+            HealthAction::Identify(address) => {
+                let identifying = self.prober(address)?.identify(self.config.load().connect_timeout);
                 self.start(identifying);
             }
-            Action::Leave(address, leave) => self.monitor.snapshot.find(address)?.announce(leave),
-            Action::Rediscover => {
-                self.monitor.list_is_wanted.notify_one();
-                self.monitor.names_are_wanted.notify_one();
+            HealthAction::Leave(address, leave) => self.monitor.snapshot.find(address)?.announce(leave),
+            HealthAction::Rediscover => {
+                self.monitor.refresh_list.notify_one();
+                self.monitor.refresh_names.notify_one();
             }
         }
         Some(())
     }
 
-    fn examiner(&self, address: SocketAddr) -> Option<Examiner> {
-        let backend = self.monitor.snapshot.find(address)?.standing();
-        Some(Examiner { monitor: self.monitor.clone(), own: self.own.clone(), backend })
+    fn prober(&self, address: SocketAddr) -> Option<BackendProber> {
+        let backend = self.monitor.snapshot.find(address)?.assessment();
+        Some(BackendProber { monitor: self.monitor.clone(), internal: self.internal.clone(), backend })
     }
 }

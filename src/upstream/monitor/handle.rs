@@ -23,19 +23,19 @@ pub struct Monitor {
     /// Has the driver make a step.
     pub(super) wake: Notify,
     /// The core wants the list read, and the names looked up.
-    pub(in crate::upstream) list_is_wanted: Notify,
-    pub(in crate::upstream) names_are_wanted: Notify,
+    pub(in crate::upstream) refresh_list: Notify,
+    pub(in crate::upstream) refresh_names: Notify,
 }
 
 impl Monitor {
     pub(in crate::upstream) fn new(core: Core, snapshot: Snapshot, config: Live, network: Arc<dyn Network>) -> Self {
-        let (wake, list_is_wanted, names_are_wanted) = Default::default();
-        Self { snapshot, core: Mutex::new(core), config, network, wake, list_is_wanted, names_are_wanted }
+        let (wake, refresh_list, refresh_names) = Default::default();
+        Self { snapshot, core: Mutex::new(core), config, network, wake, refresh_list, refresh_names }
     }
 
     /// Whatever this does to the ranking is in force when it returns.
-    pub fn tell(&self, event: HealthEvent) {
-        self.with_core(|core| core.hear(event));
+    pub fn send(&self, event: HealthEvent) {
+        self.with_core(|core| core.handle_event(event));
         self.wake.notify_one();
     }
 

@@ -4,5 +4,5 @@ mod driver;
 mod handle;
 mod prober;
 
-pub(super) use self::driver::Driver;
+pub(super) use self::driver::HealthDriver;
 pub use self::handle::Monitor;

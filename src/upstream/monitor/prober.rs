@@ -14,26 +14,26 @@ use crate::k8s::transport::Pool;
 use crate::policy::skew::ServerVersion;
 use crate::upstream::internal_client::InternalClient;
 
-pub struct Examiner {
+pub struct BackendProber {
     pub monitor: Arc<Monitor>,
-    pub own: Arc<InternalClient>,
+    pub internal: Arc<InternalClient>,
     pub backend: Arc<Assessment>,
 }
 
-impl Examiner {
+impl BackendProber {
     /// Has no time limit: the core ends it.
-    pub async fn examine(self, id: CheckId, check: Check, fresh: Option<Arc<Pool>>) {
-        let route = fresh.as_deref().unwrap_or(&self.own.route);
-        let ask = async |question: &Question| -> Result<bool, CheckFailure> {
-            let head = self.own.head(question.path()).await?;
-            let sent = |link| self.monitor.tell(HealthEvent::Sent(id, link));
-            let (answer, _) = self.own.fetch(route, &self.backend, check.lane, &head, sent).await?;
-            question.judge(answer.status(), answer.body())?;
-            Ok(*question != Question::Ready)
+    pub async fn run_check(self, id: CheckId, check: Check, fresh: Option<Arc<Pool>>) {
+        let pool = fresh.as_deref().unwrap_or(&self.internal.pool);
+        let ask = async |probe: &Question| -> Result<bool, CheckFailure> {
+            let head = self.internal.head(probe.path()).await?;
+            let sent = |conn| self.monitor.send(HealthEvent::Sent(id, conn));
+            let (answer, _) = self.internal.fetch(pool, &self.backend, check.lane, &head, sent).await?;
+            probe.judge(answer.status(), answer.body())?;
+            Ok(*probe != Question::Ready)
         };
         let mut answers = FuturesUnordered::new();
-        for question in &check.questions {
-            answers.push(ask(question));
+        for probe in &check.probes {
+            answers.push(ask(probe));
         }
         let mut result = Ok(());
         while result.is_ok()
@@ -41,18 +41,18 @@ impl Examiner {
         {
             result = answer.map(drop);
         }
-        self.monitor.tell(HealthEvent::Checked(id, result));
+        self.monitor.send(HealthEvent::Checked(id, result));
         while let Some(answer) = answers.next().await {
             if answer == Ok(true) {
-                self.monitor.tell(HealthEvent::Stirred(id));
+                self.monitor.send(HealthEvent::LateReply(id));
             }
         }
     }
 
     pub async fn identify(self, limit: Duration) {
-        let answer = timeout(limit, self.own.get(&self.backend, "/version")).await.ok().and_then(Result::ok);
+        let answer = timeout(limit, self.internal.get(&self.backend, "/version")).await.ok().and_then(Result::ok);
         let answer = answer.filter(|(answer, _)| answer.status().is_success());
-        let version = answer.and_then(|(answer, link)| Some((link, ServerVersion::parse(answer.body())?)));
-        self.monitor.tell(HealthEvent::Identified(self.backend.address, version));
+        let version = answer.and_then(|(answer, conn)| Some((conn, ServerVersion::parse(answer.body())?)));
+        self.monitor.send(HealthEvent::Identified(self.backend.address, version));
     }
 }

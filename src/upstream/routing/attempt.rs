@@ -12,13 +12,13 @@ use crate::health::state::Blame;
 use crate::health::{HealthEvent, Leave};
 use crate::k8s::transport::{Checkout, ConnHandle, Download, Failure, Head, Payload, Pool};
 use crate::policy::classify::Classified;
-use crate::upstream::backend::{Backend, Notices};
+use crate::upstream::backend::{Backend, LeaveSignals};
 use crate::upstream::monitor::Monitor;
 use crate::upstream::snapshot::Snapshot;
 
 /// A request, as the router takes it.
 pub struct Call<'a> {
-    pub route: &'a Pool,
+    pub pool: &'a Pool,
     pub head: &'a Head,
     pub payload: Payload,
     pub kind: &'a Classified,
@@ -42,18 +42,18 @@ pub struct Answer<B = Download> {
     pub response: Response<B>,
     pub backend: Arc<Backend>,
     /// All that has been said about the backend since the request was sent.
-    pub notices: Arc<Notices>,
+    pub leave_signals: Arc<LeaveSignals>,
     /// The connection that carries it.
-    pub link: Arc<ConnHandle>,
-    pub(super) trace: usize,
+    pub conn: Arc<ConnHandle>,
+    pub(super) log_index: usize,
 }
 
 /// Where a request may go, best first.
 pub(super) fn candidates(snapshot: &Snapshot) -> Result<Vec<Arc<Backend>>, Unanswered> {
     let ranking = snapshot.ranking();
-    let mut allowed: Vec<_> = ranking.iter().filter(|backend| !backend.standing().is_barred()).cloned().collect();
-    if allowed.iter().any(|backend| backend.standing().is_reachable()) {
-        allowed.retain(|backend| backend.standing().is_reachable());
+    let mut allowed: Vec<_> = ranking.iter().filter(|backend| !backend.assessment().is_barred()).cloned().collect();
+    if allowed.iter().any(|backend| backend.assessment().is_reachable()) {
+        allowed.retain(|backend| backend.assessment().is_reachable());
     }
     match (allowed.is_empty(), ranking.is_empty()) {
         (false, _) => Ok(allowed),
@@ -69,7 +69,7 @@ pub(super) struct UpstreamAttempt<'a> {
     kind: &'a Classified,
     stranger: bool,
     attempt_log: &'a AttemptLog,
-    trace: usize,
+    log_index: usize,
 }
 
 impl<'a> UpstreamAttempt<'a> {
@@ -79,50 +79,58 @@ impl<'a> UpstreamAttempt<'a> {
             Some((head, id)) => (Cow::Owned(head), Some(id)),
             None => (Cow::Borrowed(call.head), None),
         };
-        let trace = call.attempt_log.begin(backend.address, started, audit_id);
-        Self { monitor, backend, head, kind: call.kind, stranger: call.stranger, attempt_log: call.attempt_log, trace }
+        let log_index = call.attempt_log.begin(backend.address, started, audit_id);
+        Self {
+            monitor,
+            backend,
+            head,
+            kind: call.kind,
+            stranger: call.stranger,
+            attempt_log: call.attempt_log,
+            log_index,
+        }
     }
 
-    /// Sends it, on `line` if the caller has one, and passes the response through `read`.
+    /// Sends it, on `checkout` if the caller has one, and passes the response through `read`.
     pub async fn send<B, F: Future<Output = Result<Response<B>, Failure>>>(
         self,
-        route: &Pool,
-        line: Option<Checkout>,
+        pool: &Pool,
+        checkout: Option<Checkout>,
         payload: &mut Payload,
         read: impl FnOnce(Response<Download>) -> F,
     ) -> Result<Answer<B>, Failure> {
-        let standing = self.backend.standing();
-        let notices = self.backend.subscribe();
-        let lane = route.lane(self.kind);
+        let assessment = self.backend.assessment();
+        let leave_signals = self.backend.subscribe();
+        let lane = pool.lane(self.kind);
         let moves = self.kind.class.handling().moves;
         let exchange = async {
-            let line = match line {
-                Some(line) => line,
-                None => route.acquire(&standing, lane).await?,
+            let checkout = match checkout {
+                Some(checkout) => checkout,
+                None => pool.acquire(&assessment, lane).await?,
             };
-            let (response, link) = route.send(&standing, lane, line, &self.head, payload, moves).await?;
-            Ok((read(response).await?, link))
+            let (response, conn) = pool.send(&assessment, lane, checkout, &self.head, payload, moves).await?;
+            Ok((read(response).await?, conn))
         };
         let result = tokio::select! {
             biased;
             result = exchange => result,
-            () = notices.wait(Leave::Now), if moves => Err(Failure::maybe_sent(Blame::Exchange, DEMOTED)),
+            () = leave_signals.wait(Leave::Now), if moves => Err(Failure::maybe_sent(Blame::Exchange, DEMOTED)),
         };
         self.end(result.as_ref().map(|(response, _)| response.status()));
-        let Self { backend, trace, .. } = self;
-        result.map(|(response, link)| Answer { response, backend, notices, link, trace })
+        let Self { backend, log_index, .. } = self;
+        result.map(|(response, conn)| Answer { response, backend, leave_signals, conn, log_index })
     }
 
     /// Anything unexpected asks for a check, unless it is only a stranger being turned away.
     pub fn end(&self, result: Result<StatusCode, &Failure>) {
-        self.attempt_log.end(self.trace, result);
+        self.attempt_log.end(self.log_index, result);
         let is_unexpected = match result {
             Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => !self.stranger,
-            Ok(status) => status.is_server_error() || !self.backend.standing().works,
+            Ok(status) => status.is_server_error() || !self.backend.assessment().works,
             Err(failure) => failure.blame != Blame::Ourselves,
         };
         if is_unexpected {
-            self.monitor.tell(HealthEvent::Complaint(self.backend.address));
+            self.monitor.send(HealthEvent::CheckRequested(self.backend.address));
         }
     }
 }

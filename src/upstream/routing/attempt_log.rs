@@ -38,10 +38,10 @@ impl AttemptRecord {
 
 impl AttemptLog {
     pub(super) fn begin(&self, backend: SocketAddr, started: Instant, audit_id: Option<String>) -> usize {
-        let mut traces = self.0.lock();
-        let on_slowness = traces.last().is_some_and(|last| last.ended.is_none());
-        traces.push(AttemptRecord { backend, started, ended: None, on_slowness, won: false, lost: false, audit_id });
-        traces.len() - 1
+        let mut records = self.0.lock();
+        let on_slowness = records.last().is_some_and(|last| last.ended.is_none());
+        records.push(AttemptRecord { backend, started, ended: None, on_slowness, won: false, lost: false, audit_id });
+        records.len() - 1
     }
 
     pub(super) fn end(&self, index: usize, result: Result<StatusCode, &Failure>) {
@@ -66,10 +66,10 @@ impl AttemptLog {
 
     /// What became of each attempt, for a person.
     pub fn describe(&self) -> String {
-        let describe = |trace: &AttemptRecord| match &trace.ended {
-            None => format!("{}: no answer", trace.backend),
-            Some((_, Ok(status))) => format!("{}: {status}", trace.backend),
-            Some((_, Err(failure))) => format!("{}: {failure}", trace.backend),
+        let describe = |record: &AttemptRecord| match &record.ended {
+            None => format!("{}: no answer", record.backend),
+            Some((_, Ok(status))) => format!("{}: {status}", record.backend),
+            Some((_, Err(failure))) => format!("{}: {failure}", record.backend),
         };
         self.0.lock().iter().map(describe).collect::<Vec<_>>().join("; ")
     }

@@ -23,10 +23,10 @@ pub(super) trait Attempts {
     type Answer;
 
     /// Makes the next attempt, unless there is none left to make.
-    async fn next(&mut self) -> Option<Ending<Self::Answer>>;
+    async fn next(&mut self) -> Option<AttemptOutcome<Self::Answer>>;
 }
 
-pub(super) enum Ending<T> {
+pub(super) enum AttemptOutcome<T> {
     Answered(T),
     /// An answer that another backend might better.
     Refused {
@@ -44,20 +44,20 @@ pub(super) async fn failover<A: Attempts>(
 ) -> Result<A::Answer, Unanswered> {
     let mut earliest = None;
     loop {
-        let ending = match deadline {
+        let outcome = match deadline {
             Some(deadline) => timeout_at(deadline, attempts.next()).await.map_err(|_| Unanswered::TimedOut)?,
             None => attempts.next().await,
         };
-        match ending {
+        match outcome {
             None => return earliest.ok_or(Unanswered::Failed),
-            Some(Ending::Answered(answer)) => return Ok(answer),
-            Some(Ending::Refused { answer, before_any_handler: false }) if !repeatable => return Ok(answer),
-            Some(Ending::Refused { answer, .. }) => _ = earliest.get_or_insert(answer),
+            Some(AttemptOutcome::Answered(answer)) => return Ok(answer),
+            Some(AttemptOutcome::Refused { answer, before_any_handler: false }) if !repeatable => return Ok(answer),
+            Some(AttemptOutcome::Refused { answer, .. }) => _ = earliest.get_or_insert(answer),
             // An earlier refusal must not stand in for this: its `Retry-After` would have the client write again.
-            Some(Ending::Broke(failure)) if failure.may_have_run() && !repeatable => {
+            Some(AttemptOutcome::Broke(failure)) if failure.may_have_run() && !repeatable => {
                 return Err(Unanswered::MayHaveRun);
             }
-            Some(Ending::Broke(_)) => {}
+            Some(AttemptOutcome::Broke(_)) => {}
         }
     }
 }

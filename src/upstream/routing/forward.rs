@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::attempt::{Answer, Call, DEMOTED, UpstreamAttempt, candidates};
-use super::failover::{Attempts, Ending, Unanswered, failover};
+use super::failover::{AttemptOutcome, Attempts, Unanswered, failover};
 use super::race::race;
-use super::recovered::Comebacks;
+use super::recovered::RecoveredBackends;
 use crate::base::config::Config;
 use crate::health::HealthEvent;
 use crate::health::rank::Assessment;
@@ -25,9 +25,9 @@ use crate::upstream::monitor::Monitor;
 use crate::upstream::snapshot::BackendEvent;
 
 /// For this long after a server returns, its 403 may only mean that it has not yet learnt which node may read what.
-const LEARNING_RIGHTS: Duration = Duration::from_secs(180);
+const AUTHORIZER_WARMUP: Duration = Duration::from_secs(180);
 
-pub(super) struct Forwarding<'a> {
+pub(super) struct ForwardedRequest<'a> {
     monitor: &'a Monitor,
     config: Arc<Config>,
     call: Call<'a>,
@@ -43,12 +43,12 @@ pub(super) struct Forwarding<'a> {
 
 /// What a server says before any handler has run.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Notice {
+enum ServerNotice {
     ShuttingDown,
     Initializing,
 }
 
-impl<'a> Forwarding<'a> {
+impl<'a> ForwardedRequest<'a> {
     pub fn new(monitor: &'a Monitor, config: Arc<Config>, call: Call<'a>) -> Self {
         let (tried, second_chance, has_answer, forbidden_by, reason) = Default::default();
         Self { monitor, config, call, tried, second_chance, has_answer, forbidden_by, reason }
@@ -63,7 +63,7 @@ impl<'a> Forwarding<'a> {
         }
         match result {
             Err(Unanswered::Failed) if self.tried.is_empty() => candidates(&self.monitor.snapshot).and(result),
-            result => result.inspect(|answer| attempt_log.win(answer.trace)),
+            result => result.inspect(|answer| attempt_log.win(answer.log_index)),
         }
     }
 
@@ -71,13 +71,13 @@ impl<'a> Forwarding<'a> {
     fn remaining(&mut self) -> Vec<Arc<Backend>> {
         let mut remaining = candidates(&self.monitor.snapshot).unwrap_or_default();
         // With an answer in hand, a long shot is not worth a wait, nor an older server's 404 the risk.
-        let may_better = |it: &Assessment| {
-            let knows_more = self.forbidden_by.is_none_or(|returned| it.returned < Some(returned));
-            !self.has_answer || (it.works && !it.is_older() && knows_more)
+        let may_better = |other: &Assessment| {
+            let knows_more = self.forbidden_by.is_none_or(|returned| other.returned < Some(returned));
+            !self.has_answer || (other.works && !other.is_older() && knows_more)
         };
-        remaining.retain(|backend| !self.tried.contains(&backend.address) && may_better(&backend.standing()));
-        if remaining.first().is_none_or(|next| next.standing().is_older()) {
-            remaining.splice(..0, self.second_chance.take().filter(|again| !again.standing().is_barred()));
+        remaining.retain(|backend| !self.tried.contains(&backend.address) && may_better(&backend.assessment()));
+        if remaining.first().is_none_or(|next| next.assessment().is_older()) {
+            remaining.splice(..0, self.second_chance.take().filter(|again| !again.assessment().is_barred()));
         }
         if self.call.kind.class == Class::Watch {
             prefer_warm(&mut remaining, self.config.watch_warmup);
@@ -88,9 +88,10 @@ impl<'a> Forwarding<'a> {
     /// Nothing is sent while connecting, so even a write may try several backends at once.
     async fn connect(&mut self, candidates: &[Arc<Backend>]) -> Option<(Arc<Backend>, Checkout)> {
         let Config { check_patience, silence_limit, .. } = *self.config;
-        let first = candidates[0].standing();
+        let first = candidates[0].assessment();
         // An older server is for when no other works, not for when another is far away.
-        let rivals = candidates.iter().take_while(|it| !first.works || it.standing().is_older() == first.is_older());
+        let rivals =
+            candidates.iter().take_while(|backend| !first.works || backend.assessment().is_older() == first.is_older());
         let delay = if first.works { check_patience } else { check_patience / 10 };
         let hedge = Hedge::new(rivals.count(), delay, Instant::now() + silence_limit);
         let failed = Mutex::new(Vec::new());
@@ -101,12 +102,12 @@ impl<'a> Forwarding<'a> {
             let started = Instant::now();
             let failed = &failed;
             async move {
-                let line =
-                    call.route.acquire(&backend.standing(), call.route.lane(call.kind)).await.inspect_err(|failure| {
+                let checkout =
+                    call.pool.acquire(&backend.assessment(), call.pool.lane(call.kind)).await.inspect_err(|failure| {
                         UpstreamAttempt::begin(monitor, call, backend.clone(), started).end(Err(failure));
                         failed.lock().push(backend.address);
                     });
-                (if line.is_ok() { Reply::Success } else { Reply::Broken }, line.ok())
+                (if checkout.is_ok() { Reply::Success } else { Reply::Broken }, checkout.ok())
             }
         };
         let (_, finish) = race(hedge, dial).await;
@@ -114,18 +115,18 @@ impl<'a> Forwarding<'a> {
             self.tried.push(address);
             self.reason.get_or_insert("error");
         }
-        let (index, line) = finish?;
-        Some((candidates[index].clone(), line?))
+        let (index, checkout) = finish?;
+        Some((candidates[index].clone(), checkout?))
     }
 
-    fn judge(&mut self, answer: Answer) -> Ending<Answer> {
+    fn outcome_of(&mut self, answer: Answer) -> AttemptOutcome<Answer> {
         let status = answer.response.status();
         let class = self.call.kind.class;
-        let notice = answer.response.extensions().get::<Notice>().copied();
-        let returned = answer.backend.standing().returned.filter(|returned| returned.elapsed() < LEARNING_RIGHTS);
+        let notice = answer.response.extensions().get::<ServerNotice>().copied();
+        let returned = answer.backend.assessment().returned.filter(|returned| returned.elapsed() < AUTHORIZER_WARMUP);
         let before_any_handler = match (status, notice) {
-            (_, Some(Notice::ShuttingDown)) => true,
-            (_, Some(Notice::Initializing)) => false,
+            (_, Some(ServerNotice::ShuttingDown)) => true,
+            (_, Some(ServerNotice::Initializing)) => false,
             // A stream's 403 may come from a workload, which has then been reached.
             (StatusCode::FORBIDDEN, _)
                 if returned.is_some() && (self.call.kind.repeatable || class == Class::Write) =>
@@ -133,41 +134,41 @@ impl<'a> Forwarding<'a> {
                 self.forbidden_by = returned;
                 true
             }
-            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => return Ending::Answered(answer),
+            (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => return AttemptOutcome::Answered(answer),
             _ if Reply::of(status, answer.response.headers()) == Reply::Refusal => false,
-            _ => return Ending::Answered(answer),
+            _ => return AttemptOutcome::Answered(answer),
         };
         self.has_answer = true;
         self.reason.get_or_insert("status");
-        Ending::Refused { answer, before_any_handler }
+        AttemptOutcome::Refused { answer, before_any_handler }
     }
 }
 
-impl Attempts for Forwarding<'_> {
+impl Attempts for ForwardedRequest<'_> {
     type Answer = Answer;
 
-    async fn next(&mut self) -> Option<Ending<Answer>> {
+    async fn next(&mut self) -> Option<AttemptOutcome<Answer>> {
         let started = Instant::now();
-        let (backend, line) = loop {
+        let (backend, checkout) = loop {
             let remaining = self.remaining();
             let tried = self.tried.len();
             let best = remaining.first().filter(|_| !self.call.payload.is_spent())?;
-            if let Some(line) = self.call.route.try_acquire(best.address, self.call.route.lane(self.call.kind)) {
-                break (best.clone(), line);
+            if let Some(checkout) = self.call.pool.try_acquire(best.address, self.call.pool.lane(self.call.kind)) {
+                break (best.clone(), checkout);
             }
-            let comebacks = Comebacks::from_now(&self.monitor.snapshot);
+            let recovered = RecoveredBackends::from_now(&self.monitor.snapshot);
             let connected = tokio::select! {
                 biased;
                 connected = Box::pin(self.connect(&remaining)) => connected,
                 // The dials that are left may all be to dead servers, which take half a minute to give up.
-                back = comebacks.instead_of(best) => {
-                    self.tried.retain(|address| *address != back.address);
+                backend = recovered.instead_of(best) => {
+                    self.tried.retain(|address| *address != backend.address);
                     continue;
                 }
             };
             match connected {
                 // It may have come back as another version while we dialled.
-                Some((backend, _)) if backend.standing().is_barred() => self.tried.push(backend.address),
+                Some((backend, _)) if backend.assessment().is_barred() => self.tried.push(backend.address),
                 Some(connected) => break connected,
                 None if self.tried.len() == tried => return None,
                 None => {}
@@ -177,28 +178,28 @@ impl Attempts for Forwarding<'_> {
         self.tried.push(backend.address);
         let attempt = UpstreamAttempt::begin(self.monitor, &self.call, backend.clone(), started);
         let result = {
-            let mut sending = pin!(attempt.send(self.call.route, Some(line), &mut self.call.payload, read_notice));
+            let mut sending = pin!(attempt.send(self.call.pool, Some(checkout), &mut self.call.payload, read_notice));
             match timeout(2 * self.config.check_patience, &mut sending).await {
                 Ok(result) => result,
                 // It may be the first sign of a server that has lost its etcd, long before the next renewal.
                 Err(_) => {
-                    self.monitor.tell(HealthEvent::Complaint(backend.address));
+                    self.monitor.send(HealthEvent::CheckRequested(backend.address));
                     sending.await
                 }
             }
         };
         Some(match result {
-            Ok(answer) => self.judge(answer),
+            Ok(answer) => self.outcome_of(answer),
             Err(failure) => {
                 self.reason.get_or_insert(if failure.detail == DEMOTED { "demoted" } else { "error" });
                 self.second_chance = Some(backend).filter(|_| is_first).or(self.second_chance.take());
-                Ending::Broke(failure)
+                AttemptOutcome::Broke(failure)
             }
         })
     }
 }
 
-/// Reads the body of a response that may be a [`Notice`], and marks one that is.
+/// Reads the body of a response that may be a [`ServerNotice`], and marks one that is.
 async fn read_notice(response: Response<Download>) -> Result<Response<Download>, Failure> {
     let may_be_shutdown = reply::may_be_shutdown_notice(response.status(), response.headers());
     if !may_be_shutdown && response.status() != StatusCode::TOO_MANY_REQUESTS {
@@ -206,15 +207,16 @@ async fn read_notice(response: Response<Download>) -> Result<Response<Download>,
     }
     let mut response = Download::whole(response).await?;
     if may_be_shutdown && reply::is_shutdown_notice(response.body()) {
-        response.extensions_mut().insert(Notice::ShuttingDown);
+        response.extensions_mut().insert(ServerNotice::ShuttingDown);
     } else if reply::is_initializing_notice(response.body()) {
-        response.extensions_mut().insert(Notice::Initializing);
+        response.extensions_mut().insert(ServerNotice::Initializing);
     }
     Ok(response.map(Download::from))
 }
 
 /// Among the backends that are fit for a watch, puts those that have just started last, and the youngest very last.
 fn prefer_warm(candidates: &mut [Arc<Backend>], warmup: Duration) {
-    let fit = candidates.iter().take_while(|backend| backend.standing().is_fit()).count();
-    candidates[..fit].sort_by_cached_key(|it| it.standing().started.filter(|started| started.elapsed() < warmup));
+    let fit = candidates.iter().take_while(|backend| backend.assessment().is_fit()).count();
+    candidates[..fit]
+        .sort_by_cached_key(|backend| backend.assessment().started.filter(|started| started.elapsed() < warmup));
 }

@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::attempt::{Call, UpstreamAttempt, candidates};
 use super::failover::Unanswered;
-use super::lost_write::{Echo, Soundings, Way};
-use super::recovered::Comebacks;
+use super::lost_write::{AttemptTarget, LostWriteDetector, ReadResult};
+use super::recovered::RecoveredBackends;
 use crate::base::config::Config;
 use crate::health::HealthEvent;
 use crate::health::rank::Assessment;
@@ -34,18 +34,18 @@ pub(super) struct HedgedRequest<'a> {
     body: Bytes,
     hedge: Hedge,
     /// Where each attempt has gone, and then where the next will.
-    plan: Vec<Way>,
+    plan: Vec<AttemptTarget>,
     started: usize,
-    soundings: Soundings<'a>,
+    lost_writes: LostWriteDetector<'a>,
     /// When the first backend is checked, if it has not answered: after a slow spell the hedge is far off.
-    complain_at: Option<Instant>,
+    check_first_at: Option<Instant>,
     /// Storage has dropped a copy, and so perhaps all those before this one.
     trusted_from: usize,
     /// Looked for once the plan has run out.
-    comebacks: Option<Comebacks<'a>>,
+    recovered: Option<RecoveredBackends<'a>>,
 }
 
-pub(super) struct Won {
+pub(super) struct HedgeWinner {
     pub response: Response<Bytes>,
     pub backend: SocketAddr,
     /// Of the attempt that gave it.
@@ -55,7 +55,7 @@ pub(super) struct Won {
 impl<'a> HedgedRequest<'a> {
     pub fn new(
         monitor: &'a Monitor,
-        own: &'a InternalClient,
+        internal: &'a InternalClient,
         config: &Config,
         call: &'a Call<'a>,
         (delay, spacing): (Duration, Duration),
@@ -66,14 +66,17 @@ impl<'a> HedgedRequest<'a> {
         let first = candidates[0].clone();
         let is_a_server = |other: &Assessment| other.is_present() && !other.member.hides_others();
         // With no other server to turn to, any address may be a load balancer's, whatever the cluster's list says.
-        let is_alone = !candidates[1..].iter().any(|other| is_a_server(&other.standing()));
-        let fresh = match first.standing().member.hides_others() {
+        let is_alone = !candidates[1..].iter().any(|other| is_a_server(&other.assessment()));
+        let fresh = match first.assessment().member.hides_others() {
             _ if call.stranger => 0,
             true => FRESH_CONNECTIONS,
             false => usize::from(is_alone),
         };
-        let mut plan: Vec<_> = candidates.into_iter().map(|backend| Way { backend, fresh: None }).collect();
-        plan.splice(1..1, (0..fresh).map(|_| Way { backend: first.clone(), fresh: Some(call.route.fresh().into()) }));
+        let mut plan: Vec<_> = candidates.into_iter().map(|backend| AttemptTarget { backend, fresh: None }).collect();
+        plan.splice(
+            1..1,
+            (0..fresh).map(|_| AttemptTarget { backend: first.clone(), fresh: Some(call.pool.fresh().into()) }),
+        );
         let now = Instant::now();
         Ok(Self {
             monitor,
@@ -82,21 +85,27 @@ impl<'a> HedgedRequest<'a> {
             hedge: Hedge::new(plan.len(), delay, deadline).spaced(spacing),
             plan,
             started: 0,
-            soundings: Soundings::new(own, call, now + delay, (fresh > 0 && is_alone).then_some(first), config),
-            complain_at: Some(now + config.check_patience),
+            lost_writes: LostWriteDetector::new(
+                internal,
+                call,
+                now + delay,
+                (fresh > 0 && is_alone).then_some(first),
+                config,
+            ),
+            check_first_at: Some(now + config.check_patience),
             trusted_from: 0,
-            comebacks: None,
+            recovered: None,
         })
     }
 
-    pub async fn run(mut self) -> Result<Won, Unanswered> {
+    pub async fn run(mut self) -> Result<HedgeWinner, Unanswered> {
         let mut running = FuturesUnordered::new();
         let mut ended = Vec::new();
         let winner = loop {
             let reranked = self.monitor.snapshot.changed();
             let now = Instant::now();
             self.review(now);
-            self.welcome_back();
+            self.add_recovered();
             let until = match self.hedge.step(now) {
                 Step::Start(index) => {
                     running.push(self.start(index, now).map(move |answer| (index, answer)));
@@ -106,16 +115,16 @@ impl<'a> HedgedRequest<'a> {
                 Step::TimedOut => return Err(Unanswered::TimedOut),
                 Step::Wait(until) => until,
             };
-            let sounding = self.soundings.step(now);
-            let until = [sounding, self.complain_at].into_iter().flatten().fold(until, Instant::min);
+            let next_read = self.lost_writes.step(now);
+            let until = [next_read, self.check_first_at].into_iter().flatten().fold(until, Instant::min);
             tokio::select! {
                 biased;
                 Some((index, answer)) = running.next() => {
                     self.hedge.ended(index, answer.as_ref().map_or(Reply::Broken, Reply::of_whole), Instant::now());
-                    self.soundings.ended(index, self.hedge.is_decided());
+                    self.lost_writes.ended(index, self.hedge.is_decided());
                     ended.push((index, answer));
                 }
-                echo = self.soundings.next() => echo.into_iter().for_each(|echo| self.hear(echo)),
+                read = self.lost_writes.next() => read.into_iter().for_each(|read| self.handle_read(read)),
                 () = reranked => {}
                 () = sleep_until(until) => {}
             }
@@ -123,7 +132,7 @@ impl<'a> HedgedRequest<'a> {
         let response = ended.into_iter().find_map(|(index, answer)| answer.filter(|_| index == winner));
         let response = response.ok_or(Unanswered::Failed)?;
         self.conclude(winner);
-        Ok(Won { response, backend: self.plan[winner].backend.address, latency: self.hedge.latency(winner) })
+        Ok(HedgeWinner { response, backend: self.plan[winner].backend.address, latency: self.hedge.latency(winner) })
     }
 
     fn start(&mut self, index: usize, now: Instant) -> impl Future<Output = Option<Response<Bytes>>> + use<'a> {
@@ -131,11 +140,11 @@ impl<'a> HedgedRequest<'a> {
         let call = self.call;
         let mut payload = Payload::Whole(self.body.clone());
         self.started = index + 1;
-        self.soundings.started(index, &copy, now);
+        self.lost_writes.started(index, &copy, now);
         let attempt = UpstreamAttempt::begin(self.monitor, call, copy.backend.clone(), now);
         async move {
-            let route = copy.fresh.as_deref().unwrap_or(call.route);
-            attempt.send(route, None, &mut payload, Download::whole).await.ok().map(|answer| answer.response)
+            let pool = copy.fresh.as_deref().unwrap_or(call.pool);
+            attempt.send(pool, None, &mut payload, Download::whole).await.ok().map(|answer| answer.response)
         }
     }
 
@@ -144,44 +153,44 @@ impl<'a> HedgedRequest<'a> {
         for (index, copy) in self.plan[..self.started].iter().enumerate() {
             let by_storage = if index < self.trusted_from { Outlook::Doubtful } else { Outlook::Hopeful };
             // What is known of an address says nothing of the server behind a new connection to it.
-            let by_health = if copy.fresh.is_some() { Outlook::Hopeful } else { copy.backend.standing().outlook };
+            let by_health = if copy.fresh.is_some() { Outlook::Hopeful } else { copy.backend.assessment().outlook };
             self.hedge.expect(index, by_health.max(by_storage));
         }
         let first = &self.plan[0].backend;
         // While it is still the active one, no other is known to be better.
         let is_left = || self.monitor.snapshot.ranking().first().is_some_and(|active| active.address != first.address);
-        if self.started == 1 && first.standing().outlook == Outlook::Hopeless && is_left() {
+        if self.started == 1 && first.assessment().outlook == Outlook::Hopeless && is_left() {
             self.hedge.hurry();
         }
-        if self.complain_at.take_if(|time| now >= *time).is_some() {
-            self.monitor.tell(HealthEvent::Complaint(first.address));
+        if self.check_first_at.take_if(|time| now >= *time).is_some() {
+            self.monitor.send(HealthEvent::CheckRequested(first.address));
         }
     }
 
     /// The copies that are left may all wait for dead servers, so a backend that comes back and has none is next.
-    fn welcome_back(&mut self) -> Option<()> {
+    fn add_recovered(&mut self) -> Option<()> {
         let holders: Vec<_> = self.hedge.last_hopes()?.map(|index| self.plan[index].backend.address).collect();
-        let comebacks = self.comebacks.get_or_insert_with(|| Comebacks::from_now(&self.monitor.snapshot));
-        let backend = comebacks.look().filter(|back| !holders.contains(&back.address))?;
-        self.plan.push(Way { backend, fresh: None });
+        let recovered = self.recovered.get_or_insert_with(|| RecoveredBackends::from_now(&self.monitor.snapshot));
+        let backend = recovered.newly_working().filter(|backend| !holders.contains(&backend.address))?;
+        self.plan.push(AttemptTarget { backend, fresh: None });
         self.hedge.widen();
         Some(())
     }
 
     /// A read has come back from storage while our copies have not, so one more is sent the way that it went.
-    fn hear(&mut self, Echo { way, lost }: Echo) {
+    fn handle_read(&mut self, ReadResult { target, lost }: ReadResult) {
         lost.into_iter().for_each(|lost| self.call.attempt_log.lose(lost));
         self.trusted_from = self.started;
-        if let Some(copy) = way.filter(|_| !self.hedge.is_decided()) {
+        if let Some(copy) = target.filter(|_| !self.hedge.is_decided()) {
             self.plan.insert(self.started, copy);
             self.hedge.again();
         }
     }
 
     fn conclude(&self, index: usize) {
-        let Call { route, attempt_log, stranger, .. } = self.call;
+        let Call { pool, attempt_log, stranger, .. } = self.call;
         attempt_log.win(index);
-        let Way { backend, fresh } = &self.plan[index];
+        let AttemptTarget { backend, fresh } = &self.plan[index];
         let winner = backend.address;
         // A server whose read came back is well: it was storage that lost its copy.
         let losers = self.hedge.overtaken(index).filter(|loser| !attempt_log.is_lost(*loser));
@@ -189,11 +198,11 @@ impl<'a> HedgedRequest<'a> {
         if losers.is_empty() {
             return;
         }
-        fresh.iter().for_each(|fresh| route.adopt(fresh, winner, Lane::Lease));
+        fresh.iter().for_each(|fresh| pool.adopt(fresh, winner, Lane::Lease));
         if *stranger {
-            losers.into_iter().for_each(|loser| self.monitor.tell(HealthEvent::Complaint(loser)));
+            losers.into_iter().for_each(|loser| self.monitor.send(HealthEvent::CheckRequested(loser)));
         } else {
-            self.monitor.tell(HealthEvent::Overtaken { losers, winner });
+            self.monitor.send(HealthEvent::Overtaken { losers, winner });
         }
     }
 }

@@ -23,7 +23,7 @@ use crate::upstream::backend::Backend;
 use crate::upstream::internal_client::InternalClient;
 
 /// How much later than its write a read is sent. Less, and the scatter of a sound etcd would let it overtake.
-const LATER: Duration = Duration::from_millis(200);
+const READ_DELAY: Duration = Duration::from_millis(200);
 /// Between reads on new connections to a lone address: a balancer that has moved on is found within a second.
 const FRESH_INTERVAL: Duration = Duration::from_millis(800);
 /// Between one copy that is sent again and the next, so that the survivors of an election do not each get one. It
@@ -32,27 +32,27 @@ const RESEND_GAP: Duration = Duration::from_millis(250);
 
 /// Where one copy of a request goes.
 #[derive(Clone)]
-pub(super) struct Way {
+pub(super) struct AttemptTarget {
     pub backend: Arc<Backend>,
     /// Connections of its own, in place of the caller's.
     pub fresh: Option<Arc<Pool>>,
 }
 
 /// A read has returned from storage.
-pub(super) struct Echo {
+pub(super) struct ReadResult {
     /// Where to send the request again, unless it just has been.
-    pub way: Option<Way>,
+    pub target: Option<AttemptTarget>,
     /// The attempt that went the same way earlier, and has neither been applied nor answered.
     pub lost: Option<usize>,
 }
 
-pub(super) struct Soundings<'a> {
-    own: &'a InternalClient,
+pub(super) struct LostWriteDetector<'a> {
+    internal: &'a InternalClient,
     call: &'a Call<'a>,
     /// Until then the request is no slower than the last ones were.
     not_before: Instant,
     /// The attempts in flight that may be lost.
-    subjects: Vec<Subject>,
+    tracked: Vec<TrackedAttempt>,
     /// The address to try on new connections, and when next.
     lone: Option<(Arc<Backend>, Instant)>,
     fresh_limit: Duration,
@@ -61,38 +61,38 @@ pub(super) struct Soundings<'a> {
     /// The next attempt to start is a copy that is sent again.
     is_resending: bool,
     is_decided: bool,
-    running: FuturesUnordered<BoxFuture<'a, Sounded>>,
+    running: FuturesUnordered<BoxFuture<'a, FinishedRead>>,
 }
 
-struct Subject {
+struct TrackedAttempt {
     attempt: usize,
-    way: Way,
+    target: AttemptTarget,
     /// `None` while its read is out, and once that has told what it can.
     due: Option<Instant>,
     failures: u32,
 }
 
-struct Sounded {
+struct FinishedRead {
     attempt: Option<usize>,
-    way: Way,
+    target: AttemptTarget,
     answer: Option<Response<Bytes>>,
     took: Duration,
 }
 
-impl<'a> Soundings<'a> {
+impl<'a> LostWriteDetector<'a> {
     pub fn new(
-        own: &'a InternalClient,
+        internal: &'a InternalClient,
         call: &'a Call<'a>,
         not_before: Instant,
         lone: Option<Arc<Backend>>,
         config: &Config,
     ) -> Self {
         Self {
-            own,
+            internal,
             call,
             not_before,
-            subjects: Vec::new(),
-            lone: lone.map(|backend| (backend, not_before + LATER)),
+            tracked: Vec::new(),
+            lone: lone.map(|backend| (backend, not_before + READ_DELAY)),
             fresh_limit: config.check_timeout,
             next_resend: not_before,
             resend_gap: RESEND_GAP,
@@ -103,92 +103,92 @@ impl<'a> Soundings<'a> {
     }
 
     /// One copy is followed up on each backend: the first, and then each that is sent again, which storage may drop too.
-    pub fn started(&mut self, attempt: usize, way: &Way, now: Instant) {
-        let is_elsewhere = |subject: &Subject| subject.way.backend.address != way.backend.address;
+    pub fn started(&mut self, attempt: usize, target: &AttemptTarget, now: Instant) {
+        let is_elsewhere = |tracked: &TrackedAttempt| tracked.target.backend.address != target.backend.address;
         if std::mem::take(&mut self.is_resending) {
-            self.subjects.retain(is_elsewhere);
+            self.tracked.retain(is_elsewhere);
         }
-        if self.call.head.method == Method::PUT && !self.call.stranger && self.subjects.iter().all(is_elsewhere) {
+        if self.call.head.method == Method::PUT && !self.call.stranger && self.tracked.iter().all(is_elsewhere) {
             // A little after the others, so that the next copy takes another way if there is one.
-            let due = (now.max(self.not_before) + LATER).max(self.next_resend + LATER / 4);
-            self.subjects.push(Subject { attempt, way: way.clone(), due: Some(due), failures: 0 });
+            let due = (now.max(self.not_before) + READ_DELAY).max(self.next_resend + READ_DELAY / 4);
+            self.tracked.push(TrackedAttempt { attempt, target: target.clone(), due: Some(due), failures: 0 });
         }
     }
 
     /// Once the request `is_decided`, no further read is sent.
     pub fn ended(&mut self, attempt: usize, is_decided: bool) {
-        self.subjects.retain(|subject| subject.attempt != attempt);
+        self.tracked.retain(|tracked| tracked.attempt != attempt);
         self.is_decided = is_decided;
         if is_decided {
             self.lone = None;
-            self.subjects.iter_mut().for_each(|subject| subject.due = None);
+            self.tracked.iter_mut().for_each(|tracked| tracked.due = None);
         }
     }
 
     /// Sends the reads that are due, and says when the next is.
     pub fn step(&mut self, now: Instant) -> Option<Instant> {
-        for index in 0..self.subjects.len() {
-            let subject = &mut self.subjects[index];
-            if subject.due.take_if(|due| now >= *due).is_some() {
-                let attempt = subject.attempt;
-                let way = subject.way.clone();
-                self.sound(Some(attempt), way, Duration::MAX);
+        for index in 0..self.tracked.len() {
+            let tracked = &mut self.tracked[index];
+            if tracked.due.take_if(|due| now >= *due).is_some() {
+                let attempt = tracked.attempt;
+                let target = tracked.target.clone();
+                self.start_read(Some(attempt), target, Duration::MAX);
             }
         }
         if let Some((backend, due)) = self.lone.as_mut().filter(|(_, due)| now >= *due) {
             *due = now + FRESH_INTERVAL;
-            let way = Way { backend: backend.clone(), fresh: Some(self.call.route.fresh().into()) };
-            self.sound(None, way, self.fresh_limit);
+            let target = AttemptTarget { backend: backend.clone(), fresh: Some(self.call.pool.fresh().into()) };
+            self.start_read(None, target, self.fresh_limit);
         }
-        self.subjects.iter().filter_map(|subject| subject.due).chain(self.lone.as_ref().map(|(_, due)| *due)).min()
+        self.tracked.iter().filter_map(|tracked| tracked.due).chain(self.lone.as_ref().map(|(_, due)| *due)).min()
     }
 
     /// Waits for a read to end, which need not tell anything. It is safe to cancel.
-    pub async fn next(&mut self) -> Option<Echo> {
-        let Some(Sounded { attempt, way, answer, took }) = self.running.next().await else {
+    pub async fn next(&mut self) -> Option<ReadResult> {
+        let Some(FinishedRead { attempt, target, answer, took }) = self.running.next().await else {
             return std::future::pending().await;
         };
         let now = Instant::now();
         let status = answer.as_ref().map(Response::status);
-        let subject = self.subjects.iter_mut().find(|subject| Some(subject.attempt) == attempt);
+        let tracked = self.tracked.iter_mut().find(|tracked| Some(tracked.attempt) == attempt);
         if !matches!(status, Some(StatusCode::OK | StatusCode::NOT_FOUND)) {
             // A read can fail for the very change of leader that we are waiting for.
-            if let Some(subject) = subject.filter(|_| status.is_none_or(|status| status.is_server_error())) {
-                subject.due = Some(now + LATER / 4 * 4u32.pow(subject.failures.min(3)));
-                subject.failures += 1;
+            if let Some(tracked) = tracked.filter(|_| status.is_none_or(|status| status.is_server_error())) {
+                tracked.due = Some(now + READ_DELAY / 4 * 4u32.pow(tracked.failures.min(3)));
+                tracked.failures += 1;
             }
             return None;
         }
         let Payload::Whole(sent) = &self.call.payload else { return None };
         let is_unchanged = resource_version::of(answer?.body()) == resource_version::of(sent);
         let is_time = now >= self.next_resend;
-        match (attempt, subject) {
+        match (attempt, tracked) {
             (None, _) if is_time => self.lone = None,
             (None, _) | (Some(_), None) => return None,
             // Storage is well and has the write, so only its answer is slow.
-            _ if !is_unchanged && took < LATER => return None,
-            (_, Some(subject)) => subject.due = (!is_time && !self.is_decided).then_some(self.next_resend),
+            _ if !is_unchanged && took < READ_DELAY => return None,
+            (_, Some(tracked)) => tracked.due = (!is_time && !self.is_decided).then_some(self.next_resend),
         }
         if is_time {
             self.next_resend = now + self.resend_gap;
             self.resend_gap *= 2;
             self.is_resending = true;
         }
-        Some(Echo { way: is_time.then_some(way), lost: attempt.filter(|_| is_unchanged) })
+        Some(ReadResult { target: is_time.then_some(target), lost: attempt.filter(|_| is_unchanged) })
     }
 
-    fn sound(&mut self, attempt: Option<usize>, way: Way, limit: Duration) {
-        let own = self.own;
-        let route = self.call.route;
+    fn start_read(&mut self, attempt: Option<usize>, target: AttemptTarget, limit: Duration) {
+        let internal = self.internal;
+        let pool = self.call.pool;
         let head = self.call.head.reading();
         let began = Instant::now();
-        let sounding = async move {
-            let standing = way.backend.standing();
-            let route = way.fresh.as_deref().unwrap_or(route);
-            let read = async { own.fetch(route, &standing, Lane::Lease, &head?, |_| {}).await };
+        let reading = async move {
+            let assessment = target.backend.assessment();
+            let pool = target.fresh.as_deref().unwrap_or(pool);
+            let read = async { internal.fetch(pool, &assessment, Lane::Lease, &head?, |_| {}).await };
             let answer = timeout(limit, read).await.ok().and_then(Result::ok).map(|(answer, _)| answer);
-            Sounded { attempt, way, answer, took: began.elapsed() }
+            FinishedRead { attempt, target, answer, took: began.elapsed() }
         };
-        self.running.push(sounding.boxed());
+        self.running.push(reading.boxed());
     }
 }

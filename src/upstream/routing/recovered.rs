@@ -6,24 +6,25 @@ use std::sync::Arc;
 use crate::upstream::backend::Backend;
 use crate::upstream::snapshot::Snapshot;
 
-pub(super) struct Comebacks<'a> {
+pub(super) struct RecoveredBackends<'a> {
     snapshot: &'a Snapshot,
     /// At the last look.
     working: Vec<SocketAddr>,
 }
 
-impl<'a> Comebacks<'a> {
+impl<'a> RecoveredBackends<'a> {
     pub fn from_now(snapshot: &'a Snapshot) -> Self {
-        let mut comebacks = Self { snapshot, working: Vec::new() };
-        comebacks.look();
-        comebacks
+        let mut recovered = Self { snapshot, working: Vec::new() };
+        recovered.newly_working();
+        recovered
     }
 
     /// The best of those that have come back since the last look, and may be used.
-    pub fn look(&mut self) -> Option<Arc<Backend>> {
+    pub fn newly_working(&mut self) -> Option<Arc<Backend>> {
         let ranking = self.snapshot.ranking();
-        let mut working = ranking.iter().filter(|it| it.standing().works && !it.standing().is_barred());
-        let before = std::mem::replace(&mut self.working, working.clone().map(|it| it.address).collect());
+        let mut working =
+            ranking.iter().filter(|backend| backend.assessment().works && !backend.assessment().is_barred());
+        let before = std::mem::replace(&mut self.working, working.clone().map(|backend| backend.address).collect());
         working.find(|backend| !before.contains(&backend.address)).cloned()
     }
 
@@ -32,7 +33,7 @@ impl<'a> Comebacks<'a> {
         loop {
             let changed = self.snapshot.changed();
             if let Some(backend) =
-                self.look().filter(|back| back.address == dialled.address || !dialled.standing().works)
+                self.newly_working().filter(|backend| backend.address == dialled.address || !dialled.assessment().works)
             {
                 return backend;
             }

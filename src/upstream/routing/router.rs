@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::attempt::{Answer, Call, DispatchMode};
 use super::failover::Unanswered;
-use super::forward::Forwarding;
+use super::forward::ForwardedRequest;
 use super::hedged::HedgedRequest;
 use super::watch::WatchBody;
 use crate::base::config::{Config, Live};
@@ -33,7 +33,7 @@ use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
 
 /// How long a request waits for a backend that it may use: for a name to resolve, or a server to tell its version.
-const FIRST_BACKEND: Duration = Duration::from_secs(3);
+const USABLE_BACKEND_WAIT: Duration = Duration::from_secs(3);
 
 pub type ResponseBody = Either<Download, WatchBody>;
 type Dispatched = Result<Response<ResponseBody>, Unanswered>;
@@ -41,7 +41,7 @@ type Dispatched = Result<Response<ResponseBody>, Unanswered>;
 /// `&Router` is a [`tower::Service`] that is always ready.
 pub struct Router {
     monitor: Arc<Monitor>,
-    own: Arc<InternalClient>,
+    internal: Arc<InternalClient>,
     config: Live,
     /// Overrides what the client's requests say.
     client_version: Option<Minor>,
@@ -94,14 +94,14 @@ pub fn class_deadline(kind: &Classified, config: &Config, arrived: Instant) -> I
 impl Router {
     pub(in crate::upstream) fn new(
         monitor: Arc<Monitor>,
-        own: Arc<InternalClient>,
+        internal: Arc<InternalClient>,
         config: Live,
         client_version: Option<Minor>,
         stopping: CancellationToken,
     ) -> Self {
         Self {
             monitor,
-            own,
+            internal,
             config,
             client_version,
             stopping,
@@ -119,7 +119,7 @@ impl Router {
         let delays = (learnt.get(config.hedge_delay_min, budget), learnt.spacing(config.hedge_delay_min, budget));
         // It stays set unless storage answers, so that a request whose caller leaves counts too.
         let was_in_outage = !call.stranger && self.in_outage.swap(true, Relaxed);
-        let won = HedgedRequest::new(&self.monitor, &self.own, &config, &call, delays, deadline)?.run().await?;
+        let won = HedgedRequest::new(&self.monitor, &self.internal, &config, &call, delays, deadline)?.run().await?;
         let reply = Reply::of(won.response.status(), won.response.headers());
         if !call.stranger && matches!(reply, Reply::Success | Reply::Conflict) {
             self.in_outage.store(false, Relaxed);
@@ -138,7 +138,7 @@ impl Router {
     async fn forward(&self, call: Call<'_>, deadline: Option<Instant>) -> Dispatched {
         let is_watch = call.kind.class == Class::Watch;
         self.prepare(&call).await;
-        let answer = Forwarding::new(&self.monitor, self.config.load_full(), call).run(deadline).await?;
+        let answer = ForwardedRequest::new(&self.monitor, self.config.load_full(), call).run(deadline).await?;
         if !(is_watch && answer.response.status().is_success()) {
             return Ok(answer.response.map(Either::Left));
         }
@@ -148,40 +148,42 @@ impl Router {
         Ok(response.map(Either::Right))
     }
 
-    /// Forwards it on a connection of its own. The response's extensions hold the backend's `Arc<Notices>`, which say
+    /// Forwards it on a connection of its own. The response's extensions hold the backend's `Arc<LeaveSignals>`, which say
     /// when the upgraded connection must be closed.
     async fn upgrade(&self, call: Call<'_>, deadline: Option<Instant>) -> Dispatched {
-        let route = call.route.fresh();
-        let call = Call { route: &route, ..call };
+        let pool = call.pool.fresh();
+        let call = Call { pool: &pool, ..call };
         self.prepare(&call).await;
-        let Answer { mut response, notices, .. } =
-            Forwarding::new(&self.monitor, self.config.load_full(), call).run(deadline).await?;
-        response.extensions_mut().insert(notices);
+        let Answer { mut response, leave_signals, .. } =
+            ForwardedRequest::new(&self.monitor, self.config.load_full(), call).run(deadline).await?;
+        response.extensions_mut().insert(leave_signals);
         Ok(response.map(Either::Left))
     }
 
     /// Learns what the request says about the client before it is routed, so that its first one is safe too.
     async fn prepare(&self, call: &Call<'_>) {
         let agent = call.head.headers.get(header::USER_AGENT).filter(|_| !call.stranger);
-        if let Some(said) = agent.and_then(|agent| Needs::of_agent(agent.to_str().ok()?)) {
+        if let Some(stated) = agent.and_then(|agent| Needs::of_agent(agent.to_str().ok()?)) {
             let known = self.monitor.needs();
-            let version = self.client_version.or(said.version).or(known.version);
-            let needs = Needs { version, strict: known.strict || said.strict };
+            let version = self.client_version.or(stated.version).or(known.version);
+            let needs = Needs { version, strict: known.strict || stated.strict };
             if needs != known {
-                self.monitor.tell(HealthEvent::Introduced(needs));
+                self.monitor.send(HealthEvent::ClientNeeds(needs));
             }
         }
         let snapshot = &self.monitor.snapshot;
         let can_go = || {
             let ranking = snapshot.ranking();
-            let is_usable = |it: &Assessment| !it.is_barred() && it.state != BackendState::Failed;
-            let may_soon_be =
-                |it: &Assessment| it.passed_over == Some(PassedOver::Unknown) && it.state != BackendState::Failed;
-            ranking.iter().any(|backend| is_usable(&backend.standing()))
-                || !(ranking.is_empty() || ranking.iter().any(|backend| may_soon_be(&backend.standing())))
+            let is_usable =
+                |assessment: &Assessment| !assessment.is_barred() && assessment.state != BackendState::Failed;
+            let may_soon_be = |assessment: &Assessment| {
+                assessment.passed_over == Some(PassedOver::Unknown) && assessment.state != BackendState::Failed
+            };
+            ranking.iter().any(|backend| is_usable(&backend.assessment()))
+                || !(ranking.is_empty() || ranking.iter().any(|backend| may_soon_be(&backend.assessment())))
         };
         if !can_go() {
-            Box::pin(snapshot.wait_until(FIRST_BACKEND, can_go)).await;
+            Box::pin(snapshot.wait_until(USABLE_BACKEND_WAIT, can_go)).await;
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use tokio::time::{Instant, sleep};
 
-use super::failover::{Attempts, Ending, failover};
+use super::failover::{AttemptOutcome, Attempts, failover};
 use super::{Unanswered, race};
 use crate::health::state::Cause;
 use crate::k8s::transport::Failure;
@@ -127,17 +127,17 @@ struct Scripted {
 impl Attempts for Scripted {
     type Answer = usize;
 
-    async fn next(&mut self) -> Option<Ending<usize>> {
+    async fn next(&mut self) -> Option<AttemptOutcome<usize>> {
         let (answer, (latency, behaviour)) = (self.tried, *self.backends.get(self.tried)?);
         self.tried += 1;
         self.handlers_reached += usize::from(!matches!(behaviour, Behaviour::ShuttingDown | Behaviour::Unreachable));
         sleep(ms(latency)).await;
         Some(match behaviour {
-            Behaviour::Serves => Ending::Answered(answer),
-            Behaviour::FailsInHandler => Ending::Refused { answer, before_any_handler: false },
-            Behaviour::ShuttingDown => Ending::Refused { answer, before_any_handler: true },
-            Behaviour::Unreachable => Ending::Broke(Failure::never_sent(Cause::Refused, "refused")),
-            Behaviour::LosesTheReply => Ending::Broke(Failure::maybe_sent(Cause::Refused, "reset")),
+            Behaviour::Serves => AttemptOutcome::Answered(answer),
+            Behaviour::FailsInHandler => AttemptOutcome::Refused { answer, before_any_handler: false },
+            Behaviour::ShuttingDown => AttemptOutcome::Refused { answer, before_any_handler: true },
+            Behaviour::Unreachable => AttemptOutcome::Broke(Failure::never_sent(Cause::Refused, "refused")),
+            Behaviour::LosesTheReply => AttemptOutcome::Broke(Failure::maybe_sent(Cause::Refused, "reset")),
         })
     }
 }

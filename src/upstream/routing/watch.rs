@@ -29,15 +29,15 @@ pub struct WatchBody {
 
 impl WatchBody {
     pub(super) fn new(answer: Answer, config: &Config, stopping: CancellationToken) -> Response<Self> {
-        let Answer { response, backend, notices, link, .. } = answer;
+        let Answer { response, backend, leave_signals, conn, .. } = answer;
         let old_enough = Instant::now() + config.watch_min_age;
         let spread = config.drain_spread;
         let ending = async move {
             let drained = async {
-                notices.wait(Leave::Gradually).await;
-                _ = timeout(spread.mul_f64(fastrand::f64()), notices.wait(Leave::Now)).await;
+                leave_signals.wait(Leave::Gradually).await;
+                _ = timeout(spread.mul_f64(fastrand::f64()), leave_signals.wait(Leave::Now)).await;
             };
-            tokio::select! { biased; () = drained => {}, () = link.abandoned() => {}, () = stopping.cancelled() => {} }
+            tokio::select! { biased; () = drained => {}, () = conn.abandoned() => {}, () = stopping.cancelled() => {} }
             sleep_until(old_enough).await;
         };
         backend.watches.fetch_add(1, Relaxed);

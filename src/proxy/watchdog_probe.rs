@@ -11,7 +11,7 @@ use super::state::ProxyState;
 use crate::base::probe_socket;
 use crate::health::state::BackendState;
 
-pub async fn answer_guard(state: &ProxyState, caller: &Caller, headers: &HeaderMap) -> Response<Bytes> {
+pub async fn answer_watchdog(state: &ProxyState, caller: &Caller, headers: &HeaderMap) -> Response<Bytes> {
     let is_client = || identify(state, caller, headers).is_ok_and(|identity| !identity.stranger);
     // The guard may have seen a new token before we have.
     if !is_client() && headers.contains_key(http::header::AUTHORIZATION) {
@@ -19,16 +19,18 @@ pub async fn answer_guard(state: &ProxyState, caller: &Caller, headers: &HeaderM
     }
     // Root in a host-network pod can knock too. A plugin gives the guard no token that we would know.
     if is_client() || state.backends.reloader.current().runs_plugin {
-        let tally = headers.get(probe_socket::TALLY).and_then(|tally| serde_json::from_slice(tally.as_bytes()).ok());
-        *state.tally.lock() = tally.map(|tally| (Instant::now(), tally));
+        let counters = headers.get(probe_socket::TALLY).and_then(|value| serde_json::from_slice(value.as_bytes()).ok());
+        *state.watchdog_counters.lock() = counters.map(|counters| (Instant::now(), counters));
     }
-    let ranking: Vec<_> = state.backends.monitor.snapshot.ranking().iter().map(|it| it.standing()).collect();
+    let ranking: Vec<_> =
+        state.backends.monitor.snapshot.ranking().iter().map(|backend| backend.assessment()).collect();
     let active = ranking.first().filter(|active| active.works);
-    let entry_failed = ranking.iter().filter(|it| it.member.entry).all(|entry| entry.state == BackendState::Failed);
+    let entry_failed =
+        ranking.iter().filter(|backend| backend.member.entry).all(|entry| entry.state == BackendState::Failed);
     let answer = probe_socket::ProbeAnswer {
         knows_client: is_client(),
         has_port: state.has_port.load(Relaxed),
-        troubled: active.is_none() || state.leases.seen.lock().last_failed,
+        troubled: active.is_none() || state.leases.stats.lock().last_failed,
         detour: active.filter(|_| entry_failed).map(|active| active.address),
     };
     Response::new(serde_json::to_vec(&answer).unwrap_or_default().into())
