@@ -31,8 +31,14 @@ pub struct BackendSet {
 
 impl BackendSet {
     pub fn new(table: RankTable, seed: u64) -> Self {
-        let (servers, ranking, wall_clock) = Default::default();
-        Self { table, servers, ranking, is_new: false, wall_clock, random: fastrand::Rng::with_seed(seed) }
+        Self {
+            table,
+            servers: BTreeMap::new(),
+            ranking: Vec::new(),
+            is_new: false,
+            wall_clock: Timestamp::default(),
+            random: fastrand::Rng::with_seed(seed),
+        }
     }
 
     pub fn assessment(&self, address: SocketAddr) -> Option<&Assessment> {
@@ -65,7 +71,9 @@ impl BackendSet {
     }
 
     pub fn request_check(&mut self, address: SocketAddr, priority: CheckPriority) {
-        self.servers.get_mut(&address).into_iter().for_each(|server| server.schedule.request_check(priority));
+        if let Some(server) = self.servers.get_mut(&address) {
+            server.schedule.request_check(priority);
+        }
     }
 
     /// Has a backend checked at once, unless it is already known not to work.
@@ -114,7 +122,8 @@ impl BackendSet {
         let Some(server) = self.servers.get_mut(&address) else { return };
         // A verdict that came while this check ran is the newer one.
         if server.watches_ended > Some(began) {
-            return server.schedule.request_check(CheckPriority::High);
+            server.schedule.request_check(CheckPriority::High);
+            return;
         }
         server.pass(began);
         server.schedule.restart_timer(output.now, &mut self.random);
@@ -202,8 +211,8 @@ impl BackendSet {
         if ranking == self.ranking {
             return;
         }
-        for gone in self.servers.extract_if(.., |address, _| self.table.row(*address).is_none()) {
-            output.push(HealthAction::Leave(gone.0, Leave::Gradually));
+        for (gone, _) in self.servers.extract_if(.., |address, _| self.table.row(*address).is_none()) {
+            output.push(HealthAction::Leave(gone, Leave::Gradually));
         }
         for assessment in &ranking {
             let before = self.ranking.iter().find(|before| before.address == assessment.address);

@@ -107,10 +107,9 @@ impl Checks {
             Some(_) if check.evaluation.is_none() => true,
             _ => check.evaluation == Some(evaluation),
         });
-        self.checks
-            .values_mut()
-            .filter(|check| check.evaluation == Some(evaluation))
-            .for_each(|check| check.evaluation = None);
+        for check in self.checks.values_mut().filter(|check| check.evaluation == Some(evaluation)) {
+            check.evaluation = None;
+        }
     }
 
     pub fn forget(&mut self, output: &mut StepOutput, unwanted: impl Fn(CheckId, &CheckProgress) -> bool) {

@@ -132,7 +132,9 @@ impl TrackedConnection {
 impl BackendConnections {
     pub fn opened(&mut self, id: ConnectionId, opening: Opening, now: Instant) {
         self.heard = Some(now);
-        opening.round_trip.into_iter().for_each(|round_trip| self.measured(round_trip));
+        if let Some(round_trip) = opening.round_trip {
+            self.measured(round_trip);
+        }
         let conn = TrackedConnection {
             opening,
             opened: now,
@@ -221,11 +223,15 @@ impl BackendConnections {
     /// Gives up every connection that is older than `time`, since it may lead to a server that has failed.
     pub fn abandon_before(&mut self, time: Instant, output: &mut StepOutput) {
         let old = self.conns.iter_mut().filter(|(_, conn)| conn.opened < time);
-        old.for_each(|(id, conn)| conn.abandon(*id, output));
+        for (id, conn) in old {
+            conn.abandon(*id, output);
+        }
     }
 
     pub fn close_all(&mut self, output: &mut StepOutput) {
-        std::mem::take(&mut self.conns).into_keys().for_each(|id| output.push(HealthAction::Close(id)));
+        for id in std::mem::take(&mut self.conns).into_keys() {
+            output.push(HealthAction::Close(id));
+        }
     }
 
     /// Pings, and closes what is idle or dead. Returns whether a ping has just become late.

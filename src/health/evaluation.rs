@@ -231,7 +231,9 @@ impl Evaluation {
             }
             EvaluationStage::Confirming { first, again, search, was_silent } => {
                 // A server that sits on the question must not pass for silent because nothing else was asked of it.
-                checks.get(*again).into_iter().for_each(|again| _ = again.follow_with_ping(connections, output));
+                if let Some(again) = checks.get(*again) {
+                    again.follow_with_ping(connections, output);
+                }
                 let chance = timing.second_chance(round_trip);
                 if !output.reached((first.at + chance).max(self.began + timing.least_wait(round_trip))) {
                     return SearchOutcome::Pending;

@@ -122,7 +122,9 @@ mod tests {
     fn verified(addresses: &[SocketAddr]) -> Members {
         let mut members = Members::new();
         apply_list(&mut members, addresses);
-        members.values_mut().for_each(|member| member.verified = Some(day(0)));
+        for member in members.values_mut() {
+            member.verified = Some(day(0));
+        }
         members
     }
 

@@ -67,9 +67,15 @@ pub struct Core {
 impl Core {
     /// `seed` is for the jitter of its timers.
     pub fn new(table: RankTable, seed: u64, now: Instant) -> Self {
-        let (connections, checks, canary, probe_paths) = Default::default();
         let output = StepOutput { now, timing: Timing(Arc::default()), actions: Vec::new(), wake: now };
-        Self { output, backends: BackendSet::new(table, seed), connections, checks, canary, probe_paths }
+        Self {
+            output,
+            backends: BackendSet::new(table, seed),
+            connections: ConnectionTable::default(),
+            checks: Checks::default(),
+            canary: Canary::default(),
+            probe_paths: ProbePaths::default(),
+        }
     }
 
     /// Sets the time and the settings for the calls that follow.
@@ -118,7 +124,9 @@ impl Core {
                 }
             }
             HealthEvent::Activity(conn, activity) => {
-                connections.owner(conn).into_iter().for_each(|at| connections.to(at).update(conn, activity, now));
+                if let Some(address) = connections.owner(conn) {
+                    connections.to(address).update(conn, activity, now);
+                }
             }
             HealthEvent::Pong(conn) => {
                 let Some(address) = connections.owner(conn) else { return };
@@ -128,26 +136,28 @@ impl Core {
                 }
             }
             HealthEvent::Closed(conn) => {
-                connections
-                    .closed(conn)
-                    .filter(|at| backends.works(*at))
-                    .into_iter()
-                    .for_each(|at| backends.request_check(at, CheckPriority::Low));
+                if let Some(address) = connections.closed(conn)
+                    && backends.works(address)
+                {
+                    backends.request_check(address, CheckPriority::Low);
+                }
             }
             HealthEvent::Sent(check, conn) => {
-                self.checks.get_mut(check).into_iter().for_each(|check| check.sent = Some((now, conn)))
+                if let Some(check) = self.checks.get_mut(check) {
+                    check.sent = Some((now, conn));
+                }
             }
             HealthEvent::Checked(check, result) => self.checked(check, result),
             HealthEvent::LateReply(check) => {
                 let server = self.checks.get(check).and_then(|check| backends.servers.get_mut(&check.address));
-                server.into_iter().for_each(server::BackendRecord::recheck);
+                if let Some(server) = server {
+                    server.recheck();
+                }
             }
             HealthEvent::Identified(address, answer) => {
-                backends
-                    .servers
-                    .get_mut(&address)
-                    .into_iter()
-                    .for_each(|server| server.version.record_answer(answer.clone(), now));
+                if let Some(server) = backends.servers.get_mut(&address) {
+                    server.version.record_answer(answer, now);
+                }
                 // Whoever waits for the first versions must hear of a failure to get one too.
                 backends.is_new = true;
             }
@@ -179,7 +189,9 @@ impl Core {
             }
             HealthEvent::ClientNeeds(needs) => self.set_needs(needs),
             HealthEvent::CredentialsChanged => {
-                backends.servers.values_mut().for_each(|server| server.schedule.request_check(CheckPriority::High))
+                for server in backends.servers.values_mut() {
+                    server.schedule.request_check(CheckPriority::High);
+                }
             }
             HealthEvent::InitialMembers(remembered, named) => backends.edit_members(output, |members| {
                 *members = remembered;
@@ -212,7 +224,9 @@ impl Core {
                 self.send_canary(read);
             }
             let addresses: Vec<_> = self.backends.servers.keys().copied().collect();
-            addresses.iter().for_each(|address| _ = self.step_backend(*address));
+            for address in &addresses {
+                self.step_backend(*address);
+            }
             self.connections.wind_down(|address| addresses.contains(&address), &mut self.output);
             self.checks.forget(&mut self.output, |_, check| {
                 let is_known = |address| addresses.contains(&address);
@@ -229,8 +243,12 @@ impl Core {
         if std::mem::replace(&mut table.needs, needs).version.is_some_and(|before| Some(before) != needs.version) {
             // A client is upgraded after its own server, so what that last said may be out of date.
             for entry in ranking.iter().filter(|assessment| assessment.member.entry) {
-                servers.get_mut(&entry.address).into_iter().for_each(|server| server.version = Default::default());
-                table.observations(entry.address).into_iter().for_each(|observations| observations.version = None);
+                if let Some(server) = servers.get_mut(&entry.address) {
+                    server.version = Default::default();
+                }
+                if let Some(observations) = table.observations(entry.address) {
+                    observations.version = None;
+                }
             }
         }
         self.backends.rerank(&mut self.output);
@@ -265,7 +283,9 @@ impl Core {
             is_news && is_idle && assessment.state == BackendState::Failed && role == Role::InUse
         });
         let waiting: Vec<_> = waiting.map(|assessment| assessment.address).collect();
-        waiting.into_iter().for_each(|address| self.backends.request_check(address, CheckPriority::High));
+        for address in waiting {
+            self.backends.request_check(address, CheckPriority::High);
+        }
     }
 
     /// To each backend that carries watches.
@@ -280,7 +300,9 @@ impl Core {
             targets.extend(ranking.first().filter(|active| self.probe_paths.lease.is_none() || !active.works));
         }
         for target in targets {
-            servers.get_mut(&target.address).into_iter().for_each(|server| server.schedule.canary = Some(read.clone()));
+            if let Some(server) = servers.get_mut(&target.address) {
+                server.schedule.canary = Some(read.clone());
+            }
         }
         self.probe_paths.cached = Some(read);
     }

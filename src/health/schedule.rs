@@ -88,7 +88,8 @@ impl Schedule {
         };
         self.check_at.take_if(|time| output.now >= *time);
         if kind == CheckKind::Full {
-            (self.priority, self.tried) = (CheckPriority::None, Some(output.now));
+            self.priority = CheckPriority::None;
+            self.tried = Some(output.now);
         }
         Some(kind)
     }

@@ -62,8 +62,10 @@ impl BackendRecord {
         }
         self.passed = self.passed.max(Some(began));
         self.schedule.failures = 0;
-        (self.failing_since, self.silent_since) = (None, None);
-        (self.outrun, self.rechecked) = (false, false);
+        self.failing_since = None;
+        self.silent_since = None;
+        self.outrun = false;
+        self.rechecked = false;
     }
 
     pub fn fail(&mut self, now: Instant) {

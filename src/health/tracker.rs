@@ -75,7 +75,8 @@ impl Health {
             _ if self.skips_hold => Phase::Good,
             _ => Phase::Recovering { until: now + hold * (1 << self.relapses) },
         };
-        (self.skips_hold, self.stalled) = (false, false);
+        self.skips_hold = false;
+        self.stalled = false;
         if std::mem::take(&mut self.was_down) {
             self.started = Some(now);
         }
@@ -134,6 +135,7 @@ impl Health {
             let relapsed = self.troubled.is_some_and(|last| now - last < RELAPSE_WINDOW);
             self.relapses = if relapsed { (self.relapses + 1).min(MAX_DOUBLINGS) } else { 0 };
         }
-        (self.troubled, self.skips_hold) = (Some(now), false);
+        self.troubled = Some(now);
+        self.skips_hold = false;
     }
 }

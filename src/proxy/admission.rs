@@ -49,9 +49,12 @@ impl Admission {
     /// The oldest goes, not the newest: the client's next connection starts as an unknown one too.
     fn insert(&self, permit: &ConnectionPermit, trust: Trust, limit: usize) -> bool {
         let permits = &mut self.connections.lock()[trust as usize];
-        let evicted = (permits.len() >= limit).then(|| permits.pop_first()).flatten();
+        let evicted = if permits.len() >= limit { permits.pop_first() } else { None };
         permits.insert(permit.id, permit.closed.clone());
-        evicted.inspect(|(_, closed)| closed.cancel()).is_some()
+        if let Some((_, closed)) = &evicted {
+            closed.cancel();
+        }
+        evicted.is_some()
     }
 
     pub fn release(&self, permit: &ConnectionPermit) {
@@ -67,7 +70,9 @@ impl Admission {
     }
 
     pub fn close_all(&self) {
-        self.connections.lock().iter().flat_map(BTreeMap::values).for_each(CancellationToken::cancel);
+        for closed in self.connections.lock().iter().flat_map(BTreeMap::values) {
+            closed.cancel();
+        }
     }
 }
 

@@ -67,18 +67,18 @@ impl<'a> LeaseJournalEntry<'a> {
         let LeaseName { namespace, name } = kind.lease.clone()?;
         let method = method.as_str().chars().take(16).collect();
         let dry_run = kind.dry_run;
-        let (status, latency_ms, error, attempts) = Default::default();
+
         let record = Some(LeaseRequest {
             namespace,
             name,
             method,
-            status,
-            latency_ms,
+            status: None,
+            latency_ms: 0.0,
             dry_run,
             stranger,
-            error,
+            error: None,
             own_conflict: false,
-            attempts,
+            attempts: Vec::new(),
         });
         Some(Self {
             leases,

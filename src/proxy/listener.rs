@@ -62,7 +62,9 @@ pub async fn accept_probes(state: Arc<ProxyState>, socket: UnixListener, tls: cr
         match socket.accept().await {
             Ok((stream, _)) if !probe_socket::is_own_user(&stream) => tokio::task::yield_now().await,
             Ok((stream, _)) => {
-                _ = as_tcp(stream).map(|stream| spawn_connection(&state, stream, &tls, ListenerKind::ProbeSocket))
+                if let Ok(stream) = as_tcp(stream) {
+                    spawn_connection(&state, stream, &tls, ListenerKind::ProbeSocket);
+                }
             }
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
@@ -104,7 +106,8 @@ async fn serve_connection(
         Some(Ok(stream)) => stream,
         Some(Err(error)) => {
             state.metrics.refused.with_label_values(&["handshake"]).inc();
-            return tracing::debug!("a caller's handshake failed: {error}");
+            tracing::debug!("a caller's handshake failed: {error}");
+            return;
         }
         None => return,
     };

@@ -54,7 +54,7 @@ impl RelayPort {
             match listener.accept().await {
                 Ok(_) if self.callers.len() >= self.limit() => self.count_closed("limit"),
                 Ok((caller, _)) => {
-                    _ = self.state.connections.spawn(self.callers.track_future(self.clone().relay(caller)))
+                    self.state.connections.spawn(self.callers.track_future(self.clone().relay(caller)));
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
@@ -67,7 +67,8 @@ impl RelayPort {
         _ = caller.set_nodelay(true);
         let Some(Some((server, session))) = stopping.run_until_cancelled(self.state.backends.relayer.connect()).await
         else {
-            return self.count_closed("no_backend");
+            self.count_closed("no_backend");
+            return;
         };
         *self.by_backend.lock().entry(session.backend).or_default() += 1;
         let splice = Splice::new(&self.traffic);

@@ -68,7 +68,10 @@ async fn write_kubeconfigs(state: &Arc<ProxyState>) -> anyhow::Result<()> {
         }
         serving.restore(&options.dir)?;
         serving.write_kubeconfig(&credentials, &state.kubeconfig(), 0o600)?;
-        options.export.iter().try_for_each(|path| serving.write_kubeconfig(&credentials, path, 0o644))
+        if let Some(path) = &options.export {
+            serving.write_kubeconfig(&credentials, path, 0o644)?;
+        }
+        Ok(())
     };
     offload(write).await
 }

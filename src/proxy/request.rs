@@ -62,7 +62,9 @@ pub async fn handle(
     if has_token && result.as_ref().is_ok_and(|response| is_accepted(response.status())) {
         state.promote(&caller.permit, Trust::Authenticated);
     }
-    entry.iter_mut().for_each(|entry| entry.close(result.as_ref().map(Response::status)));
+    if let Some(entry) = &mut entry {
+        entry.close(result.as_ref().map(Response::status));
+    }
     match result {
         Ok(response) => {
             // Only a caller that has logged in has a reason to keep thousands of responses open.

@@ -57,7 +57,9 @@ impl Relayer {
         let dialled = splice::dial(&*self.network, &addresses, config.check_patience).await;
         let passed_over =
             addresses.iter().take_while(|address| dialled.as_ref().is_none_or(|(winner, _)| winner != *address));
-        passed_over.for_each(|address| self.monitor.send(HealthEvent::CheckRequested(*address)));
+        for address in passed_over {
+            self.monitor.send(HealthEvent::CheckRequested(*address));
+        }
         let (address, io) = dialled?;
         let leave_signals = plan.into_iter().find(|(known, _)| *known == address)?.1;
         // The core then watches this backend as closely as one that carries watches.

@@ -62,8 +62,17 @@ pub struct Observations {
 
 impl RankTable {
     pub fn new(seed: String, needs: Needs, is_local: IsLocal) -> Self {
-        let (members, rows, drains) = Default::default();
-        Self { seed, is_local, members, rows, active: None, drains, needs, bootstrapping: true, grown: None }
+        Self {
+            seed,
+            is_local,
+            members: Members::new(),
+            rows: BTreeMap::new(),
+            active: None,
+            drains: Vec::new(),
+            needs,
+            bootstrapping: true,
+            grown: None,
+        }
     }
 
     pub fn row(&self, address: SocketAddr) -> Option<&RankRow> {

@@ -28,7 +28,9 @@ impl Node {
     fn list(&mut self, servers: &[u8]) {
         let listed: Vec<_> = servers.iter().copied().map(at).collect();
         self.table.edit_members(self.now, &self.config, |members| member::apply_list(members, &listed));
-        listed.iter().for_each(|address| self.pass(*address));
+        for address in &listed {
+            self.pass(*address);
+        }
     }
 
     fn pass(&mut self, address: SocketAddr) {
@@ -116,7 +118,9 @@ fn an_overtaken_backend_loses_the_next_request_and_keeps_its_watches() {
 fn the_winner_takes_over_even_when_every_backend_has_failed() {
     let mut node = Node::new("n", &[1, 2, 3]);
     let order = node.order();
-    order.iter().for_each(|address| _ = node.fail(*address, Witness::Lacking));
+    for address in &order {
+        node.fail(*address, Witness::Lacking);
+    }
     node.table.overtaken(order[0], order[2], node.now);
     assert_eq!(node.active(), order[2]);
 }
@@ -207,7 +211,9 @@ fn five_thousand_nodes_stay_even_through_a_rollout_and_arrive_gradually() {
     assert_even(loads(&mut fleet, &servers));
     for new in [4, 5, 6] {
         servers.push(new);
-        fleet.iter_mut().for_each(|node| node.list(&servers));
+        for node in &mut fleet {
+            node.list(&servers);
+        }
         let mut arrived = 0;
         for _ in 0..6 {
             for node in &mut fleet {
@@ -220,7 +226,9 @@ fn five_thousand_nodes_stay_even_through_a_rollout_and_arrive_gradually() {
         }
         assert_even(loads(&mut fleet, &servers));
         let old = servers.remove(0);
-        fleet.iter_mut().for_each(|node| node.drain(at(old)));
+        for node in &mut fleet {
+            node.drain(at(old));
+        }
         assert_even(loads(&mut fleet, &servers));
     }
 }

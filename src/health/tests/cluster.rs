@@ -154,8 +154,12 @@ impl TestCluster {
             }
             let (actions, wake) = core.step();
             assert!(wake > self.now);
-            core.take_ranking().into_iter().for_each(|ranking| self.ranking = ranking.to_vec());
-            actions.into_iter().for_each(|action| self.apply(action));
+            if let Some(ranking) = core.take_ranking() {
+                self.ranking = ranking.to_vec();
+            }
+            for action in actions {
+                self.apply(action);
+            }
         }
     }
 

@@ -136,7 +136,8 @@ fn an_idle_connection_that_leads_to_a_sound_server_is_a_witness_against_a_silent
     let healthy = cluster.watched;
     cluster.watched = cluster.open(at(1), Lane::Main);
     for (id, conn) in &mut cluster.conns {
-        (conn.forgotten, conn.idle) = (*id != healthy, *id != cluster.watched);
+        conn.forgotten = *id != healthy;
+        conn.idle = *id != cluster.watched;
     }
     cluster.advance(50_000);
     assert_within(cluster.when(&HealthAction::Abandon(cluster.watched)), 3000..6000);

@@ -80,7 +80,8 @@ impl ServerListPoller {
             let config = self.config.load_full();
             self.monitor.snapshot.wait_for_one_that_works(config.check_patience).await;
             if sources_reset.elapsed() > DENIED_PAUSE {
-                (first_source, sources_reset) = (0, Instant::now());
+                first_source = 0;
+                sources_reset = Instant::now();
             }
             let read = if config.discovery { Box::pin(self.read(first_source)).await } else { Err(ListError::Denied) };
             failures = if read.is_ok() { 0 } else { failures + 1 };
@@ -88,7 +89,8 @@ impl ServerListPoller {
                 Ok((source, listed)) => {
                     let shrank = listed.len() < known.len() && listed.iter().all(|address| known.contains(address));
                     confirming_reads = if shrank { CONFIRMING_READS } else { confirming_reads.saturating_sub(1) };
-                    (first_source, known) = (source, listed.clone());
+                    first_source = source;
+                    known = listed.clone();
                     *self.read_at.lock() = Some(Instant::now());
                     self.monitor.send(HealthEvent::Listed(listed, SOURCES[source]));
                     let soon =

@@ -37,7 +37,9 @@ impl NameResolver {
         loop {
             let lookups = self.all().map(|(name, entry)| async move {
                 let found = Box::pin(lookup_with(copies.cloned(), &name.host, name.port)).await;
-                if let (Err(error), 0) = (&found, failures) {
+                if let Err(error) = &found
+                    && failures == 0
+                {
                     tracing::warn!("{error:#}");
                 }
                 ResolvedName { name: name.to_string(), entry, addresses: found.ok() }

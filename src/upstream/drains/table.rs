@@ -130,7 +130,11 @@ impl DrainTable {
             let now = Instant::now();
             let next = self.entries.lock().iter().map(|entry| entry.expires).filter(|expires| *expires > now).min();
             match next {
-                Some(next) => _ = timeout_at(next, self.changed.notified()).await.inspect_err(|_| self.edit(|_| {})),
+                Some(next) => {
+                    if timeout_at(next, self.changed.notified()).await.is_err() {
+                        self.edit(|_| {});
+                    }
+                }
                 None => self.changed.notified().await,
             }
         }

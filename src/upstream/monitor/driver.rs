@@ -79,10 +79,14 @@ impl HealthDriver {
         // This step serves whoever has asked for one so far.
         self.monitor.wake.notified().now_or_never();
         let (actions, wake) = self.monitor.with_core(|core| {
-            self.conns.iter().for_each(|(id, conn)| core.handle_event(HealthEvent::Activity(*id, conn.activity())));
+            for (id, conn) in &self.conns {
+                core.handle_event(HealthEvent::Activity(*id, conn.activity()));
+            }
             core.step()
         });
-        actions.into_iter().for_each(|action| _ = self.apply(action));
+        for action in actions {
+            self.apply(action);
+        }
         wake
     }
 

@@ -29,8 +29,15 @@ pub struct Monitor {
 
 impl Monitor {
     pub(in crate::upstream) fn new(core: Core, snapshot: Snapshot, config: Live, network: Arc<dyn Network>) -> Self {
-        let (wake, refresh_list, refresh_names) = Default::default();
-        Self { snapshot, core: Mutex::new(core), config, network, wake, refresh_list, refresh_names }
+        Self {
+            snapshot,
+            core: Mutex::new(core),
+            config,
+            network,
+            wake: Notify::new(),
+            refresh_list: Notify::new(),
+            refresh_names: Notify::new(),
+        }
     }
 
     /// Whatever this does to the ranking is in force when it returns.
@@ -58,7 +65,9 @@ impl Monitor {
         let mut core = self.core.lock();
         let result = work(core.at(Instant::now(), self.network.wall_clock(), self.config.load_full()));
         if let Some(ranking) = core.take_ranking() {
-            self.snapshot.publish(ranking).iter().for_each(|forgotten| forgotten.announce(Leave::Gradually));
+            for forgotten in self.snapshot.publish(ranking).iter() {
+                forgotten.announce(Leave::Gradually);
+            }
         }
         result
     }

@@ -50,8 +50,16 @@ enum ServerNotice {
 
 impl<'a> ForwardedRequest<'a> {
     pub fn new(monitor: &'a Monitor, config: Arc<Config>, call: Call<'a>) -> Self {
-        let (tried, second_chance, has_answer, forbidden_by, reason) = Default::default();
-        Self { monitor, config, call, tried, second_chance, has_answer, forbidden_by, reason }
+        Self {
+            monitor,
+            config,
+            call,
+            tried: Vec::new(),
+            second_chance: None,
+            has_answer: false,
+            forbidden_by: None,
+            reason: None,
+        }
     }
 
     pub async fn run(mut self, deadline: Option<Instant>) -> Result<Answer, Unanswered> {

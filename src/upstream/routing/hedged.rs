@@ -124,7 +124,11 @@ impl<'a> HedgedRequest<'a> {
                     self.lost_writes.ended(index, self.hedge.is_decided());
                     ended.push((index, answer));
                 }
-                read = self.lost_writes.next() => read.into_iter().for_each(|read| self.handle_read(read)),
+                read = self.lost_writes.next() => {
+                    if let Some(read) = read {
+                        self.handle_read(read);
+                    }
+                }
                 () = reranked => {}
                 () = sleep_until(until) => {}
             }
@@ -179,7 +183,9 @@ impl<'a> HedgedRequest<'a> {
 
     /// A read has come back from storage while our copies have not, so one more is sent the way that it went.
     fn handle_read(&mut self, ReadResult { target, lost }: ReadResult) {
-        lost.into_iter().for_each(|lost| self.call.attempt_log.lose(lost));
+        if let Some(lost) = lost {
+            self.call.attempt_log.lose(lost);
+        }
         self.trusted_from = self.started;
         if let Some(copy) = target.filter(|_| !self.hedge.is_decided()) {
             self.plan.insert(self.started, copy);
@@ -198,9 +204,13 @@ impl<'a> HedgedRequest<'a> {
         if losers.is_empty() {
             return;
         }
-        fresh.iter().for_each(|fresh| pool.adopt(fresh, winner, Lane::Lease));
+        if let Some(fresh) = fresh {
+            pool.adopt(fresh, winner, Lane::Lease);
+        }
         if *stranger {
-            losers.into_iter().for_each(|loser| self.monitor.send(HealthEvent::CheckRequested(loser)));
+            for loser in losers {
+                self.monitor.send(HealthEvent::CheckRequested(loser));
+            }
         } else {
             self.monitor.send(HealthEvent::Overtaken { losers, winner });
         }

@@ -121,7 +121,9 @@ impl<'a> LostWriteDetector<'a> {
         self.is_decided = is_decided;
         if is_decided {
             self.lone = None;
-            self.tracked.iter_mut().for_each(|tracked| tracked.due = None);
+            for tracked in &mut self.tracked {
+                tracked.due = None;
+            }
         }
     }
 

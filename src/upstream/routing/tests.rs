@@ -128,7 +128,8 @@ impl Attempts for Scripted {
     type Answer = usize;
 
     async fn next(&mut self) -> Option<AttemptOutcome<usize>> {
-        let (answer, (latency, behaviour)) = (self.tried, *self.backends.get(self.tried)?);
+        let answer = self.tried;
+        let (latency, behaviour) = *self.backends.get(self.tried)?;
         self.tried += 1;
         self.handlers_reached += usize::from(!matches!(behaviour, Behaviour::ShuttingDown | Behaviour::Unreachable));
         sleep(ms(latency)).await;

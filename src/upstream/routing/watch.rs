@@ -58,7 +58,8 @@ impl Body for WatchBody {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
         loop {
             if self.ending.poll_unpin(cx).is_ready() {
-                (self.events, self.ending) = (None, std::future::ready(()).boxed());
+                self.events = None;
+                self.ending = std::future::ready(()).boxed();
                 return Poll::Ready(None);
             }
             let Some(events) = &mut self.events else { return Poll::Pending };
@@ -68,7 +69,10 @@ impl Body for WatchBody {
                     return Poll::Ready(Some(Ok(frame)));
                 }
                 None if self.had_event => return Poll::Ready(None),
-                None | Some(Err(_)) => (self.events, self.ending) = (None, sleep_until(self.old_enough).boxed()),
+                None | Some(Err(_)) => {
+                    self.events = None;
+                    self.ending = sleep_until(self.old_enough).boxed();
+                }
             }
         }
     }
