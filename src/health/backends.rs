@@ -1,4 +1,4 @@
-//! The backends, in their order, and the recording of what is found out about them.
+//! The set of backends: their ranking, and the recording of each check's result.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -93,7 +93,7 @@ impl BackendSet {
         self.rerank(output);
     }
 
-    /// Its certificate has just verified.
+    /// Records that the backend's certificate has just verified.
     pub fn verified(&mut self, address: SocketAddr, output: &mut StepOutput) {
         let now = self.wall_clock;
         let precision = output.timing.verified_precision();
@@ -105,7 +105,7 @@ impl BackendSet {
         }
     }
 
-    /// It has shown that it works, by less than a check. That only puts off its next probe.
+    /// Records a success that is weaker than a check, such as a renewal. That only postpones the next probe.
     pub fn record_success(&mut self, address: SocketAddr, now: Instant) {
         let works = self.works(address);
         let Some(server) = self.servers.get_mut(&address) else { return };
@@ -117,7 +117,7 @@ impl BackendSet {
         }
     }
 
-    /// It passed a check that `began` then.
+    /// Records that the backend passed a check that `began` at that time.
     pub fn passed(&mut self, address: SocketAddr, began: Instant, output: &mut StepOutput) {
         let Some(server) = self.servers.get_mut(&address) else { return };
         // A verdict that came while this check ran is the newer one.
@@ -221,7 +221,7 @@ impl BackendSet {
             if assessment.member.departed && before.is_some_and(|before| !before.member.departed) {
                 server.schedule.request_check(CheckPriority::Low);
             }
-            // A server that goes is often one that has been replaced.
+            // A server that fails or drains has often been replaced, so look for its successor.
             let goes = matches!(assessment.state, BackendState::Failed | BackendState::Draining);
             if goes && before.is_some_and(|before| before.state != assessment.state) {
                 output.push(HealthAction::Rediscover);

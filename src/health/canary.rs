@@ -9,13 +9,13 @@ use crate::policy::resource_version;
 
 #[derive(Default)]
 pub struct Canary {
-    /// The last renewal that has not been looked at: its path and the server's answer.
+    /// The last renewal that no read has been made for: its path and the server's answer.
     renewal: Option<(PathAndQuery, Bytes)>,
     rests_until: Option<Instant>,
 }
 
 impl Canary {
-    /// Returns whether it would be looked at now.
+    /// Records a renewal. Returns whether a canary read is due, so that the core needs a step.
     pub fn renewed(&mut self, path: PathAndQuery, answer: Bytes, now: Instant) -> bool {
         self.renewal = Some((path, answer));
         self.rests_until <= Some(now)

@@ -1,4 +1,4 @@
-//! The checks that have been ordered, and what has come of each.
+//! The checks that have been started, and the result of each.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -22,7 +22,7 @@ pub struct CheckProgress {
     pub fresh: bool,
     /// It asks whether the backend is ready, so a pass says that it works.
     pub general: bool,
-    /// The backend on trial, which is another for a witness's check. `None` once that trial is over.
+    /// The backend under evaluation, which for a witness's check is not `address`. `None` once that evaluation is over.
     pub evaluation: Option<SocketAddr>,
     pub began: Instant,
     pub sent: Option<(Instant, ConnectionId)>,
@@ -51,7 +51,7 @@ impl CheckProgress {
         self.is_stuck_for(late, connections, output)
     }
 
-    /// Whether the server is known to have had the questions for `span`, and not answered. A later ping on the same
+    /// Whether the server is known to have had the probes for `span`, and not answered. A later ping on the same
     /// connection has come back, so no loss or delay in the network can be the reason.
     pub fn is_stuck_for(&self, span: Duration, connections: &mut ConnectionTable, output: &mut StepOutput) -> bool {
         self.ended.is_none()
@@ -88,7 +88,7 @@ impl Checks {
         self.checks.get_mut(&id)
     }
 
-    /// Those of one trial, oldest first.
+    /// The checks of one evaluation, oldest first.
     pub fn of(&self, evaluation: SocketAddr) -> impl DoubleEndedIterator<Item = (CheckId, &CheckProgress)> {
         self.checks
             .iter()
@@ -96,8 +96,8 @@ impl Checks {
             .map(|(id, check)| (*id, check))
     }
 
-    /// Ends a trial's checks. If they `linger`, the newest to each backend stays open: a hung server answers it the
-    /// moment that it recovers, which no affordable polling would see.
+    /// Ends an evaluation's checks. If they `linger`, the newest to each backend stays open: a hung server answers it
+    /// the moment that it recovers, which no affordable polling would see.
     pub fn close(&mut self, evaluation: SocketAddr, linger: bool, output: &mut StepOutput) {
         let mut newest = BTreeMap::new();
         let lingering = self.of(evaluation).filter(|(_, check)| linger && !check.fresh && !check.has_passed());

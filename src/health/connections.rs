@@ -15,9 +15,9 @@ use crate::policy::classify::Lane;
 #[derive(Default)]
 pub struct BackendConnections {
     conns: BTreeMap<ConnectionId, TrackedConnection>,
-    /// On any of them, closed ones too.
+    /// When a byte last arrived on any of them, including closed ones.
     heard: Option<Instant>,
-    /// The latest pings', newest last.
+    /// The round trips of the latest pings, newest last.
     round_trips: [Option<Duration>; 3],
 }
 
@@ -52,12 +52,12 @@ enum ConnectionTrouble {
 pub enum Role {
     InUse,
     Standby,
-    /// It needs none.
+    /// It needs no connection.
     Spare,
 }
 
 impl TrackedConnection {
-    /// The leases' lane does not count: a lease request looks after itself, and so does our own watch.
+    /// The lease lane does not count: a lease request is hedged, and our own watch moves by itself.
     fn is_busy(&self) -> bool {
         self.opening.lane == Lane::Tunnel || (self.opening.lane == Lane::Main && self.streams > 0)
     }
@@ -122,7 +122,7 @@ impl TrackedConnection {
         };
         let outlived = *self.outlived.get_or_insert(heard);
         let blip = if self.outage > timing.longest_blip(round_trip) { Duration::ZERO } else { outlived - since };
-        // By when it was heard, not by the clock: a new blink may have begun since.
+        // Compare with when the server was last heard, not with the clock: a new outage may have begun since.
         if heard >= outlived + timing.connection_is_abandoned(blip, round_trip) {
             self.abandon(id, output);
         }
@@ -171,7 +171,7 @@ impl BackendConnections {
         self.measured(now - sent);
     }
 
-    /// Returns whether that was the server's doing, and a surprise.
+    /// Forgets a connection. Returns whether the server closed it unexpectedly.
     pub fn closed(&mut self, id: ConnectionId) -> bool {
         self.conns.remove(&id).is_some_and(|conn| conn.can_be_pinged() && !conn.retired)
     }
@@ -180,7 +180,7 @@ impl BackendConnections {
         self.round_trips = [self.round_trips[1], self.round_trips[2], Some(round_trip)];
     }
 
-    /// The least of the last few, since one ping can sit out a blink.
+    /// The least of the last few round trips, since one ping can be delayed by a brief outage.
     pub fn round_trip(&self) -> Duration {
         self.round_trips.into_iter().flatten().min().unwrap_or_default()
     }
@@ -255,7 +255,7 @@ impl BackendConnections {
                 output.push(HealthAction::Close(id));
                 return false;
             }
-            // Behind one address, any connection may be the only one that leads to a sound server.
+            // Behind one address, any connection may be the only one that leads to a healthy server.
             let is_wanted = troubled || (stands_in && conn.opening.lane == Lane::Lease);
             let often = conn.is_busy() || (is_wanted && conn.opening.own);
             if output.reached(conn.heard + timing.ping_interval(often)) {
@@ -290,17 +290,17 @@ impl ConnectionTable {
         self.owners.get(&id).copied()
     }
 
-    /// Returns its backend, if that was the server's doing.
+    /// Forgets a connection. Returns its backend if the server closed it unexpectedly.
     pub fn closed(&mut self, id: ConnectionId) -> Option<SocketAddr> {
         self.owners.remove(&id).filter(|address| self.to(*address).closed(id))
     }
 
-    /// To the farthest backend.
+    /// The round trip to the farthest backend.
     pub fn longest_round_trip(&self) -> Duration {
         self.backends.values().map(BackendConnections::round_trip).max().unwrap_or_default()
     }
 
-    /// Lets the connections run out that lead to addresses which are backends no more.
+    /// Closes, as they become idle, the connections to addresses that are no longer backends.
     pub fn wind_down(&mut self, is_backend: impl Fn(SocketAddr) -> bool, output: &mut StepOutput) {
         self.backends.retain(|address, conns| {
             is_backend(*address) || {

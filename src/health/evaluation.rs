@@ -1,8 +1,8 @@
-//! One examination of one backend, from its first check to a verdict.
+//! One evaluation of one backend, the suspect, from its first check to a verdict.
 //!
-//! A backend that does not pass is left only if another does: when all fail together, or our own link blinks, a move
-//! would gain nothing. Unless it has plainly refused, the witness must pass twice, and the suspect must fail a
-//! question that was put between the two. So the end of a shared fault never passes for a fault of one.
+//! A backend that does not pass is left only if another does: when all fail together, or our own link drops briefly, a
+//! move would gain nothing. Unless the suspect has plainly refused, the witness must pass twice, and the suspect must
+//! fail a probe that was sent between the two. So the end of a shared fault is never taken for a fault of one.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use super::tracker::Witness;
 
 #[derive(Debug)]
 pub enum Verdict {
-    /// With the check whose new connection passed where the old one was silent.
+    /// It passed. The check is given if its new connection passed where the old one was silent.
     Passed(Option<CheckId>),
     /// This check's new connection led to a server that works, and the old ones lead to one that does not.
     Moved(CheckId),
@@ -29,7 +29,7 @@ pub enum Verdict {
     Undecided(Option<CheckFailure>),
 }
 
-/// What a trial works with.
+/// The parts of the core that an evaluation reads and changes.
 pub struct EvaluationContext<'a> {
     pub output: &'a mut StepOutput,
     pub checks: &'a mut Checks,
@@ -100,7 +100,7 @@ impl Evaluation {
             return self.compare(fresh, took, context);
         }
         let trying_new_connection = self.try_new_connection(round_trip, context);
-        // No route to it is as much silence as no answer, and may as well be our own link's.
+        // "No route" counts as silence, not as an answer, since the fault may as well be in our own link.
         let answered = fault.as_ref().filter(|(_, fault)| fault.cause() != Some(Cause::Silent));
         let seeks = answered.is_some() || context.output.reached(self.began + timing.check_is_late(round_trip));
         let outcome = if seeks {
@@ -183,7 +183,7 @@ impl Evaluation {
         let EvaluationStage::Comparing { again } = self.stage else {
             match self.is_connected(context).filter(|_| context.may_hide) {
                 None => return Some(Verdict::Passed(Some(fresh))),
-                // It may only be sitting out a blink. It keeps its place, so that its server is checked again.
+                // The old connection may only be in a brief outage. It is kept, so that its server is checked again.
                 Some(false) => return waited.then_some(Verdict::Passed(None)),
                 Some(true) => self.stage = EvaluationStage::Comparing { again: self.start_check(false, context) },
             }
@@ -206,7 +206,8 @@ impl Evaluation {
         })
     }
 
-    /// Finds a pass only when that condemns the suspect, whose latest bad answer is `fault`.
+    /// Runs the witnesses' checks. Returns a pass only when that proves the suspect has failed. `fault` is the
+    /// suspect's latest bad answer.
     fn check_witnesses(&mut self, fault: Option<&CheckFailure>, context: &mut EvaluationContext) -> SearchOutcome {
         let EvaluationContext { output, checks, connections, witnesses: Some(witnesses), lasting, .. } = context else {
             return SearchOutcome::Nobody;
@@ -230,7 +231,7 @@ impl Evaluation {
                 return SearchOutcome::Passed(*first);
             }
             EvaluationStage::Confirming { first, again, search, was_silent } => {
-                // A server that sits on the question must not pass for silent because nothing else was asked of it.
+                // Ping it, so that a server that leaves the probe unanswered is not taken for a silent one.
                 if let Some(again) = checks.get(*again) {
                     again.follow_with_ping(connections, output);
                 }
@@ -245,7 +246,7 @@ impl Evaluation {
                     SearchOutcome::Passed(second) => second,
                     outcome => return outcome,
                 };
-                // A slow pass may have sat out a blink of our own link, in which the suspect could not be heard.
+                // A slow pass may have spanned a brief outage of our own link, in which the suspect could not be heard.
                 let counts = second.took.filter(|took| *lasting || *took < timing.prompt_witness());
                 let is_confirmed = match counts {
                     _ if is_silent => counts.is_some() || *was_silent,

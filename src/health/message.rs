@@ -1,4 +1,4 @@
-//! What the core is told, and what it orders.
+//! The events that the core takes, and the actions that it returns.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub struct Opening {
     pub lane: Lane,
     /// It is the client's, which the checks share, and no stranger's.
     pub own: bool,
-    /// Of its first ping. A connection with none cannot be pinged.
+    /// The round trip of its first ping. A connection with none cannot be pinged.
     pub round_trip: Option<Duration>,
 }
 
@@ -37,7 +37,7 @@ pub struct Activity {
     pub streams: usize,
     /// It has taken a request since the last reading.
     pub used: bool,
-    /// It takes no more.
+    /// It takes no new request.
     pub retired: bool,
 }
 
@@ -48,15 +48,16 @@ pub enum HealthEvent {
     Pong(ConnectionId),
     Closed(ConnectionId),
 
-    /// A check has its connection, and its questions are on their way.
+    /// A check has its connection, and its probes are on their way.
     Sent(CheckId, ConnectionId),
     Checked(CheckId, Result<(), CheckFailure>),
     /// A check had failed, and now the read that it left waiting has returned.
     LateReply(CheckId),
-    /// What it said its version is, and on which connection.
+    /// The version that a backend reported, and on which connection. `None` if the request failed.
     Identified(SocketAddr, Option<(ConnectionId, ServerVersion)>),
 
-    /// A request to it failed, or passed against expectation. Any caller can bring that about.
+    /// A request to the backend failed, or passed against expectation. Any caller can cause that, so it has low
+    /// priority.
     CheckRequested(SocketAddr),
     /// `winner` answered a lease request of the client that each of `losers` had been sent first.
     Overtaken {
@@ -65,9 +66,9 @@ pub enum HealthEvent {
     },
     /// The coordinator suspects it, perhaps of a cache that has not reached this version of the Leases.
     Suspected(SocketAddr, Option<String>),
-    /// A request has told what the client is.
+    /// A request's `User-Agent` has shown what the client needs of a server.
     ClientNeeds(Needs),
-    /// What failed may work now.
+    /// The credentials have changed, so a check that failed may pass now.
     CredentialsChanged,
 
     /// The first members: those on disk, and the addresses that need no lookup.
@@ -76,7 +77,7 @@ pub enum HealthEvent {
     /// The cluster's list, and the path that gave it.
     Listed(Vec<SocketAddr>, &'static str),
     ListDenied,
-    /// Those in force.
+    /// The drains in force.
     Drains(Vec<Drain>),
 }
 
@@ -95,7 +96,7 @@ pub enum HealthAction {
     Adopt(CheckId),
     /// Cancels the check, if it is still running.
     Forget(CheckId),
-    /// Ask for its version.
+    /// Ask the backend for its version.
     Identify(SocketAddr),
 
     Leave(SocketAddr, Leave),
@@ -103,7 +104,7 @@ pub enum HealthAction {
     Rediscover,
 }
 
-/// Questions to put to one backend, all at once and on one connection.
+/// Probes to send to one backend, all at once and on one connection.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Check {
     pub address: SocketAddr,
@@ -113,13 +114,13 @@ pub struct Check {
     pub probes: Vec<Question>,
 }
 
-/// Tells what is running on a backend that another is known to be better. Each includes those before it.
+/// Tells the requests on a backend to leave it for a better one. Each variant includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Leave {
     /// It still works: watches leave one by one.
     Gradually,
     /// Watches and waiting reads leave at once.
     Now,
-    /// Tunnels close too. Its connections have orders of their own.
+    /// Tunnels close too. The backend's connections are closed by separate actions.
     Severed,
 }

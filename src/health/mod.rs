@@ -1,9 +1,9 @@
-//! The health core. It makes every verdict on backends and on connections, and does no I/O: it is told [`HealthEvent`]s
-//! and the time, and gives [`HealthAction`]s and a ranking.
+//! The health core. It makes every verdict on backends and on connections, and does no I/O: it takes [`HealthEvent`]s
+//! and the time, and returns [`HealthAction`]s and a ranking.
 //!
-//! An act needs evidence in proportion to its price. A late ping or a lost race prompts a check, and may change the
-//! active backend. Watches are ended for a backend that fails while a witness passes. Writes and responses are cut
-//! only when that has gone on for seconds, with nothing at all heard from the server.
+//! The more an action costs, the more evidence it needs. A late ping or a lost race prompts a check, and may change the
+//! active backend. Watches are ended for a backend that fails while a witness passes. Writes and responses are cut only
+//! when that has gone on for seconds, with nothing at all received from the server.
 
 mod backends;
 mod canary;
@@ -158,7 +158,7 @@ impl Core {
                 if let Some(server) = backends.servers.get_mut(&address) {
                     server.version.record_answer(answer, now);
                 }
-                // Whoever waits for the first versions must hear of a failure to get one too.
+                // Whoever waits for the first versions must be woken by a failure to get one too.
                 backends.is_new = true;
             }
             HealthEvent::CheckRequested(address) => backends.request_check(address, CheckPriority::Low),
@@ -174,7 +174,7 @@ impl Core {
                     );
                     backends.table.overtaken(loser, winner, now);
                 }
-                // Once, or a loser that is next in line would be made active for no request.
+                // Rank once after all losers, or a loser that is next in line would briefly be made active.
                 backends.rerank(output);
             }
             HealthEvent::Suspected(address, version) => {
@@ -216,7 +216,7 @@ impl Core {
         }
     }
 
-    /// Makes every decision that is due. Returns the orders, and when it must be called again at the latest.
+    /// Makes every decision that is due. Returns the actions, and when it must be called again at the latest.
     pub fn step(&mut self) -> (Vec<HealthAction>, Instant) {
         loop {
             self.output.wake = self.output.now + self.output.timing.ping_interval(true);
@@ -254,7 +254,8 @@ impl Core {
         self.backends.rerank(&mut self.output);
     }
 
-    /// A suspect's own checks are for its trial to weigh. Any other speaks for the backend that answered it.
+    /// Records a check's result. A suspect's own checks are left to its evaluation. Any other counts for or against the
+    /// backend that answered it.
     fn checked(&mut self, id: CheckId, result: Result<(), CheckFailure>) {
         let Some(check) = self.checks.get_mut(id) else { return };
         check.ended = Some((self.output.now, result));
@@ -271,7 +272,8 @@ impl Core {
         }
     }
 
-    /// If that `is_news`, the backends that have our requests only for want of a witness may have one now.
+    /// Records a pass. If it `is_news`, failed backends that are still in use for lack of a witness are checked again,
+    /// since they may have one now.
     fn record_pass(&mut self, address: SocketAddr, began: Instant, is_news: bool) {
         let is_news = is_news || !self.backends.works(address);
         self.backends.passed(address, began, &mut self.output);
@@ -288,7 +290,7 @@ impl Core {
         }
     }
 
-    /// To each backend that carries watches.
+    /// Schedules the canary's read on each backend that carries watches.
     fn send_canary(&mut self, read: String) {
         let BackendSet { ranking, servers, .. } = &mut self.backends;
         let is_on = self.output.timing.0.canary;
@@ -402,7 +404,7 @@ impl Core {
         self.output.step_again();
     }
 
-    /// It has passed, perhaps only on the `fresh` check's connection, which then takes the old one's place.
+    /// Ends an evaluation that passed. If it passed only on the `fresh` check's connection, that replaces the old one.
     fn conclude_pass(&mut self, address: SocketAddr, evaluation: Evaluation, fresh: Option<CheckId>) {
         if let Some((fresh, server)) = fresh.zip(self.backends.servers.get_mut(&address)) {
             self.output.push(HealthAction::Adopt(fresh));

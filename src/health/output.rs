@@ -1,4 +1,4 @@
-//! What one step of the core has decided: its orders, and when it must next run.
+//! What one step of the core has decided: its actions, and when it must next run.
 
 use tokio::time::Instant;
 
@@ -21,7 +21,8 @@ impl StepOutput {
         self.now >= time
     }
 
-    /// Something has changed that an earlier part of this step would have acted on.
+    /// Asks for another step at once, because something has changed that an earlier part of this one would have acted
+    /// on.
     pub fn step_again(&mut self) {
         self.wake = self.now;
     }

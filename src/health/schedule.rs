@@ -20,7 +20,7 @@ pub struct Schedule {
     known: Instant,
     /// Between 0.8 and 1.2, so that a fleet does not act in step.
     jitter: f64,
-    /// In a row.
+    /// How many checks in a row have failed.
     pub failures: u32,
     /// A check at this time, whatever else holds.
     pub check_at: Option<Instant>,
@@ -29,9 +29,9 @@ pub struct Schedule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CheckPriority {
     None,
-    /// Grounds that a caller could make up.
+    /// For evidence that a caller could fake, such as a failed request.
     Low,
-    /// Our own evidence.
+    /// For the proxy's own evidence, such as a late ping.
     High,
 }
 
@@ -53,13 +53,13 @@ impl Schedule {
         self.priority = self.priority.max(priority);
     }
 
-    /// Its health has just been seen, for better or worse.
+    /// Restarts the wait for the next probe, because the backend has just passed or failed.
     pub fn restart_timer(&mut self, now: Instant, random: &mut fastrand::Rng) {
         self.known = now;
         self.jitter = 0.8 + 0.4 * random.f64();
     }
 
-    /// The trial to open now, if any. Only a full check takes the place of one that is `running`.
+    /// The evaluation to open now, if any. Only a full check takes the place of one that is `running`.
     pub fn next(
         &mut self,
         assessment: &Assessment,
@@ -78,7 +78,7 @@ impl Schedule {
         let pause = self.pause(assessment, role, output).map(|pause| pause.mul_f64(self.jitter));
         let due = [pause.map(|pause| self.known + pause), self.check_at].into_iter().flatten().min();
         let due = due.is_some_and(|time| output.reached(time));
-        // A canary sits on a failed backend for seconds, and must not hold up what its next check leads to.
+        // A canary read waits for seconds on a failed backend, so a full check that is due replaces it.
         let kind = match running {
             _ if requested || (due && !assessment.works) => CheckKind::Full,
             Some(_) => return None,

@@ -23,9 +23,10 @@ pub struct BackendRecord {
     pub failing_since: Option<Instant>,
     /// Its check is still unanswered, and a later one to another backend has passed.
     pub outrun: bool,
-    /// Since when a witness has been answering while this one was silent.
+    /// Since when this backend has been silent while a witness answered.
     silent_since: Option<Instant>,
-    /// A sign of life has had it checked since its last pass. Under a slow etcd there is one after every failure.
+    /// A late reply has already prompted a check since its last pass. Only one may: under a slow etcd every failure has
+    /// one.
     rechecked: bool,
     suspected: Option<Instant>,
     migration: WatchMigration,
@@ -34,7 +35,7 @@ pub struct BackendRecord {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum WatchMigration {
     No,
-    /// Until the active backend has passed a check that began after this.
+    /// The move waits until the active backend has passed a check that began after this.
     Since(Instant),
     Done,
 }
@@ -78,7 +79,7 @@ impl BackendRecord {
         self.failing_since.is_some_and(|since| output.now >= since + output.timing.suspicion_lasts())
     }
 
-    /// It has failed, and now shows a sign of life.
+    /// Asks for a check of a failed backend that has sent a late reply, once until it next passes.
     pub fn recheck(&mut self) {
         if !std::mem::replace(&mut self.rechecked, true) {
             self.schedule.request_check(CheckPriority::High);
@@ -95,7 +96,8 @@ impl BackendRecord {
         accepted
     }
 
-    /// It is silent, and a witness has just passed. Once that has lasted, what still waits on it is cut.
+    /// Called when the backend is silent and a witness has just passed. Once that has lasted, cuts what still waits on
+    /// it.
     pub fn sever_if_still_silent(
         &mut self,
         address: SocketAddr,
@@ -116,8 +118,8 @@ impl BackendRecord {
         }
     }
 
-    /// Follows whether its watches should move though it works. Returns whether the active backend, whose last pass
-    /// began at `active_passed`, must be checked first.
+    /// Moves the watches off a backend that still works, if they `should_migrate`. Returns whether the active backend,
+    /// whose last pass began at `active_passed`, must be checked first.
     pub fn migrate_watches(
         &mut self,
         address: SocketAddr,

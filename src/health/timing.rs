@@ -1,5 +1,5 @@
-//! Every duration that the core uses, with its reason. Where a method takes a round trip, it is the measured one to
-//! the backend in question, so that a far server is given the time that it needs.
+//! Every duration that the core uses, with its reason. Where a method takes a round trip, it is the measured one to the
+//! backend in probe, so that a far server is given the time that it needs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub const DEPARTURE: Duration = Duration::from_secs(15);
 /// For this long after the list has gained an address, absence from it ends no watch: it may be naming the servers in
 /// turn.
 pub const UNSTEADY_LIST: Duration = Duration::from_secs(600);
-/// The longest pause between questions to a server that will not tell its version, and to a floating address.
+/// The longest pause between requests to a server that will not tell its version, and to a floating address.
 pub const VERSION_RETRY_LIMIT: Duration = Duration::from_secs(600);
 /// How stale the remembered time of a backend's last handshake may be. Each refresh is a disk write.
 const VERIFIED_PRECISION: Duration = Duration::from_secs(3600);
@@ -31,7 +31,7 @@ impl Timing {
         self.0.check_patience
     }
 
-    /// Between pings. The core also looks at its connections at least this often.
+    /// The pause between pings. The core also looks at its connections at least this often.
     pub fn ping_interval(&self, in_use: bool) -> Duration {
         if in_use { self.0.ping_interval } else { self.0.standby_ping_interval }
     }
@@ -46,14 +46,14 @@ impl Timing {
         self.patience() + 4 * round_trip
     }
 
-    /// How long a connection may stay silent while its server is heard on others, before its watches are ended. After
-    /// a `blip` of the whole link, its next retransmission may be as far off as the blink was long.
+    /// How long a connection may stay silent while its server is heard on others, before its watches are ended. After a
+    /// `blip`, a brief outage of the whole link, its next retransmission may be as far off as the outage was long.
     pub fn connection_is_abandoned(&self, blip: Duration, round_trip: Duration) -> Duration {
         (2 * self.patience() + 4 * round_trip).max(blip * 3 / 2)
     }
 
-    /// A server that was unheard for longer than this had more than a blink. Its connections' retransmissions are now
-    /// so far apart that ending their watches costs less than waiting for one.
+    /// A server that was unheard for longer than this had more than a brief outage. Its connections' retransmissions
+    /// are now so far apart that ending their watches costs less than waiting for one.
     pub fn longest_blip(&self, round_trip: Duration) -> Duration {
         self.check_timeout(round_trip) + self.patience()
     }
@@ -89,7 +89,7 @@ impl Timing {
         self.patience() / 2 + 3 * round_trip
     }
 
-    /// How long a suspect must have sat on a question that a witness worked on for `witness_took`.
+    /// How long a suspect must have left unanswered a probe that a witness answered in `witness_took`.
     pub fn stuck_after(&self, witness_took: Duration) -> Duration {
         (self.patience() * 2 / 5).max(witness_took * SLOWER)
     }
@@ -125,7 +125,8 @@ impl Timing {
         self.patience() / 4
     }
 
-    /// The same for grounds that another could make up: a failed request, or the coordinator's suspicion.
+    /// The least time between full checks for evidence that could be faked: a failed request, or the coordinator's
+    /// suspicion.
     pub fn low_priority_gap(&self) -> Duration {
         2 * self.patience()
     }
@@ -144,7 +145,7 @@ impl Timing {
         self.patience().saturating_mul(1 << failures.saturating_sub(1).min(16)).min(limit)
     }
 
-    /// The longest of those pauses, for a backend that still has our requests because no other works.
+    /// The longest pause after a failed check, for a backend that still has our requests because no other works.
     pub fn retry_limit_in_use(&self) -> Duration {
         self.0.probe_interval.min(self.0.check_timeout)
     }

@@ -24,7 +24,7 @@ pub struct Health {
     pub returned: Option<Instant>,
     /// Its process has been gone since the last pass, however it has failed after that.
     was_down: bool,
-    /// The same for its process or its host.
+    /// Its process or its host has been gone since the last pass.
     was_away: bool,
     relapses: u32,
     /// Its next pass makes it good at once: it was there from the start, or it only failed when all did.
@@ -119,7 +119,7 @@ impl Health {
         matches!(self.phase, Phase::Good | Phase::Recovering { .. })
     }
 
-    /// For an attempt that is waiting on it.
+    /// The prospects of an attempt that is waiting on this backend.
     pub fn outlook(&self, another_works: bool) -> Outlook {
         match self.phase {
             Phase::Failed { cause: Cause::Silent | Cause::Hung, .. } => Outlook::Hopeless,

@@ -13,12 +13,12 @@ use crate::policy::skew::ServerVersion;
 
 #[derive(Default)]
 pub struct VersionTracker {
-    /// As it last said.
+    /// The version that the backend last reported.
     pub reported: Option<ServerVersion>,
-    /// And when.
+    /// The connection that carried the report, and when. `None` once the report may be out of date.
     answered_on: Option<(ConnectionId, Instant)>,
     asking: bool,
-    /// In a row, and when the last one was.
+    /// How many requests in a row have failed, and when the last one did.
     failures: Option<(u32, Instant)>,
 }
 
@@ -41,12 +41,12 @@ impl VersionTracker {
         }
     }
 
-    /// Another process may be at the address now.
+    /// Marks the version as out of date, because another process may be at the address now.
     pub fn invalidate(&mut self) {
         self.answered_on = None;
     }
 
-    /// It is worth asking at once, however often that has failed.
+    /// Lets the version be asked for at once, however often that has failed.
     pub fn reset_backoff(&mut self) {
         self.failures = None;
     }

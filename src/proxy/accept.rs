@@ -12,7 +12,7 @@ pub const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
 /// Callers are refused for at most this long after the watchdog's relay has released a port.
 const BIND_RETRY: Duration = Duration::from_millis(20);
 
-/// Returns at once if `socket` has its port already.
+/// Binds `socket` to `address` as soon as that is free. Returns at once if it is bound already.
 pub async fn wait_for_port(socket: TcpListener, address: SocketAddr) -> std::io::Result<tokio::net::TcpListener> {
     while port::take(&socket, address).is_err() {
         sleep(BIND_RETRY).await;

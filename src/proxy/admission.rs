@@ -12,12 +12,12 @@ use crate::k8s::budget::{Account, Budget, Trust};
 
 pub struct Admission {
     budget: Arc<Budget>,
-    /// For each level of trust.
+    /// The open connections at each level of trust, oldest first.
     connections: Mutex<[BTreeMap<u64, CancellationToken>; 3]>,
     next: AtomicU64,
 }
 
-/// One connection's place.
+/// One connection's right to stay open. `closed` is cancelled when it is evicted.
 pub struct ConnectionPermit {
     id: u64,
     pub account: Arc<Account>,
@@ -29,7 +29,7 @@ impl Admission {
         Self { budget, connections: Mutex::default(), next: AtomicU64::new(0) }
     }
 
-    /// Also returns whether another connection had to go.
+    /// Admits a connection as an unknown caller's. Also returns whether another was evicted to stay within `limit`.
     pub fn admit(&self, limit: usize) -> (ConnectionPermit, bool) {
         let account = self.budget.open(Trust::Unknown);
         let permit =
@@ -46,7 +46,8 @@ impl Admission {
         }
     }
 
-    /// The oldest goes, not the newest: the client's next connection starts as an unknown one too.
+    /// Returns whether a connection was evicted. The oldest goes, not the newest, because the client's next connection
+    /// starts as an unknown one too.
     fn insert(&self, permit: &ConnectionPermit, trust: Trust, limit: usize) -> bool {
         let permits = &mut self.connections.lock()[trust as usize];
         let evicted = if permits.len() >= limit { permits.pop_first() } else { None };
@@ -61,7 +62,7 @@ impl Admission {
         self.connections.lock()[permit.trust() as usize].remove(&permit.id);
     }
 
-    /// Frees a descriptor at a stranger's expense.
+    /// Frees a descriptor by closing the oldest of the least trusted strangers' connections.
     pub fn shed(&self) {
         let [unknown, authenticated, _] = &mut *self.connections.lock();
         if let Some((_, closed)) = unknown.pop_first().or_else(|| authenticated.pop_first()) {

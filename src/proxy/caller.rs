@@ -17,7 +17,7 @@ pub struct Caller {
     pub public_key: Option<Vec<u8>>,
     /// Connections with no certificate, for this caller alone.
     pub pool: Pool,
-    /// It came by the side door.
+    /// It connected through the probe socket, which only the watchdog uses.
     pub is_watchdog: bool,
     /// Asks it to connect again, once its running requests have finished.
     pub retired: tokio::sync::Notify,
@@ -38,7 +38,7 @@ pub fn identify<'a>(
     let credentials = state.backends.reloader.current();
     let client = CallerIdentity { pool: &state.backends.internal.pool, stranger: false, has_token: false };
     if let Some(key) = &caller.public_key {
-        // Asked on every request, as an API server does: a connection outlives its certificate.
+        // Checked on every request, as an API server does, because a connection can outlive its certificate.
         if !credentials.is_client_key(key, jiff::Timestamp::now()) {
             caller.retired.notify_one();
             return Err(ProxyError::KeyRetired);

@@ -24,13 +24,13 @@ pub struct Leases {
     unrecorded: TaskTracker,
 }
 
-/// Of the client's requests alone.
+/// What `status` says of the client's lease requests. Strangers' do not count.
 #[derive(Clone, Default)]
 pub struct LeaseStats {
     pub renewals: u64,
     pub last_renewal: Option<(Instant, Renewal)>,
     pub last_request: Option<Instant>,
-    /// That request got no answer, a 401 or a 5xx.
+    /// The last request got no answer, a 401 or a 5xx.
     pub last_failed: bool,
 }
 
@@ -39,7 +39,7 @@ impl Leases {
         Self { stats: Mutex::default(), journal, metrics, unrecorded: TaskTracker::new() }
     }
 
-    /// Returns when every lease request has its line.
+    /// Returns when every lease request has been written to the journal.
     pub async fn idle(&self) {
         self.unrecorded.close();
         self.unrecorded.wait().await;

@@ -28,7 +28,7 @@ use crate::k8s::credentials;
 /// client-go opens another connection when it has this many streams on one.
 const MAX_STREAMS: u32 = 4096;
 const SEND_BUFFER: usize = 128 << 10;
-/// An API server's, for HTTP/1.1.
+/// How long an HTTP/1.1 connection may be idle. An API server has the same limit.
 const IDLE_LIMIT: Duration = Duration::from_secs(90);
 /// How long a caller may go on writing after it has been told that its headers are too large.
 const LINGER: Duration = Duration::from_secs(2);
@@ -36,7 +36,7 @@ const LINGER: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, PartialEq)]
 enum ListenerKind {
     Port,
-    /// Only the guard comes this way.
+    /// Only the watchdog connects here.
     ProbeSocket,
 }
 
@@ -56,7 +56,7 @@ pub async fn accept(state: Arc<ProxyState>, socket: std::net::TcpListener, tls: 
 }
 
 pub async fn accept_probes(state: Arc<ProxyState>, socket: UnixListener, tls: credentials::Acceptor) {
-    // It is only ever read and written, which is the same for both kinds of socket.
+    // The stream is only read and written, which works the same on both kinds of socket.
     let as_tcp = |stream: tokio::net::UnixStream| TcpStream::from_std(OwnedFd::from(stream.into_std()?).into());
     loop {
         match socket.accept().await {

@@ -1,4 +1,5 @@
-//! The serving process: takes callers' requests to the backends, and keeps the evidence.
+//! The serving process: takes callers' requests to the backends, and records what happens in the journal and the
+//! metrics.
 
 mod accept;
 mod admission;
@@ -58,7 +59,8 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// A successor waits for no disk here: it starts from what was handed over, and looks at the files afterwards.
+    /// A restarted serving process waits for no disk here: it starts from what was handed over, and reads the files
+    /// later.
     pub async fn start(options: Options, sockets: Sockets) -> anyhow::Result<Arc<Self>> {
         let handover = &options.handover;
         let settings = Settings::take_over(&options).await?;

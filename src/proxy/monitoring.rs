@@ -31,7 +31,7 @@ impl AdminPages for Arc<Monitoring> {
     }
 
     async fn livez(&self) -> anyhow::Result<()> {
-        // What answers on the port meanwhile says nothing of this proxy, which the guard judges.
+        // Until the port is ours, whatever answers there is not this proxy. The watchdog checks it meanwhile.
         if !self.state.has_port.load(Relaxed) {
             return Ok(());
         }
@@ -47,7 +47,7 @@ impl Monitoring {
         }
     }
 
-    /// Each warning is logged when it appears, and stands in `status` for as long as it holds.
+    /// Logs each warning once, when it appears. `status` shows it for as long as it holds.
     pub async fn log_warnings(self: Arc<Self>) {
         let mut warned = Vec::new();
         loop {

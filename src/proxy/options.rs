@@ -15,7 +15,7 @@ pub struct Options {
     pub listen: SocketAddr,
     pub metrics_listen: Option<SocketAddr>,
     pub relay_listen: Option<SocketAddr>,
-    /// The host's guard stands behind it, and writes the client's kubeconfig.
+    /// The host's watchdog shares its ports, and writes the client's kubeconfig.
     pub guarded: bool,
     pub backends: Vec<HostPort>,
     /// Overrides what the client's requests say.
@@ -27,11 +27,11 @@ pub struct Options {
     pub handover: Handover,
 }
 
-/// Those of a guarded proxy get their ports only when it is ready, and they are free.
+/// The listening sockets. With `--guarded`, each is bound only when the proxy is ready and the port is free.
 pub struct Sockets {
     pub callers: TcpListener,
     pub metrics: Option<TcpListener>,
-    /// Never bound yet: a port that is taken must not keep the client waiting.
+    /// Not bound yet, because a relay port that is taken must not keep the client waiting.
     pub relay: Option<TcpListener>,
     pub door: Option<UnixListener>,
 }

@@ -23,7 +23,7 @@ pub struct RelayPort {
     state: Arc<ProxyState>,
     /// Its address once it is open, and until then why it is not.
     bound: Mutex<Option<Result<SocketAddr, String>>>,
-    /// Those that are still being dialled too.
+    /// Every relayed connection, including those whose backend is still being dialled.
     callers: TaskTracker,
     by_backend: Mutex<BTreeMap<SocketAddr, usize>>,
     traffic: Traffic,
@@ -41,7 +41,7 @@ impl RelayPort {
     }
 
     pub async fn serve(self: Arc<Self>, socket: TcpListener, address: SocketAddr) {
-        // A guard lets go of it together with the client's port, so that wait is no news.
+        // A watchdog releases this port together with the client's, so under one the wait deserves no warning.
         while let Err(error) = port::take(&socket, address)
             && !self.state.options.guarded
         {
@@ -94,7 +94,7 @@ impl RelayPort {
         self.state.metrics.relay_closed.with_label_values(&[reason]).inc();
     }
 
-    /// Each costs two descriptors, and most of them must stay free for the client.
+    /// Each relayed connection costs two descriptors, and most descriptors must stay free for the client.
     fn limit(&self) -> usize {
         self.state.settings.live.load().max_relayed.min(descriptor_share()).max(1) as usize
     }

@@ -12,7 +12,7 @@ use crate::base::disk::offload;
 use crate::health::HealthEvent;
 use crate::k8s::credentials::{Credentials, keyring};
 
-/// A look at a few small files that takes this long is reported.
+/// Reading a few small files for longer than this is reported as a hung disk.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
 
 pub async fn follow_config(state: Arc<ProxyState>, path: PathBuf) {
@@ -37,7 +37,7 @@ pub async fn follow_credentials(state: Arc<ProxyState>) {
     }
 }
 
-/// Keeps the kubeconfigs that we write in step with the credentials, of which they hold `written`.
+/// Keeps the kubeconfigs that we write in step with the credentials. `written` is what they hold at the start.
 #[expect(clippy::disallowed_methods, reason = "offloaded")]
 pub async fn follow_kubeconfigs(state: Arc<ProxyState>, mut written: Option<Arc<Credentials>>) {
     loop {

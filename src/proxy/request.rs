@@ -23,9 +23,9 @@ use crate::upstream::routing::{AttemptLog, Call, DispatchMode, ResponseBody, cla
 
 /// What a request is taken to cost until it is answered, besides its headers and body.
 const REQUEST_BYTES: u64 = 16 << 10;
-/// And from then until its response has been read, besides that response's bytes.
+/// What a response is taken to cost until it has been read, besides its own bytes.
 const RESPONSE_BYTES: u64 = 4 << 10;
-/// Of a request's body, for each stream. A body that fits is read whole before it is sent.
+/// The flow-control window for each request's body. A body that fits is read whole before it is sent.
 pub const UPLOAD_WINDOW: u32 = 256 << 10;
 /// HTTP/2 counts this much for each header, besides its name and value.
 const FIELD_BYTES: u64 = 32;
@@ -51,7 +51,7 @@ pub async fn handle(
     let identity = identify(state, caller, request.headers());
     let (stranger, has_token) =
         identity.as_ref().map_or((false, false), |identity| (identity.stranger, identity.has_token));
-    // It writes the journal's line when it is dropped, so a request whose caller leaves is on record too.
+    // The entry is written when it is dropped, so a request whose caller leaves is on record too.
     let mut entry =
         LeaseJournalEntry::open(&state.leases, &kind, request.method(), stranger || caller.is_watchdog, &attempt_log);
     let result = match identity {
@@ -156,7 +156,7 @@ async fn read(mut body: Incoming, limit: u64) -> Result<Bytes, ProxyError> {
     Ok(bytes.freeze())
 }
 
-/// As HTTP/2 counts them, whichever protocol they came by.
+/// The size of a request's headers as HTTP/2 counts it, whichever protocol they came by.
 fn header_bytes(request: &Request<Incoming>) -> u64 {
     let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
     let fields = request.headers().iter().map(|(name, value)| (name.as_str().len() + value.len()) as u64 + FIELD_BYTES);

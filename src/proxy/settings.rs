@@ -27,7 +27,7 @@ pub struct ConfigFileState {
 }
 
 impl Settings {
-    /// A predecessor's settings if there are any, and otherwise the file's.
+    /// Loads the settings that the previous serving process handed over, and otherwise the file.
     pub async fn take_over(options: &Options) -> anyhow::Result<Self> {
         let this = Self { live: Live::default(), state: Mutex::default(), handover: options.handover.clone() };
         let inherited = this.handover.recall::<String>(NOTE).and_then(|text| Config::parse(&text).ok());

@@ -26,7 +26,7 @@ pub struct CallerSocket<T> {
 }
 
 impl<T: Unpin> CallerSocket<T> {
-    /// The receiver gets `io` back when the server has done with it.
+    /// The receiver gets `io` back when the HTTP server drops this.
     pub fn new(io: T, account: Arc<Account>) -> (Self, oneshot::Receiver<T>) {
         let (back, returned) = oneshot::channel();
         (Self { inner: Some((io, back)), account, this_turn: 0, is_write_blocked: false }, returned)
@@ -50,7 +50,8 @@ impl<T: AsyncRead + Unpin> AsyncRead for CallerSocket<T> {
         if self.account.trust() == Trust::Client {
             return self.io()?.poll_read(cx, buffer);
         }
-        // Even refusals would pile up. The write that is waiting wakes this task.
+        // Read nothing from a caller that does not read, or even our refusals would pile up. The blocked write wakes
+        // this task.
         if self.is_write_blocked {
             return Poll::Pending;
         }

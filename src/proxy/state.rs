@@ -38,10 +38,11 @@ pub struct ProxyState {
     pub connections: TaskTracker,
     /// The kubeconfig that we wrote for the client now names another server.
     pub kubeconfig_rewritten: AtomicBool,
+    /// The listener is bound to the client's port.
     pub has_port: AtomicBool,
-    /// What the guard last said, and when.
+    /// The counters that the watchdog last reported, and when.
     pub watchdog_counters: Mutex<Option<(Instant, WatchdogCounters)>>,
-    /// Those whose disk does not answer.
+    /// The sets of files whose disk does not answer.
     pub hung_files: Mutex<BTreeSet<&'static str>>,
 }
 

@@ -13,11 +13,12 @@ use crate::health::state::BackendState;
 
 pub async fn answer_watchdog(state: &ProxyState, caller: &Caller, headers: &HeaderMap) -> Response<Bytes> {
     let is_client = || identify(state, caller, headers).is_ok_and(|identity| !identity.stranger);
-    // The guard may have seen a new token before we have.
+    // The watchdog may have seen a new token before we have.
     if !is_client() && headers.contains_key(http::header::AUTHORIZATION) {
         state.backends.reloader.reload().await;
     }
-    // Root in a host-network pod can knock too. A plugin gives the guard no token that we would know.
+    // Root in a host-network pod can connect here too, so only the client's counters are believed. With a credential
+    // plugin that cannot be checked, since the watchdog's token differs from ours.
     if is_client() || state.backends.reloader.current().runs_plugin {
         let counters = headers.get(probe_socket::TALLY).and_then(|value| serde_json::from_slice(value.as_bytes()).ok());
         *state.watchdog_counters.lock() = counters.map(|counters| (Instant::now(), counters));

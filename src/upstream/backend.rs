@@ -18,8 +18,8 @@ pub struct Backend {
     leave_signals: ArcSwap<LeaveSignals>,
 }
 
-/// Each [`Leave`] that is announced from the moment that this was taken. A request that came to a backend as a last
-/// resort is thus not sent away at once.
+/// Signals each [`Leave`] that is announced after [`Backend::subscribe`]. Earlier ones do not count, so a request that
+/// came to a failed backend as a last resort is not sent away at once.
 pub struct LeaveSignals {
     gradually: CancellationToken,
     now: CancellationToken,
@@ -40,7 +40,7 @@ impl Backend {
         self.assessment.load_full()
     }
 
-    /// Returns the one before.
+    /// Returns the previous assessment.
     pub(super) fn reassess(&self, assessment: Assessment) -> Arc<Assessment> {
         self.assessment.swap(Arc::new(assessment))
     }
@@ -64,7 +64,7 @@ impl LeaveSignals {
         Self { gradually: now.child_token(), now, severed }
     }
 
-    /// Waits for that notice, or a graver one.
+    /// Waits for that signal, or a more urgent one.
     pub async fn wait(&self, leave: Leave) {
         self.of(leave).cancelled().await;
     }

@@ -1,4 +1,5 @@
-//! A `kube::Client` that rides on the proxy's own discovery, ranking and failover, so that it outlives a rollout.
+//! A `kube::Client` that uses the proxy's discovery, ranking and failover, so that it survives a rollout of the API
+//! servers.
 
 use std::sync::Arc;
 
@@ -38,7 +39,7 @@ pub async fn connect_with(source: Source, configured: Vec<HostPort>) -> anyhow::
         follows_drains: false,
         observer: Box::new(|_| {}),
     });
-    // Apart from the requests, so that none waits for a disk.
+    // In a task of its own, so that no request waits for a disk.
     backends.tasks.spawn("reloading the credentials", async move {
         loop {
             tokio::time::sleep(Config::default().reload_interval).await;

@@ -25,7 +25,7 @@ impl InternalClient {
         Self { pool, reloader, made: AtomicU64::new(0) }
     }
 
-    /// How many there have been.
+    /// How many requests it has sent.
     pub fn count(&self) -> u64 {
         self.made.load(Relaxed)
     }
@@ -43,7 +43,7 @@ impl InternalClient {
         self.fetch(&self.pool, backend, Lane::Lease, &self.head(path).await?, |_| {}).await
     }
 
-    /// The same on any route and lane. `sent` is told each connection that the request goes out on.
+    /// Reads a small answer on any pool and lane. `sent` is called with each connection that the request goes out on.
     pub(super) async fn fetch(
         &self,
         pool: &Pool,
@@ -63,7 +63,7 @@ impl InternalClient {
         }
     }
 
-    /// Returns at the response's headers.
+    /// Sends a request, and returns when the response's headers have arrived.
     pub(super) async fn open(
         &self,
         pool: &Pool,

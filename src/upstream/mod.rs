@@ -1,7 +1,7 @@
 //! The API servers: which there are, how each is doing, and how a request reaches one.
 //!
 //! [`Backends`] only joins the parts. The [`Monitor`] holds the health core and publishes its ranking, the [`Router`]
-//! takes requests where that says, and discovery and the drains tell the monitor what they learn.
+//! sends requests by that ranking, and discovery and the drains report to the monitor.
 
 mod backend;
 pub mod client;
@@ -67,7 +67,7 @@ pub struct Backends {
     pub internal: Arc<InternalClient>,
     pub list: Arc<ServerListPoller>,
     pub drains: Arc<DrainTable>,
-    /// Stopping them also ends every watch.
+    /// The background tasks. Stopping them also ends every watch.
     pub tasks: Tasks,
 }
 

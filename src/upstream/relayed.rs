@@ -16,9 +16,10 @@ use crate::health::{HealthEvent, Leave, Opening};
 use crate::k8s::transport::{ConnHandle, Metered};
 use crate::policy::classify::Lane;
 
-/// On a backend that has failed, waiting for a lull keeps every watch deaf, to spare the rare one that has just opened.
+/// How long a connection to a failed backend may wait for an idle moment in which to close. It is short: the wait
+/// spares only a watch that has just opened, and no watch gets events meanwhile.
 const FAILED_IDLE_WAIT: Duration = Duration::from_millis(300);
-/// On one that still works, it costs nothing.
+/// How long a connection to a drained backend may wait for an idle moment. The backend still works, so waiting is free.
 const DRAINED_IDLE_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Relayer {
@@ -44,7 +45,7 @@ pub enum RelayCloseReason {
 }
 
 impl Relayer {
-    /// To the best backend that takes a connection.
+    /// Connects to the best backend that accepts a connection.
     pub async fn connect(&self) -> Option<(impl Io + use<>, RelaySession)> {
         let config = self.config.load_full();
         let ranking = self.monitor.snapshot.ranking();
@@ -87,13 +88,13 @@ impl RelaySession {
         tokio::select! { biased; () = failed => RelayCloseReason::Failed, () = drained => RelayCloseReason::Drained }
     }
 
-    /// For a proxy that is stopping.
+    /// Returns when a proxy that is stopping should close the connection.
     pub async fn idle_for_shutdown(&self, splice: &Splice<'_>) {
         _ = timeout(self.config.watch_min_age, self.wait_until_idle(splice, DRAINED_IDLE_WAIT)).await;
     }
 
     async fn wait_until_idle(&self, splice: &Splice<'_>, limit: Duration) {
-        // Every watch on a young connection is young, and would be listed again.
+        // client-go lists again after a watch that ends very young, as every watch on a young connection would.
         sleep_until(self.began + self.config.watch_min_age).await;
         splice.lull(limit).await;
     }

@@ -49,7 +49,7 @@ impl Snapshot {
         self.ranking.load().iter().find(|backend| backend.address == address).cloned()
     }
 
-    /// Ends at the first change after this call.
+    /// Resolves at the first change of the ranking after this call.
     pub(super) fn changed(&self) -> Notified<'_> {
         self.changed.notified()
     }
@@ -71,7 +71,7 @@ impl Snapshot {
         self.wait_until(limit, || self.ranking().iter().any(|backend| backend.assessment().works)).await;
     }
 
-    /// Returns the backends that are no longer in it.
+    /// Publishes a new ranking, and returns the backends that are no longer in it.
     pub(super) fn publish(&self, assessments: &[Assessment]) -> Vec<Arc<Backend>> {
         let old = self.ranking();
         let place = |now: &Assessment| {

@@ -17,7 +17,7 @@ pub const BACKENDS: &str = "backends.json";
 pub(super) const DRAINS: &str = "drains.json";
 pub(super) const VERSION: u32 = 1;
 const MAX_ENTRIES: usize = 512;
-/// Between tries to write to a disk that is full or read-only.
+/// The pause between tries to write to a disk that is full or read-only.
 const RETRY: Duration = Duration::from_secs(10);
 
 pub struct StateStore {
@@ -29,7 +29,7 @@ pub struct StateStore {
 }
 
 impl StateStore {
-    /// A predecessor's documents if there are any, and otherwise the files.
+    /// Loads the documents that the previous serving process handed over, and otherwise the files.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn open(dir: &Path, handover: Handover) -> Arc<Self> {
         let this = Self { dir: dir.to_owned(), handover, unwritten: Mutex::default(), changed: Notify::new() };
@@ -38,7 +38,7 @@ impl StateStore {
             match this.handover.recall(name) {
                 None => this.handover.keep(name, offload(move || read(&path)).await),
                 Some(Value::Null) => {}
-                // It may have died before the disk took this.
+                // The previous process may have died before this was written.
                 Some(document) => this.save(name, document),
             }
         }
@@ -56,7 +56,7 @@ impl StateStore {
         self.changed.notify_one();
     }
 
-    /// Of a run of failures, only the first is logged.
+    /// Writes saved documents to the disk, for ever. Of a run of failures, only the first is logged.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub(super) async fn write(self: Arc<Self>) {
         let mut failing = false;

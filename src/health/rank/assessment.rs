@@ -19,9 +19,9 @@ pub struct Assessment {
     /// Its last check passed, and nothing has overtaken it since.
     pub works: bool,
     pub stalled: bool,
-    /// It has been told to go, or has said that it is going.
+    /// It is drained, or has said that it is shutting down.
     pub going_away: bool,
-    /// Of its binary, as it last said.
+    /// The version of its binary, as it last reported.
     pub version: Option<String>,
     pub passed_over: Option<PassedOver>,
     pub outlook: Outlook,

@@ -29,7 +29,7 @@ pub struct RankTable {
     members: Members,
     rows: BTreeMap<SocketAddr, RankRow>,
     active: Option<SocketAddr>,
-    /// Those in force.
+    /// The drains in force.
     pub drains: Vec<Drain>,
     pub needs: Needs,
     /// Until the first list has been read, a new backend is no newcomer, and need not prove itself.
@@ -41,7 +41,7 @@ pub struct RankTable {
 pub struct RankRow {
     pub health: Health,
     pub observations: Observations,
-    /// Since when.
+    /// When it left the cluster's list, or the name that led to it.
     pub departed: Option<Instant>,
     local: bool,
     order: u64,
@@ -50,9 +50,9 @@ pub struct RankRow {
 /// What is known of a backend besides the verdicts of its checks.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observations {
-    /// As it last said.
+    /// The version that it last reported.
     pub version: Option<ServerVersion>,
-    /// The process that said so is still the one at its address.
+    /// The process that reported that version is still the one at its address.
     pub version_holds: bool,
     /// It has not been heard for a while, though it was asked.
     pub unheard: bool,
@@ -212,7 +212,7 @@ impl RankTable {
     }
 }
 
-/// The same in every release, so that an upgrade moves no node.
+/// A hash that is the same in every release, so that an upgrade moves no node.
 fn hash(seed: &str, address: SocketAddr, purpose: &str) -> u64 {
     let digest =
         aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, format!("{purpose} {seed} {address}").as_bytes());

@@ -52,7 +52,7 @@ pub struct TestCluster {
     pub conns: BTreeMap<ConnectionId, TestConnection>,
     /// The connection with the client's watches, which leads to the first backend.
     pub watched: ConnectionId,
-    /// Every order since the fault, and how long after it.
+    /// Every action since the fault, and how long after it.
     pub actions: Vec<(Duration, HealthAction)>,
     ranking: Vec<Assessment>,
     tasks: Vec<(Instant, PendingTask)>,
@@ -97,7 +97,7 @@ impl TestCluster {
         self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default()).handle_event(event);
     }
 
-    /// Sends the canary on its way.
+    /// Reports a renewal, which starts a canary read.
     pub fn renew(&mut self, on: SocketAddr) {
         let answer = r#"{"metadata":{"resourceVersion":"7"}}"#;
         self.core.renewed(on, "/lease".parse().unwrap(), answer.into(), self.now);
@@ -121,12 +121,12 @@ impl TestCluster {
         self.modes.extend(servers.iter().map(|server| (*server, mode)));
     }
 
-    /// In milliseconds after the fault.
+    /// When that action was first taken, in milliseconds after the fault.
     pub fn when(&self, wanted: &HealthAction) -> Option<u128> {
         self.actions.iter().find(|(_, action)| action == wanted).map(|(at, _)| at.as_millis())
     }
 
-    /// The orders that end a watch or a request.
+    /// The actions that end a watch or a request.
     pub fn harm(&self) -> Vec<&(Duration, HealthAction)> {
         let harms = |action: &HealthAction| match action {
             HealthAction::Close(conn) | HealthAction::Abandon(conn) => *conn == self.watched,

@@ -131,7 +131,7 @@ fn a_forgotten_flow_loses_its_watches_and_its_writes_wait_as_long_as_client_gos(
 }
 
 #[test]
-fn an_idle_connection_that_leads_to_a_sound_server_is_a_witness_against_a_silent_one() {
+fn an_idle_connection_that_leads_to_a_healthy_server_is_a_witness_against_a_silent_one() {
     let mut cluster = TestCluster::new(1);
     let healthy = cluster.watched;
     cluster.watched = cluster.open(at(1), Lane::Main);
@@ -156,7 +156,7 @@ fn a_witness_that_was_outrun_is_not_next_in_line_and_not_called_overtaken() {
 }
 
 #[test]
-fn our_own_want_of_descriptors_is_no_servers_fault_and_a_broken_stream_no_refusal() {
+fn our_own_lack_of_descriptors_is_no_servers_fault_and_a_broken_stream_no_refusal() {
     for (blame, cause) in [(Blame::Ourselves, None), (Blame::Exchange, Some(Cause::Unready))] {
         let mut cluster = TestCluster::new(3);
         let first = cluster.order()[0];

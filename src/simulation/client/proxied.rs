@@ -29,7 +29,7 @@ use crate::simulation::world::World;
 use crate::upstream::routing::{AttemptLog, Call, DispatchMode};
 use crate::upstream::{BackendEvent, Backends, UpstreamOptions};
 
-// As the serving process has them.
+// The same values as in the serving process.
 const FIRST_CHECKS_WAIT: Duration = ms(300);
 const UNSENT_LIMIT: usize = 16 << 10;
 
@@ -58,14 +58,14 @@ impl Proxied {
         Arc::new(Self { world: world.clone(), backends, stranger: None })
     }
 
-    /// The same proxy, as a caller with no certificate has it.
+    /// The same proxy, as seen by a caller with no certificate.
     pub fn stranger(&self) -> Arc<Self> {
         let Self { world, backends, .. } = self;
         let stranger = Some(backends.internal.pool.for_stranger(backends.budget.open(Trust::Authenticated)));
         Arc::new(Self { world: world.clone(), backends: backends.clone(), stranger })
     }
 
-    /// What is wrong with it, given that the control plane is well.
+    /// What is wrong with the proxy, given that the control plane is healthy.
     pub fn troubles(&self) -> Vec<String> {
         let ranking = self.backends.monitor.snapshot.ranking();
         let works = |server| ranking.iter().any(|backend| backend.address == server && backend.assessment().works);
@@ -125,7 +125,7 @@ impl Transport for Proxied {
     }
 }
 
-/// Takes the trail when it is dropped, as the journal's entry does, so that a cancelled request has one too.
+/// Saves the attempt log when it is dropped, as the journal's entry does, so that a cancelled request has one too.
 struct AttemptRecorder<'a> {
     world: &'a World,
     id: usize,

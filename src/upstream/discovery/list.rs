@@ -20,7 +20,8 @@ use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
 use crate::upstream::routing::race;
 
-/// Best first. Nodes may only get the Endpoints, and the controller manager may only list.
+/// Where the list can be read, best first. Nodes may only get the Endpoints, and the controller manager may only list
+/// EndpointSlices.
 const SOURCES: [&str; 2] = [
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes",
     "/api/v1/namespaces/default/endpoints/kubernetes",
@@ -31,7 +32,8 @@ const DENIED_PAUSE: Duration = Duration::from_secs(600);
 /// fall in the same turn of servers that overwrite each other.
 const CONFIRMING_READS: u32 = 6;
 
-/// So that a fleet's polling never reaches etcd, and a server that has lost etcd still answers.
+/// Reads from the watch cache, so that a fleet's polling never reaches etcd, and a server that has lost etcd still
+/// answers.
 fn from_cache(source: &str) -> String {
     format!("{source}{}resourceVersion=0", if source.contains('?') { '&' } else { '?' })
 }
@@ -65,7 +67,7 @@ impl ServerListPoller {
         Self { monitor, internal, config, read_at: Mutex::default() }
     }
 
-    /// How long ago it was last read.
+    /// How long ago the list was last read.
     pub fn age(&self) -> Option<Duration> {
         self.read_at.lock().map(|read| read.elapsed())
     }
@@ -109,7 +111,7 @@ impl ServerListPoller {
         }
     }
 
-    /// Also returns the source that gave it.
+    /// Reads the list, and returns it with the index of the source that gave it.
     async fn read(&self, first_source: usize) -> Result<(usize, Vec<SocketAddr>), ListError> {
         let mut empty = Err(ListError::Denied);
         for (index, source) in SOURCES.iter().enumerate().skip(first_source) {
@@ -124,7 +126,7 @@ impl ServerListPoller {
         empty
     }
 
-    /// From whichever backend will serve it.
+    /// Reads `path` from the best backend that works, or from any that answers if none is known to.
     async fn get(&self, path: &str) -> Option<Response<Bytes>> {
         let config = self.config.load_full();
         let mut plan: Vec<_> = self.monitor.snapshot.ranking().iter().map(|backend| backend.assessment()).collect();

@@ -22,7 +22,7 @@ pub struct NameResolver {
 }
 
 impl NameResolver {
-    /// With only the addresses that need no lookup.
+    /// Every name, with its address only if that needs no lookup.
     pub fn unresolved(&self) -> Vec<ResolvedName> {
         let named = self.all().map(|(name, entry)| {
             let addresses = name.host.parse().ok().map(|ip| vec![SocketAddr::new(ip, name.port)]);

@@ -1,4 +1,4 @@
-//! The drains in force on this node, and the news from the cluster's ConfigMap.
+//! The drains in force on this node, and the watch on the cluster's ConfigMap.
 
 mod table;
 mod watcher;

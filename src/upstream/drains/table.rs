@@ -32,7 +32,7 @@ pub struct DrainTable {
 #[derive(Clone, PartialEq)]
 struct DrainEntry {
     stored: StoredDrain,
-    /// What ends it while we run, since the wall clock may step.
+    /// When it ends, by the monotonic clock, since the wall clock may step.
     expires: Instant,
 }
 
@@ -42,7 +42,7 @@ struct StoredDrain {
     drain: Drain,
     /// It came from the ConfigMap.
     cluster: bool,
-    /// By this host's clock, and within the limit.
+    /// When it ends, by this host's wall clock and within `drain_limit`.
     ends: Timestamp,
 }
 
@@ -151,7 +151,7 @@ impl DrainTable {
         let before = entries.clone();
         edit(&mut entries);
         let now = Instant::now();
-        // The cluster's are kept when they end, or the next list would start them again.
+        // The cluster's drains stay in the table after they end, or the next list would start them again.
         entries.retain(|entry| entry.stored.cluster || entry.expires > now);
         let running = entries.iter().filter(|entry| entry.expires > now).map(|entry| &entry.stored);
         self.monitor.send(HealthEvent::Drains(

@@ -1,7 +1,10 @@
 //! Follows the ConfigMap that holds the cluster's drains and its coordinator's suspicions.
 //!
-//! It listens through a server other than the one with the client's watches, since a sick server would not pass on the
-//! news of its own sickness.
+//! It watches through a server other than the one with the client's watches, since a failing server would not deliver
+//! the news of its own failure.
+//!
+//! kube's `watcher` cannot do this job. It resumes a watch where this lists again, and hides the list's `Date` header,
+//! which gives the cluster's clock. Nor does it bound an event's size, or leave a connection that has been abandoned.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -157,7 +160,7 @@ impl DrainWatcher {
         Ok(())
     }
 
-    /// `known` are the suspicions that have been acted on.
+    /// Applies one version of the ConfigMap. `known` are the suspicions that have already been acted on.
     fn read(&self, config_map: &Value, ClusterClock(read_at, read): ClusterClock, known: &mut Vec<Suspicion>) {
         let text = |key| config_map["data"][key].as_str().unwrap_or_default();
         let warn = |key, error: anyhow::Error| {
@@ -181,7 +184,7 @@ impl DrainWatcher {
     }
 }
 
-/// The server to listen through. The `current` one keeps that job unless another is better at it.
+/// The server to watch through. The `current` one is kept unless another is better.
 fn choose(snapshot: &Snapshot, current: Option<SocketAddr>) -> Option<Arc<Backend>> {
     let ranking = snapshot.ranking();
     let is_healthy =

@@ -1,4 +1,4 @@
-//! Steps the core, and carries out its orders. It decides nothing.
+//! Steps the health core, and carries out its actions. It decides nothing.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -18,8 +18,8 @@ use crate::health::{Check, CheckId, ConnectionId, HealthAction, HealthEvent, Ope
 use crate::k8s::transport::{ConnHandle, Pool};
 use crate::upstream::internal_client::InternalClient;
 
-/// After this much work, requests get the thread. With many backends and little CPU, the next step is due as soon as
-/// one ends.
+/// After this much work the driver yields to requests. With many backends and little CPU, the next step is due as soon
+/// as one ends.
 const YIELD_AFTER: Duration = Duration::from_millis(1);
 
 pub struct HealthDriver {
@@ -28,7 +28,7 @@ pub struct HealthDriver {
     config: Live,
     conns: BTreeMap<ConnectionId, Arc<ConnHandle>>,
     checks: BTreeMap<CheckId, RunningCheck>,
-    /// Checks, pings, and waits for connections to end. Each tells the monitor what comes of it.
+    /// Checks, pings, and waits for connections to end. Only the last kind yields a value: the connection that ended.
     tasks: FuturesUnordered<BoxFuture<'static, Option<ConnectionId>>>,
 }
 
@@ -100,7 +100,7 @@ impl HealthDriver {
         self.tasks.push(task.map(|_| None).boxed());
     }
 
-    /// Returns `None` if what the order is about has gone.
+    /// Returns `None` if the connection, check or backend that the action names is gone.
     fn apply(&mut self, action: HealthAction) -> Option<()> {
         match action {
             HealthAction::Ping(id) => {

@@ -20,10 +20,11 @@ pub struct Monitor {
     core: Mutex<Core>,
     config: Live,
     network: Arc<dyn Network>,
-    /// Has the driver make a step.
+    /// Wakes the driver for a step.
     pub(super) wake: Notify,
-    /// The core wants the list read, and the names looked up.
+    /// Wakes discovery to read the cluster's list now.
     pub(in crate::upstream) refresh_list: Notify,
+    /// Wakes discovery to look up the configured names now.
     pub(in crate::upstream) refresh_names: Notify,
 }
 
@@ -40,7 +41,7 @@ impl Monitor {
         }
     }
 
-    /// Whatever this does to the ranking is in force when it returns.
+    /// Passes an event to the core. Any change of the ranking is published before this returns.
     pub fn send(&self, event: HealthEvent) {
         self.with_core(|core| core.handle_event(event));
         self.wake.notify_one();

@@ -1,4 +1,4 @@
-//! The health core's shell: it is told what happens here, and its driver carries out the orders.
+//! The I/O around the health core: the monitor feeds it events, and the driver carries out its actions.
 
 mod driver;
 mod handle;

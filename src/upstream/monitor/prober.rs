@@ -1,4 +1,4 @@
-//! Puts the core's questions to one backend, and reports the answers.
+//! Sends a check's probes to one backend, and reports the results to the core.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +21,7 @@ pub struct BackendProber {
 }
 
 impl BackendProber {
-    /// Has no time limit: the core ends it.
+    /// Runs with no time limit, because the core cancels a check that takes too long.
     pub async fn run_check(self, id: CheckId, check: Check, fresh: Option<Arc<Pool>>) {
         let pool = fresh.as_deref().unwrap_or(&self.internal.pool);
         let ask = async |probe: &Question| -> Result<bool, CheckFailure> {

@@ -41,7 +41,7 @@ pub enum DispatchMode {
 pub struct Answer<B = Download> {
     pub response: Response<B>,
     pub backend: Arc<Backend>,
-    /// All that has been said about the backend since the request was sent.
+    /// Signals each order to leave the backend since the request was sent.
     pub leave_signals: Arc<LeaveSignals>,
     /// The connection that carries it.
     pub conn: Arc<ConnHandle>,
@@ -73,7 +73,7 @@ pub(super) struct UpstreamAttempt<'a> {
 }
 
 impl<'a> UpstreamAttempt<'a> {
-    /// Puts it on the call's trail.
+    /// Records the attempt in the call's log.
     pub fn begin(monitor: &'a Monitor, call: &Call<'a>, backend: Arc<Backend>, started: Instant) -> Self {
         let (head, audit_id) = match call.kind.lease.as_ref().map(|_| call.head.audited()) {
             Some((head, id)) => (Cow::Owned(head), Some(id)),
@@ -121,7 +121,7 @@ impl<'a> UpstreamAttempt<'a> {
         result.map(|(response, conn)| Answer { response, backend, leave_signals, conn, log_index })
     }
 
-    /// Anything unexpected asks for a check, unless it is only a stranger being turned away.
+    /// Records the result. Anything unexpected asks for a health check, unless it is only a stranger being refused.
     pub fn end(&self, result: Result<StatusCode, &Failure>) {
         self.attempt_log.end(self.log_index, result);
         let is_unexpected = match result {

@@ -21,12 +21,12 @@ pub struct AttemptRecord {
     pub won: bool,
     /// A later read on the same server returned first, so storage had dropped it.
     pub lost: bool,
-    /// A lease request's, by which the server's audit log knows this copy.
+    /// For a lease request, the ID of this attempt in the server's audit log.
     pub audit_id: Option<String>,
 }
 
 impl AttemptRecord {
-    /// Whether storage may have applied it without our hearing so.
+    /// Whether storage may have applied it though no answer said so.
     pub fn may_have_committed(&self) -> bool {
         match &self.ended {
             None => true,

@@ -75,10 +75,10 @@ impl<'a> ForwardedRequest<'a> {
         }
     }
 
-    /// Read anew for each attempt, since a failure changes the ranking.
+    /// The backends still to try, best first. The ranking is read again for each attempt, since a failure changes it.
     fn remaining(&mut self) -> Vec<Arc<Backend>> {
         let mut remaining = candidates(&self.monitor.snapshot).unwrap_or_default();
-        // With an answer in hand, a long shot is not worth a wait, nor an older server's 404 the risk.
+        // With an answer in hand, try only backends that work. An older one is left out too: it might answer 404.
         let may_better = |other: &Assessment| {
             let knows_more = self.forbidden_by.is_none_or(|returned| other.returned < Some(returned));
             !self.has_answer || (other.works && !other.is_older() && knows_more)

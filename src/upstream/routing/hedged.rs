@@ -27,7 +27,7 @@ use crate::upstream::monitor::Monitor;
 /// Further connections to an address that hides several servers. With one of three down, all miss once in 81 times.
 const FRESH_CONNECTIONS: usize = 4;
 
-/// The copies of one request.
+/// The attempts of one hedged request.
 pub(super) struct HedgedRequest<'a> {
     monitor: &'a Monitor,
     call: &'a Call<'a>,
@@ -39,16 +39,16 @@ pub(super) struct HedgedRequest<'a> {
     lost_writes: LostWriteDetector<'a>,
     /// When the first backend is checked, if it has not answered: after a slow spell the hedge is far off.
     check_first_at: Option<Instant>,
-    /// Storage has dropped a copy, and so perhaps all those before this one.
+    /// Storage has dropped an attempt, so all attempts with a lower index than this are in doubt.
     trusted_from: usize,
-    /// Looked for once the plan has run out.
+    /// Backends that have begun to work. It is set once the plan has run out.
     recovered: Option<RecoveredBackends<'a>>,
 }
 
 pub(super) struct HedgeWinner {
     pub response: Response<Bytes>,
     pub backend: SocketAddr,
-    /// Of the attempt that gave it.
+    /// The latency of the winning attempt.
     pub latency: Duration,
 }
 
@@ -171,7 +171,8 @@ impl<'a> HedgedRequest<'a> {
         }
     }
 
-    /// The copies that are left may all wait for dead servers, so a backend that comes back and has none is next.
+    /// Adds a backend that has just recovered to the plan, since the attempts in flight may all be waiting for dead
+    /// servers.
     fn add_recovered(&mut self) -> Option<()> {
         let holders: Vec<_> = self.hedge.last_hopes()?.map(|index| self.plan[index].backend.address).collect();
         let recovered = self.recovered.get_or_insert_with(|| RecoveredBackends::from_now(&self.monitor.snapshot));
@@ -181,7 +182,7 @@ impl<'a> HedgedRequest<'a> {
         Some(())
     }
 
-    /// A read has come back from storage while our copies have not, so one more is sent the way that it went.
+    /// A read has returned from storage while our attempts have not, so the request is sent again to the read's target.
     fn handle_read(&mut self, ReadResult { target, lost }: ReadResult) {
         if let Some(lost) = lost {
             self.call.attempt_log.lose(lost);

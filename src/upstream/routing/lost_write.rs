@@ -22,7 +22,7 @@ use crate::policy::resource_version;
 use crate::upstream::backend::Backend;
 use crate::upstream::internal_client::InternalClient;
 
-/// How much later than its write a read is sent. Less, and the scatter of a sound etcd would let it overtake.
+/// How much later than its write a read is sent. With less, the jitter of a healthy etcd would let the read overtake.
 const READ_DELAY: Duration = Duration::from_millis(200);
 /// Between reads on new connections to a lone address: a balancer that has moved on is found within a second.
 const FRESH_INTERVAL: Duration = Duration::from_millis(800);
@@ -42,18 +42,18 @@ pub(super) struct AttemptTarget {
 pub(super) struct ReadResult {
     /// Where to send the request again, unless it just has been.
     pub target: Option<AttemptTarget>,
-    /// The attempt that went the same way earlier, and has neither been applied nor answered.
+    /// The earlier attempt to the same target, if it has been neither applied nor answered.
     pub lost: Option<usize>,
 }
 
 pub(super) struct LostWriteDetector<'a> {
     internal: &'a InternalClient,
     call: &'a Call<'a>,
-    /// Until then the request is no slower than the last ones were.
+    /// No read is sent before this, since until then the request is no slower than recent ones.
     not_before: Instant,
     /// The attempts in flight that may be lost.
     tracked: Vec<TrackedAttempt>,
-    /// The address to try on new connections, and when next.
+    /// The only known address, which is also tried on new connections, and when the next try is due.
     lone: Option<(Arc<Backend>, Instant)>,
     fresh_limit: Duration,
     next_resend: Instant,
@@ -67,7 +67,7 @@ pub(super) struct LostWriteDetector<'a> {
 struct TrackedAttempt {
     attempt: usize,
     target: AttemptTarget,
-    /// `None` while its read is out, and once that has told what it can.
+    /// When to send its read. `None` while the read is in flight, and once no further one is needed.
     due: Option<Instant>,
     failures: u32,
 }
@@ -102,14 +102,15 @@ impl<'a> LostWriteDetector<'a> {
         }
     }
 
-    /// One copy is followed up on each backend: the first, and then each that is sent again, which storage may drop too.
+    /// One copy is followed up on each backend: the first, and then each that is sent again, which storage may drop
+    /// too.
     pub fn started(&mut self, attempt: usize, target: &AttemptTarget, now: Instant) {
         let is_elsewhere = |tracked: &TrackedAttempt| tracked.target.backend.address != target.backend.address;
         if std::mem::take(&mut self.is_resending) {
             self.tracked.retain(is_elsewhere);
         }
         if self.call.head.method == Method::PUT && !self.call.stranger && self.tracked.iter().all(is_elsewhere) {
-            // A little after the others, so that the next copy takes another way if there is one.
+            // A little after the other reads, so that the next copy goes to another target if there is one.
             let due = (now.max(self.not_before) + READ_DELAY).max(self.next_resend + READ_DELAY / 4);
             self.tracked.push(TrackedAttempt { attempt, target: target.clone(), due: Some(due), failures: 0 });
         }
@@ -145,7 +146,7 @@ impl<'a> LostWriteDetector<'a> {
         self.tracked.iter().filter_map(|tracked| tracked.due).chain(self.lone.as_ref().map(|(_, due)| *due)).min()
     }
 
-    /// Waits for a read to end, which need not tell anything. It is safe to cancel.
+    /// Waits for a read to end. Returns `None` if it showed nothing. It is safe to cancel.
     pub async fn next(&mut self) -> Option<ReadResult> {
         let Some(FinishedRead { attempt, target, answer, took }) = self.running.next().await else {
             return std::future::pending().await;

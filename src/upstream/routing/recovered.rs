@@ -8,7 +8,7 @@ use crate::upstream::snapshot::Snapshot;
 
 pub(super) struct RecoveredBackends<'a> {
     snapshot: &'a Snapshot,
-    /// At the last look.
+    /// The backends that worked at the last call of `newly_working`.
     working: Vec<SocketAddr>,
 }
 
@@ -19,7 +19,7 @@ impl<'a> RecoveredBackends<'a> {
         recovered
     }
 
-    /// The best of those that have come back since the last look, and may be used.
+    /// The best usable backend that has begun to work since the last call.
     pub fn newly_working(&mut self) -> Option<Arc<Backend>> {
         let ranking = self.snapshot.ranking();
         let mut working =
@@ -28,7 +28,7 @@ impl<'a> RecoveredBackends<'a> {
         working.find(|backend| !before.contains(&backend.address)).cloned()
     }
 
-    /// Waits for one, except while another backend that is being `dialled` works.
+    /// Waits for a backend to recover. While the one being `dialled` works, only its own recovery counts.
     pub async fn instead_of(mut self, dialled: &Backend) -> Arc<Backend> {
         loop {
             let changed = self.snapshot.changed();

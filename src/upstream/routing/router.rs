@@ -148,8 +148,8 @@ impl Router {
         Ok(response.map(Either::Right))
     }
 
-    /// Forwards it on a connection of its own. The response's extensions hold the backend's `Arc<LeaveSignals>`, which say
-    /// when the upgraded connection must be closed.
+    /// Forwards it on a connection of its own. The response's extensions hold the backend's `Arc<LeaveSignals>`, which
+    /// say when the upgraded connection must be closed.
     async fn upgrade(&self, call: Call<'_>, deadline: Option<Instant>) -> Dispatched {
         let pool = call.pool.fresh();
         let call = Call { pool: &pool, ..call };

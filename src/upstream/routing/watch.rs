@@ -22,6 +22,7 @@ use crate::upstream::backend::Backend;
 pub struct WatchBody {
     events: Option<Download>,
     ending: BoxFuture<'static, ()>,
+    /// It does not end before this, because client-go lists again after a very short watch with no event.
     old_enough: Instant,
     had_event: bool,
     backend: Arc<Backend>,
