@@ -3,7 +3,6 @@
 //! The [`judge`] decides. This file carries out its orders, each on the [`line`] to one server: reads and writes of
 //! the [`beacon`], and suspicions for the [`board`].
 
-mod client;
 mod detector;
 mod probe_lease;
 mod publish;
@@ -22,7 +21,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use self::detector::{Check, Event, Judge, Order, Outcome, TICK};
 use crate::base::terminal::plain;
 use crate::k8s::credentials::{Credentials, Reloader};
-use crate::k8s::objects;
+use crate::k8s::{client, objects};
 use crate::policy::server_list;
 
 /// Between calls of [`Lookout::review`].

@@ -14,7 +14,7 @@ use kube::core::ObjectList;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::ask::{self, Failed};
+use super::api::{self, Failed};
 use super::facts::{Facts, Server};
 use super::leases::{self, Reading};
 use super::pauses::Pauses;
@@ -56,7 +56,7 @@ async fn gather(
 
     let (connected, connections) = watch::channel(Vec::new());
     let examinations = servers.iter_mut().map(async |server| {
-        let opened = ask::open(credentials, server.address, CONNECT_WITHIN).await;
+        let opened = api::open(credentials, server.address, CONNECT_WITHIN).await;
         let direct = opened.map_err(|failed| server.unreachable = Some(failed.why)).ok()?;
         connected.send_modify(|all| all.push(direct.clone()));
         pauses.borrow_mut().follow(server.address, direct.clone());
@@ -108,12 +108,12 @@ async fn first_reading(mut connections: watch::Receiver<Vec<Direct>>, deadline: 
 }
 
 async fn read_leases(servers: &[Direct], deadline: Instant) -> Result<(Vec<Lease>, Instant), Failed> {
-    let list: ObjectList<Lease> = ask::any(servers, LEASES, Duration::from_millis(200), deadline).await?;
+    let list: ObjectList<Lease> = api::any(servers, LEASES, Duration::from_millis(200), deadline).await?;
     Ok((list.items, Instant::now()))
 }
 
 async fn read_nodes(servers: &[Direct], deadline: Instant) -> Result<Vec<Node>, Failed> {
-    let list: ObjectList<Node> = ask::any(servers, "/api/v1/nodes", Duration::from_secs(1), deadline).await?;
+    let list: ObjectList<Node> = api::any(servers, "/api/v1/nodes", Duration::from_secs(1), deadline).await?;
     Ok(list.items)
 }
 

@@ -1,6 +1,6 @@
 //! Examines a control plane from outside: [`survey`] gathers [`facts`], and [`findings`] judges them.
 
-mod ask;
+mod api;
 mod collect;
 mod facts;
 mod findings;

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::ask;
+use super::api;
 use super::facts::Pause;
 use super::probe::STORED;
 use crate::k8s::direct::Direct;
@@ -67,7 +67,7 @@ async fn keep_reading(server: Direct, log: watch::Sender<Log>, start: Instant) {
         log.send_modify(|log| log.waiting = log.waiting.or(Some((Instant::now(), false))));
         let read = tokio::select! {
             biased;
-            read = ask::json::<IgnoredAny>(&server, STORED, READ_LIMIT) => read,
+            read = api::json::<IgnoredAny>(&server, STORED, READ_LIMIT) => read,
             never = rule_out_the_network(&server, &log) => never,
         };
         match read {
@@ -83,7 +83,7 @@ async fn keep_reading(server: Direct, log: watch::Sender<Log>, start: Instant) {
 async fn rule_out_the_network<T>(server: &Direct, log: &watch::Sender<Log>) -> T {
     sleep(OVERDUE).await;
     let asked = Instant::now();
-    if ask::get(server, "/version", READ_LIMIT).await.is_ok() {
+    if api::get(server, "/version", READ_LIMIT).await.is_ok() {
         sleep(OVERDUE.max(asked.elapsed())).await;
         log.send_modify(|log| log.waiting = log.waiting.map(|(since, _)| (since, true)));
     }

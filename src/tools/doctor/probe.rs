@@ -11,7 +11,7 @@ use kube::core::ObjectList;
 use serde::de::IgnoredAny;
 use tokio::time::Instant;
 
-use super::ask::{self, Failed};
+use super::api::{self, Failed};
 use super::facts::Server;
 use super::leases;
 use crate::k8s::direct::Direct;
@@ -48,9 +48,9 @@ impl Canary {
 
 /// Fills in version, readiness and storage latency. Returns the server's time, and when it told it.
 pub async fn examine(server: &mut Server, direct: &Direct, deadline: Instant) -> Option<(Timestamp, Instant)> {
-    let version = async { (ask::get(direct, "/version", PATIENCE).await, Instant::now()) };
+    let version = async { (api::get(direct, "/version", PATIENCE).await, Instant::now()) };
     let ((version, told), readyz, storage) =
-        tokio::join!(version, ask::get(direct, "/readyz", PATIENCE), time_storage(direct, deadline));
+        tokio::join!(version, api::get(direct, "/readyz", PATIENCE), time_storage(direct, deadline));
     if let Ok(response) = readyz.as_ref() {
         server.ready = (!response.status().is_client_error()).then(|| response.status().is_success());
         server.failing_checks = reply::failing_checks(response.body());
@@ -71,10 +71,10 @@ pub async fn examine(server: &mut Server, direct: &Direct, deadline: Instant) ->
 pub async fn examine_cache(server: &mut Server, direct: &Direct, canaries: &[Canary], newest: Option<Timestamp>) {
     let began = Instant::now();
     let waits = canaries.iter().map(async |canary| {
-        ask::json::<IgnoredAny>(direct, &canary.path, CACHE_PATIENCE).await.map(|_| began.elapsed())
+        api::json::<IgnoredAny>(direct, &canary.path, CACHE_PATIENCE).await.map(|_| began.elapsed())
     });
     let (waits, cached) =
-        tokio::join!(join_all(waits), ask::json::<ObjectList<Lease>>(direct, SYSTEM_LEASES, CACHE_PATIENCE));
+        tokio::join!(join_all(waits), api::json::<ObjectList<Lease>>(direct, SYSTEM_LEASES, CACHE_PATIENCE));
     let mut lag = None;
     for (canary, wait) in canaries.iter().zip(waits) {
         match wait {
@@ -97,7 +97,7 @@ pub async fn examine_cache(server: &mut Server, direct: &Direct, canaries: &[Can
 async fn time_storage(direct: &Direct, deadline: Instant) -> Result<Duration, Failed> {
     let read = async |limit| {
         let began = Instant::now();
-        match ask::json::<IgnoredAny>(direct, STORED, limit).await {
+        match api::json::<IgnoredAny>(direct, STORED, limit).await {
             Err(failed) if failed.status != Some(StatusCode::NOT_FOUND) => Err(failed),
             _ => Ok(began.elapsed()),
         }

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::core::ObjectList;
 use tokio::time::{Instant, sleep};
 
-use super::ask::{self, Failed};
+use super::api::{self, Failed};
 use super::facts::Server;
 use crate::k8s::credentials::Credentials;
 use crate::k8s::direct::Direct;
@@ -37,7 +37,7 @@ impl Roster {
         let attempt = async |address, delay| {
             sleep(delay).await;
             let left = || deadline.saturating_duration_since(Instant::now());
-            let server = ask::open(credentials, address, left()).await?;
+            let server = api::open(credentials, address, left()).await?;
             let nodes = format!("/api/v1/nodes?labelSelector={CONTROL_PLANE}");
             let (slices, nodes) = join(list(&server, SLICES, left()), list(&server, &nodes, left())).await;
             let listed = server_list::parse(&slices?).ok_or_else(Failed::unexpected)?;
@@ -89,9 +89,9 @@ impl Roster {
 
 /// `path` has a query.
 async fn list(server: &Direct, path: &str, limit: Duration) -> Result<Bytes, Failed> {
-    match ask::body(server, path, STORAGE_PATIENCE.min(limit)).await {
+    match api::body(server, path, STORAGE_PATIENCE.min(limit)).await {
         Ok(list) => Ok(list),
-        Err(_) => ask::body(server, &format!("{path}&resourceVersion=0"), limit.saturating_sub(STORAGE_PATIENCE)).await,
+        Err(_) => api::body(server, &format!("{path}&resourceVersion=0"), limit.saturating_sub(STORAGE_PATIENCE)).await,
     }
 }
 
