@@ -62,7 +62,7 @@ async fn repeat(job: &str, every: Duration, wake: &Notify, round: impl AsyncFn()
         let failure = match timeout(PATIENCE, round()).await {
             Ok(Ok(())) => None,
             Ok(Err(error)) => {
-                let denied = crate::k8s::objects::is_denial(&error);
+                let denied = crate::k8s::objects::is_forbidden(&error);
                 let why = crate::base::terminal::plain(&format!("{error:#}"));
                 Some(if denied || why.contains("forbidden") { format!("{why}; {GRANT}") } else { why })
             }

@@ -1,14 +1,14 @@
-//! The questions that are put to a backend, and what their answers mean.
+//! The probes that make up a health check, and which outcomes fail it.
 
 use http::StatusCode;
 
 use super::rank::Assessment;
 use super::state::{Blame, Cause};
-use crate::policy::reply;
+use crate::policy::probe::{ProbeOutcome, ProbeReading, ServerProbe};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Question {
-    /// `/readyz`. Alone, it can repeat a stale 200, and passes on a server that still refuses everything else.
+    /// `/readyz`, which is not enough alone: see [`ServerProbe::Ready`].
     Ready,
     /// A read that reaches etcd, and that the client is known to be allowed.
     Stored(String),
@@ -35,29 +35,33 @@ pub struct CheckFailure {
 
 impl Question {
     pub fn path(&self) -> &str {
-        match self {
-            Self::Ready => "/readyz",
-            Self::Stored(path) | Self::Cached(path) => path,
-        }
+        self.server_probe().path()
     }
 
     pub fn judge(&self, status: StatusCode, body: &[u8]) -> Result<(), CheckFailure> {
-        match (self, status.as_u16()) {
-            (_, status @ (401 | 403)) => {
+        let ProbeReading { outcome, failing_checks, shutting_down } = self.server_probe().interpret(status, body);
+        let status = status.as_u16();
+        let unready = |detail| Err(CheckFailure::new(Cause::Unready, detail));
+        match (self, outcome) {
+            (_, ProbeOutcome::Passed | ProbeOutcome::NotOffered) => Ok(()),
+            (_, ProbeOutcome::Denied) => {
                 Err(CheckFailure::new(Cause::Denied, format!("it answers {status} to the client's credentials")))
             }
-            // A gateway in front of the servers may not offer it.
-            (Self::Ready, 200..300 | 404) | (Self::Stored(_) | Self::Cached(_), ..500) => Ok(()),
-            _ if reply::is_shutdown_notice(body) => Err(CheckFailure::shutting_down()),
-            (Self::Ready, status) => Err(match reply::failing_checks(body) {
-                failing if failing.iter().any(|name| name == "shutdown") => CheckFailure::shutting_down(),
-                failing if failing.is_empty() => CheckFailure::new(Cause::Unready, format!("/readyz answers {status}")),
-                failing => CheckFailure::new(Cause::Unready, format!("/readyz fails: {}", failing.join(", "))),
-            }),
-            (Self::Stored(_), status) => {
-                Err(CheckFailure::new(Cause::Unready, format!("it answers a read with {status}")))
-            }
+            // A throttled read passes. A throttled `/readyz` fails below, like any other refusal of it.
+            (Self::Stored(_) | Self::Cached(_), ProbeOutcome::Throttled | ProbeOutcome::Unexpected) => Ok(()),
+            _ if shutting_down => Err(CheckFailure::shutting_down()),
+            (Self::Ready, _) if failing_checks.is_empty() => unready(format!("/readyz answers {status}")),
+            (Self::Ready, _) => unready(format!("/readyz fails: {}", failing_checks.join(", "))),
+            (Self::Stored(_), _) => unready(format!("it answers a read with {status}")),
             (Self::Cached(_), _) => Err(CheckFailure::stalled()),
+        }
+    }
+
+    fn server_probe(&self) -> ServerProbe<'_> {
+        match self {
+            Self::Ready => ServerProbe::Ready,
+            Self::Stored(path) => ServerProbe::Storage(path),
+            Self::Cached(path) => ServerProbe::Cache(path),
         }
     }
 }
@@ -83,7 +87,7 @@ impl CheckFailure {
         Self::new(Cause::Hung, "it answers pings but not requests")
     }
 
-    /// What it says about the server. One that takes connections, and breaks off a read twice, is not ready for it.
+    /// The server's fault, or `None` if the fault is ours. A server that breaks off a read twice counts as unready.
     pub(super) fn cause(&self) -> Option<Cause> {
         match self.blame {
             Blame::Server(cause) => Some(cause),
@@ -106,8 +110,8 @@ pub(super) struct ProbePaths {
 
 impl ProbePaths {
     /// A backend that has stalled passes a full check only when it has also caught up.
-    pub fn questions(&self, charge: &CheckKind, backend: &Assessment) -> Vec<Question> {
-        match charge {
+    pub fn questions(&self, kind: &CheckKind, backend: &Assessment) -> Vec<Question> {
+        match kind {
             CheckKind::Routine => vec![Question::Ready],
             CheckKind::Stall(read) => vec![Question::Cached(read.clone())],
             CheckKind::Full => {
@@ -115,6 +119,33 @@ impl ProbePaths {
                 let cached = self.cached.clone().filter(|_| backend.stalled).map(Question::Cached);
                 [Some(Question::Ready), stored, cached].into_iter().flatten().collect()
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_status_passes_or_fails_with_a_cause() {
+        use Cause::*;
+        let probes = [Question::Ready, Question::Stored("/a".into()), Question::Cached("/a".into())];
+        let notice = "apiserver is shutting down";
+        for (status, body, expected) in [
+            (200, "", [None; 3]),
+            (400, "", [Some(Unready), None, None]),
+            (403, notice, [Some(Denied); 3]),
+            (404, "", [None; 3]),
+            (429, "", [Some(Unready), None, None]),
+            (429, notice, [Some(ShuttingDown), None, None]),
+            (500, "[-]shutdown failed", [Some(ShuttingDown), Some(Unready), Some(Stalled)]),
+            (503, notice, [Some(ShuttingDown); 3]),
+            (504, "", [Some(Unready), Some(Unready), Some(Stalled)]),
+        ] {
+            let status = StatusCode::from_u16(status).unwrap();
+            let causes = probes.each_ref().map(|probe| probe.judge(status, body.as_bytes()).err()?.cause());
+            assert_eq!(causes, expected, "{status} {body}");
         }
     }
 }

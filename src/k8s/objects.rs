@@ -10,11 +10,11 @@ use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
-use kube::core::Status;
 use kube::{Api, Client, Resource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::client::{ApiClient, ApiError, success_body};
 use crate::policy::drain::{CONFIG_MAP, NAMESPACE};
 use crate::policy::reply;
 
@@ -32,18 +32,14 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + Deser
 /// The object, if it exists, and the API server's time, which is the clock that all readers and writers share.
 pub async fn read<K: NamedObject>(api: &Api<K>, name: &str) -> anyhow::Result<(Option<K>, Timestamp)> {
     let failed = || format!("cannot read the {} {name}", K::kind(&()));
-    let request = http::Request::get(format!("{}/{name}", api.resource_url())).body(kube::client::Body::empty())?;
-    let (head, body) = api.clone().into_client().send(request).await.with_context(failed)?.into_parts();
-    let body = body.collect_bytes().await.with_context(failed)?;
-    let now = server_time(Timestamp::now(), reply::date(&head.headers));
-    match head.status {
-        StatusCode::OK => Ok((Some(serde_json::from_slice(&body).with_context(failed)?), now)),
-        StatusCode::NOT_FOUND => Ok((None, now)),
-        code => {
-            let status = serde_json::from_slice::<Status>(&body);
-            bail!("{}: {}", failed(), status.map_or(code.to_string(), |status| status.message))
-        }
+    let client = ApiClient::from(api.clone().into_client());
+    let response = client.get(&format!("{}/{name}", api.resource_url())).await.with_context(failed)?;
+    let now = server_time(Timestamp::now(), reply::date(response.headers()));
+    if response.status() == StatusCode::NOT_FOUND {
+        return Ok((None, now));
     }
+    let body = success_body(response).with_context(failed)?;
+    Ok((Some(serde_json::from_slice(&body).with_context(failed)?), now))
 }
 
 /// Replaces one key of the drains ConfigMap with what `change` makes of it, given the API server's time. After a lost
@@ -104,23 +100,18 @@ pub async fn apply<K: NamedObject>(
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Denial(String);
-
-/// The API server's own sentence, without kube's dump of the whole `Status`.
+/// Words the failure of one of kube's typed calls by the API server's own sentence, without kube's dump of the whole
+/// `Status`.
 pub fn explain(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(status) => {
-            let text = if status.message.is_empty() { "the server gives no reason".into() } else { status.message };
-            if status.code == StatusCode::FORBIDDEN { Denial(text).into() } else { anyhow::anyhow!(text) }
-        }
-        other => other.into(),
-    }
+    let kube::Error::Api(refusal) = error else { return error.into() };
+    let status = StatusCode::from_u16(refusal.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let message = if refusal.message.is_empty() { "the server gives no reason".into() } else { refusal.message };
+    ApiError::Refused { status, message }.into()
 }
 
-pub fn is_denial(error: &anyhow::Error) -> bool {
-    error.is::<Denial>()
+/// Whether the cause is a 403, which a grant of rights would mend.
+pub fn is_forbidden(error: &anyhow::Error) -> bool {
+    error.downcast_ref().and_then(ApiError::status) == Some(StatusCode::FORBIDDEN)
 }
 
 /// `Date` has whole seconds. The local clock supplies the rest, as far as the two agree.

@@ -4,16 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use http::{Method, Request, header};
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::time::timeout;
 
 use super::status::Protection;
+use crate::k8s::client::{ApiClient, success_body, within};
 use crate::k8s::credentials::Credentials;
-use crate::k8s::direct::Direct;
-use crate::k8s::transport::Download;
 use crate::telemetry::journal;
 
 pub const CONDITION: &str = "LeasegateProtected";
@@ -52,7 +50,7 @@ impl NodeObject {
     pub async fn post(&self, notice: Option<&NodeCondition>) -> Result<()> {
         let mut outcome = Err(anyhow!("no API server is known"));
         for &server in self.servers.iter().take(SERVERS_TRIED) {
-            outcome = timeout(PATIENCE, self.post_at(server, notice)).await.unwrap_or(Err(anyhow!("no answer")));
+            outcome = within(PATIENCE, self.post_at(server, notice)).await;
             if outcome.is_ok() {
                 break;
             }
@@ -61,32 +59,29 @@ impl NodeObject {
     }
 
     async fn post_at(&self, server: SocketAddr, notice: Option<&NodeCondition>) -> Result<()> {
-        let server = Direct::open(self.credentials.clone(), server).await?;
+        let client = ApiClient::connect(self.credentials.clone(), server).await?;
         let path =
             format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>());
-        let node = server.get(&format!("{path}?resourceVersion=0")).await?;
-        if notice.is_none() && node.status() == 404 {
-            return Ok(());
-        }
-        ensure!(node.status().is_success(), "the server answers {path} with {}", node.status().as_u16());
-        let Some(Change { patch, event }) = change(&serde_json::from_slice(node.body())?, notice, Timestamp::now())
-        else {
+        let node = match client.get_body(&format!("{path}?resourceVersion=0")).await {
+            Err(error) if error.is_not_found() && notice.is_none() => return Ok(()),
+            node => node.map_err(|error| error.briefly(&path))?,
+        };
+        let Some(Change { patch, event }) = change(&serde_json::from_slice(&node)?, notice, Timestamp::now()) else {
             return Ok(());
         };
         let kind = "application/strategic-merge-patch+json";
-        send(&server, Method::PATCH, &format!("{path}/status"), kind, &patch).await?;
+        send(&client, Method::PATCH, &format!("{path}/status"), kind, &patch).await?;
         if let Some(event) = event {
             // The condition is the record. An Event may be lost, as any may.
-            _ = send(&server, Method::POST, "/api/v1/namespaces/default/events", "application/json", &event).await;
+            _ = send(&client, Method::POST, "/api/v1/namespaces/default/events", "application/json", &event).await;
         }
         Ok(())
     }
 }
 
-async fn send(server: &Direct, method: Method, path: &str, kind: &str, body: &Value) -> Result<()> {
-    let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, kind);
-    let answer = Download::whole(server.send(request.body(body.to_string().into())?).await?).await?;
-    ensure!(answer.status().is_success(), "the server answers {path} with {}", answer.status().as_u16());
+async fn send(client: &ApiClient, method: Method, path: &str, content_type: &str, body: &Value) -> Result<()> {
+    let head = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, content_type);
+    success_body(client.send(head, body.to_string().into()).await?).map_err(|error| error.briefly(path))?;
     Ok(())
 }
 

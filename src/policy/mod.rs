@@ -5,6 +5,7 @@ pub mod delay;
 pub mod drain;
 pub mod hedge;
 pub mod listing;
+pub mod probe;
 pub mod reply;
 pub mod resource_version;
 pub mod server_list;

@@ -1,4 +1,4 @@
-//! What an API server's answer says: about trying another, its readiness and its clock.
+//! What an API server's answer says about trying another server, and about its clock.
 
 use http::{HeaderMap, StatusCode, header};
 use jiff::Timestamp;
@@ -6,7 +6,7 @@ use jiff::Timestamp;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reply {
     Success,
-    /// 409: storage has spoken, perhaps because our other attempt won.
+    /// 409: the write reached storage and lost, perhaps to another attempt of ours.
     Conflict,
     /// Any other answer that every server would give.
     Definite,
@@ -29,7 +29,7 @@ impl Reply {
         }
     }
 
-    /// The same, for an answer whose body has been read.
+    /// Like [`Self::of`], for an answer whose body has been read.
     pub fn of_whole(answer: &http::Response<bytes::Bytes>) -> Self {
         match Self::of(answer.status(), answer.headers()) {
             Self::Throttled if is_initializing_notice(answer.body()) => Self::Refusal,
@@ -43,26 +43,15 @@ pub fn may_be_shutdown_notice(status: StatusCode, headers: &HeaderMap) -> bool {
     matches!(status.as_u16(), 429 | 503) && headers.contains_key(header::RETRY_AFTER) && !passed_flow_control(headers)
 }
 
-/// A stopping server says this before any handler runs, so even a write may be sent elsewhere.
+/// Whether the server says that it is stopping. No handler has run then, so even a write may be sent elsewhere.
 pub fn is_shutdown_notice(body: &[u8]) -> bool {
     String::from_utf8_lossy(body).contains("apiserver is shutting down")
 }
 
-/// A server says this, with flow control's headers, while a watch cache is still filling. Another's may be full.
+/// Whether the server says that a watch cache is still filling. That 429 has flow control's headers, but another
+/// server may be able to answer.
 pub fn is_initializing_notice(body: &[u8]) -> bool {
     String::from_utf8_lossy(body).contains("storage is (re)initializing")
-}
-
-/// The names of the checks that an answer from `/readyz` lists as failed.
-pub fn failing_checks(body: &[u8]) -> Vec<String> {
-    let is_name =
-        |name: &&str| name.len() < 80 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-/_.".contains(&b));
-    let body = String::from_utf8_lossy(body);
-    body.lines()
-        .filter_map(|line| line.strip_prefix("[-]")?.split(' ').next())
-        .filter(is_name)
-        .map(Into::into)
-        .collect()
 }
 
 /// The server's time, in whole seconds.
@@ -72,16 +61,4 @@ pub fn date(headers: &HeaderMap) -> Option<Timestamp> {
 
 fn passed_flow_control(headers: &HeaderMap) -> bool {
     headers.keys().any(|name| name.as_str().starts_with("x-kubernetes-pf-"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn failing_checks_are_picked_from_the_verbose_answer() {
-        let body =
-            b"[+]ping ok\n[-]etcd failed: withheld\n[-]poststarthook/x failed\n[-]\x1b[2J failed\ncheck failed\n";
-        assert_eq!(failing_checks(body), ["etcd", "poststarthook/x"]);
-    }
 }

@@ -20,8 +20,9 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
 use self::detector::{Check, Event, Judge, Order, Outcome, TICK};
 use crate::base::terminal::plain;
+use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::{Credentials, Reloader};
-use crate::k8s::{client, objects};
+use crate::k8s::objects;
 use crate::policy::server_list;
 
 /// Between calls of [`Lookout::review`].
@@ -36,7 +37,7 @@ pub struct Lookout {
     reloader: Arc<Reloader>,
     judge: RefCell<Judge>,
     /// Each with the credentials that it was opened with.
-    lines: RefCell<HashMap<SocketAddr, (Arc<Credentials>, Client)>>,
+    lines: RefCell<HashMap<SocketAddr, (Arc<Credentials>, ApiClient)>>,
 }
 
 impl Lookout {
@@ -48,14 +49,14 @@ impl Lookout {
     pub async fn review(&self) -> anyhow::Result<()> {
         self.reloader.reload().await;
         if let Err(error) = probe_lease::write(&self.cluster).await {
-            if objects::is_denial(&error) {
+            if objects::is_forbidden(&error) {
                 self.judge.borrow_mut().stand_down();
             }
             return Err(error);
         }
-        let list = self.cluster.request_text(http::Request::get(SERVERS).body(Vec::new())?).await;
-        let list = list.map_err(objects::explain).context("cannot read the list of API servers")?;
-        let servers = server_list::parse(list.as_bytes()).context("the list of API servers is not JSON")?;
+        let list = ApiClient::from(self.cluster.clone()).get_body(SERVERS).await;
+        let list = list.context("cannot read the list of API servers")?;
+        let servers = server_list::parse(&list).context("the list of API servers is not JSON")?;
         self.enlist(&servers);
         publish::withdraw(&self.cluster, |address| self.judge.borrow().is_cleared(address)).await
     }
@@ -99,8 +100,8 @@ impl Lookout {
                 Some(Event::Checked(address, check, outcome))
             }
             Order::Beat { through } => {
-                let written = timeout(REQUEST_LIMIT, probe_lease::write(&self.line(through))).await;
-                Some(Event::Beaten(written.ok().and_then(Result::ok)))
+                let written = within(REQUEST_LIMIT, probe_lease::write(self.line(through).kube())).await;
+                Some(Event::Beaten(written.ok()))
             }
             Order::Publish { suspect, check, through } => {
                 let Err(error) = self.publish(suspect, &check, through).await else { return None };
@@ -111,12 +112,12 @@ impl Lookout {
     }
 
     async fn check(&self, address: SocketAddr, check: &Check) -> Outcome {
-        let outcome = match timeout(REQUEST_LIMIT, probe_lease::read(&self.line(address), check)).await {
-            Ok(Ok(outcome)) => return outcome,
-            Ok(Err(_)) => Outcome::Moot,
-            // The checks of storage show whether the connection is sound.
-            Err(_) if *check != Check::Storage => return Outcome::Failed,
-            Err(_) => Outcome::Failed,
+        let outcome = match within(REQUEST_LIMIT, probe_lease::read(&self.line(address), check)).await {
+            Ok(outcome) => return outcome,
+            // A stalled cache is no reason to redial: the storage checks show whether the connection works.
+            Err(ApiError::TimedOut(_)) if *check != Check::Storage => return Outcome::Failed,
+            Err(ApiError::TimedOut(_)) => Outcome::Failed,
+            Err(_) => Outcome::Moot,
         };
         self.lines.borrow_mut().remove(&address);
         outcome
@@ -127,16 +128,16 @@ impl Lookout {
             Check::Storage => (None, "does not answer from etcd"),
             Check::Cache(version) => (Some(version.as_str()), "has a watch cache that stands still"),
         };
-        let raised = timeout(REQUEST_LIMIT, publish::raise(&self.line(through), suspect, lease_version)).await;
+        let raised = timeout(REQUEST_LIMIT, publish::raise(self.line(through).kube(), suspect, lease_version)).await;
         raised.map_err(|_| anyhow!("{through} did not answer within {REQUEST_LIMIT:?}"))??;
         tracing::warn!("{suspect} {trouble}, while {through} works; told the nodes to check it");
         Ok(())
     }
 
-    fn line(&self, address: SocketAddr) -> Client {
+    fn line(&self, address: SocketAddr) -> ApiClient {
         let open = || {
             let credentials = self.reloader.current();
-            (credentials.clone(), client::open(credentials, address))
+            (credentials.clone(), ApiClient::connect_lazily(credentials, address))
         };
         self.lines.borrow_mut().entry(address).or_insert_with(open).1.clone()
     }

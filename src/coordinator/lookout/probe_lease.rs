@@ -1,16 +1,16 @@
 //! The lookout's Lease. Nobody holds it: it is written so that there is always a change for the caches to follow.
 
 use anyhow::Context;
-use http::{Request, StatusCode};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::client::Body;
 use kube::{Api, Client, Resource};
 
 use super::detector::{Check, Outcome};
+use crate::k8s::client::{ApiClient, ApiError};
 use crate::k8s::objects;
 use crate::policy::drain::NAMESPACE;
+use crate::policy::probe::{ProbeOutcome, ServerProbe, at_version};
 use crate::policy::suspicion::LEASE;
 
 /// Returns its new resourceVersion.
@@ -23,18 +23,17 @@ pub async fn write(client: &Client) -> anyhow::Result<String> {
 }
 
 /// An error means that the connection broke.
-pub async fn read(client: &Client, check: &Check) -> anyhow::Result<Outcome> {
-    let mut path = format!("{}/{LEASE}", Lease::url_path(&(), Some(NAMESPACE)));
-    if let Check::Cache(version) = check {
-        path += "?resourceVersion=";
-        path.extend(form_urlencoded::byte_serialize(version.as_bytes()));
-    }
-    let (head, body) = client.send(Request::get(path).body(Body::empty())?).await?.into_parts();
-    body.collect_bytes().await?;
-    Ok(match head.status {
-        // Only storage, or a cache that has caught up, can tell that the Lease was deleted.
-        StatusCode::OK | StatusCode::NOT_FOUND => Outcome::Passed,
-        status if status.is_server_error() => Outcome::Failed,
-        _ => Outcome::Moot,
+pub async fn read(client: &ApiClient, check: &Check) -> Result<Outcome, ApiError> {
+    let lease = format!("{}/{LEASE}", Lease::url_path(&(), Some(NAMESPACE)));
+    let (reading, _) = match check {
+        Check::Storage => client.probe(ServerProbe::Storage(&lease)).await?,
+        Check::Cache(version) => client.probe(ServerProbe::Cache(&at_version(&lease, version))).await?,
+    };
+    Ok(match reading.outcome {
+        ProbeOutcome::Passed => Outcome::Passed,
+        ProbeOutcome::Failed | ProbeOutcome::Stalled => Outcome::Failed,
+        // A throttled server is neither a suspect nor a witness.
+        ProbeOutcome::Throttled => Outcome::Moot,
+        ProbeOutcome::Denied | ProbeOutcome::NotOffered | ProbeOutcome::Unexpected => Outcome::Moot,
     })
 }

@@ -5,14 +5,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
-use tokio::time::timeout;
 
 use super::quantity::{held_by, thousandths};
 use super::rows::{Rows, Verdict};
+use crate::k8s::client::{ApiClient, within};
 use crate::k8s::credentials::{Credentials, Source};
-use crate::k8s::direct::Direct;
 use crate::node::client::Client;
 use crate::node::detect::kubelet::{Kubelet, node_name};
 use crate::node::host::Host;
@@ -36,7 +34,7 @@ pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeS
     let mut measured = Err(anyhow!("no API server works"));
     for &server in servers.iter().take(3) {
         if measured.is_err() {
-            measured = timeout(PATIENCE, measure(host, setup, server)).await.context("no answer").flatten();
+            measured = within(PATIENCE, measure(host, setup, server)).await;
         }
     }
     let (verdict, detail, requests) = judge(measured, host.has(setup.proxy_file()));
@@ -91,27 +89,25 @@ async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Optio
     let credentials = Credentials::load(&source).await?;
     let name = node_name(host, &credentials);
     let encoded: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
-    let server = Direct::open(credentials, server).await?;
+    let client = ApiClient::connect(credentials, server).await?.with_body_limit(LARGEST);
     // From the server's cache, which has an index of pods by node. etcd would have to read every pod in the cluster.
     let list = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{encoded}&resourceVersion=0");
-    let mut pods = get(&server, &list).await?.context("the server has no pods")?["items"].take();
+    let mut pods = get(&client, &list).await?.context("the server has no pods")?["items"].take();
     let pods = pods.as_array_mut().map(std::mem::take).unwrap_or_default();
-    match get(&server, &format!("/api/v1/nodes/{encoded}")).await? {
+    match get(&client, &format!("/api/v1/nodes/{encoded}")).await? {
         Some(node) => room(&node, pods, static_pods(host, setup), &name, setup.client).map(Some),
         None if pods.is_empty() => Ok(None),
         None => bail!("the Node {name} has been deleted under its pods"),
     }
 }
 
-async fn get(server: &Direct, path: &str) -> Result<Option<Value>> {
-    let answer = server.send(http::Request::get(path).body(Default::default())?).await?;
-    match answer.status().as_u16() {
-        200 => {}
-        404 => return Ok(None),
-        other => bail!("the server answers {path} with {other}"),
+/// `None` for a 404.
+async fn get(client: &ApiClient, path: &str) -> Result<Option<Value>> {
+    match client.get_body(path).await {
+        Ok(body) => Ok(Some(serde_json::from_slice(&body)?)),
+        Err(error) if error.is_not_found() => Ok(None),
+        Err(error) => Err(error.briefly(path).into()),
     }
-    let body = Limited::new(answer.into_body(), LARGEST).collect().await.map_err(|error| anyhow!(error))?;
-    Ok(Some(serde_json::from_slice(&body.to_bytes())?))
 }
 
 fn static_pods(host: &Host, setup: &Setup) -> Vec<Value> {

@@ -6,17 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use http::StatusCode;
 use tokio::time::{Instant, timeout};
 
 use super::rows::{Rows, Verdict};
 use crate::base::terminal;
 use crate::health::state::{Blame, Cause};
+use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::Credentials;
 use crate::k8s::direct::Direct;
 use crate::k8s::resolve::{self, HostPort};
-use crate::k8s::transport::Failure;
 use crate::node::setup::Setup;
-use crate::policy::reply;
+use crate::policy::probe::{ProbeOutcome, ServerProbe};
 use crate::policy::skew::{Minor, Needs, ServerVersion};
 use crate::upstream::discovery;
 
@@ -113,63 +114,60 @@ struct Call {
 }
 
 async fn call(credentials: &Arc<Credentials>, address: SocketAddr) -> Call {
-    let silent =
-        || format!("no answer in {} s: check that the server runs and no firewall drops this", PATIENCE.as_secs());
-    let open = async { Direct::open(credentials.clone(), address).await.map_err(explain) };
-    let server = match timeout(PATIENCE, open).await.unwrap_or_else(|_| Err(silent())) {
-        Ok(server) => server,
-        Err(detail) => return Call { address, outcome: Err(detail), version: None, listed: Vec::new() },
+    let open = async { Ok(Direct::open(credentials.clone(), address).await?) };
+    let direct = match within(PATIENCE, open).await {
+        Ok(direct) => direct,
+        Err(error) => return Call { address, outcome: Err(explain(error)), version: None, listed: Vec::new() },
     };
+    let client = ApiClient::from(direct.clone());
     // A server that has lost etcd still knows the others.
     let (outcome, listed, version) = tokio::join!(
-        timeout(PATIENCE, authenticate(&server)),
-        timeout(PATIENCE, discovery::ask(&server)),
-        timeout(PATIENCE, server.get("/version")),
+        within(PATIENCE, check_access_and_readiness(&client)),
+        timeout(PATIENCE, discovery::ask(&direct)),
+        within(PATIENCE, client.probe(ServerProbe::Version)),
     );
-    let version = version.ok().and_then(|answer| ServerVersion::parse(answer.ok()?.body()));
+    let version = version.ok().and_then(|(_, response)| ServerVersion::parse(response.body()));
     Call {
         address,
-        outcome: outcome.unwrap_or_else(|_| Err(silent())),
+        outcome: outcome.unwrap_or_else(|error| Err(explain(error))),
         version: version.map(|version| version.minor),
         listed: listed.ok().flatten().unwrap_or_default(),
     }
 }
 
-async fn authenticate(server: &Direct) -> Result<String, String> {
+/// The inner result is the row's detail, for a server that passes or one that fails.
+async fn check_access_and_readiness(client: &ApiClient) -> Result<Result<String, String>, ApiError> {
     let began = Instant::now();
-    // Unlike /readyz, this is closed to anonymous callers, so it proves that the credentials count.
-    match server.get("/api").await.map_err(explain)?.status().as_u16() {
-        // A path is looked up only after the caller has been let in.
-        200 | 404 => {}
-        401 => {
-            return Err("it refuses the credentials (401): renew them, or check that this is the right cluster".into());
-        }
-        403 => {
-            return Err(
-                "it forbids /api (403): check that the kubeconfig names a user, or wait if it has just started".into(),
-            );
-        }
-        other => return Err(format!("it answers /api with {other}: check the address, and read the server's log")),
+    let (access, response) = client.probe(ServerProbe::Access).await?;
+    // Only `Passed` will do here and below, so a throttled probe fails the server's row.
+    if access.outcome != ProbeOutcome::Passed {
+        return Ok(Err(explain_no_access(response.status())));
     }
     let latency = terminal::span(began.elapsed());
-    let ready = server.get("/readyz").await.map_err(explain)?;
-    if !ready.status().is_success() {
-        let status = ready.status().as_u16();
-        let failing = reply::failing_checks(ready.body());
-        return Err(format!(
-            "it is not ready ({status}) {}: read the server's log",
-            failing[..failing.len().min(5)].join(", ")
-        ));
+    let (ready, response) = client.probe(ServerProbe::Ready).await?;
+    if ready.outcome != ProbeOutcome::Passed {
+        let status = response.status().as_u16();
+        let failing = ready.failing_checks[..ready.failing_checks.len().min(5)].join(", ");
+        return Ok(Err(format!("it is not ready ({status}) {failing}: read the server's log")));
     }
-    Ok(format!("authenticated in {latency}, ready"))
+    Ok(Ok(format!("authenticated in {latency}, ready")))
 }
 
-fn explain(failure: Failure) -> String {
-    let fix = match failure.blame {
-        Blame::Server(Cause::Untrusted) => {
+fn explain_no_access(status: StatusCode) -> String {
+    match status.as_u16() {
+        401 => "it refuses the credentials (401): renew them, or check that this is the right cluster".into(),
+        403 => "it forbids /api (403): check that the kubeconfig names a user, or wait if it has just started".into(),
+        other => format!("it answers /api with {other}: check the address, and read the server's log"),
+    }
+}
+
+fn explain(error: ApiError) -> String {
+    let fix = match &error {
+        ApiError::TimedOut(_) => "check that the server runs and no firewall drops this",
+        ApiError::Transport(failure) if failure.blame == Blame::Server(Cause::Untrusted) => {
             "check that it belongs to this cluster, and the kubeconfig's CA and tls-server-name"
         }
         _ => "check that an API server listens there and that this host may reach it",
     };
-    format!("{failure}: {fix}")
+    format!("{error}: {fix}")
 }

@@ -1,7 +1,7 @@
 //! Lease calls over a connection that behaves as a kubelet's does, so that it suffers what a kubelet would.
 //!
 //! That is: one connection, with a watch held open on it; 10 s for a call; and after a failed call, a new connection
-//! only if the old one is broken or idle. [`Direct`] brings client-go's pings.
+//! only if the old one is broken or idle. [`ApiClient`]'s connection brings client-go's pings.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
@@ -12,14 +12,14 @@ use std::time::Duration;
 use anyhow::Context;
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use serde_json::Value;
-use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Measurement, Side};
+use crate::k8s::client::{ApiClient, ApiError, status_message, within};
 use crate::k8s::credentials::{Credentials, Source};
-use crate::k8s::direct::Direct;
 use crate::k8s::resolve;
 use crate::policy::classify::LeaseName;
 
@@ -46,7 +46,7 @@ pub struct Heartbeat {
 }
 
 struct Connection {
-    server: Direct,
+    client: ApiClient,
     watching: Arc<AtomicBool>,
     _watch: AbortOnDropHandle<()>,
 }
@@ -72,7 +72,7 @@ impl Heartbeat {
     /// Connects, so that the first sample has no handshake in it. An outage is for the measurement to show; only
     /// a refusal that no amount of waiting would mend is an error.
     pub async fn prepare(&mut self) -> anyhow::Result<()> {
-        let Ok(Ok(reply)) = timeout(LEAST_DIAL_TIME, self.exchange()).await else { return Ok(()) };
+        let Ok(reply) = within(LEAST_DIAL_TIME, self.exchange()).await else { return Ok(()) };
         let LeaseName { namespace, name } = &self.lease;
         anyhow::ensure!(
             !matches!(reply.status().as_u16(), 401 | 403 | 404),
@@ -112,9 +112,7 @@ impl Heartbeat {
     }
 
     async fn call(&mut self) -> anyhow::Result<()> {
-        let reply = timeout(CALL_TIMEOUT, self.exchange()).await;
-        let result =
-            reply.unwrap_or_else(|_| Err(anyhow::anyhow!("no answer in 10 s"))).and_then(|reply| self.accept(&reply));
+        let result = within(CALL_TIMEOUT, self.exchange()).await.and_then(|reply| self.accept(&reply));
         if result.is_err() {
             self.connection.take_if(|connection| !connection.watching.load(Ordering::Relaxed));
         }
@@ -142,17 +140,17 @@ impl Heartbeat {
 
     /// A connection that turns out to be broken or sent away costs a kubelet only an immediate second try.
     async fn exchange(&mut self) -> anyhow::Result<Response<Bytes>> {
-        if let Some(server) = self.connection.as_ref().map(|connection| connection.server.clone()) {
-            match fetch(&server, self.request()?).await {
+        if let Some(connection) = &self.connection {
+            match self.send(&connection.client).await {
                 Ok(reply) => return Ok(reply),
                 Err(_) => self.connection = None,
             }
         }
-        let server = self.connection.insert(Connection::open(&self.source).await?).server.clone();
-        fetch(&server, self.request()?).await
+        let client = self.connection.insert(Connection::open(&self.source).await?).client.clone();
+        Ok(self.send(&client).await?)
     }
 
-    fn request(&self) -> anyhow::Result<Request<Bytes>> {
+    async fn send(&self, client: &ApiClient) -> Result<Response<Bytes>, ApiError> {
         let LeaseName { namespace, name } = &self.lease;
         let mut uri = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}?timeout=10s");
         let (method, body) = match (self.cached.clone(), self.writes) {
@@ -166,8 +164,8 @@ impl Heartbeat {
                 (Method::PUT, lease.to_string())
             }
         };
-        let request = Request::builder().method(method).uri(uri).header("accept", "application/json");
-        Ok(request.header("content-type", "application/json").body(body.into())?)
+        let head = Request::builder().method(method).uri(uri).header("accept", "application/json");
+        client.send(head.header("content-type", "application/json"), body.into()).await
     }
 }
 
@@ -178,14 +176,15 @@ impl Connection {
         let share = (CALL_TIMEOUT / addresses.len().max(1) as u32).max(LEAST_DIAL_TIME);
         let mut last_error = anyhow::anyhow!("{} has no address", credentials.server.host);
         for address in addresses {
-            last_error = match timeout(share, Direct::open(credentials.clone(), address)).await {
-                Ok(Ok(server)) => {
+            last_error = match within(share, ApiClient::connect(credentials.clone(), address)).await {
+                Ok(client) => {
+                    let client = client.with_body_limit(LARGEST_LEASE);
                     let watching = Arc::new(AtomicBool::new(true));
-                    let watch = tokio::spawn(hold_watch(server.clone(), credentials.node.clone(), watching.clone()));
-                    return Ok(Self { server, watching, _watch: AbortOnDropHandle::new(watch) });
+                    let watch = tokio::spawn(hold_watch(client.clone(), credentials.node.clone(), watching.clone()));
+                    return Ok(Self { client, watching, _watch: AbortOnDropHandle::new(watch) });
                 }
-                Ok(Err(failure)) => anyhow::anyhow!("{address}: {failure}"),
-                Err(_) => anyhow::anyhow!("{address}: no connection in {} s", share.as_secs()),
+                Err(ApiError::TimedOut(_)) => anyhow::anyhow!("{address}: no connection in {} s", share.as_secs()),
+                Err(error) => anyhow::anyhow!("{address}: {error}"),
             };
         }
         Err(last_error)
@@ -193,17 +192,17 @@ impl Connection {
 }
 
 /// A node watches itself. Anyone else watches the `kubernetes` Service, as most control-plane users may.
-async fn hold_watch(server: Direct, node: Option<String>, watching: Arc<AtomicBool>) {
+async fn hold_watch(client: ApiClient, node: Option<String>, watching: Arc<AtomicBool>) {
     let (collection, name) = node.as_deref().map_or(("services", "kubernetes"), |node| ("nodes", node));
     let query = [("watch", "true"), ("resourceVersion", "0"), ("fieldSelector", &format!("metadata.name={name}"))];
     let uri = format!(
         "/api/v1/{collection}?{}",
         form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish()
     );
-    while let Ok(request) = Request::get(&uri).body(Bytes::new()) {
+    loop {
         watching.store(true, Ordering::Relaxed);
         let mut pause = REWATCH_PAUSE;
-        if let Ok(reply) = server.send(request).await {
+        if let Ok(reply) = client.stream(&uri).await {
             if !reply.status().is_success() {
                 pause *= 30;
             }
@@ -215,14 +214,7 @@ async fn hold_watch(server: Direct, node: Option<String>, watching: Arc<AtomicBo
     }
 }
 
-async fn fetch(server: &Direct, request: Request<Bytes>) -> anyhow::Result<Response<Bytes>> {
-    let (head, body) = server.send(request).await?.into_parts();
-    let body = Limited::new(body, LARGEST_LEASE).collect().await.map_err(anyhow::Error::from_boxed)?;
-    Ok(Response::from_parts(head, body.to_bytes()))
-}
-
 fn refusal(reply: &Response<Bytes>) -> String {
-    let status: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
-    let message = status["message"].as_str().map(|text| format!(" ({})", String::from_iter(text.chars().take(300))));
+    let message = status_message(reply.body()).map(|text| format!(" ({})", String::from_iter(text.chars().take(300))));
     format!("{}{}", reply.status(), message.unwrap_or_default())
 }

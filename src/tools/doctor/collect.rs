@@ -14,14 +14,14 @@ use kube::core::ObjectList;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::api::{self, Failed};
+use super::api;
 use super::facts::{Facts, Server};
 use super::leases::{self, Reading};
 use super::pauses::Pauses;
 use super::probe::{self, Canary};
 use super::servers::Roster;
+use crate::k8s::client::{ApiClient, ApiError};
 use crate::k8s::credentials::Credentials;
-use crate::k8s::direct::Direct;
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/leases";
 const FIND_WITHIN: Duration = Duration::from_secs(7);
@@ -56,19 +56,19 @@ async fn gather(
 
     let (connected, connections) = watch::channel(Vec::new());
     let examinations = servers.iter_mut().map(async |server| {
-        let opened = api::open(credentials, server.address, CONNECT_WITHIN).await;
-        let direct = opened.map_err(|failed| server.unreachable = Some(failed.why)).ok()?;
-        connected.send_modify(|all| all.push(direct.clone()));
-        pauses.borrow_mut().follow(server.address, direct.clone());
-        let clock = probe::examine(server, &direct, start + PROBE_UNTIL).await;
-        Some((direct, clock))
+        let opened = api::connect(credentials, server.address, CONNECT_WITHIN).await;
+        let client = opened.map_err(|error| server.unreachable = Some(error.to_string())).ok()?;
+        connected.send_modify(|all| all.push(client.clone()));
+        pauses.borrow_mut().follow(server.address, client.clone());
+        let clock = probe::examine(server, &client, start + PROBE_UNTIL).await;
+        Some((client, clock))
     });
     let (examined, first) = tokio::join!(join_all(examinations), first_reading(connections, start + PROBE_UNTIL));
     let mut working: Vec<_> = (servers.iter_mut().zip(&examined))
         .filter_map(|(server, examined)| Some((server.storage_ms?, server, examined.as_ref()?.0.clone())))
         .collect();
     working.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let sources: Vec<_> = working.iter().map(|(_, _, direct)| direct.clone()).collect();
+    let sources: Vec<_> = working.iter().map(|(_, _, client)| client.clone()).collect();
     let Some(first) = note(&mut unread, "the Leases", first) else {
         return Facts { servers, unread, ..Facts::default() };
     };
@@ -88,43 +88,46 @@ async fn gather(
     let now =
         clocks.filter_map(|(time, told)| time.checked_add(told.elapsed()).ok()).min().unwrap_or_else(Timestamp::now);
 
-    examine_caches(working.into_iter().map(|(_, server, direct)| (server, direct)), &second.leases, &second.nodes)
+    examine_caches(working.into_iter().map(|(_, server, client)| (server, client)), &second.leases, &second.nodes)
         .await;
     Facts { servers, unread, ..leases::digest(&first, &second, now) }
 }
 
 /// Asks the servers that connect promptly, so that those that hang do not put off the start of the watching.
-async fn first_reading(mut connections: watch::Receiver<Vec<Direct>>, deadline: Instant) -> Result<Reading, Failed> {
+async fn first_reading(
+    mut connections: watch::Receiver<Vec<ApiClient>>,
+    deadline: Instant,
+) -> Result<Reading, ApiError> {
     let start = Instant::now();
     timeout_at(start + CONNECT_WITHIN, connections.wait_for(|all| !all.is_empty())).await.ok();
     // The others that are well connect in about the same time.
     tokio::time::sleep(start.elapsed().max(Duration::from_millis(100))).await;
-    let servers = connections.borrow().clone();
+    let clients = connections.borrow().clone();
     let deadline = deadline.max(start + CONNECT_WITHIN * 2);
-    let (leases, nodes) = tokio::join!(read_leases(&servers, deadline), read_nodes(&servers, deadline));
+    let (leases, nodes) = tokio::join!(read_leases(&clients, deadline), read_nodes(&clients, deadline));
     let (leases, at) = leases?;
     // These only add to what the second reading shows.
     Ok(Reading { leases, nodes: nodes.unwrap_or_default(), at })
 }
 
-async fn read_leases(servers: &[Direct], deadline: Instant) -> Result<(Vec<Lease>, Instant), Failed> {
-    let list: ObjectList<Lease> = api::any(servers, LEASES, Duration::from_millis(200), deadline).await?;
+async fn read_leases(clients: &[ApiClient], deadline: Instant) -> Result<(Vec<Lease>, Instant), ApiError> {
+    let list: ObjectList<Lease> = api::get_from_any(clients, LEASES, Duration::from_millis(200), deadline).await?;
     Ok((list.items, Instant::now()))
 }
 
-async fn read_nodes(servers: &[Direct], deadline: Instant) -> Result<Vec<Node>, Failed> {
-    let list: ObjectList<Node> = api::any(servers, "/api/v1/nodes", Duration::from_secs(1), deadline).await?;
+async fn read_nodes(clients: &[ApiClient], deadline: Instant) -> Result<Vec<Node>, ApiError> {
+    let list: ObjectList<Node> = api::get_from_any(clients, "/api/v1/nodes", Duration::from_secs(1), deadline).await?;
     Ok(list.items)
 }
 
-async fn examine_caches(servers: impl Iterator<Item = (&mut Server, Direct)>, leases: &[Lease], nodes: &[Node]) {
+async fn examine_caches(servers: impl Iterator<Item = (&mut Server, ApiClient)>, leases: &[Lease], nodes: &[Node]) {
     let canaries: Vec<_> = Canary::newest("leases", leases).into_iter().chain(Canary::newest("nodes", nodes)).collect();
     let system = leases.iter().filter(|lease| lease.namespace().as_deref() == Some("kube-system"));
     let newest = system.filter_map(leases::written).max();
-    join_all(servers.map(async |(server, direct)| probe::examine_cache(server, &direct, &canaries, newest).await))
+    join_all(servers.map(async |(server, client)| probe::examine_cache(server, &client, &canaries, newest).await))
         .await;
 }
 
-fn note<T>(unread: &mut Vec<(&'static str, String)>, what: &'static str, result: Result<T, Failed>) -> Option<T> {
-    result.map_err(|failed| unread.push((what, failed.why))).ok()
+fn note<T>(unread: &mut Vec<(&'static str, String)>, what: &'static str, result: Result<T, ApiError>) -> Option<T> {
+    result.map_err(|error| unread.push((what, error.to_string()))).ok()
 }

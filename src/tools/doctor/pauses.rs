@@ -3,16 +3,14 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use http::StatusCode;
-use serde::de::IgnoredAny;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::api;
 use super::facts::Pause;
-use super::probe::STORED;
-use crate::k8s::direct::Direct;
+use super::probe::read_storage;
+use crate::k8s::client::{ApiClient, within};
+use crate::policy::probe::ServerProbe;
 
 const BETWEEN_READS: Duration = Duration::from_millis(150);
 /// A read that has waited this long is worth explaining.
@@ -38,10 +36,10 @@ impl Pauses {
         Self { start: Instant::now(), readers: JoinSet::new(), logs: Vec::new() }
     }
 
-    pub fn follow(&mut self, address: SocketAddr, server: Direct) {
+    pub fn follow(&mut self, address: SocketAddr, client: ApiClient) {
         let (log, reader) = watch::channel(Log::default());
         self.logs.push((address, reader));
-        self.readers.spawn(keep_reading(server, log, self.start));
+        self.readers.spawn(keep_reading(client, log, self.start));
     }
 
     pub fn longest(&self, address: SocketAddr) -> Option<Pause> {
@@ -62,28 +60,28 @@ impl Log {
     }
 }
 
-async fn keep_reading(server: Direct, log: watch::Sender<Log>, start: Instant) {
+async fn keep_reading(client: ApiClient, log: watch::Sender<Log>, start: Instant) {
     loop {
         log.send_modify(|log| log.waiting = log.waiting.or(Some((Instant::now(), false))));
         let read = tokio::select! {
             biased;
-            read = api::json::<IgnoredAny>(&server, STORED, READ_LIMIT) => read,
-            never = rule_out_the_network(&server, &log) => never,
+            read = read_storage(&client, READ_LIMIT) => read,
+            never = rule_out_the_network(&client, &log) => never,
         };
         match read {
-            Err(failed) if failed.is_denial() => return log.send_modify(|log| log.waiting = None),
-            Err(failed) if failed.status != Some(StatusCode::NOT_FOUND) => {}
-            _ => log.send_modify(|log| *log = Log { waiting: None, longest: log.longest_so_far(start, true) }),
+            Err(error) if error.is_denial() => return log.send_modify(|log| log.waiting = None),
+            Err(_) => {}
+            Ok(()) => log.send_modify(|log| *log = Log { waiting: None, longest: log.longest_so_far(start, true) }),
         }
         sleep(BETWEEN_READS).await;
     }
 }
 
 /// If a request that needs no etcd comes back well before the read does, the wait is etcd's. Never returns.
-async fn rule_out_the_network<T>(server: &Direct, log: &watch::Sender<Log>) -> T {
+async fn rule_out_the_network<T>(client: &ApiClient, log: &watch::Sender<Log>) -> T {
     sleep(OVERDUE).await;
     let asked = Instant::now();
-    if api::get(server, "/version", READ_LIMIT).await.is_ok() {
+    if within(READ_LIMIT, client.probe(ServerProbe::Version)).await.is_ok() {
         sleep(OVERDUE.max(asked.elapsed())).await;
         log.send_modify(|log| log.waiting = log.waiting.map(|(since, _)| (since, true)));
     }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
-use http::StatusCode;
+use http::{Response, StatusCode};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Resource;
@@ -11,18 +12,16 @@ use kube::core::ObjectList;
 use serde::de::IgnoredAny;
 use tokio::time::Instant;
 
-use super::api::{self, Failed};
 use super::facts::Server;
 use super::leases;
-use crate::k8s::direct::Direct;
+use crate::k8s::client::{ApiClient, ApiError, parse_json, within};
+use crate::policy::probe::{ProbeOutcome, SYSTEM_NAMESPACE, ServerProbe, at_version};
 use crate::policy::reply;
 
 /// `/readyz` takes up to 4 s to give up on etcd.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A server waits 3 s for its cache, then answers 504.
 const CACHE_PATIENCE: Duration = Duration::from_millis(3800);
-/// A GET of one object, with no resourceVersion, always goes to etcd.
-pub const STORED: &str = "/api/v1/namespaces/kube-system";
 const SYSTEM_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases?resourceVersion=0";
 
 /// A read that a watch cache can answer only once it has heard of a resource's newest write.
@@ -33,56 +32,60 @@ pub struct Canary {
 
 impl Canary {
     pub fn newest<K: Resource<DynamicType = ()>>(resource: &'static str, objects: &[K]) -> Option<Self> {
-        let versioned =
-            objects.iter().filter_map(|it| Some((it.meta().resource_version.as_ref()?.parse::<u64>().ok()?, it)));
-        let (version, meta) =
-            versioned.max_by_key(|(version, _)| *version).map(|(version, it)| (version, it.meta()))?;
-        let path = format!(
-            "{}/{}?resourceVersion={version}",
-            K::url_path(&(), meta.namespace.as_deref()),
-            meta.name.as_ref()?
-        );
-        Some(Self { resource, path })
+        let metas = objects.iter().map(Resource::meta);
+        let versioned = metas.filter_map(|meta| Some((meta.resource_version.as_ref()?.parse::<u64>().ok()?, meta)));
+        let (version, meta) = versioned.max_by_key(|(version, _)| *version)?;
+        let object = format!("{}/{}", K::url_path(&(), meta.namespace.as_deref()), meta.name.as_ref()?);
+        Some(Self { resource, path: at_version(&object, &version.to_string()) })
     }
 }
 
 /// Fills in version, readiness and storage latency. Returns the server's time, and when it told it.
-pub async fn examine(server: &mut Server, direct: &Direct, deadline: Instant) -> Option<(Timestamp, Instant)> {
-    let version = async { (api::get(direct, "/version", PATIENCE).await, Instant::now()) };
+pub async fn examine(server: &mut Server, client: &ApiClient, deadline: Instant) -> Option<(Timestamp, Instant)> {
+    let send = |probe| within(PATIENCE, client.probe(probe));
+    let version = async { (send(ServerProbe::Version).await, Instant::now()) };
     let ((version, told), readyz, storage) =
-        tokio::join!(version, api::get(direct, "/readyz", PATIENCE), time_storage(direct, deadline));
-    if let Ok(response) = readyz.as_ref() {
-        server.ready = (!response.status().is_client_error()).then(|| response.status().is_success());
-        server.failing_checks = reply::failing_checks(response.body());
+        tokio::join!(version, send(ServerProbe::Ready), time_storage(client, deadline));
+    if let Ok((reading, response)) = &readyz {
+        server.ready = match reading.outcome {
+            ProbeOutcome::Passed => Some(true),
+            // A throttled `/readyz` gives no verdict.
+            ProbeOutcome::Throttled | ProbeOutcome::Denied | ProbeOutcome::NotOffered => None,
+            ProbeOutcome::Unexpected if response.status().is_client_error() => None,
+            ProbeOutcome::Unexpected | ProbeOutcome::Failed | ProbeOutcome::Stalled => Some(false),
+        };
+        server.failing_checks.clone_from(&reading.failing_checks);
     }
     match storage {
         Ok(latency) => server.storage_ms = Some(latency.as_secs_f64() * 1e3),
-        Err(failed) if failed.is_denial() => server.denied = Some(failed.why),
-        Err(failed) if version.is_err() && readyz.is_err() => server.unreachable = Some(failed.why),
-        Err(failed) => server.storage_error = Some(failed.why),
+        Err(error) if error.is_denial() => server.denied = Some(error.to_string()),
+        Err(error) if version.is_err() && readyz.is_err() => server.unreachable = Some(error.to_string()),
+        Err(error) => server.storage_error = Some(error.to_string()),
     }
-    let version = version.ok()?;
+    let (_, version) = version.ok()?;
     let info: serde_json::Value = serde_json::from_slice(version.body()).unwrap_or_default();
     server.version = info["gitVersion"].as_str().map(str::to_owned);
     Some((reply::date(version.headers())?, told))
 }
 
 /// `newest` is the time of the last write to a Lease in kube-system, which a stalled cache is measured against.
-pub async fn examine_cache(server: &mut Server, direct: &Direct, canaries: &[Canary], newest: Option<Timestamp>) {
+pub async fn examine_cache(server: &mut Server, client: &ApiClient, canaries: &[Canary], newest: Option<Timestamp>) {
     let began = Instant::now();
-    let waits = canaries.iter().map(async |canary| {
-        api::json::<IgnoredAny>(direct, &canary.path, CACHE_PATIENCE).await.map(|_| began.elapsed())
+    let probes = canaries.iter().map(async |canary| {
+        (within(CACHE_PATIENCE, client.probe(ServerProbe::Cache(&canary.path))).await, began.elapsed())
     });
-    let (waits, cached) =
-        tokio::join!(join_all(waits), api::json::<ObjectList<Lease>>(direct, SYSTEM_LEASES, CACHE_PATIENCE));
+    let (answers, cached) =
+        tokio::join!(join_all(probes), within(CACHE_PATIENCE, client.get_json::<ObjectList<Lease>>(SYSTEM_LEASES)));
     let mut lag = None;
-    for (canary, wait) in canaries.iter().zip(waits) {
-        match wait {
-            Ok(waited) => lag = lag.max(Some(waited)),
-            Err(failed) if failed.status == Some(StatusCode::GATEWAY_TIMEOUT) => server.stalled.push(canary.resource),
-            // Deleted since: the cache knows more than was asked.
-            Err(failed) if failed.status == Some(StatusCode::NOT_FOUND) => {}
-            Err(failed) => server.cache_error = Some(failed.why),
+    for (canary, (answer, waited)) in canaries.iter().zip(answers) {
+        match answer {
+            Ok((reading, _)) if reading.outcome == ProbeOutcome::Stalled => server.stalled.push(canary.resource),
+            // The object has been deleted since, so the cache is ahead of the canary and there is no lag to measure.
+            Ok((_, response)) if response.status() == StatusCode::NOT_FOUND => {}
+            answer => match answer.and_then(|(reading, response)| require_pass(reading.outcome, &response)) {
+                Ok(()) => lag = lag.max(Some(waited)),
+                Err(error) => server.cache_error = Some(error.to_string()),
+            },
         }
     }
     if !server.stalled.is_empty() {
@@ -94,13 +97,10 @@ pub async fn examine_cache(server: &mut Server, direct: &Direct, canaries: &[Can
 }
 
 /// The fastest read counts, so that one hiccup makes no finding.
-async fn time_storage(direct: &Direct, deadline: Instant) -> Result<Duration, Failed> {
+async fn time_storage(client: &ApiClient, deadline: Instant) -> Result<Duration, ApiError> {
     let read = async |limit| {
         let began = Instant::now();
-        match api::json::<IgnoredAny>(direct, STORED, limit).await {
-            Err(failed) if failed.status != Some(StatusCode::NOT_FOUND) => Err(failed),
-            _ => Ok(began.elapsed()),
-        }
+        read_storage(client, limit).await.map(|()| began.elapsed())
     };
     let left = || deadline.saturating_duration_since(Instant::now());
     let mut fastest = read(left().max(PATIENCE)).await?;
@@ -108,6 +108,22 @@ async fn time_storage(direct: &Direct, deadline: Instant) -> Result<Duration, Fa
         fastest = read(left()).await.unwrap_or(fastest).min(fastest);
     }
     Ok(fastest)
+}
+
+/// One quorum read.
+pub async fn read_storage(client: &ApiClient, limit: Duration) -> Result<(), ApiError> {
+    let (reading, response) = within(limit, client.probe(ServerProbe::Storage(SYSTEM_NAMESPACE))).await?;
+    require_pass(reading.outcome, &response)
+}
+
+fn require_pass(outcome: ProbeOutcome, response: &Response<Bytes>) -> Result<(), ApiError> {
+    match outcome {
+        // Something that is no API server may answer 200 to any path.
+        ProbeOutcome::Passed if response.status().is_success() => parse_json::<IgnoredAny>(response.body()).map(drop),
+        ProbeOutcome::Passed => Ok(()),
+        // A throttled read counts as failed, like every other refusal.
+        _ => Err(ApiError::refused(response)),
+    }
 }
 
 #[cfg(test)]

@@ -11,10 +11,10 @@ use kube::ResourceExt;
 use kube::core::ObjectList;
 use tokio::time::{Instant, sleep};
 
-use super::api::{self, Failed};
+use super::api;
 use super::facts::Server;
+use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::Credentials;
-use crate::k8s::direct::Direct;
 use crate::policy::drain::CONTROL_PLANE;
 use crate::policy::server_list;
 
@@ -32,17 +32,21 @@ pub struct Roster {
 
 impl Roster {
     /// Asks whichever of `ways_in` answers, with fresh tries each second for a floating address on the move.
-    pub async fn find(credentials: &Arc<Credentials>, ways_in: &[SocketAddr], limit: Duration) -> Result<Self, Failed> {
+    pub async fn find(
+        credentials: &Arc<Credentials>,
+        ways_in: &[SocketAddr],
+        limit: Duration,
+    ) -> Result<Self, ApiError> {
         let deadline = Instant::now() + limit;
         let attempt = async |address, delay| {
             sleep(delay).await;
             let left = || deadline.saturating_duration_since(Instant::now());
-            let server = api::open(credentials, address, left()).await?;
+            let client = api::connect(credentials, address, left()).await?;
             let nodes = format!("/api/v1/nodes?labelSelector={CONTROL_PLANE}");
-            let (slices, nodes) = join(list(&server, SLICES, left()), list(&server, &nodes, left())).await;
-            let listed = server_list::parse(&slices?).ok_or_else(Failed::unexpected)?;
+            let (slices, nodes) = join(list(&client, SLICES, left()), list(&client, &nodes, left())).await;
+            let listed = server_list::parse(&slices?).ok_or(ApiError::Malformed)?;
             let nodes = nodes.ok().and_then(|body| serde_json::from_slice::<ObjectList<Node>>(&body).ok());
-            Ok(Self::of(listed, &nodes.map(|list| list.items).unwrap_or_default()))
+            Ok::<_, ApiError>(Self::of(listed, &nodes.map(|list| list.items).unwrap_or_default()))
         };
         let delays = (0..limit.as_secs()).map(Duration::from_secs);
         let attempts: Vec<_> =
@@ -88,10 +92,12 @@ impl Roster {
 }
 
 /// `path` has a query.
-async fn list(server: &Direct, path: &str, limit: Duration) -> Result<Bytes, Failed> {
-    match api::body(server, path, STORAGE_PATIENCE.min(limit)).await {
+async fn list(client: &ApiClient, path: &str, limit: Duration) -> Result<Bytes, ApiError> {
+    match within(STORAGE_PATIENCE.min(limit), client.get_body(path)).await {
         Ok(list) => Ok(list),
-        Err(_) => api::body(server, &format!("{path}&resourceVersion=0"), limit.saturating_sub(STORAGE_PATIENCE)).await,
+        Err(_) => {
+            within(limit.saturating_sub(STORAGE_PATIENCE), client.get_body(&format!("{path}&resourceVersion=0"))).await
+        }
     }
 }
 
