@@ -16,8 +16,9 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, ListParams, WatchEvent, WatchParams};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::measurement::Measurement;
+use super::side::Side;
 use super::view::{Sighting, View};
-use super::{Measurement, Side};
 
 const QUIET: Duration = Duration::from_secs(2);
 /// How often to look for nodes that have joined, and to list the Leases although the watch is talking.

@@ -17,7 +17,8 @@ use serde_json::Value;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Measurement, Side};
+use super::measurement::Measurement;
+use super::side::Side;
 use crate::k8s::client::{ApiClient, ApiError, status_message, within};
 use crate::k8s::credentials::{Credentials, Source};
 use crate::k8s::resolve;

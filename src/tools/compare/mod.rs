@@ -1,154 +1,19 @@
 //! Measures a direct connection and the proxy side by side.
 //!
 //! A [`heartbeat`] on each side, or the real Leases of a [`fleet`], feed a [`Measurement`]. It ends as a
-//! [`Comparison`], which [`judge`] gives a verdict.
+//! [`Comparison`], which [`verdict`] gives a verdict.
 
+mod comparison;
 pub mod fleet;
 pub mod heartbeat;
+mod measurement;
 mod render;
+mod side;
 mod tally;
 mod verdict;
 mod view;
 
-use jiff::Timestamp;
-use serde::Serialize;
-use tokio::time::Instant;
-
-use self::tally::Tally;
+pub use self::comparison::Comparison;
+pub use self::measurement::Measurement;
+pub use self::side::{Mode, Side};
 pub use self::verdict::Winner;
-use super::report::draw::chart::{Chart, ChartSeries, Tone};
-use super::report::latency::Percentiles;
-use super::report::{rounded, seconds};
-use crate::base::terminal::count;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    /// A sample is the latency of one call.
-    Node,
-    /// A sample is the time between two renewals of one node.
-    Fleet,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Side {
-    Direct,
-    Proxied,
-}
-
-impl Side {
-    pub const BOTH: [Self; 2] = [Self::Direct, Self::Proxied];
-}
-
-pub struct Measurement {
-    mode: Mode,
-    scope: String,
-    started: (Instant, Timestamp),
-    grace: f64,
-    tallies: [Tally; 2],
-    /// The length of each spell in which the observer could not see.
-    blind: Vec<f64>,
-}
-
-/// The JSON of `leasegate compare --json`.
-#[derive(Serialize)]
-pub struct Comparison {
-    pub version: u32,
-    pub mode: Mode,
-    pub scope: String,
-    pub start: Timestamp,
-    pub duration_seconds: f64,
-    pub grace_seconds: f64,
-    pub blind_seconds: f64,
-    pub verdict: Winner,
-    pub summary: String,
-    pub direct: Summary,
-    pub proxied: Summary,
-    pub difference: Option<verdict::Difference>,
-    pub notes: Vec<String>,
-    #[serde(skip)]
-    chart: Chart,
-}
-
-#[derive(Serialize)]
-pub struct Summary {
-    pub nodes: usize,
-    pub samples: u64,
-    /// Calls that failed; in a fleet, renewals that were due and never came.
-    pub failures: u64,
-    pub last_error: Option<String>,
-    pub percentiles: Option<Percentiles>,
-    pub worst_gap_seconds: f64,
-    pub worst_node: Option<String>,
-    pub gaps_past_grace: u64,
-}
-
-impl Measurement {
-    pub fn new(mode: Mode, scope: String, grace: f64) -> Self {
-        let tallies = Side::BOTH.map(|_| Tally::new(mode, grace));
-        Self { mode, scope, started: (Instant::now(), Timestamp::now()), grace, tallies, blind: Vec::new() }
-    }
-
-    /// Seconds since it began.
-    pub fn now(&self) -> f64 {
-        self.started.0.elapsed().as_secs_f64()
-    }
-
-    pub fn tally(&mut self, side: Side) -> &mut Tally {
-        &mut self.tallies[side as usize]
-    }
-
-    /// Ends every open gap here, because nobody is looking any more.
-    pub fn pause(&mut self) {
-        let now = self.now();
-        self.tallies.iter_mut().for_each(|tally| tally.release_all(now));
-    }
-
-    /// `known_until` is the last moment that was observed.
-    pub fn progress(&self, known_until: f64) -> String {
-        let [direct, proxied] = self.tallies.each_ref().map(|tally| {
-            let samples = count(tally.samples, "sample");
-            let worst = seconds(tally.worst_gap(known_until));
-            format!("{samples}, {} failed, worst gap {worst}", tally.failures)
-        });
-        let blind = if self.now() - known_until > view::BLIND { " | blind" } else { "" };
-        format!("{:.0} s | direct: {direct} | proxied: {proxied}{blind}", self.now())
-    }
-
-    pub fn conclude(mut self) -> Comparison {
-        self.pause();
-        let duration = self.now();
-        let blind = self.blind.iter().fold(0.0, |sum, spell| sum + spell);
-        let [direct, proxied] = &self.tallies;
-        let difference = verdict::difference(self.mode, direct, proxied);
-        let (verdict, summary) = verdict::verdict(self.mode, direct, proxied, difference.as_ref(), blind / duration);
-
-        let mut notes = Vec::new();
-        if blind > 0.0 {
-            let spells = count(self.blind.len() as u64, "spell");
-            notes.push(format!("This view was blind for {}, in {spells}. That time is in no gap.", seconds(blind)));
-        }
-        let [direct, proxied] = self.tallies.each_ref().map(Tally::summary);
-        for (name, side) in [("direct", &direct), ("proxied", &proxied)] {
-            notes.extend(side.last_error.as_ref().map(|error| format!("The last {name} failure: {error}.")));
-        }
-        let series = self.tallies.into_iter().zip([("direct", Tone::Direct), ("proxied", Tone::Proxied)]);
-        let series = series.map(|(tally, (name, tone))| ChartSeries { name, tone, strip: tally.plot }).collect();
-        Comparison {
-            version: 1,
-            mode: self.mode,
-            scope: self.scope,
-            start: self.started.1,
-            duration_seconds: rounded(duration),
-            grace_seconds: self.grace,
-            blind_seconds: rounded(blind),
-            verdict,
-            summary,
-            direct,
-            proxied,
-            difference,
-            notes,
-            chart: Chart { end: Timestamp::now(), seconds: duration, series, ..Chart::default() },
-        }
-    }
-}

@@ -4,7 +4,10 @@ use std::fmt::{self, Display, Formatter};
 
 use maud::html;
 
-use super::{Comparison, Mode, Summary, Winner};
+use super::comparison::Comparison;
+use super::side::Mode;
+use super::tally::Summary;
+use super::verdict::Winner;
 use crate::base::terminal::{plain, table};
 use crate::tools::report::draw::{self, page};
 use crate::tools::report::latency::Percentiles;

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{Mode, Summary};
+use serde::Serialize;
+
+use super::side::Mode;
 use crate::tools::report::draw::chart::Column;
 use crate::tools::report::draw::strip::Strip;
-use crate::tools::report::latency::Latencies;
+use crate::tools::report::latency::{Latencies, Percentiles};
 use crate::tools::report::rounded;
 
 /// Two weeks at the default pace.
@@ -30,6 +32,19 @@ struct Node {
     /// The start of its open gap, while it is watched.
     since: Option<f64>,
     worst: f64,
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub nodes: usize,
+    pub samples: u64,
+    /// Calls that failed; in a fleet, renewals that were due and never came.
+    pub failures: u64,
+    pub last_error: Option<String>,
+    pub percentiles: Option<Percentiles>,
+    pub worst_gap_seconds: f64,
+    pub worst_node: Option<String>,
+    pub gaps_past_grace: u64,
 }
 
 impl Tally {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Mode;
+use super::side::Mode;
 use super::tally::Tally;
 use crate::tools::report::{rounded, seconds};
 

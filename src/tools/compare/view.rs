@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
-use super::{Measurement, Side};
+use super::measurement::{BLIND, Measurement};
+use super::side::Side;
 use crate::tools::report::seconds;
 
-/// With no news for this long, a renewal may have been missed. It is half of a kubelet's period.
-pub const BLIND: f64 = 5.0;
 /// News this soon after a blind spell tells what happened during it.
 const CATCH_UP: f64 = 1.0;
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tokio::time::{Instant, interval_at};
 
-use self::screen::{Row, Screen};
+use self::screen::{CELL, FAULT_AT, Row, Screen};
 use super::compare::heartbeat::{self, Heartbeat, Writes};
 use super::compare::{Comparison, Measurement, Mode, Side};
 use super::mock::{self, Cluster, Fault, Identity, Kubeconfig, Server};
@@ -25,9 +25,6 @@ const NAMESPACE: &str = "kube-node-lease";
 const NODES: [&str; 2] = ["direct", "proxied"];
 const PERIOD: Duration = Duration::from_millis(100);
 const GRACE: f64 = 50.0;
-/// Time is drawn in cells, three to a second.
-const CELL: Duration = Duration::from_micros(333_333);
-const FAULT_AT: usize = 4;
 /// Five seconds, which is how long a typical virtual-address manager takes.
 const FAILOVER_AT: usize = FAULT_AT + 15;
 

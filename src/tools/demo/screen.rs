@@ -1,12 +1,16 @@
 //! The demo's live display: rows that grow on a terminal, and a line a second in a pipe.
 
 use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use super::{CELL, FAULT_AT};
 use crate::tools::report::seconds;
 
+/// Time is drawn in cells, three to a second.
+pub const CELL: Duration = Duration::from_micros(333_333);
+/// The cell in which the server breaks.
+pub const FAULT_AT: usize = 4;
 const NAMES: [&str; 2] = ["direct", "leasegate"];
 const CELLS_A_LINE: usize = 3;
 

@@ -1,7 +1,7 @@
 //! What is wrong with etcd as a whole, which shows in all API servers waiting for it at once.
 
+use super::finding::{Finding, seconds};
 use super::servers::SLOW_STORAGE_MS;
-use super::{Finding, seconds};
 use crate::tools::doctor::facts::{Facts, Pause, Server};
 
 /// etcd's members wait a second for their leader, and the doctor may notice a little late.

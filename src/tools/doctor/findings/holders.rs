@@ -1,6 +1,6 @@
 //! What is wrong with those that hold Leases: the nodes and the leaders.
 
-use super::{Finding, seconds};
+use super::finding::{Finding, seconds};
 use crate::tools::doctor::facts::{Facts, Lease, Node};
 
 const MANAGER: &str = "kube-controller-manager";

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Finding, Severity, seconds};
+use super::finding::{Finding, Severity, seconds};
 use crate::tools::doctor::facts::{Facts, Server};
 
 /// etcd normally answers in a few milliseconds, and leaders give up on a call after 5 s.
