@@ -34,7 +34,7 @@ pub async fn run(Args { proxy, systemd, json }: Args) -> anyhow::Result<ExitCode
     let passed = report.rows.all_passed();
     if json {
         super::print_json(
-            &json!({"version": 1, "passed": passed, "checks": report.rows, "standing": report.standing}),
+            &json!({"version": 1, "passed": passed, "checks": report.rows, "standing": report.client_status}),
         )?;
     } else {
         say(report.rows.table());

@@ -7,7 +7,7 @@ use anyhow::Context;
 use tokio::net::TcpListener;
 
 use crate::base::signals::StopSignal;
-use crate::coordinator::{self, Lookout, Url};
+use crate::coordinator::{self, Lookout, WebhookUrl};
 use crate::k8s::credentials::{Reloader, Source};
 use crate::upstream::client;
 
@@ -32,7 +32,7 @@ pub struct Args {
     /// Where the API servers reach it when it runs outside the cluster, such as https://192.0.2.7:9443
     /// [default: the Service kube-system/leasegate-coordinator]
     #[arg(long)]
-    url: Option<Url>,
+    url: Option<WebhookUrl>,
     /// How long each serving certificate is valid; it is renewed after two thirds of that
     #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = lifetime)]
     certificate_lifetime: Duration,
@@ -64,13 +64,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn connect(kubeconfig: Option<PathBuf>, looks_out: bool) -> anyhow::Result<(kube::Client, Option<Lookout>)> {
+async fn connect(kubeconfig: Option<PathBuf>, with_lookout: bool) -> anyhow::Result<(kube::Client, Option<Lookout>)> {
     let source = kubeconfig.as_ref().map_or_else(Source::in_cluster, Source::file);
     let client = match client::connect(source.clone()).await {
         Err(error) if kubeconfig.is_none() => return Err(error.context("outside a pod, give --kubeconfig and --url")),
         client => client?,
     };
-    let lookout = if looks_out { Some(Lookout::new(client.clone(), Reloader::new(source).await?)) } else { None };
+    let lookout = if with_lookout { Some(Lookout::new(client.clone(), Reloader::new(source).await?)) } else { None };
     Ok((client, lookout))
 }
 

@@ -11,7 +11,7 @@ use crate::k8s::credentials::{Credentials, Source};
 use crate::k8s::resolve::{self, HostPort};
 use crate::tools::doctor::{self, Severity};
 
-const LOOKUP_WITHIN: Duration = Duration::from_secs(5);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Examine every API server, Node and leader, and say what is wrong
 ///
@@ -68,6 +68,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
-    let found = tokio::time::timeout(LOOKUP_WITHIN, resolve::lookup(host, port)).await;
-    found.with_context(|| format!("looking up {host} took over {LOOKUP_WITHIN:?}"))?
+    let found = tokio::time::timeout(LOOKUP_TIMEOUT, resolve::lookup(host, port)).await;
+    found.with_context(|| format!("looking up {host} took over {LOOKUP_TIMEOUT:?}"))?
 }

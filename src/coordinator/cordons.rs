@@ -17,21 +17,21 @@ const SOURCE: &str = "coordinator";
 /// How long the proxies get to hear of a drain before the cordon goes through.
 const HOLD: SignedDuration = SignedDuration::from_secs(2);
 /// How long an announced cordon may take to land.
-const GRACE: SignedDuration = SignedDuration::from_secs(30);
+const LANDING_TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
 const ANNOUNCED_FOR: SignedDuration = SignedDuration::from_mins(2);
 /// Outlasts the removal of a machine, should the coordinator die in the middle of it.
 const LANDED_FOR: SignedDuration = SignedDuration::from_mins(30);
-const RENEW_WITH: SignedDuration = SignedDuration::from_mins(20);
+const RENEW_WHEN_LEFT: SignedDuration = SignedDuration::from_mins(20);
 
 /// A control-plane Node, as far as drains go.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Host {
+pub struct ControlPlaneHost {
     pub name: String,
     pub cordoned: bool,
     pub addresses: Vec<IpAddr>,
 }
 
-impl Host {
+impl ControlPlaneHost {
     /// `None` for a worker.
     pub fn of(node: &Node) -> Option<Self> {
         node.labels().get(CONTROL_PLANE)?;
@@ -45,10 +45,10 @@ impl Host {
 }
 
 /// Lists a host that is about to be cordoned, and says how much longer to hold the cordon.
-pub fn announce(drains: &mut Vec<Drain>, host: &Host, now: Timestamp) -> Duration {
+pub fn announce(drains: &mut Vec<Drain>, host: &ControlPlaneHost, now: Timestamp) -> Duration {
     if !host.cordoned {
         // What an earlier cordon left behind is about to be lifted, so this one cannot rely on it.
-        drains.retain(|drain| !is_for(drain, &host.name) || is_awaited(drain, now));
+        drains.retain(|drain| !is_for(drain, &host.name) || is_pending(drain, now));
     }
     add_missing(drains, host, now, ANNOUNCED_FOR);
     let waits = drains.iter().filter(|drain| is_for(drain, &host.name));
@@ -61,7 +61,7 @@ pub fn lift(drains: &mut Vec<Drain>, node: &str) {
 }
 
 /// Makes the coordinator's own entries agree with `hosts`, which must have been read after `drains`.
-pub fn reconcile(drains: &mut Vec<Drain>, hosts: &[Host], now: Timestamp) {
+pub fn reconcile(drains: &mut Vec<Drain>, hosts: &[ControlPlaneHost], now: Timestamp) {
     let cordoned = || hosts.iter().filter(|host| host.cordoned);
     drains.retain_mut(|drain| {
         if drain.source != SOURCE {
@@ -70,15 +70,15 @@ pub fn reconcile(drains: &mut Vec<Drain>, hosts: &[Host], now: Timestamp) {
         let address = drain.address.parse().ok();
         let landed =
             cordoned().any(|host| is_for(drain, &host.name) && host.addresses.iter().any(|a| Some(*a) == address));
-        if landed && drain.until.duration_since(now) < RENEW_WITH {
+        if landed && drain.until.duration_since(now) < RENEW_WHEN_LEFT {
             drain.until = later(now, LANDED_FOR);
         }
-        landed || is_awaited(drain, now)
+        landed || is_pending(drain, now)
     });
     cordoned().for_each(|host| add_missing(drains, host, now, LANDED_FOR));
 }
 
-fn add_missing(drains: &mut Vec<Drain>, host: &Host, now: Timestamp, lasts: SignedDuration) {
+fn add_missing(drains: &mut Vec<Drain>, host: &ControlPlaneHost, now: Timestamp, lasts: SignedDuration) {
     for address in host.addresses.iter().map(IpAddr::to_string) {
         if !drains.iter().any(|drain| is_for(drain, &host.name) && drain.address == address) {
             let node = Some(host.name.clone());
@@ -92,8 +92,8 @@ fn is_for(drain: &Drain, node: &str) -> bool {
 }
 
 /// Whether this is an announcement whose cordon may yet land.
-fn is_awaited(drain: &Drain, now: Timestamp) -> bool {
-    drain.until.duration_since(drain.since) <= ANNOUNCED_FOR && now.duration_since(drain.since) < GRACE
+fn is_pending(drain: &Drain, now: Timestamp) -> bool {
+    drain.until.duration_since(drain.since) <= ANNOUNCED_FOR && now.duration_since(drain.since) < LANDING_TIMEOUT
 }
 
 fn later(now: Timestamp, by: SignedDuration) -> Timestamp {
@@ -108,8 +108,8 @@ mod tests {
         Timestamp::UNIX_EPOCH + Duration::from_secs_f64(1e6 + seconds)
     }
 
-    fn host(cordoned: bool) -> Host {
-        Host {
+    fn host(cordoned: bool) -> ControlPlaneHost {
+        ControlPlaneHost {
             name: "cp-1".into(),
             cordoned,
             addresses: vec!["192.0.2.1".parse().unwrap(), "fd00::1".parse().unwrap()],
@@ -149,7 +149,7 @@ mod tests {
             let before = drains.clone();
             reconcile(&mut drains, &[host(true)], now);
             writes += usize::from(drains != before);
-            assert!(drains.len() == 2 && drains.iter().all(|drain| drain.until >= now + RENEW_WITH));
+            assert!(drains.len() == 2 && drains.iter().all(|drain| drain.until >= now + RENEW_WHEN_LEFT));
         }
         assert_eq!(writes, 6);
     }
@@ -177,7 +177,11 @@ mod tests {
     fn a_cordoned_node_that_moves_takes_its_drain_along() {
         let mut drains = Vec::new();
         reconcile(&mut drains, &[host(true)], at(0.0));
-        reconcile(&mut drains, &[Host { addresses: vec!["192.0.2.9".parse().unwrap()], ..host(true) }], at(1.0));
+        reconcile(
+            &mut drains,
+            &[ControlPlaneHost { addresses: vec!["192.0.2.9".parse().unwrap()], ..host(true) }],
+            at(1.0),
+        );
         assert_eq!(drains.iter().map(|drain| &drain.address).collect::<Vec<_>>(), ["192.0.2.9"]);
     }
 
@@ -199,8 +203,8 @@ mod tests {
         let addresses = addresses.map(|(kind, address)| serde_json::json!({"type": kind, "address": address}));
         let node = serde_json::json!({"metadata": {"name": "cp-1"}, "status": {"addresses": addresses}});
         let mut node: Node = serde_json::from_value(node).unwrap();
-        assert_eq!(Host::of(&node), None);
+        assert_eq!(ControlPlaneHost::of(&node), None);
         node.labels_mut().insert(CONTROL_PLANE.into(), String::new());
-        assert_eq!(Host::of(&node), Some(host(false)));
+        assert_eq!(ControlPlaneHost::of(&node), Some(host(false)));
     }
 }

@@ -19,15 +19,15 @@ use serde::{Deserialize, Serialize};
 const VERSION: u32 = 1;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
+pub struct WebhookIdentity {
     version: u32,
     pub token: String,
     /// Oldest first.
-    certificates: Vec<Certificate>,
+    certificates: Vec<WebhookCertificate>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Certificate {
+struct WebhookCertificate {
     names: BTreeSet<String>,
     made: Timestamp,
     expires: Timestamp,
@@ -36,7 +36,7 @@ struct Certificate {
     key: String,
 }
 
-impl Identity {
+impl WebhookIdentity {
     /// The stored identity, or a new one if there is none that can be used: it holds nothing that cannot be remade.
     pub fn load(stored: &[u8]) -> anyhow::Result<Self> {
         let document: serde_json::Value = serde_json::from_slice(stored).unwrap_or_default();
@@ -54,11 +54,11 @@ impl Identity {
     /// Drops what has expired, and adds a certificate unless a young one has `name`.
     pub fn renew(&mut self, name: &str, lifetime: Duration, now: Timestamp) -> anyhow::Result<()> {
         self.certificates.retain(|certificate| certificate.expires > now);
-        if !self.naming(name).any(|certificate| certificate.spent(now) < 2.0 / 3.0) {
+        if !self.valid_for(name).any(|certificate| certificate.life_used(now) < 2.0 / 3.0) {
             // Keeping the earlier names lets replicas with different URLs settle on one certificate.
             let mut names = self.certificates.last().map(|last| last.names.clone()).unwrap_or_default();
             names.insert(name.into());
-            self.certificates.push(Certificate::issue(names, lifetime, now)?);
+            self.certificates.push(WebhookCertificate::issue(names, lifetime, now)?);
         }
         Ok(())
     }
@@ -68,19 +68,19 @@ impl Identity {
     }
 
     pub fn server_config(&self, name: &str, now: Timestamp) -> anyhow::Result<Arc<ServerConfig>> {
-        self.serving(name, now).with_context(|| format!("no certificate names {name}"))?.server_config()
+        self.in_service(name, now).with_context(|| format!("no certificate names {name}"))?.server_config()
     }
 
-    fn serving(&self, name: &str, now: Timestamp) -> Option<&Certificate> {
-        self.naming(name).find(|certificate| certificate.spent(now) < 5.0 / 6.0)
+    fn in_service(&self, name: &str, now: Timestamp) -> Option<&WebhookCertificate> {
+        self.valid_for(name).find(|certificate| certificate.life_used(now) < 5.0 / 6.0)
     }
 
-    fn naming(&self, name: &str) -> impl Iterator<Item = &Certificate> {
+    fn valid_for(&self, name: &str) -> impl Iterator<Item = &WebhookCertificate> {
         self.certificates.iter().filter(move |certificate| certificate.names.contains(name))
     }
 }
 
-impl Certificate {
+impl WebhookCertificate {
     fn issue(names: BTreeSet<String>, lifetime: Duration, now: Timestamp) -> anyhow::Result<Self> {
         let expires = now.checked_add(lifetime)?;
         let dated = |mut params: CertificateParams, common_name: String| {
@@ -101,7 +101,7 @@ impl Certificate {
     }
 
     /// The fraction of its life that has passed.
-    fn spent(&self, now: Timestamp) -> f64 {
+    fn life_used(&self, now: Timestamp) -> f64 {
         now.duration_since(self.made).div_duration_f64(self.expires.duration_since(self.made))
     }
 
@@ -123,20 +123,20 @@ mod tests {
         Timestamp::from_second(1_800_000_000 + second).unwrap()
     }
 
-    fn renewed(identity: &Identity, name: &str, second: i64) -> Identity {
-        let mut identity = Identity::load(&serde_json::to_vec(identity).unwrap()).unwrap();
+    fn renewed(identity: &WebhookIdentity, name: &str, second: i64) -> WebhookIdentity {
+        let mut identity = WebhookIdentity::load(&serde_json::to_vec(identity).unwrap()).unwrap();
         identity.renew(name, LIFETIME, at(second)).unwrap();
         identity
     }
 
     #[test]
     fn a_replica_one_round_ahead_or_behind_is_always_trusted() {
-        let mut before = renewed(&Identity::load(b"").unwrap(), "a", 0);
+        let mut before = renewed(&WebhookIdentity::load(b"").unwrap(), "a", 0);
         let mut served = BTreeSet::new();
         for second in (10..600).step_by(10) {
             let after = renewed(&before, "a", second);
-            let old = before.serving("a", at(second - 10)).unwrap();
-            let new = after.serving("a", at(second)).unwrap();
+            let old = before.in_service("a", at(second - 10)).unwrap();
+            let new = after.in_service("a", at(second)).unwrap();
             assert!(before.bundle().contains(&new.ca) && after.bundle().contains(&old.ca), "at {second}");
             assert!(old.expires > at(second) && after.certificates.len() <= 2 && after.token == before.token);
             served.insert(new.made);
@@ -147,17 +147,17 @@ mod tests {
 
     #[test]
     fn replicas_with_different_names_settle() {
-        let both = renewed(&renewed(&Identity::load(b"").unwrap(), "a", 0), "192.0.2.1", 1);
+        let both = renewed(&renewed(&WebhookIdentity::load(b"").unwrap(), "a", 0), "192.0.2.1", 1);
         assert!(renewed(&both, "a", 2) == both && renewed(&both, "192.0.2.1", 2) == both);
     }
 
     #[test]
     fn an_expired_or_damaged_identity_is_remade_and_a_newer_one_is_left() {
-        let mut identity = renewed(&Identity::load(b"{ not json").unwrap(), "a", 0);
+        let mut identity = renewed(&WebhookIdentity::load(b"{ not json").unwrap(), "a", 0);
         assert!(renewed(&identity, "a", 9999).server_config("a", at(9999)).is_ok());
         identity.certificates[0].key = "lost".into();
         assert!(renewed(&identity, "a", 1).server_config("a", at(1)).is_ok());
-        assert!(Identity::load(br#"{"version":2}"#).is_err());
-        assert_ne!(Identity::load(b"").unwrap().token, identity.token);
+        assert!(WebhookIdentity::load(br#"{"version":2}"#).is_err());
+        assert_ne!(WebhookIdentity::load(b"").unwrap().token, identity.token);
     }
 }

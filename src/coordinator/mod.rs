@@ -17,64 +17,67 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 pub use lookout::Lookout;
-pub use registration::Url;
+pub use registration::WebhookUrl;
 
-const ROUND: Duration = Duration::from_secs(15);
-const RETRY: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(20);
-const GRANT: &str = "`kubectl apply -k deploy/coordinator` grants what is needed";
+const ROUND_INTERVAL: Duration = Duration::from_secs(15);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(20);
+const RBAC_HINT: &str = "`kubectl apply -k deploy/coordinator` grants what is needed";
 
 /// Runs until `stop`. Trouble with the cluster is logged and retried, never fatal.
 pub async fn run(
     client: kube::Client,
     lookout: Option<Lookout>,
     listener: TcpListener,
-    url: Option<Url>,
+    url: Option<WebhookUrl>,
     certificate_lifetime: Duration,
     stop: impl Future<Output = ()>,
 ) {
-    let (serving, served) = watch::channel(None);
-    let webhook = webhook::Webhook::new(client.clone(), served);
+    let (credentials, current_credentials) = watch::channel(None);
+    let webhook = webhook::Webhook::new(client.clone(), current_credentials);
     let cordons_changed = Notify::new();
     let never = Notify::new();
     // Several rounds fit between the steps of a renewal, which are a sixth of a lifetime apart.
-    let renewal_round = ROUND.min(certificate_lifetime / 24);
-    let register = async || registration::refresh(&client, url.as_ref(), certificate_lifetime, &serving).await;
+    let renewal_round = ROUND_INTERVAL.min(certificate_lifetime / 24);
+    let register = async || registration::refresh(&client, url.as_ref(), certificate_lifetime, &credentials).await;
     tokio::select! {
         () = webhook.serve(listener, stop) => {}
         () = repeat("register the webhook", renewal_round, &never, register) => {}
-        () = repeat("reconcile the drains", ROUND, &cordons_changed, async || reconciler::reconcile(&client).await) => {}
+        () = repeat("reconcile the drains", ROUND_INTERVAL, &cordons_changed, async || reconciler::reconcile(&client).await) => {}
         () = reconciler::watch_cordons(&client, &cordons_changed) => {}
-        () = keep(lookout) => {}
+        () = run_lookout(lookout) => {}
     }
 }
 
-async fn keep(lookout: Option<Lookout>) {
+async fn run_lookout(lookout: Option<Lookout>) {
     let Some(lookout) = lookout else { return std::future::pending().await };
     let never = Notify::new();
-    tokio::join!(repeat("keep a lookout", lookout::ROUND, &never, async || lookout.review().await), lookout.watch());
+    tokio::join!(
+        repeat("keep a lookout", lookout::ROUND_INTERVAL, &never, async || lookout.refresh().await),
+        lookout.watch()
+    );
 }
 
 /// Runs `round` for ever, and logs each new kind of failure once.
 async fn repeat(job: &str, every: Duration, wake: &Notify, round: impl AsyncFn() -> anyhow::Result<()>) {
     let mut reported = None;
     loop {
-        let failure = match timeout(PATIENCE, round()).await {
+        let failure = match timeout(ROUND_TIMEOUT, round()).await {
             Ok(Ok(())) => None,
             Ok(Err(error)) => {
                 let denied = crate::k8s::objects::is_forbidden(&error);
                 let why = crate::base::terminal::plain(&format!("{error:#}"));
-                Some(if denied || why.contains("forbidden") { format!("{why}; {GRANT}") } else { why })
+                Some(if denied || why.contains("forbidden") { format!("{why}; {RBAC_HINT}") } else { why })
             }
-            Err(_) => Some(format!("no API server answered within {PATIENCE:?}")),
+            Err(_) => Some(format!("no API server answered within {ROUND_TIMEOUT:?}")),
         };
         match &failure {
             _ if failure == reported => {}
-            Some(why) if why.ends_with(GRANT) => tracing::warn!("cannot {job}: {why}"),
+            Some(why) if why.ends_with(RBAC_HINT) => tracing::warn!("cannot {job}: {why}"),
             Some(why) => tracing::warn!("cannot {job}, and will keep trying: {why}"),
             None => tracing::info!("can {job} again"),
         }
-        let pause = if failure.is_some() { RETRY.min(every) } else { every };
+        let pause = if failure.is_some() { RETRY_INTERVAL.min(every) } else { every };
         reported = failure;
         timeout(pause, wake.notified()).await.ok();
     }

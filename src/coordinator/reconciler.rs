@@ -10,7 +10,7 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
 
-use super::cordons::{self, Host};
+use super::cordons::{self, ControlPlaneHost};
 use super::publish;
 use crate::k8s::objects;
 use crate::policy::drain::CONTROL_PLANE;
@@ -20,7 +20,7 @@ pub async fn reconcile(client: &Client) -> anyhow::Result<()> {
     let api = Api::<Node>::all(client.clone());
     publish::edit(client, async |drains, now| {
         let nodes = api.list(&ListParams::default().labels(CONTROL_PLANE)).await.map_err(objects::explain)?;
-        cordons::reconcile(drains, &nodes.iter().filter_map(Host::of).collect::<Vec<_>>(), now);
+        cordons::reconcile(drains, &nodes.iter().filter_map(ControlPlaneHost::of).collect::<Vec<_>>(), now);
         Ok(())
     })
     .await
@@ -33,7 +33,9 @@ pub async fn watch_cordons(client: &Client, changed: &Notify) {
     let mut cordoned = BTreeSet::new();
     while let Some(event) = events.next().await {
         let differs = match event {
-            Ok(Event::Apply(node) | Event::InitApply(node)) if Host::of(&node).is_some_and(|host| host.cordoned) => {
+            Ok(Event::Apply(node) | Event::InitApply(node))
+                if ControlPlaneHost::of(&node).is_some_and(|host| host.cordoned) =>
+            {
                 cordoned.insert(node.name_any())
             }
             Ok(Event::Apply(node) | Event::InitApply(node) | Event::Delete(node)) => cordoned.remove(&node.name_any()),

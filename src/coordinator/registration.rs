@@ -16,7 +16,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::ServerName;
 use tokio::sync::watch;
 
-use super::identity::Identity;
+use super::identity::WebhookIdentity;
 use crate::k8s::objects;
 use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
 
@@ -28,19 +28,19 @@ const TIMEOUT_SECONDS: i32 = 5;
 
 /// What the webhook needs in order to answer.
 #[derive(Clone)]
-pub struct Serving {
+pub struct WebhookCredentials {
     pub tls: Arc<ServerConfig>,
     pub token: String,
 }
 
 /// Where the API servers reach a coordinator that runs outside the cluster.
 #[derive(Clone, Debug)]
-pub struct Url {
+pub struct WebhookUrl {
     base: String,
     host: String,
 }
 
-impl FromStr for Url {
+impl FromStr for WebhookUrl {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
@@ -55,12 +55,12 @@ impl FromStr for Url {
     }
 }
 
-/// One round. `serving` is set before the API servers are told, so that they never call too early.
+/// One round. `credentials` is set before the API servers are told, so that they never call too early.
 pub async fn refresh(
     client: &Client,
-    url: Option<&Url>,
+    url: Option<&WebhookUrl>,
     lifetime: Duration,
-    serving: &watch::Sender<Option<Serving>>,
+    credentials: &watch::Sender<Option<WebhookCredentials>>,
 ) -> anyhow::Result<()> {
     let host = url.map_or(format!("{NAME}.{NAMESPACE}.svc"), |url| url.host.clone());
     let secrets = Api::<Secret>::namespaced(client.clone(), NAMESPACE);
@@ -70,7 +70,8 @@ pub async fn refresh(
         let (registered, _) = objects::read(&configurations, NAME).await?;
         let (secret, now) = objects::read(&secrets, NAME).await?;
         let stored = secret.as_ref().and_then(|secret| secret.data.as_ref()?.get(KEY)).map_or(&[][..], |data| &data.0);
-        let stored = Identity::load(stored).with_context(|| format!("cannot use the Secret {NAMESPACE}/{NAME}"))?;
+        let stored =
+            WebhookIdentity::load(stored).with_context(|| format!("cannot use the Secret {NAMESPACE}/{NAME}"))?;
         let mut identity = stored.clone();
         identity.renew(&host, lifetime, now)?;
         if identity != stored {
@@ -81,10 +82,17 @@ pub async fn refresh(
             }
             tracing::info!("stored a new serving certificate for {host}");
         }
-        serving.send_replace(Some(Serving { tls: identity.server_config(&host, now)?, token: identity.token.clone() }));
+        credentials.send_replace(Some(WebhookCredentials {
+            tls: identity.server_config(&host, now)?,
+            token: identity.token.clone(),
+        }));
 
         let wanted = webhook(url, &identity);
-        if registered.iter().flat_map(|all| all.webhooks.iter().flatten()).any(|present| agrees(present, &wanted)) {
+        if registered
+            .iter()
+            .flat_map(|all| all.webhooks.iter().flatten())
+            .any(|present| is_up_to_date(present, &wanted))
+        {
             return Ok(());
         }
         let new = ValidatingWebhookConfiguration { webhooks: Some(vec![wanted]), ..Default::default() };
@@ -97,13 +105,13 @@ pub async fn refresh(
 }
 
 /// Selectors and policies that we do not set are the API server's defaults, or a platform's additions.
-fn agrees(present: &ValidatingWebhook, wanted: &ValidatingWebhook) -> bool {
+fn is_up_to_date(present: &ValidatingWebhook, wanted: &ValidatingWebhook) -> bool {
     let ours =
         ValidatingWebhook { namespace_selector: None, object_selector: None, match_policy: None, ..present.clone() };
     ours == *wanted
 }
 
-fn webhook(url: Option<&Url>, identity: &Identity) -> ValidatingWebhook {
+fn webhook(url: Option<&WebhookUrl>, identity: &WebhookIdentity) -> ValidatingWebhook {
     let path = format!("/{}", identity.token);
     let cordoned = |node| format!("(has({node}.spec) && has({node}.spec.unschedulable) && {node}.spec.unschedulable)");
     let conditions = [
@@ -150,11 +158,11 @@ mod tests {
             ("https://Hook.example/", "https://Hook.example", "hook.example"),
             ("https://[fd00::1]:9443/a/", "https://[fd00::1]:9443/a", "fd00::1"),
         ] {
-            let url: Url = text.parse().unwrap();
+            let url: WebhookUrl = text.parse().unwrap();
             assert_eq!((url.base.as_str(), url.host.as_str()), (base, host));
         }
         for bad in ["", "a:1", "http://a", "https://", "https://a?b", "https://a#b", "https://u@a", "https://a:99999"] {
-            assert!(bad.parse::<Url>().is_err(), "{bad}");
+            assert!(bad.parse::<WebhookUrl>().is_err(), "{bad}");
         }
     }
 }

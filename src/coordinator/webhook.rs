@@ -18,33 +18,33 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::cordons::{self, Host};
+use super::cordons::{self, ControlPlaneHost};
 use super::publish;
-use super::registration::Serving;
+use super::registration::WebhookCredentials;
 use crate::k8s::objects;
 
 /// A review holds two copies of a Node.
 const MAX_BODY: usize = 8 << 20;
 const MAX_CONNECTIONS: usize = 512;
 /// A connection carries one review, which the API server gives up on sooner.
-const CONNECTION_LIFE: Duration = Duration::from_secs(6);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(6);
 /// With the hold, this stays within the webhook's timeout.
-const PUBLISH_WITHIN: Duration = Duration::from_millis(2500);
+const PUBLISH_TIMEOUT: Duration = Duration::from_millis(2500);
 /// Each write to a Node makes the API server ask again, so a cordon whose every review is slow might never land.
 /// After a review that took this long to publish, the next one for that Node passes at once.
-const SLOW: Duration = Duration::from_millis(500);
-const REPEAT_WITHIN: Duration = Duration::from_secs(3);
+const SLOW_REVIEW: Duration = Duration::from_millis(500);
+const REPEAT_WINDOW: Duration = Duration::from_secs(3);
 
 pub struct Webhook {
     client: Client,
-    serving: watch::Receiver<Option<Serving>>,
+    credentials: watch::Receiver<Option<WebhookCredentials>>,
     /// When a slow review ended, by Node and by whether it was a cordon.
-    slow: RefCell<HashMap<(String, bool), Instant>>,
+    slow_reviews: RefCell<HashMap<(String, bool), Instant>>,
 }
 
 impl Webhook {
-    pub fn new(client: Client, serving: watch::Receiver<Option<Serving>>) -> Self {
-        Self { client, serving, slow: RefCell::default() }
+    pub fn new(client: Client, credentials: watch::Receiver<Option<WebhookCredentials>>) -> Self {
+        Self { client, credentials, slow_reviews: RefCell::default() }
     }
 
     /// Serves until `stop`, then finishes the reviews that it holds.
@@ -58,7 +58,7 @@ impl Webhook {
                 accepted = listener.accept() => match accepted {
                     // Closing the excess lets a cordon through at once, where a queue would hold it.
                     Ok(_) if open.len() >= MAX_CONNECTIONS => {}
-                    Ok((stream, _)) => open.push(timeout(CONNECTION_LIFE, self.connection(stream))),
+                    Ok((stream, _)) => open.push(timeout(CONNECTION_TIMEOUT, self.connection(stream))),
                     Err(error) => {
                         tracing::warn!("cannot accept a connection: {error}");
                         sleep(Duration::from_millis(100)).await;
@@ -71,7 +71,7 @@ impl Webhook {
     }
 
     async fn connection(&self, stream: TcpStream) -> anyhow::Result<()> {
-        let Some(Serving { tls, token }) = self.serving.borrow().clone() else { return Ok(()) };
+        let Some(WebhookCredentials { tls, token }) = self.credentials.borrow().clone() else { return Ok(()) };
         stream.set_nodelay(true)?;
         let stream = tokio_rustls::TlsAcceptor::from(tls).accept(stream).await?;
         let service = hyper::service::service_fn(|request| async {
@@ -121,23 +121,23 @@ impl Webhook {
             return Ok(());
         }
         let key = (review.name.clone(), cordons);
-        self.slow.borrow_mut().retain(|(node, was_cordon), ended| {
-            ended.elapsed() < REPEAT_WITHIN && (*node != review.name || *was_cordon == cordons)
+        self.slow_reviews.borrow_mut().retain(|(node, was_cordon), ended| {
+            ended.elapsed() < REPEAT_WINDOW && (*node != review.name || *was_cordon == cordons)
         });
-        if self.slow.borrow().contains_key(&key) {
+        if self.slow_reviews.borrow().contains_key(&key) {
             return Ok(());
         }
 
         let began = Instant::now();
-        let published = timeout(PUBLISH_WITHIN, self.publish(&review.name, cordons)).await;
-        let was_slow = began.elapsed() >= SLOW;
+        let published = timeout(PUBLISH_TIMEOUT, self.publish(&review.name, cordons)).await;
+        let was_slow = began.elapsed() >= SLOW_REVIEW;
         if let Ok(Ok(release)) = published {
             sleep_until(release).await;
         }
         if was_slow {
-            self.slow.borrow_mut().insert(key, Instant::now());
+            self.slow_reviews.borrow_mut().insert(key, Instant::now());
         }
-        published.map_err(|_| anyhow::anyhow!("the API server took over {PUBLISH_WITHIN:?}"))?.map(drop)
+        published.map_err(|_| anyhow::anyhow!("the API server took over {PUBLISH_TIMEOUT:?}"))?.map(drop)
     }
 
     /// Returns when the change may go through. Of the review, only the Node's name is believed.
@@ -146,7 +146,7 @@ impl Webhook {
             !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
         anyhow::ensure!(is_name, "that is not the name of a Node");
         let (node, _) = objects::read(&Api::<Node>::all(self.client.clone()), name).await?;
-        let Some(host) = node.as_ref().and_then(Host::of) else { return Ok(Instant::now()) };
+        let Some(host) = node.as_ref().and_then(ControlPlaneHost::of) else { return Ok(Instant::now()) };
         let hold = publish::edit(&self.client, async |drains, now| {
             if cordons {
                 return Ok(cordons::announce(drains, &host, now));

@@ -24,9 +24,9 @@ pub const HEARTBEAT: Duration = Duration::from_secs(300);
 /// A notice is not believed once two heartbeats have been missed.
 pub const EXPIRY: Duration = Duration::from_secs(660);
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
 const SERVERS_TRIED: usize = 4;
-const LONGEST_MESSAGE: usize = 500;
+const MAX_MESSAGE_CHARS: usize = 500;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeCondition {
@@ -47,10 +47,10 @@ pub struct NodeObject {
 
 impl NodeObject {
     /// `None` takes the notice down.
-    pub async fn post(&self, notice: Option<&NodeCondition>) -> Result<()> {
+    pub async fn post(&self, wanted: Option<&NodeCondition>) -> Result<()> {
         let mut outcome = Err(anyhow!("no API server is known"));
         for &server in self.servers.iter().take(SERVERS_TRIED) {
-            outcome = within(PATIENCE, self.post_at(server, notice)).await;
+            outcome = within(SERVER_TIMEOUT, self.publish_at(server, wanted)).await;
             if outcome.is_ok() {
                 break;
             }
@@ -58,15 +58,16 @@ impl NodeObject {
         outcome
     }
 
-    async fn post_at(&self, server: SocketAddr, notice: Option<&NodeCondition>) -> Result<()> {
+    async fn publish_at(&self, server: SocketAddr, wanted: Option<&NodeCondition>) -> Result<()> {
         let client = ApiClient::connect(self.credentials.clone(), server).await?;
         let path =
             format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>());
         let node = match client.get_body(&format!("{path}?resourceVersion=0")).await {
-            Err(error) if error.is_not_found() && notice.is_none() => return Ok(()),
+            Err(error) if error.is_not_found() && wanted.is_none() => return Ok(()),
             node => node.map_err(|error| error.briefly(&path))?,
         };
-        let Some(Change { patch, event }) = change(&serde_json::from_slice(&node)?, notice, Timestamp::now()) else {
+        let Some(NodeUpdate { patch, event }) = plan_update(&serde_json::from_slice(&node)?, wanted, Timestamp::now())
+        else {
             return Ok(());
         };
         let kind = "application/strategic-merge-patch+json";
@@ -85,14 +86,16 @@ async fn send(client: &ApiClient, method: Method, path: &str, content_type: &str
     Ok(())
 }
 
-struct Change {
+struct NodeUpdate {
     patch: Value,
     event: Option<Value>,
 }
 
 /// `None` if there is nothing to take down.
-fn change(node: &Value, notice: Option<&NodeCondition>, now: Timestamp) -> Option<Change> {
-    let before = node["status"]["conditions"].as_array().and_then(|all| all.iter().find(|it| it["type"] == CONDITION));
+fn plan_update(node: &Value, wanted: Option<&NodeCondition>, now: Timestamp) -> Option<NodeUpdate> {
+    let before = node["status"]["conditions"]
+        .as_array()
+        .and_then(|all| all.iter().find(|condition| condition["type"] == CONDITION));
     let now = now.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
     let patch = |annotations: [Option<&str>; 3], condition: Value| {
         let [version, api_server, boot] = annotations;
@@ -101,29 +104,32 @@ fn change(node: &Value, notice: Option<&NodeCondition>, now: Timestamp) -> Optio
             "status": {"conditions": [condition]},
         })
     };
-    let Some(notice) = notice else {
-        return before.map(|_| Change {
+    let Some(wanted) = wanted else {
+        return before.map(|_| NodeUpdate {
             patch: patch([None; 3], json!({"type": CONDITION, "$patch": "delete"})),
             event: Some(event(node, "Normal", "Removed", "leasegate was taken off this node", &now)),
         });
     };
 
-    let reason = reason(notice.state);
-    let message: String = notice.message.chars().take(LONGEST_MESSAGE).collect();
-    let (status, kind) = match notice.state {
+    let reason = reason(wanted.state);
+    let message: String = wanted.message.chars().take(MAX_MESSAGE_CHARS).collect();
+    let (status, kind) = match wanted.state {
         Protection::Protected => ("True", "Normal"),
         Protection::Relayed | Protection::Direct | Protection::Absent => ("False", "Warning"),
         Protection::Unknown => ("Unknown", "Warning"),
     };
-    let since = before.filter(|it| it["reason"] == reason).and_then(|it| it["lastTransitionTime"].as_str());
-    let is_news = since.is_none() || node["metadata"]["annotations"][VERSION] != notice.version;
+    let since = before
+        .filter(|condition| condition["reason"] == reason)
+        .and_then(|condition| condition["lastTransitionTime"].as_str());
+    let needs_event = since.is_none() || node["metadata"]["annotations"][VERSION] != wanted.version;
     let condition = json!({
         "type": CONDITION, "status": status, "reason": reason, "message": message,
         "lastHeartbeatTime": now, "lastTransitionTime": since.unwrap_or(&now),
     });
-    Some(Change {
-        patch: patch([Some(&notice.version), notice.api_server.as_deref(), Some(&journal::boot())], condition),
-        event: is_news.then(|| event(node, kind, reason, &format!("leasegate {}: {message}", notice.version), &now)),
+    Some(NodeUpdate {
+        patch: patch([Some(&wanted.version), wanted.api_server.as_deref(), Some(&journal::boot())], condition),
+        event: needs_event
+            .then(|| event(node, kind, reason, &format!("leasegate {}: {message}", wanted.version), &now)),
     })
 }
 
@@ -158,18 +164,18 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         let first =
             NodeCondition { state: Protection::Protected, message: "a".into(), version: "1".into(), api_server: None };
-        assert!(change(&json!({}), None, at(0)).is_none());
-        let Change { patch: node, event } = change(&json!({}), Some(&first), at(0)).unwrap();
+        assert!(plan_update(&json!({}), None, at(0)).is_none());
+        let NodeUpdate { patch: node, event } = plan_update(&json!({}), Some(&first), at(0)).unwrap();
         assert_eq!(event.unwrap()["reason"], "LeasegateProtected");
-        for (notice, is_event, is_transition) in [
+        for (wanted, is_event, is_transition) in [
             (NodeCondition { message: "b".into(), api_server: Some("c:1".into()), ..first.clone() }, false, false),
             (NodeCondition { version: "2".into(), ..first.clone() }, true, false),
             (NodeCondition { state: Protection::Relayed, ..first.clone() }, true, true),
         ] {
-            let Change { patch, event } = change(&node, Some(&notice), at(9)).unwrap();
+            let NodeUpdate { patch, event } = plan_update(&node, Some(&wanted), at(9)).unwrap();
             let condition = &patch["status"]["conditions"][0];
             let has_moved = condition["lastTransitionTime"] == condition["lastHeartbeatTime"];
-            assert_eq!((event.is_some(), has_moved), (is_event, is_transition), "{notice:?}");
+            assert_eq!((event.is_some(), has_moved), (is_event, is_transition), "{wanted:?}");
         }
     }
 }

@@ -13,23 +13,23 @@ use tokio::time::Instant;
 /// Between checks of each server's storage.
 pub const TICK: Duration = Duration::from_millis(250);
 /// Every second tick writes the lookout's Lease, which gives the watch caches something to keep up with.
-const TICKS_PER_BEAT: u64 = 2;
+const TICKS_PER_LEASE_WRITE: u64 = 2;
 /// A server that takes longer over a check is no witness: it may share the suspect's trouble.
-const PROMPT: Duration = Duration::from_millis(500);
+const WITNESS_MAX_LATENCY: Duration = Duration::from_millis(500);
 /// Two ticks, less their jitter.
-const STORAGE_PATIENCE: Duration = Duration::from_millis(450);
+const SUSPECT_STORAGE_AFTER: Duration = Duration::from_millis(450);
 /// Two beats, less their jitter.
-const CACHE_PATIENCE: Duration = Duration::from_millis(850);
+const SUSPECT_CACHE_AFTER: Duration = Duration::from_millis(850);
 /// How long a server must be sound before its suspicion is withdrawn.
 pub const CLEAR_AFTER: Duration = Duration::from_secs(5);
 /// A server that loses its etcd drops out of the list while clients are still on it.
-const REMEMBER: Duration = Duration::from_secs(60);
+const FORGET_UNLISTED_AFTER: Duration = Duration::from_secs(60);
 /// Each suspicion makes every node check the server. So after a burst, a server is suspected only this often.
 const SUSPICION_SPACING: Duration = Duration::from_secs(20);
 const SUSPICION_BURST: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Check {
+pub enum LookoutCheck {
     /// A read that goes to etcd.
     Storage,
     /// A read that waits until the server's cache of Leases has this resourceVersion.
@@ -37,86 +37,91 @@ pub enum Check {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outcome {
+pub enum LookoutOutcome {
     Passed,
     /// A 5xx, or no answer in time.
     Failed,
     /// A denial or a broken connection. It says nothing of storage, and proxies meet it without being told.
-    Moot,
+    Inconclusive,
 }
 
 #[derive(Debug)]
-pub enum Event {
+pub enum LookoutEvent {
     Tick,
-    Checked(SocketAddr, Check, Outcome),
+    Checked(SocketAddr, LookoutCheck, LookoutOutcome),
     /// The Lease's new resourceVersion, if it was written.
-    Beaten(Option<String>),
+    LeaseWritten(Option<String>),
     /// A suspicion, prompted by this check, could not be published.
-    Unpublished(SocketAddr, Check),
+    PublishFailed(SocketAddr, LookoutCheck),
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Order {
-    Check(SocketAddr, Check),
-    Beat {
+pub enum LookoutAction {
+    LookoutCheck(SocketAddr, LookoutCheck),
+    WriteLease {
         through: SocketAddr,
     },
     /// `suspect` fails `check`, which the witness `through` has just passed.
     Publish {
         suspect: SocketAddr,
-        check: Check,
+        check: LookoutCheck,
         through: SocketAddr,
     },
 }
 
 #[derive(Default)]
-pub struct Judge {
-    servers: BTreeMap<SocketAddr, Server>,
+pub struct Detector {
+    servers: BTreeMap<SocketAddr, WatchedServer>,
     ticks: u64,
-    beating: bool,
+    writing_lease: bool,
 }
 
-struct Server {
+struct WatchedServer {
     listed: Instant,
-    storage: Track,
-    cache: Track,
+    storage: CheckHistory,
+    cache: CheckHistory,
     /// When its suspicions so far will have been paid for, at one for each [`SUSPICION_SPACING`].
-    paid_until: Instant,
+    tokens_refilled_at: Instant,
 }
 
 /// One server's record at one kind of check. Its times are when checks began.
 #[derive(Default)]
-struct Track {
+struct CheckHistory {
     in_flight: Option<Instant>,
     /// The oldest check that has not passed, since the last that did.
     failing_since: Option<Instant>,
-    streak: Option<Streak>,
+    streak: Option<PassStreak>,
     /// This spell of failure has had its suspicion.
-    told: bool,
+    suspected: bool,
 }
 
 /// An unbroken run of prompt passes.
 #[derive(Clone)]
-struct Streak {
+struct PassStreak {
     /// When the first was answered: until then, the server may have shared another's trouble.
     first: Instant,
     /// When the latest began.
     last: Instant,
-    last_check: Check,
+    last_check: LookoutCheck,
 }
 
-impl Judge {
+impl Detector {
     /// Takes in the cluster's list of its servers.
     pub fn list(&mut self, listed: &[SocketAddr], now: Instant) {
         for address in listed {
-            let new = Server { listed: now, storage: Track::default(), cache: Track::default(), paid_until: now };
+            let new = WatchedServer {
+                listed: now,
+                storage: CheckHistory::default(),
+                cache: CheckHistory::default(),
+                tokens_refilled_at: now,
+            };
             self.servers.entry(*address).or_insert(new).listed = now;
         }
-        self.servers.retain(|_, server| now - server.listed < REMEMBER);
+        self.servers.retain(|_, server| now - server.listed < FORGET_UNLISTED_AFTER);
     }
 
     /// Stops all checks until the next list.
-    pub fn stand_down(&mut self) {
+    pub fn forget_servers(&mut self) {
         self.servers.clear();
     }
 
@@ -131,128 +136,132 @@ impl Judge {
 
     /// Whether a suspicion of this server, from any replica, should be withdrawn.
     pub fn is_cleared(&self, address: SocketAddr) -> bool {
-        let sound =
-            |track: &Track| !track.told && track.streak.as_ref().is_some_and(|run| run.last - run.first >= CLEAR_AFTER);
+        let is_healthy = |history: &CheckHistory| {
+            !history.suspected && history.streak.as_ref().is_some_and(|run| run.last - run.first >= CLEAR_AFTER)
+        };
         let watched = self.servers.get(&address).filter(|_| self.watches(address));
-        watched.is_none_or(|server| sound(&server.storage) && sound(&server.cache))
+        watched.is_none_or(|server| is_healthy(&server.storage) && is_healthy(&server.cache))
     }
 
-    pub fn observe(&mut self, event: Event, now: Instant) -> Vec<Order> {
+    pub fn handle_event(&mut self, event: LookoutEvent, now: Instant) -> Vec<LookoutAction> {
         match event {
-            Event::Tick => {
+            LookoutEvent::Tick => {
                 self.ticks += 1;
-                let mut orders = self.begin(&Check::Storage, now);
-                orders.extend(self.beat());
-                orders
+                let mut actions = self.start_checks(&LookoutCheck::Storage, now);
+                actions.extend(self.write_lease());
+                actions
             }
-            Event::Beaten(version) => {
-                self.beating = false;
-                version.map(|version| self.begin(&Check::Cache(version), now)).unwrap_or_default()
+            LookoutEvent::LeaseWritten(version) => {
+                self.writing_lease = false;
+                version.map(|version| self.start_checks(&LookoutCheck::Cache(version), now)).unwrap_or_default()
             }
-            Event::Checked(address, check, outcome) => {
+            LookoutEvent::Checked(address, check, outcome) => {
                 let Some(server) = self.servers.get_mut(&address) else { return Vec::new() };
-                server.track(&check).end(&check, outcome, now);
-                self.accuse(&check, now)
+                server.history(&check).end(&check, outcome, now);
+                self.find_suspects(&check, now)
             }
-            Event::Unpublished(address, check) => {
+            LookoutEvent::PublishFailed(address, check) => {
                 if let Some(server) = self.servers.get_mut(&address) {
-                    server.track(&check).told = false;
+                    server.history(&check).suspected = false;
                 }
                 Vec::new()
             }
         }
     }
 
-    fn begin(&mut self, check: &Check, now: Instant) -> Vec<Order> {
+    fn start_checks(&mut self, check: &LookoutCheck, now: Instant) -> Vec<LookoutAction> {
         if self.servers.len() < 2 {
             return Vec::new();
         }
-        let mut orders = Vec::new();
+        let mut actions = Vec::new();
         for (address, server) in &mut self.servers {
-            let track = server.track(check);
-            if track.in_flight.is_none() {
-                track.in_flight = Some(now);
-                track.failing_since.get_or_insert(now);
-                orders.push(Order::Check(*address, check.clone()));
+            let history = server.history(check);
+            if history.in_flight.is_none() {
+                history.in_flight = Some(now);
+                history.failing_since.get_or_insert(now);
+                actions.push(LookoutAction::LookoutCheck(*address, check.clone()));
             }
         }
-        orders
+        actions
     }
 
-    fn beat(&mut self) -> Option<Order> {
-        if self.beating || !self.ticks.is_multiple_of(TICKS_PER_BEAT) || self.servers.len() < 2 {
+    fn write_lease(&mut self) -> Option<LookoutAction> {
+        if self.writing_lease || !self.ticks.is_multiple_of(TICKS_PER_LEASE_WRITE) || self.servers.len() < 2 {
             return None;
         }
-        let (through, _) = self.witness(&Check::Storage)?;
-        self.beating = true;
-        Some(Order::Beat { through })
+        let (through, _) = self.witness(&LookoutCheck::Storage)?;
+        self.writing_lease = true;
+        Some(LookoutAction::WriteLease { through })
     }
 
     /// Of the servers that have most lately passed this kind of check, the one that has done so for longest.
-    fn witness(&mut self, kind: &Check) -> Option<(SocketAddr, Streak)> {
+    fn witness(&mut self, kind: &LookoutCheck) -> Option<(SocketAddr, PassStreak)> {
         let streaks =
-            self.servers.iter_mut().filter_map(|(at, server)| Some((*at, server.track(kind).streak.clone()?)));
+            self.servers.iter_mut().filter_map(|(at, server)| Some((*at, server.history(kind).streak.clone()?)));
         streaks.max_by_key(|(_, streak)| (streak.last, Reverse(streak.first)))
     }
 
-    fn accuse(&mut self, kind: &Check, now: Instant) -> Vec<Order> {
+    fn find_suspects(&mut self, kind: &LookoutCheck, now: Instant) -> Vec<LookoutAction> {
         let Some((through, streak)) = self.witness(kind) else { return Vec::new() };
-        let mut orders = Vec::new();
+        let mut actions = Vec::new();
         for (address, server) in &mut self.servers {
-            if server.is_outdone(&streak) && server.afford_suspicion(now) {
-                server.track(kind).told = true;
-                orders.push(Order::Publish { suspect: *address, check: streak.last_check.clone(), through });
+            if server.fails_beside(&streak) && server.take_suspicion_token(now) {
+                server.history(kind).suspected = true;
+                actions.push(LookoutAction::Publish { suspect: *address, check: streak.last_check.clone(), through });
             }
         }
-        orders
+        actions
     }
 }
 
-impl Server {
-    fn track(&mut self, check: &Check) -> &mut Track {
+impl WatchedServer {
+    fn history(&mut self, check: &LookoutCheck) -> &mut CheckHistory {
         match check {
-            Check::Storage => &mut self.storage,
-            Check::Cache(_) => &mut self.cache,
+            LookoutCheck::Storage => &mut self.storage,
+            LookoutCheck::Cache(_) => &mut self.cache,
         }
     }
 
-    fn is_outdone(&self, witness: &Streak) -> bool {
-        let fails_for = |track: &Track, not_before: Instant, patience| {
+    fn fails_beside(&self, witness: &PassStreak) -> bool {
+        let fails_for = |history: &CheckHistory, not_before: Instant, threshold| {
             // A check that is no older than the witness's may be about to pass too.
-            let has_had_its_turn = track.in_flight.is_none_or(|began| began < witness.last);
-            let since = track.failing_since.filter(|_| !track.told && has_had_its_turn);
-            since.is_some_and(|since| witness.last.saturating_duration_since(since.max(not_before)) >= patience)
+            let is_overdue = history.in_flight.is_none_or(|began| began < witness.last);
+            let since = history.failing_since.filter(|_| !history.suspected && is_overdue);
+            since.is_some_and(|since| witness.last.saturating_duration_since(since.max(not_before)) >= threshold)
         };
         match witness.last_check {
-            Check::Storage => fails_for(&self.storage, witness.first, STORAGE_PATIENCE),
+            LookoutCheck::Storage => fails_for(&self.storage, witness.first, SUSPECT_STORAGE_AFTER),
             // A server with no storage has a still cache too, which is no further news.
-            Check::Cache(_) => self.storage.streak.as_ref().is_some_and(|storage| {
-                !self.storage.told && fails_for(&self.cache, witness.first.max(storage.first), CACHE_PATIENCE)
+            LookoutCheck::Cache(_) => self.storage.streak.as_ref().is_some_and(|storage| {
+                !self.storage.suspected && fails_for(&self.cache, witness.first.max(storage.first), SUSPECT_CACHE_AFTER)
             }),
         }
     }
 
-    fn afford_suspicion(&mut self, now: Instant) -> bool {
-        let paid_until = self.paid_until.max(now) + SUSPICION_SPACING;
-        let affordable = paid_until - now <= SUSPICION_SPACING * SUSPICION_BURST;
+    fn take_suspicion_token(&mut self, now: Instant) -> bool {
+        let tokens_refilled_at = self.tokens_refilled_at.max(now) + SUSPICION_SPACING;
+        let affordable = tokens_refilled_at - now <= SUSPICION_SPACING * SUSPICION_BURST;
         if affordable {
-            self.paid_until = paid_until;
+            self.tokens_refilled_at = tokens_refilled_at;
         }
         affordable
     }
 }
 
-impl Track {
-    fn end(&mut self, check: &Check, outcome: Outcome, now: Instant) {
+impl CheckHistory {
+    fn end(&mut self, check: &LookoutCheck, outcome: LookoutOutcome, now: Instant) {
         let Some(began) = self.in_flight.take() else { return };
-        let passed = outcome == Outcome::Passed;
-        if outcome != Outcome::Failed {
+        let passed = outcome == LookoutOutcome::Passed;
+        if outcome != LookoutOutcome::Failed {
             self.failing_since = None;
         }
-        self.told &= !passed;
+        self.suspected &= !passed;
         let first = self.streak.as_ref().map_or(now, |streak| streak.first);
-        self.streak =
-            (passed && now - began <= PROMPT).then(|| Streak { first, last: began, last_check: check.clone() });
+        self.streak = (passed && now - began <= WITNESS_MAX_LATENCY).then(|| PassStreak {
+            first,
+            last: began,
+            last_check: check.clone(),
+        });
     }
 }
 

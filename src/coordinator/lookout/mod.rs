@@ -1,6 +1,6 @@
 //! Checks every API server often, so that thousands of nodes need not, and tells them which one to look at.
 //!
-//! The [`judge`] decides. This file carries out its orders, each on the [`line`] to one server: reads and writes of
+//! The [`detector`] decides. This file carries out its orders, each on the [`client_for`] to one server: reads and writes of
 //! the [`beacon`], and suspicions for the [`board`].
 
 mod detector;
@@ -18,133 +18,136 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use kube::Client;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
-use self::detector::{Check, Event, Judge, Order, Outcome, TICK};
+use self::detector::{Detector, LookoutAction, LookoutCheck, LookoutEvent, LookoutOutcome, TICK};
 use crate::base::terminal::plain;
 use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::{Credentials, Reloader};
 use crate::k8s::objects;
 use crate::policy::server_list;
 
-/// Between calls of [`Lookout::review`].
-pub const ROUND: Duration = Duration::from_secs(5);
-const SERVERS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
+/// Between calls of [`Lookout::refresh`].
+pub const ROUND_INTERVAL: Duration = Duration::from_secs(5);
+const ENDPOINTS_PATH: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 /// Under the 3 s that a server waits for its cache, after which it logs an error.
-const REQUEST_LIMIT: Duration = Duration::from_secs(2);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Lookout {
     /// Goes to whichever server works.
     cluster: Client,
     reloader: Arc<Reloader>,
-    judge: RefCell<Judge>,
+    detector: RefCell<Detector>,
     /// Each with the credentials that it was opened with.
-    lines: RefCell<HashMap<SocketAddr, (Arc<Credentials>, ApiClient)>>,
+    clients: RefCell<HashMap<SocketAddr, (Arc<Credentials>, ApiClient)>>,
 }
 
 impl Lookout {
     pub fn new(cluster: Client, reloader: Arc<Reloader>) -> Self {
-        Self { cluster, reloader, judge: RefCell::default(), lines: RefCell::default() }
+        Self { cluster, reloader, detector: RefCell::default(), clients: RefCell::default() }
     }
 
     /// The unhurried part: makes sure of its rights, learns which servers there are, and withdraws suspicions.
-    pub async fn review(&self) -> anyhow::Result<()> {
+    pub async fn refresh(&self) -> anyhow::Result<()> {
         self.reloader.reload().await;
         if let Err(error) = probe_lease::write(&self.cluster).await {
             if objects::is_forbidden(&error) {
-                self.judge.borrow_mut().stand_down();
+                self.detector.borrow_mut().forget_servers();
             }
             return Err(error);
         }
-        let list = ApiClient::from(self.cluster.clone()).get_body(SERVERS).await;
+        let list = ApiClient::from(self.cluster.clone()).get_body(ENDPOINTS_PATH).await;
         let list = list.context("cannot read the list of API servers")?;
         let servers = server_list::parse(&list).context("the list of API servers is not JSON")?;
-        self.enlist(&servers);
-        publish::withdraw(&self.cluster, |address| self.judge.borrow().is_cleared(address)).await
+        self.update_servers(&servers);
+        publish::withdraw(&self.cluster, |address| self.detector.borrow().is_cleared(address)).await
     }
 
-    fn enlist(&self, servers: &[SocketAddr]) {
-        let mut judge = self.judge.borrow_mut();
-        let before = judge.server_count();
-        judge.list(servers, Instant::now());
-        match judge.server_count() {
+    fn update_servers(&self, servers: &[SocketAddr]) {
+        let mut detector = self.detector.borrow_mut();
+        let before = detector.server_count();
+        detector.list(servers, Instant::now());
+        match detector.server_count() {
             count if count == before => {}
             0 | 1 => tracing::info!("the lookout rests, since the cluster lists no second API server"),
             count => tracing::info!("keeping a lookout over {count} API servers"),
         }
     }
 
-    /// Checks the servers that [`Self::review`] has found. Never returns.
+    /// Checks the servers that [`Self::refresh`] has found. Never returns.
     pub async fn watch(&self) {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut under_way = FuturesUnordered::new();
+        let mut in_flight = FuturesUnordered::new();
         loop {
             let event = tokio::select! {
                 // After a pause of our own, answers that have waited count before any new check does.
                 biased;
-                Some(event) = under_way.next() => event,
+                Some(event) = in_flight.next() => event,
                 _ = ticks.tick() => {
-                    self.close_stale_lines();
-                    Some(Event::Tick)
+                    self.close_stale_clients();
+                    Some(LookoutEvent::Tick)
                 }
             };
             let Some(event) = event else { continue };
-            let orders = self.judge.borrow_mut().observe(event, Instant::now());
-            under_way.extend(orders.into_iter().map(|order| self.carry_out(order)));
+            let actions = self.detector.borrow_mut().handle_event(event, Instant::now());
+            in_flight.extend(actions.into_iter().map(|action| self.apply(action)));
         }
     }
 
-    async fn carry_out(&self, order: Order) -> Option<Event> {
-        match order {
-            Order::Check(address, check) => {
+    async fn apply(&self, action: LookoutAction) -> Option<LookoutEvent> {
+        match action {
+            LookoutAction::LookoutCheck(address, check) => {
                 let outcome = self.check(address, &check).await;
-                Some(Event::Checked(address, check, outcome))
+                Some(LookoutEvent::Checked(address, check, outcome))
             }
-            Order::Beat { through } => {
-                let written = within(REQUEST_LIMIT, probe_lease::write(self.line(through).kube())).await;
-                Some(Event::Beaten(written.ok()))
+            LookoutAction::WriteLease { through } => {
+                let written = within(REQUEST_TIMEOUT, probe_lease::write(self.client_for(through).kube())).await;
+                Some(LookoutEvent::LeaseWritten(written.ok()))
             }
-            Order::Publish { suspect, check, through } => {
+            LookoutAction::Publish { suspect, check, through } => {
                 let Err(error) = self.publish(suspect, &check, through).await else { return None };
                 tracing::warn!("cannot tell the nodes to check {suspect}: {}", plain(&format!("{error:#}")));
-                Some(Event::Unpublished(suspect, check))
+                Some(LookoutEvent::PublishFailed(suspect, check))
             }
         }
     }
 
-    async fn check(&self, address: SocketAddr, check: &Check) -> Outcome {
-        let outcome = match within(REQUEST_LIMIT, probe_lease::read(&self.line(address), check)).await {
+    async fn check(&self, address: SocketAddr, check: &LookoutCheck) -> LookoutOutcome {
+        let outcome = match within(REQUEST_TIMEOUT, probe_lease::read(&self.client_for(address), check)).await {
             Ok(outcome) => return outcome,
             // A stalled cache is no reason to redial: the storage checks show whether the connection works.
-            Err(ApiError::TimedOut(_)) if *check != Check::Storage => return Outcome::Failed,
-            Err(ApiError::TimedOut(_)) => Outcome::Failed,
-            Err(_) => Outcome::Moot,
+            Err(ApiError::TimedOut(_)) if *check != LookoutCheck::Storage => return LookoutOutcome::Failed,
+            Err(ApiError::TimedOut(_)) => LookoutOutcome::Failed,
+            Err(_) => LookoutOutcome::Inconclusive,
         };
-        self.lines.borrow_mut().remove(&address);
+        self.clients.borrow_mut().remove(&address);
         outcome
     }
 
-    async fn publish(&self, suspect: SocketAddr, check: &Check, through: SocketAddr) -> anyhow::Result<()> {
+    async fn publish(&self, suspect: SocketAddr, check: &LookoutCheck, through: SocketAddr) -> anyhow::Result<()> {
         let (lease_version, trouble) = match check {
-            Check::Storage => (None, "does not answer from etcd"),
-            Check::Cache(version) => (Some(version.as_str()), "has a watch cache that stands still"),
+            LookoutCheck::Storage => (None, "does not answer from etcd"),
+            LookoutCheck::Cache(version) => (Some(version.as_str()), "has a watch cache that stands still"),
         };
-        let raised = timeout(REQUEST_LIMIT, publish::raise(self.line(through).kube(), suspect, lease_version)).await;
-        raised.map_err(|_| anyhow!("{through} did not answer within {REQUEST_LIMIT:?}"))??;
+        let raised =
+            timeout(REQUEST_TIMEOUT, publish::raise(self.client_for(through).kube(), suspect, lease_version)).await;
+        raised.map_err(|_| anyhow!("{through} did not answer within {REQUEST_TIMEOUT:?}"))??;
         tracing::warn!("{suspect} {trouble}, while {through} works; told the nodes to check it");
         Ok(())
     }
 
-    fn line(&self, address: SocketAddr) -> ApiClient {
+    fn client_for(&self, address: SocketAddr) -> ApiClient {
         let open = || {
             let credentials = self.reloader.current();
             (credentials.clone(), ApiClient::connect_lazily(credentials, address))
         };
-        self.lines.borrow_mut().entry(address).or_insert_with(open).1.clone()
+        self.clients.borrow_mut().entry(address).or_insert_with(open).1.clone()
     }
 
-    fn close_stale_lines(&self) {
-        let judge = self.judge.borrow();
+    fn close_stale_clients(&self) {
+        let detector = self.detector.borrow();
         let current = self.reloader.current();
-        self.lines.borrow_mut().retain(|address, (used, _)| judge.watches(*address) && Arc::ptr_eq(used, &current));
+        self.clients
+            .borrow_mut()
+            .retain(|address, (used, _)| detector.watches(*address) && Arc::ptr_eq(used, &current));
     }
 }

@@ -6,7 +6,7 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{Api, Client, Resource};
 
-use super::detector::{Check, Outcome};
+use super::detector::{LookoutCheck, LookoutOutcome};
 use crate::k8s::client::{ApiClient, ApiError};
 use crate::k8s::objects;
 use crate::policy::drain::NAMESPACE;
@@ -23,17 +23,17 @@ pub async fn write(client: &Client) -> anyhow::Result<String> {
 }
 
 /// An error means that the connection broke.
-pub async fn read(client: &ApiClient, check: &Check) -> Result<Outcome, ApiError> {
+pub async fn read(client: &ApiClient, check: &LookoutCheck) -> Result<LookoutOutcome, ApiError> {
     let lease = format!("{}/{LEASE}", Lease::url_path(&(), Some(NAMESPACE)));
     let (reading, _) = match check {
-        Check::Storage => client.probe(ServerProbe::Storage(&lease)).await?,
-        Check::Cache(version) => client.probe(ServerProbe::Cache(&at_version(&lease, version))).await?,
+        LookoutCheck::Storage => client.probe(ServerProbe::Storage(&lease)).await?,
+        LookoutCheck::Cache(version) => client.probe(ServerProbe::Cache(&at_version(&lease, version))).await?,
     };
     Ok(match reading.outcome {
-        ProbeOutcome::Passed => Outcome::Passed,
-        ProbeOutcome::Failed | ProbeOutcome::Stalled => Outcome::Failed,
+        ProbeOutcome::Passed => LookoutOutcome::Passed,
+        ProbeOutcome::Failed | ProbeOutcome::Stalled => LookoutOutcome::Failed,
         // A throttled server is neither a suspect nor a witness.
-        ProbeOutcome::Throttled => Outcome::Moot,
-        ProbeOutcome::Denied | ProbeOutcome::NotOffered | ProbeOutcome::Unexpected => Outcome::Moot,
+        ProbeOutcome::Throttled => LookoutOutcome::Inconclusive,
+        ProbeOutcome::Denied | ProbeOutcome::NotOffered | ProbeOutcome::Unexpected => LookoutOutcome::Inconclusive,
     })
 }

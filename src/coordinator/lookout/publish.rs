@@ -12,7 +12,7 @@ use crate::policy::listing::UnknownVersion;
 use crate::policy::suspicion::{self, KEY, Suspicion};
 
 /// Replicas notice one fault within this time of each other, and the nodes should check for it once.
-const SAME_FAULT: Duration = Duration::from_secs(1);
+const SAME_FAULT_WINDOW: Duration = Duration::from_secs(1);
 
 pub async fn raise(client: &Client, address: SocketAddr, lease_version: Option<&str>) -> anyhow::Result<()> {
     let lease_version = lease_version.map(str::to_owned);
@@ -21,13 +21,14 @@ pub async fn raise(client: &Client, address: SocketAddr, lease_version: Option<&
 
 pub async fn withdraw(client: &Client, is_cleared: impl Fn(SocketAddr) -> bool) -> anyhow::Result<()> {
     // Another replica may see what this one does not, and its suspicion must stand long enough to be heard.
-    edit(client, |all, now| all.retain(|it| age(it, now) < CLEAR_AFTER || !is_cleared(it.address))).await
+    edit(client, |all, now| all.retain(|suspicion| age(suspicion, now) < CLEAR_AFTER || !is_cleared(suspicion.address)))
+        .await
 }
 
 fn add(suspicions: &mut Vec<Suspicion>, new: Suspicion) {
     let same_kind = |old: &Suspicion| old.lease_version.is_some() == new.lease_version.is_some();
     match suspicions.iter_mut().find(|old| old.address == new.address) {
-        Some(old) if same_kind(old) && age(old, new.since) < SAME_FAULT => {}
+        Some(old) if same_kind(old) && age(old, new.since) < SAME_FAULT_WINDOW => {}
         Some(old) => *old = new,
         None => suspicions.push(new),
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use super::quantity::{held_by, thousandths};
-use super::rows::{Rows, Verdict};
+use super::rows::{CheckVerdict, Rows};
 use crate::k8s::client::{ApiClient, within};
 use crate::k8s::credentials::{Credentials, Source};
 use crate::node::client::Client;
@@ -17,14 +17,14 @@ use crate::node::host::Host;
 use crate::node::setup::{ResourceRequests, Setup};
 
 const SUBJECT: &str = "room for the pod";
-const PATIENCE: Duration = Duration::from_secs(15);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Of the list of one node's pods.
-const LARGEST: usize = 128 << 20;
-const WAY_OUT: &str = "pass --systemd, which needs no pod";
+const MAX_POD_LIST_BYTES: usize = 128 << 20;
+const SYSTEMD_HINT: &str = "pass --systemd, which needs no pod";
 
 /// What is left when every other pod has its share.
 #[derive(Debug, PartialEq)]
-struct Room {
+struct Capacity {
     free: ResourceRequests,
     pods: u64,
     max_pods: u64,
@@ -34,53 +34,54 @@ pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeS
     let mut measured = Err(anyhow!("no API server works"));
     for &server in servers.iter().take(3) {
         if measured.is_err() {
-            measured = within(PATIENCE, measure(host, setup, server)).await;
+            measured = within(SERVER_TIMEOUT, measure(host, setup, server)).await;
         }
     }
-    let (verdict, detail, requests) = judge(measured, host.has(setup.proxy_file()));
+    let (verdict, detail, requests) = evaluate(measured, host.has(setup.proxy_file()));
     rows.add(SUBJECT, verdict, detail);
     requests
 }
 
-/// A pod that `has_a_place` is only being replaced, and so adds none to the count.
-fn judge(measured: Result<Option<Room>>, has_a_place: bool) -> (Verdict, String, ResourceRequests) {
+/// A pod that `is_replacement` is only being replaced, and so adds none to the count.
+fn evaluate(measured: Result<Option<Capacity>>, is_replacement: bool) -> (CheckVerdict, String, ResourceRequests) {
     let usual = ResourceRequests::USUAL;
     let nothing = ResourceRequests::default();
-    let room = match measured {
-        Ok(Some(room)) => room,
-        Ok(None) => return (Verdict::Ok, "the node has not registered, so it runs no workload".into(), usual),
-        Err(error) if has_a_place => {
-            return (Verdict::Warning, format!("not known ({error:#}), so the pod asks for nothing"), nothing);
+    let capacity = match measured {
+        Ok(Some(capacity)) => capacity,
+        Ok(None) => return (CheckVerdict::Ok, "the node has not registered, so it runs no workload".into(), usual),
+        Err(error) if is_replacement => {
+            return (CheckVerdict::Warning, format!("not known ({error:#}), so the pod asks for nothing"), nothing);
         }
         Err(error) => {
-            let detail = format!("cannot tell whether it would evict a workload ({error:#}): mend that, or {WAY_OUT}");
-            return (Verdict::Failed, detail, nothing);
+            let detail =
+                format!("cannot tell whether it would evict a workload ({error:#}): mend that, or {SYSTEMD_HINT}");
+            return (CheckVerdict::Failed, detail, nothing);
         }
     };
-    let Room { free: ResourceRequests { millicores, mebibytes }, pods, max_pods } = room;
+    let Capacity { free: ResourceRequests { millicores, mebibytes }, pods, max_pods } = capacity;
     let fitted =
         ResourceRequests { millicores: millicores.min(usual.millicores), mebibytes: mebibytes.min(usual.mebibytes) };
     let left = format!("{millicores}m of CPU and {mebibytes} MiB of memory are not yet requested");
-    if pods >= max_pods && !has_a_place {
+    if pods >= max_pods && !is_replacement {
         let detail = format!(
             "the node runs {pods} pods and may run {max_pods}, so the kubelet would evict one: move a pod away, raise \
-             maxPods, or {WAY_OUT}"
+             maxPods, or {SYSTEMD_HINT}"
         );
-        (Verdict::Failed, detail, fitted)
+        (CheckVerdict::Failed, detail, fitted)
     } else if fitted == usual {
-        (Verdict::Ok, format!("{left}; {pods} other pods of {max_pods}"), fitted)
+        (CheckVerdict::Ok, format!("{left}; {pods} other pods of {max_pods}"), fitted)
     } else {
         let detail = format!(
             "only {left}, so the pod asks for {}m and {} MiB and evicts nothing. On a busy node it may then wait for \
-             the CPU; to avoid that, {WAY_OUT}",
+             the CPU; to avoid that, {SYSTEMD_HINT}",
             fitted.millicores, fitted.mebibytes
         );
-        (Verdict::Warning, detail, fitted)
+        (CheckVerdict::Warning, detail, fitted)
     }
 }
 
 /// With the kubelet's rights, whichever client the proxy is for. `None` if the cluster has no such Node.
-async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Option<Room>> {
+async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Option<Capacity>> {
     let kubelet = Kubelet::find(host)?;
     let source = match (setup.client, kubelet.kubeconfig) {
         (Client::Kubelet, _) | (_, None) => setup.source(host),
@@ -89,13 +90,13 @@ async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Optio
     let credentials = Credentials::load(&source).await?;
     let name = node_name(host, &credentials);
     let encoded: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
-    let client = ApiClient::connect(credentials, server).await?.with_body_limit(LARGEST);
+    let client = ApiClient::connect(credentials, server).await?.with_body_limit(MAX_POD_LIST_BYTES);
     // From the server's cache, which has an index of pods by node. etcd would have to read every pod in the cluster.
     let list = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{encoded}&resourceVersion=0");
     let mut pods = get(&client, &list).await?.context("the server has no pods")?["items"].take();
     let pods = pods.as_array_mut().map(std::mem::take).unwrap_or_default();
     match get(&client, &format!("/api/v1/nodes/{encoded}")).await? {
-        Some(node) => room(&node, pods, static_pods(host, setup), &name, setup.client).map(Some),
+        Some(node) => capacity(&node, pods, static_pods(host, setup), &name, setup.client).map(Some),
         None if pods.is_empty() => Ok(None),
         None => bail!("the Node {name} has been deleted under its pods"),
     }
@@ -116,12 +117,18 @@ fn static_pods(host: &Host, setup: &Setup) -> Vec<Value> {
         entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".") && entry.path().is_file());
     files
         .filter_map(|file| crate::base::disk::read_yaml::<Value>(&file.path()).ok())
-        .filter(|it| it["kind"] == "Pod")
+        .filter(|manifest| manifest["kind"] == "Pod")
         .collect()
 }
 
 /// A static pod's mirror in the API may be missing or out of date, so its manifest stands in for it.
-fn room(node: &Value, listed: Vec<Value>, manifests: Vec<Value>, node_name: &str, client: Client) -> Result<Room> {
+fn capacity(
+    node: &Value,
+    listed: Vec<Value>,
+    manifests: Vec<Value>,
+    node_name: &str,
+    client: Client,
+) -> Result<Capacity> {
     let key = |pod: &Value, suffix: &str| {
         let field = |name: &str| pod["metadata"][name].as_str().map(str::to_owned);
         (field("namespace").unwrap_or("default".into()), field("name").unwrap_or_default() + suffix)
@@ -139,7 +146,7 @@ fn room(node: &Value, listed: Vec<Value>, manifests: Vec<Value>, node_name: &str
     let free = |resource| {
         allocatable(resource).map(|all| pods.values().map(|pod| held_by(pod, resource)).fold(all, u64::saturating_sub))
     };
-    Ok(Room {
+    Ok(Capacity {
         free: ResourceRequests { millicores: free("cpu")?, mebibytes: (free("memory")? / 1000) >> 20 },
         pods: pods.len() as u64,
         max_pods: allocatable("pods")? / 1000,
@@ -164,28 +171,28 @@ mod tests {
             [("app", "1", "Running"), ("job", "1", "Succeeded"), ("leasegate-w", "25m", ""), ("vip-w", "1m", "")];
         let manifests = [("leasegate", "25m", ""), ("vip", "490m", ""), ("unmirrored", "500m", "")];
         let pods = |all: &[(&str, &str, &str)]| all.iter().map(|(name, cpu, phase)| pod(name, cpu, phase)).collect();
-        let expected = Room { free: ResourceRequests { millicores: 10, mebibytes: 0 }, pods: 3, max_pods: 110 };
-        assert_eq!(room(&node, pods(&listed), pods(&manifests), "w", Client::Kubelet).unwrap(), expected);
+        let expected = Capacity { free: ResourceRequests { millicores: 10, mebibytes: 0 }, pods: 3, max_pods: 110 };
+        assert_eq!(capacity(&node, pods(&listed), pods(&manifests), "w", Client::Kubelet).unwrap(), expected);
     }
 
     #[test]
-    fn the_pod_asks_for_no_more_than_is_left_and_never_takes_a_place_that_may_not_be_there() {
-        let room = |millicores, pods| {
-            Ok(Some(Room { free: ResourceRequests { millicores, mebibytes: 99 }, pods, max_pods: 9 }))
+    fn the_pod_requests_no_more_than_is_free_and_never_risks_an_eviction() {
+        let capacity = |millicores, pods| {
+            Ok(Some(Capacity { free: ResourceRequests { millicores, mebibytes: 99 }, pods, max_pods: 9 }))
         };
-        for (measured, has_a_place, verdict, millicores) in [
-            (room(25, 8), false, Verdict::Ok, 25),
-            (room(24, 8), false, Verdict::Warning, 24),
-            (room(0, 8), false, Verdict::Warning, 0),
-            (room(99, 9), false, Verdict::Failed, 25),
-            (room(99, 9), true, Verdict::Ok, 25),
-            (Ok(None), false, Verdict::Ok, 25),
-            (Err(anyhow!("403")), false, Verdict::Failed, 0),
-            (Err(anyhow!("403")), true, Verdict::Warning, 0),
+        for (measured, is_replacement, verdict, millicores) in [
+            (capacity(25, 8), false, CheckVerdict::Ok, 25),
+            (capacity(24, 8), false, CheckVerdict::Warning, 24),
+            (capacity(0, 8), false, CheckVerdict::Warning, 0),
+            (capacity(99, 9), false, CheckVerdict::Failed, 25),
+            (capacity(99, 9), true, CheckVerdict::Ok, 25),
+            (Ok(None), false, CheckVerdict::Ok, 25),
+            (Err(anyhow!("403")), false, CheckVerdict::Failed, 0),
+            (Err(anyhow!("403")), true, CheckVerdict::Warning, 0),
         ] {
-            let (found, detail, requests) = judge(measured, has_a_place);
+            let (found, detail, requests) = evaluate(measured, is_replacement);
             assert!(found == verdict && requests.millicores == millicores, "{detail}");
-            assert!(found != Verdict::Failed || detail.contains("--systemd"), "{detail}");
+            assert!(found != CheckVerdict::Failed || detail.contains("--systemd"), "{detail}");
         }
     }
 }

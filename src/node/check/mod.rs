@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use self::rows::CheckVerdict;
 pub use self::rows::Rows;
-use self::rows::Verdict;
 use super::client::Client;
 use super::detect::kubelet::{Kubelet, is_https_proxy};
 use super::detect::version;
@@ -27,7 +27,7 @@ use crate::telemetry::control;
 pub struct CheckReport {
     pub rows: Rows,
     /// Of the client, if it is installed.
-    pub standing: Option<ClientStatus>,
+    pub client_status: Option<ClientStatus>,
     credentials: Option<Arc<Credentials>>,
     /// What the pod may ask for, and displace nobody.
     requests: ResourceRequests,
@@ -38,9 +38,9 @@ pub struct CheckReport {
 /// Of a host that is not live, only the files are checked.
 pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> CheckReport {
     let mut rows = Rows::default();
-    let mut standing = None;
+    let mut client_status = None;
     if let Some(installed) = installed.filter(|_| host.is_live()) {
-        standing = Some(check_install(&mut rows, host, installed).await);
+        client_status = Some(check_install(&mut rows, host, installed).await);
     }
     let credentials = check_credentials(&mut rows, setup.credentials(host).await);
     check_config(&mut rows, host, setup);
@@ -65,13 +65,13 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Check
         if working.is_empty() && (in_own_environment || kubelet.is_some_and(|kubelet| kubelet.has_https_proxy)) {
             let detail = "it is set, and leasegate does not use it, because it must reach each API server itself: if \
                           that is the only way out, leasegate cannot serve this node";
-            rows.add("HTTPS_PROXY", Verdict::Warning, detail);
+            rows.add("HTTPS_PROXY", CheckVerdict::Warning, detail);
         }
         if setup.is_pod() && !working.is_empty() {
             requests = capacity::check(&mut rows, host, setup, &working).await;
         }
     }
-    CheckReport { rows, standing, credentials, requests, relay_listen }
+    CheckReport { rows, client_status, credentials, requests, relay_listen }
 }
 
 impl CheckReport {
@@ -79,8 +79,8 @@ impl CheckReport {
     pub(super) fn approve(&self, setup: &mut Setup) -> Result<Arc<Credentials>> {
         setup.requests = self.requests;
         setup.relay_listen = self.relay_listen;
-        let obstacle = self.rows.obstacle();
-        self.credentials.clone().filter(|_| obstacle.is_none()).with_context(|| obstacle.unwrap_or_default())
+        let blocker = self.rows.blocker();
+        self.credentials.clone().filter(|_| blocker.is_none()).with_context(|| blocker.unwrap_or_default())
     }
 }
 
@@ -95,27 +95,28 @@ async fn remembered(host: &Host, setup: &Setup, installed: Option<&Setup>) -> BT
 }
 
 async fn check_install(rows: &mut Rows, host: &Host, installed: &Setup) -> ClientStatus {
-    let standing =
+    let client_status =
         ClientStatus::of_installed(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
-    let verdict = match standing.state {
-        Protection::Protected if standing.fix.is_none() => Verdict::Ok,
-        Protection::Protected | Protection::Relayed => Verdict::Warning,
-        Protection::Direct | Protection::Absent | Protection::Unknown => Verdict::Survivable,
+    let verdict = match client_status.state {
+        Protection::Protected if client_status.fix.is_none() => CheckVerdict::Ok,
+        Protection::Protected | Protection::Relayed => CheckVerdict::Warning,
+        Protection::Direct | Protection::Absent | Protection::Unknown => CheckVerdict::Survivable,
     };
-    rows.add("install", verdict, standing.in_one_line());
-    standing
+    rows.add("install", verdict, client_status.in_one_line());
+    client_status
 }
 
 fn check_credentials(rows: &mut Rows, loaded: Result<Arc<Credentials>>) -> Option<Arc<Credentials>> {
-    let usable = loaded.map_err(|error| format!("{error:#}")).and_then(|it| it.unusable().map_or(Ok(it), Err));
-    let credentials = usable.map_err(|problem| rows.add("credentials", Verdict::Failed, problem)).ok()?;
+    let usable =
+        loaded.map_err(|error| format!("{error:#}")).and_then(|loaded| loaded.unusable().map_or(Ok(loaded), Err));
+    let credentials = usable.map_err(|problem| rows.add("credentials", CheckVerdict::Failed, problem)).ok()?;
     let until = credentials.expires.map(|end| format!(", valid until {end}")).unwrap_or_default();
-    rows.add("credentials", Verdict::Ok, format!("{}{until}", credentials.client));
-    credentials.warnings.iter().for_each(|warning| rows.add("credentials", Verdict::Warning, warning));
+    rows.add("credentials", CheckVerdict::Ok, format!("{}{until}", credentials.client));
+    credentials.warnings.iter().for_each(|warning| rows.add("credentials", CheckVerdict::Warning, warning));
     if !credentials.server.prefix.is_empty() {
         let detail = "the kubeconfig's server has a path, which no relay can add: while the proxy is away the client \
                       has no route, and after 20 s it is restarted direct";
-        rows.add("relay", Verdict::Warning, detail);
+        rows.add("relay", CheckVerdict::Warning, detail);
     }
     Some(credentials)
 }
@@ -124,10 +125,10 @@ fn check_config(rows: &mut Rows, host: &Host, setup: &Setup) {
     let Some(file) = &setup.config else { return };
     match crate::base::config::Config::load(&host.path(file)) {
         Ok((_, warnings)) => {
-            rows.add("config", Verdict::Ok, file.display().to_string());
-            warnings.into_iter().for_each(|warning| rows.add("config", Verdict::Warning, warning));
+            rows.add("config", CheckVerdict::Ok, file.display().to_string());
+            warnings.into_iter().for_each(|warning| rows.add("config", CheckVerdict::Warning, warning));
         }
-        Err(error) => rows.add("config", Verdict::Failed, format!("{error:#}")),
+        Err(error) => rows.add("config", CheckVerdict::Failed, format!("{error:#}")),
     }
 }
 
@@ -137,23 +138,23 @@ fn check_image_policy(rows: &mut Rows, kubelet: &Kubelet, client: Client) {
             "under {policy} the kubelet would never start the pod, whose image is in no registry: pass --systemd, or \
              use NeverVerifyAllowlistedImages with localhost/leasegate/* in preloadedImagesVerificationAllowlist"
         );
-        rows.add("image policy", Verdict::Failed, detail);
+        rows.add("image policy", CheckVerdict::Failed, detail);
     }
 }
 
 /// The client does not need this one, so it is no reason to stop.
 fn check_relay_port(rows: &mut Rows, address: SocketAddr, installed: Option<&Setup>) -> bool {
-    let is_ours = installed.and_then(|it| it.relay_listen).is_some_and(|ours| ours.port() == address.port());
+    let is_ours = installed.and_then(|setup| setup.relay_listen).is_some_and(|ours| ours.port() == address.port());
     let (verdict, detail) = match std::net::TcpListener::bind(address) {
-        Ok(_) => (Verdict::Ok, "free".into()),
-        Err(_) if is_ours => (Verdict::Ok, "in use, and assigned to the installed proxy".into()),
+        Ok(_) => (CheckVerdict::Ok, "free".into()),
+        Err(_) if is_ours => (CheckVerdict::Ok, "in use, and assigned to the installed proxy".into()),
         Err(error) => (
-            Verdict::Warning,
+            CheckVerdict::Warning,
             format!("{error}, so the node's other clients get no relay: free it, or pass another --relay-listen"),
         ),
     };
     rows.add(format!("port {address}"), verdict, detail);
-    verdict == Verdict::Ok
+    verdict == CheckVerdict::Ok
 }
 
 fn check_ports(rows: &mut Rows, setup: &Setup, installed: Option<&Setup>) {
@@ -161,13 +162,14 @@ fn check_ports(rows: &mut Rows, setup: &Setup, installed: Option<&Setup>) {
         let is_ours =
             installed.is_some_and(|ours| [ours.listen.port(), ours.metrics_listen.port()].contains(&address.port()));
         let (verdict, detail) = match std::net::TcpListener::bind(address) {
-            Ok(_) => (Verdict::Ok, "free".into()),
+            Ok(_) => (CheckVerdict::Ok, "free".into()),
             Err(error) if is_ours && error.kind() == std::io::ErrorKind::AddrInUse => {
-                (Verdict::Ok, "in use, and assigned to the installed proxy".into())
+                (CheckVerdict::Ok, "in use, and assigned to the installed proxy".into())
             }
-            Err(error) => {
-                (Verdict::Failed, format!("{error}: free it (`ss -ltnp` shows who has it), or pass another {flag}"))
-            }
+            Err(error) => (
+                CheckVerdict::Failed,
+                format!("{error}: free it (`ss -ltnp` shows who has it), or pass another {flag}"),
+            ),
         };
         rows.add(format!("port {address}"), verdict, detail);
     }
@@ -176,7 +178,7 @@ fn check_ports(rows: &mut Rows, setup: &Setup, installed: Option<&Setup>) {
 async fn check_client_version(rows: &mut Rows, host: &Host, setup: &Setup) -> Option<Minor> {
     const SUBJECT: &str = "client version";
     let Some(found) = version::of_client(host, setup).await else {
-        rows.add(SUBJECT, Verdict::Ok, "not known here; pass --client-version to see which servers are too old");
+        rows.add(SUBJECT, CheckVerdict::Ok, "not known here; pass --client-version to see which servers are too old");
         return None;
     };
     let detail = format!("{}, from {}", found.version, found.source);
@@ -187,9 +189,9 @@ async fn check_client_version(rows: &mut Rows, host: &Host, setup: &Setup) -> Op
             let source = actual.source;
             let version = actual.version;
             let detail = format!("{detail}, but {source} says {version}: install with `--client-version auto`");
-            rows.add(SUBJECT, Verdict::Warning, detail);
+            rows.add(SUBJECT, CheckVerdict::Warning, detail);
         }
-        None => rows.add(SUBJECT, Verdict::Ok, detail),
+        None => rows.add(SUBJECT, CheckVerdict::Ok, detail),
     }
     Some(found.version)
 }

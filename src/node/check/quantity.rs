@@ -36,23 +36,24 @@ pub fn thousandths(quantity: &Value) -> Option<u64> {
 pub fn held_by(pod: &Value, resource: &str) -> u64 {
     let items = |list: &'_ Value| list.as_array().cloned().unwrap_or_default();
     // A manifest on disk has not had its limits copied to its requests.
-    let asked =
-        |it: &Value| ["requests", "limits"].iter().find_map(|kind| thousandths(&it["resources"][kind][resource]));
+    let requested = |container: &Value| {
+        ["requests", "limits"].iter().find_map(|kind| thousandths(&container["resources"][kind][resource]))
+    };
     let statuses =
         [items(&pod["status"]["containerStatuses"]), items(&pod["status"]["initContainerStatuses"])].concat();
     // A container that is being shrunk in place still holds what it had.
     let of_container = |container: &Value| {
         let status = statuses.iter().find(|status| status["name"] == container["name"]);
         let allocated = status.and_then(|status| thousandths(&status["allocatedResources"][resource]));
-        asked(container).max(allocated).unwrap_or(0)
+        requested(container).max(allocated).unwrap_or(0)
     };
     let mut sidecars = 0u64;
     let mut at_start = 0;
     for container in items(&pod["spec"]["initContainers"]) {
-        let with_it = sidecars.saturating_add(of_container(&container));
-        at_start = at_start.max(with_it);
+        let with_sidecars = sidecars.saturating_add(of_container(&container));
+        at_start = at_start.max(with_sidecars);
         if container["restartPolicy"] == "Always" {
-            sidecars = with_it;
+            sidecars = with_sidecars;
         }
     }
     let running = items(&pod["spec"]["containers"]).iter().map(of_container).fold(sidecars, u64::saturating_add);
@@ -82,7 +83,10 @@ mod tests {
         ] {
             assert_eq!(thousandths(&text.into()), Some(expected), "{text}");
         }
-        assert_eq!([json!(0.5), json!("lots"), json!(null)].map(|it| thousandths(&it)), [Some(500), None, None]);
+        assert_eq!(
+            [json!(0.5), json!("lots"), json!(null)].map(|quantity| thousandths(&quantity)),
+            [Some(500), None, None]
+        );
     }
 
     #[test]

@@ -6,7 +6,7 @@ use crate::base::terminal;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum CheckVerdict {
     Ok,
     Warning,
     /// Wrong, but no reason not to install: the proxy is there to survive it, or `install` mends it.
@@ -16,26 +16,26 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Serialize)]
-struct Row {
+struct CheckRow {
     check: String,
-    result: Verdict,
+    result: CheckVerdict,
     detail: String,
 }
 
 #[derive(Clone, Default, Serialize)]
-pub struct Rows(Vec<Row>);
+pub struct Rows(Vec<CheckRow>);
 
 impl Rows {
-    pub(super) fn add(&mut self, check: impl Into<String>, result: Verdict, detail: impl Into<String>) {
-        self.0.push(Row { check: check.into(), result, detail: detail.into() });
+    pub(super) fn add(&mut self, check: impl Into<String>, result: CheckVerdict, detail: impl Into<String>) {
+        self.0.push(CheckRow { check: check.into(), result, detail: detail.into() });
     }
 
     pub fn table(&self) -> String {
         let rows = self.0.iter().map(|row| {
             let result = match row.result {
-                Verdict::Ok => "ok",
-                Verdict::Warning => "warning",
-                Verdict::Survivable | Verdict::Failed => "FAILED",
+                CheckVerdict::Ok => "ok",
+                CheckVerdict::Warning => "warning",
+                CheckVerdict::Survivable | CheckVerdict::Failed => "FAILED",
             };
             [row.check.clone(), result.into(), row.detail.clone()]
         });
@@ -43,11 +43,11 @@ impl Rows {
     }
 
     pub fn all_passed(&self) -> bool {
-        self.0.iter().all(|row| matches!(row.result, Verdict::Ok | Verdict::Warning))
+        self.0.iter().all(|row| matches!(row.result, CheckVerdict::Ok | CheckVerdict::Warning))
     }
 
     /// The first failure that no proxy could work with.
-    pub(super) fn obstacle(&self) -> Option<String> {
-        self.0.iter().find(|row| row.result == Verdict::Failed).map(|row| format!("{}: {}", row.check, row.detail))
+    pub(super) fn blocker(&self) -> Option<String> {
+        self.0.iter().find(|row| row.result == CheckVerdict::Failed).map(|row| format!("{}: {}", row.check, row.detail))
     }
 }

@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use http::StatusCode;
 use tokio::time::{Instant, timeout};
 
-use super::rows::{Rows, Verdict};
+use super::rows::{CheckVerdict, Rows};
 use crate::base::terminal;
 use crate::health::state::{Blame, Cause};
 use crate::k8s::client::{ApiClient, ApiError, within};
@@ -21,7 +21,7 @@ use crate::policy::probe::{ProbeOutcome, ServerProbe};
 use crate::policy::skew::{Minor, Needs, ServerVersion};
 use crate::upstream::discovery;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns those that work.
 pub async fn check(
@@ -33,7 +33,7 @@ pub async fn check(
 ) -> BTreeSet<SocketAddr> {
     let entry = HostPort::from(&credentials.server);
     let names: Vec<HostPort> = std::iter::once(entry).chain(setup.backends.iter().flat_map(|b| b.parse())).collect();
-    let lookups = join_all(names.iter().map(|name| timeout(PATIENCE, resolve::lookup(&name.host, name.port)))).await;
+    let lookups = join_all(names.iter().map(|name| timeout(TIMEOUT, resolve::lookup(&name.host, name.port)))).await;
     let by_name: Vec<Vec<_>> = lookups.iter().flatten().flatten().cloned().collect();
     let mut entries = BTreeSet::new();
     let mut named = BTreeSet::new();
@@ -43,25 +43,27 @@ pub async fn check(
             Ok(addresses) => named.extend(addresses),
             Err(error) => {
                 let detail = format!("{error:#}: correct the name, /etc/hosts or /etc/resolv.conf");
-                rows.add(format!("backend {name}"), Verdict::Survivable, detail);
+                rows.add(format!("backend {name}"), CheckVerdict::Survivable, detail);
             }
         }
     }
     let known = &(&entries | &named) | &remembered;
-    let mut calls = join_all(known.iter().map(|&address| call(credentials, address))).await;
-    let listed: BTreeSet<_> = calls.iter().flat_map(|call| &call.listed).copied().collect();
-    calls.extend(join_all(listed.difference(&known).map(|&address| call(credentials, address))).await);
+    let mut results = join_all(known.iter().map(|&address| probe_server(credentials, address))).await;
+    let listed: BTreeSet<_> = results.iter().flat_map(|result| &result.listed).copied().collect();
+    results.extend(join_all(listed.difference(&known).map(|&address| probe_server(credentials, address))).await);
 
-    let entry_version = calls.iter().filter(|call| entries.contains(&call.address)).filter_map(|it| it.version).min();
+    let entry_version =
+        results.iter().filter(|result| entries.contains(&result.address)).filter_map(|result| result.version).min();
     let mut working = BTreeSet::new();
-    let answered: BTreeSet<_> = calls.iter().filter(|call| call.outcome.is_ok()).map(|call| call.address).collect();
+    let answered: BTreeSet<_> =
+        results.iter().filter(|result| result.outcome.is_ok()).map(|result| result.address).collect();
     let has_working_twin = |address: SocketAddr| {
         let mut twins = by_name.iter().filter(|addresses| addresses.contains(&address)).flatten();
         twins.any(|twin| twin.is_ipv4() != address.is_ipv4() && answered.contains(twin))
     };
     let mut barred = 0;
     let unlisted = &(&(&remembered - &listed) - &entries) - &named;
-    for Call { address, outcome, version, .. } in calls {
+    for ServerResult { address, outcome, version, .. } in results {
         let sources =
             [(&entries, "kubeconfig"), (&named, "configured"), (&listed, "discovered"), (&unlisted, "remembered")];
         let sources: Vec<_> = sources.iter().filter(|(set, _)| set.contains(&address)).map(|(_, name)| *name).collect();
@@ -72,15 +74,17 @@ pub async fn check(
             _ => _ = working.insert(address),
         }
         let (verdict, detail) = match (outcome, passed_over) {
-            (Ok(_), Some(why)) => (Verdict::Warning, format!("passed over: {why} ({})", sources.join(", "))),
-            (Ok(detail), None) => (Verdict::Ok, format!("{detail} ({})", sources.join(", "))),
+            (Ok(_), Some(why)) => (CheckVerdict::Warning, format!("passed over: {why} ({})", sources.join(", "))),
+            (Ok(detail), None) => (CheckVerdict::Ok, format!("{detail} ({})", sources.join(", "))),
             // A client tries a name's other family too, and `localhost` often has one that nothing listens on.
             (Err(detail), _) if !listed.contains(&address) && has_working_twin(address) => {
-                (Verdict::Warning, format!("{detail} (its name works in the other address family)"))
+                (CheckVerdict::Warning, format!("{detail} (its name works in the other address family)"))
             }
             // The cluster has most likely replaced it.
-            (Err(detail), _) if unlisted.contains(&address) => (Verdict::Warning, format!("{detail} (remembered)")),
-            (Err(detail), _) => (Verdict::Survivable, detail),
+            (Err(detail), _) if unlisted.contains(&address) => {
+                (CheckVerdict::Warning, format!("{detail} (remembered)"))
+            }
+            (Err(detail), _) => (CheckVerdict::Survivable, detail),
         };
         rows.add(format!("backend {address}"), verdict, detail);
     }
@@ -88,7 +92,11 @@ pub async fn check(
     let choices = if listed.is_empty() { working.len() } else { (&working & &(&listed | &named)).len() };
     if working.is_empty() {
         let which = if barred > 0 { " that the client may use" } else { "" };
-        rows.add("backends", Verdict::Failed, format!("no API server{which} works: mend one of the failures above"));
+        rows.add(
+            "backends",
+            CheckVerdict::Failed,
+            format!("no API server{which} works: mend one of the failures above"),
+        );
     } else if choices < 2 {
         let fix = match listed.is_empty() {
             _ if barred > 0 => "finish the upgrade of the others",
@@ -97,14 +105,14 @@ pub async fn check(
         };
         rows.add(
             "backends",
-            Verdict::Warning,
+            CheckVerdict::Warning,
             format!("only one API server to choose from, so nothing to fail over to; {fix}"),
         );
     }
     working
 }
 
-struct Call {
+struct ServerResult {
     address: SocketAddr,
     outcome: Result<String, String>,
     /// Of the API that it serves.
@@ -113,21 +121,21 @@ struct Call {
     listed: Vec<SocketAddr>,
 }
 
-async fn call(credentials: &Arc<Credentials>, address: SocketAddr) -> Call {
+async fn probe_server(credentials: &Arc<Credentials>, address: SocketAddr) -> ServerResult {
     let open = async { Ok(Direct::open(credentials.clone(), address).await?) };
-    let direct = match within(PATIENCE, open).await {
+    let direct = match within(TIMEOUT, open).await {
         Ok(direct) => direct,
-        Err(error) => return Call { address, outcome: Err(explain(error)), version: None, listed: Vec::new() },
+        Err(error) => return ServerResult { address, outcome: Err(explain(error)), version: None, listed: Vec::new() },
     };
     let client = ApiClient::from(direct.clone());
     // A server that has lost etcd still knows the others.
     let (outcome, listed, version) = tokio::join!(
-        within(PATIENCE, check_access_and_readiness(&client)),
-        timeout(PATIENCE, discovery::ask(&direct)),
-        within(PATIENCE, client.probe(ServerProbe::Version)),
+        within(TIMEOUT, check_access_and_readiness(&client)),
+        timeout(TIMEOUT, discovery::ask(&direct)),
+        within(TIMEOUT, client.probe(ServerProbe::Version)),
     );
     let version = version.ok().and_then(|(_, response)| ServerVersion::parse(response.body()));
-    Call {
+    ServerResult {
         address,
         outcome: outcome.unwrap_or_else(|error| Err(explain(error))),
         version: version.map(|version| version.minor),

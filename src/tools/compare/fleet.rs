@@ -17,23 +17,23 @@ use kube::api::{Api, ListParams, WatchEvent, WatchParams};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::measurement::Measurement;
-use super::side::Side;
-use super::view::{Sighting, View};
+use super::side::ComparedSide;
+use super::view::{LeaseObservation, View};
 
-const QUIET: Duration = Duration::from_secs(2);
+const QUIET_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often to look for nodes that have joined, and to list the Leases although the watch is talking.
-const REFRESH: Duration = Duration::from_secs(30);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
 /// A list gets this long at first, so that a sick server is left soon, and more after each miss, for large fleets.
-const FIRST_PATIENCE: Duration = Duration::from_secs(2);
+const MIN_LIST_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-type Events = LocalBoxStream<'static, kube::Result<WatchEvent<Lease>>>;
+type LeaseEvents = LocalBoxStream<'static, kube::Result<WatchEvent<Lease>>>;
 
 pub struct Fleet {
     nodes: Api<Node>,
     leases: Api<Lease>,
     selectors: [String; 2],
-    cohorts: HashMap<String, Side>,
+    cohorts: HashMap<String, ComparedSide>,
     view: RefCell<View>,
 }
 
@@ -48,8 +48,8 @@ impl Fleet {
             listed.context("cannot list the nodes' Leases; --fleet needs an administrator's kubeconfig")?;
             fleet.list_cohorts().await
         };
-        fleet.cohorts = timeout(REFRESH, checks).await.context("no API server answered in 30 s")??;
-        for (side, selector) in Side::BOTH.iter().zip(&fleet.selectors) {
+        fleet.cohorts = timeout(REFRESH_INTERVAL, checks).await.context("no API server answered in 30 s")??;
+        for (side, selector) in ComparedSide::BOTH.iter().zip(&fleet.selectors) {
             let found = fleet.cohorts.values().any(|other| other == side);
             anyhow::ensure!(found, "no node matches `{selector}`; see `kubectl get nodes --show-labels`");
         }
@@ -57,7 +57,7 @@ impl Fleet {
     }
 
     pub async fn observe(&self, measurement: &RefCell<Measurement>) -> Infallible {
-        self.view.borrow_mut().enrol(&mut measurement.borrow_mut(), self.cohorts.clone());
+        self.view.borrow_mut().set_cohorts(&mut measurement.borrow_mut(), self.cohorts.clone());
         tokio::select! {
             never = self.follow_leases(measurement) => never,
             never = self.follow_cohorts(measurement) => never,
@@ -74,9 +74,9 @@ impl Fleet {
         self.view.into_inner().close(measurement, now);
     }
 
-    async fn list_cohorts(&self) -> anyhow::Result<HashMap<String, Side>> {
+    async fn list_cohorts(&self) -> anyhow::Result<HashMap<String, ComparedSide>> {
         let mut cohorts = HashMap::new();
-        for (side, selector) in Side::BOTH.into_iter().zip(&self.selectors) {
+        for (side, selector) in ComparedSide::BOTH.into_iter().zip(&self.selectors) {
             let nodes = self.nodes.list_metadata(&ListParams::default().labels(selector)).await;
             let nodes = nodes.with_context(|| format!("cannot list the nodes that match `{selector}`"))?;
             for name in nodes.into_iter().filter_map(|node| node.metadata.name) {
@@ -89,53 +89,53 @@ impl Fleet {
 
     async fn follow_cohorts(&self, measurement: &RefCell<Measurement>) -> Infallible {
         loop {
-            sleep(REFRESH).await;
-            if let Ok(Ok(cohorts)) = timeout(REFRESH, self.list_cohorts()).await {
-                self.view.borrow_mut().enrol(&mut measurement.borrow_mut(), cohorts);
+            sleep(REFRESH_INTERVAL).await;
+            if let Ok(Ok(cohorts)) = timeout(REFRESH_INTERVAL, self.list_cohorts()).await {
+                self.view.borrow_mut().set_cohorts(&mut measurement.borrow_mut(), cohorts);
             }
         }
     }
 
     async fn follow_leases(&self, measurement: &RefCell<Measurement>) -> Infallible {
         let mut watch = None;
-        let mut patience = FIRST_PATIENCE;
+        let mut list_timeout = MIN_LIST_TIMEOUT;
         loop {
-            let asked = Instant::now();
-            let Ok(Ok(list)) = timeout(patience, self.leases.list(&ListParams::default())).await else {
-                patience = (patience + asked.elapsed() / 2).min(REFRESH);
+            let began = Instant::now();
+            let Ok(Ok(list)) = timeout(list_timeout, self.leases.list(&ListParams::default())).await else {
+                list_timeout = (list_timeout + began.elapsed() / 2).min(REFRESH_INTERVAL);
                 sleep(RETRY_PAUSE).await;
                 continue;
             };
-            patience = FIRST_PATIENCE.max(asked.elapsed() * 3);
-            let news = self.update(measurement, |view, measurement| {
+            list_timeout = MIN_LIST_TIMEOUT.max(began.elapsed() * 3);
+            let changes = self.update(measurement, |view, measurement| {
                 let names: HashSet<_> = list.iter().filter_map(|lease| lease.metadata.name.as_deref()).collect();
                 view.retain(measurement, |name| names.contains(name));
-                list.iter().filter(|lease| view.see(measurement, sighting(lease))).count()
+                list.iter().filter(|lease| view.record(measurement, observation(lease))).count()
             });
-            watch.take_if(|_| news > 0);
+            watch.take_if(|_| changes > 0);
             let events = watch.get_or_insert_with(|| self.watch(list.metadata.resource_version.unwrap_or_default()));
-            if !self.listen(measurement, events).await {
+            if !self.read_events(measurement, events).await {
                 watch = None;
                 sleep(RETRY_PAUSE).await;
             }
         }
     }
 
-    fn watch(&self, version: String) -> Events {
+    fn watch(&self, version: String) -> LeaseEvents {
         let leases = self.leases.clone();
         stream::once(async move { leases.watch(&WatchParams::default(), &version).await }).try_flatten().boxed_local()
     }
 
     /// Returns when it is time for a list, with whether the watch is still open.
-    async fn listen(&self, measurement: &RefCell<Measurement>, events: &mut Events) -> bool {
+    async fn read_events(&self, measurement: &RefCell<Measurement>, events: &mut LeaseEvents) -> bool {
         let began = Instant::now();
-        while began.elapsed() < REFRESH {
-            match timeout(QUIET, events.next()).await {
+        while began.elapsed() < REFRESH_INTERVAL {
+            match timeout(QUIET_TIMEOUT, events.next()).await {
                 Ok(Some(Ok(WatchEvent::Added(lease) | WatchEvent::Modified(lease)))) => {
-                    self.update(measurement, |view, measurement| view.see(measurement, sighting(&lease)));
+                    self.update(measurement, |view, measurement| view.record(measurement, observation(&lease)));
                 }
                 Ok(Some(Ok(WatchEvent::Deleted(lease)))) => {
-                    let gone = sighting(&lease).node;
+                    let gone = observation(&lease).node;
                     self.update(measurement, |view, measurement| view.retain(measurement, |name| name != gone));
                 }
                 // A deaf cache sends bookmarks too, and they must not put off the list.
@@ -155,11 +155,11 @@ impl Fleet {
     }
 }
 
-fn sighting(lease: &Lease) -> Sighting<'_> {
+fn observation(lease: &Lease) -> LeaseObservation<'_> {
     let spec = lease.spec.as_ref();
     // A kubelet renews four times in a Lease's duration.
     let duration = spec.and_then(|spec| spec.lease_duration_seconds).filter(|seconds| *seconds > 0).unwrap_or(40);
-    Sighting {
+    LeaseObservation {
         node: lease.metadata.name.as_deref().unwrap_or_default(),
         renewed: spec.and_then(|spec| spec.renew_time.as_ref()).map(|time| time.0),
         period: f64::from(duration) / 4.0,

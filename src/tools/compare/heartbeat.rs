@@ -18,7 +18,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::measurement::Measurement;
-use super::side::Side;
+use super::side::ComparedSide;
 use crate::k8s::client::{ApiClient, ApiError, status_message, within};
 use crate::k8s::credentials::{Credentials, Source};
 use crate::k8s::resolve;
@@ -26,9 +26,9 @@ use crate::policy::classify::LeaseName;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// As in Go, each of a name's addresses gets a share of the time, and no less than this.
-const LEAST_DIAL_TIME: Duration = Duration::from_secs(2);
+const MIN_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const REWATCH_PAUSE: Duration = Duration::from_secs(1);
-const LARGEST_LEASE: usize = 3 << 20;
+const MAX_LEASE_BYTES: usize = 3 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Writes {
@@ -41,12 +41,12 @@ pub struct Heartbeat {
     source: Source,
     lease: LeaseName,
     writes: Writes,
-    connection: Option<Connection>,
+    connection: Option<KubeletConnection>,
     /// The Lease as last read. Without it, the next call is a GET.
     cached: Option<Value>,
 }
 
-struct Connection {
+struct KubeletConnection {
     client: ApiClient,
     watching: Arc<AtomicBool>,
     _watch: AbortOnDropHandle<()>,
@@ -60,8 +60,8 @@ pub async fn interleave(
 ) -> Infallible {
     let now = Instant::now();
     tokio::select! {
-        never = direct.beat(measurement, Side::Direct, now, period) => never,
-        never = proxied.beat(measurement, Side::Proxied, now + period / 2, period) => never,
+        never = direct.run(measurement, ComparedSide::Direct, now, period) => never,
+        never = proxied.run(measurement, ComparedSide::Proxied, now + period / 2, period) => never,
     }
 }
 
@@ -73,7 +73,7 @@ impl Heartbeat {
     /// Connects, so that the first sample has no handshake in it. An outage is for the measurement to show; only
     /// a refusal that no amount of waiting would mend is an error.
     pub async fn prepare(&mut self) -> anyhow::Result<()> {
-        let Ok(reply) = within(LEAST_DIAL_TIME, self.exchange()).await else { return Ok(()) };
+        let Ok(reply) = within(MIN_DIAL_TIMEOUT, self.exchange()).await else { return Ok(()) };
         let LeaseName { namespace, name } = &self.lease;
         anyhow::ensure!(
             !matches!(reply.status().as_u16(), 401 | 403 | 404),
@@ -83,10 +83,10 @@ impl Heartbeat {
         Ok(())
     }
 
-    async fn beat(
+    async fn run(
         mut self,
         measurement: &RefCell<Measurement>,
-        side: Side,
+        side: ComparedSide,
         first: Instant,
         period: Duration,
     ) -> Infallible {
@@ -147,7 +147,7 @@ impl Heartbeat {
                 Err(_) => self.connection = None,
             }
         }
-        let client = self.connection.insert(Connection::open(&self.source).await?).client.clone();
+        let client = self.connection.insert(KubeletConnection::open(&self.source).await?).client.clone();
         Ok(self.send(&client).await?)
     }
 
@@ -170,16 +170,16 @@ impl Heartbeat {
     }
 }
 
-impl Connection {
+impl KubeletConnection {
     async fn open(source: &Source) -> anyhow::Result<Self> {
         let credentials = Credentials::load(source).await?;
         let addresses = resolve::lookup(&credentials.server.host, credentials.server.port).await?;
-        let share = (CALL_TIMEOUT / addresses.len().max(1) as u32).max(LEAST_DIAL_TIME);
+        let share = (CALL_TIMEOUT / addresses.len().max(1) as u32).max(MIN_DIAL_TIMEOUT);
         let mut last_error = anyhow::anyhow!("{} has no address", credentials.server.host);
         for address in addresses {
             last_error = match within(share, ApiClient::connect(credentials.clone(), address)).await {
                 Ok(client) => {
-                    let client = client.with_body_limit(LARGEST_LEASE);
+                    let client = client.with_body_limit(MAX_LEASE_BYTES);
                     let watching = Arc::new(AtomicBool::new(true));
                     let watch = tokio::spawn(hold_watch(client.clone(), credentials.node.clone(), watching.clone()));
                     return Ok(Self { client, watching, _watch: AbortOnDropHandle::new(watch) });

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::comparison::Comparison;
-use super::side::{Mode, Side};
+use super::side::{ComparedSide, Mode};
 use super::tally::Tally;
 use super::verdict;
 use crate::base::terminal::count;
@@ -12,7 +12,7 @@ use crate::tools::report::draw::chart::{Chart, ChartSeries, Tone};
 use crate::tools::report::{rounded, seconds};
 
 /// With no news for this long, a renewal may have been missed. It is half of a kubelet's period.
-pub const BLIND: f64 = 5.0;
+pub const BLIND_AFTER: f64 = 5.0;
 
 pub struct Measurement {
     mode: Mode,
@@ -26,7 +26,7 @@ pub struct Measurement {
 
 impl Measurement {
     pub fn new(mode: Mode, scope: String, grace: f64) -> Self {
-        let tallies = Side::BOTH.map(|_| Tally::new(mode, grace));
+        let tallies = ComparedSide::BOTH.map(|_| Tally::new(mode, grace));
         Self { mode, scope, started: (Instant::now(), Timestamp::now()), grace, tallies, blind: Vec::new() }
     }
 
@@ -35,14 +35,14 @@ impl Measurement {
         self.started.0.elapsed().as_secs_f64()
     }
 
-    pub fn tally(&mut self, side: Side) -> &mut Tally {
+    pub fn tally(&mut self, side: ComparedSide) -> &mut Tally {
         &mut self.tallies[side as usize]
     }
 
     /// Ends every open gap here, because nobody is looking any more.
     pub fn pause(&mut self) {
         let now = self.now();
-        self.tallies.iter_mut().for_each(|tally| tally.release_all(now));
+        self.tallies.iter_mut().for_each(|tally| tally.end_all_gaps(now));
     }
 
     /// `known_until` is the last moment that was observed.
@@ -52,7 +52,7 @@ impl Measurement {
             let worst = seconds(tally.worst_gap(known_until));
             format!("{samples}, {} failed, worst gap {worst}", tally.failures)
         });
-        let blind = if self.now() - known_until > BLIND { " | blind" } else { "" };
+        let blind = if self.now() - known_until > BLIND_AFTER { " | blind" } else { "" };
         format!("{:.0} s | direct: {direct} | proxied: {proxied}{blind}", self.now())
     }
 

@@ -15,5 +15,5 @@ mod view;
 
 pub use self::comparison::Comparison;
 pub use self::measurement::Measurement;
-pub use self::side::{Mode, Side};
+pub use self::side::{ComparedSide, Mode};
 pub use self::verdict::Winner;

@@ -12,11 +12,11 @@ pub enum Mode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Side {
+pub enum ComparedSide {
     Direct,
     Proxied,
 }
 
-impl Side {
+impl ComparedSide {
     pub const BOTH: [Self; 2] = [Self::Direct, Self::Proxied];
 }

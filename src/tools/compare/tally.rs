@@ -11,7 +11,7 @@ use crate::tools::report::latency::{Latencies, Percentiles};
 use crate::tools::report::rounded;
 
 /// Two weeks at the default pace.
-const MOST_KEPT: usize = 2_500_000;
+const MAX_HISTORY: usize = 2_500_000;
 
 pub struct Tally {
     pub samples: u64,
@@ -20,7 +20,7 @@ pub struct Tally {
     pub plot: Strip<Column>,
     /// One node's latencies, in order.
     pub history: Vec<f32>,
-    nodes: BTreeMap<String, Node>,
+    nodes: BTreeMap<String, NodeGaps>,
     last_error: Option<String>,
     latencies: Latencies,
     mode: Mode,
@@ -28,7 +28,7 @@ pub struct Tally {
 }
 
 #[derive(Default)]
-struct Node {
+struct NodeGaps {
     /// The start of its open gap, while it is watched.
     since: Option<f64>,
     worst: f64,
@@ -57,7 +57,7 @@ impl Tally {
         self.samples += 1;
         self.latencies.record(seconds);
         self.plot.add(at, Column::sample(seconds, false));
-        if self.mode == Mode::Node && self.history.len() < MOST_KEPT {
+        if self.mode == Mode::Node && self.history.len() < MAX_HISTORY {
             self.history.push(seconds as f32);
         }
     }
@@ -70,13 +70,13 @@ impl Tally {
 
     /// Starts a gap of `node` at `at`, and returns the length of the one that this ends.
     pub fn renew(&mut self, node: &str, at: f64) -> Option<f64> {
-        let gap = self.release(node, at);
+        let gap = self.end_gap(node, at);
         self.nodes.entry(node.to_owned()).or_default().since = Some(at);
         gap
     }
 
     /// Ends the gap of `node` at `at`, and starts none.
-    pub fn release(&mut self, node: &str, at: f64) -> Option<f64> {
+    pub fn end_gap(&mut self, node: &str, at: f64) -> Option<f64> {
         let node = self.nodes.get_mut(node)?;
         let gap = (at - node.since.take()?).max(0.0);
         node.worst = node.worst.max(gap);
@@ -84,14 +84,14 @@ impl Tally {
         Some(gap)
     }
 
-    pub fn release_all(&mut self, at: f64) {
+    pub fn end_all_gaps(&mut self, at: f64) {
         for node in Vec::from_iter(self.nodes.keys().cloned()) {
-            self.release(&node, at);
+            self.end_gap(&node, at);
         }
     }
 
     /// Drops the open gap of `node` uncounted.
-    pub fn dismiss(&mut self, node: &str) {
+    pub fn discard_gap(&mut self, node: &str) {
         self.nodes.get_mut(node).into_iter().for_each(|node| node.since = None);
     }
 

@@ -8,9 +8,9 @@ use crate::tools::report::{rounded, seconds};
 
 const ENOUGH_SAMPLES: u64 = 20;
 /// Even a stall proves nothing unless the other side was seen to work.
-const SIGNS_OF_LIFE: u64 = 2;
+const MIN_WINNER_SAMPLES: u64 = 2;
 /// Gaps closer than this differ by jitter.
-const STALL: f64 = 2.0;
+const STALL_MARGIN: f64 = 2.0;
 /// A proxy always adds some latency. Less than this is of no consequence to a Lease.
 const TOLERATED_LATENCY: f64 = 0.025;
 const BATCHES: usize = 10;
@@ -57,11 +57,11 @@ pub fn verdict(
     let worst = |tally: &Tally| seconds(tally.worst_gaps().last().copied().unwrap_or(0.0));
     let gaps = format!("the worst gap was {} direct and {} proxied", worst(direct), worst(proxied));
     for (verdict, word, loser, winner) in sides {
-        if winner.samples >= SIGNS_OF_LIFE && stalled(loser, winner) {
+        if winner.samples >= MIN_WINNER_SAMPLES && stalled(loser, winner) {
             return (verdict, format!("The proxy did {word}: {gaps}."));
         }
     }
-    if direct.samples >= SIGNS_OF_LIFE && proxied.share_past_grace() > direct.share_past_grace() {
+    if direct.samples >= MIN_WINNER_SAMPLES && proxied.share_past_grace() > direct.share_past_grace() {
         return (
             Winner::ProxiedWorse,
             format!("The proxy did worse: more of its nodes outran the grace period; {gaps}."),
@@ -81,7 +81,7 @@ pub fn verdict(
             return (verdict, format!("The proxy did {word}: {failures}."));
         }
     }
-    let tolerance = 1e3 * if mode == Mode::Node { TOLERATED_LATENCY } else { STALL };
+    let tolerance = 1e3 * if mode == Mode::Node { TOLERATED_LATENCY } else { STALL_MARGIN };
     let measure = difference.measure;
     let size = seconds(difference.estimate_ms.abs() / 1e3);
     let sense = if difference.estimate_ms > 0.0 { "longer" } else { "shorter" };
@@ -98,12 +98,12 @@ pub fn verdict(
 
 /// A stall is seen, not estimated: at least half of one side's nodes had a gap well beyond any on the other.
 fn stalled(loser: &Tally, winner: &Tally) -> bool {
-    let theirs = loser.worst_gaps();
-    let ours = winner.worst_gaps();
-    theirs
-        .get(theirs.len() / 2)
-        .zip(ours.last())
-        .is_some_and(|(typical, worst)| *typical > (worst + STALL).max(worst * 1.25))
+    let loser_gaps = loser.worst_gaps();
+    let winner_gaps = winner.worst_gaps();
+    loser_gaps
+        .get(loser_gaps.len() / 2)
+        .zip(winner_gaps.last())
+        .is_some_and(|(typical, worst)| *typical > (worst + STALL_MARGIN).max(worst * 1.25))
 }
 
 /// The two-proportion z-test, at 95 %.
@@ -158,13 +158,13 @@ mod tests {
         let mut tally = Tally::new(mode, 50.0);
         for (name, gap) in worst_gaps.iter().enumerate() {
             tally.renew(&name.to_string(), 0.0);
-            tally.release(&name.to_string(), *gap);
+            tally.end_gap(&name.to_string(), *gap);
             (0..10).filter(|_| mode == Mode::Fleet).for_each(|_| tally.sample(0.0, 10.0));
         }
         tally
     }
 
-    fn judged(mode: Mode, direct: &Tally, proxied: &Tally) -> Winner {
+    fn winner_of(mode: Mode, direct: &Tally, proxied: &Tally) -> Winner {
         verdict(mode, direct, proxied, difference(mode, direct, proxied).as_ref(), 0.0).0
     }
 
@@ -199,18 +199,18 @@ mod tests {
             ((0.004, 30.0), (0.004, 33.0), NoDifference),
         ];
         for (a, b, expected) in cases {
-            assert_eq!(judged(Mode::Node, &node(rng, a.0, a.1), &node(rng, b.0, b.1)), expected, "{a:?} {b:?}");
+            assert_eq!(winner_of(Mode::Node, &node(rng, a.0, a.1), &node(rng, b.0, b.1)), expected, "{a:?} {b:?}");
         }
         let mut flaky = node(rng, 0.004, 1.0);
         flaky.fail(0.0, 0.004, 1, "503".into());
-        assert_eq!(judged(Mode::Node, &node(rng, 0.004, 0.5), &flaky), NoDifference);
+        assert_eq!(winner_of(Mode::Node, &node(rng, 0.004, 0.5), &flaky), NoDifference);
         flaky.fail(0.0, 0.004, 20, "503".into());
-        assert_eq!(judged(Mode::Node, &node(rng, 0.004, 0.5), &flaky), ProxiedWorse);
+        assert_eq!(winner_of(Mode::Node, &node(rng, 0.004, 0.5), &flaky), ProxiedWorse);
     }
 
     #[test]
     fn two_dead_sides_are_no_result() {
-        assert_eq!(judged(Mode::Node, &cohort(&[60.0], Mode::Node), &cohort(&[30.0], Mode::Node)), TooFewSamples);
+        assert_eq!(winner_of(Mode::Node, &cohort(&[60.0], Mode::Node), &cohort(&[30.0], Mode::Node)), TooFewSamples);
     }
 
     #[test]
@@ -226,7 +226,11 @@ mod tests {
             (&[10.2], &[10.3], TooFewSamples),
         ];
         for (a, b, expected) in cases {
-            assert_eq!(judged(Mode::Fleet, &cohort(a, Mode::Fleet), &cohort(b, Mode::Fleet)), expected, "{a:?} {b:?}");
+            assert_eq!(
+                winner_of(Mode::Fleet, &cohort(a, Mode::Fleet), &cohort(b, Mode::Fleet)),
+                expected,
+                "{a:?} {b:?}"
+            );
         }
         let calm = cohort(&calm, Mode::Fleet);
         assert_eq!(

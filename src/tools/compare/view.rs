@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 
-use super::measurement::{BLIND, Measurement};
-use super::side::Side;
+use super::measurement::{BLIND_AFTER, Measurement};
+use super::side::ComparedSide;
 use crate::tools::report::seconds;
 
 /// News this soon after a blind spell tells what happened during it.
@@ -13,22 +13,22 @@ const CATCH_UP: f64 = 1.0;
 
 #[derive(Default)]
 pub struct View {
-    cohorts: HashMap<String, Side>,
-    nodes: HashMap<String, Node>,
+    cohorts: HashMap<String, ComparedSide>,
+    nodes: HashMap<String, ObservedNode>,
     /// When the view was last known to be current.
     pub confirmed: f64,
-    sight_regained: Option<f64>,
+    blind_until: Option<f64>,
 }
 
-struct Node {
-    side: Side,
+struct ObservedNode {
+    side: ComparedSide,
     renewed: Option<Timestamp>,
     period: f64,
     /// Its open gap began with a renewal that was seen, and has been watched throughout.
-    whole: bool,
+    gap_fully_observed: bool,
 }
 
-pub struct Sighting<'a> {
+pub struct LeaseObservation<'a> {
     pub node: &'a str,
     pub renewed: Option<Timestamp>,
     /// How often the node should renew.
@@ -36,9 +36,9 @@ pub struct Sighting<'a> {
 }
 
 impl View {
-    pub fn enrol(&mut self, measurement: &mut Measurement, cohorts: HashMap<String, Side>) {
+    pub fn set_cohorts(&mut self, measurement: &mut Measurement, cohorts: HashMap<String, ComparedSide>) {
         for (name, node) in self.nodes.extract_if(|name, node| cohorts.get(name) != Some(&node.side)) {
-            measurement.tally(node.side).dismiss(&name);
+            measurement.tally(node.side).discard_gap(&name);
         }
         self.cohorts = cohorts;
     }
@@ -46,21 +46,25 @@ impl View {
     /// The view is current at `now`. Call it before passing on what was learned then.
     pub fn confirm(&mut self, measurement: &mut Measurement, now: f64) {
         let unseen = now - std::mem::replace(&mut self.confirmed, now);
-        if unseen > BLIND {
+        if unseen > BLIND_AFTER {
             measurement.blind.push(unseen);
             measurement.tallies.iter_mut().for_each(|tally| tally.skip(unseen));
-            self.nodes.values_mut().for_each(|node| node.whole = false);
-            self.sight_regained = Some(now);
+            self.nodes.values_mut().for_each(|node| node.gap_fully_observed = false);
+            self.blind_until = Some(now);
         }
     }
 
     /// Returns whether it was news.
-    pub fn see(&mut self, measurement: &mut Measurement, Sighting { node: name, renewed, period }: Sighting) -> bool {
+    pub fn record(
+        &mut self,
+        measurement: &mut Measurement,
+        LeaseObservation { node: name, renewed, period }: LeaseObservation,
+    ) -> bool {
         let Some(&side) = self.cohorts.get(name) else { return false };
         let tally = measurement.tally(side);
         let now = self.confirmed;
         let Some(node) = self.nodes.get_mut(name) else {
-            self.nodes.insert(name.to_owned(), Node { side, renewed, period, whole: false });
+            self.nodes.insert(name.to_owned(), ObservedNode { side, renewed, period, gap_fully_observed: false });
             tally.renew(name, now);
             return true;
         };
@@ -69,37 +73,37 @@ impl View {
         }
         // The node's own clock takes out our delay in hearing of it, and ours keeps a step of that clock out.
         let by_node = renewed.zip(node.renewed).map(|(new, old)| new.duration_since(old).as_secs_f64());
-        let at = match by_node.filter(|gap| node.whole && *gap > 0.0).zip(tally.since(name)) {
-            Some((gap, since)) => (since + gap).clamp(now - BLIND, now),
+        let at = match by_node.filter(|gap| node.gap_fully_observed && *gap > 0.0).zip(tally.since(name)) {
+            Some((gap, since)) => (since + gap).clamp(now - BLIND_AFTER, now),
             None => now,
         };
         let gap = tally.renew(name, at).unwrap_or(0.0);
-        if node.whole {
+        if node.gap_fully_observed {
             tally.sample(at, gap);
         }
         count_misses(measurement, name, node, at, gap);
-        let whole = self.sight_regained.is_none_or(|regained| now - regained > CATCH_UP);
-        *node = Node { side, renewed, period, whole };
+        let gap_fully_observed = self.blind_until.is_none_or(|regained| now - regained > CATCH_UP);
+        *node = ObservedNode { side, renewed, period, gap_fully_observed };
         true
     }
 
     /// A node that is being removed stops renewing first, and that is no stall.
     pub fn retain(&mut self, measurement: &mut Measurement, exists: impl Fn(&str) -> bool) {
         for (name, node) in self.nodes.extract_if(|name, _| !exists(name)) {
-            measurement.tally(node.side).dismiss(&name);
+            measurement.tally(node.side).discard_gap(&name);
         }
     }
 
     pub fn close(mut self, measurement: &mut Measurement, now: f64) {
         self.confirm(measurement, now);
         for (name, node) in &self.nodes {
-            let gap = measurement.tally(node.side).release(name, now).unwrap_or(0.0);
+            let gap = measurement.tally(node.side).end_gap(name, now).unwrap_or(0.0);
             count_misses(measurement, name, node, now, gap);
         }
     }
 }
 
-fn count_misses(measurement: &mut Measurement, name: &str, node: &Node, at: f64, gap: f64) {
+fn count_misses(measurement: &mut Measurement, name: &str, node: &ObservedNode, at: f64, gap: f64) {
     let missed = (gap / node.period - 0.5) as u64;
     if missed > 0 {
         measurement.tally(node.side).fail(at, gap, missed, format!("{name} did not renew for {}", seconds(gap)));
@@ -117,13 +121,13 @@ mod tests {
     fn observe(blind: Range<i64>, stamp: impl Fn(i64) -> Option<i64>) -> Comparison {
         let mut measurement = Measurement::new(Mode::Fleet, String::new(), 50.0);
         let mut view = View::default();
-        view.enrol(&mut measurement, HashMap::from([("a".into(), Side::Direct)]));
+        view.set_cohorts(&mut measurement, HashMap::from([("a".into(), ComparedSide::Direct)]));
         for second in (0..=200).filter(|second| !blind.contains(second)) {
             view.confirm(&mut measurement, second as f64);
             view.retain(&mut measurement, |_| stamp(second).is_some());
             if let Some(stamp) = stamp(second) {
                 let renewed = Timestamp::from_second(stamp).ok();
-                view.see(&mut measurement, Sighting { node: "a", renewed, period: 10.0 });
+                view.record(&mut measurement, LeaseObservation { node: "a", renewed, period: 10.0 });
             }
         }
         view.close(&mut measurement, 200.0);
@@ -154,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stepped_node_clock_or_a_short_delay_in_hearing_makes_no_gap() {
+    fn a_stepped_node_clock_or_a_late_event_makes_no_gap() {
         for step in [-3600, 3600] {
             let seen = observe(0..0, |second| Some(steady(second) + if second >= 100 { step } else { 0 }));
             assert_eq!(seen.direct.worst_gap_seconds, 10.0);

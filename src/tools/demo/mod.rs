@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tokio::time::{Instant, interval_at};
 
-use self::screen::{CELL, FAULT_AT, Row, Screen};
+use self::screen::{CELL, FAULT_AT, Screen, TimelineRow};
 use super::compare::heartbeat::{self, Heartbeat, Writes};
-use super::compare::{Comparison, Measurement, Mode, Side};
+use super::compare::{ComparedSide, Comparison, Measurement, Mode};
 use super::mock::{self, Cluster, Fault, Identity, Kubeconfig, Server};
 use super::report::{Report, Window};
 use crate::base::backoff::until;
@@ -35,24 +35,24 @@ to an address that moves to a sound server 5 s after a fault. The other goes
 through leasegate. Three times, the server under both of them will break.
 ";
 
-struct Act {
+struct Scenario {
     fault: Fault,
-    story: &'static str,
+    description: &'static str,
     cells: usize,
 }
 
-const ACTS: [Act; 3] = [
-    Act { fault: Fault::Terminated, story: "is killed. Connections are refused.", cells: FAILOVER_AT + 5 },
-    Act { fault: Fault::Silent, story: "is powered off. Nothing comes back.", cells: FAILOVER_AT + 5 },
-    Act {
+const SCENARIOS: [Scenario; 3] = [
+    Scenario { fault: Fault::Terminated, description: "is killed. Connections are refused.", cells: FAILOVER_AT + 5 },
+    Scenario { fault: Fault::Silent, description: "is powered off. Nothing comes back.", cells: FAILOVER_AT + 5 },
+    Scenario {
         fault: Fault::StorageLoss,
-        story: "loses its etcd, as in a control-plane rollout.\n    \
+        description: "loses its etcd, as in a control-plane rollout.\n    \
                 It still answers pings, so a kubelet's connection stays on it.",
         cells: FAULT_AT + 39,
     },
 ];
 
-struct Stage<'a> {
+struct Demo<'a> {
     cluster: Cluster,
     identity: Identity,
     direct_kubeconfig: PathBuf,
@@ -62,7 +62,7 @@ struct Stage<'a> {
 }
 
 /// Tells the story on standard output, or on standard error if that is taken. `dir` is an empty, private directory.
-pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> {
+pub async fn run(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> {
     let cluster = Cluster::start(3).await.context("cannot start the simulated servers on 127.0.0.11 to 127.0.0.13")?;
     for node in NODES {
         cluster.put(&mock::lease_path(NAMESPACE, node), mock::lease(NAMESPACE, node, ""));
@@ -74,7 +74,7 @@ pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> 
     let backends = cluster.addresses().into_iter().map(|at| format!("{at}").parse().ok()).collect::<Option<_>>();
     let proxy = proxy::embed(&kubeconfig, state_dir, backends.context("a simulated server has no address")?).await?;
 
-    let stage = Stage {
+    let demo = Demo {
         identity: cluster.client_ca().client("demo:direct")?,
         cluster,
         direct_kubeconfig: dir.join("direct.conf"),
@@ -82,31 +82,31 @@ pub async fn perform(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> 
         measurement: RefCell::new(Measurement::new(Mode::Node, "Simulated API servers".into(), GRACE)),
         screen: Screen::new(on_stderr),
     };
-    stage.screen.say(INTRODUCTION)?;
-    stage.settle().await?;
-    stage.screen.say(&format!(
+    demo.screen.print(INTRODUCTION)?;
+    demo.wait_until_healthy().await?;
+    demo.screen.print(&format!(
         "    {} renewed    {} not renewed\n",
-        stage.screen.cell(true),
-        stage.screen.cell(false)
+        demo.screen.cell(true),
+        demo.screen.cell(false)
     ))?;
-    for (act, number) in ACTS.iter().zip(1..) {
-        stage.play(act, number).await?;
+    for (scenario, number) in SCENARIOS.iter().zip(1..) {
+        demo.run_scenario(scenario, number).await?;
     }
     proxy.stop().await;
 
-    stage.screen.say("What `leasegate report` makes of the proxy's journal:")?;
+    demo.screen.print("What `leasegate report` makes of the proxy's journal:")?;
     for incident in Report::read(state_dir, Window::default())?.incidents {
         // How each server failed has just been shown.
         let costs = incident.evidence.iter().skip(incident.failures.len());
         let lines: String = costs.map(|line| format!("  - {line}\n")).collect();
-        stage.screen.say(&format!("  {}\n{lines}", incident.summary))?;
+        demo.screen.print(&format!("  {}\n{lines}", incident.summary))?;
     }
-    Ok(stage.measurement.into_inner().conclude())
+    Ok(demo.measurement.into_inner().conclude())
 }
 
-impl Stage<'_> {
+impl Demo<'_> {
     /// Until all are checked the proxy may yet change servers, and a fault that misses would prove nothing.
-    async fn settle(&self) -> anyhow::Result<()> {
+    async fn wait_until_healthy(&self) -> anyhow::Result<()> {
         // Asking can fail at first too, because the proxy makes its socket in the background.
         until(Duration::from_secs(10), async || {
             let backends = control::status(self.state_dir).await?.backends;
@@ -120,45 +120,50 @@ impl Stage<'_> {
         .await
     }
 
-    async fn play(&self, act: &Act, number: usize) -> anyhow::Result<()> {
-        let heartbeat = |kubeconfig: &Path, side: Side| {
+    async fn run_scenario(&self, scenario: &Scenario, number: usize) -> anyhow::Result<()> {
+        let heartbeat = |kubeconfig: &Path, side: ComparedSide| {
             let lease = LeaseName { namespace: NAMESPACE.into(), name: NODES[side as usize].into() };
             Heartbeat::new(Source::file(kubeconfig), lease, Writes::Real)
         };
-        let mut direct = heartbeat(&self.direct_kubeconfig, Side::Direct);
-        let mut proxied = heartbeat(&self.state_dir.join("kubeconfig"), Side::Proxied);
+        let mut direct = heartbeat(&self.direct_kubeconfig, ComparedSide::Direct);
+        let mut proxied = heartbeat(&self.state_dir.join("kubeconfig"), ComparedSide::Proxied);
         proxied.prepare().await?;
         let victim = self.active().await?;
-        self.float_to(&victim)?;
+        self.point_direct_at(&victim)?;
         direct.prepare().await?;
 
-        self.screen.say(&format!("{number}/{} The server {} {}", ACTS.len(), victim.address(), act.story))?;
+        self.screen.print(&format!(
+            "{number}/{} The server {} {}",
+            SCENARIOS.len(),
+            victim.address(),
+            scenario.description
+        ))?;
         tokio::select! {
             never = heartbeat::interleave(&self.measurement, [direct, proxied], PERIOD) => match never {},
-            result = self.run_script(act, &victim) => result?,
+            result = self.run_script(scenario, &victim) => result?,
         }
         self.measurement.borrow_mut().pause();
         victim.heal()
     }
 
-    async fn run_script(&self, act: &Act, victim: &Server) -> anyhow::Result<()> {
-        let mut rows = [Row::default(), Row::default()];
+    async fn run_script(&self, scenario: &Scenario, victim: &Server) -> anyhow::Result<()> {
+        let mut rows = [TimelineRow::default(), TimelineRow::default()];
         let mut ticks = interval_at(Instant::now() + CELL, CELL);
-        for cell in 1..=act.cells {
+        for cell in 1..=scenario.cells {
             ticks.tick().await;
             let now = self.measurement.borrow().now();
-            for (row, side) in rows.iter_mut().zip(Side::BOTH) {
+            for (row, side) in rows.iter_mut().zip(ComparedSide::BOTH) {
                 let renewed = self.measurement.borrow_mut().tally(side).since(NODES[side as usize]).unwrap_or(now);
                 row.push(now - renewed);
             }
-            self.screen.show(&rows, act.cells)?;
+            self.screen.show(&rows, scenario.cells)?;
             if cell == FAULT_AT {
-                victim.fail(act.fault);
+                victim.fail(scenario.fault);
             } else if cell == FAILOVER_AT {
-                self.fail_over(act, victim)?;
+                self.fail_over(scenario, victim)?;
             }
         }
-        self.screen.keep(&rows, act.cells)
+        self.screen.finish(&rows, scenario.cells)
     }
 
     async fn active(&self) -> anyhow::Result<Server> {
@@ -166,17 +171,17 @@ impl Stage<'_> {
         active.and_then(|address| self.cluster.server(&address)).context("the proxy has no active backend")
     }
 
-    fn fail_over(&self, act: &Act, victim: &Server) -> anyhow::Result<()> {
+    fn fail_over(&self, scenario: &Scenario, victim: &Server) -> anyhow::Result<()> {
         // A host that takes over an address resets its old connections. A balancer only steers the new ones.
-        if act.fault == Fault::Silent {
+        if scenario.fault == Fault::Silent {
             victim.reset_connections();
         }
-        let sound = self.cluster.servers.iter().find(|server| server.address() != victim.address());
-        self.float_to(sound.context("no server is left")?)
+        let healthy = self.cluster.servers.iter().find(|server| server.address() != victim.address());
+        self.point_direct_at(healthy.context("no server is left")?)
     }
 
     /// The direct heartbeat reads its kubeconfig for each new connection, which stands in for a floating address.
-    fn float_to(&self, server: &Server) -> anyhow::Result<()> {
+    fn point_direct_at(&self, server: &Server) -> anyhow::Result<()> {
         let kubeconfig = Kubeconfig::new(server.address(), self.cluster.server_ca()).certificate(&self.identity);
         Ok(std::fs::write(&self.direct_kubeconfig, kubeconfig.to_string())?)
     }

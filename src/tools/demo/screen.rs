@@ -23,13 +23,13 @@ pub struct Screen {
 
 /// Whether one node renewed in each cell of time.
 #[derive(Default)]
-pub struct Row {
+pub struct TimelineRow {
     cells: Vec<bool>,
     waiting: f64,
     longest: f64,
 }
 
-impl Row {
+impl TimelineRow {
     /// `waiting` is the age of the node's last renewal.
     pub fn push(&mut self, waiting: f64) {
         self.cells.push(waiting <= CELL.as_secs_f64());
@@ -61,7 +61,7 @@ impl Screen {
         Self { on_stderr, live, colour }
     }
 
-    pub fn say(&self, text: &str) -> anyhow::Result<()> {
+    pub fn print(&self, text: &str) -> anyhow::Result<()> {
         let write = || if self.on_stderr { writeln!(io::stderr(), "{text}") } else { writeln!(io::stdout(), "{text}") };
         Ok(self.live.as_ref().map_or_else(write, |live| live.suspend(write))?)
     }
@@ -75,7 +75,7 @@ impl Screen {
         }
     }
 
-    pub fn show(&self, rows: &[Row; 2], width: usize) -> anyhow::Result<()> {
+    pub fn show(&self, rows: &[TimelineRow; 2], width: usize) -> anyhow::Result<()> {
         let cells = rows[0].cells.len();
         if let Some(live) = &self.live {
             live.set_message(self.draw(rows, width));
@@ -84,7 +84,7 @@ impl Screen {
                 true => "renewing".into(),
                 false => format!("no renewal for {}", seconds(row.waiting)),
             });
-            self.say(&format!(
+            self.print(&format!(
                 "    +{:<2} s   direct: {direct:<24}leasegate: {proxied}",
                 (cells - FAULT_AT) / CELLS_A_LINE
             ))?;
@@ -93,12 +93,12 @@ impl Screen {
     }
 
     /// Leaves the finished rows behind.
-    pub fn keep(&self, rows: &[Row; 2], width: usize) -> anyhow::Result<()> {
+    pub fn finish(&self, rows: &[TimelineRow; 2], width: usize) -> anyhow::Result<()> {
         self.live.iter().for_each(|live| live.set_message(""));
-        self.say(&(self.draw(rows, width) + "\n"))
+        self.print(&(self.draw(rows, width) + "\n"))
     }
 
-    fn draw(&self, rows: &[Row; 2], width: usize) -> String {
+    fn draw(&self, rows: &[TimelineRow; 2], width: usize) -> String {
         let marker = if rows[0].cells.len() >= FAULT_AT { "v fault" } else { "" };
         let lines = rows.iter().zip(NAMES).map(|(row, name)| {
             let cells: String = row.cells.iter().map(|renewed| self.cell(*renewed)).collect();

@@ -15,17 +15,17 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::api;
-use super::facts::{Facts, Server};
-use super::leases::{self, Reading};
-use super::pauses::Pauses;
-use super::probe::{self, Canary};
-use super::servers::Roster;
+use super::facts::{Facts, ServerFacts};
+use super::leases::{self, LeaseSnapshot};
+use super::pauses::PauseMonitor;
+use super::probe::{self, CacheCanary};
+use super::servers::ServerInventory;
 use crate::k8s::client::{ApiClient, ApiError};
 use crate::k8s::credentials::Credentials;
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/leases";
-const FIND_WITHIN: Duration = Duration::from_secs(7);
-const CONNECT_WITHIN: Duration = Duration::from_secs(3);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(7);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Kubelets and API servers renew at least once in this time.
 const WATCH_FOR: Duration = Duration::from_secs(11);
 /// Counted from the start, like the next two. It is long, to tell slow storage from none.
@@ -36,8 +36,8 @@ const READ_UNTIL: Duration = Duration::from_secs(15);
 /// The Nodes are the one large read, so it starts this much before the watching ends.
 const NODES_EARLY: Duration = Duration::from_secs(3);
 
-pub async fn survey(credentials: &Arc<Credentials>, entries: &[SocketAddr], given: &[SocketAddr]) -> Facts {
-    let pauses = RefCell::new(Pauses::new());
+pub async fn collect_facts(credentials: &Arc<Credentials>, entries: &[SocketAddr], given: &[SocketAddr]) -> Facts {
+    let pauses = RefCell::new(PauseMonitor::new());
     let mut facts = gather(credentials, entries, given, &pauses).await;
     facts.servers.iter_mut().for_each(|server| server.storage_pause = pauses.borrow().longest(server.address));
     facts
@@ -47,29 +47,30 @@ async fn gather(
     credentials: &Arc<Credentials>,
     entries: &[SocketAddr],
     given: &[SocketAddr],
-    pauses: &RefCell<Pauses>,
+    pauses: &RefCell<PauseMonitor>,
 ) -> Facts {
     let start = Instant::now();
-    let roster = Roster::find(credentials, &[entries, given].concat(), FIND_WITHIN).await;
+    let inventory = ServerInventory::find(credentials, &[entries, given].concat(), DISCOVERY_TIMEOUT).await;
     let mut unread = Vec::new();
-    let mut servers = note(&mut unread, "the list of API servers", roster).unwrap_or_default().servers(entries, given);
+    let mut servers =
+        record_if_unread(&mut unread, "the list of API servers", inventory).unwrap_or_default().servers(entries, given);
 
     let (connected, connections) = watch::channel(Vec::new());
     let examinations = servers.iter_mut().map(async |server| {
-        let opened = api::connect(credentials, server.address, CONNECT_WITHIN).await;
+        let opened = api::connect(credentials, server.address, CONNECT_TIMEOUT).await;
         let client = opened.map_err(|error| server.unreachable = Some(error.to_string())).ok()?;
         connected.send_modify(|all| all.push(client.clone()));
         pauses.borrow_mut().follow(server.address, client.clone());
         let clock = probe::examine(server, &client, start + PROBE_UNTIL).await;
         Some((client, clock))
     });
-    let (examined, first) = tokio::join!(join_all(examinations), first_reading(connections, start + PROBE_UNTIL));
+    let (examined, first) = tokio::join!(join_all(examinations), first_snapshot(connections, start + PROBE_UNTIL));
     let mut working: Vec<_> = (servers.iter_mut().zip(&examined))
         .filter_map(|(server, examined)| Some((server.storage_ms?, server, examined.as_ref()?.0.clone())))
         .collect();
     working.sort_by(|a, b| a.0.total_cmp(&b.0));
     let sources: Vec<_> = working.iter().map(|(_, _, client)| client.clone()).collect();
-    let Some(first) = note(&mut unread, "the Leases", first) else {
+    let Some(first) = record_if_unread(&mut unread, "the Leases", first) else {
         return Facts { servers, unread, ..Facts::default() };
     };
 
@@ -79,35 +80,38 @@ async fn gather(
         sleep_until(end - NODES_EARLY).then(|()| read_nodes(&sources, deadline)),
         sleep_until(end).then(|()| read_leases(&sources, deadline)),
     );
-    let Some((leases, at)) = note(&mut unread, "the Leases", leases) else {
+    let Some((leases, at)) = record_if_unread(&mut unread, "the Leases", leases) else {
         return Facts { servers, unread, ..Facts::default() };
     };
-    let second = Reading { leases, nodes: note(&mut unread, "the Nodes", nodes).unwrap_or_default(), at };
+    let second =
+        LeaseSnapshot { leases, nodes: record_if_unread(&mut unread, "the Nodes", nodes).unwrap_or_default(), at };
     // By the slowest clock, no Lease looks older than it is, whichever server stamped it.
     let clocks = examined.iter().flatten().filter_map(|(_, clock)| *clock);
-    let now =
-        clocks.filter_map(|(time, told)| time.checked_add(told.elapsed()).ok()).min().unwrap_or_else(Timestamp::now);
+    let now = clocks
+        .filter_map(|(time, received_at)| time.checked_add(received_at.elapsed()).ok())
+        .min()
+        .unwrap_or_else(Timestamp::now);
 
     examine_caches(working.into_iter().map(|(_, server, client)| (server, client)), &second.leases, &second.nodes)
         .await;
-    Facts { servers, unread, ..leases::digest(&first, &second, now) }
+    Facts { servers, unread, ..leases::to_facts(&first, &second, now) }
 }
 
 /// Asks the servers that connect promptly, so that those that hang do not put off the start of the watching.
-async fn first_reading(
+async fn first_snapshot(
     mut connections: watch::Receiver<Vec<ApiClient>>,
     deadline: Instant,
-) -> Result<Reading, ApiError> {
+) -> Result<LeaseSnapshot, ApiError> {
     let start = Instant::now();
-    timeout_at(start + CONNECT_WITHIN, connections.wait_for(|all| !all.is_empty())).await.ok();
+    timeout_at(start + CONNECT_TIMEOUT, connections.wait_for(|all| !all.is_empty())).await.ok();
     // The others that are well connect in about the same time.
     tokio::time::sleep(start.elapsed().max(Duration::from_millis(100))).await;
     let clients = connections.borrow().clone();
-    let deadline = deadline.max(start + CONNECT_WITHIN * 2);
+    let deadline = deadline.max(start + CONNECT_TIMEOUT * 2);
     let (leases, nodes) = tokio::join!(read_leases(&clients, deadline), read_nodes(&clients, deadline));
     let (leases, at) = leases?;
     // These only add to what the second reading shows.
-    Ok(Reading { leases, nodes: nodes.unwrap_or_default(), at })
+    Ok(LeaseSnapshot { leases, nodes: nodes.unwrap_or_default(), at })
 }
 
 async fn read_leases(clients: &[ApiClient], deadline: Instant) -> Result<(Vec<Lease>, Instant), ApiError> {
@@ -120,14 +124,23 @@ async fn read_nodes(clients: &[ApiClient], deadline: Instant) -> Result<Vec<Node
     Ok(list.items)
 }
 
-async fn examine_caches(servers: impl Iterator<Item = (&mut Server, ApiClient)>, leases: &[Lease], nodes: &[Node]) {
-    let canaries: Vec<_> = Canary::newest("leases", leases).into_iter().chain(Canary::newest("nodes", nodes)).collect();
+async fn examine_caches(
+    servers: impl Iterator<Item = (&mut ServerFacts, ApiClient)>,
+    leases: &[Lease],
+    nodes: &[Node],
+) {
+    let canaries: Vec<_> =
+        CacheCanary::newest("leases", leases).into_iter().chain(CacheCanary::newest("nodes", nodes)).collect();
     let system = leases.iter().filter(|lease| lease.namespace().as_deref() == Some("kube-system"));
     let newest = system.filter_map(leases::written).max();
     join_all(servers.map(async |(server, client)| probe::examine_cache(server, &client, &canaries, newest).await))
         .await;
 }
 
-fn note<T>(unread: &mut Vec<(&'static str, String)>, what: &'static str, result: Result<T, ApiError>) -> Option<T> {
+fn record_if_unread<T>(
+    unread: &mut Vec<(&'static str, String)>,
+    what: &'static str,
+    result: Result<T, ApiError>,
+) -> Option<T> {
     result.map_err(|error| unread.push((what, error.to_string()))).ok()
 }

@@ -8,18 +8,18 @@ use serde::Serialize;
 pub struct Facts {
     /// The time between the two readings of the Leases.
     pub watched_seconds: f64,
-    pub servers: Vec<Server>,
+    pub servers: Vec<ServerFacts>,
     /// The Leases that API servers keep for themselves, which outlast a dead server by an hour.
-    pub server_leases: Vec<Lease>,
-    pub nodes: Vec<Node>,
-    pub leaders: Vec<Lease>,
+    pub server_leases: Vec<LeaseFacts>,
+    pub nodes: Vec<NodeFacts>,
+    pub leaders: Vec<LeaseFacts>,
     /// What could not be read from any server, and why.
     #[serde(skip)]
     pub unread: Vec<(&'static str, String)>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Server {
+pub struct ServerFacts {
     pub address: SocketAddr,
     /// Its control-plane Node.
     pub node: Option<String>,
@@ -55,7 +55,7 @@ pub struct Pause {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Node {
+pub struct NodeFacts {
     pub name: String,
     pub control_plane: bool,
     /// The Ready condition: `True`, `False` or `Unknown`.
@@ -63,11 +63,11 @@ pub struct Node {
     /// The node controller had it down as lost at the first reading.
     pub was_unknown: bool,
     pub message: Option<String>,
-    pub lease: Option<Lease>,
+    pub lease: Option<LeaseFacts>,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Lease {
+pub struct LeaseFacts {
     pub namespace: String,
     pub name: String,
     pub holder: Option<String>,
@@ -88,7 +88,7 @@ pub struct Lease {
     pub changed_hands: bool,
 }
 
-impl Server {
+impl ServerFacts {
     pub fn new(address: SocketAddr) -> Self {
         Self {
             address,

@@ -15,7 +15,7 @@ use crate::policy::suspicion;
 const NODE_LEASES: &str = "kube-node-lease";
 const SERVER_LABEL: &str = "apiserver.kubernetes.io/identity";
 
-pub struct Reading {
+pub struct LeaseSnapshot {
     pub leases: Vec<Lease>,
     pub nodes: Vec<Node>,
     /// When the Leases came.
@@ -23,7 +23,7 @@ pub struct Reading {
 }
 
 /// `now` is the API servers' time at the second reading.
-pub fn digest(first: &Reading, second: &Reading, now: Timestamp) -> Facts {
+pub fn to_facts(first: &LeaseSnapshot, second: &LeaseSnapshot, now: Timestamp) -> Facts {
     let watched = second.at - first.at;
     let key = |lease: &Lease| (lease.namespace(), lease.name_any());
     let before: HashMap<_, _> = first.leases.iter().map(|lease| (key(lease), lease)).collect();
@@ -43,7 +43,7 @@ pub fn digest(first: &Reading, second: &Reading, now: Timestamp) -> Facts {
     let unknown = first.nodes.iter().filter(|node| ready(node).is_some_and(|ready| ready.status == "Unknown"));
     let unknown: HashSet<_> = unknown.map(Node::name_any).collect();
     for node in &second.nodes {
-        facts.nodes.push(facts::Node {
+        facts.nodes.push(facts::NodeFacts {
             name: node.name_any(),
             control_plane: node.labels().contains_key(CONTROL_PLANE),
             ready: ready(node).map(|condition| condition.status.clone()),
@@ -72,14 +72,14 @@ fn stamp(lease: &Lease) -> Option<Timestamp> {
     Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
 }
 
-fn compare(before: Option<&Lease>, lease: &Lease, watched: Duration, now: Timestamp) -> facts::Lease {
+fn compare(before: Option<&Lease>, lease: &Lease, watched: Duration, now: Timestamp) -> facts::LeaseFacts {
     let age = |time: Option<Timestamp>| time.map_or(0.0, |time| now.duration_since(time).as_secs_f64().max(0.0));
     let holder = |lease: &Lease| lease.spec.as_ref()?.holder_identity.clone().filter(|holder| !holder.is_empty());
     let spec = lease.spec.clone().unwrap_or_default();
     let renewed = before.and_then(stamp) != stamp(lease);
     // client-go's leaders are called HOST_UUID.
     let named_host = holder(lease).and_then(|holder| Some(holder.split_once('_')?.0.to_owned()));
-    facts::Lease {
+    facts::LeaseFacts {
         namespace: lease.namespace().unwrap_or_default(),
         name: lease.name_any(),
         holder: holder(lease),
@@ -111,7 +111,7 @@ mod tests {
             .unwrap()
     }
 
-    fn row(before: &Lease, after: &Lease) -> facts::Lease {
+    fn row(before: &Lease, after: &Lease) -> facts::LeaseFacts {
         compare(Some(before), after, Duration::from_secs(11), "2030-01-01T12:00:00Z".parse().unwrap())
     }
 

@@ -1,4 +1,4 @@
-//! Examines a control plane from outside: [`survey`] gathers [`facts`], and [`findings`] judges them.
+//! Examines a control plane from outside: [`collect_facts`] gathers [`facts`], and [`findings`] judges them.
 
 mod api;
 mod collect;
@@ -26,7 +26,7 @@ pub struct Examination {
     version: u32,
     /// That of the worst finding.
     pub severity: Severity,
-    findings: Vec<findings::Finding>,
+    findings: Vec<findings::DoctorFinding>,
     #[serde(flatten)]
     facts: facts::Facts,
 }
@@ -38,8 +38,8 @@ pub async fn examine(
     given: &[SocketAddr],
     grace: Duration,
 ) -> Examination {
-    let facts = collect::survey(credentials, entries, given).await;
-    let findings = findings::judge(&facts, grace);
+    let facts = collect::collect_facts(credentials, entries, given).await;
+    let findings = findings::diagnose(&facts, grace);
     let severity = findings.iter().map(|finding| finding.severity).max().unwrap_or(Severity::Ok);
     Examination { version: 1, severity, findings, facts }
 }

@@ -12,32 +12,32 @@ use super::probe::read_storage;
 use crate::k8s::client::{ApiClient, within};
 use crate::policy::probe::ServerProbe;
 
-const BETWEEN_READS: Duration = Duration::from_millis(150);
+const READ_INTERVAL: Duration = Duration::from_millis(150);
 /// A read that has waited this long is worth explaining.
 const OVERDUE: Duration = Duration::from_millis(200);
-const READ_LIMIT: Duration = Duration::from_secs(20);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The reads stop when this is dropped.
-pub struct Pauses {
+pub struct PauseMonitor {
     start: Instant,
     readers: JoinSet<()>,
-    logs: Vec<(SocketAddr, watch::Receiver<Log>)>,
+    logs: Vec<(SocketAddr, watch::Receiver<PauseLog>)>,
 }
 
 #[derive(Default)]
-struct Log {
+struct PauseLog {
     /// Since when no read has returned, and whether the server has answered something else meanwhile.
     waiting: Option<(Instant, bool)>,
     longest: Option<Pause>,
 }
 
-impl Pauses {
+impl PauseMonitor {
     pub fn new() -> Self {
         Self { start: Instant::now(), readers: JoinSet::new(), logs: Vec::new() }
     }
 
     pub fn follow(&mut self, address: SocketAddr, client: ApiClient) {
-        let (log, reader) = watch::channel(Log::default());
+        let (log, reader) = watch::channel(PauseLog::default());
         self.logs.push((address, reader));
         self.readers.spawn(keep_reading(client, log, self.start));
     }
@@ -48,7 +48,7 @@ impl Pauses {
     }
 }
 
-impl Log {
+impl PauseLog {
     fn longest_so_far(&self, start: Instant, ended: bool) -> Option<Pause> {
         let current = self.waiting.map(|(since, server_answered)| Pause {
             start_seconds: (since - start).as_secs_f64(),
@@ -60,28 +60,30 @@ impl Log {
     }
 }
 
-async fn keep_reading(client: ApiClient, log: watch::Sender<Log>, start: Instant) {
+async fn keep_reading(client: ApiClient, log: watch::Sender<PauseLog>, start: Instant) {
     loop {
         log.send_modify(|log| log.waiting = log.waiting.or(Some((Instant::now(), false))));
         let read = tokio::select! {
             biased;
-            read = read_storage(&client, READ_LIMIT) => read,
+            read = read_storage(&client, READ_TIMEOUT) => read,
             never = rule_out_the_network(&client, &log) => never,
         };
         match read {
             Err(error) if error.is_denial() => return log.send_modify(|log| log.waiting = None),
             Err(_) => {}
-            Ok(()) => log.send_modify(|log| *log = Log { waiting: None, longest: log.longest_so_far(start, true) }),
+            Ok(()) => {
+                log.send_modify(|log| *log = PauseLog { waiting: None, longest: log.longest_so_far(start, true) })
+            }
         }
-        sleep(BETWEEN_READS).await;
+        sleep(READ_INTERVAL).await;
     }
 }
 
 /// If a request that needs no etcd comes back well before the read does, the wait is etcd's. Never returns.
-async fn rule_out_the_network<T>(client: &ApiClient, log: &watch::Sender<Log>) -> T {
+async fn rule_out_the_network<T>(client: &ApiClient, log: &watch::Sender<PauseLog>) -> T {
     sleep(OVERDUE).await;
     let asked = Instant::now();
-    if within(READ_LIMIT, client.probe(ServerProbe::Version)).await.is_ok() {
+    if within(READ_TIMEOUT, client.probe(ServerProbe::Version)).await.is_ok() {
         sleep(OVERDUE.max(asked.elapsed())).await;
         log.send_modify(|log| log.waiting = log.waiting.map(|(since, _)| (since, true)));
     }

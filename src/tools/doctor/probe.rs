@@ -12,25 +12,25 @@ use kube::core::ObjectList;
 use serde::de::IgnoredAny;
 use tokio::time::Instant;
 
-use super::facts::Server;
+use super::facts::ServerFacts;
 use super::leases;
 use crate::k8s::client::{ApiClient, ApiError, parse_json, within};
 use crate::policy::probe::{ProbeOutcome, SYSTEM_NAMESPACE, ServerProbe, at_version};
 use crate::policy::reply;
 
 /// `/readyz` takes up to 4 s to give up on etcd.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server waits 3 s for its cache, then answers 504.
-const CACHE_PATIENCE: Duration = Duration::from_millis(3800);
+const CANARY_TIMEOUT: Duration = Duration::from_millis(3800);
 const SYSTEM_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases?resourceVersion=0";
 
 /// A read that a watch cache can answer only once it has heard of a resource's newest write.
-pub struct Canary {
+pub struct CacheCanary {
     resource: &'static str,
     path: String,
 }
 
-impl Canary {
+impl CacheCanary {
     pub fn newest<K: Resource<DynamicType = ()>>(resource: &'static str, objects: &[K]) -> Option<Self> {
         let metas = objects.iter().map(Resource::meta);
         let versioned = metas.filter_map(|meta| Some((meta.resource_version.as_ref()?.parse::<u64>().ok()?, meta)));
@@ -41,10 +41,10 @@ impl Canary {
 }
 
 /// Fills in version, readiness and storage latency. Returns the server's time, and when it told it.
-pub async fn examine(server: &mut Server, client: &ApiClient, deadline: Instant) -> Option<(Timestamp, Instant)> {
-    let send = |probe| within(PATIENCE, client.probe(probe));
+pub async fn examine(server: &mut ServerFacts, client: &ApiClient, deadline: Instant) -> Option<(Timestamp, Instant)> {
+    let send = |probe| within(PROBE_TIMEOUT, client.probe(probe));
     let version = async { (send(ServerProbe::Version).await, Instant::now()) };
-    let ((version, told), readyz, storage) =
+    let ((version, received_at), readyz, storage) =
         tokio::join!(version, send(ServerProbe::Ready), time_storage(client, deadline));
     if let Ok((reading, response)) = &readyz {
         server.ready = match reading.outcome {
@@ -65,17 +65,22 @@ pub async fn examine(server: &mut Server, client: &ApiClient, deadline: Instant)
     let (_, version) = version.ok()?;
     let info: serde_json::Value = serde_json::from_slice(version.body()).unwrap_or_default();
     server.version = info["gitVersion"].as_str().map(str::to_owned);
-    Some((reply::date(version.headers())?, told))
+    Some((reply::date(version.headers())?, received_at))
 }
 
 /// `newest` is the time of the last write to a Lease in kube-system, which a stalled cache is measured against.
-pub async fn examine_cache(server: &mut Server, client: &ApiClient, canaries: &[Canary], newest: Option<Timestamp>) {
+pub async fn examine_cache(
+    server: &mut ServerFacts,
+    client: &ApiClient,
+    canaries: &[CacheCanary],
+    newest: Option<Timestamp>,
+) {
     let began = Instant::now();
     let probes = canaries.iter().map(async |canary| {
-        (within(CACHE_PATIENCE, client.probe(ServerProbe::Cache(&canary.path))).await, began.elapsed())
+        (within(CANARY_TIMEOUT, client.probe(ServerProbe::Cache(&canary.path))).await, began.elapsed())
     });
     let (answers, cached) =
-        tokio::join!(join_all(probes), within(CACHE_PATIENCE, client.get_json::<ObjectList<Lease>>(SYSTEM_LEASES)));
+        tokio::join!(join_all(probes), within(CANARY_TIMEOUT, client.get_json::<ObjectList<Lease>>(SYSTEM_LEASES)));
     let mut lag = None;
     for (canary, (answer, waited)) in canaries.iter().zip(answers) {
         match answer {
@@ -89,8 +94,10 @@ pub async fn examine_cache(server: &mut Server, client: &ApiClient, canaries: &[
         }
     }
     if !server.stalled.is_empty() {
-        let heard = cached.ok().and_then(|list| list.items.iter().filter_map(leases::written).max());
-        let behind = newest.zip(heard).and_then(|(newest, heard)| newest.duration_since(heard).try_into().ok());
+        let newest_cached = cached.ok().and_then(|list| list.items.iter().filter_map(leases::written).max());
+        let behind = newest
+            .zip(newest_cached)
+            .and_then(|(newest, newest_cached)| newest.duration_since(newest_cached).try_into().ok());
         lag = behind.max(Some(began.elapsed()));
     }
     server.cache_lag_ms = lag.map(|lag| lag.as_secs_f64() * 1e3);
@@ -103,7 +110,7 @@ async fn time_storage(client: &ApiClient, deadline: Instant) -> Result<Duration,
         read_storage(client, limit).await.map(|()| began.elapsed())
     };
     let left = || deadline.saturating_duration_since(Instant::now());
-    let mut fastest = read(left().max(PATIENCE)).await?;
+    let mut fastest = read(left().max(PROBE_TIMEOUT)).await?;
     for _ in 0..2 {
         fastest = read(left()).await.unwrap_or(fastest).min(fastest);
     }
@@ -135,7 +142,7 @@ mod tests {
         let lease = |name, version| serde_json::json!({"metadata": {"namespace": "n", "name": name, "resourceVersion": version}});
         let leases: Vec<Lease> =
             serde_json::from_value(serde_json::json!([lease("a", "10"), lease("b", "9")])).unwrap();
-        let path = Canary::newest("leases", &leases).unwrap().path;
+        let path = CacheCanary::newest("leases", &leases).unwrap().path;
         assert_eq!(path, "/apis/coordination.k8s.io/v1/namespaces/n/leases/a?resourceVersion=10");
     }
 }

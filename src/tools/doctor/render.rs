@@ -1,8 +1,8 @@
 //! The examination as tables, with the findings last, where a long list of nodes cannot push them off the screen.
 
 use super::Examination;
-use super::facts::{Lease, Node, Server};
-use super::findings::{Finding, Severity, seconds};
+use super::facts::{LeaseFacts, NodeFacts, ServerFacts};
+use super::findings::{DoctorFinding, Severity, seconds};
 use crate::base::terminal::{plain, table};
 
 /// An outage makes the same finding for every node.
@@ -25,7 +25,7 @@ pub fn text(examination: &Examination) -> String {
     parts.join("\n\n")
 }
 
-fn server(server: &Server) -> [String; 6] {
+fn server(server: &ServerFacts) -> [String; 6] {
     let ready = match server.ready {
         _ if server.unreachable.is_some() => "unreachable".into(),
         Some(true) => "yes".into(),
@@ -47,7 +47,7 @@ fn server(server: &Server) -> [String; 6] {
     ]
 }
 
-fn node(node: &Node) -> [String; 4] {
+fn node(node: &NodeFacts) -> [String; 4] {
     let condition = match node.ready.as_deref() {
         Some("True") => "Ready".into(),
         Some(status) => format!("NotReady ({status})"),
@@ -57,7 +57,7 @@ fn node(node: &Node) -> [String; 4] {
     [node.name.clone(), condition, or_dash(lease.map(activity)), or_dash(lease.map(|lease| age(lease.age_seconds)))]
 }
 
-fn leader(lease: &Lease) -> [String; 6] {
+fn leader(lease: &LeaseFacts) -> [String; 6] {
     [
         format!("{}/{}", lease.namespace, lease.name),
         or_dash(lease.host.clone().or(lease.holder.clone())),
@@ -68,7 +68,7 @@ fn leader(lease: &Lease) -> [String; 6] {
     ]
 }
 
-fn findings(findings: &[Finding]) -> String {
+fn findings(findings: &[DoctorFinding]) -> String {
     if findings.is_empty() {
         return "Nothing is wrong.".into();
     }
@@ -85,7 +85,7 @@ fn findings(findings: &[Finding]) -> String {
     lines.join("\n")
 }
 
-fn activity(lease: &Lease) -> String {
+fn activity(lease: &LeaseFacts) -> String {
     if lease.renewed { "renewing" } else { "silent" }.into()
 }
 
@@ -103,7 +103,7 @@ mod tests {
 
     #[test]
     fn findings_are_plain_text_and_do_not_flood() {
-        let finding = Finding {
+        let finding = DoctorFinding {
             severity: Severity::Warning,
             kind: "node_down",
             subject: "w".into(),

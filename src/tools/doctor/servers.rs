@@ -12,7 +12,7 @@ use kube::core::ObjectList;
 use tokio::time::{Instant, sleep};
 
 use super::api;
-use super::facts::Server;
+use super::facts::ServerFacts;
 use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::Credentials;
 use crate::policy::drain::CONTROL_PLANE;
@@ -21,20 +21,20 @@ use crate::policy::server_list;
 const SLICES: &str =
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
 /// After this, a server that has lost its etcd is asked for what its cache remembers.
-const STORAGE_PATIENCE: Duration = Duration::from_secs(1);
+const QUORUM_READ_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Roster {
+pub struct ServerInventory {
     listed: Vec<SocketAddr>,
     /// The names and addresses of the control-plane Nodes.
     hosts: Vec<(String, Vec<IpAddr>)>,
 }
 
-impl Roster {
-    /// Asks whichever of `ways_in` answers, with fresh tries each second for a floating address on the move.
+impl ServerInventory {
+    /// Asks whichever of `entry_points` answers, with fresh tries each second for a floating address on the move.
     pub async fn find(
         credentials: &Arc<Credentials>,
-        ways_in: &[SocketAddr],
+        entry_points: &[SocketAddr],
         limit: Duration,
     ) -> Result<Self, ApiError> {
         let deadline = Instant::now() + limit;
@@ -50,7 +50,7 @@ impl Roster {
         };
         let delays = (0..limit.as_secs()).map(Duration::from_secs);
         let attempts: Vec<_> =
-            delays.flat_map(|delay| ways_in.iter().map(move |to| Box::pin(attempt(*to, delay)))).collect();
+            delays.flat_map(|delay| entry_points.iter().map(move |to| Box::pin(attempt(*to, delay)))).collect();
         if attempts.is_empty() {
             return Ok(Self::default());
         }
@@ -71,7 +71,7 @@ impl Roster {
     }
 
     /// The servers to examine, given the kubeconfig's addresses and those from the command line.
-    pub fn servers(&self, entries: &[SocketAddr], given: &[SocketAddr]) -> Vec<Server> {
+    pub fn servers(&self, entries: &[SocketAddr], given: &[SocketAddr]) -> Vec<ServerFacts> {
         let mut addresses = self.listed.clone();
         // A dead server leaves the list within half a minute, and its Node stays. While the numbers agree, though,
         // a Node that is not listed merely advertises another of its addresses.
@@ -85,18 +85,19 @@ impl Roster {
         addresses.dedup();
         let node =
             |at: &SocketAddr| self.hosts.iter().find(|(_, ips)| ips.contains(&at.ip())).map(|(name, _)| name.clone());
-        let servers = addresses.iter().map(|at| Server { node: node(at), ..Server::new(*at) });
+        let servers = addresses.iter().map(|at| ServerFacts { node: node(at), ..ServerFacts::new(*at) });
         let entries = entries.iter().filter(|at| !addresses.contains(at));
-        servers.chain(entries.map(|at| Server { entry: !addresses.is_empty(), ..Server::new(*at) })).collect()
+        servers.chain(entries.map(|at| ServerFacts { entry: !addresses.is_empty(), ..ServerFacts::new(*at) })).collect()
     }
 }
 
 /// `path` has a query.
 async fn list(client: &ApiClient, path: &str, limit: Duration) -> Result<Bytes, ApiError> {
-    match within(STORAGE_PATIENCE.min(limit), client.get_body(path)).await {
+    match within(QUORUM_READ_TIMEOUT.min(limit), client.get_body(path)).await {
         Ok(list) => Ok(list),
         Err(_) => {
-            within(limit.saturating_sub(STORAGE_PATIENCE), client.get_body(&format!("{path}&resourceVersion=0"))).await
+            within(limit.saturating_sub(QUORUM_READ_TIMEOUT), client.get_body(&format!("{path}&resourceVersion=0")))
+                .await
         }
     }
 }
@@ -106,11 +107,11 @@ mod tests {
     use super::*;
 
     fn labels(listed: &[&str], hosts: &[(&str, &str)], entry: &str) -> Vec<String> {
-        let roster = Roster {
+        let inventory = ServerInventory {
             listed: listed.iter().map(|address| address.parse().unwrap()).collect(),
             hosts: hosts.iter().map(|(name, ip)| (name.to_string(), vec![ip.parse().unwrap()])).collect(),
         };
-        let servers = roster.servers(&[entry.parse().unwrap()], &[]);
+        let servers = inventory.servers(&[entry.parse().unwrap()], &[]);
         servers.iter().map(|server| if server.entry { "entry".into() } else { server.label() }).collect()
     }
 

@@ -4,10 +4,10 @@ use super::*;
 
 const STEP: u64 = 10;
 /// The driver's limit on a check.
-const LIMIT: u64 = 2000;
+const TIMEOUT: u64 = 2000;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Health {
+enum Behaviour {
     /// Answers after this many milliseconds.
     Answers(u64),
     NoStorage,
@@ -15,19 +15,19 @@ enum Health {
     Erring,
     Refusing,
 }
-use Health::*;
-const WELL: Health = Answers(10);
+use Behaviour::*;
+const HEALTHY: Behaviour = Answers(10);
 
 struct World {
-    judge: Judge,
+    detector: Detector,
     start: Instant,
     ms: u64,
-    health: [Health; 3],
+    behaviour: [Behaviour; 3],
     /// Orders under way, and when each was given.
-    pending: Vec<(u64, Order)>,
+    pending: Vec<(u64, LookoutAction)>,
     checks: usize,
     /// When, which server, and for what.
-    published: Vec<(u64, usize, Check)>,
+    published: Vec<(u64, usize, LookoutCheck)>,
 }
 
 fn address(server: usize) -> SocketAddr {
@@ -42,16 +42,16 @@ impl World {
     /// Three sound servers, watched for ten seconds and `phase` milliseconds.
     fn new(phase: u64) -> Self {
         let mut world = Self {
-            judge: Judge::default(),
+            detector: Detector::default(),
             start: Instant::now(),
             ms: 0,
-            health: [WELL; 3],
+            behaviour: [HEALTHY; 3],
             pending: Vec::new(),
             checks: 0,
             published: Vec::new(),
         };
-        world.judge.list(&[0, 1, 2].map(address), world.start);
-        world.run([WELL; 3], 10_000 + phase);
+        world.detector.list(&[0, 1, 2].map(address), world.start);
+        world.run([HEALTHY; 3], 10_000 + phase);
         world
     }
 
@@ -60,51 +60,51 @@ impl World {
     }
 
     /// Returns what was published meanwhile, timed from the call.
-    fn run(&mut self, health: [Health; 3], ms: u64) -> Vec<(u64, usize, Check)> {
+    fn run(&mut self, behaviour: [Behaviour; 3], ms: u64) -> Vec<(u64, usize, LookoutCheck)> {
         let began = self.ms;
-        self.health = health;
+        self.behaviour = behaviour;
         while self.ms < began + ms {
             self.ms += STEP;
-            for (given, order) in std::mem::take(&mut self.pending) {
-                match self.result(&order, self.ms - given) {
-                    Some(event) => self.observe(event),
-                    None => self.pending.push((given, order)),
+            for (given, action) in std::mem::take(&mut self.pending) {
+                match self.result(&action, self.ms - given) {
+                    Some(event) => self.handle_event(event),
+                    None => self.pending.push((given, action)),
                 }
             }
             if self.ms.is_multiple_of(TICK.as_millis() as u64) {
-                self.observe(Event::Tick);
+                self.handle_event(LookoutEvent::Tick);
             }
         }
         self.published.drain(..).map(|(at, server, check)| (at - began, server, check)).collect()
     }
 
-    fn result(&self, order: &Order, age: u64) -> Option<Event> {
-        let outcome = |at: SocketAddr, cached: bool| match self.health[index(at)] {
-            Answers(latency) if age >= latency || cached => Some(Outcome::Passed),
-            Stalled if !cached => Some(Outcome::Passed),
-            Erring => Some(Outcome::Failed),
-            Refusing => Some(Outcome::Moot),
-            _ => (age >= LIMIT).then_some(Outcome::Failed),
+    fn result(&self, action: &LookoutAction, age: u64) -> Option<LookoutEvent> {
+        let outcome = |at: SocketAddr, cached: bool| match self.behaviour[index(at)] {
+            Answers(latency) if age >= latency || cached => Some(LookoutOutcome::Passed),
+            Stalled if !cached => Some(LookoutOutcome::Passed),
+            Erring => Some(LookoutOutcome::Failed),
+            Refusing => Some(LookoutOutcome::Inconclusive),
+            _ => (age >= TIMEOUT).then_some(LookoutOutcome::Failed),
         };
-        match order {
-            Order::Check(at, check) => {
-                Some(Event::Checked(*at, check.clone(), outcome(*at, *check != Check::Storage)?))
+        match action {
+            LookoutAction::LookoutCheck(at, check) => {
+                Some(LookoutEvent::Checked(*at, check.clone(), outcome(*at, *check != LookoutCheck::Storage)?))
             }
-            Order::Beat { through } => {
-                Some(Event::Beaten((outcome(*through, false)? == Outcome::Passed).then(|| self.ms.to_string())))
-            }
-            Order::Publish { .. } => None,
+            LookoutAction::WriteLease { through } => Some(LookoutEvent::LeaseWritten(
+                (outcome(*through, false)? == LookoutOutcome::Passed).then(|| self.ms.to_string()),
+            )),
+            LookoutAction::Publish { .. } => None,
         }
     }
 
-    fn observe(&mut self, event: Event) {
-        for order in self.judge.observe(event, self.now()) {
-            if let Order::Publish { suspect, check, through } = order {
+    fn handle_event(&mut self, event: LookoutEvent) {
+        for action in self.detector.handle_event(event, self.now()) {
+            if let LookoutAction::Publish { suspect, check, through } = action {
                 assert_ne!(suspect, through);
                 self.published.push((self.ms, index(suspect), check));
             } else {
                 self.checks += 1;
-                self.pending.push((self.ms, order));
+                self.pending.push((self.ms, action));
             }
         }
     }
@@ -115,8 +115,8 @@ fn cases() -> impl Iterator<Item = (World, usize)> {
     (0..500).step_by(50).flat_map(|phase| (0..3).map(move |server| (World::new(phase), server)))
 }
 
-fn only(server: usize, fault: Health) -> [Health; 3] {
-    std::array::from_fn(|index| if index == server { fault } else { WELL })
+fn only(server: usize, fault: Behaviour) -> [Behaviour; 3] {
+    std::array::from_fn(|index| if index == server { fault } else { HEALTHY })
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn lost_storage_is_published_once_and_within_a_second() {
     for fault in [NoStorage, Erring] {
         for (mut world, server) in cases() {
             let published = world.run(only(server, fault), 30_000);
-            assert!(matches!(published[..], [(..=800, at, Check::Storage)] if at == server), "{published:?}");
+            assert!(matches!(published[..], [(..=800, at, LookoutCheck::Storage)] if at == server), "{published:?}");
         }
     }
 }
@@ -134,14 +134,14 @@ fn a_stall_is_published_once_and_within_two_seconds_with_a_version_from_after_it
     for (mut world, server) in cases() {
         let stalled_at = world.ms;
         let published = world.run(only(server, Stalled), 30_000);
-        let [(..=1600, suspect, Check::Cache(version))] = &published[..] else { panic!("{published:?}") };
+        let [(..=1600, suspect, LookoutCheck::Cache(version))] = &published[..] else { panic!("{published:?}") };
         assert!(*suspect == server && version.parse::<u64>().unwrap() > stalled_at);
     }
 }
 
 #[test]
 fn one_witness_is_enough() {
-    let published = World::new(0).run([NoStorage, WELL, NoStorage], 5000);
+    let published = World::new(0).run([NoStorage, HEALTHY, NoStorage], 5000);
     assert_eq!(published.iter().map(|(_, server, _)| *server).collect::<Vec<_>>(), [0, 2]);
 }
 
@@ -151,8 +151,8 @@ fn nothing_is_said_when_all_fail_together_though_not_at_the_same_moment() {
         for (mut world, first) in cases() {
             let mut published = world.run(only(first, fault), 300);
             published.extend(world.run([fault; 3], 15_000));
-            published.extend(world.run(std::array::from_fn(|at| if at == first { WELL } else { fault }), 300));
-            published.extend(world.run([WELL; 3], 5000));
+            published.extend(world.run(std::array::from_fn(|at| if at == first { HEALTHY } else { fault }), 300));
+            published.extend(world.run([HEALTHY; 3], 5000));
             assert_eq!(published, []);
         }
     }
@@ -163,7 +163,7 @@ fn after_an_election_only_the_dead_leader_is_suspected() {
     for (mut world, leader) in cases() {
         assert_eq!(world.run([NoStorage; 3], 1500), []);
         let published = world.run(only(leader, NoStorage), 10_000);
-        assert!(matches!(published[..], [(..=1000, at, Check::Storage)] if at == leader), "{published:?}");
+        assert!(matches!(published[..], [(..=1000, at, LookoutCheck::Storage)] if at == leader), "{published:?}");
     }
 }
 
@@ -176,7 +176,7 @@ fn a_server_that_refuses_is_neither_suspect_nor_witness() {
 #[test]
 fn a_flapping_server_is_suspected_at_a_bounded_rate_and_does_not_shield_another() {
     let mut world = World::new(0);
-    let flap = |_| world.run(only(0, NoStorage), 1000).len() + world.run([WELL; 3], 1000).len();
+    let flap = |_| world.run(only(0, NoStorage), 1000).len() + world.run([HEALTHY; 3], 1000).len();
     assert_eq!((0..100).map(flap).sum::<usize>(), 12);
     assert!(matches!(world.run(only(1, NoStorage), 1000)[..], [(_, 1, _)]));
 }
@@ -185,7 +185,7 @@ fn a_flapping_server_is_suspected_at_a_bounded_rate_and_does_not_shield_another(
 fn a_suspicion_that_was_not_published_is_tried_again() {
     let mut world = World::new(0);
     assert_eq!(world.run(only(0, NoStorage), 1000).len(), 1);
-    world.observe(Event::Unpublished(address(0), Check::Storage));
+    world.handle_event(LookoutEvent::PublishFailed(address(0), LookoutCheck::Storage));
     assert_eq!(world.run(only(0, NoStorage), 5000).len(), 1);
 }
 
@@ -194,17 +194,17 @@ fn a_server_is_cleared_when_it_has_been_sound_for_a_while_or_has_gone() {
     for fault in [NoStorage, Stalled] {
         let mut world = World::new(0);
         world.run(only(0, fault), 1600);
-        assert_eq!([0, 1].map(|server| world.judge.is_cleared(address(server))), [false, true]);
-        world.run([WELL; 3], 4000);
-        assert!(!world.judge.is_cleared(address(0)));
-        world.run([WELL; 3], 2000);
-        assert!(world.judge.is_cleared(address(0)));
+        assert_eq!([0, 1].map(|server| world.detector.is_cleared(address(server))), [false, true]);
+        world.run([HEALTHY; 3], 4000);
+        assert!(!world.detector.is_cleared(address(0)));
+        world.run([HEALTHY; 3], 2000);
+        assert!(world.detector.is_cleared(address(0)));
     }
     let mut world = World::new(0);
     for (wait, cleared) in [(20_000, false), (40_000, true)] {
         world.run(only(0, NoStorage), wait);
-        world.judge.list(&[1, 2].map(address), world.now());
-        assert_eq!(world.judge.is_cleared(address(0)), cleared);
+        world.detector.list(&[1, 2].map(address), world.now());
+        assert_eq!(world.detector.is_cleared(address(0)), cleared);
     }
 }
 
@@ -212,12 +212,12 @@ fn a_server_is_cleared_when_it_has_been_sound_for_a_while_or_has_gone() {
 fn each_server_gets_six_reads_a_second_and_a_lone_one_gets_none() {
     let mut world = World::new(100);
     world.checks = 0;
-    world.run([WELL; 3], 10_000);
+    world.run([HEALTHY; 3], 10_000);
     assert_eq!(world.checks, 10 * (3 * 6 + 2));
 
-    world.judge.stand_down();
-    world.judge.list(&[address(0)], world.now());
+    world.detector.forget_servers();
+    world.detector.list(&[address(0)], world.now());
     world.checks = 0;
-    world.run([WELL; 3], 10_000);
+    world.run([HEALTHY; 3], 10_000);
     assert_eq!(world.checks, 0);
 }

@@ -13,7 +13,7 @@ pub enum Severity {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Finding {
+pub struct DoctorFinding {
     pub severity: Severity,
     /// A fixed word for scripts; docs/runbook.md lists them.
     pub kind: &'static str,
@@ -22,7 +22,7 @@ pub struct Finding {
     pub message: String,
 }
 
-impl Finding {
+impl DoctorFinding {
     pub(super) fn warning(kind: &'static str, subject: impl ToString, message: String) -> Self {
         Self { severity: Severity::Warning, kind, subject: subject.to_string(), message }
     }

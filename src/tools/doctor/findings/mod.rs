@@ -9,16 +9,16 @@ mod tests;
 
 use std::time::Duration;
 
-pub use self::finding::{Finding, Severity, seconds};
+pub use self::finding::{DoctorFinding, Severity, seconds};
 use super::facts::Facts;
 
 /// Worst first. `grace` is how long the node controller lets a Lease go without renewal.
-pub fn judge(facts: &Facts, grace: Duration) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(etcd::judge(facts));
-    findings.extend(servers::judge(facts));
-    findings.extend(holders::judge(facts, grace.as_secs_f64()));
+pub fn diagnose(facts: &Facts, grace: Duration) -> Vec<DoctorFinding> {
+    let mut findings = Vec::from_iter(etcd::diagnose(facts));
+    findings.extend(servers::diagnose(facts));
+    findings.extend(holders::diagnose(facts, grace.as_secs_f64()));
     findings.extend(facts.unread.iter().map(|(what, why)| {
-        Finding::warning(
+        DoctorFinding::warning(
             "incomplete",
             "cluster",
             format!("This examination is incomplete, as {what} could not be read: {why}."),

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use super::finding::{Finding, Severity, seconds};
-use crate::tools::doctor::facts::{Facts, Server};
+use super::finding::{DoctorFinding, Severity, seconds};
+use crate::tools::doctor::facts::{Facts, ServerFacts};
 
 /// etcd normally answers in a few milliseconds, and leaders give up on a call after 5 s.
 pub const SLOW_STORAGE_MS: f64 = 500.0;
 /// An API server renews its own Lease every 10 s.
 const SERVER_STOPPED_AFTER: f64 = 20.0;
 
-pub fn judge(facts: &Facts) -> Vec<Finding> {
+pub fn diagnose(facts: &Facts) -> Vec<DoctorFinding> {
     let (entries, servers): (Vec<_>, Vec<_>) = facts.servers.iter().partition(|server| server.entry);
     let unreachable = servers.iter().filter(|server| server.unreachable.is_some()).count();
     let running = facts.server_leases.iter().filter(|lease| lease.renewed).count();
-    let stopped = facts.server_leases.iter().filter(|it| !it.renewed && it.age_seconds > SERVER_STOPPED_AFTER);
+    let stopped = facts.server_leases.iter().filter(|lease| !lease.renewed && lease.age_seconds > SERVER_STOPPED_AFTER);
     let stopped: Vec<_> = stopped.collect();
     // Servers that all renew their Leases, or all hide behind a working entry, are only beyond our firewall.
     let hidden = match running {
@@ -30,22 +30,22 @@ pub fn judge(facts: &Facts) -> Vec<Finding> {
                     "API server {} seems to run, but cannot be examined from here ({why}). Run the doctor on a node.",
                     server.label()
                 );
-                Some(Finding::warning("server_hidden", server.address, message))
+                Some(DoctorFinding::warning("server_hidden", server.address, message))
             }
-            _ => trouble(server, "API server"),
+            _ => main_finding(server, "API server"),
         });
     }
     // A name's other address may be of a family that this host lacks.
-    let a_way_in = entries.iter().any(|entry| entry.unreachable.is_none());
-    for entry in entries.iter().filter(|entry| entry.unreachable.is_none() || !a_way_in) {
-        let finding = trouble(entry, "The server behind the kubeconfig's address");
-        findings.extend(finding.map(|finding| Finding { kind: "entry_failing", ..finding }));
+    let has_reachable_entry = entries.iter().any(|entry| entry.unreachable.is_none());
+    for entry in entries.iter().filter(|entry| entry.unreachable.is_none() || !has_reachable_entry) {
+        let finding = main_finding(entry, "The server behind the kubeconfig's address");
+        findings.extend(finding.map(|finding| DoctorFinding { kind: "entry_failing", ..finding }));
     }
 
     // Control-plane Nodes say which servers should exist. Without them, a Lease is the only trace of a dead one.
     let has_nodes = facts.nodes.iter().any(|node| node.control_plane);
-    let mute = servers.iter().filter(|server| server.storage_ms.is_none()).count();
-    let vanished = if has_nodes { 0 } else { stopped.len().saturating_sub(mute) };
+    let without_storage = servers.iter().filter(|server| server.storage_ms.is_none()).count();
+    let vanished = if has_nodes { 0 } else { stopped.len().saturating_sub(without_storage) };
     if vanished > 0 {
         findings.extend(stopped.iter().map(|lease| {
             let host = lease.host.as_ref().unwrap_or(&lease.name);
@@ -54,7 +54,7 @@ pub fn judge(facts: &Facts) -> Vec<Finding> {
                  that Lease goes within an hour.",
                 seconds(lease.age_seconds)
             );
-            Finding::warning("server_vanished", host, message)
+            DoctorFinding::warning("server_vanished", host, message)
         }));
     }
     findings.extend(quorum(vanished + if hidden { 0 } else { unreachable }, vanished + servers.len()));
@@ -63,7 +63,7 @@ pub fn judge(facts: &Facts) -> Vec<Finding> {
 }
 
 /// The one finding that explains the rest of a server's symptoms.
-fn trouble(server: &Server, called: &str) -> Option<Finding> {
+fn main_finding(server: &ServerFacts, noun: &str) -> Option<DoctorFinding> {
     let checks = match server.failing_checks.join(", ") {
         checks if checks.is_empty() => checks,
         checks => format!(" (failing checks: {checks})"),
@@ -103,15 +103,15 @@ fn trouble(server: &Server, called: &str) -> Option<Finding> {
             format!("did not let its watch cache be checked: {}", server.cache_error.as_ref()?),
         )
     };
-    Some(Finding {
+    Some(DoctorFinding {
         severity,
         kind,
         subject: server.address.to_string(),
-        message: format!("{called} {} {what}.", server.label()),
+        message: format!("{noun} {} {what}.", server.label()),
     })
 }
 
-fn quorum(gone: usize, total: usize) -> Option<Finding> {
+fn quorum(gone: usize, total: usize) -> Option<DoctorFinding> {
     if gone == 0 {
         return None;
     }
@@ -125,15 +125,15 @@ fn quorum(gone: usize, total: usize) -> Option<Finding> {
         Some(0) => (Severity::Critical, format!("{count}, and one more loses quorum if etcd is stacked.")),
         Some(spare) => (Severity::Warning, format!("{count}; if etcd is stacked, quorum survives {spare} more.")),
     };
-    Some(Finding { severity, kind: "servers_gone", subject: "cluster".into(), message })
+    Some(DoctorFinding { severity, kind: "servers_gone", subject: "cluster".into(), message })
 }
 
-fn versions(servers: &[&Server]) -> Option<Finding> {
+fn versions(servers: &[&ServerFacts]) -> Option<DoctorFinding> {
     let versions: BTreeSet<_> = servers.iter().filter_map(|server| server.version.as_deref()).collect();
     (versions.len() > 1).then(|| {
         let versions = Vec::from_iter(versions).join(", ");
         let message =
             format!("The API servers run different versions ({versions}), as they should only during an upgrade.");
-        Finding::warning("versions_differ", "cluster", message)
+        DoctorFinding::warning("versions_differ", "cluster", message)
     })
 }

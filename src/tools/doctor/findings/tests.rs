@@ -1,32 +1,40 @@
 use super::*;
-use crate::tools::doctor::facts::{Lease, Node, Pause, Server};
+use crate::tools::doctor::facts::{LeaseFacts, NodeFacts, Pause, ServerFacts};
 
-fn fresh(name: &str, host: &str, duration_seconds: f64) -> Lease {
+fn fresh(name: &str, host: &str, duration_seconds: f64) -> LeaseFacts {
     let namespace = "kube-system".into();
     let name = name.into();
     let host = Some(host.into());
-    Lease { namespace, name, host, duration_seconds, renewed: true, held_seconds: Some(1e4), ..Lease::default() }
+    LeaseFacts {
+        namespace,
+        name,
+        host,
+        duration_seconds,
+        renewed: true,
+        held_seconds: Some(1e4),
+        ..LeaseFacts::default()
+    }
 }
 
-fn stop(lease: &mut Lease, age_seconds: f64) {
-    *lease = Lease { renewed: false, age_seconds, stamp_age_seconds: age_seconds, ..lease.clone() };
+fn stop(lease: &mut LeaseFacts, age_seconds: f64) {
+    *lease = LeaseFacts { renewed: false, age_seconds, stamp_age_seconds: age_seconds, ..lease.clone() };
 }
 
 /// Servers 192.0.2.1 and up, an entry, a manager on cp-1, and the node `w`.
-fn sound(servers: u8) -> Facts {
-    let server = |number| Server {
+fn healthy(servers: u8) -> Facts {
+    let server = |number| ServerFacts {
         entry: number > servers,
         version: Some("v1.34.3".into()),
         ready: Some(true),
         storage_ms: Some(3.0),
-        ..Server::new(([192, 0, 2, number], 6443).into())
+        ..ServerFacts::new(([192, 0, 2, number], 6443).into())
     };
     let lease = Some(fresh("w", "w", 40.0));
     Facts {
         watched_seconds: 11.0,
         servers: (1..=servers + 1).map(server).collect(),
         server_leases: (1..=servers).map(|number| fresh("apiserver", &format!("cp-{number}"), 3600.0)).collect(),
-        nodes: vec![Node {
+        nodes: vec![NodeFacts {
             name: "w".into(),
             control_plane: false,
             ready: Some("True".into()),
@@ -42,7 +50,7 @@ fn sound(servers: u8) -> Facts {
 fn cut_off(facts: &mut Facts, index: usize) {
     let old = &facts.servers[index];
     facts.servers[index] =
-        Server { entry: old.entry, unreachable: Some("no answer".into()), ..Server::new(old.address) };
+        ServerFacts { entry: old.entry, unreachable: Some("no answer".into()), ..ServerFacts::new(old.address) };
 }
 
 fn power_off(facts: &mut Facts, index: usize) {
@@ -50,30 +58,31 @@ fn power_off(facts: &mut Facts, index: usize) {
     stop(&mut facts.server_leases[index], 30.0);
 }
 
-fn node_lease(facts: &mut Facts) -> &mut Lease {
+fn node_lease(facts: &mut Facts) -> &mut LeaseFacts {
     facts.nodes[0].lease.as_mut().unwrap()
 }
 
 /// Each expectation is a kind and a part of its message.
 #[track_caller]
 fn expect(facts: &Facts, expected: &[(&str, &str)]) {
-    let found = judge(facts, Duration::from_secs(50));
-    let agrees =
-        |(finding, (kind, words)): (&Finding, &(&str, &str))| finding.kind == *kind && finding.message.contains(words);
+    let found = diagnose(facts, Duration::from_secs(50));
+    let agrees = |(finding, (kind, words)): (&DoctorFinding, &(&str, &str))| {
+        finding.kind == *kind && finding.message.contains(words)
+    };
     assert!(found.len() == expected.len() && found.iter().zip(expected).all(agrees), "{found:#?}");
 }
 
 #[test]
-fn a_sound_cluster_has_no_finding_even_with_an_abandoned_operators_lease() {
-    let mut facts = sound(3);
+fn a_healthy_cluster_has_no_finding_even_with_an_abandoned_operators_lease() {
+    let mut facts = healthy(3);
     facts.leaders.push(fresh("some-operator", "pod", 15.0));
     stop(&mut facts.leaders[1], 1e6);
     expect(&facts, &[]);
 }
 
 #[test]
-fn each_sick_server_gets_the_one_finding_that_explains_it() {
-    let mut facts = sound(5);
+fn each_failing_server_gets_the_one_finding_that_explains_it() {
+    let mut facts = healthy(5);
     facts.servers[0].stalled = vec!["leases"];
     facts.servers[0].cache_lag_ms = Some(200e3);
     facts.servers[1].storage_ms = None;
@@ -97,7 +106,7 @@ fn each_sick_server_gets_the_one_finding_that_explains_it() {
 
 #[test]
 fn lost_servers_are_counted_against_quorum() {
-    let mut facts = sound(5);
+    let mut facts = healthy(5);
     let mut expected = Vec::new();
     for (index, words) in
         ["1 of 5 API servers is gone; if", "2 of 5 API servers are gone, and one more loses", "quorum is lost"]
@@ -113,7 +122,7 @@ fn lost_servers_are_counted_against_quorum() {
 
 #[test]
 fn servers_behind_a_firewall_are_not_called_gone() {
-    let mut facts = sound(2);
+    let mut facts = healthy(2);
     (0..2).for_each(|index| cut_off(&mut facts, index));
     expect(&facts, &[("server_hidden", "192.0.2.1"), ("server_hidden", "192.0.2.2")]);
     facts.server_leases.clear();
@@ -122,14 +131,14 @@ fn servers_behind_a_firewall_are_not_called_gone() {
 
 #[test]
 fn a_dead_entry_is_not_counted_as_a_server() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     cut_off(&mut facts, 3);
     expect(&facts, &[("entry_failing", "192.0.2.4:6443 cannot be reached")]);
 }
 
 #[test]
 fn a_server_known_only_by_its_lease_is_missed_unless_its_node_was_removed() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     power_off(&mut facts, 0);
     facts.servers.remove(0);
     expect(&facts, &[("servers_gone", "1 of 3"), ("server_vanished", "on cp-1")]);
@@ -139,14 +148,14 @@ fn a_server_known_only_by_its_lease_is_missed_unless_its_node_was_removed() {
 
 #[test]
 fn differing_versions_are_a_warning() {
-    let mut facts = sound(2);
+    let mut facts = healthy(2);
     facts.servers[1].version = Some("v1.35.0".into());
     expect(&facts, &[("versions_differ", "v1.34.3, v1.35.0")]);
 }
 
 #[test]
 fn a_stale_ready_node_is_blamed_on_the_controller_only_once_that_has_had_time() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     stop(node_lease(&mut facts), 55.0);
     expect(&facts, &[("lease_late", "55 s")]);
     stop(node_lease(&mut facts), 3600.0);
@@ -159,7 +168,7 @@ fn a_stale_ready_node_is_blamed_on_the_controller_only_once_that_has_had_time() 
 
 #[test]
 fn a_not_ready_node_is_told_apart_by_its_lease() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     facts.nodes[0].ready = Some("Unknown".into());
     expect(&facts, &[("not_ready_but_renewing", "Node w is NotReady though it renews")]);
     node_lease(&mut facts).first_age_seconds = 600.0;
@@ -173,7 +182,7 @@ fn a_not_ready_node_is_told_apart_by_its_lease() {
 
 #[test]
 fn a_node_whose_kubelet_has_just_overwritten_the_wrong_verdict_is_still_found() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     facts.nodes[0].was_unknown = true;
     expect(&facts, &[("not_ready_but_renewing", "seconds ago")]);
     node_lease(&mut facts).first_age_seconds = 600.0;
@@ -182,14 +191,14 @@ fn a_node_whose_kubelet_has_just_overwritten_the_wrong_verdict_is_still_found() 
 
 #[test]
 fn a_server_that_renews_a_little_late_has_not_vanished() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     stop(&mut facts.server_leases[0], 12.0);
     expect(&facts, &[]);
 }
 
 #[test]
 fn a_wrong_clock_makes_no_finding() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     node_lease(&mut facts).stamp_age_seconds = 3600.0;
     facts.leaders[0].stamp_age_seconds = 3600.0;
     expect(&facts, &[]);
@@ -200,8 +209,8 @@ fn a_wrong_clock_makes_no_finding() {
 }
 
 #[test]
-fn what_could_not_be_read_is_never_called_sound() {
-    let mut facts = sound(1);
+fn what_could_not_be_read_is_never_called_healthy() {
+    let mut facts = healthy(1);
     facts.unread.push(("the Nodes", "forbidden".into()));
     facts.servers[0].cache_error = Some("no answer".into());
     expect(&facts, &[("incomplete", "watch cache"), ("incomplete", "the Nodes")]);
@@ -218,14 +227,14 @@ fn pause(facts: &mut Facts, index: usize, start_seconds: f64, seconds: f64, ende
 
 #[test]
 fn quorum_is_lost_only_when_no_server_that_answers_can_read() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     (0..2).for_each(|index| lose_storage(&mut facts, index));
     expect(&facts, &[("storage_lost", ""), ("storage_lost", "")]);
     power_off(&mut facts, 2);
     let kinds = ["quorum_lost", "storage_lost", "storage_lost", "server_unreachable", "servers_gone"];
     expect(&facts, &kinds.map(|kind| (kind, "")));
 
-    let mut lone = sound(1);
+    let mut lone = healthy(1);
     lose_storage(&mut lone, 0);
     expect(&lone, &[("storage_lost", "")]);
 }
@@ -237,7 +246,7 @@ fn a_pause_on_all_servers_is_an_election_or_a_lost_quorum_by_its_length() {
         (7.0, true, ("quorum_lost", "It is back")),
         (9.0, false, ("quorum_lost", "for 9 s so far")),
     ] {
-        let mut facts = sound(3);
+        let mut facts = healthy(3);
         // The leader's host, which answers nothing from then on.
         facts.servers[0].storage_pause =
             Some(Pause { start_seconds: 3.0, seconds: 9.0, ended: false, server_answered: false });
@@ -248,16 +257,16 @@ fn a_pause_on_all_servers_is_an_election_or_a_lost_quorum_by_its_length() {
 
 #[test]
 fn pauses_that_are_not_shared_or_not_etcds_are_no_election() {
-    let mut facts = sound(3);
+    let mut facts = healthy(3);
     (0..3).for_each(|index| pause(&mut facts, index, 2.0 * index as f64, 1.5, true));
     expect(&facts, &[]);
     (0..3).for_each(|index| pause(&mut facts, index, 2.0, 1.5, true));
     facts.servers.iter_mut().for_each(|server| server.storage_ms = Some(1400.0));
-    assert!(judge(&facts, Duration::from_secs(50)).iter().all(|finding| finding.subject != "cluster"));
+    assert!(diagnose(&facts, Duration::from_secs(50)).iter().all(|finding| finding.subject != "cluster"));
 
     // The doctor's own link blinks.
-    let mut facts = sound(3);
-    let blink = Pause { start_seconds: 2.0, seconds: 1.5, ended: true, server_answered: false };
-    facts.servers.iter_mut().for_each(|server| server.storage_pause = Some(blink));
+    let mut facts = healthy(3);
+    let outage = Pause { start_seconds: 2.0, seconds: 1.5, ended: true, server_answered: false };
+    facts.servers.iter_mut().for_each(|server| server.storage_pause = Some(outage));
     expect(&facts, &[]);
 }
