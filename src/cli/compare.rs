@@ -110,7 +110,7 @@ async fn on_node(args: &Args) -> anyhow::Result<Measurement> {
     let lease = args.lease.clone().or(renewed).or(nodes);
     let lease = lease.context("the proxy's client has renewed no Lease yet; name one with --lease NAMESPACE/NAME")?;
     let [mut direct, mut proxied] = [own, proxied].map(|source| Heartbeat::new(source, lease.clone(), Writes::DryRun));
-    // One side that is refused is a result. Two are a mistake.
+    // If one side is refused, the comparison shows it. If both are, the credentials or the Lease are wrong.
     if let (Err(error), Err(_)) = tokio::join!(direct.prepare(), proxied.prepare()) {
         return Err(error);
     }

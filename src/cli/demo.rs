@@ -19,7 +19,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.output.check()?;
-    // The proxy's warnings would scribble over the display, which tells the same story.
+    // The proxy's warnings would garble the display, which shows the same events.
     let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
     let mut stop = StopSignal::listen()?;
     let dir = tempfile::tempdir().context("cannot make a temporary directory; set TMPDIR to one that is writable")?;

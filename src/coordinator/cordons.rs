@@ -1,6 +1,6 @@
 //! What cordons mean for the list of drains. No I/O.
 //!
-//! The webhook hears of a cordon before it is stored, and it may never be. So the webhook's entry is a short-lived
+//! The webhook sees a cordon before it is stored, and it may never be. So the webhook's entry is a short-lived
 //! *announcement*, which the reconciler extends once it sees the cordon on the Node.
 
 use std::net::IpAddr;
@@ -14,16 +14,18 @@ use crate::policy::drain::{CONTROL_PLANE, Drain};
 
 const SOURCE: &str = "coordinator";
 
-/// How long the proxies get to hear of a drain before the cordon goes through.
+/// How long the proxies get to receive a drain before the cordon goes through.
 const HOLD: SignedDuration = SignedDuration::from_secs(2);
 /// How long an announced cordon may take to land.
 const LANDING_TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
+/// How long an announcement lasts if no reconciler extends or removes it.
 const ANNOUNCED_FOR: SignedDuration = SignedDuration::from_mins(2);
 /// Outlasts the removal of a machine, should the coordinator die in the middle of it.
 const LANDED_FOR: SignedDuration = SignedDuration::from_mins(30);
+/// The drain of a stored cordon is extended once it has less than this left.
 const RENEW_WHEN_LEFT: SignedDuration = SignedDuration::from_mins(20);
 
-/// A control-plane Node, as far as drains go.
+/// What drains depend on in a control-plane Node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ControlPlaneHost {
     pub name: String,
@@ -75,7 +77,9 @@ pub fn reconcile(drains: &mut Vec<Drain>, hosts: &[ControlPlaneHost], now: Times
         }
         landed || is_pending(drain, now)
     });
-    cordoned().for_each(|host| add_missing(drains, host, now, LANDED_FOR));
+    for host in cordoned() {
+        add_missing(drains, host, now, LANDED_FOR);
+    }
 }
 
 fn add_missing(drains: &mut Vec<Drain>, host: &ControlPlaneHost, now: Timestamp, lasts: SignedDuration) {

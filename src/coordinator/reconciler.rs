@@ -15,7 +15,7 @@ use super::publish;
 use crate::k8s::objects;
 use crate::policy::drain::CONTROL_PLANE;
 
-/// One round. It lists afresh: acting on a stale watch would undo the webhook's work.
+/// Makes the drains agree with the cordons. It lists afresh: acting on a stale watch would undo the webhook's work.
 pub async fn reconcile(client: &Client) -> anyhow::Result<()> {
     let api = Api::<Node>::all(client.clone());
     publish::edit(client, async |drains, now| {

@@ -20,7 +20,7 @@ use super::identity::WebhookIdentity;
 use crate::k8s::objects;
 use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
 
-/// Of the Secret, the Service and the ValidatingWebhookConfiguration.
+/// The name of the Secret, the Service and the ValidatingWebhookConfiguration.
 const NAME: &str = "leasegate-coordinator";
 const KEY: &str = "identity.json";
 /// The most that a hung coordinator adds to a cordon.
@@ -55,7 +55,8 @@ impl FromStr for WebhookUrl {
     }
 }
 
-/// One round. `credentials` is set before the API servers are told, so that they never call too early.
+/// Renews the Secret and the registration as needed. `credentials` is set before the webhook is registered, so that
+/// no API server calls too early.
 pub async fn refresh(
     client: &Client,
     url: Option<&WebhookUrl>,

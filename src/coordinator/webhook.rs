@@ -1,4 +1,4 @@
-//! The admission webhook. It allows everything; its one power is to take its time.
+//! The admission webhook. It allows every change, but delays a cordon until the proxies have had its drain.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -140,7 +140,7 @@ impl Webhook {
         published.map_err(|_| anyhow::anyhow!("the API server took over {PUBLISH_TIMEOUT:?}"))?.map(drop)
     }
 
-    /// Returns when the change may go through. Of the review, only the Node's name is believed.
+    /// Returns when the change may go through. Of the review, only the Node's name is trusted.
     async fn publish(&self, name: &str, cordons: bool) -> anyhow::Result<Instant> {
         let is_name =
             !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));

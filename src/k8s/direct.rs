@@ -1,4 +1,4 @@
-//! One connection to one server, with nothing of the proxy's about it: no failover, no retry, client-go's pings.
+//! One connection to one server, with no failover and no retry. It pings as client-go does.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -51,6 +51,7 @@ impl Direct {
     }
 }
 
+/// Returns when the connection has been idle and then misses a ping.
 async fn until_dead(conn: &ConnHandle) {
     loop {
         let heard = conn.heard();

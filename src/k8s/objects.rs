@@ -24,7 +24,7 @@ pub const MAIN: &str = "leasegate";
 pub const LOOKOUT: &str = "leasegate-lookout";
 const CREATOR: &str = "leasegate-create";
 /// Each lost race is another writer's success, so this many can race and all succeed.
-const TRIES: usize = 20;
+const MAX_ATTEMPTS: usize = 20;
 
 pub trait NamedObject: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned> NamedObject for K {}
@@ -43,7 +43,8 @@ pub async fn read<K: NamedObject>(api: &Api<K>, name: &str) -> anyhow::Result<(O
 }
 
 /// Replaces one key of the drains ConfigMap with what `change` makes of it, given the API server's time. After a lost
-/// race `change` is applied again. Every node hears each write, so it returns no text when it has changed nothing.
+/// race `change` is applied again. Each write is sent to every node, so `change` must return `None` for the text
+/// when it has changed nothing.
 pub async fn edit_key<T>(
     client: &Client,
     key: &str,
@@ -51,7 +52,7 @@ pub async fn edit_key<T>(
     change: impl AsyncFn(&str, Timestamp) -> anyhow::Result<(Option<String>, T)>,
 ) -> anyhow::Result<T> {
     let api = Api::<ConfigMap>::namespaced(client.clone(), NAMESPACE);
-    for _ in 0..TRIES {
+    for _ in 0..MAX_ATTEMPTS {
         let (old, now) = read(&api, CONFIG_MAP).await?;
         let text = old.as_ref().and_then(|map| map.data.as_ref()?.get(key)).map_or("", String::as_str);
         let (changed, result) = change(text, now).await?;

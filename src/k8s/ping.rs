@@ -1,4 +1,5 @@
-//! A request through the real listener and to no backend: a proxy whose servers are all down is not dead.
+//! The proxy's liveness check. It goes through the real listener but to no backend, so that a proxy whose servers are
+//! all down still passes.
 
 use std::net::SocketAddr;
 
@@ -10,7 +11,7 @@ use super::credentials::serving;
 pub const PATH: &str = "/leasegate/ping";
 const ANSWER: &[u8; 12] = b"HTTP/1.1 200";
 
-/// Asks the proxy whose certificate `ca_pem` signed. It has no time limit of its own.
+/// Pings the proxy whose certificate `ca_pem` signed. It has no time limit of its own.
 pub async fn ping(address: SocketAddr, ca_pem: &str) -> anyhow::Result<()> {
     let tcp = TcpStream::connect(address).await?;
     tcp.set_nodelay(true)?;

@@ -1,4 +1,4 @@
-//! What a node says of itself on its Node object: a condition, three annotations, and an Event for each change.
+//! A node's protection, as published on its Node object: a condition, three annotations, and an Event for each change.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,11 +17,11 @@ use crate::telemetry::journal;
 pub const CONDITION: &str = "LeasegateProtected";
 pub const VERSION: &str = "leasegate/version";
 pub const API_SERVER: &str = "leasegate/api-server";
-/// The start of the boot's ID. A notice from an earlier boot is not believed.
+/// The start of the boot's ID. Readers ignore a condition from an earlier boot.
 pub const BOOT: &str = "leasegate/boot";
 /// As often as a kubelet repeats its own status.
 pub const HEARTBEAT: Duration = Duration::from_secs(300);
-/// A notice is not believed once two heartbeats have been missed.
+/// Readers ignore a condition once two heartbeats have been missed.
 pub const EXPIRY: Duration = Duration::from_secs(660);
 
 const SERVER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,7 +46,7 @@ pub struct NodeObject {
 }
 
 impl NodeObject {
-    /// `None` takes the notice down.
+    /// Writes the condition through the first server that works. `None` removes it.
     pub async fn post(&self, wanted: Option<&NodeCondition>) -> Result<()> {
         let mut outcome = Err(anyhow!("no API server is known"));
         for &server in self.servers.iter().take(SERVERS_TRIED) {
@@ -70,10 +70,10 @@ impl NodeObject {
         else {
             return Ok(());
         };
-        let kind = "application/strategic-merge-patch+json";
-        send(&client, Method::PATCH, &format!("{path}/status"), kind, &patch).await?;
+        let content_type = "application/strategic-merge-patch+json";
+        send(&client, Method::PATCH, &format!("{path}/status"), content_type, &patch).await?;
         if let Some(event) = event {
-            // The condition is the record. An Event may be lost, as any may.
+            // Events are best effort, and the condition is already stored.
             _ = send(&client, Method::POST, "/api/v1/namespaces/default/events", "application/json", &event).await;
         }
         Ok(())
@@ -91,7 +91,7 @@ struct NodeUpdate {
     event: Option<Value>,
 }
 
-/// `None` if there is nothing to take down.
+/// `None` if the condition is to be removed and is already absent.
 fn plan_update(node: &Value, wanted: Option<&NodeCondition>, now: Timestamp) -> Option<NodeUpdate> {
     let before = node["status"]["conditions"]
         .as_array()

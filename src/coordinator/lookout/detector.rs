@@ -1,7 +1,7 @@
 //! The lookout's decisions: what to check and when, and which server to suspect. No I/O.
 //!
 //! Only a *witness* makes a suspect: another server that passed the same check promptly, again and again, for the
-//! whole time that the suspect did not. So nothing is said while all servers fail together, nor as they come back.
+//! whole time that the suspect did not. So none is suspected while all servers fail together, nor as they come back.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,19 +10,19 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Between checks of each server's storage.
+/// The time between checks of each server's storage.
 pub const TICK: Duration = Duration::from_millis(250);
 /// Every second tick writes the lookout's Lease, which gives the watch caches something to keep up with.
 const TICKS_PER_LEASE_WRITE: u64 = 2;
 /// A server that takes longer over a check is no witness: it may share the suspect's trouble.
 const WITNESS_MAX_LATENCY: Duration = Duration::from_millis(500);
-/// Two ticks, less their jitter.
+/// How long storage checks must fail beside a witness: two ticks, less their jitter.
 const SUSPECT_STORAGE_AFTER: Duration = Duration::from_millis(450);
-/// Two beats, less their jitter.
+/// How long cache checks must fail beside a witness: two writes of the Lease, less their jitter.
 const SUSPECT_CACHE_AFTER: Duration = Duration::from_millis(850);
-/// How long a server must be sound before its suspicion is withdrawn.
+/// How long a server must be healthy before its suspicion is withdrawn.
 pub const CLEAR_AFTER: Duration = Duration::from_secs(5);
-/// A server that loses its etcd drops out of the list while clients are still on it.
+/// An unlisted server is still checked for this long: one that loses its etcd leaves the list while clients are on it.
 const FORGET_UNLISTED_AFTER: Duration = Duration::from_secs(60);
 /// Each suspicion makes every node check the server. So after a burst, a server is suspected only this often.
 const SUSPICION_SPACING: Duration = Duration::from_secs(20);
@@ -41,7 +41,7 @@ pub enum LookoutOutcome {
     Passed,
     /// A 5xx, or no answer in time.
     Failed,
-    /// A denial or a broken connection. It says nothing of storage, and proxies meet it without being told.
+    /// A denial, throttling or a broken connection. It says nothing of storage, and proxies notice it themselves.
     Inconclusive,
 }
 
@@ -77,10 +77,11 @@ pub struct Detector {
 }
 
 struct WatchedServer {
+    /// When the cluster last listed it.
     listed: Instant,
     storage: CheckHistory,
     cache: CheckHistory,
-    /// When its suspicions so far will have been paid for, at one for each [`SUSPICION_SPACING`].
+    /// When its token bucket will be full again. Each suspicion puts that off by [`SUSPICION_SPACING`].
     tokens_refilled_at: Instant,
 }
 
@@ -91,7 +92,7 @@ struct CheckHistory {
     /// The oldest check that has not passed, since the last that did.
     failing_since: Option<Instant>,
     streak: Option<PassStreak>,
-    /// This spell of failure has had its suspicion.
+    /// A suspicion has been raised since the last check that passed.
     suspected: bool,
 }
 
@@ -222,6 +223,7 @@ impl WatchedServer {
         }
     }
 
+    /// Whether this server has failed for long enough while the witness passed.
     fn fails_beside(&self, witness: &PassStreak) -> bool {
         let fails_for = |history: &CheckHistory, not_before: Instant, threshold| {
             // A check that is no older than the witness's may be about to pass too.
@@ -231,7 +233,7 @@ impl WatchedServer {
         };
         match witness.last_check {
             LookoutCheck::Storage => fails_for(&self.storage, witness.first, SUSPECT_STORAGE_AFTER),
-            // A server with no storage has a still cache too, which is no further news.
+            // A server with no storage has a stalled cache too, which needs no second suspicion.
             LookoutCheck::Cache(_) => self.storage.streak.as_ref().is_some_and(|storage| {
                 !self.storage.suspected && fails_for(&self.cache, witness.first.max(storage.first), SUSPECT_CACHE_AFTER)
             }),
@@ -240,11 +242,11 @@ impl WatchedServer {
 
     fn take_suspicion_token(&mut self, now: Instant) -> bool {
         let tokens_refilled_at = self.tokens_refilled_at.max(now) + SUSPICION_SPACING;
-        let affordable = tokens_refilled_at - now <= SUSPICION_SPACING * SUSPICION_BURST;
-        if affordable {
+        let has_token = tokens_refilled_at - now <= SUSPICION_SPACING * SUSPICION_BURST;
+        if has_token {
             self.tokens_refilled_at = tokens_refilled_at;
         }
-        affordable
+        has_token
     }
 }
 

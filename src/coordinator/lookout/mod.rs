@@ -1,7 +1,7 @@
 //! Checks every API server often, so that thousands of nodes need not, and tells them which one to look at.
 //!
-//! The [`detector`] decides. This file carries out its orders, each on the [`client_for`] to one server: reads and writes of
-//! the [`beacon`], and suspicions for the [`board`].
+//! The [`detector`] decides. This file applies its actions, each on a connection to one server: reads and writes of
+//! the [`probe_lease`], and suspicions to [`publish`].
 
 mod detector;
 mod probe_lease;
@@ -25,18 +25,18 @@ use crate::k8s::credentials::{Credentials, Reloader};
 use crate::k8s::objects;
 use crate::policy::server_list;
 
-/// Between calls of [`Lookout::refresh`].
+/// The time between calls of [`Lookout::refresh`].
 pub const ROUND_INTERVAL: Duration = Duration::from_secs(5);
 const ENDPOINTS_PATH: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 /// Under the 3 s that a server waits for its cache, after which it logs an error.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Lookout {
-    /// Goes to whichever server works.
+    /// Fails over to whichever server works.
     cluster: Client,
     reloader: Arc<Reloader>,
     detector: RefCell<Detector>,
-    /// Each with the credentials that it was opened with.
+    /// One connection to each server, with the credentials that it was opened with. These never fail over.
     clients: RefCell<HashMap<SocketAddr, (Arc<Credentials>, ApiClient)>>,
 }
 
@@ -45,7 +45,7 @@ impl Lookout {
         Self { cluster, reloader, detector: RefCell::default(), clients: RefCell::default() }
     }
 
-    /// The unhurried part: makes sure of its rights, learns which servers there are, and withdraws suspicions.
+    /// The slow, periodic work: confirms its rights, learns which servers there are, and withdraws suspicions.
     pub async fn refresh(&self) -> anyhow::Result<()> {
         self.reloader.reload().await;
         if let Err(error) = probe_lease::write(&self.cluster).await {

@@ -20,7 +20,7 @@ pub async fn raise(client: &Client, address: SocketAddr, lease_version: Option<&
 }
 
 pub async fn withdraw(client: &Client, is_cleared: impl Fn(SocketAddr) -> bool) -> anyhow::Result<()> {
-    // Another replica may see what this one does not, and its suspicion must stand long enough to be heard.
+    // Another replica may see what this one does not, and its suspicion must stand long enough to reach the nodes.
     edit(client, |all, now| all.retain(|suspicion| age(suspicion, now) < CLEAR_AFTER || !is_cleared(suspicion.address)))
         .await
 }
@@ -67,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn a_second_replica_adds_nothing_and_a_second_fault_is_news() {
+    fn a_second_replica_adds_nothing_and_a_second_fault_replaces_the_first() {
         let mut all = vec![suspicion(1, 0, None), suspicion(2, 0, None)];
         add(&mut all, suspicion(1, 300, None));
         assert_eq!(all[0], suspicion(1, 0, None));

@@ -18,7 +18,6 @@ use crate::node::setup::{ResourceRequests, Setup};
 
 const SUBJECT: &str = "room for the pod";
 const SERVER_TIMEOUT: Duration = Duration::from_secs(15);
-/// Of the list of one node's pods.
 const MAX_POD_LIST_BYTES: usize = 128 << 20;
 const SYSTEMD_HINT: &str = "pass --systemd, which needs no pod";
 
@@ -33,8 +32,9 @@ struct Capacity {
 pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeSet<SocketAddr>) -> ResourceRequests {
     let mut measured = Err(anyhow!("no API server works"));
     for &server in servers.iter().take(3) {
-        if measured.is_err() {
-            measured = within(SERVER_TIMEOUT, measure(host, setup, server)).await;
+        measured = within(SERVER_TIMEOUT, measure(host, setup, server)).await;
+        if measured.is_ok() {
+            break;
         }
     }
     let (verdict, detail, requests) = evaluate(measured, host.has(setup.proxy_file()));
@@ -42,7 +42,7 @@ pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeS
     requests
 }
 
-/// A pod that `is_replacement` is only being replaced, and so adds none to the count.
+/// With `is_replacement` the pod is already on the node, and so adds none to the count.
 fn evaluate(measured: Result<Option<Capacity>>, is_replacement: bool) -> (CheckVerdict, String, ResourceRequests) {
     let usual = ResourceRequests::USUAL;
     let nothing = ResourceRequests::default();
@@ -80,7 +80,7 @@ fn evaluate(measured: Result<Option<Capacity>>, is_replacement: bool) -> (CheckV
     }
 }
 
-/// With the kubelet's rights, whichever client the proxy is for. `None` if the cluster has no such Node.
+/// Reads with the kubelet's rights, whichever client the proxy is for. `None` if the cluster has no such Node.
 async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Option<Capacity>> {
     let kubelet = Kubelet::find(host)?;
     let source = match (setup.client, kubelet.kubeconfig) {

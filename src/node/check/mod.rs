@@ -26,16 +26,16 @@ use crate::telemetry::control;
 
 pub struct CheckReport {
     pub rows: Rows,
-    /// Of the client, if it is installed.
+    /// The client's protection, if leasegate is installed.
     pub client_status: Option<ClientStatus>,
     credentials: Option<Arc<Credentials>>,
-    /// What the pod may ask for, and displace nobody.
+    /// What the pod can request without evicting another.
     requests: ResourceRequests,
-    /// The port for other clients, if it can be had.
+    /// The port for other clients, if it is free.
     relay_listen: Option<SocketAddr>,
 }
 
-/// Of a host that is not live, only the files are checked.
+/// On a host that is not live, only the files are checked.
 pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> CheckReport {
     let mut rows = Rows::default();
     let mut client_status = None;
@@ -84,7 +84,7 @@ impl CheckReport {
     }
 }
 
-/// What the proxy for this very kubeconfig remembers, be it installed or only running.
+/// The API servers that the proxy for the same kubeconfig has stored, whether it is installed or only running.
 async fn remembered(host: &Host, setup: &Setup, installed: Option<&Setup>) -> BTreeSet<SocketAddr> {
     let served = match installed {
         Some(installed) => Some(installed.kubeconfig.clone()),
@@ -109,10 +109,18 @@ async fn check_install(rows: &mut Rows, host: &Host, installed: &Setup) -> Clien
 fn check_credentials(rows: &mut Rows, loaded: Result<Arc<Credentials>>) -> Option<Arc<Credentials>> {
     let usable =
         loaded.map_err(|error| format!("{error:#}")).and_then(|loaded| loaded.unusable().map_or(Ok(loaded), Err));
-    let credentials = usable.map_err(|problem| rows.add("credentials", CheckVerdict::Failed, problem)).ok()?;
+    let credentials = match usable {
+        Ok(credentials) => credentials,
+        Err(problem) => {
+            rows.add("credentials", CheckVerdict::Failed, problem);
+            return None;
+        }
+    };
     let until = credentials.expires.map(|end| format!(", valid until {end}")).unwrap_or_default();
     rows.add("credentials", CheckVerdict::Ok, format!("{}{until}", credentials.client));
-    credentials.warnings.iter().for_each(|warning| rows.add("credentials", CheckVerdict::Warning, warning));
+    for warning in &credentials.warnings {
+        rows.add("credentials", CheckVerdict::Warning, warning);
+    }
     if !credentials.server.prefix.is_empty() {
         let detail = "the kubeconfig's server has a path, which no relay can add: while the proxy is away the client \
                       has no route, and after 20 s it is restarted direct";
@@ -126,7 +134,9 @@ fn check_config(rows: &mut Rows, host: &Host, setup: &Setup) {
     match crate::base::config::Config::load(&host.path(file)) {
         Ok((_, warnings)) => {
             rows.add("config", CheckVerdict::Ok, file.display().to_string());
-            warnings.into_iter().for_each(|warning| rows.add("config", CheckVerdict::Warning, warning));
+            for warning in warnings {
+                rows.add("config", CheckVerdict::Warning, warning);
+            }
         }
         Err(error) => rows.add("config", CheckVerdict::Failed, format!("{error:#}")),
     }
@@ -142,7 +152,7 @@ fn check_image_policy(rows: &mut Rows, kubelet: &Kubelet, client: Client) {
     }
 }
 
-/// The client does not need this one, so it is no reason to stop.
+/// Returns whether the relay can have its port. The client does not need the relay, so a taken port is only a warning.
 fn check_relay_port(rows: &mut Rows, address: SocketAddr, installed: Option<&Setup>) -> bool {
     let is_ours = installed.and_then(|setup| setup.relay_listen).is_some_and(|ours| ours.port() == address.port());
     let (verdict, detail) = match std::net::TcpListener::bind(address) {

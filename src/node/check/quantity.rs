@@ -20,7 +20,7 @@ const SUFFIXES: [(&str, f64); 15] = [
     ("E", 1e18),
 ];
 
-/// In thousandths, rounded up, so that sums are exact.
+/// Parses a Kubernetes quantity into thousandths, rounded up, so that sums are exact.
 pub fn thousandths(quantity: &Value) -> Option<u64> {
     let value = quantity.as_f64().or_else(|| {
         let text = quantity.as_str()?.trim();
@@ -28,11 +28,11 @@ pub fn thousandths(quantity: &Value) -> Option<u64> {
         let (digits, factor) = scaled.unwrap_or((text, 1.0));
         Some(digits.parse::<f64>().ok()? * factor)
     })?;
-    // Less than the finest unit, so that a binary fraction's noise is not rounded up.
+    // The offset is less than the finest unit, and is there so that a binary fraction's noise is not rounded up.
     Some((value * 1e3 - 1e-7).ceil() as u64)
 }
 
-/// Of one `resource`, such as `cpu`, in thousandths.
+/// How much `pod` holds of one `resource`, such as `cpu`, in thousandths.
 pub fn held_by(pod: &Value, resource: &str) -> u64 {
     let items = |list: &'_ Value| list.as_array().cloned().unwrap_or_default();
     // A manifest on disk has not had its limits copied to its requests.

@@ -1,4 +1,4 @@
-//! Calls each API server that the proxy would know of.
+//! Probes each API server that the proxy would know of.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -23,7 +23,7 @@ use crate::upstream::discovery;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Returns those that work.
+/// Adds a row for each server, and returns those that work.
 pub async fn check(
     rows: &mut Rows,
     credentials: &Arc<Credentials>,
@@ -71,7 +71,9 @@ pub async fn check(
         match passed_over {
             _ if outcome.is_err() => {}
             Some(why) if why.is_barred() => barred += 1,
-            _ => _ = working.insert(address),
+            _ => {
+                working.insert(address);
+            }
         }
         let (verdict, detail) = match (outcome, passed_over) {
             (Ok(_), Some(why)) => (CheckVerdict::Warning, format!("passed over: {why} ({})", sources.join(", "))),
@@ -114,8 +116,9 @@ pub async fn check(
 
 struct ServerResult {
     address: SocketAddr,
+    /// The row's detail, for a server that passes or one that fails.
     outcome: Result<String, String>,
-    /// Of the API that it serves.
+    /// The version of the API that it serves.
     version: Option<Minor>,
     /// The API servers that this one knows of.
     listed: Vec<SocketAddr>,

@@ -1,7 +1,7 @@
 //! Watches the real Leases of two cohorts of nodes.
 //!
-//! A watch can go deaf with no sign of it, so silence is never believed: a consistent list confirms it, and a list
-//! that brings news replaces the watch.
+//! A watch can stall with no sign of it. So when it is quiet a consistent list checks it, and if the list has changes
+//! that the watch missed, the watch is replaced.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -20,10 +20,11 @@ use super::measurement::Measurement;
 use super::side::ComparedSide;
 use super::view::{LeaseObservation, View};
 
+/// After this long with no event, the Leases are listed.
 const QUIET_TIMEOUT: Duration = Duration::from_secs(2);
-/// How often to look for nodes that have joined, and to list the Leases although the watch is talking.
+/// How often to look for nodes that have joined, and to list the Leases even while events arrive.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(30);
-/// A list gets this long at first, so that a sick server is left soon, and more after each miss, for large fleets.
+/// A list gets this long at first, so that a failing server is left soon, and more after each miss, for large fleets.
 const MIN_LIST_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -112,7 +113,9 @@ impl Fleet {
                 view.retain(measurement, |name| names.contains(name));
                 list.iter().filter(|lease| view.record(measurement, observation(lease))).count()
             });
-            watch.take_if(|_| changes > 0);
+            if changes > 0 {
+                watch = None;
+            }
             let events = watch.get_or_insert_with(|| self.watch(list.metadata.resource_version.unwrap_or_default()));
             if !self.read_events(measurement, events).await {
                 watch = None;
@@ -138,7 +141,7 @@ impl Fleet {
                     let gone = observation(&lease).node;
                     self.update(measurement, |view, measurement| view.retain(measurement, |name| name != gone));
                 }
-                // A deaf cache sends bookmarks too, and they must not put off the list.
+                // A stalled cache sends bookmarks too, and they must not put off the list.
                 Ok(Some(Ok(WatchEvent::Bookmark(_)))) | Err(_) => break,
                 Ok(_) => return false,
             }

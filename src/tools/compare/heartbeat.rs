@@ -122,7 +122,7 @@ impl Heartbeat {
 
     fn accept(&mut self, reply: &Response<Bytes>) -> anyhow::Result<()> {
         match reply.status() {
-            // The real client has renewed since our read. Only storage can say so, so the way there works.
+            // The real client has renewed since our read. Only storage can say so, so the path to it works.
             StatusCode::CONFLICT => self.cached = None,
             // A dry run's answer may carry a resourceVersion that was never stored.
             StatusCode::OK if self.cached.is_some() && self.writes == Writes::DryRun => {}
@@ -132,14 +132,16 @@ impl Heartbeat {
             }
             status => {
                 // The certificate may have been rotated, and a kubelet would then reconnect.
-                self.connection.take_if(|_| status == StatusCode::UNAUTHORIZED);
+                if status == StatusCode::UNAUTHORIZED {
+                    self.connection = None;
+                }
                 anyhow::bail!(refusal(reply));
             }
         }
         Ok(())
     }
 
-    /// A connection that turns out to be broken or sent away costs a kubelet only an immediate second try.
+    /// A connection that turns out to be broken, or to have had GOAWAY, costs a kubelet only an immediate second try.
     async fn exchange(&mut self) -> anyhow::Result<Response<Bytes>> {
         if let Some(connection) = &self.connection {
             match self.send(&connection.client).await {

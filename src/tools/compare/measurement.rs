@@ -11,7 +11,8 @@ use crate::base::terminal::count;
 use crate::tools::report::draw::chart::{Chart, ChartSeries, Tone};
 use crate::tools::report::{rounded, seconds};
 
-/// With no news for this long, a renewal may have been missed. It is half of a kubelet's period.
+/// After this many seconds with no event or list, the view is *blind*: it may have missed a renewal.
+/// It is half of a kubelet's period.
 pub const BLIND_AFTER: f64 = 5.0;
 
 pub struct Measurement {
@@ -39,10 +40,12 @@ impl Measurement {
         &mut self.tallies[side as usize]
     }
 
-    /// Ends every open gap here, because nobody is looking any more.
+    /// Ends every open gap here, because observation stops.
     pub fn pause(&mut self) {
         let now = self.now();
-        self.tallies.iter_mut().for_each(|tally| tally.end_all_gaps(now));
+        for tally in &mut self.tallies {
+            tally.end_all_gaps(now);
+        }
     }
 
     /// `known_until` is the last moment that was observed.

@@ -1,4 +1,4 @@
-//! What one side has been through.
+//! One side's samples, failures and gaps between renewals.
 
 use std::collections::BTreeMap;
 
@@ -49,8 +49,18 @@ pub struct Summary {
 
 impl Tally {
     pub fn new(mode: Mode, grace: f64) -> Self {
-        let (plot, history, nodes, latencies) = Default::default();
-        Self { samples: 0, failures: 0, past_grace: 0, plot, history, nodes, last_error: None, latencies, mode, grace }
+        Self {
+            samples: 0,
+            failures: 0,
+            past_grace: 0,
+            plot: Strip::default(),
+            history: Vec::new(),
+            nodes: BTreeMap::new(),
+            last_error: None,
+            latencies: Latencies::default(),
+            mode,
+            grace,
+        }
     }
 
     pub fn sample(&mut self, at: f64, seconds: f64) {
@@ -92,12 +102,16 @@ impl Tally {
 
     /// Drops the open gap of `node` uncounted.
     pub fn discard_gap(&mut self, node: &str) {
-        self.nodes.get_mut(node).into_iter().for_each(|node| node.since = None);
+        if let Some(node) = self.nodes.get_mut(node) {
+            node.since = None;
+        }
     }
 
     /// Takes `seconds` out of every open gap.
     pub fn skip(&mut self, seconds: f64) {
-        self.nodes.values_mut().filter_map(|node| node.since.as_mut()).for_each(|since| *since += seconds);
+        for since in self.nodes.values_mut().filter_map(|node| node.since.as_mut()) {
+            *since += seconds;
+        }
     }
 
     pub fn since(&self, node: &str) -> Option<f64> {

@@ -9,7 +9,7 @@ use crate::tools::report::{rounded, seconds};
 const ENOUGH_SAMPLES: u64 = 20;
 /// Even a stall proves nothing unless the other side was seen to work.
 const MIN_WINNER_SAMPLES: u64 = 2;
-/// Gaps closer than this differ by jitter.
+/// Gaps that differ by fewer seconds than this differ by jitter, not by a stall.
 const STALL_MARGIN: f64 = 2.0;
 /// A proxy always adds some latency. Less than this is of no consequence to a Lease.
 const TOLERATED_LATENCY: f64 = 0.025;
@@ -131,7 +131,8 @@ fn welch(a: &[f64], b: &[f64]) -> Option<(f64, f64)> {
         let error = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (n - 1.0) / n;
         (n >= 2.0).then_some((mean, error, n - 1.0))
     };
-    let ((mean_a, error_a, freedom_a), (mean_b, error_b, freedom_b)) = (moments(a)?, moments(b)?);
+    let (mean_a, error_a, freedom_a) = moments(a)?;
+    let (mean_b, error_b, freedom_b) = moments(b)?;
     let freedom = (error_a + error_b).powi(2) / (error_a.powi(2) / freedom_a + error_b.powi(2) / freedom_b);
     Some((mean_b - mean_a, student(freedom.max(1.0)) * (error_a + error_b).sqrt()))
 }
@@ -150,7 +151,9 @@ mod tests {
     /// 200 calls of about `latency`, and one gap of `gap`.
     fn node(rng: &mut fastrand::Rng, latency: f64, gap: f64) -> Tally {
         let mut tally = cohort(&[gap], Mode::Node);
-        (0..200).for_each(|_| tally.sample(0.0, latency * (0.5 + rng.f64())));
+        for _ in 0..200 {
+            tally.sample(0.0, latency * (0.5 + rng.f64()));
+        }
         tally
     }
 
@@ -159,7 +162,11 @@ mod tests {
         for (name, gap) in worst_gaps.iter().enumerate() {
             tally.renew(&name.to_string(), 0.0);
             tally.end_gap(&name.to_string(), *gap);
-            (0..10).filter(|_| mode == Mode::Fleet).for_each(|_| tally.sample(0.0, 10.0));
+            if mode == Mode::Fleet {
+                for _ in 0..10 {
+                    tally.sample(0.0, 10.0);
+                }
+            }
         }
         tally
     }

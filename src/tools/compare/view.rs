@@ -1,4 +1,4 @@
-//! Turns sightings of nodes' Leases into gaps, and keeps the observer's own blind spells out of them.
+//! Turns observations of nodes' Leases into gaps, and keeps the observer's own blind spells out of them.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use super::measurement::{BLIND_AFTER, Measurement};
 use super::side::ComparedSide;
 use crate::tools::report::seconds;
 
-/// News this soon after a blind spell tells what happened during it.
+/// A renewal seen within this many seconds of a blind spell may have happened during it.
 const CATCH_UP: f64 = 1.0;
 
 #[derive(Default)]
@@ -17,6 +17,7 @@ pub struct View {
     nodes: HashMap<String, ObservedNode>,
     /// When the view was last known to be current.
     pub confirmed: f64,
+    /// When the last blind spell ended.
     blind_until: Option<f64>,
 }
 
@@ -48,13 +49,17 @@ impl View {
         let unseen = now - std::mem::replace(&mut self.confirmed, now);
         if unseen > BLIND_AFTER {
             measurement.blind.push(unseen);
-            measurement.tallies.iter_mut().for_each(|tally| tally.skip(unseen));
-            self.nodes.values_mut().for_each(|node| node.gap_fully_observed = false);
+            for tally in &mut measurement.tallies {
+                tally.skip(unseen);
+            }
+            for node in self.nodes.values_mut() {
+                node.gap_fully_observed = false;
+            }
             self.blind_until = Some(now);
         }
     }
 
-    /// Returns whether it was news.
+    /// Returns whether the node is new to the view, or has renewed.
     pub fn record(
         &mut self,
         measurement: &mut Measurement,
@@ -71,7 +76,7 @@ impl View {
         if node.renewed == renewed {
             return false;
         }
-        // The node's own clock takes out our delay in hearing of it, and ours keeps a step of that clock out.
+        // The node's own clock takes out our delay in seeing the renewal, and ours keeps a step of that clock out.
         let by_node = renewed.zip(node.renewed).map(|(new, old)| new.duration_since(old).as_secs_f64());
         let at = match by_node.filter(|gap| node.gap_fully_observed && *gap > 0.0).zip(tally.since(name)) {
             Some((gap, since)) => (since + gap).clamp(now - BLIND_AFTER, now),
@@ -82,12 +87,12 @@ impl View {
             tally.sample(at, gap);
         }
         count_misses(measurement, name, node, at, gap);
-        let gap_fully_observed = self.blind_until.is_none_or(|regained| now - regained > CATCH_UP);
+        let gap_fully_observed = self.blind_until.is_none_or(|until| now - until > CATCH_UP);
         *node = ObservedNode { side, renewed, period, gap_fully_observed };
         true
     }
 
-    /// A node that is being removed stops renewing first, and that is no stall.
+    /// Forgets the nodes that are gone, and their open gaps. One that is being removed stops renewing first, and that is no stall.
     pub fn retain(&mut self, measurement: &mut Measurement, exists: impl Fn(&str) -> bool) {
         for (name, node) in self.nodes.extract_if(|name, _| !exists(name)) {
             measurement.tally(node.side).discard_gap(&name);

@@ -61,7 +61,7 @@ struct Demo<'a> {
     screen: Screen,
 }
 
-/// Tells the story on standard output, or on standard error if that is taken. `dir` is an empty, private directory.
+/// Shows the demo on standard output, or on standard error if JSON takes that. `dir` is an empty, private directory.
 pub async fn run(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> {
     let cluster = Cluster::start(3).await.context("cannot start the simulated servers on 127.0.0.11 to 127.0.0.13")?;
     for node in NODES {
@@ -107,7 +107,7 @@ pub async fn run(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> {
 impl Demo<'_> {
     /// Until all are checked the proxy may yet change servers, and a fault that misses would prove nothing.
     async fn wait_until_healthy(&self) -> anyhow::Result<()> {
-        // Asking can fail at first too, because the proxy makes its socket in the background.
+        // The call can fail at first too, because the proxy makes its socket in the background.
         until(Duration::from_secs(10), async || {
             let backends = control::status(self.state_dir).await?.backends;
             ensure!(

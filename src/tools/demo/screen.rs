@@ -33,7 +33,8 @@ impl TimelineRow {
     /// `waiting` is the age of the node's last renewal.
     pub fn push(&mut self, waiting: f64) {
         self.cells.push(waiting <= CELL.as_secs_f64());
-        (self.waiting, self.longest) = (waiting, self.longest.max(waiting));
+        self.waiting = waiting;
+        self.longest = self.longest.max(waiting);
     }
 
     fn is_renewing(&self) -> bool {
@@ -92,9 +93,11 @@ impl Screen {
         Ok(())
     }
 
-    /// Leaves the finished rows behind.
+    /// Prints the finished rows for good, in place of the live display.
     pub fn finish(&self, rows: &[TimelineRow; 2], width: usize) -> anyhow::Result<()> {
-        self.live.iter().for_each(|live| live.set_message(""));
+        if let Some(live) = &self.live {
+            live.set_message("");
+        }
         self.print(&(self.draw(rows, width) + "\n"))
     }
 

@@ -28,10 +28,11 @@ const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(7);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Kubelets and API servers renew at least once in this time.
 const WATCH_FOR: Duration = Duration::from_secs(11);
-/// Counted from the start, like the next two. It is long, to tell slow storage from none.
+/// When probes end, counted from the start. It is late, to tell slow storage from none.
 const PROBE_UNTIL: Duration = Duration::from_secs(9);
-/// A late start shortens the watching.
+/// When the watching ends at the latest, counted from the start.
 const WATCH_UNTIL: Duration = Duration::from_secs(12);
+/// The deadline of the second snapshot, counted from the start.
 const READ_UNTIL: Duration = Duration::from_secs(15);
 /// The Nodes are the one large read, so it starts this much before the watching ends.
 const NODES_EARLY: Duration = Duration::from_secs(3);
@@ -39,7 +40,9 @@ const NODES_EARLY: Duration = Duration::from_secs(3);
 pub async fn collect_facts(credentials: &Arc<Credentials>, entries: &[SocketAddr], given: &[SocketAddr]) -> Facts {
     let pauses = RefCell::new(PauseMonitor::new());
     let mut facts = gather(credentials, entries, given, &pauses).await;
-    facts.servers.iter_mut().for_each(|server| server.storage_pause = pauses.borrow().longest(server.address));
+    for server in &mut facts.servers {
+        server.storage_pause = pauses.borrow().longest(server.address);
+    }
     facts
 }
 
@@ -57,8 +60,13 @@ async fn gather(
 
     let (connected, connections) = watch::channel(Vec::new());
     let examinations = servers.iter_mut().map(async |server| {
-        let opened = api::connect(credentials, server.address, CONNECT_TIMEOUT).await;
-        let client = opened.map_err(|error| server.unreachable = Some(error.to_string())).ok()?;
+        let client = match api::connect(credentials, server.address, CONNECT_TIMEOUT).await {
+            Ok(client) => client,
+            Err(error) => {
+                server.unreachable = Some(error.to_string());
+                return None;
+            }
+        };
         connected.send_modify(|all| all.push(client.clone()));
         pauses.borrow_mut().follow(server.address, client.clone());
         let clock = probe::examine(server, &client, start + PROBE_UNTIL).await;
@@ -104,13 +112,13 @@ async fn first_snapshot(
 ) -> Result<LeaseSnapshot, ApiError> {
     let start = Instant::now();
     timeout_at(start + CONNECT_TIMEOUT, connections.wait_for(|all| !all.is_empty())).await.ok();
-    // The others that are well connect in about the same time.
+    // The other healthy servers connect in about the same time.
     tokio::time::sleep(start.elapsed().max(Duration::from_millis(100))).await;
     let clients = connections.borrow().clone();
     let deadline = deadline.max(start + CONNECT_TIMEOUT * 2);
     let (leases, nodes) = tokio::join!(read_leases(&clients, deadline), read_nodes(&clients, deadline));
     let (leases, at) = leases?;
-    // These only add to what the second reading shows.
+    // The Nodes are optional here: they only add to what the second snapshot shows.
     Ok(LeaseSnapshot { leases, nodes: nodes.unwrap_or_default(), at })
 }
 
@@ -142,5 +150,8 @@ fn record_if_unread<T>(
     what: &'static str,
     result: Result<T, ApiError>,
 ) -> Option<T> {
-    result.map_err(|error| unread.push((what, error.to_string()))).ok()
+    if let Err(error) = &result {
+        unread.push((what, error.to_string()));
+    }
+    result.ok()
 }

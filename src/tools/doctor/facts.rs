@@ -6,7 +6,7 @@ use serde::Serialize;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Facts {
-    /// The time between the two readings of the Leases.
+    /// The time between the two snapshots of the Leases.
     pub watched_seconds: f64,
     pub servers: Vec<ServerFacts>,
     /// The Leases that API servers keep for themselves, which outlast a dead server by an hour.
@@ -23,7 +23,7 @@ pub struct ServerFacts {
     pub address: SocketAddr,
     /// Its control-plane Node.
     pub node: Option<String>,
-    /// This is only the kubeconfig's way in, such as a load balancer, and no server of its own.
+    /// This is only the kubeconfig's address, such as a load balancer, and no server of its own.
     pub entry: bool,
     pub unreachable: Option<String>,
     /// Why it refuses the credentials.
@@ -60,7 +60,7 @@ pub struct NodeFacts {
     pub control_plane: bool,
     /// The Ready condition: `True`, `False` or `Unknown`.
     pub ready: Option<String>,
-    /// The node controller had it down as lost at the first reading.
+    /// The node controller had marked it Unknown at the first snapshot.
     pub was_unknown: bool,
     pub message: Option<String>,
     pub lease: Option<LeaseFacts>,
@@ -74,13 +74,13 @@ pub struct LeaseFacts {
     /// The holder's host, as far as the Lease tells.
     pub host: Option<String>,
     pub duration_seconds: f64,
-    /// It was written while the doctor watched, which takes no clock to see.
+    /// It changed while the doctor watched. This depends on no clock.
     pub renewed: bool,
-    /// Since its last write, by the API servers' clocks.
+    /// The time since its last write, by the API servers' clocks.
     pub age_seconds: f64,
-    /// Since its `renewTime`, which the holder's clock set.
+    /// The time since its `renewTime`, which the holder's clock set.
     pub stamp_age_seconds: f64,
-    /// Its `age_seconds` at the first reading.
+    /// Its `age_seconds` at the first snapshot.
     #[serde(skip)]
     pub first_age_seconds: f64,
     pub held_seconds: Option<f64>,

@@ -1,4 +1,4 @@
-//! Turns two readings of the Leases and the Nodes into facts that no holder's clock can bend.
+//! Turns two snapshots of the Leases and the Nodes into facts that do not depend on any holder's clock.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -18,11 +18,11 @@ const SERVER_LABEL: &str = "apiserver.kubernetes.io/identity";
 pub struct LeaseSnapshot {
     pub leases: Vec<Lease>,
     pub nodes: Vec<Node>,
-    /// When the Leases came.
+    /// When the list of Leases arrived.
     pub at: tokio::time::Instant,
 }
 
-/// `now` is the API servers' time at the second reading.
+/// `now` is the API servers' time at the second snapshot.
 pub fn to_facts(first: &LeaseSnapshot, second: &LeaseSnapshot, now: Timestamp) -> Facts {
     let watched = second.at - first.at;
     let key = |lease: &Lease| (lease.namespace(), lease.name_any());
@@ -34,8 +34,10 @@ pub fn to_facts(first: &LeaseSnapshot, second: &LeaseSnapshot, now: Timestamp) -
         match lease.labels().get(SERVER_LABEL).map(String::as_str) {
             Some("kube-apiserver") => facts.server_leases.push(row),
             Some(_) => {}
-            None if row.namespace == NODE_LEASES => drop(of_nodes.insert(row.name.clone(), row)),
-            // The coordinator writes it, and nobody leads by it.
+            None if row.namespace == NODE_LEASES => {
+                of_nodes.insert(row.name.clone(), row);
+            }
+            // The lookout's Lease, which elects no leader.
             None if row.namespace == NAMESPACE && row.name == suspicion::LEASE => {}
             None => facts.leaders.push(row),
         }
@@ -59,7 +61,7 @@ fn ready(node: &Node) -> Option<&NodeCondition> {
     node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
 }
 
-/// When an API server last stored a change. Where that is not recorded, the holder's word must do.
+/// When an API server last stored a change. Where that is not recorded, the holder's own `renewTime`.
 pub fn written(lease: &Lease) -> Option<Timestamp> {
     let renewals = lease
         .managed_fields()

@@ -1,4 +1,4 @@
-//! Examines a control plane from outside: [`collect_facts`] gathers [`facts`], and [`findings`] judges them.
+//! Examines a control plane from outside: [`collect`] gathers [`facts`], and [`findings`] diagnoses them.
 
 mod api;
 mod collect;
@@ -24,7 +24,7 @@ use crate::k8s::credentials::Credentials;
 #[derive(Serialize)]
 pub struct Examination {
     version: u32,
-    /// That of the worst finding.
+    /// The severity of the worst finding.
     pub severity: Severity,
     findings: Vec<findings::DoctorFinding>,
     #[serde(flatten)]

@@ -13,7 +13,7 @@ use crate::k8s::client::{ApiClient, within};
 use crate::policy::probe::ServerProbe;
 
 const READ_INTERVAL: Duration = Duration::from_millis(150);
-/// A read that has waited this long is worth explaining.
+/// Once a read has waited this long, `/version` is probed to see whether the wait is for etcd.
 const OVERDUE: Duration = Duration::from_millis(200);
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -69,7 +69,10 @@ async fn keep_reading(client: ApiClient, log: watch::Sender<PauseLog>, start: In
             never = rule_out_the_network(&client, &log) => never,
         };
         match read {
-            Err(error) if error.is_denial() => return log.send_modify(|log| log.waiting = None),
+            Err(error) if error.is_denial() => {
+                log.send_modify(|log| log.waiting = None);
+                return;
+            }
             Err(_) => {}
             Ok(()) => {
                 log.send_modify(|log| *log = PauseLog { waiting: None, longest: log.longest_so_far(start, true) })

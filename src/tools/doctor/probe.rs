@@ -24,7 +24,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const CANARY_TIMEOUT: Duration = Duration::from_millis(3800);
 const SYSTEM_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases?resourceVersion=0";
 
-/// A read that a watch cache can answer only once it has heard of a resource's newest write.
+/// A read that a watch cache can answer only once it has received a resource's newest write.
 pub struct CacheCanary {
     resource: &'static str,
     path: String,
@@ -40,7 +40,7 @@ impl CacheCanary {
     }
 }
 
-/// Fills in version, readiness and storage latency. Returns the server's time, and when it told it.
+/// Fills in version, readiness and storage latency. Returns the server's time, and when that answer arrived.
 pub async fn examine(server: &mut ServerFacts, client: &ApiClient, deadline: Instant) -> Option<(Timestamp, Instant)> {
     let send = |probe| within(PROBE_TIMEOUT, client.probe(probe));
     let version = async { (send(ServerProbe::Version).await, Instant::now()) };
@@ -103,7 +103,7 @@ pub async fn examine_cache(
     server.cache_lag_ms = lag.map(|lag| lag.as_secs_f64() * 1e3);
 }
 
-/// The fastest read counts, so that one hiccup makes no finding.
+/// The fastest read counts, so that one slow read makes no finding.
 async fn time_storage(client: &ApiClient, deadline: Instant) -> Result<Duration, ApiError> {
     let read = async |limit| {
         let began = Instant::now();

@@ -20,7 +20,7 @@ use crate::policy::server_list;
 
 const SLICES: &str =
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
-/// After this, a server that has lost its etcd is asked for what its cache remembers.
+/// After this long, the server may have lost its etcd, and the list is read from its cache.
 const QUORUM_READ_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -91,7 +91,7 @@ impl ServerInventory {
     }
 }
 
-/// `path` has a query.
+/// Lists from etcd, or else from the server's cache. `path` must already have a query.
 async fn list(client: &ApiClient, path: &str, limit: Duration) -> Result<Bytes, ApiError> {
     match within(QUORUM_READ_TIMEOUT.min(limit), client.get_body(path)).await {
         Ok(list) => Ok(list),

@@ -1,4 +1,4 @@
-//! The judge beside three modelled servers, on a clock that is moved by hand.
+//! The detector beside three modelled servers, on a clock that is moved by hand.
 
 use super::*;
 
@@ -23,7 +23,7 @@ struct World {
     start: Instant,
     ms: u64,
     behaviour: [Behaviour; 3],
-    /// Orders under way, and when each was given.
+    /// Actions in flight, and when each began.
     pending: Vec<(u64, LookoutAction)>,
     checks: usize,
     /// When, which server, and for what.
@@ -39,7 +39,7 @@ fn index(at: SocketAddr) -> usize {
 }
 
 impl World {
-    /// Three sound servers, watched for ten seconds and `phase` milliseconds.
+    /// Three healthy servers, watched for ten seconds and `phase` milliseconds.
     fn new(phase: u64) -> Self {
         let mut world = Self {
             detector: Detector::default(),
@@ -110,7 +110,7 @@ impl World {
     }
 }
 
-/// Every way in which a fault can fall between ticks and beats, on every server.
+/// Every way in which a fault can fall between ticks and writes of the Lease, on every server.
 fn cases() -> impl Iterator<Item = (World, usize)> {
     (0..500).step_by(50).flat_map(|phase| (0..3).map(move |server| (World::new(phase), server)))
 }
@@ -146,7 +146,7 @@ fn one_witness_is_enough() {
 }
 
 #[test]
-fn nothing_is_said_when_all_fail_together_though_not_at_the_same_moment() {
+fn none_is_suspected_when_all_fail_together_though_not_at_the_same_moment() {
     for fault in [NoStorage, Erring, Stalled, Answers(400), Answers(900), Answers(3000)] {
         for (mut world, first) in cases() {
             let mut published = world.run(only(first, fault), 300);
@@ -190,7 +190,7 @@ fn a_suspicion_that_was_not_published_is_tried_again() {
 }
 
 #[test]
-fn a_server_is_cleared_when_it_has_been_sound_for_a_while_or_has_gone() {
+fn a_server_is_cleared_when_it_has_been_healthy_for_a_while_or_has_gone() {
     for fault in [NoStorage, Stalled] {
         let mut world = World::new(0);
         world.run(only(0, fault), 1600);

@@ -32,7 +32,7 @@ impl DoctorFinding {
     }
 }
 
-/// For a person; whole seconds from one up, since Kubernetes' own times have no more.
+/// A duration for a person to read. It has whole seconds from one up, since Kubernetes' own times have no more.
 pub fn seconds(seconds: f64) -> String {
     match Duration::try_from_secs_f64(seconds).unwrap_or_default() {
         time if time.as_secs() < 1 => crate::base::terminal::span(time),

@@ -101,7 +101,7 @@ fn diagnose_node(node: &NodeFacts, manager: Option<&LeaseFacts>, grace: f64, wat
     })
 }
 
-/// A kubelet renews at a quarter of the Lease's duration. Its own stamp counts only if it was seen to miss a turn.
+/// A kubelet renews at a quarter of the Lease's duration. Its own stamp counts only if it was seen to miss one.
 fn is_late(lease: &LeaseFacts, watched: f64) -> bool {
     let overdue = lease.duration_seconds / 2.0;
     let missed_a_renewal = watched >= lease.duration_seconds * 0.27;

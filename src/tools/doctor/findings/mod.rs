@@ -1,4 +1,4 @@
-//! From facts to sentences. No I/O and no clock.
+//! Turns facts into findings. No I/O and no clock.
 
 mod etcd;
 mod finding;

@@ -123,7 +123,9 @@ fn lost_servers_are_counted_against_quorum() {
 #[test]
 fn servers_behind_a_firewall_are_not_called_gone() {
     let mut facts = healthy(2);
-    (0..2).for_each(|index| cut_off(&mut facts, index));
+    for index in 0..2 {
+        cut_off(&mut facts, index);
+    }
     expect(&facts, &[("server_hidden", "192.0.2.1"), ("server_hidden", "192.0.2.2")]);
     facts.server_leases.clear();
     expect(&facts, &[("server_hidden", "192.0.2.1"), ("server_hidden", "192.0.2.2")]);
@@ -228,7 +230,9 @@ fn pause(facts: &mut Facts, index: usize, start_seconds: f64, seconds: f64, ende
 #[test]
 fn quorum_is_lost_only_when_no_server_that_answers_can_read() {
     let mut facts = healthy(3);
-    (0..2).for_each(|index| lose_storage(&mut facts, index));
+    for index in 0..2 {
+        lose_storage(&mut facts, index);
+    }
     expect(&facts, &[("storage_lost", ""), ("storage_lost", "")]);
     power_off(&mut facts, 2);
     let kinds = ["quorum_lost", "storage_lost", "storage_lost", "server_unreachable", "servers_gone"];
@@ -250,7 +254,9 @@ fn a_pause_on_all_servers_is_an_election_or_a_lost_quorum_by_its_length() {
         // The leader's host, which answers nothing from then on.
         facts.servers[0].storage_pause =
             Some(Pause { start_seconds: 3.0, seconds: 9.0, ended: false, server_answered: false });
-        (1..3).for_each(|index| pause(&mut facts, index, 3.0, seconds, ended));
+        for index in 1..3 {
+            pause(&mut facts, index, 3.0, seconds, ended);
+        }
         expect(&facts, &[expected]);
     }
 }
@@ -258,15 +264,23 @@ fn a_pause_on_all_servers_is_an_election_or_a_lost_quorum_by_its_length() {
 #[test]
 fn pauses_that_are_not_shared_or_not_etcds_are_no_election() {
     let mut facts = healthy(3);
-    (0..3).for_each(|index| pause(&mut facts, index, 2.0 * index as f64, 1.5, true));
+    for index in 0..3 {
+        pause(&mut facts, index, 2.0 * index as f64, 1.5, true);
+    }
     expect(&facts, &[]);
-    (0..3).for_each(|index| pause(&mut facts, index, 2.0, 1.5, true));
-    facts.servers.iter_mut().for_each(|server| server.storage_ms = Some(1400.0));
+    for index in 0..3 {
+        pause(&mut facts, index, 2.0, 1.5, true);
+    }
+    for server in &mut facts.servers {
+        server.storage_ms = Some(1400.0);
+    }
     assert!(diagnose(&facts, Duration::from_secs(50)).iter().all(|finding| finding.subject != "cluster"));
 
-    // The doctor's own link blinks.
+    // The doctor's own link drops for a moment.
     let mut facts = healthy(3);
     let outage = Pause { start_seconds: 2.0, seconds: 1.5, ended: true, server_answered: false };
-    facts.servers.iter_mut().for_each(|server| server.storage_pause = Some(outage));
+    for server in &mut facts.servers {
+        server.storage_pause = Some(outage);
+    }
     expect(&facts, &[]);
 }
