@@ -40,10 +40,11 @@ pub async fn run(
     // Several rounds fit between the steps of a renewal, which are a sixth of a lifetime apart.
     let renewal_round = ROUND_INTERVAL.min(certificate_lifetime / 24);
     let register = async || registration::refresh(&client, url.as_ref(), certificate_lifetime, &credentials).await;
+    let reconcile = async || reconciler::reconcile(&client).await;
     tokio::select! {
         () = webhook.serve(listener, stop) => {}
         () = repeat("register the webhook", renewal_round, &never, register) => {}
-        () = repeat("reconcile the drains", ROUND_INTERVAL, &cordons_changed, async || reconciler::reconcile(&client).await) => {}
+        () = repeat("reconcile the drains", ROUND_INTERVAL, &cordons_changed, reconcile) => {}
         () = reconciler::watch_cordons(&client, &cordons_changed) => {}
         () = run_lookout(lookout) => {}
     }

@@ -155,7 +155,8 @@ impl Webhook {
             Ok(Duration::ZERO)
         })
         .await?;
-        tracing::info!(node = name, addresses = ?host.addresses, ?hold, "{}", if cordons { "draining" } else { "drain lifted" });
+        let what = if cordons { "draining" } else { "drain lifted" };
+        tracing::info!(node = name, addresses = ?host.addresses, ?hold, "{what}");
         Ok(Instant::now() + hold)
     }
 }

@@ -1,4 +1,4 @@
-//! The API client of everything but the proxy's request path: whole answers, time limits and failures.
+//! One way to call an API server outside the proxy's request path: requests, probes, time limits and failures.
 //!
 //! It uses only `kube::Client::send`, which adds no header and never retries. kube's other calls read bodies of any
 //! size, and log those that they cannot parse.

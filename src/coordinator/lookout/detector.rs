@@ -57,7 +57,7 @@ pub enum LookoutEvent {
 
 #[derive(Debug, PartialEq)]
 pub enum LookoutAction {
-    LookoutCheck(SocketAddr, LookoutCheck),
+    Check(SocketAddr, LookoutCheck),
     WriteLease {
         through: SocketAddr,
     },
@@ -180,7 +180,7 @@ impl Detector {
             if history.in_flight.is_none() {
                 history.in_flight = Some(now);
                 history.failing_since.get_or_insert(now);
-                actions.push(LookoutAction::LookoutCheck(*address, check.clone()));
+                actions.push(LookoutAction::Check(*address, check.clone()));
             }
         }
         actions

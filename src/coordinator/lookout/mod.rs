@@ -95,7 +95,7 @@ impl Lookout {
 
     async fn apply(&self, action: LookoutAction) -> Option<LookoutEvent> {
         match action {
-            LookoutAction::LookoutCheck(address, check) => {
+            LookoutAction::Check(address, check) => {
                 let outcome = self.check(address, &check).await;
                 Some(LookoutEvent::Checked(address, check, outcome))
             }

@@ -92,7 +92,8 @@ impl View {
         true
     }
 
-    /// Forgets the nodes that are gone, and their open gaps. One that is being removed stops renewing first, and that is no stall.
+    /// Forgets the nodes that are gone, and their open gaps. One that is being removed stops renewing first,
+    /// and that is no stall.
     pub fn retain(&mut self, measurement: &mut Measurement, exists: impl Fn(&str) -> bool) {
         for (name, node) in self.nodes.extract_if(|name, _| !exists(name)) {
             measurement.tally(node.side).discard_gap(&name);

@@ -135,13 +135,14 @@ fn require_pass(outcome: ProbeOutcome, response: &Response<Bytes>) -> Result<(),
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn the_canary_is_the_newest_write_by_number() {
-        let lease = |name, version| serde_json::json!({"metadata": {"namespace": "n", "name": name, "resourceVersion": version}});
-        let leases: Vec<Lease> =
-            serde_json::from_value(serde_json::json!([lease("a", "10"), lease("b", "9")])).unwrap();
+        let lease = |name, version| json!({"metadata": {"namespace": "n", "name": name, "resourceVersion": version}});
+        let leases: Vec<Lease> = serde_json::from_value(json!([lease("a", "10"), lease("b", "9")])).unwrap();
         let path = CacheCanary::newest("leases", &leases).unwrap().path;
         assert_eq!(path, "/apis/coordination.k8s.io/v1/namespaces/n/leases/a?resourceVersion=10");
     }

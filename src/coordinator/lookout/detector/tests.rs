@@ -87,7 +87,7 @@ impl World {
             _ => (age >= TIMEOUT).then_some(LookoutOutcome::Failed),
         };
         match action {
-            LookoutAction::LookoutCheck(at, check) => {
+            LookoutAction::Check(at, check) => {
                 Some(LookoutEvent::Checked(*at, check.clone(), outcome(*at, *check != LookoutCheck::Storage)?))
             }
             LookoutAction::WriteLease { through } => Some(LookoutEvent::LeaseWritten(
