@@ -2,6 +2,7 @@ use std::process::ExitCode;
 
 use serde_json::json;
 
+use super::output::print_json;
 use crate::node::detect::flags::ProxyFlags;
 use crate::node::host::{Host, say};
 use crate::node::setup::Setup;
@@ -33,9 +34,7 @@ pub async fn run(Args { proxy, systemd, json }: Args) -> anyhow::Result<ExitCode
     let report = crate::node::check::run(&host, &setup, installed.as_ref()).await;
     let passed = report.rows.all_passed();
     if json {
-        super::print_json(
-            &json!({"version": 1, "passed": passed, "checks": report.rows, "standing": report.client_status}),
-        )?;
+        print_json(&json!({"version": 1, "passed": passed, "checks": report.rows, "standing": report.client_status}))?;
     } else {
         say(report.rows.table());
     }

@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::report::Output;
+use super::defaults::STATE_DIR;
+use super::output::Output;
 use crate::base::signals::StopSignal;
 use crate::k8s::credentials::{Credentials, Source};
 use crate::policy::classify::LeaseName;
@@ -37,7 +38,7 @@ Exit status with --gate:
   0 the proxy did better, or no differently    3 it did worse    4 too few samples")]
 pub struct Args {
     /// The running proxy's state directory
-    #[arg(long, value_name = "DIR", default_value = super::STATE_DIR, conflicts_with = "fleet")]
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR, conflicts_with = "fleet")]
     state_dir: PathBuf,
     /// How long to measure, such as `5m` [default: until Ctrl-C]
     #[arg(long = "for", value_name = "TIME", value_parser = parse_time)]

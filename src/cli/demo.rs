@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-use super::report::Output;
+use super::output::Output;
 use crate::base::signals::StopSignal;
 use crate::tools::compare::Comparison;
 use crate::tools::demo;
