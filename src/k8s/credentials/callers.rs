@@ -14,6 +14,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::Reloader;
 use super::certificate::public_key;
+use super::crypto;
 use super::serving::ServingCertificate;
 
 #[derive(Clone)]
@@ -42,7 +43,7 @@ impl Acceptor {
 }
 
 fn listener_tls(serving: &ServingCertificate) -> Result<Arc<ServerConfig>, Error> {
-    let provider = super::provider();
+    let provider = crypto::provider();
     let verifier = HoldsKey { algorithms: provider.signature_verification_algorithms };
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?

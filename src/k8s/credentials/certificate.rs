@@ -10,6 +10,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 
+use super::crypto;
 use super::kubeconfig::Kubeconfig;
 
 pub const NODE_PREFIX: &str = "system:node:";
@@ -147,7 +148,7 @@ impl Pair {
         let pin = pin.context("its `client-certificate` holds no PEM certificate; point it at one")?;
         let key = PrivateKeyDer::from_pem_slice(key)
             .map_err(|_| anyhow!("its `client-key` holds no unencrypted PEM key; point it at one"))?;
-        let key = super::provider().key_provider.load_private_key(key).map_err(|_| {
+        let key = crypto::provider().key_provider.load_private_key(key).map_err(|_| {
             anyhow!("its `client-key` is not supported; use RSA of 2048 bits or more, P-256, P-384, P-521 or Ed25519")
         })?;
         ensure!(

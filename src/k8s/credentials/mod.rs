@@ -2,189 +2,21 @@
 
 mod callers;
 mod certificate;
+mod crypto;
 pub mod keyring;
 #[expect(clippy::disallowed_methods, reason = "only `Credentials::read` has it read files")]
 mod kubeconfig;
+mod loaded;
 mod reloader;
 pub mod serving;
 mod time;
 mod token;
 mod upstream;
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
-use anyhow::Context;
-use jiff::Timestamp;
-use serde::Deserialize;
-use serde_json::{Value, json};
-
 pub use self::callers::Acceptor;
 pub use self::certificate::public_key;
-use self::certificate::{ClientIdentity, Pair, Pem, Pin};
-use self::kubeconfig::Kubeconfig;
 pub use self::kubeconfig::Server;
+pub use self::loaded::{Credentials, SERVICE_ACCOUNT_DIR, Source};
 pub use self::reloader::Reloader;
 pub use self::time::TrustedTime;
-pub use self::token::Token;
 pub use self::upstream::{Handshake, Upstream};
-
-pub const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-
-#[derive(Clone, Debug)]
-pub enum Source {
-    Kubeconfig {
-        path: PathBuf,
-        /// Where the kubelet rotates its certificate, if not in the usual place.
-        cert_dir: Option<PathBuf>,
-        /// All paths are read below this directory, and no plugin is run: it would be this machine's.
-        root: Option<PathBuf>,
-    },
-    /// A pod's service account.
-    InCluster { dir: PathBuf },
-}
-
-impl Source {
-    pub fn file(path: impl AsRef<Path>) -> Self {
-        Self::Kubeconfig { path: path.as_ref().into(), cert_dir: None, root: None }
-    }
-
-    pub fn in_cluster() -> Self {
-        Self::InCluster { dir: SERVICE_ACCOUNT_DIR.into() }
-    }
-}
-
-/// The credentials as they stood on disk at one moment.
-pub struct Credentials {
-    pub server: Server,
-    /// The user's name, as far as the credentials tell it.
-    pub client: String,
-    pub node: Option<String>,
-    pub expires: Option<Timestamp>,
-    pub warnings: Vec<String>,
-    /// Why the certificate or token cannot be used for now. The proxy stays up and waits for the next.
-    pub problem: Option<String>,
-    /// Every file and directory that they come from.
-    pub files: Vec<PathBuf>,
-    pub runs_plugin: bool,
-    pub upstream: Arc<Upstream>,
-    pub token: Token,
-    /// The kubeconfig names a certificate, whether or not there is one now.
-    pub uses_certificate: bool,
-    pins: Vec<Pin>,
-    kubeconfig: Kubeconfig,
-    authority: Vec<u8>,
-    pem: Option<Pem>,
-}
-
-/// All that the files came to, from which the credentials can be made again with no disk.
-#[derive(Deserialize)]
-struct Material {
-    kubeconfig: Kubeconfig,
-    authority: Vec<u8>,
-    pem: Option<Pem>,
-    pins: Vec<Pin>,
-    token: Token,
-    warnings: Vec<String>,
-    problem: Option<String>,
-}
-
-impl Credentials {
-    /// Reads them, and runs their exec plugin, if any, to see what it yields.
-    #[expect(clippy::disallowed_methods, reason = "offloaded")]
-    pub async fn load(source: &Source) -> anyhow::Result<Arc<Self>> {
-        let source = source.clone();
-        let mut credentials = crate::base::disk::offload(move || Self::read(&source)).await?;
-        if credentials.kubeconfig.root.is_some() {
-            return Ok(Arc::new(credentials));
-        }
-        match credentials.token.header().await {
-            Err(token::Error::YieldsCertificate(command)) => {
-                return Err(token::Error::YieldsCertificate(command).into());
-            }
-            Err(error) => credentials.problem = Some(error.to_string()),
-            Ok(_) => {}
-        }
-        Ok(Arc::new(credentials))
-    }
-
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
-    fn read(source: &Source) -> anyhow::Result<Self> {
-        match source {
-            Source::Kubeconfig { path, cert_dir, root } => {
-                let read =
-                    Kubeconfig::read(path, root.as_deref()).and_then(|file| Self::gather(file, cert_dir.as_deref()));
-                read.with_context(|| format!("cannot use the kubeconfig {}", path.display()))
-            }
-            Source::InCluster { dir } => {
-                let read = Kubeconfig::in_cluster(dir).and_then(|file| Self::gather(file, None));
-                read.with_context(|| format!("cannot use the service account in {}", dir.display()))
-            }
-        }
-    }
-
-    fn gather(mut kubeconfig: Kubeconfig, cert_dir: Option<&Path>) -> anyhow::Result<Self> {
-        let authority = kubeconfig.authority()?;
-        let ClientIdentity { current, pins, warnings, problem } = ClientIdentity::find(&mut kubeconfig, cert_dir);
-        let (token, token_problem) = match Token::of(&mut kubeconfig) {
-            Ok(token) => (token, None),
-            Err(error) => (Token::default(), Some(format!("{error:#}"))),
-        };
-        let pem = current.map(|pair| pair.pem);
-        let problem = problem.or(token_problem);
-        Self::new(Material { kubeconfig, authority, pem, pins, token, warnings, problem })
-    }
-
-    /// Their [`Material`], keys and tokens included.
-    fn to_note(&self) -> Option<Value> {
-        let Self { kubeconfig, authority, pem, pins, token, warnings, problem, .. } = self;
-        // A path that is not UTF-8 has no JSON.
-        let kubeconfig = serde_json::to_value(kubeconfig).ok()?;
-        Some(json!({
-            "kubeconfig": kubeconfig, "authority": authority, "pem": pem, "pins": pins, "token": token,
-            "warnings": warnings, "problem": problem,
-        }))
-    }
-
-    fn new(material: Material) -> anyhow::Result<Self> {
-        let Material { kubeconfig, authority, pem, pins, token, warnings, problem } = material;
-        let current = pem.as_ref().map(|pem| Pair::parse(&pem.chain, &pem.key)).transpose()?;
-        let client = current.as_ref().map(|pair| pair.pin.user.clone()).or_else(|| token.user());
-        let client = client.unwrap_or_else(|| kubeconfig.user_name.clone());
-        Ok(Self {
-            server: kubeconfig.server.clone(),
-            node: client.strip_prefix(certificate::NODE_PREFIX).map(str::to_owned),
-            client,
-            expires: current.as_ref().map(|pair| pair.pin.expires),
-            warnings,
-            problem,
-            files: kubeconfig.files.clone(),
-            runs_plugin: token.has_plugin(),
-            upstream: Arc::new(Upstream::new(&kubeconfig, &authority, current.map(|pair| pair.key))?),
-            token,
-            uses_certificate: kubeconfig.user.has_certificate(),
-            pins,
-            kubeconfig,
-            authority,
-            pem,
-        })
-    }
-
-    /// Why no API server would accept them.
-    pub fn unusable(&self) -> Option<String> {
-        let expired = self.expires.filter(|&end| end <= Timestamp::now());
-        let expired =
-            expired.map(|end| format!("the client certificate expired at {end}: renew it, or correct the clock"));
-        self.problem.clone().or(expired)
-    }
-
-    /// Whether the holder of this public key is the client. The current key counts even after its certificate has
-    /// expired: that is for the API server's clock to judge.
-    pub fn is_client_key(&self, public_key: &[u8], now: Timestamp) -> bool {
-        self.pins.iter().any(|pin| pin.public_key == public_key && (pin.current || now <= pin.expires))
-    }
-}
-
-fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
-}

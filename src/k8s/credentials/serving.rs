@@ -13,6 +13,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use serde_json::{Value, json};
 
 use super::Credentials;
+use super::crypto;
 use crate::base::handover::Handover;
 
 pub const KUBECONFIG: &str = "kubeconfig";
@@ -43,7 +44,7 @@ pub fn connector(ca_pem: &str, client: Option<&Credentials>) -> anyhow::Result<t
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(ca_pem.as_bytes())?)?;
     let builder =
-        rustls::ClientConfig::builder_with_provider(super::provider()).with_safe_default_protocol_versions()?;
+        rustls::ClientConfig::builder_with_provider(crypto::provider()).with_safe_default_protocol_versions()?;
     let builder = builder.with_root_certificates(roots);
     let config = match client.and_then(|client| client.upstream.key.clone()) {
         Some(key) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key))),
@@ -95,7 +96,7 @@ impl ServingCertificate {
         let [leaf, _ca] = chain.as_slice() else { return None };
         rustls::client::verify_server_name(&leaf.try_into().ok()?, &ServerName::from(address.ip())).ok()?;
         let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok()?;
-        let key = CertifiedKey::from_der(vec![leaf.clone()], key, &super::provider()).ok()?;
+        let key = CertifiedKey::from_der(vec![leaf.clone()], key, &crypto::provider()).ok()?;
         Some(Self {
             ca_pem: pem[pem.rfind(CERTIFICATE_START)?..].to_owned(),
             address,

@@ -12,6 +12,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use tokio_rustls::TlsConnector;
 
+use super::crypto;
 use super::kubeconfig::Kubeconfig;
 use super::time::TrustedTime;
 
@@ -56,7 +57,7 @@ impl Upstream {
             name: ServerName::try_from(name.to_owned()).with_context(|| format!("`{name}` is no valid server name"))?,
             name_is_fixed: fixed.is_some(),
             authority: authority.to_vec(),
-            verifier: WebPkiServerVerifier::builder_with_provider(roots.into(), super::provider()).build()?,
+            verifier: WebPkiServerVerifier::builder_with_provider(roots.into(), crypto::provider()).build()?,
             key,
         })
     }
@@ -64,7 +65,7 @@ impl Upstream {
     pub fn connector(&self, handshake: Handshake, time: Arc<TrustedTime>) -> Result<TlsConnector, Error> {
         let or_service = !handshake.entry && !self.name_is_fixed;
         let verifier = EitherName { inner: self.verifier.clone(), or_service, now: handshake.now, time };
-        let builder = ClientConfig::builder_with_provider(super::provider())
+        let builder = ClientConfig::builder_with_provider(crypto::provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));

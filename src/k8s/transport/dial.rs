@@ -5,20 +5,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::uri::Authority;
 use hyper_util::rt::TokioIo;
 use tokio::io::BufReader;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::{MAX_STREAMS, Sender};
 use super::handle::Metered;
-use super::{ConnHandle, Connection, Failure, window};
+use super::{ConnHandle, Connection, DialTarget, Failure, window};
 use crate::base::config::{Config, Live};
 use crate::base::network::{Io, Network};
-use crate::health::member::Member;
 use crate::k8s::budget::{Account, MeteredIo, Permit, Trust};
 use crate::k8s::credentials::{Credentials, Handshake, TrustedTime};
-use crate::k8s::resolve::HostPort;
 use crate::policy::classify::Lane;
 
 /// The kernel backs off for seconds between SYNs; a server that returns must be found sooner.
@@ -29,27 +26,6 @@ const MAX_FRAME: u32 = 256 << 10;
 const READ_BUFFER: usize = 128 << 10;
 /// For both, on the connections of strangers, which may be many.
 const STRANGER_BUFFER: u32 = 32 << 10;
-
-/// How a server is addressed.
-#[derive(Clone, Debug)]
-pub struct DialTarget {
-    pub address: SocketAddr,
-    pub authority: Authority,
-    pub prefix: String,
-    entry: bool,
-}
-
-impl DialTarget {
-    pub fn new(address: SocketAddr, member: &Member, credentials: &Credentials) -> Result<Self, Failure> {
-        let server = &credentials.server;
-        // A gateway may route by this name, and an API server ignores it.
-        let authority = HostPort::from(server).to_string();
-        // A prefix belongs to a gateway in front of the API servers, never to one that the cluster lists.
-        let prefix = if member.is_named() || !member.discovered { server.prefix.clone() } else { String::new() };
-        let authority = authority.parse().map_err(super::head::unaddressable)?;
-        Ok(Self { address, authority, prefix, entry: member.hides_others() })
-    }
-}
 
 pub struct Dialler {
     pub network: Arc<dyn Network>,

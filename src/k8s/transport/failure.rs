@@ -85,6 +85,10 @@ impl Failure {
         }
     }
 
+    pub(super) fn unaddressable(error: impl std::fmt::Display) -> Self {
+        Self::never_sent(Blame::Ourselves, format!("the request cannot be addressed: {error}"))
+    }
+
     pub(super) fn broken(error: &dyn std::fmt::Display) -> Self {
         Self::maybe_sent(Blame::Exchange, format!("the exchange broke off: {error}"))
     }

@@ -5,7 +5,7 @@ use http::uri::{PathAndQuery, Scheme};
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 
 use super::{DialTarget, Failure};
-use crate::health::state::{Blame, Cause};
+use crate::health::state::Cause;
 use crate::k8s::credentials::Credentials;
 
 const USER_AGENT: HeaderValue = HeaderValue::from_static(concat!("leasegate/", env!("CARGO_PKG_VERSION")));
@@ -46,7 +46,7 @@ impl Head {
     }
 
     pub async fn get(path: &str, credentials: &Credentials) -> Result<Self, Failure> {
-        Self::own(Request::get(path).body(()).map_err(unaddressable)?.into_parts().0, credentials).await
+        Self::own(Request::get(path).body(()).map_err(Failure::unaddressable)?.into_parts().0, credentials).await
     }
 
     /// The same request under an `Audit-ID`, by which the API server's audit log knows it: the caller's own if it
@@ -71,13 +71,13 @@ impl Head {
         let kept = self.headers.iter().filter(|(name, _)| identifies(name));
         let mut headers: HeaderMap = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
         headers.insert(header::USER_AGENT, USER_AGENT);
-        Ok(Self { method: Method::GET, path: self.path.path().parse().map_err(unaddressable)?, headers })
+        Ok(Self { method: Method::GET, path: self.path.path().parse().map_err(Failure::unaddressable)?, headers })
     }
 
     pub(super) fn to(&self, target: &DialTarget, http2: bool) -> Result<Request<()>, Failure> {
         let path = match target.prefix.as_str() {
             "" => self.path.clone(),
-            prefix => format!("{prefix}{}", self.path).parse().map_err(unaddressable)?,
+            prefix => format!("{prefix}{}", self.path).parse().map_err(Failure::unaddressable)?,
         };
         let mut request = Request::new(());
         (*request.method_mut(), *request.headers_mut()) = (self.method.clone(), self.headers.clone());
@@ -86,9 +86,11 @@ impl Head {
         if http2 {
             (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(target.authority.clone()));
         } else {
-            request.headers_mut().insert(header::HOST, target.authority.as_str().parse().map_err(unaddressable)?);
+            request
+                .headers_mut()
+                .insert(header::HOST, target.authority.as_str().parse().map_err(Failure::unaddressable)?);
         }
-        *request.uri_mut() = Uri::from_parts(uri).map_err(unaddressable)?;
+        *request.uri_mut() = Uri::from_parts(uri).map_err(Failure::unaddressable)?;
         Ok(request)
     }
 }
@@ -112,8 +114,4 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     for name in named.into_iter().chain(standard).chain(old) {
         headers.remove(name);
     }
-}
-
-pub(super) fn unaddressable(error: impl std::fmt::Display) -> Failure {
-    Failure::never_sent(Blame::Ourselves, format!("the request cannot be addressed: {error}"))
 }
