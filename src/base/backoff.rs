@@ -15,19 +15,19 @@ pub fn backoff(first: Duration, failures: u32, limit: Duration) -> Duration {
     jittered(first.saturating_mul(1 << failures.saturating_sub(1).min(16)).min(limit))
 }
 
-/// Waits for `pause`, or only for `least` if it is `wanted` sooner.
-pub async fn rest(pause: Duration, least: Duration, wanted: &Notify) {
+/// Waits for `pause`, or only for `least` if it is `wake` sooner.
+pub async fn rest(pause: Duration, least: Duration, wake: &Notify) {
     let least = least.min(pause);
     sleep(least).await;
-    _ = timeout(pause - least, wanted.notified()).await;
+    _ = timeout(pause - least, wake.notified()).await;
 }
 
 /// Repeats `attempt` until it succeeds, or gives its last error.
-pub async fn until<T>(patience: Duration, attempt: impl AsyncFn() -> anyhow::Result<T>) -> anyhow::Result<T> {
+pub async fn until<T>(limit: Duration, attempt: impl AsyncFn() -> anyhow::Result<T>) -> anyhow::Result<T> {
     let began = tokio::time::Instant::now();
     loop {
         match attempt().await {
-            Err(_) if began.elapsed() < patience => tokio::time::sleep(Duration::from_millis(200)).await,
+            Err(_) if began.elapsed() < limit => tokio::time::sleep(Duration::from_millis(200)).await,
             outcome => return outcome,
         }
     }

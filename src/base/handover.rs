@@ -15,35 +15,35 @@ pub type Notes = BTreeMap<String, Value>;
 
 /// The default has no supervisor, and only keeps its notes.
 #[derive(Clone, Default)]
-pub struct Handover(Arc<Shared>);
+pub struct Handover(Arc<HandoverInner>);
 
 #[derive(Default)]
-struct Shared {
+struct HandoverInner {
     supervised: bool,
-    state: Mutex<State>,
+    state: Mutex<HandoverState>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct HandoverState {
     notes: Notes,
     unsent: BTreeSet<String>,
-    tethered: BTreeMap<u64, OwnedFd>,
+    connections: BTreeMap<u64, OwnedFd>,
     released: Vec<u64>,
 }
 
 /// What the supervisor has not been told yet.
 pub struct Changes {
     pub notes: Notes,
-    pub tethered: Vec<OwnedFd>,
-    /// By [`identity`].
+    pub connections: Vec<OwnedFd>,
+    /// By [`socket_id`].
     pub released: Vec<u64>,
 }
 
 impl Handover {
     pub fn inherit(notes: Notes) -> Self {
-        let state = Mutex::new(State { notes, ..State::default() });
-        Self(Arc::new(Shared { supervised: true, state, changed: Notify::new() }))
+        let state = Mutex::new(HandoverState { notes, ..HandoverState::default() });
+        Self(Arc::new(HandoverInner { supervised: true, state, changed: Notify::new() }))
     }
 
     pub fn recall<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
@@ -63,12 +63,12 @@ impl Handover {
 
     /// Lets the supervisor end `connection` if this process dies. The kernel closes no socket of a process that has a
     /// thread stuck on a disk, and its caller would wait for an answer that never comes.
-    pub fn tether(&self, connection: impl AsFd) -> Option<Tether> {
-        let identity = identity(&connection).filter(|_| self.0.supervised)?;
+    pub fn tether(&self, connection: impl AsFd) -> Option<FdGuard> {
+        let socket_id = socket_id(&connection).filter(|_| self.0.supervised)?;
         let copy = connection.as_fd().try_clone_to_owned().ok()?;
-        self.0.state.lock().tethered.insert(identity, copy);
+        self.0.state.lock().connections.insert(socket_id, copy);
         self.0.changed.notify_one();
-        Some(Tether { handover: self.clone(), identity })
+        Some(FdGuard { handover: self.clone(), socket_id })
     }
 
     pub async fn changed(&self) {
@@ -76,35 +76,35 @@ impl Handover {
     }
 
     pub fn take_changes(&self) -> Changes {
-        let State { notes, unsent, tethered, released } = &mut *self.0.state.lock();
+        let HandoverState { notes, unsent, connections, released } = &mut *self.0.state.lock();
         let unsent = std::mem::take(unsent).into_iter();
         Changes {
             notes: unsent.filter_map(|name| notes.get(&name).cloned().map(|note| (name, note))).collect(),
-            tethered: std::mem::take(tethered).into_values().collect(),
+            connections: std::mem::take(connections).into_values().collect(),
             released: std::mem::take(released),
         }
     }
 }
 
 /// The supervisor holds the connection open until this is dropped.
-pub struct Tether {
+pub struct FdGuard {
     handover: Handover,
-    identity: u64,
+    socket_id: u64,
 }
 
-impl Drop for Tether {
+impl Drop for FdGuard {
     fn drop(&mut self) {
-        let Shared { state, changed, .. } = &*self.handover.0;
+        let HandoverInner { state, changed, .. } = &*self.handover.0;
         let mut state = state.lock();
-        if state.tethered.remove(&self.identity).is_none() {
-            state.released.push(self.identity);
+        if state.connections.remove(&self.socket_id).is_none() {
+            state.released.push(self.socket_id);
             changed.notify_one();
         }
     }
 }
 
 /// Names a socket alike in both processes.
-pub fn identity(socket: impl AsFd) -> Option<u64> {
+pub fn socket_id(socket: impl AsFd) -> Option<u64> {
     rustix::fs::fstat(socket).ok().map(|socket| socket.st_ino)
 }
 
@@ -126,10 +126,10 @@ mod tests {
         let handover = Handover::inherit(Notes::new());
         let (brief, lasting) = std::os::unix::net::UnixStream::pair().unwrap();
         drop(handover.tether(&brief));
-        let tether = handover.tether(&lasting);
+        let guard = handover.tether(&lasting);
         let changes = handover.take_changes();
-        assert_eq!((changes.tethered.len(), changes.released.len()), (1, 0));
-        drop(tether);
-        assert_eq!(handover.take_changes().released, [identity(&changes.tethered[0]).unwrap()]);
+        assert_eq!((changes.connections.len(), changes.released.len()), (1, 0));
+        drop(guard);
+        assert_eq!(handover.take_changes().released, [socket_id(&changes.connections[0]).unwrap()]);
     }
 }

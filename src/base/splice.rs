@@ -22,7 +22,7 @@ use super::network::{Io, Network};
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
 /// client-go relists after a watch that ends within a second of its opening. A caller that has sent nothing for this
 /// long has no such watch, and most likely no request in flight.
-const LULL: Duration = Duration::from_millis(1300);
+const IDLE_AFTER: Duration = Duration::from_millis(1300);
 /// How long a server may go on sending after its caller has hung up.
 const LINGER: Duration = Duration::from_secs(30);
 const UP_BUFFER: usize = 8 << 10;
@@ -43,8 +43,8 @@ pub async fn dial(
             ended = dials.next() => ended?,
             () = sleep(head_start), if untried.len() > 0 => continue,
         };
-        if let (address, Ok(Ok(wire))) = ended {
-            return Some((address, wire));
+        if let (address, Ok(Ok(io))) = ended {
+            return Some((address, io));
         }
     }
 }
@@ -58,12 +58,12 @@ pub struct Traffic {
 /// One relayed connection. Dropping [`Self::carry`] closes both ends, after which client-go resumes its watches.
 pub struct Splice<'a> {
     traffic: &'a Traffic,
-    caller_spoke: Mutex<Instant>,
+    last_caller_byte: Mutex<Instant>,
 }
 
 impl<'a> Splice<'a> {
     pub fn new(traffic: &'a Traffic) -> Self {
-        Self { traffic, caller_spoke: Mutex::new(Instant::now()) }
+        Self { traffic, last_caller_byte: Mutex::new(Instant::now()) }
     }
 
     /// Returns when either end has closed the connection.
@@ -71,7 +71,7 @@ impl<'a> Splice<'a> {
         let ((from_caller, to_caller), (from_server, to_server)) = (tokio::io::split(caller), tokio::io::split(server));
         let up = copy(from_caller, to_server, UP_BUFFER, |count| {
             self.traffic.to_servers.fetch_add(count, Relaxed);
-            *self.caller_spoke.lock() = Instant::now();
+            *self.last_caller_byte.lock() = Instant::now();
         });
         let mut down = pin!(copy(from_server, to_caller, DOWN_BUFFER, |count| {
             self.traffic.to_callers.fetch_add(count, Relaxed);
@@ -87,7 +87,7 @@ impl<'a> Splice<'a> {
     pub async fn lull(&self, limit: Duration) {
         let latest = Instant::now() + limit;
         loop {
-            let due = latest.min(*self.caller_spoke.lock() + LULL);
+            let due = latest.min(*self.last_caller_byte.lock() + IDLE_AFTER);
             if due <= Instant::now() {
                 return;
             }
@@ -126,8 +126,8 @@ mod tests {
         fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>> {
             let connect = async move {
                 sleep(Duration::from_millis(address.port().into())).await;
-                let wire: Box<dyn Io> = Box::new(duplex(1).0);
-                if address.port() == REFUSES { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(wire) }
+                let io: Box<dyn Io> = Box::new(duplex(1).0);
+                if address.port() == REFUSES { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(io) }
             };
             connect.boxed()
         }
@@ -162,7 +162,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_answer_still_arrives_after_the_caller_has_finished_and_a_mute_server_is_let_go() {
         let traffic = Traffic::default();
-        let (passage, (mut caller, near), (far, mut server)) = (Splice::new(&traffic), duplex(64), duplex(64));
+        let (splice, (mut caller, near), (far, mut server)) = (Splice::new(&traffic), duplex(64), duplex(64));
         let ends = async {
             caller.write_all(b"question").await.unwrap();
             caller.shutdown().await.unwrap();
@@ -173,17 +173,17 @@ mod tests {
             caller.read_to_end(&mut answered).await.unwrap();
             (asked, answered)
         };
-        let both = timeout(2 * LINGER, async { tokio::join!(passage.carry(near, far), ends) });
+        let both = timeout(2 * LINGER, async { tokio::join!(splice.carry(near, far), ends) });
         assert_eq!(both.await.unwrap().1, (b"question".to_vec(), b"answer".to_vec()));
         assert_eq!((traffic.to_servers.load(Relaxed), traffic.to_callers.load(Relaxed)), (8, 6));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_lull_comes_over_a_second_after_the_callers_last_byte_or_at_the_limit() {
-        for (sends, millis) in [(3, 2000 + LULL.as_millis()), (100, 10_000)] {
+    async fn it_is_idle_over_a_second_after_the_callers_last_byte_or_at_the_limit() {
+        for (sends, millis) in [(3, 2000 + IDLE_AFTER.as_millis()), (100, 10_000)] {
             let traffic = Traffic::default();
-            let (passage, (mut caller, near), (far, _server)) = (Splice::new(&traffic), duplex(512), duplex(512));
-            let talk = async {
+            let (splice, (mut caller, near), (far, _server)) = (Splice::new(&traffic), duplex(512), duplex(512));
+            let sending = async {
                 for _ in 0..sends {
                     caller.write_all(b"x").await.unwrap();
                     sleep(SECOND).await;
@@ -191,7 +191,7 @@ mod tests {
                 std::future::pending::<()>().await;
             };
             let began = Instant::now();
-            tokio::select! { () = passage.lull(10 * SECOND) => {}, () = passage.carry(near, far) => {}, () = talk => {} }
+            tokio::select! { () = splice.lull(10 * SECOND) => {}, () = splice.carry(near, far) => {}, () = sending => {} }
             assert_eq!(began.elapsed().as_millis(), millis);
         }
     }

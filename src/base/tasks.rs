@@ -14,10 +14,10 @@ pub struct Tasks {
 
 impl Tasks {
     pub fn spawn(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        let running = Running { tasks: self.clone(), name };
+        let guard = TaskGuard { tasks: self.clone(), name };
         tokio::spawn(async move {
-            running.tasks.stopping.run_until_cancelled(task).await;
-            drop(running);
+            guard.tasks.stopping.run_until_cancelled(task).await;
+            drop(guard);
         });
     }
 
@@ -29,12 +29,12 @@ impl Tasks {
 }
 
 /// Dropped however its task ends.
-struct Running {
+struct TaskGuard {
     tasks: Tasks,
     name: &'static str,
 }
 
-impl Drop for Running {
+impl Drop for TaskGuard {
     fn drop(&mut self) {
         if !self.tasks.stopping.is_cancelled() {
             _ = self.tasks.first_lost.set(self.name);

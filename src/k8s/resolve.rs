@@ -10,7 +10,7 @@ use hickory_resolver::config::{LookupIpStrategy, ResolveHosts};
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use tokio::time::timeout;
 
-use super::credentials::Server;
+use super::credentials::ServerUrl;
 use super::host_files::{self, HOSTS, RESOLV_CONF};
 use crate::policy::server_list::MAX_ADDRESSES;
 
@@ -22,8 +22,8 @@ pub struct HostPort {
     pub port: u16,
 }
 
-impl From<&Server> for HostPort {
-    fn from(server: &Server) -> Self {
+impl From<&ServerUrl> for HostPort {
+    fn from(server: &ServerUrl) -> Self {
         Self { host: server.host.clone(), port: server.port }
     }
 }

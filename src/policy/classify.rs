@@ -86,7 +86,7 @@ const TIMEOUT_LIMIT: Duration = Duration::from_secs(30 * 86_400);
 
 pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
     let path = percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy();
-    let target = Target::parse(&path);
+    let target = ResourcePath::parse(&path);
     let query = Query::parse(uri.query().unwrap_or_default());
     let reads = matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS);
     let one_lease = target.group == "coordination.k8s.io"
@@ -122,7 +122,7 @@ pub fn classify(method: &Method, uri: &Uri, headers: &HeaderMap) -> Classified {
 }
 
 #[derive(Default)]
-struct Target<'a> {
+struct ResourcePath<'a> {
     group: &'a str,
     /// The old `/watch/` prefix.
     watch: bool,
@@ -132,7 +132,7 @@ struct Target<'a> {
     subresource: &'a str,
 }
 
-impl<'a> Target<'a> {
+impl<'a> ResourcePath<'a> {
     fn parse(path: &'a str) -> Self {
         let mut parts = [""; 9];
         parts.iter_mut().zip(path.trim_matches('/').split('/')).for_each(|(slot, part)| *slot = part);

@@ -26,15 +26,15 @@ pub struct Hedge {
     /// Between one hedge and the next.
     spacing: Duration,
     deadline: Instant,
-    attempts: Vec<Attempt>,
+    attempts: Vec<AttemptState>,
     /// Attempts to start without waiting: the first, and one for each that failed.
-    owed: usize,
+    due_now: usize,
     /// An answer that ends the race, and how long it waits for a better one.
     held: Option<(usize, Instant)>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Attempt {
+struct AttemptState {
     started: Instant,
     ended: Option<(Instant, Reply)>,
     outlook: Outlook,
@@ -51,7 +51,7 @@ pub enum Step {
 
 impl Hedge {
     pub fn new(candidates: usize, delay: Duration, deadline: Instant) -> Self {
-        Self { candidates, delay, spacing: delay, deadline, attempts: Vec::new(), owed: 1, held: None }
+        Self { candidates, delay, spacing: delay, deadline, attempts: Vec::new(), due_now: 1, held: None }
     }
 
     pub fn spaced(self, spacing: Duration) -> Self {
@@ -72,7 +72,7 @@ impl Hedge {
         let more = self.attempts.len() < self.candidates;
         // With nothing else to pass on, even a hopeless attempt is waited for.
         let awaited = outlook.is_some_and(|best| best < Outlook::Hopeless || more || self.first_answered().is_none());
-        if !(awaited || (more && self.owed > 0)) {
+        if !(awaited || (more && self.due_now > 0)) {
             return self.earliest_answer().map_or(Step::TimedOut, Step::Deliver);
         }
         if now >= self.deadline {
@@ -80,9 +80,9 @@ impl Hedge {
         }
         let wait = if self.attempts.len() > 1 { self.spacing } else { self.delay };
         let due = self.attempts.last().map_or(now, |last| last.started + wait);
-        if more && (self.owed > 0 || now >= due) {
-            self.attempts.push(Attempt { started: now, ended: None, outlook: Outlook::Hopeful });
-            self.owed = self.owed.saturating_sub(1);
+        if more && (self.due_now > 0 || now >= due) {
+            self.attempts.push(AttemptState { started: now, ended: None, outlook: Outlook::Hopeful });
+            self.due_now = self.due_now.saturating_sub(1);
             return Step::Start(self.attempts.len() - 1);
         }
         Step::Wait(if more { due.min(self.deadline) } else { self.deadline })
@@ -96,7 +96,7 @@ impl Hedge {
                 let taken = now - self.attempts[0].started;
                 self.held.get_or_insert((index, (now + taken).min(self.deadline)));
             }
-            Reply::Refusal | Reply::Broken => self.owed += 1,
+            Reply::Refusal | Reply::Broken => self.due_now += 1,
             Reply::Throttled => {}
         }
     }
@@ -104,7 +104,7 @@ impl Hedge {
     /// The first backend is now known to be bad, so the second need not wait out the delay.
     pub fn hurry(&mut self) {
         if self.attempts.len() == 1 && self.attempts[0].ended.is_none() {
-            self.owed = 1;
+            self.due_now = 1;
         }
     }
 
@@ -116,13 +116,13 @@ impl Hedge {
     /// Adds a candidate, and starts the next attempt at once.
     pub fn again(&mut self) {
         self.candidates += 1;
-        self.owed += 1;
+        self.due_now += 1;
     }
 
     /// Adds a candidate. It waits its turn like any other, unless no attempt in flight is hopeful.
     pub fn widen(&mut self) {
         self.candidates += 1;
-        self.owed += usize::from(self.best_outlook() != Some(Outlook::Hopeful));
+        self.due_now += usize::from(self.best_outlook() != Some(Outlook::Hopeful));
     }
 
     /// Whether storage has answered, so that no further attempt will start.
@@ -138,7 +138,7 @@ impl Hedge {
 
     /// How long an attempt that has ended took.
     pub fn latency(&self, index: usize) -> Duration {
-        let Attempt { started, ended, .. } = self.attempts[index];
+        let AttemptState { started, ended, .. } = self.attempts[index];
         ended.map_or(Duration::ZERO, |(ended, _)| ended - started)
     }
 

@@ -8,7 +8,7 @@ const PROTOBUF_MAGIC: &[u8] = b"k8s\0";
 /// The version is opaque to clients, so anything that could not stand in a URL as it is counts as none.
 pub fn of(body: &[u8]) -> Option<String> {
     let object = match body.strip_prefix(PROTOBUF_MAGIC) {
-        Some(envelope) => Object::decode(Envelope::decode(envelope).ok()?.raw.as_slice()).ok()?,
+        Some(envelope) => VersionedObject::decode(ProtobufEnvelope::decode(envelope).ok()?.raw.as_slice()).ok()?,
         None => serde_json::from_slice(body).ok()?,
     };
     let usable =
@@ -17,20 +17,20 @@ pub fn of(body: &[u8]) -> Option<String> {
 }
 
 #[derive(Message)]
-struct Envelope {
+struct ProtobufEnvelope {
     #[prost(bytes, tag = "2")]
     raw: Vec<u8>,
 }
 
 #[derive(Message, Deserialize)]
-struct Object {
+struct VersionedObject {
     #[prost(message, tag = "1")]
-    metadata: Option<Metadata>,
+    metadata: Option<VersionMetadata>,
 }
 
 #[derive(Message, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Metadata {
+struct VersionMetadata {
     #[prost(string, tag = "6")]
     resource_version: String,
 }

@@ -59,7 +59,8 @@ mod tests {
     #[test]
     fn bad_entries_repeats_and_unsafe_versions_are_left_out() {
         let suspicions = parse(VERSION_1).unwrap();
-        let read: Vec<_> = suspicions.iter().map(|it| (it.address.to_string(), it.lease_version.as_deref())).collect();
+        let read: Vec<_> =
+            suspicions.iter().map(|one| (one.address.to_string(), one.lease_version.as_deref())).collect();
         assert_eq!(read, [("192.0.2.1:6443".into(), Some("4711")), ("[2001:db8::1]:6443".into(), None)]);
         assert_eq!(parse(&to_json(&suspicions)).unwrap(), suspicions);
     }

@@ -6,13 +6,13 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::share::Share;
-use super::usage::{Charge, Holder, Trust, Use};
+use super::usage::{CallerUsage, Charge, Trust, Use};
 use crate::base::config::Live;
 
 /// TLS state and buffers, for a connection to an API server.
 pub(super) const CONNECTION_BYTES: u64 = 96 << 10;
 /// One for leases, one for all else, and one for a hedge.
-const MODEST_CONNECTIONS: u64 = 3;
+const LIGHT_USE_CONNECTIONS: u64 = 3;
 /// Of the proxy's own answers that strangers have not read.
 const REFUSALS_BYTES: u64 = 1 << 20;
 
@@ -21,7 +21,7 @@ pub struct Budget([Arc<Share>; 3]);
 pub struct Account {
     budget: Arc<Budget>,
     trust: Mutex<Trust>,
-    pub(super) holder: Arc<Holder>,
+    pub(super) caller: Arc<CallerUsage>,
 }
 
 /// Of one level of trust.
@@ -39,7 +39,7 @@ impl Budget {
     }
 
     pub fn open(self: &Arc<Self>, trust: Trust) -> Arc<Account> {
-        Arc::new(Account { budget: self.clone(), trust: Mutex::new(trust), holder: Arc::default() })
+        Arc::new(Account { budget: self.clone(), trust: Mutex::new(trust), caller: Arc::default() })
     }
 
     pub fn usage(&self) -> [Usage; 3] {
@@ -63,12 +63,12 @@ impl Account {
 
     /// Cancelled when the caller's connection must close.
     pub fn closed(&self) -> &CancellationToken {
-        &self.holder.closed
+        &self.caller.closed
     }
 
     /// For memory that is in use already.
     pub fn charge(&self, purpose: Use, bytes: u64) -> Charge {
-        Charge::new(self.holder.clone(), self.share().held.clone(), purpose, bytes)
+        Charge::new(self.caller.clone(), self.share().held.clone(), purpose, bytes)
     }
 
     /// Sets memory aside, if there is room. Unread responses do not stand in the way, since they can be let go.
@@ -77,10 +77,10 @@ impl Account {
         let fits = || {
             let limit = share.limit();
             // The last quarter is for callers that hold little, so that a flood leaves a newcomer room to log in.
-            let is_modest = purpose != Use::Replay && self.holder.held.of(Use::Requests) + bytes <= limit / 512;
+            let is_light = purpose != Use::Replay && self.caller.held.of(Use::Requests) + bytes <= limit / 512;
             let wanted = share.held.total() + bytes;
             // What a flood leaves unwritten grows after its requests were let in, and could fill that quarter.
-            if is_modest { wanted <= limit + share.held.of(Use::Unsent) } else { wanted <= limit / 4 * 3 }
+            if is_light { wanted <= limit + share.held.of(Use::Unsent) } else { wanted <= limit / 4 * 3 }
         };
         let allowed = match purpose {
             Use::Replay => fits(),
@@ -99,7 +99,7 @@ impl Account {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
         let most = descriptors / if share.trust == Trust::Unknown { 8 } else { 4 };
         let open = share.held.of(Use::Connections) / CONNECTION_BYTES;
-        if self.holder.held.of(Use::Connections) / CONNECTION_BYTES < MODEST_CONNECTIONS {
+        if self.caller.held.of(Use::Connections) / CONNECTION_BYTES < LIGHT_USE_CONNECTIONS {
             open < most
         } else {
             open < (most / 2).min(share.limit() / 2 / CONNECTION_BYTES)

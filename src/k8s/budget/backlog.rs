@@ -34,8 +34,12 @@ impl Backlog {
         Self { stream: Some(stream), queue: VecDeque::new(), queued: 0, has_read: false, lag: None }
     }
 
-    /// With `sparing`, it hands out no more than a block at a time.
-    pub fn poll(&mut self, cx: &mut Context<'_>, sparing: bool) -> Poll<Option<Result<Frame<Bytes>, Interrupted>>> {
+    /// With `limit_to_block`, it hands out no more than a block at a time.
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        limit_to_block: bool,
+    ) -> Poll<Option<Result<Frame<Bytes>, Interrupted>>> {
         let Some(stream) = &mut self.stream else { return Poll::Ready(Some(Err(Interrupted::LetGo))) };
         let mut data = match self.queue.pop_front() {
             Some(data) => {
@@ -47,12 +51,12 @@ impl Backlog {
                 None => return stream.poll_trailers(cx).map(|end| end.ok().flatten().map(Frame::trailers).map(Ok)),
             },
         };
-        if sparing && data.len() > BLOCK {
+        if limit_to_block && data.len() > BLOCK {
             let rest = data.split_off(BLOCK);
             self.queued += rest.len();
             self.queue.push_front(rest);
         }
-        if sparing || data.len() < BLOCK {
+        if limit_to_block || data.len() < BLOCK {
             data = Bytes::copy_from_slice(&data);
         }
         self.has_read = true;

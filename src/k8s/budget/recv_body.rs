@@ -9,19 +9,20 @@ use parking_lot::Mutex;
 
 use super::account::Account;
 use super::backlog::{Backlog, Interrupted};
-use super::share::{Reader, Share};
+use super::share::{BudgetedReader, Share};
 
 pub struct RecvBody {
-    reader: Arc<Reader>,
+    reader: Arc<BudgetedReader>,
     share: Arc<Share>,
     id: u64,
 }
 
 impl RecvBody {
     pub fn new(stream: h2::RecvStream, account: &Account) -> Self {
-        let reader = Arc::new(Reader { backlog: Mutex::new(Backlog::new(stream)), holder: account.holder.clone() });
+        let reader =
+            Arc::new(BudgetedReader { backlog: Mutex::new(Backlog::new(stream)), caller: account.caller.clone() });
         let share = account.share().clone();
-        Self { id: share.enrol(reader.clone()), reader, share }
+        Self { id: share.register(reader.clone()), reader, share }
     }
 
     pub fn poll_frame(&self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Interrupted>>> {
@@ -35,6 +36,6 @@ impl RecvBody {
 
 impl Drop for RecvBody {
     fn drop(&mut self) {
-        self.share.forget(self.id);
+        self.share.unregister(self.id);
     }
 }

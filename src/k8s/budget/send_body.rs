@@ -15,20 +15,20 @@ use super::usage::{CHUNK_OVERHEAD, Charge, Use};
 
 pub struct SendBody<B> {
     body: B,
-    stream: Arc<Stream>,
+    state: Arc<SendState>,
 }
 
 /// One chunk, which the connection drops when it has written it.
-pub struct Parcel {
+pub struct SendChunk {
     data: Bytes,
-    stream: Arc<Stream>,
+    state: Arc<SendState>,
     _charge: Charge,
 }
 
 /// It lasts until the last parcel has been written, which may be long after the body has ended.
-struct Stream {
+struct SendState {
     account: Arc<Account>,
-    parcels: AtomicUsize,
+    unwritten_chunks: AtomicUsize,
     all_written: AtomicWaker,
     _charge: Option<Charge>,
 }
@@ -36,27 +36,32 @@ struct Stream {
 impl<B> SendBody<B> {
     /// `charge` is for the stream itself.
     pub fn new(body: B, account: Arc<Account>, charge: Option<Charge>) -> Self {
-        let stream = Stream { account, parcels: AtomicUsize::new(0), all_written: AtomicWaker::new(), _charge: charge };
-        Self { body, stream: Arc::new(stream) }
+        let state = SendState {
+            account,
+            unwritten_chunks: AtomicUsize::new(0),
+            all_written: AtomicWaker::new(),
+            _charge: charge,
+        };
+        Self { body, state: Arc::new(state) }
     }
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Body for SendBody<B> {
-    type Data = Parcel;
+    type Data = SendChunk;
     type Error = B::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Parcel>, B::Error>>> {
-        let Self { body, stream } = self.get_mut();
-        if stream.parcels.load(SeqCst) > 0 && stream.account.share().is_tight() {
-            stream.all_written.register(cx.waker());
-            if stream.parcels.load(SeqCst) > 0 {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<SendChunk>, B::Error>>> {
+        let Self { body, state } = self.get_mut();
+        if state.unwritten_chunks.load(SeqCst) > 0 && state.account.share().is_tight() {
+            state.all_written.register(cx.waker());
+            if state.unwritten_chunks.load(SeqCst) > 0 {
                 return Poll::Pending;
             }
         }
         let wrap = |data: Bytes| {
-            stream.parcels.fetch_add(1, SeqCst);
-            let charge = stream.account.charge(Use::Unsent, data.len() as u64 + 4 * CHUNK_OVERHEAD);
-            Parcel { data, stream: stream.clone(), _charge: charge }
+            state.unwritten_chunks.fetch_add(1, SeqCst);
+            let charge = state.account.charge(Use::Unsent, data.len() as u64 + 4 * CHUNK_OVERHEAD);
+            SendChunk { data, state: state.clone(), _charge: charge }
         };
         Pin::new(body).poll_frame(cx).map_ok(|frame| frame.map_data(wrap))
     }
@@ -70,7 +75,7 @@ impl<B: Body<Data = Bytes> + Unpin> Body for SendBody<B> {
     }
 }
 
-impl Buf for Parcel {
+impl Buf for SendChunk {
     fn remaining(&self) -> usize {
         self.data.len()
     }
@@ -84,10 +89,10 @@ impl Buf for Parcel {
     }
 }
 
-impl Drop for Parcel {
+impl Drop for SendChunk {
     fn drop(&mut self) {
-        if self.stream.parcels.fetch_sub(1, SeqCst) == 1 {
-            self.stream.all_written.wake();
+        if self.state.unwritten_chunks.fetch_sub(1, SeqCst) == 1 {
+            self.state.all_written.wake();
         }
     }
 }

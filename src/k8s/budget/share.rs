@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::backlog::Backlog;
 use super::shed;
-use super::usage::{BytesByUse, Holder, Trust, Use};
+use super::usage::{BytesByUse, CallerUsage, Trust, Use};
 use crate::base::config::Live;
 
 /// A sweep is due each time that this part of the limit has arrived, so the limit is overrun by no more.
@@ -25,21 +25,21 @@ pub(super) struct Share {
     pub trust: Trust,
     pub held: Arc<BytesByUse>,
     config: Live,
-    readers: Mutex<BTreeMap<u64, Arc<Reader>>>,
+    readers: Mutex<BTreeMap<u64, Arc<BudgetedReader>>>,
     next_reader: AtomicU64,
     /// Since the last sweep.
     arrived: AtomicU64,
-    swept: Mutex<Swept>,
+    last_sweep: Mutex<LastSweep>,
 }
 
-pub(super) struct Reader {
+pub(super) struct BudgetedReader {
     pub backlog: Mutex<Backlog>,
-    pub holder: Arc<Holder>,
+    pub caller: Arc<CallerUsage>,
 }
 
 /// What the last sweep found and decided.
 #[derive(Clone, Copy, Default)]
-struct Swept {
+struct LastSweep {
     backlog: u64,
     /// The window and when it was set, while it holds streams back.
     narrowed: Option<(u64, Instant)>,
@@ -48,8 +48,8 @@ struct Swept {
 
 impl Share {
     pub fn new(trust: Trust, config: Live) -> Self {
-        let (held, readers, next_reader, arrived, swept) = Default::default();
-        Self { trust, held, config, readers, next_reader, arrived, swept }
+        let (held, readers, next_reader, arrived, last_sweep) = Default::default();
+        Self { trust, held, config, readers, next_reader, arrived, last_sweep }
     }
 
     /// Part of `stranger_bytes` is left for what is not counted: their own connections, and the allocator's slack.
@@ -69,32 +69,32 @@ impl Share {
     }
 
     pub fn window(&self) -> u32 {
-        let narrowed = self.swept.lock().narrowed;
+        let narrowed = self.last_sweep.lock().narrowed;
         let window = narrowed.map_or_else(|| self.limit().max(LEAST_LIMIT) / 2, |(window, _)| window);
         window.try_into().unwrap_or(u32::MAX)
     }
 
     /// As of the last sweep.
     pub fn backlog(&self) -> u64 {
-        self.swept.lock().backlog
+        self.last_sweep.lock().backlog
     }
 
     pub fn let_go(&self) -> u64 {
-        self.swept.lock().let_go
+        self.last_sweep.lock().let_go
     }
 
-    pub fn enrol(&self, reader: Arc<Reader>) -> u64 {
+    pub fn register(&self, reader: Arc<BudgetedReader>) -> u64 {
         let id = self.next_reader.fetch_add(1, Relaxed);
         self.readers.lock().insert(id, reader);
         id
     }
 
-    pub fn forget(&self, id: u64) {
+    pub fn unregister(&self, id: u64) {
         let mut readers = self.readers.lock();
         readers.remove(&id);
         if readers.is_empty() {
-            let mut swept = self.swept.lock();
-            *swept = Swept { let_go: swept.let_go, ..Swept::default() };
+            let mut last_sweep = self.last_sweep.lock();
+            *last_sweep = LastSweep { let_go: last_sweep.let_go, ..LastSweep::default() };
         }
     }
 
@@ -109,7 +109,7 @@ impl Share {
     pub fn receive(&self, bytes: u64) {
         let limit = self.limit().max(LEAST_LIMIT);
         let arrived = self.arrived.fetch_add(bytes, Relaxed) + bytes;
-        let may_widen = self.swept.lock().narrowed.is_some_and(|(_, since)| since.elapsed() >= SWEEP_SPACING);
+        let may_widen = self.last_sweep.lock().narrowed.is_some_and(|(_, since)| since.elapsed() >= SWEEP_SPACING);
         if may_widen || arrived >= limit / SWEEP_PARTS {
             self.arrived.store(0, Relaxed);
             self.sweep(limit);
@@ -127,14 +127,14 @@ impl Share {
         gone.iter().for_each(|(_, reader)| reader.backlog.lock().let_go());
 
         let window = shed::window(&behind, room, self.window().into(), now);
-        let mut swept = self.swept.lock();
-        swept.backlog = behind.iter().map(|(lag, _)| lag.bytes).sum();
-        swept.narrowed = (window < self.config.load().widest_window().min(limit / 4)).then_some((window, now));
-        swept.let_go += gone.len() as u64;
+        let mut last_sweep = self.last_sweep.lock();
+        last_sweep.backlog = behind.iter().map(|(lag, _)| lag.bytes).sum();
+        last_sweep.narrowed = (window < self.config.load().widest_window().min(limit / 4)).then_some((window, now));
+        last_sweep.let_go += gone.len() as u64;
         // Only closing a connection frees what it has been handed.
         if self.trust < Trust::Client && held > limit + limit / 8 {
-            let greediest = readers.values().max_by_key(|reader| reader.holder.held.total());
-            greediest.inspect(|reader| reader.holder.closed.cancel());
+            let heaviest = readers.values().max_by_key(|reader| reader.caller.held.total());
+            heaviest.inspect(|reader| reader.caller.closed.cancel());
         }
     }
 }

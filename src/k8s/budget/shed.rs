@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// A reader that takes nothing for this long has stalled.
-const PATIENCE: Duration = Duration::from_secs(1);
+const STALL_AFTER: Duration = Duration::from_secs(1);
 /// One that has kept reading while behind is slow rather than stuck, and gets as long again, up to this.
-const EARNED_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_STALL_EXTENSION: Duration = Duration::from_secs(30);
 /// One frame of the size that every server sends.
 const NARROWEST: u64 = 16 << 10;
 
@@ -28,7 +28,7 @@ impl Lag {
     }
 
     fn stalls_at(&self) -> Instant {
-        self.last_read + PATIENCE + (self.last_read - self.since).min(EARNED_PATIENCE)
+        self.last_read + STALL_AFTER + (self.last_read - self.since).min(MAX_STALL_EXTENSION)
     }
 }
 
@@ -92,7 +92,7 @@ mod tests {
         let narrow = window(&behind, 128 * MIB, 64 * MIB, start);
         assert_eq!(narrow, MIB / 2);
         assert_eq!(window(&behind[..4], 128 * MIB, narrow, start), MIB, "it widens gradually");
-        assert_eq!(window(&behind, 128 * MIB, narrow, start + PATIENCE), 64 * MIB);
+        assert_eq!(window(&behind, 128 * MIB, narrow, start + STALL_AFTER), 64 * MIB);
         assert_eq!(window(&behind, 0, narrow, start), NARROWEST);
     }
 }

@@ -40,7 +40,7 @@ pub(super) struct BytesByUse([AtomicU64; 5]);
 
 /// One caller.
 #[derive(Default)]
-pub(super) struct Holder {
+pub(super) struct CallerUsage {
     pub held: BytesByUse,
     /// Closes its connection.
     pub closed: CancellationToken,
@@ -48,7 +48,7 @@ pub(super) struct Holder {
 
 /// Memory that counts against a caller and a share until this is dropped.
 pub struct Charge {
-    holder: Arc<Holder>,
+    caller: Arc<CallerUsage>,
     share: Arc<BytesByUse>,
     purpose: Use,
     bytes: u64,
@@ -75,18 +75,18 @@ impl BytesByUse {
 }
 
 impl Charge {
-    pub(super) fn new(holder: Arc<Holder>, share: Arc<BytesByUse>, purpose: Use, bytes: u64) -> Self {
-        for tally in [&holder.held, &share] {
-            tally.0[purpose as usize].fetch_add(bytes, Relaxed);
+    pub(super) fn new(caller: Arc<CallerUsage>, share: Arc<BytesByUse>, purpose: Use, bytes: u64) -> Self {
+        for counters in [&caller.held, &share] {
+            counters.0[purpose as usize].fetch_add(bytes, Relaxed);
         }
-        Self { holder, share, purpose, bytes }
+        Self { caller, share, purpose, bytes }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        for tally in [&self.holder.held, &self.share] {
-            tally.0[self.purpose as usize].fetch_sub(self.bytes, Relaxed);
+        for counters in [&self.caller.held, &self.share] {
+            counters.0[self.purpose as usize].fetch_sub(self.bytes, Relaxed);
         }
     }
 }

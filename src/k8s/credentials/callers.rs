@@ -44,7 +44,7 @@ impl Acceptor {
 
 fn listener_tls(serving: &ServingCertificate) -> Result<Arc<ServerConfig>, Error> {
     let provider = crypto::provider();
-    let verifier = HoldsKey { algorithms: provider.signature_verification_algorithms };
+    let verifier = KeyPossessionVerifier { algorithms: provider.signature_verification_algorithms };
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(Arc::new(verifier))
@@ -59,11 +59,11 @@ fn listener_tls(serving: &ServingCertificate) -> Result<Arc<ServerConfig>, Error
 /// Checks only that the caller holds its certificate's key. No CA is consulted: it may not have signed the client's
 /// certificate, and it did sign every other node's.
 #[derive(Debug)]
-struct HoldsKey {
+struct KeyPossessionVerifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ClientCertVerifier for HoldsKey {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

@@ -21,21 +21,21 @@ const EARLIER_FILES: usize = 16;
 
 #[derive(Default)]
 pub struct ClientIdentity {
-    pub current: Option<Pair>,
+    pub current: Option<CertificatePair>,
     pub pins: Vec<Pin>,
     pub warnings: Vec<String>,
     pub problem: Option<String>,
 }
 
-pub struct Pair {
+pub struct CertificatePair {
     pub key: Arc<CertifiedKey>,
     pub pin: Pin,
-    pub pem: Pem,
+    pub pem: PairPem,
 }
 
-/// What a [`Pair`] was read from.
+/// What a [`CertificatePair`] was read from.
 #[derive(Serialize, Deserialize)]
-pub struct Pem {
+pub struct PairPem {
     pub chain: Vec<u8>,
     pub key: Vec<u8>,
 }
@@ -65,7 +65,7 @@ impl ClientIdentity {
             kubeconfig.user.client_certificate.clone().filter(|_| kubeconfig.user.client_certificate_data.is_none());
         let rotated_in =
             named.filter(|path| path.ends_with(ROTATED)).and_then(|path| path.parent().map(Path::to_owned));
-        let own = Pair::of(kubeconfig);
+        let own = CertificatePair::of(kubeconfig);
         let is_node = own.as_ref().is_ok_and(|pair| pair.pin.user.starts_with(NODE_PREFIX));
         let dir = cert_dir.map(Path::to_owned).or(rotated_in.clone()).or(is_node.then(|| KUBELET_CERT_DIR.into()));
 
@@ -98,12 +98,13 @@ impl ClientIdentity {
             self.pins.extend(
                 crate::base::disk::read(&kubeconfig.locate(path))
                     .ok()
-                    .and_then(|pem| Pair::parse(&pem, &pem).ok())
+                    .and_then(|pem| CertificatePair::parse(&pem, &pem).ok())
                     .map(|pair| pair.pin),
             );
         }
 
-        let Some(rotated) = kubeconfig.file(&dir.join(ROTATED)).ok().and_then(|pem| Pair::parse(&pem, &pem).ok())
+        let Some(rotated) =
+            kubeconfig.file(&dir.join(ROTATED)).ok().and_then(|pem| CertificatePair::parse(&pem, &pem).ok())
         else {
             return;
         };
@@ -125,7 +126,7 @@ impl ClientIdentity {
     }
 }
 
-impl Pair {
+impl CertificatePair {
     fn of(kubeconfig: &mut Kubeconfig) -> anyhow::Result<Self> {
         let user = &kubeconfig.user;
         let key_data = user.client_key_data.clone();
@@ -142,7 +143,7 @@ impl Pair {
     }
 
     pub fn parse(chain: &[u8], key: &[u8]) -> anyhow::Result<Self> {
-        let pem = Pem { chain: chain.to_vec(), key: key.to_vec() };
+        let pem = PairPem { chain: chain.to_vec(), key: key.to_vec() };
         let chain: Vec<_> = CertificateDer::pem_slice_iter(chain).flatten().collect();
         let pin = chain.first().and_then(|leaf| Pin::of(leaf));
         let pin = pin.context("its `client-certificate` holds no PEM certificate; point it at one")?;

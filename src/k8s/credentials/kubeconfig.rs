@@ -5,18 +5,18 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use base64::Engine;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 #[derive(Deserialize, Serialize)]
 pub struct Kubeconfig {
-    pub server: Server,
-    pub cluster: Cluster,
+    pub server: ServerUrl,
+    pub cluster: KubeconfigCluster,
     pub user_name: String,
     /// With its paths made absolute, so that it can be copied to another directory.
-    pub user: User,
+    pub user: KubeconfigUser,
     pub namespace: Option<String>,
     /// Every path that was read, or tried.
     pub files: Vec<PathBuf>,
@@ -24,7 +24,7 @@ pub struct Kubeconfig {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Server {
+pub struct ServerUrl {
     pub host: String,
     pub port: u16,
     /// Empty, or a path with no slash at its end.
@@ -33,23 +33,23 @@ pub struct Server {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct File {
-    clusters: Option<Vec<Entry>>,
-    users: Option<Vec<Entry>>,
-    contexts: Option<Vec<Entry>>,
+struct KubeconfigFile {
+    clusters: Option<Vec<KubeconfigEntry>>,
+    users: Option<Vec<KubeconfigEntry>>,
+    contexts: Option<Vec<KubeconfigEntry>>,
     current_context: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct KubeconfigEntry {
     name: Option<String>,
-    cluster: Option<Cluster>,
-    user: Option<User>,
-    context: Option<Context>,
+    cluster: Option<KubeconfigCluster>,
+    user: Option<KubeconfigUser>,
+    context: Option<KubeconfigContext>,
 }
 
 #[derive(Deserialize)]
-struct Context {
+struct KubeconfigContext {
     cluster: Option<String>,
     user: Option<String>,
     namespace: Option<String>,
@@ -57,7 +57,7 @@ struct Context {
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Cluster {
+pub struct KubeconfigCluster {
     server: Option<String>,
     pub tls_server_name: Option<String>,
     certificate_authority: Option<PathBuf>,
@@ -71,7 +71,7 @@ pub struct Cluster {
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct User {
+pub struct KubeconfigUser {
     pub client_certificate: Option<PathBuf>,
     pub client_certificate_data: Option<String>,
     pub client_key: Option<PathBuf>,
@@ -89,7 +89,7 @@ impl Kubeconfig {
     /// With a `root`, `path` and all that it names are those of the host whose root directory that is.
     pub fn read(path: &Path, root: Option<&Path>) -> anyhow::Result<Self> {
         let path = std::path::absolute(path)?;
-        let file: Option<File> =
+        let file: Option<KubeconfigFile> =
             crate::base::disk::read_yaml(&root.map_or(path.clone(), |root| crate::base::disk::below(root, &path)))?;
         let file = file.context("it is empty; name the file that the client itself uses")?;
         let current = file.current_context.filter(|name| !name.is_empty());
@@ -118,7 +118,7 @@ impl Kubeconfig {
         }
 
         refuse_unsupported(&cluster, &user)?;
-        let server = Server::parse(cluster.server.as_deref().context("its cluster has no `server`; add one")?)?;
+        let server = ServerUrl::parse(cluster.server.as_deref().context("its cluster has no `server`; add one")?)?;
         let namespace = context.namespace;
         let root = root.map(Path::to_owned);
         Ok(Self { server, cluster, user_name, user, namespace, files: vec![path], root })
@@ -134,10 +134,13 @@ impl Kubeconfig {
         let port = port.parse().context("KUBERNETES_SERVICE_PORT is not a port number")?;
         let dir = std::path::absolute(dir)?;
         Ok(Self {
-            server: Server { host, port, prefix: String::new() },
-            cluster: Cluster { certificate_authority: Some(dir.join("ca.crt")), ..Cluster::default() },
+            server: ServerUrl { host, port, prefix: String::new() },
+            cluster: KubeconfigCluster {
+                certificate_authority: Some(dir.join("ca.crt")),
+                ..KubeconfigCluster::default()
+            },
             user_name: "service-account".into(),
-            user: User { token_file: Some(dir.join("token")), ..User::default() },
+            user: KubeconfigUser { token_file: Some(dir.join("token")), ..KubeconfigUser::default() },
             namespace: std::fs::read_to_string(dir.join("namespace")).ok().map(|name| name.trim().to_owned()),
             files: Vec::new(),
             root: None,
@@ -188,14 +191,14 @@ impl Kubeconfig {
     }
 }
 
-impl User {
+impl KubeconfigUser {
     pub fn has_certificate(&self) -> bool {
         self.client_certificate.is_some() || self.client_certificate_data.is_some()
     }
 }
 
 /// The entry called `name`, or with no name to go by, the only one.
-fn pick(kind: &str, entries: Option<Vec<Entry>>, name: Option<&str>) -> anyhow::Result<Entry> {
+fn pick(kind: &str, entries: Option<Vec<KubeconfigEntry>>, name: Option<&str>) -> anyhow::Result<KubeconfigEntry> {
     let mut entries = entries.unwrap_or_default();
     let found = match name {
         Some(name) => entries.iter().position(|entry| entry.name.as_deref() == Some(name)),
@@ -210,7 +213,7 @@ fn pick(kind: &str, entries: Option<Vec<Entry>>, name: Option<&str>) -> anyhow::
     })
 }
 
-fn refuse_unsupported(cluster: &Cluster, user: &User) -> anyhow::Result<()> {
+fn refuse_unsupported(cluster: &KubeconfigCluster, user: &KubeconfigUser) -> anyhow::Result<()> {
     let has = |key| user.rest.get(key).is_some_and(|value| !value.is_null() && value != "");
     ensure!(
         cluster.proxy_url.is_none(),
@@ -226,7 +229,7 @@ fn refuse_unsupported(cluster: &Cluster, user: &User) -> anyhow::Result<()> {
     Ok(())
 }
 
-impl Server {
+impl ServerUrl {
     fn parse(url: &str) -> anyhow::Result<Self> {
         let url = url.trim();
         let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
@@ -321,10 +324,10 @@ users:
             ("api.example:6443", "api.example", 6443, ""),
             ("https://[2001:db8::1]:16443/k8s/clusters/c-1/", "2001:db8::1", 16443, "/k8s/clusters/c-1"),
         ] {
-            assert_eq!(Server::parse(url).unwrap(), Server { host: host.into(), port, prefix: prefix.into() });
+            assert_eq!(ServerUrl::parse(url).unwrap(), ServerUrl { host: host.into(), port, prefix: prefix.into() });
         }
         for url in ["http://api.example", "https://", "https://api.example:99999", "https://a b"] {
-            assert!(Server::parse(url).unwrap_err().to_string().contains("https://HOST:PORT"), "{url}");
+            assert!(ServerUrl::parse(url).unwrap_err().to_string().contains("https://HOST:PORT"), "{url}");
         }
     }
 }

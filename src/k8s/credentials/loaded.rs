@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::certificate::{self, ClientIdentity, Pair, Pem, Pin};
-use super::kubeconfig::{Kubeconfig, Server};
-use super::token::{self, Token};
+use super::certificate::{self, CertificatePair, ClientIdentity, PairPem, Pin};
+use super::kubeconfig::{Kubeconfig, ServerUrl};
+use super::token::{Token, TokenError};
 use super::upstream::Upstream;
 
 pub const SERVICE_ACCOUNT_DIR: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -40,7 +40,7 @@ impl Source {
 
 /// The credentials as they stood on disk at one moment.
 pub struct Credentials {
-    pub server: Server,
+    pub server: ServerUrl,
     /// The user's name, as far as the credentials tell it.
     pub client: String,
     pub node: Option<String>,
@@ -58,7 +58,7 @@ pub struct Credentials {
     pub(super) pins: Vec<Pin>,
     pub(super) kubeconfig: Kubeconfig,
     pub(super) authority: Vec<u8>,
-    pem: Option<Pem>,
+    pem: Option<PairPem>,
 }
 
 /// All that the files came to, from which the credentials can be made again with no disk.
@@ -66,7 +66,7 @@ pub struct Credentials {
 pub(super) struct Material {
     kubeconfig: Kubeconfig,
     authority: Vec<u8>,
-    pem: Option<Pem>,
+    pem: Option<PairPem>,
     pins: Vec<Pin>,
     token: Token,
     warnings: Vec<String>,
@@ -83,8 +83,8 @@ impl Credentials {
             return Ok(Arc::new(credentials));
         }
         match credentials.token.header().await {
-            Err(token::Error::YieldsCertificate(command)) => {
-                return Err(token::Error::YieldsCertificate(command).into());
+            Err(TokenError::YieldsCertificate(command)) => {
+                return Err(TokenError::YieldsCertificate(command).into());
             }
             Err(error) => credentials.problem = Some(error.to_string()),
             Ok(_) => {}
@@ -96,18 +96,18 @@ impl Credentials {
     pub(super) fn read(source: &Source) -> anyhow::Result<Self> {
         match source {
             Source::Kubeconfig { path, cert_dir, root } => {
-                let read =
-                    Kubeconfig::read(path, root.as_deref()).and_then(|file| Self::gather(file, cert_dir.as_deref()));
+                let read = Kubeconfig::read(path, root.as_deref())
+                    .and_then(|file| Self::from_kubeconfig(file, cert_dir.as_deref()));
                 read.with_context(|| format!("cannot use the kubeconfig {}", path.display()))
             }
             Source::InCluster { dir } => {
-                let read = Kubeconfig::in_cluster(dir).and_then(|file| Self::gather(file, None));
+                let read = Kubeconfig::in_cluster(dir).and_then(|file| Self::from_kubeconfig(file, None));
                 read.with_context(|| format!("cannot use the service account in {}", dir.display()))
             }
         }
     }
 
-    fn gather(mut kubeconfig: Kubeconfig, cert_dir: Option<&Path>) -> anyhow::Result<Self> {
+    fn from_kubeconfig(mut kubeconfig: Kubeconfig, cert_dir: Option<&Path>) -> anyhow::Result<Self> {
         let authority = kubeconfig.authority()?;
         let ClientIdentity { current, pins, warnings, problem } = ClientIdentity::find(&mut kubeconfig, cert_dir);
         let (token, token_problem) = match Token::of(&mut kubeconfig) {
@@ -132,7 +132,7 @@ impl Credentials {
 
     pub(super) fn new(material: Material) -> anyhow::Result<Self> {
         let Material { kubeconfig, authority, pem, pins, token, warnings, problem } = material;
-        let current = pem.as_ref().map(|pem| Pair::parse(&pem.chain, &pem.key)).transpose()?;
+        let current = pem.as_ref().map(|pem| CertificatePair::parse(&pem.chain, &pem.key)).transpose()?;
         let client = current.as_ref().map(|pair| pair.pin.user.clone()).or_else(|| token.user());
         let client = client.unwrap_or_else(|| kubeconfig.user_name.clone());
         Ok(Self {

@@ -15,7 +15,7 @@ mod upstream;
 
 pub use self::callers::Acceptor;
 pub use self::certificate::public_key;
-pub use self::kubeconfig::Server;
+pub use self::kubeconfig::ServerUrl;
 pub use self::loaded::{Credentials, SERVICE_ACCOUNT_DIR, Source};
 pub use self::reloader::Reloader;
 pub use self::time::TrustedTime;

@@ -15,9 +15,9 @@ use crate::base::disk::{Stamp, offload};
 use crate::base::handover::Handover;
 
 /// Between looks at the files. It bounds the disk reads that callers with unknown keys can cause.
-const PAUSE: Duration = Duration::from_millis(100);
+const CHECK_SPACING: Duration = Duration::from_millis(100);
 /// How long such a caller waits for a disk that does not answer.
-const UNKNOWN_KEY_PATIENCE: Duration = Duration::from_secs(3);
+const UNKNOWN_KEY_TIMEOUT: Duration = Duration::from_secs(3);
 const EARLIER_KEYS: usize = 32;
 const EARLIER_TOKENS: usize = 4;
 const NOTE: &str = "credentials";
@@ -27,18 +27,18 @@ pub struct Reloader {
     current: ArcSwap<Credentials>,
     handover: Handover,
     /// Held for the whole of a look at the files, so that a hung disk costs one thread.
-    last_look: Arc<tokio::sync::Mutex<Look>>,
-    errors: Mutex<Errors>,
+    last_check: Arc<tokio::sync::Mutex<FileCheck>>,
+    errors: Mutex<ReloadErrors>,
 }
 
 #[derive(Default)]
-struct Look {
+struct FileCheck {
     began: Option<Instant>,
     stamps: Vec<(PathBuf, Stamp)>,
 }
 
 #[derive(Default)]
-struct Errors {
+struct ReloadErrors {
     last: Option<String>,
     count: u64,
 }
@@ -56,7 +56,7 @@ impl Reloader {
         };
         handover.keep(NOTE, current.to_note());
         let current = current.into();
-        Ok(Arc::new(Self { source, current, handover, last_look: Arc::default(), errors: Mutex::default() }))
+        Ok(Arc::new(Self { source, current, handover, last_check: Arc::default(), errors: Mutex::default() }))
     }
 
     /// Takes in the keys that an earlier proxy left in `dir`. Call it before anything uses the credentials.
@@ -85,7 +85,7 @@ impl Reloader {
     pub async fn recognises(self: &Arc<Self>, public_key: &[u8]) -> bool {
         let known = || self.current.load().is_client_key(public_key, Timestamp::now());
         known() || {
-            _ = timeout(UNKNOWN_KEY_PATIENCE, self.reload()).await;
+            _ = timeout(UNKNOWN_KEY_TIMEOUT, self.reload()).await;
             known()
         }
     }
@@ -94,18 +94,18 @@ impl Reloader {
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn reload(self: &Arc<Self>) {
         let asked = Instant::now();
-        let mut look = self.last_look.clone().lock_owned().await;
-        match look.began {
+        let mut check = self.last_check.clone().lock_owned().await;
+        match check.began {
             Some(began) if began > asked => return,
-            Some(began) => sleep_until(began + PAUSE).await,
+            Some(began) => sleep_until(began + CHECK_SPACING).await,
             None => {}
         }
-        look.began = Some(Instant::now());
+        check.began = Some(Instant::now());
         let this = self.clone();
         offload(move || {
-            let unchanged = !look.stamps.is_empty() && look.stamps.iter().all(|(path, was)| Stamp::of(path) == *was);
+            let unchanged = !check.stamps.is_empty() && check.stamps.iter().all(|(path, was)| Stamp::of(path) == *was);
             if !unchanged {
-                look.stamps = this.read();
+                check.stamps = this.read();
             }
             // A plugin's token changes with no file.
             let current = this.current();
@@ -178,7 +178,7 @@ mod tests {
     use super::*;
     use crate::tools::mock::{Authority, Kubeconfig};
 
-    const PATIENCE: Duration = Duration::from_secs(20);
+    const TIMEOUT: Duration = Duration::from_secs(20);
 
     /// Gives the kubeconfig in `dir` a new key, and returns that.
     fn rotate(dir: &std::path::Path) -> Vec<u8> {
@@ -192,12 +192,11 @@ mod tests {
     async fn a_successor_knows_the_current_and_the_earlier_key_with_no_file() {
         let dir = tempfile::tempdir().unwrap();
         let handover = Handover::default();
-        let start =
-            || timeout(PATIENCE, Reloader::take_over(Source::file(dir.path().join("config")), handover.clone()));
+        let start = || timeout(TIMEOUT, Reloader::take_over(Source::file(dir.path().join("config")), handover.clone()));
         let earlier = rotate(dir.path());
         let first = start().await.unwrap().unwrap();
         let current = rotate(dir.path());
-        timeout(PATIENCE, first.reload()).await.unwrap();
+        timeout(TIMEOUT, first.reload()).await.unwrap();
         std::fs::remove_file(dir.path().join("config")).unwrap();
 
         let inherited = start().await.unwrap().unwrap().current();
@@ -206,7 +205,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn unknown_keys_share_a_look_and_none_misses_a_change_before_it() {
+    async fn unknown_keys_share_a_check_and_none_misses_a_change_before_it() {
         let dir = tempfile::tempdir().unwrap();
         rotate(dir.path());
         let reloader = Reloader::new(Source::file(dir.path().join("config"))).await.unwrap();
@@ -214,20 +213,20 @@ mod tests {
         let start = Instant::now();
         let next = rotate(dir.path());
         let answers = futures_util::future::join_all((0..100).map(|_| reloader.recognises(&next))).await;
-        assert_eq!((answers, start.elapsed()), (vec![true; 100], PAUSE));
+        assert_eq!((answers, start.elapsed()), (vec![true; 100], CHECK_SPACING));
 
         futures_util::future::join_all((0..100).map(|_| reloader.recognises(b"unknown"))).await;
-        assert_eq!(start.elapsed(), 2 * PAUSE);
+        assert_eq!(start.elapsed(), 2 * CHECK_SPACING);
     }
 
     #[tokio::test(start_paused = true)]
-    async fn while_a_look_hangs_the_client_is_let_in_at_once_and_an_unknown_key_is_refused() {
+    async fn while_a_check_hangs_the_client_is_let_in_at_once_and_an_unknown_key_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         let key = rotate(dir.path());
         let reloader = Reloader::new(Source::file(dir.path().join("config"))).await.unwrap();
-        let _hung = reloader.last_look.lock().await;
+        let _hung = reloader.last_check.lock().await;
         let start = Instant::now();
         assert!(reloader.recognises(&key).await && start.elapsed().is_zero());
-        assert!(!timeout(PATIENCE, reloader.recognises(b"unknown")).await.unwrap());
+        assert!(!timeout(TIMEOUT, reloader.recognises(b"unknown")).await.unwrap());
     }
 }

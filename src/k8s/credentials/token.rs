@@ -22,7 +22,7 @@ const PLUGIN_REFRESH: Duration = Duration::from_secs(300);
 const PLUGIN_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(into = "Note", from = "Note")]
+#[serde(into = "TokenNote", from = "TokenNote")]
 pub struct Token {
     /// As an `Authorization` value. From `token` or `tokenFile`.
     pub(super) fixed: Option<HeaderValue>,
@@ -32,45 +32,45 @@ pub struct Token {
 }
 
 struct Plugin {
-    exec: Exec,
+    exec: ExecConfig,
     /// The JSON of `KUBERNETES_EXEC_INFO`.
     info: String,
     /// Held during a run.
-    last_run: Arc<tokio::sync::Mutex<Option<Run>>>,
+    last_run: Arc<tokio::sync::Mutex<Option<PluginRun>>>,
     /// The last token, and when it expires. It serves while the plugin hangs, as it does when its disk has.
     issued: Mutex<Option<(HeaderValue, Timestamp)>>,
 }
 
 /// How a plugin's run ended, and when the next is due.
-type Run = (Result<HeaderValue, Error>, Instant);
+type PluginRun = (Result<HeaderValue, TokenError>, Instant);
 
 /// A [`Token`] as it is handed to a successor.
 #[derive(Serialize, Deserialize)]
-struct Note {
+struct TokenNote {
     fixed: Option<Vec<u8>>,
     earlier: Vec<Vec<u8>>,
-    plugin: Option<(Exec, String)>,
+    plugin: Option<(ExecConfig, String)>,
     issued: Option<(Vec<u8>, Timestamp)>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Exec {
+struct ExecConfig {
     command: String,
     api_version: Option<String>,
     args: Option<Vec<String>>,
-    env: Option<Vec<Variable>>,
+    env: Option<Vec<ExecVariable>>,
     provide_cluster_info: Option<bool>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Variable {
+struct ExecVariable {
     name: String,
     value: String,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
+pub enum TokenError {
     #[error("the `exec` plugin `{0}` yields a client certificate, which is not supported; use one that yields a token")]
     YieldsCertificate(String),
     #[error("the `exec` plugin `{0}` {1}; run it by hand to see why")]
@@ -100,7 +100,7 @@ impl Token {
         self.plugin.is_some()
     }
 
-    pub async fn header(&self) -> Result<Option<HeaderValue>, Error> {
+    pub async fn header(&self) -> Result<Option<HeaderValue>, TokenError> {
         let Some(plugin) = &self.plugin else { return Ok(self.fixed.clone()) };
         let answer = timeout(PLUGIN_TIMEOUT, plugin.header()).await;
         answer.unwrap_or_else(|_| Err(plugin.too_slow())).map(Some)
@@ -133,7 +133,7 @@ impl Token {
 
 impl Plugin {
     fn new(exec: Value, kubeconfig: &mut Kubeconfig) -> anyhow::Result<Self> {
-        let exec: Exec = serde_json::from_value(exec).map_err(|_| {
+        let exec: ExecConfig = serde_json::from_value(exec).map_err(|_| {
             anyhow!("its `exec` needs a `command`, and text in `args` and `env`; put numbers in quotes")
         })?;
         let mut spec = json!({ "interactive": false });
@@ -146,11 +146,11 @@ impl Plugin {
             });
             let cluster = &kubeconfig.cluster;
             let mut extensions = cluster.extensions.iter().filter_map(Value::as_array).flatten();
-            let config = extensions.find(|it| it["name"] == "client.authentication.k8s.io/exec");
+            let config = extensions.find(|extension| extension["name"] == "client.authentication.k8s.io/exec");
             let optional = [
                 ("tls-server-name", cluster.tls_server_name.clone().map(Value::from)),
                 ("disable-compression", cluster.disable_compression.clone()),
-                ("config", config.map(|it| it["extension"].clone())),
+                ("config", config.map(|extension| extension["extension"].clone())),
             ];
             optional
                 .into_iter()
@@ -161,7 +161,7 @@ impl Plugin {
         Ok(Self { exec, info, last_run: Arc::default(), issued: Mutex::default() })
     }
 
-    async fn header(self: &Arc<Self>) -> Result<HeaderValue, Error> {
+    async fn header(self: &Arc<Self>) -> Result<HeaderValue, TokenError> {
         let unexpired = self.issued.lock().clone().filter(|(_, expires)| Timestamp::now() < *expires);
         let mut last_run = match (self.last_run.clone().try_lock_owned(), &unexpired) {
             (Ok(last_run), _) => last_run,
@@ -180,18 +180,18 @@ impl Plugin {
         });
         match unexpired {
             Some((header, _)) => Ok(header),
-            None => run.await.map_err(|_| Error::Failed(self.exec.command.clone(), "was interrupted".into()))?,
+            None => run.await.map_err(|_| TokenError::Failed(self.exec.command.clone(), "was interrupted".into()))?,
         }
     }
 
-    fn too_slow(&self) -> Error {
-        Error::Failed(self.exec.command.clone(), format!("did not finish in {PLUGIN_TIMEOUT:?}"))
+    fn too_slow(&self) -> TokenError {
+        TokenError::Failed(self.exec.command.clone(), format!("did not finish in {PLUGIN_TIMEOUT:?}"))
     }
 
     /// Returns the token, and how soon to fetch the next.
-    async fn run(&self) -> Result<(HeaderValue, Duration), Error> {
-        let Exec { command, args, env, .. } = &self.exec;
-        let failed = |why: String| Error::Failed(command.clone(), why);
+    async fn run(&self) -> Result<(HeaderValue, Duration), TokenError> {
+        let ExecConfig { command, args, env, .. } = &self.exec;
+        let failed = |why: String| TokenError::Failed(command.clone(), why);
         let mut process = tokio::process::Command::new(command);
         process
             .args(args.iter().flatten())
@@ -208,7 +208,7 @@ impl Plugin {
         }
         let status = &serde_json::from_slice::<Value>(&output.stdout).unwrap_or_default()["status"];
         if status["clientCertificateData"].as_str().is_some_and(|pem| !pem.is_empty()) {
-            return Err(Error::YieldsCertificate(command.clone()));
+            return Err(TokenError::YieldsCertificate(command.clone()));
         }
         let header = status["token"].as_str().and_then(bearer).ok_or_else(|| failed("printed no token".into()))?;
         let expires = status["expirationTimestamp"].as_str().and_then(|text| text.parse::<Timestamp>().ok());
@@ -219,7 +219,7 @@ impl Plugin {
     }
 }
 
-impl From<Token> for Note {
+impl From<Token> for TokenNote {
     fn from(token: Token) -> Self {
         let bytes = |header: &HeaderValue| header.as_bytes().to_vec();
         let issued = token.plugin.as_ref().and_then(|plugin| plugin.issued.lock().clone());
@@ -232,8 +232,8 @@ impl From<Token> for Note {
     }
 }
 
-impl From<Note> for Token {
-    fn from(note: Note) -> Self {
+impl From<TokenNote> for Token {
+    fn from(note: TokenNote) -> Self {
         let issued = Mutex::new(note.issued.and_then(|(header, expires)| Some((sensitive(header)?, expires))));
         Self {
             fixed: note.fixed.and_then(sensitive),

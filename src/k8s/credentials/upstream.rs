@@ -64,7 +64,7 @@ impl Upstream {
 
     pub fn connector(&self, handshake: Handshake, time: Arc<TrustedTime>) -> Result<TlsConnector, Error> {
         let or_service = !handshake.entry && !self.name_is_fixed;
-        let verifier = EitherName { inner: self.verifier.clone(), or_service, now: handshake.now, time };
+        let verifier = ServerNameVerifier { inner: self.verifier.clone(), or_service, now: handshake.now, time };
         let builder = ClientConfig::builder_with_provider(crypto::provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
@@ -88,14 +88,14 @@ impl Upstream {
 
 /// The usual verification in full, against the name that was asked for or else the Service's.
 #[derive(Debug)]
-struct EitherName {
+struct ServerNameVerifier {
     inner: Arc<WebPkiServerVerifier>,
     or_service: bool,
     now: Timestamp,
     time: Arc<TrustedTime>,
 }
 
-impl ServerCertVerifier for EitherName {
+impl ServerCertVerifier for ServerNameVerifier {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,

@@ -62,11 +62,11 @@ pub(super) async fn upload(mut body: Replay, mut stream: h2::SendStream<Bytes>) 
 
 /// A response body. Its stream counts against the connection's limit until this is dropped.
 pub struct Download {
-    source: Source,
+    source: DownloadSource,
     _slot: Option<Slot>,
 }
 
-enum Source {
+enum DownloadSource {
     Http2(h2::RecvStream),
     /// HTTP/2, with a backlog that counts against the budget.
     Budgeted(RecvBody),
@@ -77,14 +77,14 @@ enum Source {
 impl Download {
     pub(super) fn http2(stream: h2::RecvStream, account: Option<&Account>, slot: Slot) -> Self {
         let source = match account {
-            Some(account) => Source::Budgeted(RecvBody::new(stream, account)),
-            None => Source::Http2(stream),
+            Some(account) => DownloadSource::Budgeted(RecvBody::new(stream, account)),
+            None => DownloadSource::Http2(stream),
         };
         Self { source, _slot: Some(slot) }
     }
 
     pub(super) fn http1(body: Incoming, slot: Slot) -> Self {
-        Self { source: Source::Http1(body), _slot: Some(slot) }
+        Self { source: DownloadSource::Http1(body), _slot: Some(slot) }
     }
 
     /// Reads a response that is known to be small to its end.
@@ -98,7 +98,7 @@ impl Download {
 
 impl From<Bytes> for Download {
     fn from(bytes: Bytes) -> Self {
-        Self { source: Source::Whole(bytes), _slot: None }
+        Self { source: DownloadSource::Whole(bytes), _slot: None }
     }
 }
 
@@ -108,12 +108,14 @@ impl Body for Download {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         Poll::Ready(match &mut self.source {
-            Source::Whole(bytes) => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
-            Source::Http1(body) => {
+            DownloadSource::Whole(bytes) => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
+            DownloadSource::Http1(body) => {
                 ready!(Pin::new(body).poll_frame(cx)).map(|frame| frame.map_err(|e| Failure::broken(&e)))
             }
-            Source::Budgeted(inbox) => ready!(inbox.poll_frame(cx)).map(|frame| frame.map_err(|e| Failure::broken(&e))),
-            Source::Http2(stream) => match ready!(stream.poll_data(cx)) {
+            DownloadSource::Budgeted(body) => {
+                ready!(body.poll_frame(cx)).map(|frame| frame.map_err(|e| Failure::broken(&e)))
+            }
+            DownloadSource::Http2(stream) => match ready!(stream.poll_data(cx)) {
                 Some(data) => Some(data.map_err(|error| Failure::broken(&error)).map(|data| {
                     _ = stream.flow_control().release_capacity(data.len());
                     Frame::data(data)
@@ -125,17 +127,17 @@ impl Body for Download {
 
     fn is_end_stream(&self) -> bool {
         match &self.source {
-            Source::Http2(stream) => stream.is_end_stream(),
-            Source::Budgeted(inbox) => inbox.is_end_stream(),
-            Source::Http1(body) => body.is_end_stream(),
-            Source::Whole(bytes) => bytes.is_empty(),
+            DownloadSource::Http2(stream) => stream.is_end_stream(),
+            DownloadSource::Budgeted(body) => body.is_end_stream(),
+            DownloadSource::Http1(body) => body.is_end_stream(),
+            DownloadSource::Whole(bytes) => bytes.is_empty(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.source {
-            Source::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Source::Http2(_) | Source::Budgeted(_) | Source::Http1(_) => SizeHint::default(),
+            DownloadSource::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            DownloadSource::Http2(_) | DownloadSource::Budgeted(_) | DownloadSource::Http1(_) => SizeHint::default(),
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::k8s::credentials::Upstream;
 pub(super) const MAX_STREAMS: usize = 100;
 
 pub struct Connection {
-    pub(super) sender: Sender,
+    pub(super) sender: HttpSender,
     pub conn: Arc<ConnHandle>,
     pub(super) target: DialTarget,
     pub(super) upstream: Arc<Upstream>,
@@ -25,7 +25,7 @@ pub struct Connection {
     pub(super) account: Option<Arc<Account>>,
 }
 
-pub(super) enum Sender {
+pub(super) enum HttpSender {
     Http2(h2::client::SendRequest<Bytes>),
     Http1(tokio::sync::Mutex<hyper::client::conn::http1::SendRequest<Either<Full<Bytes>, Replay>>>),
 }
@@ -37,21 +37,21 @@ impl Connection {
     pub(super) fn is_closed(&self) -> bool {
         self.conn.retired.load(Relaxed)
             || match &self.sender {
-                Sender::Http2(sender) => {
+                HttpSender::Http2(sender) => {
                     matches!(
                         sender.clone().poll_ready(&mut Context::from_waker(Waker::noop())),
                         std::task::Poll::Ready(Err(_))
                     )
                 }
-                Sender::Http1(sender) => sender.try_lock().is_ok_and(|sender| sender.is_closed()),
+                HttpSender::Http1(sender) => sender.try_lock().is_ok_and(|sender| sender.is_closed()),
             }
     }
 
     pub(super) fn has_room(&self) -> bool {
         self.conn.streams.load(Relaxed)
             < match &self.sender {
-                Sender::Http2(sender) => sender.current_max_send_streams().clamp(1, MAX_STREAMS),
-                Sender::Http1(_) => 1,
+                HttpSender::Http2(sender) => sender.current_max_send_streams().clamp(1, MAX_STREAMS),
+                HttpSender::Http1(_) => 1,
             }
     }
 

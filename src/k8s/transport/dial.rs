@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::BufReader;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::connection::{MAX_STREAMS, Sender};
+use super::connection::{HttpSender, MAX_STREAMS};
 use super::handle::Metered;
 use super::{ConnHandle, Connection, DialTarget, Failure, window};
 use crate::base::config::{Config, Live};
@@ -55,7 +55,7 @@ impl Dialler {
             // Reads that are larger than the buffer go past it.
             let buffer = match lane {
                 Lane::Lease | Lane::Tunnel => 1,
-                Lane::Main | Lane::Watch if is_strangers(account.as_deref()) => STRANGER_BUFFER as usize,
+                Lane::Main | Lane::Watch if belongs_to_stranger(account.as_deref()) => STRANGER_BUFFER as usize,
                 Lane::Main | Lane::Watch => READ_BUFFER,
             };
             let tcp = BufReader::with_capacity(buffer, Metered::new(self.connect(target.address).await?, conn.clone()));
@@ -66,12 +66,12 @@ impl Dialler {
             let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
             let io = MeteredIo::new(tls, permit);
             if is_http2 {
-                return speak_http2(io, lane, &config, account.clone(), &conn).await;
+                return handshake_http2(io, lane, &config, account.clone(), &conn).await;
             }
             let (sender, driver) =
                 hyper::client::conn::http1::handshake(TokioIo::new(io)).await.map_err(io::Error::other)?;
             conn.run(driver.with_upgrades(), None).await;
-            Ok((Sender::Http1(sender.into()), None))
+            Ok((HttpSender::Http1(sender.into()), None))
         };
         let opened = timeout(config.connect_timeout, open)
             .await
@@ -94,20 +94,20 @@ impl Dialler {
     }
 }
 
-async fn speak_http2(
+async fn handshake_http2(
     io: impl Io + 'static,
     lane: Lane,
     config: &Config,
     account: Option<Arc<Account>>,
     conn: &ConnHandle,
-) -> io::Result<(Sender, Option<Duration>)> {
+) -> io::Result<(HttpSender, Option<Duration>)> {
     let widest = if lane == Lane::Watch { config.watch_window_bytes } else { config.stream_window_bytes } as u32;
     let window = account.as_ref().map_or(widest, |account| account.window(widest));
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(window)
         // Covers every stream's window, or a few stalled readers would block them all.
         .initial_connection_window_size(widest * MAX_STREAMS as u32)
-        .max_frame_size(if is_strangers(account.as_deref()) { STRANGER_BUFFER } else { MAX_FRAME })
+        .max_frame_size(if belongs_to_stranger(account.as_deref()) { STRANGER_BUFFER } else { MAX_FRAME })
         .max_header_list_size(config.max_header_bytes as u32)
         // Late frames for cancelled hedges count as errors, and enough of them would close the connection.
         .max_local_error_reset_streams(None)
@@ -124,10 +124,10 @@ async fn speak_http2(
         pong = pinger.ping(h2::Ping::opaque()) => pong.map_err(io_error)?,
     };
     conn.run(window::follow(driver, window, widest, account), Some(pinger)).await;
-    Ok((Sender::Http2(sender), Some(pinged.elapsed())))
+    Ok((HttpSender::Http2(sender), Some(pinged.elapsed())))
 }
 
-fn is_strangers(account: Option<&Account>) -> bool {
+fn belongs_to_stranger(account: Option<&Account>) -> bool {
     account.is_some_and(|account| account.trust() < Trust::Client)
 }
 

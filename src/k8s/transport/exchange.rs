@@ -6,7 +6,7 @@ use http::Response;
 use http_body_util::{Either, Full};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connection::Sender;
+use super::connection::HttpSender;
 use super::{Download, Failure, Head, Payload, Slot, body, strip_hop_by_hop};
 use crate::health::state::Blame;
 
@@ -20,7 +20,7 @@ impl Slot {
         let spent = || Failure::never_sent(Blame::Ourselves, "the request's body has already been sent");
         match &connection.sender {
             _ if payload.is_spent() => Err(spent()),
-            Sender::Http2(sender) => {
+            HttpSender::Http2(sender) => {
                 let empty = matches!(payload, Payload::Whole(bytes) if bytes.is_empty());
                 let request = head.to(&connection.target, true)?;
                 let (response, mut stream) = sender.clone().send_request(request, empty).map_err(|e| closed(&e))?;
@@ -39,7 +39,7 @@ impl Slot {
                 uploading.map(AbortOnDropHandle::detach);
                 Ok(response.map(|stream| Download::http2(stream, connection.account.as_deref(), self)))
             }
-            Sender::Http1(sender) => {
+            HttpSender::Http1(sender) => {
                 let mut sender = sender.lock().await;
                 sender.ready().await.map_err(|error| closed(&error))?;
                 let body = match payload {

@@ -21,7 +21,7 @@ static OPENED: AtomicU64 = AtomicU64::new(0);
 
 pub struct ConnHandle {
     pub id: ConnectionId,
-    heard: Mutex<Instant>,
+    last_alive: Mutex<Instant>,
     pub(super) streams: AtomicUsize,
     pub(super) used: AtomicBool,
     /// New requests prefer another connection.
@@ -50,7 +50,7 @@ impl ConnHandle {
     }
 
     pub fn heard(&self) -> Instant {
-        *self.heard.lock()
+        *self.last_alive.lock()
     }
 
     pub fn activity(&self) -> Activity {
@@ -96,24 +96,24 @@ impl ConnHandle {
 
 /// A socket that tells its pulse of every sign of the peer's life.
 pub struct Metered {
-    wire: Box<dyn Io>,
+    io: Box<dyn Io>,
     conn: Arc<ConnHandle>,
     /// The last write found no room. Only the peer's acknowledgements make more.
     blocked: bool,
 }
 
 impl Metered {
-    pub fn new(wire: Box<dyn Io>, conn: Arc<ConnHandle>) -> Self {
-        Self { wire, conn, blocked: false }
+    pub fn new(io: Box<dyn Io>, conn: Arc<ConnHandle>) -> Self {
+        Self { io, conn, blocked: false }
     }
 
-    fn hear(&self) {
-        *self.conn.heard.lock() = Instant::now();
+    fn mark_alive(&self) {
+        *self.conn.last_alive.lock() = Instant::now();
     }
 
     fn wrote(&mut self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if std::mem::replace(&mut self.blocked, result.is_pending()) && matches!(result, Poll::Ready(Ok(_))) {
-            self.hear();
+            self.mark_alive();
         }
         result
     }
@@ -127,15 +127,15 @@ impl Drop for Metered {
 
 impl AsyncRead for Metered {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.wire).poll_read(cx, buffer))?;
-        self.hear();
+        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
+        self.mark_alive();
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Metered {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let result = Pin::new(&mut self.wire).poll_write(cx, bytes);
+        let result = Pin::new(&mut self.io).poll_write(cx, bytes);
         self.wrote(result)
     }
 
@@ -144,19 +144,19 @@ impl AsyncWrite for Metered {
         cx: &mut Context<'_>,
         slices: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let result = Pin::new(&mut self.wire).poll_write_vectored(cx, slices);
+        let result = Pin::new(&mut self.io).poll_write_vectored(cx, slices);
         self.wrote(result)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.wire.is_write_vectored()
+        self.io.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_flush(cx)
+        Pin::new(&mut self.io).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_shutdown(cx)
+        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

@@ -22,7 +22,7 @@ use crate::k8s::credentials::Reloader;
 use crate::policy::classify::{Class, Classified, Lane};
 
 /// How often a waiting request looks whether a silent connection has spoken again.
-const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// A request waits for this many dials that get no answer. By default that is client-go's 30 s.
 const DIALS: u32 = 3;
 /// A GOAWAY can cross a request several times in a row by chance.
@@ -85,20 +85,20 @@ impl Pool {
         if kind.class == Class::Watch && has_own_window() { Lane::Watch } else { kind.lane() }
     }
 
-    /// Sends on `line`, and again on another connection to that backend if it provably did not take the request. A
+    /// Sends on `checkout`, and again on another connection to that backend if it provably did not take the request. A
     /// request that `moves` stops waiting on a connection that has been given up. Also returns the one that answered.
     pub async fn send(
         &self,
         backend: &Assessment,
         lane: Lane,
-        mut line: Checkout,
+        mut checkout: Checkout,
         head: &Head,
         payload: &mut Payload,
         moves: bool,
     ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
         let mut resends = 0;
         loop {
-            let Checkout { slot, link } = line;
+            let Checkout { slot, link } = checkout;
             let result = tokio::select! {
                 biased;
                 result = slot.send(head, payload) => result,
@@ -108,14 +108,14 @@ impl Pool {
                 Err(failure) if !failure.may_have_run() && !payload.is_spent() && resends < RESENDS => resends += 1,
                 result => return result.map(|response| (response, link)),
             }
-            line = self.acquire(backend, lane).await?;
+            checkout = self.acquire(backend, lane).await?;
         }
     }
 
     pub async fn acquire(&self, backend: &Assessment, lane: Lane) -> Result<Checkout, Failure> {
         match self.try_acquire(backend.address, lane) {
-            Some(line) => Ok(line),
-            None => Box::pin(self.wait_for_line(backend, lane)).await,
+            Some(checkout) => Ok(checkout),
+            None => Box::pin(self.wait_for_checkout(backend, lane)).await,
         }
     }
 
@@ -131,21 +131,21 @@ impl Pool {
         Some(Checkout { slot: open.slot(), link: open.conn.clone() })
     }
 
-    async fn wait_for_line(&self, backend: &Assessment, lane: Lane) -> Result<Checkout, Failure> {
+    async fn wait_for_checkout(&self, backend: &Assessment, lane: Lane) -> Result<Checkout, Failure> {
         let gives_up = Instant::now() + DIALS * self.outbound.dialler.config.load().connect_timeout;
         loop {
             let pool = self.pool(backend.address, lane);
-            match timeout(LOOK_AGAIN, self.dial(&pool, backend, lane)).await {
+            match timeout(RECHECK_INTERVAL, self.dial(&pool, backend, lane)).await {
                 // A direct connection would wait out a link that is down, for as long as one of ours does.
                 Ok(Err(failure)) if failure.blame == Cause::Silent.into() && self.has_connection(backend.address) => {
-                    sleep(LOOK_AGAIN).await;
+                    sleep(RECHECK_INTERVAL).await;
                 }
                 Ok(Err(failure)) if failure.is_unanswered_dial() && Instant::now() < gives_up => {}
                 Ok(Err(failure)) => return Err(failure),
                 Ok(Ok(())) | Err(_) => {}
             }
-            if let Some(line) = self.try_acquire(backend.address, lane) {
-                return Ok(line);
+            if let Some(checkout) = self.try_acquire(backend.address, lane) {
+                return Ok(checkout);
             }
         }
     }

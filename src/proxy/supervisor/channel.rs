@@ -10,7 +10,7 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::wire::{self, BEAT, Inheritance, Report};
+use super::wire::{self, HEARTBEAT, Heartbeat, StartupState};
 use crate::base::handover::{Changes, Handover};
 use crate::proxy::Sockets;
 use crate::telemetry::log;
@@ -35,8 +35,8 @@ impl Lifeline {
         };
         let mut line = Vec::new();
         BufReader::new(&stream).read_until(b'\n', &mut line)?;
-        let inheritance = serde_json::from_slice(&line).ok().context("the first process has gone")?;
-        let Inheritance { notes, dropped_lines } = inheritance;
+        let startup = serde_json::from_slice(&line).ok().context("the first process has gone")?;
+        let StartupState { notes, dropped_lines } = startup;
         // An orphan would keep the ports from the next proxy. No sooner than this: the signal also comes when the
         // thread that started us ends, which it has once the inheritance is sent.
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
@@ -44,10 +44,15 @@ impl Lifeline {
 
         stream.set_nonblocking(true)?;
         let this = Self { handover: Handover::inherit(notes), ready: watch::Sender::new(false) };
-        let beating = beat(UnixStream::from_std(stream)?, this.handover.clone(), this.ready.subscribe(), dropped_lines);
+        let heartbeats = send_heartbeats(
+            UnixStream::from_std(stream)?,
+            this.handover.clone(),
+            this.ready.subscribe(),
+            dropped_lines,
+        );
         tokio::spawn(async move {
             // The first process may have died before the signal above was asked for.
-            _ = beating.await;
+            _ = heartbeats.await;
             std::process::exit(1);
         });
         Ok((this, sockets))
@@ -58,7 +63,7 @@ impl Lifeline {
     }
 }
 
-async fn beat(
+async fn send_heartbeats(
     mut stream: UnixStream,
     handover: Handover,
     mut ready: watch::Receiver<bool>,
@@ -67,16 +72,16 @@ async fn beat(
     loop {
         // Read first, so that a process that is known to be ready has handed over all that it started with.
         let is_ready = *ready.borrow_and_update();
-        let Changes { notes, tethered, released } = handover.take_changes();
-        for connection in tethered {
+        let Changes { notes, connections, released } = handover.take_changes();
+        for connection in connections {
             // The kernel limits descriptors in flight, and a connection works without its tether.
             _ = stream.async_io(Interest::WRITABLE, || wire::send(&stream, &[connection.as_fd()])).await;
         }
         let dropped_lines = log::dropped() - reported_lines;
         reported_lines += dropped_lines;
-        stream.write_all(&wire::line(&Report { ready: is_ready, notes, released, dropped_lines })?).await?;
+        stream.write_all(&wire::line(&Heartbeat { ready: is_ready, notes, released, dropped_lines })?).await?;
         tokio::select! {
-            () = sleep(BEAT) => {}
+            () = sleep(HEARTBEAT) => {}
             () = handover.changed() => {}
             Ok(()) = ready.changed() => {}
         }

@@ -23,7 +23,7 @@ pub async fn directory(dir: &Path) -> anyhow::Result<File> {
     let opened = DirBuilder::new().recursive(true).mode(0o700).create(dir).and_then(|()| File::open(dir));
     let file = opened
         .with_context(|| format!("cannot make the state directory {name}; give a --state-dir that is writable"))?;
-    match patiently(|| file.try_lock()).await {
+    match with_retries(|| file.try_lock()).await {
         Err(TryLockError::WouldBlock) => {
             bail!(
                 "another leasegate is already running on the state directory {name}; stop it, or give another --state-dir"
@@ -46,7 +46,7 @@ pub async fn directory(dir: &Path) -> anyhow::Result<File> {
 }
 
 pub async fn port(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
-    match patiently(|| crate::base::port::open(address)).await {
+    match with_retries(|| crate::base::port::open(address)).await {
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
             bail!("{address} is already in use; stop what listens there, or give another {flag}")
         }
@@ -55,11 +55,11 @@ pub async fn port(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener
 }
 
 pub async fn door(listen: SocketAddr) -> anyhow::Result<UnixListener> {
-    let opened = patiently(|| crate::base::probe_socket::open(listen)).await;
+    let opened = with_retries(|| crate::base::probe_socket::open(listen)).await;
     opened.with_context(|| format!("another leasegate may be running for {listen}; `ss -xlp` shows who has its socket"))
 }
 
-async fn patiently<T, E>(attempt: impl Fn() -> Result<T, E>) -> Result<T, E> {
+async fn with_retries<T, E>(attempt: impl Fn() -> Result<T, E>) -> Result<T, E> {
     for _ in 1..TRIES {
         if let Ok(value) = attempt() {
             return Ok(value);

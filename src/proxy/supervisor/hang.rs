@@ -8,14 +8,14 @@ use std::time::Duration;
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
-use super::wire::BEAT;
+use super::wire::HEARTBEAT;
 
 /// Of each wait, so that a process that spins on a starved host is replaced too.
-const LEAST: Duration = BEAT.checked_div(8).unwrap();
+const LEAST: Duration = HEARTBEAT.checked_div(8).unwrap();
 
 /// What the kernel says of a process's first thread, which is the one that serves.
 #[derive(Clone, Copy, Debug)]
-pub struct Vitals {
+pub struct ProcessStat {
     /// It has a CPU, or waits for one.
     pub is_runnable: bool,
     /// While one of its threads is stuck on a disk, a dead process keeps its descriptors and sends no SIGCHLD. It has
@@ -24,7 +24,7 @@ pub struct Vitals {
     pub cpu_time: Duration,
 }
 
-impl Vitals {
+impl ProcessStat {
     pub fn of(pid: u32) -> Option<Self> {
         let stat = Stat::from_file(format!("/proc/{pid}/task/{pid}/stat")).ok()?;
         let cpu_time =
@@ -35,19 +35,19 @@ impl Vitals {
 
 /// Waits are counted, not time: after a pause of the whole host, both processes wake up late.
 #[derive(Default)]
-pub struct Silence {
+pub struct HangTimer {
     counted: Duration,
     /// At the end of the last wait.
     cpu_time: Option<Duration>,
 }
 
-impl Silence {
+impl HangTimer {
     /// Adds a wait in which no beat came, and returns the sum. A runnable process is charged for the CPU that it got.
-    pub fn miss(&mut self, vitals: Option<Vitals>) -> Duration {
-        let before = std::mem::replace(&mut self.cpu_time, vitals.map(|it| it.cpu_time));
-        self.counted += match (before, vitals) {
-            (Some(before), Some(now)) if now.is_runnable => now.cpu_time.saturating_sub(before).clamp(LEAST, BEAT),
-            _ => BEAT,
+    pub fn miss(&mut self, stat: Option<ProcessStat>) -> Duration {
+        let before = std::mem::replace(&mut self.cpu_time, stat.map(|stat| stat.cpu_time));
+        self.counted += match (before, stat) {
+            (Some(before), Some(now)) if now.is_runnable => now.cpu_time.saturating_sub(before).clamp(LEAST, HEARTBEAT),
+            _ => HEARTBEAT,
         };
         self.counted
     }
@@ -59,9 +59,9 @@ mod tests {
 
     /// How many waits pass before 3 s have been counted.
     fn waits(is_runnable: bool, cpu_per_wait: Duration) -> u32 {
-        let mut silence = Silence::default();
-        let vitals = |wait| Some(Vitals { is_runnable, is_dying: false, cpu_time: cpu_per_wait * wait });
-        (1..).find(|wait| silence.miss(vitals(*wait)) >= Duration::from_secs(3)).unwrap()
+        let mut hang_timer = HangTimer::default();
+        let stat = |wait| Some(ProcessStat { is_runnable, is_dying: false, cpu_time: cpu_per_wait * wait });
+        (1..).find(|wait| hang_timer.miss(stat(*wait)) >= Duration::from_secs(3)).unwrap()
     }
 
     #[test]
@@ -78,8 +78,8 @@ mod tests {
 
     #[test]
     fn one_that_cannot_be_looked_at_is_charged_in_full() {
-        let mut silence = Silence::default();
-        assert_eq!([None, None].map(|vitals| silence.miss(vitals)), [BEAT, 2 * BEAT]);
+        let mut hang_timer = HangTimer::default();
+        assert_eq!([None, None].map(|stat| hang_timer.miss(stat)), [HEARTBEAT, 2 * HEARTBEAT]);
     }
 
     #[test]
@@ -91,17 +91,17 @@ mod tests {
         let after = |signal, change| {
             kill_process(pid, signal).unwrap();
             waitid(WaitId::Pid(pid), change | WaitIdOptions::NOWAIT).unwrap();
-            Vitals::of(id)
+            ProcessStat::of(id)
         };
         let mut samples = (0..3000).filter_map(|_| {
             std::thread::sleep(Duration::from_millis(10));
-            Vitals::of(id)
+            ProcessStat::of(id)
         });
-        let spinning = samples.find(|it| it.is_runnable && !it.cpu_time.is_zero());
+        let spinning = samples.find(|stat| stat.is_runnable && !stat.cpu_time.is_zero());
         let stopped = after(Signal::STOP, WaitIdOptions::STOPPED);
         let dead = after(Signal::KILL, WaitIdOptions::EXITED);
         child.wait().unwrap();
-        let seen = [spinning, stopped, dead].map(|vitals| vitals.map(|it| (it.is_runnable, it.is_dying)));
+        let seen = [spinning, stopped, dead].map(|stat| stat.map(|stat| (stat.is_runnable, stat.is_dying)));
         assert_eq!(seen, [Some((true, false)), Some((false, false)), Some((false, true))]);
     }
 }

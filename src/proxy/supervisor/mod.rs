@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use self::serving::Serving;
+use self::serving::ServingProcess;
 use super::Sockets;
 use crate::base::handover::Notes;
 use crate::base::signals::StopSignal;
@@ -30,7 +30,7 @@ pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result
     for restarts in 0u64.. {
         let spawned = tokio::select! {
             () = stop.requested() => break,
-            spawned = Serving::spawn(&sockets, restarts, &notes) => spawned,
+            spawned = ServingProcess::spawn(&sockets, restarts, &notes) => spawned,
         };
         let pause = match spawned {
             Err(error) if !has_served => return Err(error),
@@ -53,7 +53,7 @@ pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result
                 has_served |= serving.was_ready();
                 start_limit = next_start_limit(start_limit, hang_limit, serving.was_ready());
                 let gave_up = !serving.was_ready() && ended.signal().is_none();
-                notes.extend(serving.bury());
+                notes.extend(serving.reap());
                 if gave_up && !has_served {
                     return Ok(ExitCode::FAILURE);
                 }

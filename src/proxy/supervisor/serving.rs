@@ -14,8 +14,8 @@ use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
-use super::hang::{Silence, Vitals};
-use super::wire::{self, BEAT, Inheritance, Report};
+use super::hang::{HangTimer, ProcessStat};
+use super::wire::{self, HEARTBEAT, Heartbeat, StartupState};
 use crate::base::handover::{self, Notes};
 use crate::proxy::Sockets;
 use crate::telemetry::log;
@@ -25,17 +25,17 @@ use crate::telemetry::log;
 const TUNABLES: (&str, &str) =
     ("GLIBC_TUNABLES", "glibc.malloc.trim_threshold=4194304:glibc.malloc.mmap_threshold=1048576");
 
-pub struct Serving {
+pub struct ServingProcess {
     process: Child,
-    lifeline: UnixStream,
+    channel: UnixStream,
     /// What is left to send of its inheritance.
     unsent: io::Cursor<Vec<u8>>,
-    heard: Heard,
+    reported: ReportedState,
 }
 
 /// What it has told us.
 #[derive(Default)]
-struct Heard {
+struct ReportedState {
     ready: bool,
     notes: Notes,
     connections: HashMap<u64, OwnedFd>,
@@ -43,7 +43,7 @@ struct Heard {
     partial: Vec<u8>,
 }
 
-impl Serving {
+impl ServingProcess {
     pub async fn spawn(sockets: &Sockets, restarts: u64, notes: &Notes) -> anyhow::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let Sockets { callers, metrics, relay, door } = sockets;
@@ -61,32 +61,32 @@ impl Serving {
         }
         command.stdin(Stdio::from(OwnedFd::from(theirs))).kill_on_drop(true);
         let process = start(command).await.context("cannot start the serving process")?;
-        let inheritance = wire::line(&Inheritance { notes: notes.clone(), dropped_lines: log::dropped() })?;
-        let lifeline = UnixStream::from_std(ours)?;
-        Ok(Self { process, lifeline, unsent: io::Cursor::new(inheritance), heard: Heard::default() })
+        let startup = wire::line(&StartupState { notes: notes.clone(), dropped_lines: log::dropped() })?;
+        let channel = UnixStream::from_std(ours)?;
+        Ok(Self { process, channel, unsent: io::Cursor::new(startup), reported: ReportedState::default() })
     }
 
     pub fn was_ready(&self) -> bool {
-        self.heard.ready
+        self.reported.ready
     }
 
     /// Returns when the process has ended, by itself or because it hung. `start_limit` holds until it is ready.
     pub async fn watch(&mut self, hang_limit: Duration, start_limit: Duration) -> io::Result<ExitStatus> {
-        let mut silence = Silence::default();
+        let mut hang_timer = HangTimer::default();
         loop {
-            match timeout(BEAT + BEAT / 10, self.listen()).await {
-                Ok(Ok(1..)) => silence = Silence::default(),
-                Ok(_) => match timeout(BEAT, self.process.wait()).await {
+            match timeout(HEARTBEAT + HEARTBEAT / 10, self.read_heartbeats()).await {
+                Ok(Ok(1..)) => hang_timer = HangTimer::default(),
+                Ok(_) => match timeout(HEARTBEAT, self.process.wait()).await {
                     Ok(ended) => return ended,
                     Err(_) => break,
                 },
                 Err(_) => {
-                    let vitals = self.process.id().and_then(Vitals::of);
-                    let limit = if self.heard.ready { hang_limit } else { start_limit };
-                    if vitals.is_some_and(|it| it.is_dying) {
+                    let stat = self.process.id().and_then(ProcessStat::of);
+                    let limit = if self.reported.ready { hang_limit } else { start_limit };
+                    if stat.is_some_and(|stat| stat.is_dying) {
                         break;
                     }
-                    if silence.miss(vitals) >= limit {
+                    if hang_timer.miss(stat) >= limit {
                         tracing::error!("the serving process has hung for {limit:?}");
                         break;
                     }
@@ -98,7 +98,7 @@ impl Serving {
         }
         self.process.start_kill()?;
         // One that is stuck on a dead disk cannot be reaped, and must not hold up its successor.
-        timeout(BEAT / 10, self.process.wait()).await.unwrap_or(Ok(ExitStatus::from_raw(Signal::KILL.as_raw())))
+        timeout(HEARTBEAT / 10, self.process.wait()).await.unwrap_or(Ok(ExitStatus::from_raw(Signal::KILL.as_raw())))
     }
 
     pub async fn stop(mut self, hang_limit: Duration) -> io::Result<()> {
@@ -106,42 +106,42 @@ impl Serving {
             rustix::process::kill_process(pid, Signal::TERM)?;
         }
         self.watch(hang_limit, hang_limit).await?;
-        self.bury();
+        self.reap();
         Ok(())
     }
 
     /// Ends its client's connections, and returns the notes that it changed.
-    pub fn bury(self) -> Notes {
-        for connection in self.heard.connections.values() {
+    pub fn reap(self) -> Notes {
+        for connection in self.reported.connections.values() {
             _ = rustix::net::shutdown(connection, rustix::net::Shutdown::Both);
         }
-        self.heard.notes
+        self.reported.notes
     }
 
     /// Returns how many bytes it sent.
-    async fn listen(&mut self) -> io::Result<usize> {
-        let Self { lifeline, unsent, heard, .. } = self;
-        lifeline.write_all_buf(unsent).await?;
+    async fn read_heartbeats(&mut self) -> io::Result<usize> {
+        let Self { channel, unsent, reported, .. } = self;
+        channel.write_all_buf(unsent).await?;
         let mut buffer = [0; 4096];
         let (count, connections) =
-            lifeline.async_io(Interest::READABLE, || wire::receive(&*lifeline, &mut buffer)).await?;
-        heard.take(&buffer[..count], connections);
+            channel.async_io(Interest::READABLE, || wire::receive(&*channel, &mut buffer)).await?;
+        reported.update(&buffer[..count], connections);
         Ok(count)
     }
 }
 
-impl Heard {
-    fn take(&mut self, bytes: &[u8], connections: Vec<OwnedFd>) {
-        self.connections.extend(connections.into_iter().filter_map(|it| Some((handover::identity(&it)?, it))));
+impl ReportedState {
+    fn update(&mut self, bytes: &[u8], connections: Vec<OwnedFd>) {
+        self.connections.extend(connections.into_iter().filter_map(|fd| Some((handover::socket_id(&fd)?, fd))));
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             self.partial.extend(piece);
             if piece.ends_with(b"\n")
-                && let Ok(report) = serde_json::from_slice::<Report>(&std::mem::take(&mut self.partial))
+                && let Ok(heartbeat) = serde_json::from_slice::<Heartbeat>(&std::mem::take(&mut self.partial))
             {
-                self.ready |= report.ready;
-                self.notes.extend(report.notes);
-                report.released.iter().for_each(|identity| _ = self.connections.remove(identity));
-                log::add_dropped(report.dropped_lines);
+                self.ready |= heartbeat.ready;
+                self.notes.extend(heartbeat.notes);
+                heartbeat.released.iter().for_each(|identity| _ = self.connections.remove(identity));
+                log::add_dropped(heartbeat.dropped_lines);
             }
         }
     }

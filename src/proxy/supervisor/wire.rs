@@ -11,18 +11,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::handover::Notes;
 
-pub const BEAT: std::time::Duration = std::time::Duration::from_secs(1);
+pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// Goes down once, after the listeners.
 #[derive(Serialize, Deserialize)]
-pub struct Inheritance {
+pub struct StartupState {
     pub notes: Notes,
     pub dropped_lines: u64,
 }
 
 /// Comes up at each heartbeat, and whenever there is something to tell.
 #[derive(Serialize, Deserialize)]
-pub struct Report {
+pub struct Heartbeat {
     pub ready: bool,
     pub notes: Notes,
     pub released: Vec<u64>,
