@@ -15,14 +15,14 @@ pub fn backoff(first: Duration, failures: u32, limit: Duration) -> Duration {
     jittered(first.saturating_mul(1 << failures.saturating_sub(1).min(16)).min(limit))
 }
 
-/// Waits for `pause`, or only for `least` if it is `wake` sooner.
+/// Waits for `pause`, or until `wake` is notified, but never for less than `least`.
 pub async fn rest(pause: Duration, least: Duration, wake: &Notify) {
     let least = least.min(pause);
     sleep(least).await;
     _ = timeout(pause - least, wake.notified()).await;
 }
 
-/// Repeats `attempt` until it succeeds, or gives its last error.
+/// Repeats `attempt` until it succeeds, or returns its last error once `limit` has passed.
 pub async fn until<T>(limit: Duration, attempt: impl AsyncFn() -> anyhow::Result<T>) -> anyhow::Result<T> {
     let began = tokio::time::Instant::now();
     loop {

@@ -26,7 +26,7 @@ macro_rules! tunables {
         }
 
         impl Config {
-            /// Returns false for a key that is no setting.
+            /// Returns false for an unknown key.
             fn set(&mut self, key: &str, value: &Value) -> anyhow::Result<bool> {
                 match key {
                     $(stringify!($name) => self.$name = within(value, $range)?,)+
@@ -151,8 +151,8 @@ impl Config {
         self.watch_window_bytes.max(self.stream_window_bytes)
     }
 
-    /// Returns the settings, and warnings of the keys that are none.
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    /// Returns the settings, and warnings about unknown keys.
+    #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
     pub fn load(path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
         let document = crate::base::disk::read_yaml(path).and_then(Self::from_document);
         document.with_context(|| format!("cannot use the config file {}", path.display()))

@@ -100,7 +100,9 @@ pub fn resolve(root: &Path, path: &Path) -> PathBuf {
         match part.to_str() {
             Some("/") => done.clear(),
             Some(".") => {}
-            Some("..") => _ = done.pop(),
+            Some("..") => {
+                done.pop();
+            }
             _ => match std::fs::read_link(root.join(&done).join(&part)) {
                 Ok(target) if links_left > 0 => {
                     links_left -= 1;
@@ -113,7 +115,7 @@ pub fn resolve(root: &Path, path: &Path) -> PathBuf {
     Path::new("/").join(done)
 }
 
-/// Where this process finds that host's `path`. No link leads out of `root`.
+/// Where this process finds `path` of the host whose root directory is `root`. No link leads out of `root`.
 pub fn below(root: &Path, path: &Path) -> PathBuf {
     root.join(resolve(root, path).components().skip(1).collect::<PathBuf>())
 }

@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-/// By name. They hold keys and tokens, and so are never logged or written to a file.
+/// The state that is handed over, by name. Notes hold keys and tokens, and so are never logged or written to a file.
 pub type Notes = BTreeMap<String, Value>;
 
-/// The default has no supervisor, and only keeps its notes.
+/// The serving process's side of the handover. The default has no supervisor, and only keeps its notes.
 #[derive(Clone, Default)]
 pub struct Handover(Arc<HandoverInner>);
 
@@ -36,7 +36,7 @@ struct HandoverState {
 pub struct Changes {
     pub notes: Notes,
     pub connections: Vec<OwnedFd>,
-    /// By [`socket_id`].
+    /// The [`socket_id`] of each connection that the supervisor may now close.
     pub released: Vec<u64>,
 }
 
@@ -103,7 +103,7 @@ impl Drop for FdGuard {
     }
 }
 
-/// Names a socket alike in both processes.
+/// A socket's inode, which is the same in both processes although its descriptors differ.
 pub fn socket_id(socket: impl AsFd) -> Option<u64> {
     rustix::fs::fstat(socket).ok().map(|socket| socket.st_ino)
 }
@@ -116,7 +116,9 @@ mod tests {
     fn only_the_latest_of_what_changed_is_sent() {
         let handover = Handover::inherit([("same".to_owned(), 1.into())].into());
         handover.keep("same", 1);
-        (0..3).for_each(|count| handover.keep("count", count));
+        for count in 0..3 {
+            handover.keep("count", count);
+        }
         assert_eq!(handover.take_changes().notes, [("count".to_owned(), 2.into())].into());
         assert!(handover.take_changes().notes.is_empty());
     }

@@ -27,7 +27,7 @@ pub trait Network: Send + Sync + 'static {
     fn wall_clock(&self) -> Timestamp;
 }
 
-/// The real one.
+/// The operating system's sockets and clock.
 pub struct System;
 
 impl Network for System {

@@ -8,7 +8,8 @@ use socket2::{Domain, SockRef, Socket, Type};
 /// Callers wait here while the serving process is replaced.
 const BACKLOG: i32 = 4096;
 
-/// A socket for `address` that is not bound yet. Once any process [`take`]s the port with it, all its holders have it.
+/// A socket for `address` that is not bound yet. Once one process [`take`]s the port with it, every process that
+/// shares the socket has the port.
 pub fn unbound(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;

@@ -1,4 +1,4 @@
-//! The side door: how the host's guard reaches a proxy, whether or not that has its port.
+//! The probe socket, by which the watchdog reaches a proxy, whether or not that has its port.
 //!
 //! It is an abstract Unix socket, so it needs no disk and no mount, and the kernel says which process is behind it even
 //! while that process is frozen. What passes through is the same TLS and HTTP as on the port. The two ends may be of
@@ -13,9 +13,9 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-/// A GET here is answered with an [`ProbeAnswer`].
+/// A GET here is answered with a [`ProbeAnswer`].
 pub const PATH: &str = "/leasegate/guard";
-/// The header in which the guard passes on its tally, for the proxy's metrics.
+/// The header in which the watchdog passes on its counters, for the proxy's metrics.
 pub const TALLY: &str = "leasegate-tally";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,12 +30,12 @@ pub struct ProbeAnswer {
     pub detour: Option<SocketAddr>,
 }
 
-/// Opens the door of the proxy for `listen`.
+/// Opens the probe socket of the proxy that serves on `listen`.
 pub fn open(listen: SocketAddr) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&std::os::unix::net::SocketAddr::from_abstract_name(name(listen))?)
 }
 
-/// A connection to that door, and the first process of the proxy behind it.
+/// Connects to the probe socket of the proxy that serves on `listen`. Also returns its supervisor's process ID.
 #[expect(clippy::disallowed_methods, reason = "an abstract name is on no disk")]
 pub async fn connect(listen: SocketAddr) -> Option<(UnixStream, Pid)> {
     let stream = UnixStream::connect(format!("\0{}", name(listen))).await.ok().filter(is_own_user)?;

@@ -1,4 +1,4 @@
-//! Being told to stop.
+//! The signals that ask a process to stop.
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -16,7 +16,7 @@ impl StopSignal {
         Ok(self)
     }
 
-    /// For the proxy, which reads its files again anyway.
+    /// For the proxy, which reloads its files by itself and must not die of a SIGHUP that asks it to.
     pub fn ignoring_hangup(self) -> std::io::Result<Self> {
         signal(SignalKind::hangup()).map(|_| self)
     }

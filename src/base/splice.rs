@@ -38,7 +38,9 @@ pub async fn dial(
     let mut dials = FuturesUnordered::new();
     loop {
         let dial = |&address| async move { (address, timeout(DIAL_LIMIT, network.connect(address)).await) };
-        dials.extend(untried.next().map(dial));
+        if let Some(address) = untried.next() {
+            dials.push(dial(address));
+        }
         let ended = tokio::select! {
             ended = dials.next() => ended?,
             () = sleep(head_start), if untried.len() > 0 => continue,
@@ -55,7 +57,8 @@ pub struct Traffic {
     pub to_callers: AtomicU64,
 }
 
-/// One relayed connection. Dropping [`Self::carry`] closes both ends, after which client-go resumes its watches.
+/// One relayed connection. Dropping the future of [`Self::forward`] closes both ends, after which client-go resumes
+/// its watches.
 pub struct Splice<'a> {
     traffic: &'a Traffic,
     last_caller_byte: Mutex<Instant>,
@@ -68,7 +71,8 @@ impl<'a> Splice<'a> {
 
     /// Returns when either end has closed the connection.
     pub async fn carry(&self, caller: impl Io, server: impl Io) {
-        let ((from_caller, to_caller), (from_server, to_server)) = (tokio::io::split(caller), tokio::io::split(server));
+        let (from_caller, to_caller) = tokio::io::split(caller);
+        let (from_server, to_server) = tokio::io::split(server);
         let up = copy(from_caller, to_server, UP_BUFFER, |count| {
             self.traffic.to_servers.fetch_add(count, Relaxed);
             *self.last_caller_byte.lock() = Instant::now();
@@ -162,7 +166,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_answer_still_arrives_after_the_caller_has_finished_and_a_mute_server_is_let_go() {
         let traffic = Traffic::default();
-        let (splice, (mut caller, near), (far, mut server)) = (Splice::new(&traffic), duplex(64), duplex(64));
+        let splice = Splice::new(&traffic);
+        let (mut caller, near) = duplex(64);
+        let (far, mut server) = duplex(64);
         let ends = async {
             caller.write_all(b"question").await.unwrap();
             caller.shutdown().await.unwrap();
@@ -182,7 +188,9 @@ mod tests {
     async fn it_is_idle_over_a_second_after_the_callers_last_byte_or_at_the_limit() {
         for (sends, millis) in [(3, 2000 + IDLE_AFTER.as_millis()), (100, 10_000)] {
             let traffic = Traffic::default();
-            let (splice, (mut caller, near), (far, _server)) = (Splice::new(&traffic), duplex(512), duplex(512));
+            let splice = Splice::new(&traffic);
+            let (mut caller, near) = duplex(512);
+            let (far, _server) = duplex(512);
             let sending = async {
                 for _ in 0..sends {
                     caller.write_all(b"x").await.unwrap();
@@ -191,7 +199,11 @@ mod tests {
                 std::future::pending::<()>().await;
             };
             let began = Instant::now();
-            tokio::select! { () = splice.lull(10 * SECOND) => {}, () = splice.carry(near, far) => {}, () = sending => {} }
+            tokio::select! {
+                () = splice.lull(10 * SECOND) => {}
+                () = splice.carry(near, far) => {}
+                () = sending => {}
+            }
             assert_eq!(began.elapsed().as_millis(), millis);
         }
     }

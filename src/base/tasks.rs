@@ -28,7 +28,7 @@ impl Tasks {
     }
 }
 
-/// Dropped however its task ends.
+/// Reports its task as lost when dropped, which also happens on a panic.
 struct TaskGuard {
     tasks: Tasks,
     name: &'static str,

@@ -22,9 +22,9 @@ pub fn table<R: IntoIterator<Item = String>>(header: &[&str], rows: impl IntoIte
     for row in rows {
         table.add_row(row.into_iter().map(|cell| plain(&cell)));
     }
-    table.column_iter_mut().for_each(|column| {
+    for column in table.column_iter_mut() {
         column.set_padding((0, 2));
-    });
+    }
     table.trim_fmt()
 }
 

@@ -1,4 +1,4 @@
-//! The two files by which a host finds names, read as leniently as glibc reads them.
+//! A host's `hosts` and `resolv.conf`, read as leniently as glibc reads them.
 
 #![expect(clippy::disallowed_methods, reason = "`lookup` offloads this")]
 
@@ -13,22 +13,24 @@ use hickory_resolver::proto::rr::{Name, RecordType};
 pub const HOSTS: &str = "hosts";
 pub const RESOLV_CONF: &str = "resolv.conf";
 
-/// The one in `copies` if it is there, and otherwise the one in /etc. A missing file is an empty one.
+/// Reads the file `name` from `copies` if it is there, and otherwise from /etc. A missing file reads as empty.
 pub(super) fn read(name: &str, copies: Option<&Path>) -> Vec<u8> {
     let dirs = copies.into_iter().chain([Path::new("/etc")]);
     dirs.filter_map(|dir| crate::base::disk::read(&dir.join(name)).ok()).next().unwrap_or_default()
 }
 
-/// The resolver would still ask DNS for the family that the file lacks, and wait for it when DNS is down.
+/// The addresses that `hosts_file` lists for `host`. Left to the resolver, it would still ask DNS for the address
+/// family that the file lacks, and wait when DNS is down.
 pub(super) fn listed(hosts_file: &[u8], host: &str) -> Vec<IpAddr> {
-    let (mut hosts, Ok(name)) = (hickory_resolver::Hosts::default(), Name::from_utf8(host)) else { return Vec::new() };
+    let Ok(name) = Name::from_utf8(host) else { return Vec::new() };
+    let mut hosts = hickory_resolver::Hosts::default();
     _ = hosts.read_hosts_conf(String::from_utf8_lossy(hosts_file).as_bytes());
     let found =
         [RecordType::A, RecordType::AAAA].map(|kind| hosts.lookup_static_host(&Query::query(name.clone(), kind)));
     found.iter().flatten().flat_map(|found| found.answers()).filter_map(|record| record.data.ip_addr()).collect()
 }
 
-/// A line or a search domain that makes no sense costs only itself. With no name server, this host's own is asked.
+/// A line or a search domain that makes no sense is skipped. With no name server, this host's own is asked.
 pub(super) fn resolver(resolv_conf: &[u8]) -> (ResolverConfig, ResolverOpts) {
     let (file, _) = resolv_conf::Config::parse_with_errors(String::from_utf8_lossy(resolv_conf).as_bytes());
     let mut servers: Vec<IpAddr> = file.nameservers.iter().map(Into::into).collect();

@@ -58,7 +58,7 @@ pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
     lookup_with(None, host, port).await
 }
 
-/// Prefers the two files in the directory `copies`.
+/// Like [`lookup`], but prefers the `hosts` and `resolv.conf` in the directory `copies` to those in /etc.
 #[expect(clippy::disallowed_methods, reason = "offloaded, and `build` is told to read no file")]
 pub async fn lookup_with(copies: Option<PathBuf>, host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
     if let Ok(ip) = host.parse::<IpAddr>() {

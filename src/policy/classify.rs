@@ -33,7 +33,8 @@ pub struct Handling {
     pub lane: Lane,
     /// It must have its response headers by a deadline.
     pub has_deadline: bool,
-    /// While it waits for them, it leaves a backend or a connection that has been given up. That destroys no work.
+    /// While it waits for its response headers, it leaves a backend or a connection that has been given up. Only
+    /// requests that lose no work by that do so.
     pub moves: bool,
     /// Its `class` in the metrics.
     pub label: &'static str,
@@ -42,7 +43,7 @@ pub struct Handling {
 impl Class {
     pub fn handling(self) -> Handling {
         let (lane, has_deadline, moves, label) = match self {
-            // Its other copies make a move needless.
+            // A lease request is hedged, so it need not move.
             Self::Lease => (Lane::Lease, true, false, "write"),
             Self::Watch => (Lane::Main, true, true, "watch"),
             Self::Read => (Lane::Main, true, true, "read"),
@@ -135,7 +136,9 @@ struct ResourcePath<'a> {
 impl<'a> ResourcePath<'a> {
     fn parse(path: &'a str) -> Self {
         let mut parts = [""; 9];
-        parts.iter_mut().zip(path.trim_matches('/').split('/')).for_each(|(slot, part)| *slot = part);
+        for (slot, part) in parts.iter_mut().zip(path.trim_matches('/').split('/')) {
+            *slot = part;
+        }
         let (group, rest) = match &parts {
             ["api", _version, rest @ ..] => ("", rest.as_slice()),
             ["apis", group, _version, rest @ ..] => (*group, rest.as_slice()),
@@ -167,11 +170,13 @@ struct Query {
 
 impl Query {
     fn parse(query: &str) -> Self {
-        let (mut watch, mut dry_run, mut timeout): (Option<Cow<str>>, _, Option<Cow<str>>) = (None, false, None);
+        let mut watch: Option<Cow<str>> = None;
+        let mut timeout: Option<Cow<str>> = None;
+        let mut dry_run = false;
         for (key, value) in form_urlencoded::parse(query.as_bytes()) {
             match &*key {
-                "watch" => _ = watch.get_or_insert(value),
-                "timeout" => _ = timeout.get_or_insert(value),
+                "watch" if watch.is_none() => watch = Some(value),
+                "timeout" if timeout.is_none() => timeout = Some(value),
                 "dryRun" => dry_run = true,
                 _ => {}
             }

@@ -23,7 +23,7 @@ impl HedgeDelay {
         (self.peak * MARGIN).min(budget * 3 / 4).max(floor)
     }
 
-    /// For each hedge after the first. Something is wrong by then, so it needs no margin.
+    /// The wait before each hedge after the first. Something is wrong by then, so it needs no margin.
     pub fn spacing(&self, floor: Duration, budget: Duration) -> Duration {
         (self.get(floor, budget) / MARGIN).max(floor)
     }

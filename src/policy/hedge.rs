@@ -108,7 +108,7 @@ impl Hedge {
         }
     }
 
-    /// Says what has become known about an attempt that is in flight. It can still win.
+    /// Records what has become known about an attempt that is in flight. It can still win.
     pub fn expect(&mut self, index: usize, outlook: Outlook) {
         self.attempts[index].outlook = outlook;
     }
@@ -122,7 +122,9 @@ impl Hedge {
     /// Adds a candidate. It waits its turn like any other, unless no attempt in flight is hopeful.
     pub fn widen(&mut self) {
         self.candidates += 1;
-        self.due_now += usize::from(self.best_outlook() != Some(Outlook::Hopeful));
+        if self.best_outlook() != Some(Outlook::Hopeful) {
+            self.due_now += 1;
+        }
     }
 
     /// Whether storage has answered, so that no further attempt will start.
@@ -148,7 +150,7 @@ impl Hedge {
         (0..winner).filter(move |&i| decisive && matches!(self.attempts[i].ended, None | Some((_, Reply::Refusal))))
     }
 
-    /// Of the attempts in flight.
+    /// The best outlook among the attempts in flight.
     fn best_outlook(&self) -> Option<Outlook> {
         self.attempts.iter().filter(|attempt| attempt.ended.is_none()).map(|attempt| attempt.outlook).min()
     }

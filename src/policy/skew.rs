@@ -8,7 +8,7 @@ use serde_json::Value;
 
 /// Programs whose `User-Agent` holds a version of Kubernetes. Any other's may hold a version of its own.
 const COMPONENTS: [&str; 5] = ["kubelet", "kube-controller-manager", "kube-scheduler", "kube-proxy", "kubelite"];
-/// Those that do harm on an older server, and had better lose their leadership.
+/// Programs that do harm on an older server, so that losing their leadership is better than using one.
 const STRICT: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
 const TEXT_LIMIT: usize = 64;
 
@@ -42,9 +42,9 @@ impl fmt::Display for Minor {
 /// What a server says at `/version`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServerVersion {
-    /// Of its binary.
+    /// The version of its binary.
     pub text: String,
-    /// Of the API that it serves, which is lower while it emulates an earlier release.
+    /// The version of the API that it serves, which is lower while it emulates an earlier release.
     pub minor: Minor,
 }
 
@@ -75,12 +75,12 @@ pub enum PassedOver {
         client: Minor,
         barred: bool,
     },
-    /// Only for a strict client, which it is barred to.
+    /// Its version is not known yet, which bars it to a strict client.
     Unknown,
 }
 
 impl Needs {
-    /// As far as the name in its credentials tells.
+    /// What a client needs, as far as the user name in its credentials tells.
     pub fn of_user(user: &str, version: Option<Minor>) -> Self {
         Self { version, strict: user.strip_prefix("system:").is_some_and(|name| STRICT.contains(&name)) }
     }
@@ -91,8 +91,9 @@ impl Needs {
         COMPONENTS.contains(&program).then(|| Self { version: version.parse().ok(), strict: STRICT.contains(&program) })
     }
 
-    /// Judges a server, given the version of the kubeconfig's own. A direct connection would use that one, so neither
-    /// it nor any that is as new is ever barred. It also stands in for a strict client's unknown version.
+    /// Why a server ranks last, if it does. `entry` is the version of the kubeconfig's own server, which a direct
+    /// connection would use, so neither that server nor any as new is ever barred. `entry` also stands in for a strict
+    /// client's unknown version.
     pub fn judge(self, server: Option<Minor>, is_entry: bool, entry: Option<Minor>) -> Option<PassedOver> {
         let client = self.version.or(entry.filter(|_| self.strict));
         let may_be_barred = self.strict && !is_entry;

@@ -11,7 +11,7 @@ use super::server_list::MAX_ADDRESSES;
 
 /// The key of the drains ConfigMap that holds the suspicions as JSON.
 pub const KEY: &str = "suspicions.json";
-/// The Lease, beside that ConfigMap, with which the lookout checks the servers.
+/// The Lease, in the drains ConfigMap's namespace, with which the lookout checks the servers.
 pub const LEASE: &str = "leasegate-lookout";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -11,9 +11,9 @@ use crate::base::config::Live;
 
 /// TLS state and buffers, for a connection to an API server.
 pub(super) const CONNECTION_BYTES: u64 = 96 << 10;
-/// One for leases, one for all else, and one for a hedge.
+/// The connections of a light caller: one for leases, one for all else, and one for a hedge.
 const LIGHT_USE_CONNECTIONS: u64 = 3;
-/// Of the proxy's own answers that strangers have not read.
+/// The limit on the proxy's own answers that strangers have not read.
 const REFUSALS_BYTES: u64 = 1 << 20;
 
 pub struct Budget([Arc<Share>; 3]);
@@ -24,7 +24,7 @@ pub struct Account {
     pub(super) caller: Arc<CallerUsage>,
 }
 
-/// Of one level of trust.
+/// The memory that one level of trust uses.
 pub struct Usage {
     pub name: &'static str,
     pub bytes: u64,
@@ -66,7 +66,7 @@ impl Account {
         &self.caller.closed
     }
 
-    /// For memory that is in use already.
+    /// Counts memory that is in use already, whether or not there is room.
     pub fn charge(&self, purpose: Use, bytes: u64) -> Charge {
         Charge::new(self.caller.clone(), self.share().held.clone(), purpose, bytes)
     }
@@ -89,11 +89,16 @@ impl Account {
             Use::Connections => self.may_connect(),
             Use::Requests | Use::Unsent => share.held.of(Use::Requests) == 0 || fits(),
         };
-        allowed.then(|| self.charge(purpose, bytes)).inspect(|_| share.make_room(bytes))
+        if !allowed {
+            return None;
+        }
+        let charge = self.charge(purpose, bytes);
+        share.make_room(bytes);
+        Some(charge)
     }
 
-    /// Strangers together leave more than half of the descriptors to the client, and the greedy among them leave half
-    /// of the rest to the modest.
+    /// Strangers together leave more than half of the descriptors to the client, and the heavy callers among them
+    /// leave half of the rest to the light ones.
     fn may_connect(&self) -> bool {
         let share = self.share();
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);

@@ -64,7 +64,9 @@ impl<T: AsyncRead + Unpin> AsyncRead for MeteredIo<T> {
         ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
         let bytes = buffer.filled().len() - before;
         self.this_turn = earlier + bytes;
-        self.permit.iter_mut().for_each(|permit| permit.receive(bytes));
+        if let Some(permit) = &mut self.permit {
+            permit.receive(bytes);
+        }
         Poll::Ready(Ok(()))
     }
 }

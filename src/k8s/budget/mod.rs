@@ -1,8 +1,8 @@
 //! Memory and upstream connections, budgeted across all streams.
 //!
 //! Each level of [`Trust`] has one share, and each caller an [`Account`] with it. A response waits for its reader first
-//! in an [`RecvBody`], where it can still be let go, and then in an [`SendBody`], where it cannot. Nothing here has a timer:
-//! a share is swept whenever enough bytes have come through an [`MeteredIo`].
+//! in a [`RecvBody`], where it can still be let go, and then in a [`SendBody`], where it cannot. Nothing here has a
+//! timer: a share is swept whenever enough bytes have come through a [`MeteredIo`].
 
 mod account;
 mod backlog;

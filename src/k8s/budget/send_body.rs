@@ -25,7 +25,7 @@ pub struct SendChunk {
     _charge: Charge,
 }
 
-/// It lasts until the last parcel has been written, which may be long after the body has ended.
+/// It lasts until the last chunk has been written, which may be long after the body has ended.
 struct SendState {
     account: Arc<Account>,
     unwritten_chunks: AtomicUsize,

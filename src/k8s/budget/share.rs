@@ -27,7 +27,7 @@ pub(super) struct Share {
     config: Live,
     readers: Mutex<BTreeMap<u64, Arc<BudgetedReader>>>,
     next_reader: AtomicU64,
-    /// Since the last sweep.
+    /// Bytes that have arrived since the last sweep.
     arrived: AtomicU64,
     last_sweep: Mutex<LastSweep>,
 }
@@ -48,8 +48,15 @@ struct LastSweep {
 
 impl Share {
     pub fn new(trust: Trust, config: Live) -> Self {
-        let (held, readers, next_reader, arrived, last_sweep) = Default::default();
-        Self { trust, held, config, readers, next_reader, arrived, last_sweep }
+        Self {
+            trust,
+            config,
+            held: Arc::default(),
+            readers: Mutex::default(),
+            next_reader: AtomicU64::new(0),
+            arrived: AtomicU64::new(0),
+            last_sweep: Mutex::default(),
+        }
     }
 
     /// Part of `stranger_bytes` is left for what is not counted: their own connections, and the allocator's slack.
@@ -62,7 +69,8 @@ impl Share {
         }
     }
 
-    /// What has been handed to callers' connections cannot be taken back, so past this they get a block at a time.
+    /// Whether so much is unwritten that callers get one block at a time. What has been handed to their connections
+    /// cannot be taken back.
     pub fn is_tight(&self) -> bool {
         let unsent = self.held.of(Use::Unsent);
         unsent > LEAST_LIMIT && unsent > self.limit() / 4
@@ -74,7 +82,7 @@ impl Share {
         window.try_into().unwrap_or(u32::MAX)
     }
 
-    /// As of the last sweep.
+    /// Unread bytes, as of the last sweep.
     pub fn backlog(&self) -> u64 {
         self.last_sweep.lock().backlog
     }
@@ -124,7 +132,9 @@ impl Share {
         let held = self.held.total();
         let room = limit.saturating_sub(held).max(limit / 8);
         let gone = shed::shed(&mut behind, room, now);
-        gone.iter().for_each(|(_, reader)| reader.backlog.lock().let_go());
+        for (_, reader) in &gone {
+            reader.backlog.lock().let_go();
+        }
 
         let window = shed::window(&behind, room, self.window().into(), now);
         let mut last_sweep = self.last_sweep.lock();
@@ -134,7 +144,9 @@ impl Share {
         // Only closing a connection frees what it has been handed.
         if self.trust < Trust::Client && held > limit + limit / 8 {
             let heaviest = readers.values().max_by_key(|reader| reader.caller.held.total());
-            heaviest.inspect(|reader| reader.caller.closed.cancel());
+            if let Some(reader) = heaviest {
+                reader.caller.closed.cancel();
+            }
         }
     }
 }

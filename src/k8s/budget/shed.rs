@@ -7,9 +7,10 @@ use tokio::time::Instant;
 
 /// A reader that takes nothing for this long has stalled.
 const STALL_AFTER: Duration = Duration::from_secs(1);
-/// One that has kept reading while behind is slow rather than stuck, and gets as long again, up to this.
+/// A reader that has kept reading while behind is slow rather than stuck. The time for which it has done so is added
+/// to [`STALL_AFTER`], up to this.
 const MAX_STALL_EXTENSION: Duration = Duration::from_secs(30);
-/// One frame of the size that every server sends.
+/// The narrowest window: one frame of the size that every server sends.
 const NARROWEST: u64 = 16 << 10;
 
 /// How a reader has done since it fell behind.

@@ -38,7 +38,7 @@ pub enum Use {
 #[derive(Default)]
 pub(super) struct BytesByUse([AtomicU64; 5]);
 
-/// One caller.
+/// What one caller holds.
 #[derive(Default)]
 pub(super) struct CallerUsage {
     pub held: BytesByUse,

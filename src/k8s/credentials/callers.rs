@@ -31,7 +31,7 @@ impl Acceptor {
     /// Yields a stream whose caller has shown no certificate, or has proved that it holds the client's key.
     pub async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         let stream = self.tls.accept(stream).await?;
-        // Judged here, since an unknown key prompts a look at the disk and rustls cannot wait for one.
+        // Checked after the handshake, since an unknown key prompts a reload from disk, which rustls cannot wait for.
         if let Some(chain) = stream.get_ref().1.peer_certificates() {
             let key = chain.first().and_then(|leaf| public_key(leaf)).ok_or(io::ErrorKind::InvalidData)?;
             if !self.reloader.recognises(&key).await {
@@ -90,7 +90,7 @@ impl ClientCertVerifier for KeyPossessionVerifier {
         rustls::crypto::verify_tls12_signature(message, leaf, signature, &self.algorithms)
     }
 
-    /// By the bare key, because webpki refuses to parse an X.509 v1 certificate.
+    /// Verifies by the bare key, because webpki refuses to parse an X.509 v1 certificate.
     fn verify_tls13_signature(
         &self,
         message: &[u8],

@@ -71,7 +71,9 @@ impl ClientIdentity {
 
         let mut identity = Self::default();
         let own = own.inspect_err(|error| identity.problem = Some(format!("{error:#}"))).ok();
-        identity.pins.extend(own.iter().map(|pair| pair.pin.clone()));
+        if let Some(pair) = &own {
+            identity.pins.push(pair.pin.clone());
+        }
         identity.current = own;
         if let Some(dir) = dir {
             let follows = rotated_in.is_some();
@@ -95,12 +97,11 @@ impl ClientIdentity {
         let mut earlier: Vec<_> = listing.map(|entry| dir.join(entry.file_name())).filter(is_client).collect();
         earlier.sort_unstable();
         for path in earlier.iter().rev().take(EARLIER_FILES) {
-            self.pins.extend(
-                crate::base::disk::read(&kubeconfig.locate(path))
-                    .ok()
-                    .and_then(|pem| CertificatePair::parse(&pem, &pem).ok())
-                    .map(|pair| pair.pin),
-            );
+            if let Ok(pem) = crate::base::disk::read(&kubeconfig.locate(path))
+                && let Ok(pair) = CertificatePair::parse(&pem, &pem)
+            {
+                self.pins.push(pair.pin);
+            }
         }
 
         let Some(rotated) =

@@ -23,15 +23,15 @@ struct Keyring {
     keys: Vec<Pin>,
 }
 
-/// None, if the file is missing, damaged, of another version or of another cluster.
-#[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+/// Returns no keys if the file is missing, damaged, of another version or of another cluster.
+#[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
 pub(super) fn read(dir: &Path, credentials: &Credentials) -> Vec<Pin> {
     let keyring = crate::base::disk::read(&dir.join(FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
     let fits = |keyring: &Keyring| keyring.version == VERSION && keyring.authority == digest(credentials);
     keyring.filter(fits).map(|keyring| keyring.keys).unwrap_or_default()
 }
 
-#[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+#[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
 pub fn write(dir: &Path, credentials: &Credentials) -> anyhow::Result<()> {
     let keyring = Keyring { version: VERSION, authority: digest(credentials), keys: credentials.pins.clone() };
     let path = dir.join(FILE);

@@ -64,7 +64,7 @@ pub struct KubeconfigCluster {
     certificate_authority_data: Option<String>,
     insecure_skip_tls_verify: Option<bool>,
     proxy_url: Option<String>,
-    /// The client acts on these two itself.
+    /// The proxy only copies this and `extensions` into the client's new kubeconfig.
     pub disable_compression: Option<Value>,
     pub extensions: Option<Value>,
 }
@@ -80,7 +80,7 @@ pub struct KubeconfigUser {
     #[serde(rename = "tokenFile")]
     pub token_file: Option<PathBuf>,
     pub exec: Option<Map<String, Value>>,
-    /// The client acts on these itself, as it does on `as`.
+    /// Other keys, such as `as`, which the proxy only copies into the client's new kubeconfig.
     #[serde(flatten)]
     rest: Map<String, Value>,
 }

@@ -61,7 +61,7 @@ pub struct Credentials {
     pem: Option<PairPem>,
 }
 
-/// All that the files came to, from which the credentials can be made again with no disk.
+/// All that was read from the files, from which the credentials can be made again with no disk.
 #[derive(Deserialize)]
 pub(super) struct Material {
     kubeconfig: Kubeconfig,
@@ -74,7 +74,7 @@ pub(super) struct Material {
 }
 
 impl Credentials {
-    /// Reads them, and runs their exec plugin, if any, to see what it yields.
+    /// Reads the credentials, and runs their exec plugin, if any, to see what it yields.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn load(source: &Source) -> anyhow::Result<Arc<Self>> {
         let source = source.clone();
@@ -92,7 +92,7 @@ impl Credentials {
         Ok(Arc::new(credentials))
     }
 
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
     pub(super) fn read(source: &Source) -> anyhow::Result<Self> {
         match source {
             Source::Kubeconfig { path, cert_dir, root } => {
@@ -119,7 +119,7 @@ impl Credentials {
         Self::new(Material { kubeconfig, authority, pem, pins, token, warnings, problem })
     }
 
-    /// Their [`Material`], keys and tokens included.
+    /// Their [`Material`] as a note for the supervisor, keys and tokens included.
     pub(super) fn to_note(&self) -> Option<Value> {
         let Self { kubeconfig, authority, pem, pins, token, warnings, problem, .. } = self;
         // A path that is not UTF-8 has no JSON.

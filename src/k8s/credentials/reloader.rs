@@ -14,9 +14,9 @@ use super::{Credentials, Source, keyring};
 use crate::base::disk::{Stamp, offload};
 use crate::base::handover::Handover;
 
-/// Between looks at the files. It bounds the disk reads that callers with unknown keys can cause.
+/// The least time between checks of the files. It bounds the disk reads that callers with unknown keys can cause.
 const CHECK_SPACING: Duration = Duration::from_millis(100);
-/// How long such a caller waits for a disk that does not answer.
+/// How long a caller with an unknown key waits for a disk that does not answer.
 const UNKNOWN_KEY_TIMEOUT: Duration = Duration::from_secs(3);
 const EARLIER_KEYS: usize = 32;
 const EARLIER_TOKENS: usize = 4;
@@ -26,7 +26,7 @@ pub struct Reloader {
     pub source: Source,
     current: ArcSwap<Credentials>,
     handover: Handover,
-    /// Held for the whole of a look at the files, so that a hung disk costs one thread.
+    /// Held for the whole of a check of the files, so that a hung disk costs one thread.
     last_check: Arc<tokio::sync::Mutex<FileCheck>>,
     errors: Mutex<ReloadErrors>,
 }
@@ -81,7 +81,7 @@ impl Reloader {
         (errors.last.clone(), errors.count)
     }
 
-    /// Whether this is the client's key. The kubelet may use a new one before we have looked, so look again.
+    /// Whether this is the client's key. The kubelet may use a new one at once, so an unknown key prompts a reload.
     pub async fn recognises(self: &Arc<Self>, public_key: &[u8]) -> bool {
         let known = || self.current.load().is_client_key(public_key, Timestamp::now());
         known() || {
@@ -90,7 +90,7 @@ impl Reloader {
         }
     }
 
-    /// Applies any change that is on disk now. Callers that come together share one look.
+    /// Applies any change that is on disk now. Callers that come together share one check of the files.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn reload(self: &Arc<Self>) {
         let asked = Instant::now();
@@ -117,7 +117,7 @@ impl Reloader {
     }
 
     /// A change that cannot be used leaves the last good credentials in force. Returns the stamps of what was read.
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
     fn read(&self) -> Vec<(PathBuf, Stamp)> {
         let old = self.current();
         // Stamped before the read, so that a change during it is seen next time.
@@ -141,7 +141,9 @@ impl Reloader {
         };
         let error = error.map(|error| format!("keeping the last good credentials: {error}"));
         let mut errors = self.errors.lock();
-        errors.count += u64::from(error.is_some() && error != errors.last);
+        if error.is_some() && error != errors.last {
+            errors.count += 1;
+        }
         errors.last = error;
         stamps
     }

@@ -32,7 +32,7 @@ pub struct ServingCertificate {
 }
 
 /// Writes the serving certificate and the client's kubeconfig into `dir`, unless they are already right.
-#[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+#[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
 pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> anyhow::Result<ServingCertificate> {
     let serving = ServingCertificate::load_or_make(dir, listen, credentials)?;
     serving.write_kubeconfig(credentials, &dir.join(KUBECONFIG), 0o600)?;
@@ -71,7 +71,7 @@ impl ServingCertificate {
         Ok(serving)
     }
 
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
     fn load_or_make(dir: &Path, listen: SocketAddr, credentials: &Credentials) -> anyhow::Result<Self> {
         let address = reachable(listen);
         let path = dir.join(KEY_FILE);
@@ -134,7 +134,7 @@ impl ServingCertificate {
     }
 
     /// Writes [`KEY_FILE`] again if it has been deleted, so that the next start keeps the client's trust.
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
     pub fn restore(&self, dir: &Path) -> anyhow::Result<()> {
         let path = dir.join(KEY_FILE);
         if path.exists() {
@@ -145,20 +145,22 @@ impl ServingCertificate {
         })
     }
 
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
     pub fn write_kubeconfig(&self, credentials: &Credentials, path: &Path, mode: u32) -> anyhow::Result<()> {
         let source = &credentials.kubeconfig;
-        let present = |mut object: Value| {
-            object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        let without_nulls = |mut object: Value| {
+            if let Some(fields) = object.as_object_mut() {
+                fields.retain(|_, value| !value.is_null());
+            }
             object
         };
         let context = json!({ "cluster": "leasegate", "user": source.user_name, "namespace": source.namespace });
         let wanted = json!({
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [{ "name": "leasegate", "cluster": present(self.cluster(credentials)) }],
-            "users": [{ "name": source.user_name, "user": present(serde_json::to_value(&source.user)?) }],
-            "contexts": [{ "name": "leasegate", "context": present(context) }],
+            "clusters": [{ "name": "leasegate", "cluster": without_nulls(self.cluster(credentials)) }],
+            "users": [{ "name": source.user_name, "user": without_nulls(serde_json::to_value(&source.user)?) }],
+            "contexts": [{ "name": "leasegate", "context": without_nulls(context) }],
             "current-context": "leasegate",
         });
         if crate::base::disk::read_yaml::<Value>(path).is_ok_and(|found| found == wanted) {
@@ -170,7 +172,7 @@ impl ServingCertificate {
     }
 
     /// Whether the kubeconfig at `path` names another server: a kubelet that bootstraps again rewrites it so.
-    #[expect(clippy::disallowed_methods, reason = "it is listed itself")]
+    #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
     pub fn is_bypassed_by(&self, path: &Path) -> bool {
         let names_others = |text: &str| text.contains("server") && !text.contains(&self.url());
         crate::base::disk::read(path).is_ok_and(|bytes| names_others(&String::from_utf8_lossy(&bytes)))
@@ -194,7 +196,9 @@ fn make(ip: IpAddr, cluster_name: &ServerName) -> Result<String, rcgen::Error> {
     ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     let mut names = vec!["localhost".to_owned(), Ipv4Addr::LOCALHOST.to_string(), Ipv6Addr::LOCALHOST.to_string()];
     for name in [ip.to_string(), cluster_name.to_str().trim_end_matches('.').to_owned()] {
-        names.extend(Some(name).filter(|name| !names.contains(name)));
+        if !names.contains(&name) {
+            names.push(name);
+        }
     }
     let mut leaf = CertificateParams::new(names)?;
     leaf.not_before = ca.not_before;

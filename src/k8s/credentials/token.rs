@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use super::kubeconfig::Kubeconfig;
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(20);
-/// For a token that states no expiry.
+/// How often a plugin is run when its token states no expiry.
 const PLUGIN_REFRESH: Duration = Duration::from_secs(300);
 /// The least time between runs, also of a plugin that fails.
 const PLUGIN_PAUSE: Duration = Duration::from_secs(2);
@@ -26,7 +26,7 @@ const PLUGIN_PAUSE: Duration = Duration::from_secs(2);
 pub struct Token {
     /// As an `Authorization` value. From `token` or `tokenFile`.
     pub(super) fixed: Option<HeaderValue>,
-    /// Those that the file held before, which the client may still be using.
+    /// Tokens that the file held before, which the client may still be using.
     pub(super) earlier: Vec<HeaderValue>,
     plugin: Option<Arc<Plugin>>,
 }
@@ -37,7 +37,7 @@ struct Plugin {
     info: String,
     /// Held during a run.
     last_run: Arc<tokio::sync::Mutex<Option<PluginRun>>>,
-    /// The last token, and when it expires. It serves while the plugin hangs, as it does when its disk has.
+    /// The last token, and when it expires. It serves while the plugin hangs, for instance on a dead disk.
     issued: Mutex<Option<(HeaderValue, Timestamp)>>,
 }
 
@@ -152,10 +152,11 @@ impl Plugin {
                 ("disable-compression", cluster.disable_compression.clone()),
                 ("config", config.map(|extension| extension["extension"].clone())),
             ];
-            optional
-                .into_iter()
-                .filter_map(|(key, value)| Some((key, value?)))
-                .for_each(|(key, value)| spec["cluster"][key] = value);
+            for (key, value) in optional {
+                if let Some(value) = value {
+                    spec["cluster"][key] = value;
+                }
+            }
         }
         let info = json!({ "apiVersion": exec.api_version, "kind": "ExecCredential", "spec": spec }).to_string();
         Ok(Self { exec, info, last_run: Arc::default(), issued: Mutex::default() })
@@ -176,7 +177,9 @@ impl Plugin {
         let run = tokio::spawn(async move {
             let run = this.run().await;
             let lasts = run.as_ref().map_or(PLUGIN_PAUSE, |(_, lasts)| PLUGIN_PAUSE.max(*lasts));
-            last_run.insert((run.map(|(header, _)| header), Instant::now() + lasts)).0.clone()
+            let result = run.map(|(header, _)| header);
+            *last_run = Some((result.clone(), Instant::now() + lasts));
+            result
         });
         match unexpired {
             Some((header, _)) => Ok(header),

@@ -16,13 +16,13 @@ use super::crypto;
 use super::kubeconfig::Kubeconfig;
 use super::time::TrustedTime;
 
-/// Every API server's certificate has this name, though none has a peer's address.
+/// Every API server's certificate has this name, whereas it may lack the address at which the server is dialled.
 const SERVICE_NAME: &str = "kubernetes.default.svc";
 
 /// Replaced when the CA or the client's certificate changes, which retires the connections made with it.
 pub struct Upstream {
     pub name: ServerName<'static>,
-    /// `name` is a `tls-server-name`, so no other will do.
+    /// `name` is a `tls-server-name`, so the Service's name is not accepted in its place.
     name_is_fixed: bool,
     authority: Vec<u8>,
     verifier: Arc<WebPkiServerVerifier>,
@@ -35,7 +35,7 @@ pub struct Handshake {
     pub entry: bool,
     pub with_certificate: bool,
     pub http1_only: bool,
-    /// By this host's clock.
+    /// The time by this host's clock.
     pub now: Timestamp,
 }
 

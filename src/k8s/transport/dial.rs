@@ -24,7 +24,7 @@ const RECONNECT: Duration = Duration::from_millis(400);
 const MAX_FRAME: u32 = 256 << 10;
 /// rustls reads 4 KiB at a time, which would be 256 system calls for each MiB of a list.
 const READ_BUFFER: usize = 128 << 10;
-/// For both, on the connections of strangers, which may be many.
+/// The frame size and the read buffer on strangers' connections, which may be many.
 const STRANGER_BUFFER: u32 = 32 << 10;
 
 pub struct Dialler {

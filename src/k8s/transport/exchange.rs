@@ -36,7 +36,9 @@ impl Slot {
                 }
                 let response = response.await.map_err(|error| Failure::awaiting(&error))?;
                 // A server may answer before it has read the body.
-                uploading.map(AbortOnDropHandle::detach);
+                if let Some(task) = uploading {
+                    task.detach();
+                }
                 Ok(response.map(|stream| Download::http2(stream, connection.account.as_deref(), self)))
             }
             HttpSender::Http1(sender) => {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use crate::health::CheckFailure;
 use crate::health::state::{Blame, Cause};
 
+/// An attempt that got no answer.
+///
 /// It has no `source`: hyper would copy an upstream h2 reason into its own reset, and a leaked REFUSED_STREAM
 /// tells the caller to send the request again.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -19,7 +21,7 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Delivery {
     Never,
-    /// Never, because its dial got no answer of any kind.
+    /// Never sent, because the dial got no answer of any kind.
     Unconnected,
     Maybe,
 }
@@ -58,7 +60,7 @@ impl Failure {
             Some(rustls::Error::AlertReceived(alert)) => {
                 Self::never_sent(Cause::Denied, format!("it refused the TLS handshake ({alert:?})"))
             }
-            // rustls has no name for this one, and passes on only its verifier's.
+            // rustls has no variant for this error, so it is recognised by webpki's text.
             Some(tls) if tls.to_string().contains("CaUsedAsEndEntity") => Self::never_sent(
                 Cause::Untrusted,
                 "its serving certificate is itself a CA, which is not supported; give it one that a CA has signed",

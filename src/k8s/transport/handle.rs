@@ -1,4 +1,4 @@
-//! A connection's vital signs, and the switches by which the health core's orders reach it. It decides nothing.
+//! A handle on one connection, through which health tracking reads its activity, pings it and closes it.
 
 use std::io;
 use std::pin::Pin;
@@ -37,10 +37,18 @@ pub struct ConnHandle {
 
 impl ConnHandle {
     pub fn new() -> Arc<Self> {
-        let (streams, used, avoided, retired, abandoned, ended, pinger, task) = Default::default();
-        let id = ConnectionId(OPENED.fetch_add(1, Relaxed));
-        let heard = Mutex::new(Instant::now());
-        Arc::new(Self { id, heard, streams, used, avoided, retired, abandoned, ended, pinger, task })
+        Arc::new(Self {
+            id: ConnectionId(OPENED.fetch_add(1, Relaxed)),
+            last_alive: Mutex::new(Instant::now()),
+            streams: AtomicUsize::new(0),
+            used: AtomicBool::new(false),
+            avoided: AtomicBool::new(false),
+            retired: AtomicBool::new(false),
+            abandoned: CancellationToken::new(),
+            ended: CancellationToken::new(),
+            pinger: tokio::sync::Mutex::default(),
+            task: OnceLock::new(),
+        })
     }
 
     /// Runs the connection until it ends or is closed. Dropping `driver` fails every stream on it.
@@ -74,7 +82,7 @@ impl ConnHandle {
         self.avoided.store(avoided, Relaxed);
     }
 
-    /// It takes no new request, and tells what can leave it without loss to do so.
+    /// Retires the connection, and wakes the requests that can move to another without loss.
     pub fn abandon(&self) {
         self.retired.store(true, Relaxed);
         self.abandoned.cancel();
@@ -86,7 +94,9 @@ impl ConnHandle {
 
     pub fn close(&self) {
         self.retired.store(true, Relaxed);
-        self.task.get().into_iter().for_each(AbortHandle::abort);
+        if let Some(task) = self.task.get() {
+            task.abort();
+        }
     }
 
     pub async fn ended(&self) {
@@ -94,7 +104,7 @@ impl ConnHandle {
     }
 }
 
-/// A socket that tells its pulse of every sign of the peer's life.
+/// A socket that records in its [`ConnHandle`] when the peer last sent or acknowledged something.
 pub struct Metered {
     io: Box<dyn Io>,
     conn: Arc<ConnHandle>,

@@ -11,7 +11,7 @@ use crate::k8s::credentials::Credentials;
 const USER_AGENT: HeaderValue = HeaderValue::from_static(concat!("leasegate/", env!("CARGO_PKG_VERSION")));
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
-/// Of a caller's own, in the journal.
+/// How much of a caller's own `Audit-ID` goes into the journal.
 const AUDIT_ID_LIMIT: usize = 128;
 
 #[derive(Clone)]
@@ -41,7 +41,9 @@ impl Head {
         let mut head = Self::forwarded(parts, upgrade);
         head.headers.entry(header::USER_AGENT).or_insert(USER_AGENT);
         let token = credentials.token.header().await.map_err(|error| Failure::never_sent(Cause::Denied, error))?;
-        head.headers.extend(token.map(|token| (header::AUTHORIZATION, token)));
+        if let Some(token) = token {
+            head.headers.insert(header::AUTHORIZATION, token);
+        }
         Ok(head)
     }
 
@@ -50,7 +52,7 @@ impl Head {
     }
 
     /// The same request under an `Audit-ID`, by which the API server's audit log knows it: the caller's own if it
-    /// has one. Returns that too.
+    /// has one. Also returns the ID.
     pub fn audited(&self) -> (Self, String) {
         let mut head = self.clone();
         if let Some(own) = self.headers.get(AUDIT_ID) {
@@ -80,11 +82,13 @@ impl Head {
             prefix => format!("{prefix}{}", self.path).parse().map_err(Failure::unaddressable)?,
         };
         let mut request = Request::new(());
-        (*request.method_mut(), *request.headers_mut()) = (self.method.clone(), self.headers.clone());
+        *request.method_mut() = self.method.clone();
+        *request.headers_mut() = self.headers.clone();
         let mut uri = http::uri::Parts::default();
         uri.path_and_query = Some(path);
         if http2 {
-            (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(target.authority.clone()));
+            uri.scheme = Some(Scheme::HTTPS);
+            uri.authority = Some(target.authority.clone());
         } else {
             request
                 .headers_mut()

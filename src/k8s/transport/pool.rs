@@ -21,14 +21,14 @@ use crate::k8s::budget::{Account, Permit};
 use crate::k8s::credentials::Reloader;
 use crate::policy::classify::{Class, Classified, Lane};
 
-/// How often a waiting request looks whether a silent connection has spoken again.
+/// How often a waiting request checks whether a silent connection has recovered.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// A request waits for this many dials that get no answer. By default that is client-go's 30 s.
 const DIALS: u32 = 3;
 /// A GOAWAY can cross a request several times in a row by chance.
 const RESENDS: usize = 4;
 
-/// What all routes share.
+/// What all pools share.
 pub struct Outbound {
     pub dialler: Dialler,
     pub reloader: Arc<Reloader>,
@@ -36,10 +36,10 @@ pub struct Outbound {
     pub opened: UnboundedSender<(Arc<ConnHandle>, Opening)>,
 }
 
-/// One caller's way to every backend. No connection belongs to two routes, so no caller can ride on another's.
+/// One caller's connections to every backend. No connection belongs to two pools, so no caller can use another's.
 pub struct Pool {
     outbound: Arc<Outbound>,
-    /// The client's, which alone may carry its certificate.
+    /// Whether this is the client's pool, the only one whose connections may carry its certificate.
     own: bool,
     account: Arc<Account>,
     pools: Mutex<BTreeMap<(SocketAddr, Lane), SharedAddressPool>>,
@@ -86,7 +86,8 @@ impl Pool {
     }
 
     /// Sends on `checkout`, and again on another connection to that backend if it provably did not take the request. A
-    /// request that `moves` stops waiting on a connection that has been given up. Also returns the one that answered.
+    /// request that `moves` stops waiting on a connection that has been given up. Also returns the connection that
+    /// answered.
     pub async fn send(
         &self,
         backend: &Assessment,
@@ -176,7 +177,7 @@ impl Pool {
                 let mut pool = pool.lock();
                 pool.dialling = None;
                 let (connection, round_trip) = dialled?;
-                // The core treats the two alike.
+                // Health tracking treats the watch lane as the main one.
                 let lane = if lane == Lane::Watch { Lane::Main } else { lane };
                 _ = outbound.opened.send((connection.conn.clone(), Opening { address, lane, own, round_trip }));
                 pool.connections.push(connection);
@@ -194,7 +195,7 @@ impl Pool {
         let theirs = std::mem::take(&mut other.pool(address, lane).lock().connections);
         for old in std::mem::replace(&mut self.pool(address, lane).lock().connections, theirs) {
             old.conn.retired.store(true, Relaxed);
-            // Only our own watch stays on this lane, and it must follow.
+            // Only the proxy's own watch stays open on this lane, and it must move to the new connection.
             if lane == Lane::Lease {
                 old.conn.abandon();
             }

@@ -17,7 +17,7 @@ pub(super) fn follow<T: AsyncRead + AsyncWrite + Unpin>(
 ) -> impl Future<Output = Result<(), h2::Error>> {
     poll_fn(move |cx| {
         let wanted = account.as_ref().map_or(widest, |account| account.window(widest));
-        // It is refused while the server has yet to acknowledge the last change.
+        // h2 refuses a change while the server has yet to acknowledge the last change.
         if wanted != current && driver.set_initial_window_size(wanted).is_ok() {
             current = wanted;
         }

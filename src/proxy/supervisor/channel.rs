@@ -21,7 +21,8 @@ pub struct Lifeline {
 }
 
 impl Lifeline {
-    /// Takes over the listeners, and beats from the runtime that serves the requests, so a wedged one stops beating.
+    /// Takes over the listeners, and sends heartbeats from the runtime that serves the requests, so that they stop
+    /// when that runtime hangs.
     pub fn attach(has_metrics: bool, has_relay: bool) -> anyhow::Result<(Self, Sockets)> {
         const MISUSE: &str = "`--serving` is for leasegate's own use; leave it out";
         rustix::thread::set_name(c"leasegate")?;
@@ -37,8 +38,8 @@ impl Lifeline {
         BufReader::new(&stream).read_until(b'\n', &mut line)?;
         let startup = serde_json::from_slice(&line).ok().context("the first process has gone")?;
         let StartupState { notes, dropped_lines } = startup;
-        // An orphan would keep the ports from the next proxy. No sooner than this: the signal also comes when the
-        // thread that started us ends, which it has once the inheritance is sent.
+        // An orphan would keep the ports from the next proxy. This cannot be asked for sooner: the signal also comes
+        // when the thread that started us ends, and only the startup state shows that it has.
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         log::add_dropped(dropped_lines);
 
@@ -51,7 +52,7 @@ impl Lifeline {
             dropped_lines,
         );
         tokio::spawn(async move {
-            // The first process may have died before the signal above was asked for.
+            // The supervisor may have died before the signal above was asked for.
             _ = heartbeats.await;
             std::process::exit(1);
         });
@@ -74,7 +75,7 @@ async fn send_heartbeats(
         let is_ready = *ready.borrow_and_update();
         let Changes { notes, connections, released } = handover.take_changes();
         for connection in connections {
-            // The kernel limits descriptors in flight, and a connection works without its tether.
+            // The kernel limits descriptors in flight, and a connection works without the supervisor's copy.
             _ = stream.async_io(Interest::WRITABLE, || wire::send(&stream, &[connection.as_fd()])).await;
         }
         let dropped_lines = log::dropped() - reported_lines;

@@ -12,7 +12,7 @@ use anyhow::{Context, bail};
 
 use crate::k8s::credentials::serving::KEY_FILE;
 
-/// A proxy that has just been killed takes a moment to let go.
+/// A proxy that has just been killed takes a moment to release its lock and its ports.
 const TRIES: u32 = 20;
 const TRY_AGAIN: Duration = Duration::from_millis(25);
 
@@ -34,7 +34,7 @@ pub async fn directory(dir: &Path) -> anyhow::Result<File> {
         }
         Ok(()) => {}
     }
-    // Closing a directory that others use, such as /tmp, would break them.
+    // Restricting a directory that others use, such as /tmp, would break them.
     let mode = file.metadata()?.permissions().mode();
     let ours = mode & 0o1000 == 0 && (dir.join(KEY_FILE).exists() || dir.read_dir()?.next().is_none());
     if mode & 0o077 != 0 && !(ours && file.set_permissions(Permissions::from_mode(0o700)).is_ok()) {

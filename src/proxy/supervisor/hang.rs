@@ -10,7 +10,7 @@ use procfs_core::process::Stat;
 
 use super::wire::HEARTBEAT;
 
-/// Of each wait, so that a process that spins on a starved host is replaced too.
+/// The least that one missed heartbeat counts for, so that a process that spins on a starved host is replaced too.
 const LEAST: Duration = HEARTBEAT.checked_div(8).unwrap();
 
 /// What the kernel says of a process's first thread, which is the one that serves.
@@ -33,16 +33,16 @@ impl ProcessStat {
     }
 }
 
-/// Waits are counted, not time: after a pause of the whole host, both processes wake up late.
+/// Adds up missed heartbeats rather than elapsed time: after a pause of the whole host, both processes wake up late.
 #[derive(Default)]
 pub struct HangTimer {
     counted: Duration,
-    /// At the end of the last wait.
+    /// The process's CPU time at the end of the last wait.
     cpu_time: Option<Duration>,
 }
 
 impl HangTimer {
-    /// Adds a wait in which no beat came, and returns the sum. A runnable process is charged for the CPU that it got.
+    /// Adds a missed heartbeat, and returns the sum. A runnable process is charged for the CPU that it got.
     pub fn miss(&mut self, stat: Option<ProcessStat>) -> Duration {
         let before = std::mem::replace(&mut self.cpu_time, stat.map(|stat| stat.cpu_time));
         self.counted += match (before, stat) {

@@ -1,5 +1,6 @@
-//! The first process. It holds the lock, the sockets and what a serving process needs to start, and replaces that
-//! process at once when it crashes or hangs: a kubelet's own backoff would soon outlast the node's grace period.
+//! The supervisor, which is the proxy's first process. It holds the lock, the sockets and what a serving process needs
+//! to start, and replaces that process at once when it crashes or hangs: a kubelet's own backoff would soon outlast the
+//! node's grace period.
 
 pub mod channel;
 pub mod claim;
@@ -18,8 +19,8 @@ use super::Sockets;
 use crate::base::handover::Notes;
 use crate::base::signals::StopSignal;
 
-/// After a crash, and after a start that failed by itself and is likely to fail again.
 const PAUSE_AFTER_CRASH: Duration = Duration::from_millis(20);
+/// Longer, because a start that failed by itself is likely to fail again.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
 pub async fn supervise(sockets: Sockets, hang_limit: Duration) -> anyhow::Result<ExitCode> {

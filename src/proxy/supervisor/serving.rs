@@ -28,18 +28,18 @@ const TUNABLES: (&str, &str) =
 pub struct ServingProcess {
     process: Child,
     channel: UnixStream,
-    /// What is left to send of its inheritance.
+    /// What is left to send of its [`StartupState`].
     unsent: io::Cursor<Vec<u8>>,
     reported: ReportedState,
 }
 
-/// What it has told us.
+/// What a serving process has reported in its heartbeats.
 #[derive(Default)]
 struct ReportedState {
     ready: bool,
     notes: Notes,
     connections: HashMap<u64, OwnedFd>,
-    /// The start of its next report.
+    /// The start of its next heartbeat.
     partial: Vec<u8>,
 }
 
@@ -118,7 +118,7 @@ impl ServingProcess {
         self.reported.notes
     }
 
-    /// Returns how many bytes it sent.
+    /// Returns how many bytes were read.
     async fn read_heartbeats(&mut self) -> io::Result<usize> {
         let Self { channel, unsent, reported, .. } = self;
         channel.write_all_buf(unsent).await?;
@@ -140,7 +140,9 @@ impl ReportedState {
             {
                 self.ready |= heartbeat.ready;
                 self.notes.extend(heartbeat.notes);
-                heartbeat.released.iter().for_each(|identity| _ = self.connections.remove(identity));
+                for id in &heartbeat.released {
+                    self.connections.remove(id);
+                }
                 log::add_dropped(heartbeat.dropped_lines);
             }
         }

@@ -13,20 +13,20 @@ use crate::base::handover::Notes;
 
 pub const HEARTBEAT: std::time::Duration = std::time::Duration::from_secs(1);
 
-/// Goes down once, after the listeners.
+/// The supervisor sends this to a serving process once, after the listeners.
 #[derive(Serialize, Deserialize)]
 pub struct StartupState {
     pub notes: Notes,
     pub dropped_lines: u64,
 }
 
-/// Comes up at each heartbeat, and whenever there is something to tell.
+/// A serving process sends this every [`HEARTBEAT`], and at once when something changes.
 #[derive(Serialize, Deserialize)]
 pub struct Heartbeat {
     pub ready: bool,
     pub notes: Notes,
     pub released: Vec<u64>,
-    /// Since the last report.
+    /// Log lines dropped since the last heartbeat.
     pub dropped_lines: u64,
 }
 
