@@ -42,7 +42,7 @@ impl Head {
         head.headers.entry(header::USER_AGENT).or_insert(USER_AGENT);
         let token = credentials.token.header().await.map_err(|error| Failure::never_sent(Cause::Denied, error))?;
         if let Some(token) = token {
-            head.headers.insert(header::AUTHORIZATION, token);
+            head.headers.append(header::AUTHORIZATION, token);
         }
         Ok(head)
     }
@@ -99,14 +99,15 @@ impl Head {
     }
 }
 
-/// Of version 4, as the API server's own are.
+/// A version 4 UUID, as the API server's own audit IDs are. The simulation's seeds depend on these draws and their
+/// order.
 fn random_uuid() -> String {
-    let first = fastrand::u32(..);
-    let last = fastrand::u64(..1 << 48);
-    let second = fastrand::u16(..);
-    let third = fastrand::u16(0x4000..0x5000);
-    let fourth = fastrand::u16(0x8000..0xc000);
-    format!("{first:08x}-{second:04x}-{third:04x}-{fourth:04x}-{last:012x}")
+    let mut bits = u128::from(fastrand::u32(..)) << 96;
+    bits |= u128::from(fastrand::u64(..1 << 48));
+    bits |= u128::from(fastrand::u16(..)) << 80;
+    bits |= u128::from(fastrand::u16(..1 << 12)) << 64;
+    bits |= u128::from(fastrand::u16(..1 << 14)) << 48;
+    uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid().to_string()
 }
 
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
@@ -117,5 +118,19 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let old = [const { HeaderName::from_static("keep-alive") }, const { HeaderName::from_static("proxy-connection") }];
     for name in named.into_iter().chain(standard).chain(old) {
         headers.remove(name);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_always_gives_the_same_audit_ids() {
+        fastrand::seed(1);
+        assert_eq!(
+            [random_uuid(), random_uuid()],
+            ["b6d1beb1-4686-44d6-888d-88dc97e5aab5", "4c95357a-a32a-4cd0-9ee7-c4e77f0ce2a3"]
+        );
     }
 }
