@@ -7,7 +7,7 @@ use crate::harness::*;
 const STATE: [&str; 4] = ["backends.json", "drains.json", "serving.pem", "journal/client-00000001.jsonl"];
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/integration/version-1").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/def6d19").join(name)
 }
 
 fn text(name: &str) -> String {

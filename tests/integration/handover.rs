@@ -49,7 +49,7 @@ async fn the_clients_kubeconfig_works_through_a_plain_relay_on_the_proxys_port()
 #[tokio::test]
 async fn a_certificate_that_lacks_the_clusters_name_is_kept_and_its_kubeconfig_trusts_it_alone() {
     let mut rig = Rig::new(1, &[]).await;
-    let old = include_str!("version-1/serving.pem");
+    let old = include_str!("../fixtures/def6d19/serving.pem");
     rig.write("state/serving.pem", old);
     let client = rig.start_and_settle().await;
     rig.renew(&client).await;
