@@ -10,7 +10,7 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::wire::{self, HEARTBEAT, Heartbeat, StartupState};
+use super::wire::{self, HEARTBEAT, HeartbeatMessage, StartupState};
 use crate::base::handover::{Changes, Handover};
 use crate::proxy::Sockets;
 use crate::telemetry::log;
@@ -80,7 +80,7 @@ async fn send_heartbeats(
         }
         let dropped_lines = log::dropped() - reported_lines;
         reported_lines += dropped_lines;
-        stream.write_all(&wire::line(&Heartbeat { ready: is_ready, notes, released, dropped_lines })?).await?;
+        stream.write_all(&wire::line(&HeartbeatMessage { ready: is_ready, notes, released, dropped_lines })?).await?;
         tokio::select! {
             () = sleep(HEARTBEAT) => {}
             () = handover.changed() => {}

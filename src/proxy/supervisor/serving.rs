@@ -15,7 +15,7 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use super::hang::{HangTimer, ProcessStat};
-use super::wire::{self, HEARTBEAT, Heartbeat, StartupState};
+use super::wire::{self, HEARTBEAT, HeartbeatMessage, StartupState};
 use crate::base::handover::{self, Notes};
 use crate::proxy::Sockets;
 use crate::telemetry::log;
@@ -136,7 +136,7 @@ impl ReportedState {
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             self.partial.extend(piece);
             if piece.ends_with(b"\n")
-                && let Ok(heartbeat) = serde_json::from_slice::<Heartbeat>(&std::mem::take(&mut self.partial))
+                && let Ok(heartbeat) = serde_json::from_slice::<HeartbeatMessage>(&std::mem::take(&mut self.partial))
             {
                 self.ready |= heartbeat.ready;
                 self.notes.extend(heartbeat.notes);

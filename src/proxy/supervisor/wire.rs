@@ -22,7 +22,7 @@ pub struct StartupState {
 
 /// A serving process sends this every [`HEARTBEAT`], and at once when something changes.
 #[derive(Serialize, Deserialize)]
-pub struct Heartbeat {
+pub struct HeartbeatMessage {
     pub ready: bool,
     pub notes: Notes,
     pub released: Vec<u64>,
