@@ -28,6 +28,8 @@
 mod base;
 #[allow(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
 mod cli;
+#[cfg(test)]
+mod compatibility;
 #[allow(clippy::disallowed_methods)]
 mod coordinator;
 mod health;
