@@ -186,16 +186,23 @@ async fn a_command_waits_for_the_reader_of_its_last_line() {
 }
 
 #[tokio::test]
-async fn a_config_file_with_100_000_unknown_keys_pauses_nothing_and_floods_nothing() {
-    let (rig, client) = Rig::running(1, &[("hang_limit", "2s")]).await;
-    let keys: String = (0..100_000).map(|number| format!("unknown_{number}: 1\n")).collect();
-    rig.write("config.yaml", rig.read("config.yaml") + &keys);
-    // Parsing it takes seconds of a debug build's time, and of a loaded machine's far more.
-    let start = Instant::now();
-    while !rig.log().contains("99992 more") {
-        assert!(start.elapsed() < 4 * PATIENCE, "gave up waiting until it is read");
-        rig.renew_for(&client, ms(300)).await;
-    }
+async fn a_config_file_full_of_unknown_keys_pauses_nothing_and_floods_nothing() {
+    let (rig, client) = Rig::running(1, &[]).await;
+    let keys: String = (0..1000).map(|number| format!("key_{number}: 1\n")).collect();
+    let config = rig.read("config.yaml") + &keys;
+    // Through a pipe, loading takes as long as the test likes. It opens for writing only once the proxy reads it.
+    hang(&rig, "config.yaml");
+    let mut pipe = None;
+    until("the proxy is loading the file", async || {
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        pipe = rustix::fs::open(rig.path("config.yaml"), flags, Mode::empty()).ok();
+        pipe.is_some()
+    })
+    .await;
+    rig.renew(&client).await;
+    File::from(pipe.unwrap()).write_all(config.as_bytes()).unwrap();
+
+    until("the unknown keys are logged", async || rig.log().contains("992 more")).await;
     let status = rig.status().await;
     assert_eq!(status["restarts"], 0);
     assert!(status["warnings"].to_string().len() < 2000 && rig.log().len() < 4000, "{}", rig.log());
