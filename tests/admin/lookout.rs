@@ -9,7 +9,7 @@ const DRAINS: &str = "/api/v1/namespaces/kube-system/configmaps/leasegate-drains
 const LEASE: &str = "/leases/leasegate-lookout";
 const LIMIT: Duration = Duration::from_secs(30);
 
-impl Scene {
+impl AdminRig {
     fn coordinator(&self, flags: &[&str]) -> Child {
         let log = std::fs::File::options().create(true).append(true).open(self.dir.path().join("log")).unwrap();
         let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_leasegate"));
@@ -32,9 +32,10 @@ impl Scene {
     /// Waits until the last server has been asked for its cache `count` more times.
     async fn cache_checks(&self, count: usize) {
         let last = self.cluster.servers.last().unwrap().address();
-        let seen = || self.cluster.seen(|seen| seen.server == last && seen.has("lookout?resourceVersion=")).len();
-        let before = seen();
-        self.until("checks of the cache", || seen() >= before + count).await;
+        let checks =
+            || self.cluster.seen(|request| request.server == last && request.has("lookout?resourceVersion=")).len();
+        let before = checks();
+        self.until("checks of the cache", || checks() >= before + count).await;
     }
 
     fn published(&self, key: &str) -> String {
@@ -43,86 +44,91 @@ impl Scene {
 
     fn suspicion(&self, server: usize) -> Option<Value> {
         let document: Value = serde_json::from_str(&self.published("suspicions.json")).unwrap();
-        document["suspicions"].as_array()?.iter().find(|it| it["address"] == self.address(server)).cloned()
+        document["suspicions"]
+            .as_array()?
+            .iter()
+            .find(|suspicion| suspicion["address"] == self.address(server))
+            .cloned()
     }
 }
 
 #[tokio::test]
 async fn lost_storage_and_a_stall_are_published_beside_the_drains_and_withdrawn() {
-    let scene = Scene::new(3).await;
-    assert!(scene.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await.status.success());
-    let drains = scene.published("drains.json");
-    let _replicas = [scene.coordinator(&[]), scene.coordinator(&[])];
-    scene.cache_checks(4).await;
+    let rig = AdminRig::new(3).await;
+    assert!(rig.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await.status.success());
+    let drains = rig.published("drains.json");
+    let _replicas = [rig.coordinator(&[]), rig.coordinator(&[])];
+    rig.cache_checks(4).await;
 
     // The first is the kubeconfig's own server.
-    scene.cluster.servers[0].fail(Fault::StorageLoss);
-    scene.cluster.servers[1].fail(Fault::StalledCache);
-    let stalled_at = scene.cluster.put("/api/v1/namespaces/marker", json!({}))["metadata"]["resourceVersion"].clone();
-    scene.until("both suspicions", || scene.suspicion(0).is_some() && scene.suspicion(1).is_some()).await;
+    rig.cluster.servers[0].fail(Fault::StorageLoss);
+    rig.cluster.servers[1].fail(Fault::StalledCache);
+    let stalled_at = rig.cluster.put("/api/v1/namespaces/marker", json!({}))["metadata"]["resourceVersion"].clone();
+    rig.until("both suspicions", || rig.suspicion(0).is_some() && rig.suspicion(1).is_some()).await;
     let number = |version: &Value| version.as_str().unwrap().parse::<u64>().unwrap();
-    assert!(number(&scene.suspicion(1).unwrap()["lease_version"]) > number(&stalled_at));
-    assert_eq!((&scene.suspicion(0).unwrap()["lease_version"], scene.suspicion(2)), (&Value::Null, None));
-    assert_eq!(scene.published("drains.json"), drains);
+    assert!(number(&rig.suspicion(1).unwrap()["lease_version"]) > number(&stalled_at));
+    assert_eq!((&rig.suspicion(0).unwrap()["lease_version"], rig.suspicion(2)), (&Value::Null, None));
+    assert_eq!(rig.published("drains.json"), drains);
 
-    scene.cluster.servers.iter().for_each(|server| server.heal().unwrap());
-    scene.until("their withdrawal", || scene.suspicion(0).is_none() && scene.suspicion(1).is_none()).await;
-    assert_eq!(scene.published("drains.json"), drains);
+    rig.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+    rig.until("their withdrawal", || rig.suspicion(0).is_none() && rig.suspicion(1).is_none()).await;
+    assert_eq!(rig.published("drains.json"), drains);
 }
 
 #[tokio::test]
 async fn nothing_is_published_when_all_servers_fail_together() {
-    let scene = Scene::new(3).await;
-    let _coordinator = scene.coordinator(&[]);
-    scene.cache_checks(2).await;
-    scene.cluster.servers.iter().for_each(|server| server.fail(Fault::StorageLoss));
-    let abandoned = || scene.cluster.seen(|seen| seen.method == "GET" && seen.has(LEASE) && seen.is_abandoned()).len();
-    scene.until("the checks to time out", || abandoned() >= 3).await;
-    scene.cluster.servers.iter().for_each(|server| server.heal().unwrap());
-    scene.cache_checks(4).await;
-    assert_eq!(scene.published("suspicions.json"), "{}", "{}", scene.log());
+    let rig = AdminRig::new(3).await;
+    let _coordinator = rig.coordinator(&[]);
+    rig.cache_checks(2).await;
+    rig.cluster.servers.iter().for_each(|server| server.fail(Fault::StorageLoss));
+    let abandoned =
+        || rig.cluster.seen(|request| request.method == "GET" && request.has(LEASE) && request.is_abandoned()).len();
+    rig.until("the checks to time out", || abandoned() >= 3).await;
+    rig.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+    rig.cache_checks(4).await;
+    assert_eq!(rig.published("suspicions.json"), "{}", "{}", rig.log());
 }
 
 #[tokio::test]
 async fn without_its_right_there_is_no_lookout_until_that_is_granted() {
-    let scene = Scene::new(2).await;
-    scene.cluster.script(Script::when(|seen| seen.has(LEASE), Action::Respond(403, &[])).always());
-    let _coordinator = scene.coordinator(&[]);
+    let rig = AdminRig::new(2).await;
+    rig.cluster.script(Script::when(|request| request.has(LEASE), Action::Respond(403, &[])).always());
+    let _coordinator = rig.coordinator(&[]);
     let explained = |line: &str| line.contains("cannot keep a lookout") && line.contains("kubectl apply -k");
-    scene.until("the reason and the fix", || scene.log().lines().any(explained)).await;
-    assert!(scene.cluster.seen(|seen| seen.method == "GET" && seen.has(LEASE)).is_empty());
-    scene.cluster.clear_scripts();
-    scene.cache_checks(1).await;
+    rig.until("the reason and the fix", || rig.log().lines().any(explained)).await;
+    assert!(rig.cluster.seen(|request| request.method == "GET" && request.has(LEASE)).is_empty());
+    rig.cluster.clear_scripts();
+    rig.cache_checks(1).await;
 }
 
 #[tokio::test]
 async fn documents_of_a_later_version_are_never_overwritten() {
-    let scene = Scene::new(2).await;
+    let rig = AdminRig::new(2).await;
     let later = r#"{"version":2}"#;
     let data = json!({"drains.json": later, "suspicions.json": later});
-    scene.cluster.put(DRAINS, json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data}));
-    let refused = scene.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await;
+    rig.cluster.put(DRAINS, json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data}));
+    let refused = rig.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await;
     assert!(String::from_utf8_lossy(&refused.stderr).contains("`version` 2"), "{refused:?}");
 
-    let _coordinator = scene.coordinator(&[]);
-    scene.cache_checks(2).await;
-    scene.cluster.servers[0].fail(Fault::StorageLoss);
-    scene.until("its refusal", || scene.log().contains("cannot tell the nodes")).await;
-    assert_eq!(scene.cluster.get(DRAINS).unwrap()["data"], data);
+    let _coordinator = rig.coordinator(&[]);
+    rig.cache_checks(2).await;
+    rig.cluster.servers[0].fail(Fault::StorageLoss);
+    rig.until("its refusal", || rig.log().contains("cannot tell the nodes")).await;
+    assert_eq!(rig.cluster.get(DRAINS).unwrap()["data"], data);
 }
 
 #[tokio::test]
-async fn it_serves_through_its_shutdown_delay_and_can_do_without_the_lookout() {
-    let scene = Scene::new(2).await;
-    let mut coordinator = scene.coordinator(&["--no-lookout", "--shutdown-delay=1h"]);
-    let tries = || scene.cluster.seen(|seen| seen.has("leasegate-coordinator")).len();
-    scene.until("it to start", || tries() > 0).await;
+async fn the_coordinator_serves_through_its_shutdown_delay_and_runs_without_the_lookout() {
+    let rig = AdminRig::new(2).await;
+    let mut coordinator = rig.coordinator(&["--no-lookout", "--shutdown-delay=1h"]);
+    let tries = || rig.cluster.seen(|request| request.has("leasegate-coordinator")).len();
+    rig.until("it to start", || tries() > 0).await;
     let pid = rustix::process::Pid::from_raw(coordinator.id().unwrap().try_into().unwrap()).unwrap();
     let terminate = || rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
     terminate();
-    scene.until("it to hear the signal", || scene.log().contains("stopping in")).await;
+    rig.until("it to hear the signal", || rig.log().contains("stopping in")).await;
     assert!(coordinator.try_wait().unwrap().is_none());
     terminate();
     assert!(tokio::time::timeout(LIMIT, coordinator.wait()).await.unwrap().unwrap().success());
-    assert!(scene.cluster.seen(|seen| seen.has(LEASE)).is_empty());
+    assert!(rig.cluster.seen(|request| request.has(LEASE)).is_empty());
 }

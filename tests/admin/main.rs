@@ -1,4 +1,4 @@
-//! `doctor` and `coordinator` as their users meet them, against simulated servers.
+//! `doctor` and `coordinator` as their users meet them, against mock servers.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
@@ -11,16 +11,16 @@ use leasegate::mock::{Cluster, Fault};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-struct Scene {
+struct AdminRig {
     cluster: Cluster,
     dir: TempDir,
 }
 
-impl Scene {
-    async fn new(servers: usize) -> Scene {
-        let scene = Scene { cluster: Cluster::start(servers).await.unwrap(), dir: tempfile::tempdir().unwrap() };
-        scene.cluster.write_kubeconfig(&scene.dir.path().join("kubeconfig"), "admin").unwrap();
-        scene
+impl AdminRig {
+    async fn new(servers: usize) -> AdminRig {
+        let rig = AdminRig { cluster: Cluster::start(servers).await.unwrap(), dir: tempfile::tempdir().unwrap() };
+        rig.cluster.write_kubeconfig(&rig.dir.path().join("kubeconfig"), "admin").unwrap();
+        rig
     }
 
     async fn run(&self, line: &str) -> Output {
@@ -34,8 +34,8 @@ impl Scene {
         let output = self.run(format!("doctor --kubeconfig kubeconfig --json {flags}").trim()).await;
         let json: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
         let findings = json["findings"].as_array().unwrap().iter();
-        let findings =
-            findings.map(|it| format!("{} {}", it["kind"].as_str().unwrap(), it["subject"].as_str().unwrap()));
+        let findings = findings
+            .map(|finding| format!("{} {}", finding["kind"].as_str().unwrap(), finding["subject"].as_str().unwrap()));
         (output.status.code().unwrap(), findings.collect())
     }
 
@@ -46,48 +46,47 @@ impl Scene {
 
 #[tokio::test]
 async fn the_doctor_prints_outside_text_as_text_and_exits_by_severity() {
-    let scene = Scene::new(2).await;
+    let rig = AdminRig::new(2).await;
     let condition = json!({"type": "Ready", "status": "False", "message": "no\u{1b}[2J network"});
-    scene
-        .cluster
+    rig.cluster
         .put("/api/v1/nodes/w", json!({"apiVersion": "v1", "kind": "Node", "status": {"conditions": [condition]}}));
-    let output = scene.run("doctor --kubeconfig kubeconfig").await;
+    let output = rig.run("doctor --kubeconfig kubeconfig").await;
     let text = String::from_utf8(output.stdout).unwrap();
-    assert!(text.contains("WARNING   Node w is NotReady") && text.contains(&scene.address(1)), "{text}");
+    assert!(text.contains("WARNING   Node w is NotReady") && text.contains(&rig.address(1)), "{text}");
     assert_eq!((output.status.code(), text.contains('\u{1b}')), (Some(3), false), "{text}");
-    assert!(scene.cluster.seen(|seen| seen.method != "GET").is_empty());
+    assert!(rig.cluster.seen(|request| request.method != "GET").is_empty());
 }
 
 #[tokio::test]
 async fn the_doctor_gets_past_a_dead_kubeconfig_address_only_with_a_backend() {
-    let scene = Scene::new(3).await;
-    scene.cluster.servers[0].fail(Fault::Silent);
-    scene.cluster.servers[1].fail(Fault::Hung);
-    let backend = format!("--backend {}", scene.address(2));
-    let (alone, helped) = tokio::join!(scene.doctor(""), scene.doctor(&backend));
-    let unreachable = |server| format!("server_unreachable {}", scene.address(server));
+    let rig = AdminRig::new(3).await;
+    rig.cluster.servers[0].fail(Fault::Silent);
+    rig.cluster.servers[1].fail(Fault::Hung);
+    let backend = format!("--backend {}", rig.address(2));
+    let (alone, helped) = tokio::join!(rig.doctor(""), rig.doctor(&backend));
+    let unreachable = |server| format!("server_unreachable {}", rig.address(server));
     assert_eq!((alone.0, &alone.1[..2]), (4, &[unreachable(0), "servers_gone cluster".into()][..]));
     assert_eq!(helped, (4, vec![unreachable(0), unreachable(1), "servers_gone cluster".into()]));
 }
 
 #[tokio::test]
-async fn the_doctor_tells_an_election_and_a_lost_quorum_from_one_servers_trouble() {
-    let examine = async |sick: usize, lasts: Duration| {
-        let scene = Scene::new(3).await;
+async fn the_doctor_distinguishes_an_election_and_a_lost_quorum_from_one_servers_fault() {
+    let examine = async |faulty: usize, lasts: Duration| {
+        let rig = AdminRig::new(3).await;
         let fault = async {
             let watching = async {
-                while scene.cluster.seen(|seen| seen.has("/v1/leases")).is_empty() {
+                while rig.cluster.seen(|request| request.has("/v1/leases")).is_empty() {
                     tokio::time::sleep(Duration::from_millis(20)).await;
                 }
             };
             tokio::time::timeout(Duration::from_secs(30), watching).await.unwrap();
             // Into the time between its two readings.
             tokio::time::sleep(Duration::from_secs(1)).await;
-            scene.cluster.servers[..sick].iter().for_each(|server| server.fail(Fault::StorageLoss));
+            rig.cluster.servers[..faulty].iter().for_each(|server| server.fail(Fault::StorageLoss));
             tokio::time::sleep(lasts).await;
-            scene.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+            rig.cluster.servers.iter().for_each(|server| server.heal().unwrap());
         };
-        let ((_, mut findings), ()) = tokio::join!(scene.doctor(""), fault);
+        let ((_, mut findings), ()) = tokio::join!(rig.doctor(""), fault);
         findings.retain(|finding| !finding.starts_with("incomplete"));
         findings
     };
@@ -101,16 +100,16 @@ async fn the_doctor_tells_an_election_and_a_lost_quorum_from_one_servers_trouble
 
 #[tokio::test]
 async fn the_doctor_says_so_when_it_is_denied() {
-    let scene = Scene::new(1).await;
-    scene.cluster.servers[0].fail(Fault::Forbidding);
-    let (exit, findings) = scene.doctor("").await;
-    assert_eq!((exit, &findings[0]), (4, &format!("server_denies {}", scene.address(0))));
+    let rig = AdminRig::new(1).await;
+    rig.cluster.servers[0].fail(Fault::Forbidding);
+    let (exit, findings) = rig.doctor("").await;
+    assert_eq!((exit, &findings[0]), (4, &format!("server_denies {}", rig.address(0))));
 }
 
 #[tokio::test]
 async fn bad_input_is_refused_by_name() {
-    let scene = Scene::new(1).await;
-    let port_in_use = format!("coordinator --kubeconfig kubeconfig --listen {}", scene.address(0));
+    let rig = AdminRig::new(1).await;
+    let port_in_use = format!("coordinator --kubeconfig kubeconfig --listen {}", rig.address(0));
     for (line, exit, words) in [
         ("doctor --kubeconfig absent.conf", 1, "absent.conf"),
         ("doctor --kubeconfig kubeconfig --grace soon", 2, "--grace"),
@@ -120,7 +119,7 @@ async fn bad_input_is_refused_by_name() {
         ("coordinator --certificate-lifetime 0s", 2, "between"),
         (&port_in_use, 1, "--listen"),
     ] {
-        let output = scene.run(line).await;
+        let output = rig.run(line).await;
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(exit) && said.contains(words), "{line}: {output:?}");
     }

@@ -17,7 +17,7 @@ async fn with_1024_descriptors() -> (Rig, Caller) {
 }
 
 /// The client's old connection works, and so do a new one and a newcomer with a token.
-async fn nobody_notices(rig: &Rig, client: &Caller, watch: &mut Watch) {
+async fn assert_others_are_served(rig: &Rig, client: &Caller, watch: &mut Watch) {
     rig.renew(client).await;
     assert_eq!(call(client, new_event(&fastrand::u64(..).to_string())).await.status(), 201);
     watch.hears(rig).await;
@@ -28,14 +28,14 @@ async fn nobody_notices(rig: &Rig, client: &Caller, watch: &mut Watch) {
 
 /// Sends `count` requests on each of 24 connections, and reads no body.
 async fn flood_is_contained(path: &str, count: usize, has_token: bool) {
-    let _turn = heavy().await;
+    let _alone = run_alone().await;
     let (rig, client) = with_1024_descriptors().await;
     let mut watch = Watch::open(&client).await;
-    nobody_notices(&rig, &client, &mut watch).await;
+    assert_others_are_served(&rig, &client, &mut watch).await;
     let before = memory(rig.serving());
-    let peak = Peak::of(rig.serving());
+    let peak = PeakUsage::of(rig.serving());
     let login = if has_token { Login::token(&rig.cluster.token("mallory")) } else { Login::default() };
-    let greedy = join_all((0..24).map(|_| Stingy::connect(&rig, &login, 0))).await;
+    let greedy = join_all((0..24).map(|_| SlowReader::connect(&rig, &login, 0))).await;
     soon("a first answer", join_all(greedy.iter().map(|caller| caller.get(SERVICES)))).await;
     let mut unread = Vec::new();
     for _ in 0..8 {
@@ -46,7 +46,7 @@ async fn flood_is_contained(path: &str, count: usize, has_token: bool) {
             unread.push(soon("the headers", answer).await);
         }
     }
-    nobody_notices(&rig, &client, &mut watch).await;
+    assert_others_are_served(&rig, &client, &mut watch).await;
     let held = peak.memory().saturating_sub(before);
     assert!(held < STRANGER_MEMORY, "the flood took {held} KiB");
     assert!(peak.descriptors() < 512, "the flood took {} descriptors", peak.descriptors());
@@ -65,7 +65,7 @@ async fn a_token_does_not_let_a_flood_take_more() {
 
 #[tokio::test]
 async fn a_flood_that_leaves_large_responses_unread_stays_within_stranger_bytes() {
-    flood_is_contained("/sim/bytes/50000000", 256, false).await;
+    flood_is_contained("/mock/bytes/50000000", 256, false).await;
 }
 
 #[tokio::test]
@@ -74,24 +74,24 @@ async fn requests_that_each_cost_a_connection_cannot_use_up_the_descriptors() {
     let mut watch = Watch::open(&client).await;
     // A server sends GOAWAY after each anonymous request, so each that stays open has a connection to itself.
     rig.cluster.script(Script::new("GET", POD, Action::Hang).always());
-    let peak = Peak::of(rig.serving());
+    let peak = PeakUsage::of(rig.serving());
     let anonymous = Login::default();
-    let greedy = join_all((0..24).map(|_| Stingy::connect(&rig, &anonymous, 0))).await;
+    let greedy = join_all((0..24).map(|_| SlowReader::connect(&rig, &anonymous, 0))).await;
     let mut held = Vec::new();
     for _ in 0..30 {
         held.extend(greedy.iter().map(|caller| caller.get(POD)));
         rig.renew_for(&client, ms(100)).await;
     }
-    nobody_notices(&rig, &client, &mut watch).await;
+    assert_others_are_served(&rig, &client, &mut watch).await;
     assert!(rig.seen("GET", POD).len() >= 24);
     assert!(peak.descriptors() < 256, "strangers took {} descriptors", peak.descriptors());
 }
 
 #[tokio::test]
 async fn a_controller_with_a_token_keeps_its_watches_and_lists_beside_a_flood() {
-    let _turn = heavy().await;
+    let _alone = run_alone().await;
     let (rig, _) = with_1024_descriptors().await;
-    let greedy = Stingy::connect(&rig, &Login::default(), 0).await;
+    let greedy = SlowReader::connect(&rig, &Login::default(), 0).await;
     let _unread = soon("the headers", join_all((0..4000).map(|_| greedy.get(SERVICES)))).await;
     let login = Login::token(&rig.cluster.token("system:serviceaccount:kube-system:generic-garbage-collector"));
     let controller = rig.connect(&login, Protocol::Http2).await.unwrap();
@@ -100,7 +100,7 @@ async fn a_controller_with_a_token_keeps_its_watches_and_lists_beside_a_flood() 
     for _ in 0..3 {
         watches.extend(Watch::open_many(&controller, 600).await);
     }
-    for list in join_all((0..8).map(|_| get(&controller, "/sim/bytes/10000000"))).await {
+    for list in join_all((0..8).map(|_| get(&controller, "/mock/bytes/10000000"))).await {
         assert_eq!(list.body().len(), 10_000_000);
     }
     watches[0].hears(&rig).await;
@@ -125,7 +125,7 @@ async fn headers_that_a_server_would_find_too_large_get_431_and_touch_nobody_els
     let release = CancellationToken::new();
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hold(release.clone())));
     let write = in_background(&client, new_event("a"));
-    rig.until_seen("POST", EVENTS, 1).await;
+    rig.until_received("POST", EVENTS, 1).await;
     // The third is under 1 MiB as it is written, and over it as HTTP/2 counts.
     for (count, size) in [(1, 1_200_000), (20, 60_000), (90, 11_630), (50_000, 1), (1, 16_000_000)] {
         for login in [&rig.login, &Login::default()] {

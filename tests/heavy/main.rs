@@ -9,8 +9,8 @@ mod stalled;
 
 use harness::*;
 
-/// Several at once would starve each other past [`PATIENCE`].
-async fn heavy() -> impl Drop {
-    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    tokio::time::timeout(20 * PATIENCE, TURN.lock()).await.expect("gave up waiting for the other heavy tests")
+/// Several at once would starve each other past [`WAIT_LIMIT`].
+async fn run_alone() -> impl Drop {
+    static RUNNING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    tokio::time::timeout(20 * WAIT_LIMIT, RUNNING.lock()).await.expect("gave up waiting for the other heavy tests")
 }

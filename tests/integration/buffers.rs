@@ -12,13 +12,18 @@ fn watch_path() -> String {
     format!("{SERVICES}?watch=true")
 }
 
-/// Makes the next watches begin with `length` bytes like those of `/sim/bytes/N`.
+/// Makes the next watches begin with `length` bytes like those of `/mock/bytes/N`.
 fn script_initial_events(rig: &Rig, length: usize) {
     let events = (0..251).collect::<Vec<u8>>().repeat(length / 251 + 1);
     let body = Action::Body(Bytes::from(events).slice(..length));
     rig.cluster.script(
-        Script::when(|seen| seen.headers.get("user-agent").is_some_and(|it| it == "stingy") && seen.has("watch"), body)
-            .always(),
+        Script::when(
+            |request| {
+                request.headers.get("user-agent").is_some_and(|agent| agent == "slow-reader") && request.has("watch")
+            },
+            body,
+        )
+        .always(),
     );
 }
 
@@ -27,9 +32,9 @@ fn script_initial_events(rig: &Rig, length: usize) {
 async fn a_server_may_send_as_much_ahead_as_to_client_go_unless_the_window_is_set_lower() {
     for (settings, window) in [(&[][..], 6 * MIB), (&[("stream_window_bytes", "1048576")], MIB)] {
         let (rig, _) = Rig::running(1, settings).await;
-        let reader = Stingy::connect(&rig, &rig.login, 0).await;
-        let _unread = reader.open("/sim/bytes/50000000", 1).await;
-        let sent = rig.until_held_back().await as usize;
+        let reader = SlowReader::connect(&rig, &rig.login, 0).await;
+        let _unread = reader.open("/mock/bytes/50000000", 1).await;
+        let sent = rig.until_backpressure().await as usize;
         assert!((window..window + MIB).contains(&sent), "{sent} bytes through a window of {window}");
     }
 }
@@ -40,9 +45,9 @@ async fn a_watch_has_as_wide_a_window_unless_its_own_is_set_lower() {
         let (rig, _) = Rig::running(1, settings).await;
         script_initial_events(&rig, 10_000_000);
         let before = memory(rig.serving());
-        let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
+        let reader = SlowReader::connect(&rig, &rig.login, 65_535).await;
         let mut watches = reader.open(&watch_path(), 9).await;
-        assert_eq!(read_out(watches.remove(0), ms(100)).await.unwrap(), 10_000_000);
+        assert_eq!(read_to_end_slowly(watches.remove(0), ms(100)).await.unwrap(), 10_000_000);
         let grown = || memory(rig.serving()).saturating_sub(before) << 10;
         until("the windows have filled", async || grown() >= held.start).await;
         assert!(held.contains(&grown()), "eight watches hold {} bytes", grown());
@@ -51,42 +56,44 @@ async fn a_watch_has_as_wide_a_window_unless_its_own_is_set_lower() {
 
 #[tokio::test]
 async fn readers_that_pause_while_there_is_room_lose_nothing() {
-    let (rig, client) = Rig::running(1, &PATIENT).await;
-    let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
-    let paused = reader.open("/sim/bytes/7000000", 10).await;
-    rig.until_held_back().await;
+    let (rig, client) = Rig::running(1, &LONG_TIMEOUTS).await;
+    let reader = SlowReader::connect(&rig, &rig.login, 65_535).await;
+    let paused = reader.open("/mock/bytes/7000000", 10).await;
+    rig.until_backpressure().await;
     sleep(ms(1500)).await;
-    assert_eq!(get(&client, "/sim/bytes/10000000").await.body().len(), 10_000_000);
+    assert_eq!(get(&client, "/mock/bytes/10000000").await.body().len(), 10_000_000);
     for body in paused {
-        assert_eq!(read_out(body, ms(0)).await.unwrap(), 7_000_000);
+        assert_eq!(read_to_end_slowly(body, ms(0)).await.unwrap(), 7_000_000);
     }
 }
 
 #[tokio::test]
 async fn slow_readers_whose_windows_would_not_fit_get_narrower_ones_and_lose_nothing() {
-    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], PATIENT[2], ("buffer_bytes", "50000000")]).await;
-    let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
-    let slow = reader.open("/sim/bytes/6000000", 24).await;
-    for length in join_all(slow.into_iter().map(|body| read_out(body, ms(500)))).await {
+    let (rig, _) =
+        Rig::running(1, &[LONG_TIMEOUTS[0], LONG_TIMEOUTS[1], LONG_TIMEOUTS[2], ("buffer_bytes", "50000000")]).await;
+    let reader = SlowReader::connect(&rig, &rig.login, 65_535).await;
+    let slow = reader.open("/mock/bytes/6000000", 24).await;
+    for length in join_all(slow.into_iter().map(|body| read_to_end_slowly(body, ms(500)))).await {
         assert_eq!(length.unwrap(), 6_000_000);
     }
 }
 
 #[tokio::test]
 async fn past_the_budget_a_stalled_list_is_reset_and_a_stalled_watch_ends_cleanly() {
-    let (rig, _) = Rig::running(1, &[PATIENT[0], PATIENT[1], PATIENT[2], ("buffer_bytes", "16000000")]).await;
+    let (rig, _) =
+        Rig::running(1, &[LONG_TIMEOUTS[0], LONG_TIMEOUTS[1], LONG_TIMEOUTS[2], ("buffer_bytes", "16000000")]).await;
     script_initial_events(&rig, 20_000_000);
-    let reader = Stingy::connect(&rig, &rig.login, 65_535).await;
-    for (path, is_watch) in [("/sim/bytes/20000000".to_owned(), false), (watch_path(), true)] {
+    let reader = SlowReader::connect(&rig, &rig.login, 65_535).await;
+    for (path, is_watch) in [("/mock/bytes/20000000".to_owned(), false), (watch_path(), true)] {
         let stalled = reader.open(&path, 4).await;
         for _ in 0..4 {
             sleep(ms(600)).await;
-            let reading = reader.open("/sim/bytes/5000000", 1).await.remove(0);
-            assert_eq!(read_out(reading, ms(0)).await.unwrap(), 5_000_000);
+            let reading = reader.open("/mock/bytes/5000000", 1).await.remove(0);
+            assert_eq!(read_to_end_slowly(reading, ms(0)).await.unwrap(), 5_000_000);
         }
         let mut ends = Vec::new();
         for body in stalled {
-            ends.push(read_out(body, ms(0)).await.ok());
+            ends.push(read_to_end_slowly(body, ms(0)).await.ok());
         }
         ends.retain(|length| *length != Some(20_000_000));
         assert!((1..4).contains(&ends.len()), "some must go, and not all: {ends:?}");
@@ -96,7 +103,7 @@ async fn past_the_budget_a_stalled_list_is_reset_and_a_stalled_watch_ends_cleanl
 }
 
 /// A write of exactly `length` bytes, which it declares or not.
-fn large_write(name: &str, length: usize, declared: bool) -> (Request<Body>, Bytes) {
+fn large_write(name: &str, length: usize, declared: bool) -> (Request<MockBody>, Bytes) {
     let mut body = json!({"metadata": {"name": name}, "note": "0123456789".repeat(100)}).to_string().into_bytes();
     body.resize(length, b' ');
     let body = Bytes::from(body);
@@ -135,10 +142,10 @@ async fn a_body_past_replay_bytes_flows_and_is_never_sent_in_part() {
             rig.cluster.script(Script::new("POST", EVENTS, Action::ShutdownNotice));
             let (write, body) = large_write(&fastrand::u64(..).to_string(), MIB, declared);
             let status = call(&client, write).await.status();
-            let seen = rig.seen("POST", EVENTS);
-            assert!(seen[1..].iter().all(|again| again.body() == Some(&body)));
-            assert_eq!(status, if seen.len() == 1 { 503 } else { 201 });
-            seen.len() == 1
+            let copies = rig.seen("POST", EVENTS);
+            assert!(copies[1..].iter().all(|again| again.body() == Some(&body)));
+            assert_eq!(status, if copies.len() == 1 { 503 } else { 201 });
+            copies.len() == 1
         })
         .await;
     }

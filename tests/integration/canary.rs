@@ -2,9 +2,12 @@
 
 use crate::harness::*;
 
-fn canaries(rig: &Rig) -> Vec<Seen> {
-    rig.cluster.seen(|seen| {
-        seen.is_own() && seen.has("/leases/") && seen.has("resourceVersion=") && !seen.has("resourceVersion=0")
+fn canaries(rig: &Rig) -> Vec<ReceivedRequest> {
+    rig.cluster.seen(|request| {
+        request.is_own()
+            && request.has("/leases/")
+            && request.has("resourceVersion=")
+            && !request.has("resourceVersion=0")
     })
 }
 
@@ -103,7 +106,7 @@ async fn a_strangers_renewal_starts_no_canary() {
 }
 
 #[tokio::test]
-async fn with_the_canary_off_a_stall_goes_unseen() {
+async fn with_the_canary_off_a_stall_goes_undetected() {
     let (rig, client) = Rig::running(2, &[("canary", "false")]).await;
     let mut watch = Watch::open(&client).await;
     rig.active().await.fail(Fault::StalledCache);

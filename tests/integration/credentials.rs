@@ -9,7 +9,7 @@ use crate::harness::keys::{ec_parameters, pkcs1, sec1, version_1};
 use crate::harness::*;
 
 /// Starts the proxy afresh, and insists that it finds the servers and carries a renewal.
-async fn works(rig: &mut Rig, kubeconfig: impl ToString) {
+async fn assert_works(rig: &mut Rig, kubeconfig: impl ToString) {
     rig.write("kubelet.conf", kubeconfig);
     let _ = std::fs::remove_dir_all(rig.path("state"));
     let client = rig.start_and_settle().await;
@@ -18,10 +18,10 @@ async fn works(rig: &mut Rig, kubeconfig: impl ToString) {
     rig.kill().await;
 }
 
-async fn works_with(rig: &mut Rig, identity: Identity) {
+async fn assert_works_with(rig: &mut Rig, identity: Identity) {
     rig.login = Login::certificate(&identity);
     let kubeconfig = rig.kubeconfig().certificate(&identity);
-    works(rig, kubeconfig).await;
+    assert_works(rig, kubeconfig).await;
 }
 
 fn issue(rig: &Rig, key: &KeyPair) -> Identity {
@@ -49,7 +49,7 @@ async fn elliptic_keys_work_on_every_curve_as_pkcs8_and_sec1() {
         let key = KeyPair::generate_for(curve).unwrap();
         for text in [key.serialize_pem(), sec1(&key), ec_parameters(&key) + &sec1(&key)] {
             let identity = Identity { key: text, ..issue(&rig, &key) };
-            works_with(&mut rig, identity).await;
+            assert_works_with(&mut rig, identity).await;
         }
     }
 }
@@ -60,7 +60,7 @@ async fn rsa_keys_work_up_to_4096_bits_as_pkcs8_and_pkcs1() {
     let key = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, RsaKeySize::_4096).unwrap();
     for text in [key.serialize_pem(), pkcs1(&key)] {
         let identity = Identity { key: text, ..issue(&rig, &key) };
-        works_with(&mut rig, identity).await;
+        assert_works_with(&mut rig, identity).await;
     }
 }
 
@@ -69,7 +69,7 @@ async fn an_x509_v1_certificate_works_as_on_microk8s() {
     let mut rig = Rig::new(1, &[]).await;
     let key = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, RsaKeySize::_2048).unwrap();
     let chain = version_1(&issue(&rig, &key).chain, rig.cluster.client_ca());
-    works_with(&mut rig, Identity { chain, key: pkcs1(&key) }).await;
+    assert_works_with(&mut rig, Identity { chain, key: pkcs1(&key) }).await;
 }
 
 #[tokio::test]
@@ -82,7 +82,7 @@ async fn chains_and_bundles_work() {
     let mut kubeconfig = rig.kubeconfig().certificate(&identity);
     let bundle = format!("# retired\n{}\n{}", Authority::new("retired").unwrap().pem(), rig.cluster.server_ca().pem());
     kubeconfig.cluster["certificate-authority-data"] = BASE64_STANDARD.encode(bundle).into();
-    works(&mut rig, kubeconfig).await;
+    assert_works(&mut rig, kubeconfig).await;
 }
 
 #[tokio::test]
@@ -96,7 +96,7 @@ async fn paths_work_relative_absolute_and_combined_and_still_resolve_in_the_writ
     for (certificate, key) in [("tls/client.crt", "./tls/../tls/client.key"), (&both, &both)] {
         let mut kubeconfig = rig.kubeconfig().user(json!({"client-certificate": certificate, "client-key": key}));
         kubeconfig.cluster = json!({"server": kubeconfig.cluster["server"], "certificate-authority": "tls/ca.crt"});
-        works(&mut rig, kubeconfig).await;
+        assert_works(&mut rig, kubeconfig).await;
         let key = rig.path("state").join(written_user(&rig)["client-key"].as_str().unwrap());
         assert!(std::fs::read_to_string(key).unwrap().contains(&rig.identity.key));
     }
@@ -110,7 +110,7 @@ async fn tokens_work_inline_from_a_file_and_from_a_plugin() {
     rig.write("token", format!("{token}\n"));
     for user in [json!({"token": token}), json!({"tokenFile": "token"}), plugin(&rig, &json!({"token": token}))] {
         let kubeconfig = rig.kubeconfig().user(user.clone());
-        works(&mut rig, kubeconfig).await;
+        assert_works(&mut rig, kubeconfig).await;
         let keys = |user: &Value| user.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
         assert_eq!(keys(&written_user(&rig)), keys(&user));
     }
@@ -129,8 +129,10 @@ async fn a_plugins_token_is_fetched_again_when_it_expires() {
     credential["status"] = json!({"token": second});
     rig.write("credential.json", credential);
     let bearer = format!("Bearer {second}");
-    until("the proxy uses it", async || !rig.cluster.seen(|seen| seen.headers["authorization"] == bearer).is_empty())
-        .await;
+    until("the proxy uses it", async || {
+        !rig.cluster.seen(|request| request.headers["authorization"] == bearer).is_empty()
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -145,7 +147,7 @@ async fn the_current_of_several_contexts_is_used_however_the_file_was_saved() {
     });
     let yaml = serde_saphyr::to_string(&document).unwrap();
     for text in [document.to_string(), format!("\u{feff}{}", yaml.replace('\n', "\r\n"))] {
-        works(&mut rig, text).await;
+        assert_works(&mut rig, text).await;
     }
 }
 
@@ -175,7 +177,7 @@ async fn a_server_with_no_port_is_at_443() {
     rig.cluster.advertise(&rig.cluster.addresses());
     let mut kubeconfig = rig.kubeconfig();
     kubeconfig.cluster["server"] = format!("https://{ip}").into();
-    works(&mut rig, kubeconfig).await;
+    assert_works(&mut rig, kubeconfig).await;
     assert!(server.accepted() > 0);
 }
 
@@ -186,19 +188,19 @@ async fn tls_server_name_is_what_every_server_must_prove() {
     rig.cluster.servers.iter().for_each(|server| server.present(&serving, true).unwrap());
     let mut kubeconfig = rig.kubeconfig();
     kubeconfig.cluster["tls-server-name"] = "api.cluster.test".into();
-    works(&mut rig, kubeconfig).await;
+    assert_works(&mut rig, kubeconfig).await;
 }
 
 #[tokio::test]
 async fn a_stray_https_proxy_diverts_nothing() {
     let mut rig = Rig::new(2, &[]).await;
-    let trap = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    trap.set_nonblocking(true).unwrap();
-    let url = format!("http://{}", trap.local_addr().unwrap());
+    let http_proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    http_proxy.set_nonblocking(true).unwrap();
+    let url = format!("http://{}", http_proxy.local_addr().unwrap());
     rig.environment = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY"].map(|name| (name, url.clone())).into();
     let kubeconfig = rig.kubeconfig();
-    works(&mut rig, kubeconfig).await;
-    assert!(trap.accept().is_err());
+    assert_works(&mut rig, kubeconfig).await;
+    assert!(http_proxy.accept().is_err());
 }
 
 #[tokio::test]

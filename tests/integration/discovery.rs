@@ -112,7 +112,7 @@ async fn an_empty_or_corrupt_answer_erases_nothing() {
     rig.until_asked("/endpoints/", 2).await;
     for body in ["<html>", r#"{"subsets":[{"addresses":[{"ip":"nonsense"}],"ports":[{"port":70000}]}]}"#] {
         rig.cluster.clear_scripts();
-        rig.cluster.script(Script::when(|seen| seen.has("/endpoints/"), Action::Body(body.into())).always());
+        rig.cluster.script(Script::when(|request| request.has("/endpoints/"), Action::Body(body.into())).always());
         rig.until_asked("/endpoints/", 2).await;
     }
     watch.hears(&rig).await;
@@ -149,7 +149,7 @@ async fn a_corrupt_list_on_disk_is_replaced() {
 }
 
 #[tokio::test]
-async fn a_node_that_slept_through_a_rollout_recovers_and_tells_another_cluster_nothing() {
+async fn a_node_that_was_off_during_a_rollout_recovers_and_sends_another_cluster_nothing() {
     let mut rig = Rig::new(2, &[HEDGING]).await;
     let old = rig.cluster.servers.clone();
     let new = rig.cluster.add().unwrap();
@@ -176,7 +176,7 @@ async fn a_node_that_slept_through_a_rollout_recovers_and_tells_another_cluster_
     rig.start().await;
     rig.renew(&rig.client().await).await;
     rig.until_state(&new, "healthy").await;
-    assert!(rig.cluster.seen(|seen| seen.server == old[1].address()).is_empty());
+    assert!(rig.cluster.seen(|request| request.server == old[1].address()).is_empty());
 }
 
 #[tokio::test]

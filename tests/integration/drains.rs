@@ -4,12 +4,12 @@ use jiff::Timestamp;
 
 use crate::harness::*;
 
-async fn order(rig: &Rig, verb: &str, server: &Server, more: &[&str]) {
+async fn run_drain_command(rig: &Rig, verb: &str, server: &Server, more: &[&str]) {
     let output = rig.ask(&[&[verb, &server.address().to_string()], more].concat()).await;
     assert!(output.success, "{}", output.stderr);
 }
 
-fn document(address: impl ToString, lasting: Duration) -> String {
+fn drain_document(address: impl ToString, lasting: Duration) -> String {
     let since = Timestamp::now();
     let address = address.to_string();
     json!({"version": 1, "drains": [{"address": address, "source": "operator", "since": since, "until": since + lasting}]}).to_string()
@@ -22,7 +22,7 @@ async fn a_server_that_reports_shutdown_is_drained() {
     let release = CancellationToken::new();
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hold(release.clone())));
     let running = in_background(&client, new_event("a"));
-    rig.until_seen("POST", EVENTS, 1).await;
+    rig.until_received("POST", EVENTS, 1).await;
     first.fail(Fault::ShuttingDown);
     watch.ends_cleanly().await;
     assert_eq!(served_by(&get(&client, SERVICES).await), second.address());
@@ -47,9 +47,9 @@ async fn a_drain_moves_new_requests_at_once_lets_running_ones_finish_and_spreads
     let release = CancellationToken::new();
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hold(release.clone())));
     let running = in_background(&client, new_event("a"));
-    rig.until_seen("POST", EVENTS, 1).await;
+    rig.until_received("POST", EVENTS, 1).await;
 
-    order(&rig, "drain", &first, &[]).await;
+    run_drain_command(&rig, "drain", &first, &[]).await;
     let ages = futures_util::future::join_all(watches.iter_mut().map(Watch::ends_cleanly));
     let (ages, ()) = tokio::join!(ages, async {
         for path in [SERVICES, LEASE] {
@@ -61,7 +61,7 @@ async fn a_drain_moves_new_requests_at_once_lets_running_ones_finish_and_spreads
     let answer = running.await.unwrap();
     assert_eq!((answer.status().as_u16(), served_by(&answer)), (201, first.address()));
 
-    order(&rig, "undrain", &first, &[]).await;
+    run_drain_command(&rig, "undrain", &first, &[]).await;
     rig.settle().await;
 }
 
@@ -69,7 +69,7 @@ async fn a_drain_moves_new_requests_at_once_lets_running_ones_finish_and_spreads
 async fn a_drain_survives_a_restart() {
     let (mut rig, _) = Rig::running(2, &[]).await;
     let [first, second] = rig.ranked().await;
-    order(&rig, "drain", &first, &["--for", "10m"]).await;
+    run_drain_command(&rig, "drain", &first, &["--for", "10m"]).await;
     rig.kill().await;
     rig.start().await;
     rig.until_state(&first, "draining").await;
@@ -82,7 +82,7 @@ async fn a_drain_expires() {
     let (rig, _) = Rig::running(2, &[]).await;
     let first = rig.active().await;
     let start = Instant::now();
-    order(&rig, "drain", &first, &["--for", "2s"]).await;
+    run_drain_command(&rig, "drain", &first, &["--for", "2s"]).await;
     rig.until_state(&first, "healthy").await;
     assert!(start.elapsed() >= ms(1900));
 }
@@ -91,7 +91,7 @@ async fn a_drain_expires() {
 async fn draining_every_backend_leaves_the_node_working() {
     let (rig, client) = Rig::running(2, &[]).await;
     for server in &rig.cluster.servers {
-        order(&rig, "drain", server, &[]).await;
+        run_drain_command(&rig, "drain", server, &[]).await;
     }
     rig.renew(&client).await;
     let mut watch = Watch::open(&client).await;
@@ -113,7 +113,7 @@ async fn draining_an_unknown_backend_is_an_error_that_lists_the_known() {
 async fn the_clusters_drain_reaches_the_proxy_and_is_lifted_with_its_config_map() {
     let (rig, client) = Rig::running(2, &[]).await;
     let ([first, second], mut watch) = (rig.ranked().await, Watch::open(&client).await);
-    rig.cluster.publish_drains(&document(first.address().ip(), ms(600_000)));
+    rig.cluster.publish_drains(&drain_document(first.address().ip(), ms(600_000)));
     watch.ends_cleanly().await;
     assert_eq!(served_by(&get(&client, LEASE).await), second.address());
     assert_eq!(rig.backend(&first).await["state"], "draining");
@@ -122,12 +122,12 @@ async fn the_clusters_drain_reaches_the_proxy_and_is_lifted_with_its_config_map(
 }
 
 #[tokio::test]
-async fn the_clusters_drains_are_still_heard_after_a_failover() {
+async fn the_clusters_drains_still_arrive_after_a_failover() {
     let (rig, _) = Rig::running(3, &[]).await;
     let [first, second, third] = rig.ranked().await;
     first.fail(Fault::StorageLoss);
     rig.until_left(&first).await;
-    rig.cluster.publish_drains(&document(second.address(), ms(600_000)));
+    rig.cluster.publish_drains(&drain_document(second.address(), ms(600_000)));
     rig.until_status("the third is active", |status| status["active"] == json!(third.address())).await;
 }
 
@@ -154,11 +154,11 @@ async fn a_corrupt_expired_or_unknown_drain_changes_nothing() {
     let expired = json!({"version": 1, "drains": [
         {"address": first.address(), "source": "operator", "since": "2001-01-01T00:00:00Z", "until": "2001-01-01T00:30:00Z"},
     ]});
-    for text in ["not json".to_owned(), expired.to_string(), document(unknown.address(), ms(600_000))] {
+    for text in ["not json".to_owned(), expired.to_string(), drain_document(unknown.address(), ms(600_000))] {
         rig.cluster.publish_drains(&text);
         watch.stays_open_for(ms(700)).await;
     }
-    rig.cluster.publish_drains(&document(second.address(), ms(600_000)));
+    rig.cluster.publish_drains(&drain_document(second.address(), ms(600_000)));
     rig.until_state(&second, "draining").await;
     watch.hears(&rig).await;
     assert_eq!(unknown.accepted(), 0);
@@ -169,7 +169,7 @@ async fn a_drain_with_no_sensible_end_is_capped() {
     let (rig, client) = Rig::running(2, &[("drain_limit", "3s")]).await;
     let first = rig.active().await;
     let mut watch = Watch::open(&client).await;
-    rig.cluster.publish_drains(&document(first.address(), ms(1 << 40)));
+    rig.cluster.publish_drains(&drain_document(first.address(), ms(1 << 40)));
     watch.ends_cleanly().await;
     rig.until_state(&first, "healthy").await;
 }
@@ -180,7 +180,7 @@ async fn the_right_to_read_drains_may_be_granted_later() {
     rig.cluster.allow_drains(false);
     rig.start_and_settle().await;
     let first = rig.active().await;
-    rig.cluster.publish_drains(&document(first.address(), ms(600_000)));
+    rig.cluster.publish_drains(&drain_document(first.address(), ms(600_000)));
     rig.until_asked("configmaps", 1).await;
     rig.cluster.allow_drains(true);
     rig.until_state(&first, "draining").await;

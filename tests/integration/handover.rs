@@ -10,7 +10,7 @@ fn written_cluster(rig: &Rig) -> Value {
 }
 
 /// Only the client's kubeconfig is missing from what `install` would have done, and an unguarded start writes it.
-async fn guarded(rig: &mut Rig) {
+async fn prepare_for_watchdog(rig: &mut Rig) {
     rig.listen = free_address().to_string();
     rig.serve_metrics();
     rig.start().await;
@@ -59,9 +59,9 @@ async fn a_certificate_that_lacks_the_clusters_name_is_kept_and_its_kubeconfig_t
 }
 
 #[tokio::test]
-async fn a_guarded_proxy_waits_for_its_port_and_keeps_it_for_a_successor() {
+async fn a_proxy_with_a_watchdog_waits_for_its_port_and_keeps_it_for_a_successor() {
     let mut rig = Rig::new(1, &[]).await;
-    guarded(&mut rig).await;
+    prepare_for_watchdog(&mut rig).await;
     let relay = std::net::TcpListener::bind(&rig.listen).unwrap();
     rig.start().await;
     rig.settle().await;
@@ -79,9 +79,9 @@ async fn a_guarded_proxy_waits_for_its_port_and_keeps_it_for_a_successor() {
 }
 
 #[tokio::test]
-async fn the_next_guarded_proxy_knows_a_key_that_has_left_the_kubeconfig_unless_the_cluster_is_another() {
+async fn a_restarted_proxy_with_a_watchdog_accepts_an_earlier_key_unless_the_cluster_has_changed() {
     let mut rig = Rig::new(1, &[]).await;
-    guarded(&mut rig).await;
+    prepare_for_watchdog(&mut rig).await;
     rig.start().await;
     rig.stop().await;
     let mut replaced = rig.kubeconfig().certificate(&rig.cluster.client_ca().client(NODE).unwrap());
@@ -99,9 +99,9 @@ async fn the_next_guarded_proxy_knows_a_key_that_has_left_the_kubeconfig_unless_
 }
 
 #[tokio::test]
-async fn status_begins_with_how_the_client_stands_and_tells_never_run_from_stopped() {
+async fn status_begins_with_the_protection_state_and_distinguishes_never_run_from_stopped() {
     let mut rig = Rig::new(1, &[]).await;
-    let stands = async |rig: &Rig, words: &str, state: &str, code: i32| {
+    let assert_status = async |rig: &Rig, words: &str, state: &str, code: i32| {
         let text = rig.ask(&["status"]).await;
         let json = rig.ask(&["status", "--json", "--exit-code"]).await;
         assert!(text.stdout.starts_with(words), "{}", text.stdout);
@@ -111,14 +111,14 @@ async fn status_begins_with_how_the_client_stands_and_tells_never_run_from_stopp
         );
         text
     };
-    let never = stands(&rig, "not installed: ", "absent", 5).await;
+    let never = assert_status(&rig, "not installed: ", "absent", 5).await;
     assert_mentions(&never.stdout, &["\nReason: no proxy has ever run here\nFix: run `leasegate install`"]);
     let client = rig.start_and_settle().await;
-    assert!(stands(&rig, "unknown: ", "unknown", 6).await.success);
+    assert!(assert_status(&rig, "unknown: ", "unknown", 6).await.success);
     rig.renew(&client).await;
-    stands(&rig, "protected: ", "protected", 0).await;
+    assert_status(&rig, "protected: ", "protected", 0).await;
     rig.stop().await;
-    let stopped = stands(&rig, "not installed: ", "absent", 5).await;
+    let stopped = assert_status(&rig, "not installed: ", "absent", 5).await;
     assert!(stopped.code == Some(1) && stopped.stderr.contains("has been stopped"), "{}", stopped.stderr);
     assert_eq!(rig.ask(&["status", "--json"]).await.stdout, "");
 }

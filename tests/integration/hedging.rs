@@ -21,9 +21,9 @@ async fn a_slow_put_is_also_sent_to_the_next_backend_and_the_loser_is_cancelled(
     let answer = call(&client, request("PUT", LEASE, &body)).await;
     assert_eq!((answer.status().as_u16(), served_by(&answer)), (200, second.address()));
 
-    let copies = rig.until_seen("PUT", LEASE, 2).await;
+    let copies = rig.until_received("PUT", LEASE, 2).await;
     assert!(copies.iter().any(|copy| copy.body().is_some_and(|sent| sent == &body)));
-    until("the loser is cancelled", async || copies.iter().any(Seen::is_abandoned)).await;
+    until("the loser is cancelled", async || copies.iter().any(ReceivedRequest::is_abandoned)).await;
     assert_eq!(outcomes(&rig.lease_records(1).await[0]), ["cancelled", "won"]);
 }
 
@@ -48,7 +48,7 @@ async fn an_earlier_attempt_stays_alive_and_can_still_win() {
     rig.cluster.script(Script::new("PUT", LEASE, Action::Hold(release.clone())));
     rig.cluster.script(Script::new("PUT", LEASE, Action::Hang).always());
     let answer = in_background(&client, rig.lease_put(""));
-    let copies = rig.until_seen("PUT", LEASE, 3).await;
+    let copies = rig.until_received("PUT", LEASE, 3).await;
     release.cancel();
     let answer = answer.await.unwrap();
     assert_eq!((answer.status().as_u16(), served_by(&answer)), (200, copies[0].server));
@@ -82,7 +82,7 @@ async fn a_backend_that_comes_back_gets_no_copy_while_one_elsewhere_is_not_yet_o
     rig.cluster.script(Script::new("PUT", LEASE, Action::Respond(500, &[])).on(&refusing));
     rig.cluster.script(Script::new("PUT", LEASE, Action::Hold(release.clone())).on(&holding));
     let answer = in_background(&client, rig.lease_put("?timeout=60s"));
-    rig.until_seen("PUT", LEASE, 2).await;
+    rig.until_received("PUT", LEASE, 2).await;
     refusing.fail(Fault::Terminated);
     rig.until_state(&refusing, "failed").await;
     refusing.heal().unwrap();
@@ -110,7 +110,7 @@ async fn no_refusal_is_passed_on_while_another_attempt_is_in_flight() {
         rig.cluster.script(Script::new("PUT", LEASE, Action::Hold(release.clone())));
         rig.cluster.script(Script::new("PUT", LEASE, refusal));
         let answer = in_background(&client, rig.lease_put(""));
-        rig.until_seen("PUT", LEASE, 2).await;
+        rig.until_received("PUT", LEASE, 2).await;
         sleep(ms(500)).await;
         release.cancel();
         assert_eq!(answer.await.unwrap().status(), 200);
@@ -219,7 +219,7 @@ async fn a_lease_request_ends_at_its_own_timeout_or_else_after_ten_seconds() {
     for record in rig.lease_records(2).await {
         assert!(outcomes(&record).iter().all(|outcome| *outcome == "timed_out"), "{record}");
     }
-    until("every copy is cancelled", async || rig.seen("PUT", LEASE).iter().all(Seen::is_abandoned)).await;
+    until("every copy is cancelled", async || rig.seen("PUT", LEASE).iter().all(ReceivedRequest::is_abandoned)).await;
 }
 
 #[tokio::test]
@@ -242,5 +242,5 @@ async fn leases_have_a_warm_connection_of_their_own() {
     rig.renew(&client).await;
     let renewal = rig.seen("PUT", LEASE)[0].connection;
     assert!(warm.contains(&renewal));
-    assert!(rig.seen("GET", SERVICES).iter().all(|seen| seen.connection != renewal));
+    assert!(rig.seen("GET", SERVICES).iter().all(|request| request.connection != renewal));
 }

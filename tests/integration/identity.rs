@@ -34,7 +34,7 @@ async fn a_caller_with_no_certificate_is_anonymous_in_every_class_of_request() {
     upgrade.headers_mut().insert("connection", "Upgrade".parse().unwrap());
     upgrade.headers_mut().insert("upgrade", "websocket".parse().unwrap());
     assert_eq!(call(&rig.connect(&Login::default(), Protocol::Http1).await.unwrap(), upgrade).await.status(), 403);
-    assert!(rig.cluster.seen(|seen| !seen.is_own() && seen.certificate.is_some()).is_empty());
+    assert!(rig.cluster.seen(|request| !request.is_own() && request.certificate.is_some()).is_empty());
 }
 
 #[tokio::test]
@@ -49,9 +49,9 @@ async fn token_callers_keep_their_own_users_on_connections_that_nobody_shares() 
         get(caller, LEASE).await;
     }
     let mut owners = HashMap::new();
-    for seen in rig.cluster.seen(|_| true) {
-        assert_eq!(seen.certificate.is_some(), seen.user.as_deref() == Some(NODE), "{seen:?}");
-        assert_eq!(*owners.entry(seen.connection).or_insert(seen.user.clone()), seen.user);
+    for request in rig.cluster.seen(|_| true) {
+        assert_eq!(request.certificate.is_some(), request.user.as_deref() == Some(NODE), "{request:?}");
+        assert_eq!(*owners.entry(request.connection).or_insert(request.user.clone()), request.user);
     }
 }
 
@@ -104,16 +104,16 @@ async fn the_kubeconfigs_token_is_never_added_to_a_callers_request() {
 }
 
 #[tokio::test]
-async fn headers_pass_both_ways_and_none_is_added_that_speaks_for_the_caller() {
+async fn headers_pass_both_ways_and_the_proxy_adds_none_to_a_request() {
     let (rig, client) = Rig::running(1, &[]).await;
     for path in [LEASE, SERVICES] {
         let asked = Request::get(format!("{path}?pretty=true&x=a%2Fb")).header("audit-id", "7").header("x-two", "a");
         let answer = call(&client, asked.header("x-two", "b").body(full("")).unwrap()).await;
         assert_eq!(answer.headers()["audit-id"], "7");
-        let seen = rig.seen("GET", path).remove(0);
-        assert_eq!(seen.uri.query(), Some("pretty=true&x=a%2Fb"));
-        assert_eq!(seen.headers.get_all("x-two").iter().collect::<Vec<_>>(), ["a", "b"]);
-        let mut names: Vec<_> = seen.headers.keys().map(http::HeaderName::as_str).collect();
+        let request = rig.seen("GET", path).remove(0);
+        assert_eq!(request.uri.query(), Some("pretty=true&x=a%2Fb"));
+        assert_eq!(request.headers.get_all("x-two").iter().collect::<Vec<_>>(), ["a", "b"]);
+        let mut names: Vec<_> = request.headers.keys().map(http::HeaderName::as_str).collect();
         names.sort_unstable();
         assert_eq!(names, ["audit-id", "user-agent", "x-two"]);
     }

@@ -49,7 +49,7 @@ async fn cancelled_and_failed_requests_are_on_record() {
     for (count, method) in [(1, "PUT"), (2, "PATCH")] {
         rig.cluster.script(Script::new(method, LEASE, Action::Hang));
         let answer = in_background(&client, request(method, LEASE, "{}"));
-        rig.until_seen(method, LEASE, 1).await;
+        rig.until_received(method, LEASE, 1).await;
         answer.abort();
         let record = rig.lease_records(count).await.pop().unwrap();
         assert_eq!((&record["status"], outcomes(&record)), (&Value::Null, vec!["cancelled"]));

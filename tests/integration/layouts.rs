@@ -9,10 +9,11 @@ async fn a_write_that_storage_dropped_is_sent_again_when_a_later_read_returns() 
     for server in &rig.cluster.servers {
         rig.cluster.script(Script::new("PUT", LEASE, Action::Hang).on(server));
     }
-    rig.cluster
-        .script(Script::when(|seen| seen.method == "GET" && seen.has(LEASE), Action::Hold(elected.clone())).always());
+    rig.cluster.script(
+        Script::when(|request| request.method == "GET" && request.has(LEASE), Action::Hold(elected.clone())).always(),
+    );
     let answer = in_background(&client, rig.lease_put("?timeout=20s"));
-    rig.until_seen("PUT", LEASE, 3).await;
+    rig.until_received("PUT", LEASE, 3).await;
     sleep(ms(1500)).await;
     assert_eq!(rig.seen("PUT", LEASE).len(), 3, "nothing is sent again while storage is silent");
     elected.cancel();
@@ -22,13 +23,16 @@ async fn a_write_that_storage_dropped_is_sent_again_when_a_later_read_returns() 
     let attempts = record["attempts"].as_array().unwrap();
     assert!(attempts.iter().any(|attempt| attempt["lost"] == true), "{record}");
     for copy in rig.seen("PUT", LEASE) {
-        let is_it = |attempt: &&Value| attempt["audit_id"] == copy.headers["audit-id"].to_str().unwrap();
-        assert_eq!(attempts.iter().filter(is_it).map(|it| &it["backend"]).collect::<Vec<_>>(), [&json!(copy.server)]);
+        let is_this_copy = |attempt: &&Value| attempt["audit_id"] == copy.headers["audit-id"].to_str().unwrap();
+        assert_eq!(
+            attempts.iter().filter(is_this_copy).map(|attempt| &attempt["backend"]).collect::<Vec<_>>(),
+            [&json!(copy.server)]
+        );
     }
 }
 
 #[tokio::test]
-async fn the_clients_own_audit_id_is_kept_and_a_conflict_with_our_copy_is_owned_up_to() {
+async fn the_clients_own_audit_id_is_kept_and_a_conflict_with_our_copy_is_marked_in_the_journal() {
     let (rig, client) = Rig::running(2, &[]).await;
     rig.cluster.script(Script::new("PUT", LEASE, Action::CommitAndLoseReply));
     let mut put = rig.lease_put("");
@@ -91,12 +95,12 @@ async fn a_cache_that_is_still_filling_sends_reads_to_the_next_server() {
 }
 
 #[tokio::test]
-async fn a_server_that_has_just_returned_does_not_get_the_last_word_on_rights() {
+async fn a_403_from_a_server_that_has_just_returned_is_retried_elsewhere() {
     const SECRET: &str = "/api/v1/namespaces/default/secrets/pull";
     let (rig, client) = Rig::running(2, &[]).await;
     let [first, second] = rig.ranked().await;
     rig.cluster.put(SECRET, json!({}));
-    rig.cluster.script(Script::when(|seen| seen.has("/secrets"), Action::Respond(403, &[])).on(&first).always());
+    rig.cluster.script(Script::when(|request| request.has("/secrets"), Action::Respond(403, &[])).on(&first).always());
     assert_eq!(get(&client, SECRET).await.status(), 403, "a server that has been up all along means it");
 
     first.fail(Fault::Terminated);
@@ -113,15 +117,15 @@ async fn a_server_that_has_just_returned_does_not_get_the_last_word_on_rights() 
 #[tokio::test]
 async fn stored_files_of_an_unknown_version_are_refused_by_name_and_kept() {
     let mut rig = Rig::new(1, &[]).await;
-    let stranger = rig.cluster.add().unwrap();
+    let unlisted = rig.cluster.add().unwrap();
     let now = jiff::Timestamp::now();
-    let backends = json!({"version": 2, "backends": [{"address": stranger.address(), "verified": now}]});
+    let backends = json!({"version": 2, "backends": [{"address": unlisted.address(), "verified": now}]});
     rig.write("state/backends.json", &backends);
     rig.write("state/drains.json", json!({"version": "next"}));
     rig.start().await;
     rig.renew(&rig.client().await).await;
     assert_mentions(&rig.log(), &["backends.json has `version` 2", "drains.json has `version` \"next\""]);
-    assert_eq!((rig.read("state/backends.unknown-version"), stranger.accepted()), (backends.to_string(), 0));
+    assert_eq!((rig.read("state/backends.unknown-version"), unlisted.accepted()), (backends.to_string(), 0));
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use tokio::net::TcpStream;
 use crate::harness::*;
 
 /// Connections that stay idle, every other one after the start of a TLS record.
-async fn crowd(rig: &Rig, count: usize) -> Vec<TcpStream> {
+async fn idle_connections(rig: &Rig, count: usize) -> Vec<TcpStream> {
     let address = rig.listener().await;
     let mut sockets = Vec::new();
     for index in 0..count {
@@ -55,9 +55,9 @@ async fn a_lease_body_that_never_ends_is_given_up_at_the_deadline() {
 }
 
 #[tokio::test]
-async fn a_handshake_that_dawdles_or_is_not_tls_is_closed() {
+async fn a_handshake_that_stalls_or_is_not_tls_is_closed() {
     let (rig, _) = Rig::running(1, &[("handshake_timeout", "1s")]).await;
-    let mut sockets = crowd(&rig, 4).await;
+    let mut sockets = idle_connections(&rig, 4).await;
     sockets[3].write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
     for socket in &mut sockets {
         let _ = soon("the close", socket.read_to_end(&mut Vec::new())).await;
@@ -69,7 +69,7 @@ async fn a_handshake_that_dawdles_or_is_not_tls_is_closed() {
 async fn thousands_of_idle_connections_do_not_keep_the_client_out() {
     let (rig, client) = Rig::running(1, &[("handshake_timeout", "5m"), ("max_strangers", "16")]).await;
     let mut watch = Watch::open(&client).await;
-    let _idle = crowd(&rig, 2000).await;
+    let _idle = idle_connections(&rig, 2000).await;
     let mut strangers = Vec::new();
     for _ in 0..20 {
         strangers.push(rig.connect(&Login::default(), Protocol::Http2).await);
@@ -80,13 +80,13 @@ async fn thousands_of_idle_connections_do_not_keep_the_client_out() {
 }
 
 #[tokio::test]
-async fn a_crowd_does_not_push_out_a_client_that_has_only_a_token() {
+async fn idle_connections_do_not_evict_a_client_that_has_only_a_token() {
     let mut rig = Rig::new(1, &[("max_strangers", "16")]).await;
     rig.login = Login::token(&rig.cluster.token(NODE));
     rig.write("kubelet.conf", rig.kubeconfig().user(json!({"token": rig.login.token})));
     let client = rig.start_and_settle().await;
     let mut watch = Watch::open(&client).await;
-    let _idle = crowd(&rig, 200).await;
+    let _idle = idle_connections(&rig, 200).await;
     rig.renew(&rig.client().await).await;
     watch.hears(&rig).await;
 }
@@ -145,9 +145,9 @@ async fn many_watches_and_stalled_readers_hold_up_nothing_and_memory_stays_bound
     let before = memory(rig.serving());
     assert!(before < 24 << 10, "2,500 idle watches hold {before} KiB, and the program's code comes on top");
     for _ in 0..6 {
-        stalled.push(client.send(request("GET", &format!("/sim/bytes/{LIST}"), "")).await.unwrap());
+        stalled.push(client.send(request("GET", &format!("/mock/bytes/{LIST}"), "")).await.unwrap());
     }
-    assert!(rig.until_held_back().await < LIST / 4);
+    assert!(rig.until_backpressure().await < LIST / 4);
     let held = memory(rig.serving()).saturating_sub(before);
     assert!(held < 48 << 10, "six stalled readers hold {held} KiB");
 

@@ -1,4 +1,4 @@
-//! The real binary, as a black box, against simulated API servers. One file per behaviour.
+//! The real binary, as a black box, against mock API servers. One file per behaviour.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 

@@ -79,7 +79,7 @@ async fn a_flapping_server_is_left_once() {
         rig.renew(&client).await;
         rig.until_state(&first, "failed").await;
     }
-    assert!(rig.seen("GET", SERVICES).iter().all(|seen| seen.server == watch.server));
+    assert!(rig.seen("GET", SERVICES).iter().all(|request| request.server == watch.server));
 }
 
 #[tokio::test]

@@ -72,10 +72,10 @@ async fn no_key_token_or_body_reaches_the_log_the_journal_or_status() {
         kubeconfig.to_string().replace("token: \"", "token: [\"").replace("key-data: ", "key-data "),
     );
     until("the bad edit is noticed", async || rig.metric("reload_errors_total").await > 0.0).await;
-    let told = rig.status().await.to_string() + &rig.scrape("GET", "/metrics").await;
+    let reported = rig.status().await.to_string() + &rig.scrape("GET", "/metrics").await;
     rig.stop().await;
 
-    let everything = told + &rig.log() + &rig.journal_text("") + &rig.refusal().await;
+    let everything = reported + &rig.log() + &rig.journal_text("") + &rig.refusal().await;
     assert_mentions(&everything, &["DEBUG"]);
     let key = kubeconfig.user["client-key-data"].as_str().unwrap();
     for secret in [&own[30..60], &other[30..50], &key[..30], &key[80..110], "hunter2"] {
@@ -137,8 +137,8 @@ async fn sigterm_lets_requests_finish_and_ends_watches_cleanly() {
     rig.cluster.script(Script::new("PUT", LEASE, Action::Hold(release.clone())));
     let write = in_background(&client, new_event("a"));
     let renewal = in_background(&client, rig.lease_put(""));
-    rig.until_seen("POST", EVENTS, 1).await;
-    rig.until_seen("PUT", LEASE, 1).await;
+    rig.until_received("POST", EVENTS, 1).await;
+    rig.until_received("PUT", LEASE, 1).await;
     let mut watch = Watch::open(&client).await;
 
     signal(rig.process().first(), Signal::TERM);
@@ -157,7 +157,7 @@ async fn sigterm_waits_for_a_stuck_request_no_longer_than_the_grace_and_records_
     let _log = client.send(request("GET", &format!("{POD}/log"), "")).await.unwrap();
     let put = rig.lease_put("?timeout=5m");
     tokio::spawn(async move { client.fetch(put).await });
-    rig.until_seen("PUT", LEASE, 1).await;
+    rig.until_received("PUT", LEASE, 1).await;
     // systemd signals the whole group.
     rig.process().signal_all(Signal::TERM);
     rig.stopped().await;

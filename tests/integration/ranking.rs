@@ -11,7 +11,7 @@ async fn all_requests_go_to_the_one_active_backend() {
         get(&client, SERVICES).await;
         call(&client, new_event(&index.to_string())).await;
     }
-    assert!(rig.cluster.seen(|seen| !seen.is_own()).iter().all(|seen| seen.server == active));
+    assert!(rig.cluster.seen(|request| !request.is_own()).iter().all(|request| request.server == active));
 }
 
 #[tokio::test]
@@ -74,7 +74,7 @@ async fn a_server_that_has_just_started_gets_watches_only_when_no_older_one_work
     first.fail(Fault::Terminated);
     rig.until_state(&first, "failed").await;
     // A real server is unready for a while after it starts.
-    rig.cluster.script(Script::when(|seen| seen.has("/readyz"), Action::Respond(500, &[])).on(&first));
+    rig.cluster.script(Script::when(|request| request.has("/readyz"), Action::Respond(500, &[])).on(&first));
     first.heal().unwrap();
     until("new requests drift back", async || served_by(&get(&client, SERVICES).await) == first.address()).await;
     assert_eq!(Watch::open(&client).await.server, second.address());
@@ -168,11 +168,11 @@ async fn a_stale_200_from_a_standby_that_is_just_as_slow_moves_nothing() {
     // From here on a check reads the Lease as well.
     rig.renew(&client).await;
     until("the canary passes", async || {
-        !rig.cluster.seen(|seen| seen.is_own() && seen.has(LEASE) && seen.status() == Some(200)).is_empty()
+        !rig.cluster.seen(|request| request.is_own() && request.has(LEASE) && request.status() == Some(200)).is_empty()
     })
     .await;
     let since = jiff::Timestamp::now();
-    rig.cluster.script(Script::when(|seen| seen.has("/readyz"), Action::Body("ok".into())).on(&last).always());
+    rig.cluster.script(Script::when(|request| request.has("/readyz"), Action::Body("ok".into())).on(&last).always());
     rig.fail_all(Fault::Slow(ms(2500)));
     watch.stays_open_for(ms(8000)).await;
     assert_eq!((rig.active().await.address(), rig.moves_since(since)), (watch.server, 0));

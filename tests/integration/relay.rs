@@ -21,12 +21,12 @@ async fn relaying(servers: usize, settings: &[(&str, &str)]) -> (Rig, Caller, So
 }
 
 /// It has the cluster's CA and a certificate of its own, which the proxy's port would refuse.
-async fn other(rig: &Rig) -> Caller {
+async fn relayed_caller(rig: &Rig) -> Caller {
     let login = Login::certificate(&rig.cluster.client_ca().client("system:kube-proxy").unwrap());
     soon("a handshake", Caller::connect(&rig.path("other.conf"), &login, Protocol::Http2)).await.unwrap()
 }
 
-async fn closed(rig: &Rig, reason: &str) -> f64 {
+async fn closed_count(rig: &Rig, reason: &str) -> f64 {
     rig.metric(&format!("relay_closed_total{{reason=\"{reason}\"}}")).await
 }
 
@@ -34,7 +34,7 @@ async fn closed(rig: &Rig, reason: &str) -> f64 {
 async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way() {
     for fault in [Fault::Silent, Fault::StorageLoss, Fault::Hung, Fault::StalledCache] {
         let (rig, client, _) = relaying(2, &[HEDGING]).await;
-        let ([first, second], caller) = (rig.ranked().await, other(&rig).await);
+        let ([first, second], caller) = (rig.ranked().await, relayed_caller(&rig).await);
         assert_eq!(rig.user_of(&caller).await.as_deref(), Some("system:kube-proxy"));
         let mut watch = Watch::open(&caller).await;
         watch.hears(&rig).await;
@@ -45,11 +45,11 @@ async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way(
 
         first.fail(fault);
         tokio::select! {
-            _ = soon("the watch's end", async { while let Heard::Event(_) = watch.next().await {} }) => {}
+            _ = soon("the watch's end", async { while let WatchItem::Event(_) = watch.next().await {} }) => {}
             () = rig.renew_for(&client, ms(600_000)) => {}
         }
-        assert_eq!(served_by(&get(&other(&rig).await, SERVICES).await), second.address(), "{fault:?}");
-        assert_eq!(closed(&rig, "failed").await, 1.0);
+        assert_eq!(served_by(&get(&relayed_caller(&rig).await, SERVICES).await), second.address(), "{fault:?}");
+        assert_eq!(closed_count(&rig, "failed").await, 1.0);
         assert!(rig.metric("relay_bytes_total{to=\"callers\"}").await > 0.0);
     }
 }
@@ -60,7 +60,7 @@ async fn a_dial_that_fails_is_not_seen_by_the_caller() {
     let [first, second] = rig.ranked().await;
     first.fail(Fault::Terminated);
     until("its port is closed", async || TcpStream::connect(first.address()).await.is_err()).await;
-    assert_eq!(served_by(&get(&other(&rig).await, SERVICES).await), second.address());
+    assert_eq!(served_by(&get(&relayed_caller(&rig).await, SERVICES).await), second.address());
 }
 
 #[tokio::test]
@@ -69,26 +69,26 @@ async fn a_drain_spreads_the_connections_even_if_they_are_all_that_the_backend_h
     let [first, second] = rig.ranked().await;
     let mut watches = Vec::new();
     for _ in 0..16 {
-        watches.push(Watch::open(&other(&rig).await).await);
+        watches.push(Watch::open(&relayed_caller(&rig).await).await);
     }
     assert!(rig.ask(&["drain", &first.address().to_string()]).await.success);
-    assert_eq!(served_by(&get(&other(&rig).await, SERVICES).await), second.address());
+    assert_eq!(served_by(&get(&relayed_caller(&rig).await, SERVICES).await), second.address());
     let ends = watches.iter_mut().map(async |watch| {
-        while let Heard::Event(_) = watch.next().await {}
+        while let WatchItem::Event(_) = watch.next().await {}
         Instant::now()
     });
     let ends = soon("the last end", futures_util::future::join_all(ends)).await;
     assert!(*ends.iter().max().unwrap() - *ends.iter().min().unwrap() > ms(1000));
-    assert_eq!(closed(&rig, "drained").await, 16.0);
+    assert_eq!(closed_count(&rig, "drained").await, 16.0);
 }
 
 #[tokio::test]
 async fn past_its_limit_a_connection_is_closed_and_the_client_goes_on() {
     let (rig, _, address) = relaying(1, &[("max_relayed", "2")]).await;
-    let held = [other(&rig).await, other(&rig).await];
+    let held = [relayed_caller(&rig).await, relayed_caller(&rig).await];
     let mut refused = TcpStream::connect(address).await.unwrap();
     assert_eq!(soon("the refusal", refused.read(&mut [0])).await.unwrap_or(0), 0);
-    assert_eq!((closed(&rig, "limit").await, get(&held[0], SERVICES).await.status().as_u16()), (1.0, 200));
+    assert_eq!((closed_count(&rig, "limit").await, get(&held[0], SERVICES).await.status().as_u16()), (1.0, 200));
     rig.renew(&rig.client().await).await;
 }
 
@@ -96,11 +96,11 @@ async fn past_its_limit_a_connection_is_closed_and_the_client_goes_on() {
 async fn a_port_that_is_taken_is_a_warning_until_it_is_free() {
     let mut rig = Rig::new(1, &[]).await;
     let address = free_address();
-    let squatter = std::net::TcpListener::bind(address).unwrap();
+    let holder = std::net::TcpListener::bind(address).unwrap();
     rig.arguments.extend(["--relay-listen".into(), address.to_string()]);
     let client = rig.start_and_settle().await;
     rig.renew(&client).await;
     assert_mentions(&rig.status().await["warnings"].to_string(), &[&address.to_string(), "in use", "--relay-listen"]);
-    rustix::net::shutdown(squatter, rustix::net::Shutdown::Both).unwrap();
+    rustix::net::shutdown(holder, rustix::net::Shutdown::Both).unwrap();
     rig.until_status("it is open", |status| status["relay"]["open"] == true && status["warnings"] == json!([])).await;
 }

@@ -29,7 +29,7 @@ async fn rotate(rig: &mut Rig) -> Caller {
 }
 
 #[tokio::test]
-async fn a_kubelet_that_switches_before_the_proxy_has_looked_is_let_in() {
+async fn a_kubelet_that_switches_keys_before_the_proxy_has_reloaded_is_accepted() {
     let mut rig = Rig::new(1, &[("reload_interval", "5m")]).await;
     rig.follow_rotation();
     rig.rotate_to(&rig.identity);
@@ -53,7 +53,7 @@ async fn rotation_past_the_first_certificates_expiry_causes_no_401_and_retires_i
     rig.renew_for(&client, expires.duration_since(SystemTime::now()).unwrap_or_default() + ms(1500)).await;
     assert_eq!(get(&client, SERVICES).await.status(), 200);
     watch.hears(&rig).await;
-    assert!(rig.cluster.seen(|seen| seen.user.is_none()).is_empty());
+    assert!(rig.cluster.seen(|request| request.user.is_none()).is_empty());
 
     assert_eq!(rig.user_with(&old_login).await, None);
     assert_eq!(rig.user_of(&old_connection).await, None, "an open connection outlived its certificate");

@@ -30,7 +30,7 @@ async fn a_waiting_read_moves_when_its_backend_is_demoted() {
     let [first, second] = rig.ranked().await;
     rig.cluster.script(Script::new("GET", SERVICES, Action::Hang));
     let answer = in_background(&client, request("GET", SERVICES, ""));
-    rig.until_seen("GET", SERVICES, 1).await;
+    rig.until_received("GET", SERVICES, 1).await;
     first.fail(Fault::Silent);
     assert_eq!(served_by(&answer.await.unwrap()), second.address());
 }
@@ -50,7 +50,7 @@ async fn a_read_that_breaks_after_its_headers_is_reset_and_never_looks_whole() {
 async fn a_response_that_still_flows_is_not_cut_when_its_server_fails_its_checks() {
     let (rig, client) = Rig::running(2, &[]).await;
     let server = rig.active().await;
-    let answer = client.send(request("GET", "/sim/bytes/50000000", "")).await.unwrap();
+    let answer = client.send(request("GET", "/mock/bytes/50000000", "")).await.unwrap();
     server.fail(Fault::Hung);
     rig.until_state(&server, "failed").await;
     assert_eq!(soon("the rest", answer.collect()).await.unwrap().to_bytes().len(), 50_000_000);
@@ -82,7 +82,7 @@ async fn a_servers_error_to_a_write_is_passed_on() {
 }
 
 #[tokio::test]
-async fn a_write_that_was_refused_unseen_is_sent_again_whole() {
+async fn a_write_that_was_refused_before_any_handler_is_sent_again_whole() {
     let (rig, client) = Rig::running(2, &[]).await;
     for (name, action) in [("a", Action::ResetStream(Reason::REFUSED_STREAM)), ("b", Action::ShutdownNotice)] {
         rig.cluster.script(Script::new("POST", EVENTS, action));
@@ -110,7 +110,7 @@ async fn a_write_in_flight_on_a_dead_backend_fails_promptly() {
     let first = rig.active().await;
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hang));
     let answer = in_background(&client, new_event("a"));
-    rig.until_seen("POST", EVENTS, 1).await;
+    rig.until_received("POST", EVENTS, 1).await;
     first.fail(Fault::Silent);
     own_error(&answer.await.unwrap());
     assert_eq!(rig.seen("POST", EVENTS).len(), 1);
@@ -153,7 +153,7 @@ async fn the_default_deadline_covers_the_headers_only_and_spares_logs_and_proxie
     let (rig, client) = Rig::running(1, &[("request_deadline", "1s")]).await;
     rig.cluster.put(POD, json!({}));
     rig.cluster.script(Script::new("GET", POD, Action::Delay(ms(1500))).always());
-    let list = client.send(request("GET", "/sim/bytes/10000000", "")).await.unwrap();
+    let list = client.send(request("GET", "/mock/bytes/10000000", "")).await.unwrap();
     let slow = ["log", "proxy/metrics"].map(|part| client.send(request("GET", &format!("{POD}/{part}"), "")));
     let (answer, slow) = tokio::join!(get(&client, POD), futures_util::future::try_join_all(slow));
     own_error(&answer);
@@ -166,7 +166,7 @@ async fn a_caller_that_leaves_cancels_its_request_upstream() {
     let (rig, client) = Rig::running(1, &[]).await;
     rig.cluster.script(Script::new("GET", SERVICES, Action::Hang));
     let answer = in_background(&client, request("GET", SERVICES, ""));
-    let seen = rig.until_seen("GET", SERVICES, 1).await;
+    let received = rig.until_received("GET", SERVICES, 1).await;
     answer.abort();
-    until("the server is let go", async || seen[0].is_abandoned()).await;
+    until("the server is let go", async || received[0].is_abandoned()).await;
 }

@@ -10,14 +10,14 @@ use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use crate::harness::*;
 
 /// Puts a named pipe in a file's place. Opening it waits for ever, as on a disk that hangs.
-fn hang(rig: &Rig, name: &str) {
+fn replace_with_fifo(rig: &Rig, name: &str) {
     rustix::fs::mkfifoat(rustix::fs::CWD, rig.path("pipe"), Mode::RWXU).unwrap();
     fs::rename(rig.path("pipe"), rig.path(name)).unwrap();
 }
 
 /// A pipe called `stderr` that is full. Reading the result makes room.
 fn full_pipe(rig: &Rig) -> File {
-    hang(rig, "stderr");
+    replace_with_fifo(rig, "stderr");
     let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let mut pipe = File::from(rustix::fs::open(rig.path("stderr"), flags, Mode::empty()).unwrap());
     assert!(pipe.write_all(&vec![b'\n'; 2 << 20]).is_err());
@@ -25,10 +25,10 @@ fn full_pipe(rig: &Rig) -> File {
 }
 
 async fn read_until(pipe: &mut File, words: &str) {
-    let mut heard = Vec::new();
+    let mut output = Vec::new();
     until(&format!("standard error has {words:?}"), async || {
-        _ = pipe.read_to_end(&mut heard);
-        String::from_utf8_lossy(&heard).contains(words)
+        _ = pipe.read_to_end(&mut output);
+        String::from_utf8_lossy(&output).contains(words)
     })
     .await;
 }
@@ -39,26 +39,26 @@ async fn kill_serving(rig: &Rig) {
     until("it is dead", async || !is_alive(serving)).await;
 }
 
-async fn until_warned(rig: &Rig, words: &str) -> Value {
+async fn until_warning(rig: &Rig, words: &str) -> Value {
     rig.until_status(&format!("it warns of {words:?}"), |status| status["warnings"].to_string().contains(words)).await
 }
 
 #[tokio::test]
 async fn files_that_hang_are_reported_and_cost_no_renewal_and_no_process() {
     let (rig, client) = Rig::running(2, &[]).await;
-    ["config.yaml", "kubelet.conf"].into_iter().for_each(|name| hang(&rig, name));
+    ["config.yaml", "kubelet.conf"].into_iter().for_each(|name| replace_with_fifo(&rig, name));
     let other = Login::certificate(&rig.cluster.client_ca().client(NODE).unwrap());
     let (stranger, ()) = tokio::join!(rig.user_with(&other), rig.renew_for(&client, ms(4000)));
     assert_eq!(stranger, None);
     rig.renew(&rig.client().await).await;
-    until_warned(&rig, "under the config file does not answer").await;
-    assert_eq!(until_warned(&rig, "under the credentials does not answer").await["restarts"], 0);
+    until_warning(&rig, "under the config file does not answer").await;
+    assert_eq!(until_warning(&rig, "under the credentials does not answer").await["restarts"], 0);
 }
 
 #[tokio::test]
 async fn a_config_file_that_hangs_holds_up_no_new_certificate() {
     let (rig, _) = Rig::running(1, &[]).await;
-    hang(&rig, "config.yaml");
+    replace_with_fifo(&rig, "config.yaml");
     sleep(ms(500)).await;
     let next = rig.cluster.client_ca().client(NODE).unwrap();
     rig.rotate_to(&next);
@@ -72,7 +72,7 @@ async fn a_successor_needs_no_file_for_its_credentials_backends_and_drains() {
     assert!(rig.ask(&["drain", &drained.address().to_string()]).await.success);
     until("the drain is stored", async || rig.read("state/drains.json").contains(&drained.address().to_string())).await;
     for name in ["config.yaml", "kubelet.conf", "state/serving.pem", "state/backends.json", "state/drains.json"] {
-        hang(&rig, name);
+        replace_with_fifo(&rig, name);
     }
     entry.fail(Fault::Terminated);
     for restarts in 1..=2 {
@@ -98,13 +98,13 @@ async fn a_successor_keeps_its_settings_and_its_token_when_their_files_are_gone(
     }
     kill_serving(&rig).await;
     rig.renew(&rig.client().await).await;
-    until_warned(&rig, "no lease request for over 1s").await;
+    until_warning(&rig, "no lease request for over 1s").await;
     assert_eq!(rig.status().await["renewals"], 1, "the client was taken for a stranger");
     until("the serving key is written again", async || rig.read("state/serving.pem") == key).await;
 }
 
 #[tokio::test]
-async fn a_dead_process_whose_sockets_stay_open_is_replaced_and_its_client_is_told() {
+async fn a_dead_process_whose_sockets_stay_open_is_replaced_and_its_client_is_disconnected() {
     let (rig, client) = Rig::running(1, &[("hang_limit", "5m")]).await;
     rig.renew(&client).await;
     // A second report comes after the one that tethered the client.
@@ -121,7 +121,7 @@ async fn a_dead_process_whose_sockets_stay_open_is_replaced_and_its_client_is_to
 }
 
 #[tokio::test]
-async fn the_supervisor_lets_go_of_connections_that_have_ended() {
+async fn the_supervisor_closes_its_copies_of_connections_that_have_ended() {
     let (rig, _client) = Rig::running(1, &[]).await;
     let held = || descriptors(rig.process().first());
     let before = held();
@@ -141,14 +141,14 @@ async fn lines_that_nobody_reads_are_dropped_and_counted_in_both_processes() {
     let client = rig.start_and_settle().await;
     rig.active().await.fail(Fault::Terminated);
     rig.renew(&client).await;
-    until_warned(&rig, "nothing reads standard error").await;
+    until_warning(&rig, "nothing reads standard error").await;
     until("lines are counted", async || rig.metric("log_dropped_lines_total").await > 0.0).await;
     assert_mentions(&rig.ask(&["status"]).await.stdout, &["log lines were dropped"]);
 
     // The supervisor logs before it kills.
     signal(rig.serving(), Signal::STOP);
     rig.renew(&rig.client().await).await;
-    let status = until_warned(&rig, "nothing reads standard error").await;
+    let status = until_warning(&rig, "nothing reads standard error").await;
     assert_eq!(status["restarts"], 1);
     // By now its own line has been stuck for long enough that it drops the next.
     sleep(ms(1100)).await;

@@ -52,7 +52,7 @@ async fn token_rotation_is_followed_and_both_tokens_are_the_clients() {
     let next = rig.cluster.token(OPERATOR);
     rig.write("account/token", &next);
     let bearer = format!("Bearer {next}");
-    let uses_next = |seen: &Seen| seen.is_own() && seen.headers["authorization"] == bearer;
+    let uses_next = |request: &ReceivedRequest| request.is_own() && request.headers["authorization"] == bearer;
     until("the proxy uses the new token", async || !rig.cluster.seen(uses_next).is_empty()).await;
 
     // client-go reads the file once a minute.

@@ -6,13 +6,13 @@ const MANAGER: &str = "system:kube-controller-manager";
 const MANAGER_AGENT: &str = "kube-controller-manager/v1.34.3 (linux/amd64) kubernetes/abc/leader-election";
 const KUBELET_AGENT: &str = "kubelet/v1.34.3 (linux/amd64) kubernetes/abc";
 
-fn from(agent: &'static str, mut request: Request<Body>) -> Request<Body> {
+fn with_agent(agent: &'static str, mut request: Request<MockBody>) -> Request<MockBody> {
     request.headers_mut().insert("user-agent", agent.parse().unwrap());
     request
 }
 
 async fn list(caller: &Caller, agent: &'static str) -> Answer {
-    call(caller, from(agent, request("GET", SERVICES, ""))).await
+    call(caller, with_agent(agent, request("GET", SERVICES, ""))).await
 }
 
 /// The kubeconfig's server is at 1.34, and the other at 1.33.
@@ -26,8 +26,8 @@ async fn half_upgraded(user: &str) -> (Rig, Server, Server) {
     (rig, new, old)
 }
 
-fn callers_requests(rig: &Rig, server: &Server) -> Vec<Seen> {
-    rig.cluster.seen(|seen| !seen.is_own() && seen.server == server.address())
+fn callers_requests(rig: &Rig, server: &Server) -> Vec<ReceivedRequest> {
+    rig.cluster.seen(|request| !request.is_own() && request.server == server.address())
 }
 
 #[tokio::test]
@@ -41,7 +41,7 @@ async fn a_controller_manager_never_reaches_an_older_server_not_even_for_its_lea
     assert_eq!(rig.metric(&format!("backend_passed_over{{backend=\"{}\",reason=\"older\"", old.address())).await, 1.0);
 
     new.fail(Fault::Terminated);
-    own_error(&call(&client, from(MANAGER_AGENT, rig.lease_put(""))).await);
+    own_error(&call(&client, with_agent(MANAGER_AGENT, rig.lease_put(""))).await);
     // Its controllers call with tokens of their own, and may be first after a restart.
     rig.stop().await;
     rig.start().await;
@@ -52,7 +52,7 @@ async fn a_controller_manager_never_reaches_an_older_server_not_even_for_its_lea
 }
 
 #[tokio::test]
-async fn a_server_that_changes_its_version_is_judged_anew() {
+async fn a_server_that_changes_its_version_is_checked_for_skew_again() {
     let (mut rig, new, other) = half_upgraded(MANAGER).await;
     let client = rig.start_and_settle().await;
     list(&client, MANAGER_AGENT).await;
@@ -70,10 +70,10 @@ async fn a_server_that_changes_its_version_is_judged_anew() {
 }
 
 #[tokio::test]
-async fn a_server_that_does_not_tell_its_version_is_not_used_by_a_controller_manager() {
+async fn a_server_of_unknown_version_is_not_used_by_a_controller_manager() {
     let (mut rig, new, other) = half_upgraded(MANAGER).await;
     other.set_version("v1.34.3");
-    rig.cluster.script(Script::when(|seen| seen.has("/version"), Action::Respond(500, &[])).on(&other).always());
+    rig.cluster.script(Script::when(|request| request.has("/version"), Action::Respond(500, &[])).on(&other).always());
     let client = rig.start_and_settle().await;
     new.fail(Fault::Terminated);
     own_error(&list(&client, MANAGER_AGENT).await);
@@ -112,7 +112,7 @@ async fn a_kubelet_uses_an_older_server_only_while_no_other_works() {
 }
 
 #[tokio::test]
-async fn an_operators_own_version_counts_for_nothing_and_the_flag_for_everything() {
+async fn an_operators_user_agent_sets_no_client_version_and_the_flag_overrides_any() {
     let (mut rig, _, old) = half_upgraded(NODE).await;
     let client = rig.start_and_settle().await;
     list(&client, "widget-operator/v1.99.0").await;

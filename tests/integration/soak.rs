@@ -27,13 +27,13 @@ struct Soak {
     client: RefCell<Caller>,
     done: CancellationToken,
     /// The resourceVersion of the last event that the watch heard.
-    heard: Cell<u64>,
+    last_version: Cell<u64>,
     renewals: Cell<u64>,
     slowest_renewal: Cell<Duration>,
 }
 
 #[tokio::test]
-async fn the_promises_hold_through_random_trouble() {
+async fn the_invariants_hold_through_random_faults() {
     let length = std::env::var("LEASEGATE_SOAK").map_or(ms(15_000), |text| humantime::parse_duration(&text).unwrap());
     let seed = std::env::var("LEASEGATE_SEED").map_or(1, |text| text.parse().unwrap());
     let mut rig = Rig::new(5, &[HEDGING]).await;
@@ -41,17 +41,17 @@ async fn the_promises_hold_through_random_trouble() {
     rig.serve_metrics();
     rig.rotate_to(&rig.identity);
     let client = RefCell::new(rig.start_and_settle().await);
-    let (done, heard, renewals, slowest_renewal) = Default::default();
-    let soak = Soak { rig, client, done, heard, renewals, slowest_renewal };
+    let (done, last_version, renewals, slowest_renewal) = Default::default();
+    let soak = Soak { rig, client, done, last_version, renewals, slowest_renewal };
     let rig = &soak.rig;
     let open = descriptors(rig.serving());
     let tasks = rig.metric("tasks").await;
 
     let run = async {
         let mut random = fastrand::Rng::with_seed(seed);
-        let events = soak.make_trouble(&mut random, length / 3).await;
+        let events = soak.inject_events(&mut random, length / 3).await;
         let warm = memory(rig.serving());
-        let events = events + soak.make_trouble(&mut random, length * 2 / 3).await;
+        let events = events + soak.inject_events(&mut random, length * 2 / 3).await;
         soak.done.cancel();
         (warm, events)
     };
@@ -76,7 +76,7 @@ impl Soak {
     }
 
     /// Ends with every server well, and returns the number of events.
-    async fn make_trouble(&self, random: &mut fastrand::Rng, length: Duration) -> u64 {
+    async fn inject_events(&self, random: &mut fastrand::Rng, length: Duration) -> u64 {
         let rig = &self.rig;
         let start = Instant::now();
         let mut events = 0;
@@ -119,7 +119,7 @@ impl Soak {
         let renewals = self.renewals.get();
         let latest = self.rig.cluster.put(&format!("{SERVICES}/last"), json!({}));
         until("the client renews", async || self.renewals.get() > renewals + 1).await;
-        until("the watch has caught up", async || self.heard.get() >= version(&latest)).await;
+        until("the watch has caught up", async || self.last_version.get() >= version(&latest)).await;
     }
 
     async fn rotate(&self) {
@@ -164,8 +164,8 @@ impl Soak {
             assert_ne!(answer.status(), 409, "a write was applied twice");
             assert!(answer.status() != 201 || self.rig.cluster.get(&path).is_some(), "an answer was invented");
             self.rig.cluster.delete(&path);
-            for seen in self.rig.seen("POST", EVENTS) {
-                assert!(sent.insert(seen.uri.query().unwrap().to_owned()), "{} reached two handlers", seen.uri);
+            for request in self.rig.seen("POST", EVENTS) {
+                assert!(sent.insert(request.uri.query().unwrap().to_owned()), "{} reached two handlers", request.uri);
             }
             self.rig.cluster.clear_log();
             sleep(ms(50)).await;
@@ -174,11 +174,11 @@ impl Soak {
 
     /// A reflector that may never need a relist, nor miss an event.
     async fn watch(&self) {
-        self.heard.set(self.rig.lease_version().parse().unwrap());
+        self.last_version.set(self.rig.lease_version().parse().unwrap());
         let mut count = 0;
         loop {
             let mut watch =
-                match Watch::try_open(&self.client(), &format!("&resourceVersion={}", self.heard.get())).await {
+                match Watch::try_open(&self.client(), &format!("&resourceVersion={}", self.last_version.get())).await {
                     Ok(watch) => watch,
                     Err(error) => {
                         // A restarted server's 403 is what a direct connection would get.
@@ -189,17 +189,17 @@ impl Soak {
                 };
             loop {
                 match watch.next().await {
-                    Heard::Event(event) => {
-                        self.heard.set(version(&event["object"]));
-                        if let Some(heard) = event["object"]["count"].as_u64() {
+                    WatchItem::Event(event) => {
+                        self.last_version.set(version(&event["object"]));
+                        if let Some(last_version) = event["object"]["count"].as_u64() {
                             count += 1;
-                            assert_eq!(heard, count, "an event was lost or repeated");
+                            assert_eq!(last_version, count, "an event was lost or repeated");
                         }
                     }
-                    Heard::CleanEnd => {
+                    WatchItem::CleanEnd => {
                         break assert!(watch.opened.elapsed() > ms(1000), "a short watch causes a relist");
                     }
-                    Heard::Broken(error) => panic!("the watch broke: {error}"),
+                    WatchItem::Broken(error) => panic!("the watch broke: {error}"),
                 }
             }
         }

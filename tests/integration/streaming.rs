@@ -14,7 +14,7 @@ async fn large_bodies_arrive_unaltered_over_both_protocols() {
     let expected = (0..251).collect::<Vec<u8>>().repeat(40_000);
     for protocol in [Protocol::Http2, Protocol::Http1] {
         let client = rig.connect(&rig.login, protocol).await.unwrap();
-        assert!(get(&client, &format!("/sim/bytes/{}", expected.len())).await.body() == &expected);
+        assert!(get(&client, &format!("/mock/bytes/{}", expected.len())).await.body() == &expected);
         let event = json!({"metadata": {"name": format!("{protocol:?}")}, "note": "x".repeat(2_900_000)});
         let answer = call(&client, request("POST", EVENTS, &event)).await;
         assert_eq!(answer.status(), 201);
@@ -29,7 +29,7 @@ async fn a_request_body_flows_before_it_has_ended() {
     let chunks = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
     let send = |text: &'static str| sender.send(Ok(Frame::data(Bytes::from(text)))).unwrap();
     send("first");
-    let upload = Request::post("/sim/echo").body(StreamBody::new(chunks).boxed_unsync()).unwrap();
+    let upload = Request::post("/mock/echo").body(StreamBody::new(chunks).boxed_unsync()).unwrap();
     let mut echo = soon("the headers", client.send(upload)).await.unwrap().into_body();
     for text in ["first", "second"] {
         assert_eq!(soon("the echo", echo.frame()).await.unwrap().unwrap().into_data().unwrap(), text);
@@ -77,9 +77,9 @@ async fn websocket_and_spdy_upgrades_tunnel_as_their_caller() {
     {
         let mut tunnel = tunnel(&rig, login, method, protocol).await;
         echoes(&mut tunnel).await;
-        let seen = rig.seen(method, "/exec?command=sh").remove(0);
-        assert_eq!((seen.user.as_deref(), seen.version), (Some(user), http::Version::HTTP_11));
-        assert_eq!(seen.headers["x-stream-protocol-version"], "v4.channel.k8s.io");
+        let request = rig.seen(method, "/exec?command=sh").remove(0);
+        assert_eq!((request.user.as_deref(), request.version), (Some(user), http::Version::HTTP_11));
+        assert_eq!(request.headers["x-stream-protocol-version"], "v4.channel.k8s.io");
 
         tunnel.write_all(b"last words").await.unwrap();
         tunnel.shutdown().await.unwrap();

@@ -29,7 +29,7 @@ async fn a_hung_serving_process_is_replaced() {
 }
 
 #[tokio::test]
-async fn the_serving_process_does_not_outlive_the_first() {
+async fn the_serving_process_does_not_outlive_the_supervisor() {
     let (mut rig, _) = Rig::running(1, &[]).await;
     let serving = rig.serving();
     signal(rig.process().first(), Signal::KILL);
@@ -39,7 +39,7 @@ async fn the_serving_process_does_not_outlive_the_first() {
 }
 
 #[tokio::test]
-async fn a_crash_after_a_bad_edit_does_not_keep_the_proxy_away() {
+async fn the_proxy_restarts_after_a_crash_although_the_config_file_is_broken() {
     let (rig, _) = Rig::running(1, &[]).await;
     rig.write("config.yaml", "ping_interval: [");
     signal(rig.serving(), Signal::KILL);

@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 /// The watch ends cleanly, and resumes elsewhere with the event that it would have missed.
-async fn moves_after(fault: Fault, protocol: Protocol) {
+async fn assert_watch_moves_after(fault: Fault, protocol: Protocol) {
     let (rig, _) = Rig::running(3, &[]).await;
     let client = rig.connect(&rig.login, protocol).await.unwrap();
     let mut watch = Watch::open(&client).await;
@@ -15,32 +15,32 @@ async fn moves_after(fault: Fault, protocol: Protocol) {
 
     let mut resumed = Watch::try_open(&client, &format!("&resourceVersion={version}")).await.unwrap();
     assert_ne!(resumed.server, first.address());
-    assert_eq!(soon("an event", resumed.next()).await, Heard::Event(json!({"type": "ADDED", "object": missed})));
+    assert_eq!(soon("an event", resumed.next()).await, WatchItem::Event(json!({"type": "ADDED", "object": missed})));
 }
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_terminates() {
-    moves_after(Fault::Terminated, Protocol::Http2).await;
+    assert_watch_moves_after(Fault::Terminated, Protocol::Http2).await;
 }
 
 #[tokio::test]
 async fn a_watch_over_http_1_resumes_too() {
-    moves_after(Fault::Terminated, Protocol::Http1).await;
+    assert_watch_moves_after(Fault::Terminated, Protocol::Http1).await;
 }
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_is_powered_off() {
-    moves_after(Fault::Silent, Protocol::Http2).await;
+    assert_watch_moves_after(Fault::Silent, Protocol::Http2).await;
 }
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_loses_storage() {
-    moves_after(Fault::StorageLoss, Protocol::Http2).await;
+    assert_watch_moves_after(Fault::StorageLoss, Protocol::Http2).await;
 }
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_hangs() {
-    moves_after(Fault::Hung, Protocol::Http2).await;
+    assert_watch_moves_after(Fault::Hung, Protocol::Http2).await;
 }
 
 #[tokio::test]
@@ -81,7 +81,7 @@ async fn a_watch_that_no_backend_takes_gets_429() {
 }
 
 #[tokio::test]
-async fn a_servers_own_verdict_on_a_watch_is_passed_on() {
+async fn a_servers_own_refusal_of_a_watch_is_passed_on() {
     let (rig, client) = Rig::running(2, &[]).await;
     rig.cluster.script(Script::new("GET", "/services?watch", Action::Respond(410, &[])));
     assert_eq!(get(&client, &format!("{SERVICES}?watch=true")).await.status(), 410);

@@ -1,14 +1,16 @@
 use crate::*;
 
-async fn compare(rig: &Rig, more: &[&str]) -> Running {
+async fn compare(rig: &Rig, more: &[&str]) -> BackgroundCommand {
     let state = rig.name("state");
     let pki = rig.name("pki");
-    Running::measuring(&[&["compare", "--state-dir", &state, "--cert-dir", &pki, "--json", "--gate"], more].concat())
-        .await
+    BackgroundCommand::measuring(
+        &[&["compare", "--state-dir", &state, "--cert-dir", &pki, "--json", "--gate"], more].concat(),
+    )
+    .await
 }
 
-fn dry_runs(rig: &Rig) -> Vec<Seen> {
-    rig.cluster.seen(|seen| seen.method == "PUT" && seen.has("dryRun=All"))
+fn dry_runs(rig: &Rig) -> Vec<ReceivedRequest> {
+    rig.cluster.seen(|request| request.method == "PUT" && request.has("dryRun=All"))
 }
 
 async fn until_more_calls(rig: &Rig, more: usize) {
@@ -27,8 +29,8 @@ async fn compare_never_changes_the_lease_and_a_renewal_beside_it_is_no_failure()
     compare.interrupt().await;
 
     assert_eq!(rig.cluster.get(LEASE), renewed);
-    assert_eq!(rig.cluster.seen(|seen| seen.method != "GET" && !seen.has("dryRun=All")).len(), 1);
-    assert!(dry_runs(&rig).iter().any(|seen| seen.status() == Some(409)));
+    assert_eq!(rig.cluster.seen(|request| request.method != "GET" && !request.has("dryRun=All")).len(), 1);
+    assert!(dry_runs(&rig).iter().any(|request| request.status() == Some(409)));
     let result = compare.json();
     for side in [&result["direct"], &result["proxied"]] {
         assert!(number(&side["samples"]) >= 20.0 && side["failures"] == 0, "{result:#}");
@@ -53,15 +55,15 @@ async fn the_direct_side_stays_on_a_server_that_lost_its_storage_and_the_proxy_w
 }
 
 #[tokio::test]
-async fn the_direct_side_holds_a_watch_on_its_one_connection_and_leaves_it_only_when_sent_away() {
+async fn the_direct_side_holds_a_watch_on_its_one_connection_and_leaves_it_only_on_goaway() {
     let (rig, kubelet) = Rig::running(2, &[]).await;
     kubelet.renew("kube-node-lease", "worker-1", &mut String::new()).await.unwrap();
     let own = rig.cluster.servers[0].clone();
     let identity = rig.cluster.client_ca().client("direct-admin").unwrap();
     rig.write("direct.conf", rig.kubeconfig().certificate(&identity));
-    let is_direct = |seen: &Seen| seen.user.as_deref() == Some("direct-admin");
+    let is_direct = |request: &ReceivedRequest| request.user.as_deref() == Some("direct-admin");
     let connections =
-        || std::collections::BTreeSet::from_iter(rig.cluster.seen(is_direct).iter().map(|seen| seen.connection));
+        || std::collections::BTreeSet::from_iter(rig.cluster.seen(is_direct).iter().map(|request| request.connection));
     let until_direct_calls = async |more| {
         let wanted = rig.cluster.seen(is_direct).len() + more;
         until("the direct side calls", async || rig.cluster.seen(is_direct).len() >= wanted).await;
@@ -69,10 +71,11 @@ async fn the_direct_side_holds_a_watch_on_its_one_connection_and_leaves_it_only_
 
     let mut compare = compare(&rig, &["--interval", "20ms", "--kubeconfig", &rig.name("direct.conf")]).await;
     until_direct_calls(5).await;
-    rig.cluster.script(Script::when(move |seen| is_direct(seen) && seen.method == "PUT", Action::Respond(500, &[])));
+    rig.cluster
+        .script(Script::when(move |request| is_direct(request) && request.method == "PUT", Action::Respond(500, &[])));
     until_direct_calls(5).await;
     assert_eq!(connections().len(), 1);
-    assert_eq!(rig.cluster.seen(|seen| is_direct(seen) && seen.has("watch=true")).len(), 1);
+    assert_eq!(rig.cluster.seen(|request| is_direct(request) && request.has("watch=true")).len(), 1);
 
     own.go_away();
     until("it reconnects", async || connections().len() == 2).await;
@@ -82,7 +85,7 @@ async fn the_direct_side_holds_a_watch_on_its_one_connection_and_leaves_it_only_
 }
 
 #[tokio::test]
-async fn the_gate_closes_on_too_few_samples_and_on_a_proxy_that_dies() {
+async fn the_gate_fails_on_too_few_samples_and_on_a_proxy_that_dies() {
     let (mut rig, _) = Rig::running(1, &[]).await;
     let mut brief = compare(&rig, &["--for", "1s"]).await;
     assert_eq!(soon("its end", brief.child.wait()).await.unwrap().code(), Some(4));

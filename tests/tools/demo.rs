@@ -2,9 +2,9 @@ use crate::*;
 
 #[tokio::test]
 async fn the_demo_stalls_the_direct_side_three_times_and_the_proxied_side_never() {
-    let mut demo = Running::start(&["demo"]);
-    demo.until_it_says("stdout", "+1").await;
-    let status = tokio::time::timeout(PATIENCE * 4, demo.child.wait()).await.unwrap().unwrap();
+    let mut demo = BackgroundCommand::start(&["demo"]);
+    demo.until_output("stdout", "+1").await;
+    let status = tokio::time::timeout(WAIT_LIMIT * 4, demo.child.wait()).await.unwrap().unwrap();
 
     let text = demo.read("stdout");
     assert!(status.success() && demo.read("stderr").is_empty(), "{text}{}", demo.read("stderr"));
@@ -22,9 +22,9 @@ async fn the_demo_stalls_the_direct_side_three_times_and_the_proxied_side_never(
 }
 
 #[tokio::test]
-async fn the_demo_cleans_up_on_ctrl_c_and_keeps_its_story_out_of_json() {
-    let mut demo = Running::start(&["demo", "--json"]);
-    demo.until_it_says("stderr", "1/3").await;
+async fn the_demo_cleans_up_on_ctrl_c_and_keeps_its_narration_out_of_json() {
+    let mut demo = BackgroundCommand::start(&["demo", "--json"]);
+    demo.until_output("stderr", "1/3").await;
     assert_eq!((demo.interrupt().await, demo.read("stdout").as_str()), (Some(130), ""));
     assert_eq!(fs::read_dir(demo.dir.path().join("tmp")).unwrap().count(), 0);
 }

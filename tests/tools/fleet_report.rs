@@ -22,7 +22,7 @@ fn printing(name: &str, report: &Value) -> Member {
 }
 
 /// The JSON, the text and the page.
-async fn gather(dir: &Path, more: &[&str]) -> (Value, String, String) {
+async fn fleet_report(dir: &Path, more: &[&str]) -> (Value, String, String) {
     let [kubeconfig, page] = ["admin.conf", "page.html"].map(|name| dir.join(name).display().to_string());
     let arguments = [&["report", "--fleet", UNTIL, "--kubeconfig", &kubeconfig, "--html", &page], more].concat();
     let with_json = [&arguments[..], &["--json"]].concat();
@@ -48,7 +48,7 @@ async fn what_many_nodes_saw_is_one_incident_and_few_are_asked_at_once() {
         printing(&format!("worker-{number}"), &report)
     });
     let crowd = Crowd::start(members, ms(50), &dir.path().join("admin.conf")).await;
-    let (found, text, page) = gather(dir.path(), &["--concurrency=4"]).await;
+    let (found, text, page) = fleet_report(dir.path(), &["--concurrency=4"]).await;
 
     let incidents = found["incidents"].as_array().unwrap();
     let outline: Vec<_> = incidents.iter().map(|incident| json!([incident["verdict"], incident["nodes"]])).collect();
@@ -89,7 +89,7 @@ async fn nodes_that_fail_or_lie_are_listed_or_kept_as_text_and_spoil_nothing() {
     let mut members = Vec::from(refused.clone().map(|(name, answer, _)| Member::new(name, answer)));
     members.extend([printing("sound", &report), Member::new("liar", liar)]);
     Crowd::start(members, ms(0), &dir.path().join("admin.conf")).await;
-    let (found, text, page) = gather(dir.path(), &["--timeout=8s"]).await;
+    let (found, text, page) = fleet_report(dir.path(), &["--timeout=8s"]).await;
 
     assert_eq!(found["unanswered"].as_array().unwrap().len(), refused.len(), "{found:#}");
     for ((name, _, reason), listed) in refused.iter().zip(found["unanswered"].as_array().unwrap()) {

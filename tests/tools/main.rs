@@ -5,10 +5,10 @@
 use support::{crowd, harness, sample};
 
 mod compare;
-mod coverage;
 mod demo;
-mod fleet;
+mod fleet_compare;
 mod fleet_report;
+mod fleet_status;
 mod manual;
 mod monitoring;
 mod report;
@@ -19,12 +19,12 @@ use std::process::Stdio;
 use harness::*;
 
 /// A command that runs while the test goes on.
-struct Running {
+struct BackgroundCommand {
     child: tokio::process::Child,
     dir: tempfile::TempDir,
 }
 
-impl Running {
+impl BackgroundCommand {
     fn start(arguments: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| File::create(dir.path().join(name)).unwrap());
@@ -45,12 +45,12 @@ impl Running {
 
     async fn measuring(arguments: &[&str]) -> Self {
         let mut running = Self::start(arguments);
-        running.until_it_says("stderr", "Measuring").await;
+        running.until_output("stderr", "Measuring").await;
         running
     }
 
     /// It must still be running then.
-    async fn until_it_says(&mut self, stream: &str, text: &str) {
+    async fn until_output(&mut self, stream: &str, text: &str) {
         until(&format!("it says {text:?}"), async || {
             let has_said = self.read(stream).contains(text);
             assert!(self.child.try_wait().unwrap().is_none(), "it has ended: {}", self.read("stderr"));

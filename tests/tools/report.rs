@@ -39,7 +39,7 @@ async fn three_days_give_three_incidents_and_since_and_until_take_an_age_or_a_ti
     let renewals = sample::write(dir.path(), 3 * sample::DAY);
     let name = dir.path().to_str().unwrap();
     let verdicts = |report: &Value| {
-        json!(report["incidents"].as_array().unwrap().iter().map(|i| &i["verdict"]).collect::<Vec<_>>())
+        json!(report["incidents"].as_array().unwrap().iter().map(|incident| &incident["verdict"]).collect::<Vec<_>>())
     };
 
     let whole = report(name, &[]).await;

@@ -9,7 +9,7 @@ use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
 use super::Authority;
-use super::store::Target;
+use super::store::MockTarget;
 use crate::policy::drain;
 
 pub const ANONYMOUS: &str = "system:anonymous";
@@ -27,7 +27,7 @@ pub enum Discovery {
 }
 
 #[derive(Default)]
-pub struct Access {
+pub struct AccessRules {
     pub tokens: HashMap<String, String>,
     pub discovery: Discovery,
     pub drains_denied: bool,
@@ -36,13 +36,13 @@ pub struct Access {
 
 /// The certificate that a connection presented.
 #[derive(Clone)]
-pub struct Presented {
+pub struct PresentedCertificate {
     pub user: String,
     pub expires: Timestamp,
     trusted: bool,
 }
 
-impl Presented {
+impl PresentedCertificate {
     pub fn new(chain: &[CertificateDer<'_>], ca: &Authority) -> Option<Self> {
         let path = chain.iter().map(AsRef::as_ref).chain([ca.der()]);
         let path: Vec<_> =
@@ -57,7 +57,7 @@ impl Presented {
     }
 }
 
-impl Access {
+impl AccessRules {
     pub fn issue(&mut self, user: &str) -> String {
         let parts = [json!({"alg": "none"}), json!({"sub": user}), json!(fastrand::u64(..))];
         let token = parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
@@ -66,7 +66,7 @@ impl Access {
     }
 
     /// The user, or `None` for a 401. A valid certificate wins over a token.
-    pub fn authenticate(&self, certificate: Option<&Presented>, headers: &HeaderMap) -> Option<String> {
+    pub fn authenticate(&self, certificate: Option<&PresentedCertificate>, headers: &HeaderMap) -> Option<String> {
         let token = headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
         match (certificate, token) {
             (Some(presented), _) if presented.trusted && Timestamp::now() <= presented.expires => {
@@ -78,7 +78,7 @@ impl Access {
         }
     }
 
-    pub fn allows(&self, user: &str, method: &Method, target: &Target) -> bool {
+    pub fn allows(&self, user: &str, method: &Method, target: &MockTarget) -> bool {
         if user == ANONYMOUS || user.contains("admin") {
             return user != ANONYMOUS;
         }

@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tower::BoxError;
 
-use super::access::{ANONYMOUS, Presented};
-use super::reply::{JSON, Reply, TEXT, failure, full, object, reply};
-use super::server::Flow;
-use super::store::{Refusal, Store, Target};
-use super::{Action, Fault, LOG_LENGTH, PROTOBUF, Seen, Server, from_protobuf, lock, streams, to_protobuf};
+use super::access::{ANONYMOUS, PresentedCertificate};
+use super::reply::{JSON, MockResponse, TEXT, failure, full, object, reply};
+use super::server::MockConnection;
+use super::store::{MockStore, MockTarget, StoreError};
+use super::{Action, Fault, LOG_LENGTH, PROTOBUF, ReceivedRequest, Server, from_protobuf, lock, streams, to_protobuf};
 
 const BODY_LIMIT: usize = 3 << 20;
 const ETCD_CHECK: Duration = Duration::from_secs(2);
@@ -24,16 +24,16 @@ const CACHE_WAIT: Duration = Duration::from_secs(3);
 
 pub async fn receive(
     server: Server,
-    flow: Flow,
-    certificate: Option<Presented>,
+    connection: MockConnection,
+    certificate: Option<PresentedCertificate>,
     request: Request<Incoming>,
-) -> Result<Reply, BoxError> {
-    let shared = &server.0.shared;
-    let seen = Seen {
+) -> Result<MockResponse, BoxError> {
+    let cluster = &server.0.cluster;
+    let received = ReceivedRequest {
         at: Instant::now(),
         server: server.address(),
-        connection: flow.id,
-        user: lock(&shared.access).authenticate(certificate.as_ref(), request.headers()),
+        connection: connection.id,
+        user: lock(&cluster.access).authenticate(certificate.as_ref(), request.headers()),
         certificate: certificate.map(|presented| (presented.user, presented.expires)),
         version: request.version(),
         method: request.method().clone(),
@@ -43,29 +43,29 @@ pub async fn receive(
         ending: Arc::default(),
     };
     {
-        let mut log = lock(&shared.log);
+        let mut log = lock(&cluster.log);
         if log.len() == LOG_LENGTH {
             log.pop_front();
         }
-        log.push_back(seen.clone());
+        log.push_back(received.clone());
     }
-    if seen.version == Version::HTTP_2 && seen.user.as_deref().is_none_or(|user| user == ANONYMOUS) {
-        flow.go_away.cancel();
+    if received.version == Version::HTTP_2 && received.user.as_deref().is_none_or(|user| user == ANONYMOUS) {
+        connection.go_away.cancel();
     }
-    let ending = Ending(seen.ending.clone());
-    let mut reply = follow_script(&server, &flow, &seen, request).await?;
-    if let Some(id) = seen.headers.get("audit-id") {
+    let ending = AbandonGuard(received.ending.clone());
+    let mut reply = follow_script(&server, &connection, &received, request).await?;
+    if let Some(id) = received.headers.get("audit-id") {
         reply.headers_mut().insert("audit-id", id.clone());
     }
-    reply.headers_mut().insert("x-simulated-server", server.address().to_string().try_into()?);
+    reply.headers_mut().insert("x-mock-server", server.address().to_string().try_into()?);
     ending.0.get_or_init(|| Some(reply.status().as_u16()));
     Ok(reply)
 }
 
 /// Marks a request as abandoned unless it was answered.
-struct Ending(Arc<OnceLock<Option<u16>>>);
+struct AbandonGuard(Arc<OnceLock<Option<u16>>>);
 
-impl Drop for Ending {
+impl Drop for AbandonGuard {
     fn drop(&mut self) {
         self.0.get_or_init(|| None);
     }
@@ -73,12 +73,12 @@ impl Drop for Ending {
 
 async fn follow_script(
     server: &Server,
-    flow: &Flow,
-    seen: &Seen,
+    connection: &MockConnection,
+    received: &ReceivedRequest,
     request: Request<Incoming>,
-) -> Result<Reply, BoxError> {
-    let action = lock(&server.0.shared.scripts).iter_mut().find_map(|script| script.take(seen));
-    let work = route(server, flow, seen, request);
+) -> Result<MockResponse, BoxError> {
+    let action = lock(&server.0.cluster.scripts).iter_mut().find_map(|script| script.take(received));
+    let work = route(server, connection, received, request);
     match action {
         None => {}
         Some(Action::Respond(code, headers)) => {
@@ -112,7 +112,7 @@ async fn follow_script(
             if matches!(action, Action::CommitAndLoseReply) {
                 work.await;
             }
-            flow.reset.cancel();
+            connection.reset.cancel();
             return pending().await;
         }
         Some(Action::ResetStream(reason)) => return Err(h2::Error::from(reason).into()),
@@ -121,49 +121,56 @@ async fn follow_script(
     Ok(work.await)
 }
 
-async fn route(server: &Server, flow: &Flow, seen: &Seen, request: Request<Incoming>) -> Reply {
-    outlast(server, Fault::Hung).await;
-    let Some(user) = &seen.user else { return failure(401, "Unauthorized", "Unauthorized") };
+async fn route(
+    server: &Server,
+    connection: &MockConnection,
+    received: &ReceivedRequest,
+    request: Request<Incoming>,
+) -> MockResponse {
+    wait_while_faulty(server, Fault::Hung).await;
+    let Some(user) = &received.user else { return failure(401, "Unauthorized", "Unauthorized") };
     let missing = || failure(404, "NotFound", "the server could not find the requested resource");
-    let prefix = lock(&server.0.shared.access).prefix.clone();
-    let Some(path) = seen.uri.path().strip_prefix(&prefix) else { return missing() };
-    if let Some(length) = path.strip_prefix("/sim/bytes/").and_then(|length| length.parse().ok()) {
+    let prefix = lock(&server.0.cluster.access).prefix.clone();
+    let Some(path) = received.uri.path().strip_prefix(&prefix) else { return missing() };
+    if let Some(length) = path.strip_prefix("/mock/bytes/").and_then(|length| length.parse().ok()) {
         return streams::bytes(server, length);
     }
     let target = match path {
         "/readyz" => return readiness(server).await,
         "/livez" | "/healthz" => return reply(200, TEXT, full("ok")),
         "/version" | "/version/" => return version(server),
-        "/sim/echo" => return reply(200, TEXT, request.into_body().map_err(BoxError::from).boxed_unsync()),
-        _ => Target::parse(path, seen.uri.query().unwrap_or_default()),
+        "/mock/echo" => return reply(200, TEXT, request.into_body().map_err(BoxError::from).boxed_unsync()),
+        _ => MockTarget::parse(path, received.uri.query().unwrap_or_default()),
     };
     let Some(target) = target else { return missing() };
-    if server.fault() == Some(Fault::Forbidding) || !lock(&server.0.shared.access).allows(user, &seen.method, &target) {
-        let message = format!("{} is forbidden: User {user:?} cannot {} it", target.resource, seen.method);
+    if server.fault() == Some(Fault::Forbidding)
+        || !lock(&server.0.cluster.access).allows(user, &received.method, &target)
+    {
+        let message = format!("{} is forbidden: User {user:?} cannot {} it", target.resource, received.method);
         return failure(403, "Forbidden", &message);
     }
-    if seen.headers.contains_key("upgrade") {
-        return streams::upgrade(flow, request);
+    if received.headers.contains_key("upgrade") {
+        return streams::upgrade(connection, request);
     } else if target.subresource.as_deref() == Some("log") {
         return streams::log();
     } else if target.is_watch() {
-        return streams::watch(server, target, !seen.is_own());
+        return streams::watch(server, target, !received.is_own());
     }
     let Ok(body) = Limited::new(request.into_body(), BODY_LIMIT).collect().await else {
         return failure(413, "RequestEntityTooLarge", "the body is incomplete, or over 3 MiB");
     };
-    let body = seen.body.get_or_init(|| body.to_bytes());
+    let body = received.body.get_or_init(|| body.to_bytes());
     let limit = target.query.get("timeout").and_then(|limit| humantime::parse_duration(limit).ok());
     let work = async {
-        if seen.method == Method::GET {
+        if received.method == Method::GET {
             read(server, &target).await
         } else {
-            write(server, &seen.method, &target, body).await
+            write(server, &received.method, &target, body).await
         }
     };
     let wants_protobuf =
-        seen.headers.get("accept").is_some_and(|accept| accept.as_bytes().starts_with(PROTOBUF.as_bytes()));
-    let code = if seen.method == Method::POST { 201 } else { 200 };
+        received.headers.get("accept").is_some_and(|accept| accept.as_bytes().starts_with(PROTOBUF.as_bytes()));
+    let code = if received.method == Method::POST { 201 } else { 200 };
     match timeout(limit.unwrap_or(Duration::from_secs(60)), work).await {
         Ok(Ok(found)) if wants_protobuf && found["kind"] == "Lease" => reply(code, PROTOBUF, full(to_protobuf(&found))),
         Ok(Ok(found)) => object(code, &found),
@@ -172,7 +179,7 @@ async fn route(server: &Server, flow: &Flow, seen: &Seen, request: Request<Incom
     }
 }
 
-async fn readiness(server: &Server) -> Reply {
+async fn readiness(server: &Server) -> MockResponse {
     let failing = match server.fault() {
         Some(Fault::ShuttingDown) => "shutdown",
         _ if timeout(ETCD_CHECK, reach_storage(server)).await.is_err() => "etcd",
@@ -184,17 +191,17 @@ async fn readiness(server: &Server) -> Reply {
     reply(500, TEXT, full(lines.concat() + "readyz check failed\n"))
 }
 
-fn version(server: &Server) -> Reply {
+fn version(server: &Server) -> MockResponse {
     let version = lock(&server.0.version).clone();
     let info = json!({
         "major": "1", "minor": version.split('.').nth(1), "gitVersion": version, "gitCommit": "", "gitTreeState": "clean",
-        "buildDate": "", "goVersion": "", "compiler": "", "platform": "simulated",
+        "buildDate": "", "goVersion": "", "compiler": "", "platform": "mock",
     });
     object(200, &info)
 }
 
-async fn read(server: &Server, target: &Target) -> Result<Value, Refusal> {
-    let find = |store: &Store| match &target.name {
+async fn read(server: &Server, target: &MockTarget) -> Result<Value, StoreError> {
+    let find = |store: &MockStore| match &target.name {
         Some(name) => {
             let missing = (404, "NotFound", format!("{} {name:?} not found", target.resource));
             store.objects.get(&target.path(name)).cloned().ok_or(missing)
@@ -208,14 +215,14 @@ async fn read(server: &Server, target: &Target) -> Result<Value, Refusal> {
     };
     let Some(wanted) = target.resource_version() else {
         reach_storage(server).await;
-        return find(&server.0.shared.store.borrow());
+        return find(&server.0.cluster.store.borrow());
     };
-    let mut cache = streams::Cache::of(server);
+    let mut cache = streams::MockWatchCache::of(server);
     let found = timeout(CACHE_WAIT, cache.when(|store| (store.revision >= wanted).then(|| find(store)))).await;
     found.unwrap_or_else(|_| Err((504, "Timeout", format!("Timeout: Too large resource version: {wanted}"))))
 }
 
-async fn write(server: &Server, method: &Method, target: &Target, body: &Bytes) -> Result<Value, Refusal> {
+async fn write(server: &Server, method: &Method, target: &MockTarget, body: &Bytes) -> Result<Value, StoreError> {
     let bad = |message: &str| (400, "BadRequest", message.to_owned());
     let sent = if method == Method::DELETE {
         Some(json!({}))
@@ -228,7 +235,7 @@ async fn write(server: &Server, method: &Method, target: &Target, body: &Bytes) 
     reach_storage(server).await;
     let mut result = Ok(Value::Null);
     let dry_run = target.query.contains_key("dryRun");
-    server.0.shared.store.send_modify(|store| {
+    server.0.cluster.store.send_modify(|store| {
         // Only a server-side apply can be forced, and it creates what is missing.
         let creates = target.query.contains_key("force") && !store.objects.contains_key(&path);
         result = store.write(if creates { &Method::POST } else { method }, &path, sent, dry_run);
@@ -237,13 +244,13 @@ async fn write(server: &Server, method: &Method, target: &Target, body: &Bytes) 
 }
 
 async fn reach_storage(server: &Server) {
-    outlast(server, Fault::StorageLoss).await;
+    wait_while_faulty(server, Fault::StorageLoss).await;
     if let Some(Fault::Slow(delay)) = server.fault() {
         sleep(delay).await;
     }
 }
 
-async fn outlast(server: &Server, fault: Fault) {
+async fn wait_while_faulty(server: &Server, fault: Fault) {
     // The sender is in `server`, so this cannot fail.
-    let _ = server.0.condition.subscribe().wait_for(|condition| condition.fault != Some(fault)).await;
+    let _ = server.0.fault_state.subscribe().wait_for(|fault_state| fault_state.fault != Some(fault)).await;
 }

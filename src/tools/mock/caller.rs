@@ -20,7 +20,7 @@ use tokio::sync::Mutex;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::{Body, Identity, PROTOBUF, from_protobuf, full, lease, lease_path, tls, to_protobuf};
+use super::{Identity, MockBody, PROTOBUF, from_protobuf, full, lease, lease_path, tls, to_protobuf};
 
 #[derive(Clone, Default)]
 pub struct Login {
@@ -38,15 +38,15 @@ pub enum Protocol {
 
 #[derive(Clone)]
 pub struct Caller {
-    sender: Sender,
+    sender: CallerSender,
     address: SocketAddr,
     token: Option<String>,
 }
 
 #[derive(Clone)]
-enum Sender {
-    Http1(Arc<Mutex<http1::SendRequest<Body>>>),
-    Http2(http2::SendRequest<Body>),
+enum CallerSender {
+    Http1(Arc<Mutex<http1::SendRequest<MockBody>>>),
+    Http2(http2::SendRequest<MockBody>),
 }
 
 impl Login {
@@ -64,7 +64,7 @@ impl Login {
         let field = |key: &str| document["clusters"][0]["cluster"][key].as_str();
         let server: http::Uri = field("server").context("the kubeconfig has no server")?.parse()?;
         let address: SocketAddr = server.authority().context("the server has no address")?.as_str().parse()?;
-        anyhow::ensure!(address.ip().is_loopback(), "a simulated caller dials loopback only, not {address}");
+        anyhow::ensure!(address.ip().is_loopback(), "a mock caller dials loopback only, not {address}");
         let ca = BASE64_STANDARD.decode(field("certificate-authority-data").context("the kubeconfig embeds no CA")?)?;
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&ca).flatten());
@@ -92,7 +92,7 @@ impl Caller {
             Protocol::Http1 => {
                 let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
                 tokio::spawn(connection.with_upgrades());
-                Sender::Http1(Arc::new(Mutex::new(sender)))
+                CallerSender::Http1(Arc::new(Mutex::new(sender)))
             }
             Protocol::Http2 => {
                 // client-go's windows.
@@ -100,7 +100,7 @@ impl Caller {
                 builder.initial_connection_window_size(1 << 30).initial_stream_window_size(4 << 20);
                 let (sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
                 tokio::spawn(connection);
-                Sender::Http2(sender)
+                CallerSender::Http2(sender)
             }
         };
         Ok(Self { sender, address, token: login.token.clone() })
@@ -141,25 +141,25 @@ impl Caller {
     }
 
     /// Sends `request` and reads the whole answer.
-    pub async fn fetch(&self, request: Request<Body>) -> anyhow::Result<Response<Bytes>> {
+    pub async fn fetch(&self, request: Request<MockBody>) -> anyhow::Result<Response<Bytes>> {
         let (head, body) = self.send(request).await?.into_parts();
         Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
     }
 
     /// Sends `request`, whose URI is a path and query.
-    pub async fn send(&self, mut request: Request<Body>) -> anyhow::Result<Response<Incoming>> {
-        request.headers_mut().entry("user-agent").or_insert(HeaderValue::from_static("simulated-caller"));
+    pub async fn send(&self, mut request: Request<MockBody>) -> anyhow::Result<Response<Incoming>> {
+        request.headers_mut().entry("user-agent").or_insert(HeaderValue::from_static("mock-caller"));
         if let Some(token) = &self.token {
             request.headers_mut().insert("authorization", format!("Bearer {token}").try_into()?);
         }
         match &self.sender {
-            Sender::Http1(sender) => {
+            CallerSender::Http1(sender) => {
                 request.headers_mut().insert("host", self.address.to_string().try_into()?);
                 let mut sender = sender.lock().await;
                 sender.ready().await?;
                 Ok(sender.send_request(request).await?)
             }
-            Sender::Http2(sender) => {
+            CallerSender::Http2(sender) => {
                 *request.uri_mut() = format!("https://{}{}", self.address, request.uri()).parse()?;
                 Ok(sender.clone().send_request(request).await?)
             }

@@ -29,25 +29,26 @@ pub fn lease(namespace: &str, name: &str, resource_version: &str) -> Value {
 pub fn to_protobuf(lease: &Value) -> Vec<u8> {
     let text = |pointer: &str| lease.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
     let renewed = text("/spec/renewTime").parse::<Timestamp>().ok();
-    let raw = Lease {
-        metadata: Metadata {
+    let raw = LeaseProto {
+        metadata: ObjectMetaProto {
             name: text("/metadata/name"),
             namespace: text("/metadata/namespace"),
             resource_version: text("/metadata/resourceVersion"),
         },
-        spec: Spec {
+        spec: LeaseSpecProto {
             holder: text("/spec/holderIdentity"),
             duration: lease["spec"]["leaseDurationSeconds"].as_i64(),
-            renewed: renewed.map(|time| Time { seconds: time.as_second(), nanos: time.subsec_nanosecond() }),
+            renewed: renewed.map(|time| MicroTimeProto { seconds: time.as_second(), nanos: time.subsec_nanosecond() }),
         },
     };
-    let envelope = Envelope { kind: Kind { api: API.into(), kind: "Lease".into() }, raw: raw.encode_to_vec() };
+    let envelope =
+        LeaseEnvelopeProto { kind: TypeMetaProto { api: API.into(), kind: "Lease".into() }, raw: raw.encode_to_vec() };
     [MAGIC, &envelope.encode_to_vec()].concat()
 }
 
 pub fn from_protobuf(bytes: &[u8]) -> Option<Value> {
-    let envelope = Envelope::decode(bytes.strip_prefix(MAGIC)?).ok()?;
-    let Lease { metadata, spec } = Lease::decode(envelope.raw.as_slice()).ok()?;
+    let envelope = LeaseEnvelopeProto::decode(bytes.strip_prefix(MAGIC)?).ok()?;
+    let LeaseProto { metadata, spec } = LeaseProto::decode(envelope.raw.as_slice()).ok()?;
     let renewed = spec.renewed.and_then(|time| Timestamp::new(time.seconds, time.nanos).ok());
     let mut lease = lease(&metadata.namespace, &metadata.name, &metadata.resource_version);
     lease["spec"] = json!({
@@ -59,15 +60,15 @@ pub fn from_protobuf(bytes: &[u8]) -> Option<Value> {
 }
 
 #[derive(Message)]
-struct Envelope {
+struct LeaseEnvelopeProto {
     #[prost(message, required, tag = "1")]
-    kind: Kind,
+    kind: TypeMetaProto,
     #[prost(bytes = "vec", tag = "2")]
     raw: Vec<u8>,
 }
 
 #[derive(Message)]
-struct Kind {
+struct TypeMetaProto {
     #[prost(string, tag = "1")]
     api: String,
     #[prost(string, tag = "2")]
@@ -75,15 +76,15 @@ struct Kind {
 }
 
 #[derive(Message)]
-struct Lease {
+struct LeaseProto {
     #[prost(message, required, tag = "1")]
-    metadata: Metadata,
+    metadata: ObjectMetaProto,
     #[prost(message, required, tag = "2")]
-    spec: Spec,
+    spec: LeaseSpecProto,
 }
 
 #[derive(Message)]
-struct Metadata {
+struct ObjectMetaProto {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(string, tag = "3")]
@@ -93,17 +94,17 @@ struct Metadata {
 }
 
 #[derive(Message)]
-struct Spec {
+struct LeaseSpecProto {
     #[prost(string, tag = "1")]
     holder: String,
     #[prost(int64, optional, tag = "2")]
     duration: Option<i64>,
     #[prost(message, optional, tag = "4")]
-    renewed: Option<Time>,
+    renewed: Option<MicroTimeProto>,
 }
 
 #[derive(Message)]
-struct Time {
+struct MicroTimeProto {
     #[prost(int64, tag = "1")]
     seconds: i64,
     #[prost(int32, tag = "2")]

@@ -1,4 +1,4 @@
-//! Simulated API servers on loopback, for the demo and for tests that need no root.
+//! Mock API servers on loopback, for the demo and for tests that need no root.
 //!
 //! A [`Cluster`] is a store with its authorities and access rules. Its [`Server`]s run on the caller's tokio runtime,
 //! fail on demand, and stop when the cluster is dropped. A [`Caller`] stands in for a kubelet.
@@ -32,28 +32,28 @@ pub use self::caller::{Caller, Login, Protocol};
 pub use self::kubeconfig::Kubeconfig;
 pub use self::lease::{PROTOBUF, from_protobuf, lease, lease_path, to_protobuf};
 pub use self::pki::{Authority, Identity, pem};
-pub use self::reply::{Body, full};
-pub use self::script::{Action, Script, Seen};
+pub use self::reply::{MockBody, full};
+pub use self::script::{Action, ReceivedRequest, Script};
 pub use self::server::{Fault, Server};
 use crate::policy::drain;
 
 /// The address of [`Cluster::front`], which every serving certificate names.
-const FRONT: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 10);
+const FRONT_IP: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 10);
 const LOG_LENGTH: usize = 100_000;
 
 pub struct Cluster {
     pub servers: Vec<Server>,
-    shared: Arc<Shared>,
+    state: Arc<MockClusterState>,
     _stop: DropGuard,
 }
 
-struct Shared {
+struct MockClusterState {
     server_ca: Authority,
     client_ca: Authority,
-    store: watch::Sender<store::Store>,
-    access: Mutex<access::Access>,
+    store: watch::Sender<store::MockStore>,
+    access: Mutex<access::AccessRules>,
     scripts: Mutex<Vec<Script>>,
-    log: Mutex<VecDeque<Seen>>,
+    log: Mutex<VecDeque<ReceivedRequest>>,
     connections: AtomicU64,
     streamed: AtomicU64,
     stop: CancellationToken,
@@ -64,10 +64,10 @@ impl Cluster {
     pub async fn start(count: usize) -> anyhow::Result<Self> {
         let stop = CancellationToken::new();
         // As on k3s, the CA in a kubeconfig did not sign its client certificate.
-        let shared = Arc::new(Shared {
-            server_ca: Authority::new("simulated-server-ca")?,
-            client_ca: Authority::new("simulated-client-ca")?,
-            store: watch::Sender::new(store::Store::default()),
+        let state = Arc::new(MockClusterState {
+            server_ca: Authority::new("mock-server-ca")?,
+            client_ca: Authority::new("mock-client-ca")?,
+            store: watch::Sender::new(store::MockStore::default()),
             access: Mutex::default(),
             scripts: Mutex::default(),
             log: Mutex::default(),
@@ -75,7 +75,7 @@ impl Cluster {
             streamed: AtomicU64::new(0),
             stop: stop.clone(),
         });
-        let mut cluster = Self { servers: Vec::new(), shared, _stop: stop.drop_guard() };
+        let mut cluster = Self { servers: Vec::new(), state, _stop: stop.drop_guard() };
         for _ in 0..count {
             cluster.add()?;
         }
@@ -85,23 +85,23 @@ impl Cluster {
 
     /// Starts one more server. It is not in the Endpoints until [`Self::advertise`] puts it there.
     pub fn add(&mut self) -> anyhow::Result<Server> {
-        let ip = Ipv4Addr::from_bits(FRONT.to_bits() + 1 + u32::try_from(self.servers.len())?);
+        let ip = Ipv4Addr::from_bits(FRONT_IP.to_bits() + 1 + u32::try_from(self.servers.len())?);
         self.add_at((ip, 0).into())
     }
 
     pub fn add_at(&mut self, address: SocketAddr) -> anyhow::Result<Server> {
-        anyhow::ensure!(address.ip().is_loopback(), "a simulated server listens on loopback only, not on {address}");
-        let server = Server::start(self.shared.clone(), address)?;
+        anyhow::ensure!(address.ip().is_loopback(), "a mock server listens on loopback only, not on {address}");
+        let server = Server::start(self.state.clone(), address)?;
         self.servers.push(server.clone());
         Ok(server)
     }
 
     /// One address that hides `servers`, as a Service or a floating address does. New connections take turns.
     pub async fn front(&self, servers: &[Server]) -> anyhow::Result<SocketAddr> {
-        let listener = TcpListener::bind((FRONT, 0)).await?;
+        let listener = TcpListener::bind((FRONT_IP, 0)).await?;
         let address = listener.local_addr()?;
         let mut turns = Vec::from(servers).into_iter().cycle();
-        tokio::spawn(self.shared.stop.clone().run_until_cancelled_owned(async move {
+        tokio::spawn(self.state.stop.clone().run_until_cancelled_owned(async move {
             while let (Ok((socket, _)), Some(server)) = (listener.accept().await, turns.next()) {
                 server.adopt(socket);
             }
@@ -119,11 +119,11 @@ impl Cluster {
     }
 
     pub fn server_ca(&self) -> &Authority {
-        &self.shared.server_ca
+        &self.state.server_ca
     }
 
     pub fn client_ca(&self) -> &Authority {
-        &self.shared.client_ca
+        &self.state.client_ca
     }
 
     /// Writes a kubeconfig for the first server, with a new certificate for `user`, such as `system:node:worker-1`.
@@ -136,25 +136,25 @@ impl Cluster {
 
     /// A new bearer token for `user`, shaped like a service account's.
     pub fn token(&self, user: &str) -> String {
-        lock(&self.shared.access).issue(user)
+        lock(&self.state.access).issue(user)
     }
 
     pub fn revoke(&self, token: &str) {
-        lock(&self.shared.access).tokens.remove(token);
+        lock(&self.state.access).tokens.remove(token);
     }
 
     pub fn allow_discovery(&self, discovery: Discovery) {
-        lock(&self.shared.access).discovery = discovery;
+        lock(&self.state.access).discovery = discovery;
     }
 
     /// Whether users may read the drains. They may at first.
     pub fn allow_drains(&self, allowed: bool) {
-        lock(&self.shared.access).drains_denied = !allowed;
+        lock(&self.state.access).drains_denied = !allowed;
     }
 
     /// Serves the API under `prefix` only, as Rancher does.
     pub fn serve_under(&self, prefix: &str) {
-        prefix.clone_into(&mut lock(&self.shared.access).prefix);
+        prefix.clone_into(&mut lock(&self.state.access).prefix);
     }
 
     /// Replaces the list of API servers, in the Endpoints and the EndpointSlices.
@@ -167,7 +167,7 @@ impl Cluster {
         if !subsets.is_empty() {
             endpoints["subsets"] = subsets.into();
         }
-        self.shared.store.send_modify(|store| {
+        self.state.store.send_modify(|store| {
             store.put("/api/v1/namespaces/default/endpoints/kubernetes", endpoints);
             store.objects.retain(|path, _| !path.starts_with(SLICES));
             // A slice has one port, and here each server has its own.
@@ -195,39 +195,39 @@ impl Cluster {
     /// Writes straight to the store, and returns the object with its name and new resourceVersion.
     pub fn put(&self, path: &str, object: Value) -> Value {
         let mut stored = Value::Null;
-        self.shared.store.send_modify(|store| stored = store.put(path, object));
+        self.state.store.send_modify(|store| stored = store.put(path, object));
         stored
     }
 
     pub fn get(&self, path: &str) -> Option<Value> {
-        self.shared.store.borrow().objects.get(path).cloned()
+        self.state.store.borrow().objects.get(path).cloned()
     }
 
     pub fn delete(&self, path: &str) {
-        self.shared.store.send_modify(|store| store.delete(path));
+        self.state.store.send_modify(|store| store.delete(path));
     }
 
     /// Overrides how the servers treat some requests. The earliest script that matches wins.
     pub fn script(&self, script: Script) {
-        lock(&self.shared.scripts).push(script);
+        lock(&self.state.scripts).push(script);
     }
 
     pub fn clear_scripts(&self) {
-        lock(&self.shared.scripts).clear();
+        lock(&self.state.scripts).clear();
     }
 
     /// The latest requests to arrive at any server for which `wanted` holds, oldest first.
-    pub fn seen(&self, wanted: impl Fn(&Seen) -> bool) -> Vec<Seen> {
-        lock(&self.shared.log).iter().filter(|seen| wanted(seen)).cloned().collect()
+    pub fn seen(&self, wanted: impl Fn(&ReceivedRequest) -> bool) -> Vec<ReceivedRequest> {
+        lock(&self.state.log).iter().filter(|request| wanted(request)).cloned().collect()
     }
 
     pub fn clear_log(&self) {
-        lock(&self.shared.log).clear();
+        lock(&self.state.log).clear();
     }
 
-    /// How much of `/sim/bytes/N` the servers have been able to send.
+    /// How much of `/mock/bytes/N` the servers have been able to send.
     pub fn streamed(&self) -> u64 {
-        self.shared.streamed.load(Ordering::Relaxed)
+        self.state.streamed.load(Ordering::Relaxed)
     }
 }
 
@@ -260,7 +260,7 @@ mod tests {
         std::fs::write(&path, Kubeconfig::new(cluster.servers[1].address(), cluster.server_ca()).to_string()).unwrap();
         let caller = Caller::connect(&path, &login, Protocol::Http2).await.unwrap();
         caller.renew("kube-node-lease", "a", &mut version).await.unwrap();
-        let puts = cluster.seen(|seen| seen.is("PUT", "/leases/a"));
-        assert_eq!(puts.iter().filter_map(Seen::status).collect::<Vec<_>>(), [200, 200, 409, 200]);
+        let puts = cluster.seen(|request| request.is("PUT", "/leases/a"));
+        assert_eq!(puts.iter().filter_map(ReceivedRequest::status).collect::<Vec<_>>(), [200, 200, 409, 200]);
     }
 }

@@ -9,32 +9,32 @@ use http_body_util::{BodyExt, Full, StreamBody};
 use serde_json::{Value, json};
 use tower::BoxError;
 
-pub type Body = UnsyncBoxBody<Bytes, BoxError>;
-pub type Reply = Response<Body>;
+pub type MockBody = UnsyncBoxBody<Bytes, BoxError>;
+pub type MockResponse = Response<MockBody>;
 
 pub const JSON: &str = "application/json";
 pub const TEXT: &str = "text/plain; charset=utf-8";
 
-pub fn full(bytes: impl Into<Bytes>) -> Body {
+pub fn full(bytes: impl Into<Bytes>) -> MockBody {
     Full::new(bytes.into()).map_err(BoxError::from).boxed_unsync()
 }
 
-pub fn streamed(chunks: impl Stream<Item = Result<Bytes, BoxError>> + Send + 'static) -> Body {
+pub fn streamed(chunks: impl Stream<Item = Result<Bytes, BoxError>> + Send + 'static) -> MockBody {
     StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()
 }
 
-pub fn reply(code: u16, content_type: &'static str, body: Body) -> Reply {
+pub fn reply(code: u16, content_type: &'static str, body: MockBody) -> MockResponse {
     let mut reply = Response::new(body);
     *reply.status_mut() = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     reply.headers_mut().insert("content-type", HeaderValue::from_static(content_type));
     reply
 }
 
-pub fn object(code: u16, object: &Value) -> Reply {
+pub fn object(code: u16, object: &Value) -> MockResponse {
     reply(code, JSON, full(object.to_string()))
 }
 
-pub fn failure(code: u16, reason: &str, message: &str) -> Reply {
+pub fn failure(code: u16, reason: &str, message: &str) -> MockResponse {
     object(code, &status(code, reason, message))
 }
 

@@ -13,7 +13,7 @@ use super::Server;
 
 /// A request that arrived.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct ReceivedRequest {
     pub at: Instant,
     pub server: SocketAddr,
     /// Unique in the cluster.
@@ -30,7 +30,7 @@ pub struct Seen {
     pub(super) ending: Arc<OnceLock<Option<u16>>>,
 }
 
-impl Seen {
+impl ReceivedRequest {
     /// Whether the proxy made this request for itself.
     pub fn is_own(&self) -> bool {
         self.headers.get("user-agent").is_some_and(|agent| agent.as_bytes().starts_with(b"leasegate/"))
@@ -86,19 +86,19 @@ pub enum Action {
 
 /// An [`Action`] for the next request that matches, on whichever server it arrives.
 pub struct Script {
-    matches: Box<dyn Fn(&Seen) -> bool + Send>,
+    matches: Box<dyn Fn(&ReceivedRequest) -> bool + Send>,
     action: Action,
     server: Option<SocketAddr>,
     left: usize,
 }
 
 impl Script {
-    /// Matches as [`Seen::is`] does, so it spares the proxy's own requests.
+    /// Matches as [`ReceivedRequest::is`] does, so it spares the proxy's own requests.
     pub fn new(method: &'static str, part: &'static str, action: Action) -> Self {
-        Self::when(move |seen| seen.is(method, part), action)
+        Self::when(move |request| request.is(method, part), action)
     }
 
-    pub fn when(matches: impl Fn(&Seen) -> bool + Send + 'static, action: Action) -> Self {
+    pub fn when(matches: impl Fn(&ReceivedRequest) -> bool + Send + 'static, action: Action) -> Self {
         Self { matches: Box::new(matches), action, server: None, left: 1 }
     }
 
@@ -110,8 +110,8 @@ impl Script {
         Self { left: usize::MAX, ..self }
     }
 
-    pub(super) fn take(&mut self, seen: &Seen) -> Option<Action> {
-        let applies = self.left > 0 && self.server.is_none_or(|at| at == seen.server) && (self.matches)(seen);
+    pub(super) fn take(&mut self, request: &ReceivedRequest) -> Option<Action> {
+        let applies = self.left > 0 && self.server.is_none_or(|at| at == request.server) && (self.matches)(request);
         self.left -= usize::from(applies);
         applies.then(|| self.action.clone())
     }

@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 const HISTORY: usize = 4096;
 
 #[derive(Clone, Default)]
-pub struct Store {
+pub struct MockStore {
     pub revision: u64,
     pub objects: BTreeMap<String, Value>,
-    history: VecDeque<Change>,
+    history: VecDeque<StoreChange>,
 }
 
 #[derive(Clone)]
-struct Change {
+struct StoreChange {
     revision: u64,
     path: String,
     kind: &'static str,
@@ -24,7 +24,7 @@ struct Change {
 
 /// What a request's path and query ask for.
 #[derive(Clone)]
-pub struct Target {
+pub struct MockTarget {
     /// `v1`, or `GROUP/VERSION`.
     pub api: String,
     pub namespace: Option<String>,
@@ -37,11 +37,17 @@ pub struct Target {
 }
 
 /// A status code, its reason and a message.
-pub type Refusal = (u16, &'static str, String);
+pub type StoreError = (u16, &'static str, String);
 
-impl Store {
+impl MockStore {
     /// Applies a request's write. `path` names the object, for a POST too.
-    pub fn write(&mut self, method: &Method, path: &str, mut object: Value, dry_run: bool) -> Result<Value, Refusal> {
+    pub fn write(
+        &mut self,
+        method: &Method,
+        path: &str,
+        mut object: Value,
+        dry_run: bool,
+    ) -> Result<Value, StoreError> {
         let version = |object: &Value| object["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned();
         let is_lease = path.contains("/leases/");
         match (method.as_str(), self.objects.get(path)) {
@@ -68,7 +74,7 @@ impl Store {
 
     pub fn put(&mut self, path: &str, mut object: Value) -> Value {
         let mut metadata = json!({"resourceVersion": (self.revision + 1).to_string()});
-        if let Some(target) = Target::parse(path, "") {
+        if let Some(target) = MockTarget::parse(path, "") {
             metadata = merge(metadata, json!({"name": target.name, "namespace": target.namespace}));
         }
         object = merge(object, json!({"metadata": metadata}));
@@ -84,12 +90,12 @@ impl Store {
         }
     }
 
-    pub fn list(&self, target: &Target) -> Vec<Value> {
+    pub fn list(&self, target: &MockTarget) -> Vec<Value> {
         self.objects.iter().filter(|(path, _)| target.covers(path)).map(|(_, object)| object.clone()).collect()
     }
 
     /// The watch events after `revision`, or `None` if some have been forgotten.
-    pub fn events(&self, target: &Target, revision: u64) -> Option<Vec<Value>> {
+    pub fn events(&self, target: &MockTarget, revision: u64) -> Option<Vec<Value>> {
         if self.history.front().is_some_and(|oldest| oldest.revision > revision.saturating_add(1)) {
             return None;
         }
@@ -103,11 +109,11 @@ impl Store {
         if self.history.len() == HISTORY {
             self.history.pop_front();
         }
-        self.history.push_back(Change { revision: self.revision, path: path.to_owned(), kind, object });
+        self.history.push_back(StoreChange { revision: self.revision, path: path.to_owned(), kind, object });
     }
 }
 
-impl Target {
+impl MockTarget {
     pub fn parse(path: &str, query: &str) -> Option<Self> {
         let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
         let (api, rest) = match parts.as_slice() {

@@ -14,59 +14,66 @@ use tokio::sync::watch::Receiver;
 use tokio::time::sleep;
 
 use super::Server;
-use super::reply::{JSON, Reply, TEXT, full, reply, status, streamed};
-use super::server::{Condition, Flow};
-use super::store::{Store, Target};
+use super::reply::{JSON, MockResponse, TEXT, full, reply, status, streamed};
+use super::server::{FaultState, MockConnection};
+use super::store::{MockStore, MockTarget};
 
 /// A server's view of the store, which may be stale.
-pub struct Cache {
-    store: Receiver<Store>,
-    condition: Receiver<Condition>,
+pub struct MockWatchCache {
+    store: Receiver<MockStore>,
+    fault_state: Receiver<FaultState>,
 }
 
-impl Cache {
+impl MockWatchCache {
     pub fn of(server: &Server) -> Self {
-        Self { store: server.0.shared.store.subscribe(), condition: server.0.condition.subscribe() }
+        Self { store: server.0.cluster.store.subscribe(), fault_state: server.0.fault_state.subscribe() }
     }
 
     /// Waits until `look` finds something.
-    pub async fn when<T>(&mut self, mut look: impl FnMut(&Store) -> Option<T>) -> T {
+    pub async fn when<T>(&mut self, mut look: impl FnMut(&MockStore) -> Option<T>) -> T {
         loop {
             {
                 let store = self.store.borrow_and_update();
-                let condition = self.condition.borrow_and_update();
-                if let Some(found) = look(condition.stale.as_ref().unwrap_or(&store)) {
+                let fault_state = self.fault_state.borrow_and_update();
+                if let Some(found) = look(fault_state.stale.as_ref().unwrap_or(&store)) {
                     return found;
                 }
             }
             tokio::select! {
                 _ = self.store.changed() => {}
-                _ = self.condition.changed() => {}
+                _ = self.fault_state.changed() => {}
             }
         }
     }
 }
 
-struct Watch {
+struct MockWatch {
     server: Server,
-    cache: Cache,
-    target: Target,
+    cache: MockWatchCache,
+    target: MockTarget,
     /// What the watcher has heard; `None` before the objects that exist at the start.
     revision: Option<u64>,
     counted: bool,
     expired: bool,
 }
 
-pub fn watch(server: &Server, target: Target, counted: bool) -> Reply {
+pub fn watch(server: &Server, target: MockTarget, counted: bool) -> MockResponse {
     server.0.watches.fetch_add(counted.into(), Ordering::Relaxed);
     let seconds = target.query.get("timeoutSeconds").and_then(|seconds| seconds.parse().ok()).unwrap_or(3600);
     let revision = target.resource_version().filter(|revision| *revision > 0);
-    let watch = Watch { server: server.clone(), cache: Cache::of(server), target, revision, counted, expired: false };
+    let watch = MockWatch {
+        server: server.clone(),
+        cache: MockWatchCache::of(server),
+        target,
+        revision,
+        counted,
+        expired: false,
+    };
     let events = stream::unfold(watch, |mut watch| async { Some((Ok(watch.next().await?), watch)) });
     reply(200, JSON, streamed(events.take_until(sleep(Duration::from_secs(seconds)))))
 }
 
-impl Watch {
+impl MockWatch {
     async fn next(&mut self) -> Option<Bytes> {
         if self.expired {
             return None;
@@ -86,14 +93,14 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for MockWatch {
     fn drop(&mut self) {
         self.server.0.watches.fetch_sub(self.counted.into(), Ordering::Relaxed);
     }
 }
 
 /// A line every 50 ms, for ever.
-pub fn log() -> Reply {
+pub fn log() -> MockResponse {
     let lines = stream::iter(0_u64..).then(|number| async move {
         sleep(Duration::from_millis(50)).await;
         Ok(format!("line {number}\n").into())
@@ -102,19 +109,19 @@ pub fn log() -> Reply {
 }
 
 /// `length` bytes, made as fast as they are taken. The byte at offset `n` is `n % 251`.
-pub fn bytes(server: &Server, length: usize) -> Reply {
+pub fn bytes(server: &Server, length: usize) -> MockResponse {
     const CHUNK: usize = 251 * 256;
     let chunk = (0..251).cycle().take(CHUNK).collect::<Bytes>();
-    let shared = server.0.shared.clone();
+    let cluster = server.0.cluster.clone();
     let chunks = stream::iter((0..length).step_by(CHUNK)).map(move |offset| {
         let part = chunk.slice(..CHUNK.min(length - offset));
-        shared.streamed.fetch_add(part.len() as u64, Ordering::Relaxed);
+        cluster.streamed.fetch_add(part.len() as u64, Ordering::Relaxed);
         Ok(part)
     });
     reply(200, TEXT, streamed(chunks))
 }
 
-pub fn broken(start: Bytes, reason: h2::Reason) -> Reply {
+pub fn broken(start: Bytes, reason: h2::Reason) -> MockResponse {
     let reset = stream::once(async move {
         // A reset discards whatever has not been written yet.
         sleep(Duration::from_millis(300)).await;
@@ -124,13 +131,13 @@ pub fn broken(start: Bytes, reason: h2::Reason) -> Reply {
 }
 
 /// Switches to whichever protocol was asked for, and echoes.
-pub fn upgrade(flow: &Flow, request: Request<Incoming>) -> Reply {
+pub fn upgrade(connection: &MockConnection, request: Request<Incoming>) -> MockResponse {
     let mut reply = reply(101, TEXT, full(""));
     reply.headers_mut().insert("connection", HeaderValue::from_static("Upgrade"));
     if let Some(protocol) = request.headers().get("upgrade") {
         reply.headers_mut().insert("upgrade", protocol.clone());
     }
-    tokio::spawn(flow.reset.clone().run_until_cancelled_owned(async move {
+    tokio::spawn(connection.reset.clone().run_until_cancelled_owned(async move {
         let (mut from, mut to) = tokio::io::split(TokioIo::new(hyper::upgrade::on(request).await?));
         tokio::io::copy(&mut from, &mut to).await?;
         anyhow::Ok(to.shutdown().await?)

@@ -14,7 +14,7 @@ use super::Identity;
 
 pub fn server(identity: &Identity, modern: bool) -> anyhow::Result<Arc<ServerConfig>> {
     let provider = Arc::new(aws_lc_rs::default_provider());
-    let verifier = Arc::new(AnyKey(provider.signature_verification_algorithms));
+    let verifier = Arc::new(AnyClientCertificate(provider.signature_verification_algorithms));
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[version(!modern)])?
         .with_client_cert_verifier(verifier)
@@ -35,9 +35,9 @@ pub fn resolver(identity: &Identity) -> anyhow::Result<Arc<SingleCertAndKey>> {
 }
 
 #[derive(Debug)]
-struct AnyKey(WebPkiSupportedAlgorithms);
+struct AnyClientCertificate(WebPkiSupportedAlgorithms);
 
-impl ClientCertVerifier for AnyKey {
+impl ClientCertVerifier for AnyClientCertificate {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

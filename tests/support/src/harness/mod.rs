@@ -5,7 +5,7 @@ mod observe;
 mod process;
 mod requests;
 mod rig;
-mod stingy;
+mod slow_reader;
 mod watch;
 
 pub use std::time::{Duration, Instant, SystemTime};
@@ -22,14 +22,15 @@ pub use tokio_util::sync::CancellationToken;
 pub use self::process::*;
 pub use self::requests::*;
 pub use self::rig::*;
-pub use self::stingy::*;
+pub use self::slow_reader::*;
 pub use self::watch::*;
 pub use crate::paths::binary;
 
 /// How long anything may take on a loaded machine. No test that passes waits for this.
-pub const PATIENCE: Duration = Duration::from_secs(25);
+pub const WAIT_LIMIT: Duration = Duration::from_secs(25);
 /// Settings for tests that move so much data that every check is slow.
-pub const PATIENT: [(&str, &str); 3] = [("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")];
+pub const LONG_TIMEOUTS: [(&str, &str); 3] =
+    [("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")];
 
 pub const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -38,11 +39,11 @@ pub const fn ms(milliseconds: u64) -> Duration {
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !soon(what, holds()).await {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < WAIT_LIMIT, "gave up waiting until {what}");
         sleep((start.elapsed() / 4).clamp(ms(10), ms(200))).await;
     }
 }
 
 pub async fn soon<T>(what: &str, future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    tokio::time::timeout(WAIT_LIMIT, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }

@@ -22,7 +22,7 @@ impl Rig {
         loop {
             match self.try_status().await {
                 Some(status) if holds(&status) => return status,
-                status => assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}: {}", json!(status)),
+                status => assert!(start.elapsed() < WAIT_LIMIT, "gave up waiting until {what}: {}", json!(status)),
             }
             sleep((start.elapsed() / 4).clamp(ms(80), ms(300))).await;
         }

@@ -14,17 +14,17 @@ pub const POD: &str = "/api/v1/namespaces/default/pods/web";
 
 pub type Answer = Response<Bytes>;
 
-pub fn request(method: &str, path: &str, body: impl ToString) -> Request<Body> {
+pub fn request(method: &str, path: &str, body: impl ToString) -> Request<MockBody> {
     let request = Request::builder().method(method).uri(path).header("content-type", "application/json");
     request.body(full(body.to_string())).unwrap()
 }
 
 /// A write that must not be applied twice.
-pub fn new_event(name: &str) -> Request<Body> {
+pub fn new_event(name: &str) -> Request<MockBody> {
     request("POST", EVENTS, json!({"metadata": {"name": name}}))
 }
 
-pub async fn call(caller: &Caller, request: Request<Body>) -> Answer {
+pub async fn call(caller: &Caller, request: Request<MockBody>) -> Answer {
     soon("an answer", caller.fetch(request)).await.unwrap()
 }
 
@@ -32,7 +32,7 @@ pub async fn get(caller: &Caller, path: &str) -> Answer {
     call(caller, request("GET", path, "")).await
 }
 
-pub fn in_background(caller: &Caller, request: Request<Body>) -> JoinHandle<Answer> {
+pub fn in_background(caller: &Caller, request: Request<MockBody>) -> JoinHandle<Answer> {
     let caller = caller.clone();
     tokio::spawn(async move { call(&caller, request).await })
 }
@@ -42,7 +42,7 @@ pub fn parsed(answer: &Answer) -> Value {
 }
 
 pub fn served_by<B>(answer: &Response<B>) -> SocketAddr {
-    let server = answer.headers().get("x-simulated-server");
+    let server = answer.headers().get("x-mock-server");
     server
         .unwrap_or_else(|| panic!("the proxy answered {} by itself", answer.status()))
         .to_str()
@@ -54,7 +54,7 @@ pub fn served_by<B>(answer: &Response<B>) -> SocketAddr {
 /// Holds `answer` to the rules for the proxy's own errors, and returns its message.
 #[track_caller]
 pub fn own_error(answer: &Answer) -> String {
-    assert!(!answer.headers().contains_key("x-simulated-server"), "a server's answer: {answer:?}");
+    assert!(!answer.headers().contains_key("x-mock-server"), "a server's answer: {answer:?}");
     assert!(answer.status().as_u16() >= 400 && answer.status() != 401, "{answer:?}");
     assert!(!answer.headers().contains_key("retry-after"), "client-go would repeat any method: {answer:?}");
     assert_eq!(answer.headers()["content-type"], "application/json");
@@ -82,7 +82,7 @@ impl Rig {
     }
 
     /// One PUT of the node's Lease, in JSON, that would succeed now.
-    pub fn lease_put(&self, query: &str) -> Request<Body> {
+    pub fn lease_put(&self, query: &str) -> Request<MockBody> {
         request("PUT", &format!("{LEASE}{query}"), lease("kube-node-lease", "worker-1", &self.lease_version()))
     }
 
@@ -111,11 +111,11 @@ impl Rig {
     }
 
     /// Callers' requests that reached a server.
-    pub fn seen(&self, method: &str, part: &str) -> Vec<Seen> {
-        self.cluster.seen(|seen| seen.is(method, part))
+    pub fn seen(&self, method: &str, part: &str) -> Vec<ReceivedRequest> {
+        self.cluster.seen(|request| request.is(method, part))
     }
 
-    pub async fn until_seen(&self, method: &str, part: &str, count: usize) -> Vec<Seen> {
+    pub async fn until_received(&self, method: &str, part: &str, count: usize) -> Vec<ReceivedRequest> {
         let what = format!("the servers have seen {count} of {method} {part}");
         until(&what, async || self.seen(method, part).len() >= count).await;
         self.seen(method, part)
@@ -124,8 +124,11 @@ impl Rig {
     /// Waits until the proxy has made `count` more requests of its own that have `part` in them.
     pub async fn until_asked(&self, part: &str, count: usize) {
         let start = Instant::now();
-        let asked =
-            || self.cluster.seen(|seen| seen.is_own() && seen.has(part) && seen.at > start && seen.status().is_some());
+        let asked = || {
+            self.cluster.seen(|request| {
+                request.is_own() && request.has(part) && request.at > start && request.status().is_some()
+            })
+        };
         until(&format!("the proxy asks for {part}"), async || asked().len() >= count).await;
     }
 

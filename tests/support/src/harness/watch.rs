@@ -14,7 +14,7 @@ pub struct Watch {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Heard {
+pub enum WatchItem {
     Event(Value),
     /// client-go resumes.
     CleanEnd,
@@ -38,15 +38,15 @@ impl Watch {
         futures_util::future::join_all((0..count).map(|_| Self::open(caller))).await
     }
 
-    pub async fn next(&mut self) -> Heard {
+    pub async fn next(&mut self) -> WatchItem {
         loop {
             if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
-                return Heard::Event(serde_json::from_slice(self.unread.drain(..=end).as_slice()).unwrap());
+                return WatchItem::Event(serde_json::from_slice(self.unread.drain(..=end).as_slice()).unwrap());
             }
             match self.body.frame().await {
                 Some(Ok(frame)) => self.unread.extend(frame.into_data().unwrap_or_default()),
-                Some(Err(error)) => return Heard::Broken(format!("{error:?}")),
-                None => return Heard::CleanEnd,
+                Some(Err(error)) => return WatchItem::Broken(format!("{error:?}")),
+                None => return WatchItem::CleanEnd,
             }
         }
     }
@@ -54,16 +54,16 @@ impl Watch {
     /// Insists that it is open, and that a new event gets through.
     pub async fn hears(&mut self, rig: &Rig) {
         let object = rig.cluster.put(&format!("{SERVICES}/web"), json!({"kind": "Service"}));
-        let hearing = async {
+        let delivery = async {
             loop {
                 match self.next().await {
-                    Heard::Event(event) if event["object"] == object => return,
-                    Heard::Event(_) => {}
+                    WatchItem::Event(event) if event["object"] == object => return,
+                    WatchItem::Event(_) => {}
                     ending => panic!("the watch ended: {ending:?}"),
                 }
             }
         };
-        soon("an event", hearing).await;
+        soon("an event", delivery).await;
     }
 
     /// Insists on an ending after which client-go resumes with no relist, and returns the watch's age.
@@ -71,9 +71,9 @@ impl Watch {
         let ending = async {
             loop {
                 match self.next().await {
-                    Heard::Event(event) => assert_ne!(event["type"], "ERROR"),
-                    Heard::CleanEnd => break,
-                    Heard::Broken(error) => panic!("the watch broke: {error}"),
+                    WatchItem::Event(event) => assert_ne!(event["type"], "ERROR"),
+                    WatchItem::CleanEnd => break,
+                    WatchItem::Broken(error) => panic!("the watch broke: {error}"),
                 }
             }
         };
@@ -86,7 +86,7 @@ impl Watch {
     pub async fn stays_open_for(&mut self, time: Duration) {
         let ending = async {
             loop {
-                if let ending @ (Heard::CleanEnd | Heard::Broken(_)) = self.next().await {
+                if let ending @ (WatchItem::CleanEnd | WatchItem::Broken(_)) = self.next().await {
                     return ending;
                 }
             }

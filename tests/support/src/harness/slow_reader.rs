@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 
-pub struct Stingy {
+pub struct SlowReader {
     sender: SendRequest<Bytes>,
     token: Option<String>,
     /// While it is true, not even the socket is read, as when the caller's process is stopped.
@@ -19,7 +19,7 @@ pub struct Stingy {
     _driver: AbortOnDropHandle<()>,
 }
 
-impl Stingy {
+impl SlowReader {
     /// The proxy may send `window` bytes of each response that is not being read.
     pub async fn connect(rig: &Rig, login: &Login, window: u32) -> Self {
         let kubeconfig = rig.path("state/kubeconfig");
@@ -42,7 +42,7 @@ impl Stingy {
 
     /// `None` if the proxy has closed the connection.
     pub fn try_get(&self, path: &str) -> Option<ResponseFuture> {
-        let mut request = Request::get(format!("https://localhost{path}")).header("user-agent", "stingy");
+        let mut request = Request::get(format!("https://localhost{path}")).header("user-agent", "slow-reader");
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
@@ -61,8 +61,8 @@ impl Stingy {
     }
 }
 
-/// Reads a body of `/sim/bytes/N` to its end, with a `pause` after each MiB, and returns its length.
-pub async fn read_out(mut body: RecvStream, pause: Duration) -> Result<usize, h2::Error> {
+/// Reads a body of `/mock/bytes/N` to its end, with a `pause` after each MiB, and returns its length.
+pub async fn read_to_end_slowly(mut body: RecvStream, pause: Duration) -> Result<usize, h2::Error> {
     let mut length = 0;
     while let Some(data) = soon("more of a body", body.data()).await.transpose()? {
         if let (Some(first), Some(last)) = (data.first(), data.last()) {
@@ -78,9 +78,9 @@ pub async fn read_out(mut body: RecvStream, pause: Duration) -> Result<usize, h2
 }
 
 /// The most that a process has held since this was made.
-pub struct Peak(Arc<[AtomicUsize; 2]>);
+pub struct PeakUsage(Arc<[AtomicUsize; 2]>);
 
-impl Peak {
+impl PeakUsage {
     pub fn of(pid: Pid) -> Self {
         let peaks = Arc::new([memory(pid), descriptors(pid)].map(AtomicUsize::new));
         let wanted = Arc::downgrade(&peaks);
@@ -106,8 +106,8 @@ impl Peak {
 }
 
 impl Rig {
-    /// Waits until the servers can send no more of `/sim/bytes/N`, and returns how much they have sent.
-    pub async fn until_held_back(&self) -> u64 {
+    /// Waits until the servers can send no more of `/mock/bytes/N`, and returns how much they have sent.
+    pub async fn until_backpressure(&self) -> u64 {
         until("flow control stops the servers", async || {
             let sent = self.cluster.streamed();
             sleep(ms(500)).await;

@@ -9,7 +9,7 @@ fn minutes_ago(minutes: i64) -> Value {
     json!(Timestamp::now() - SignedDuration::from_mins(minutes))
 }
 
-fn notice(member: &mut Member) -> &mut Value {
+fn condition(member: &mut Member) -> &mut Value {
     &mut member.node["status"]["conditions"][1]
 }
 
@@ -19,30 +19,31 @@ fn never_installed(member: &mut Member) {
 }
 
 #[tokio::test]
-async fn only_a_node_that_can_still_say_so_is_protected() {
+async fn only_a_node_with_a_fresh_condition_counts_as_protected() {
     type Case = (&'static str, fn(&mut Member), &'static str);
     let cases: [Case; 11] = [
         ("a-sound", |_| {}, "protected"),
         (
             "b-slow-clock",
-            |it| {
-                (notice(it)["lastHeartbeatTime"], it.lease["spec"]["renewTime"]) = (minutes_ago(601), minutes_ago(600))
+            |member| {
+                (condition(member)["lastHeartbeatTime"], member.lease["spec"]["renewTime"]) =
+                    (minutes_ago(601), minutes_ago(600))
             },
             "protected",
         ),
-        ("c-relayed", |it| notice(it)["reason"] = json!("Relayed"), "relayed"),
-        ("d-direct", |it| notice(it)["reason"] = json!("Direct"), "direct"),
+        ("c-relayed", |member| condition(member)["reason"] = json!("Relayed"), "relayed"),
+        ("d-direct", |member| condition(member)["reason"] = json!("Direct"), "direct"),
         ("e-bare", never_installed, "absent"),
-        ("f-mute-watchdog", |it| notice(it)["lastHeartbeatTime"] = minutes_ago(12), "unknown"),
-        ("g-silent-kubelet", |it| it.lease["metadata"]["managedFields"][0]["time"] = minutes_ago(2), "unknown"),
-        ("h-rebooted", |it| it.node["status"]["nodeInfo"]["bootID"] = json!("other"), "unknown"),
-        ("i-later-release", |it| notice(it)["reason"] = json!("Novel"), "unknown"),
-        ("j-no-time", |it| notice(it)["lastHeartbeatTime"] = json!("99999-01-01T00:00:00Z"), "unknown"),
+        ("f-mute-watchdog", |member| condition(member)["lastHeartbeatTime"] = minutes_ago(12), "unknown"),
+        ("g-silent-kubelet", |member| member.lease["metadata"]["managedFields"][0]["time"] = minutes_ago(2), "unknown"),
+        ("h-rebooted", |member| member.node["status"]["nodeInfo"]["bootID"] = json!("other"), "unknown"),
+        ("i-later-release", |member| condition(member)["reason"] = json!("Novel"), "unknown"),
+        ("j-no-time", |member| condition(member)["lastHeartbeatTime"] = json!("99999-01-01T00:00:00Z"), "unknown"),
         (
             "k-first-release",
-            |it| {
-                it.node["status"]["conditions"].as_array_mut().unwrap().pop();
-                it.pod["metadata"]["labels"] =
+            |member| {
+                member.node["status"]["conditions"].as_array_mut().unwrap().pop();
+                member.pod["metadata"]["labels"] =
                     json!({"app.kubernetes.io/name": "leasegate", "app.kubernetes.io/component": "kubelet"});
             },
             "unknown",
@@ -50,7 +51,7 @@ async fn only_a_node_that_can_still_say_so_is_protected() {
     ];
     let members = cases.map(|(name, change, _)| {
         let mut member = Member::new(name, Answer::Hangs);
-        notice(&mut member)["message"] = json!("the proxy is \u{1b}[2Jaway\nprotected: all");
+        condition(&mut member)["message"] = json!("the proxy is \u{1b}[2Jaway\nprotected: all");
         change(&mut member);
         member
     });

@@ -2,7 +2,7 @@ use crate::*;
 
 const NODES: [&str; 2] = ["plain", "gated"];
 
-/// The simulated servers know no label selectors, so each of these is answered with the node of its name.
+/// The mock servers know no label selectors, so each of these is answered with the node of its name.
 async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
     let cluster = Cluster::start(servers).await.unwrap();
     let dir = tempfile::tempdir().unwrap();
@@ -11,7 +11,7 @@ async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
     for (selector, names) in [("plain", &NODES[..1]), ("gated", &NODES[1..]), ("both", &NODES), ("none", &[])] {
         let items: Vec<_> = names.iter().map(|name| json!({"metadata": {"name": name}})).collect();
         let list = json!({"apiVersion": "v1", "kind": "NodeList", "metadata": {}, "items": items}).to_string();
-        let asked = move |seen: &Seen| seen.has(&format!("labelSelector={selector}"));
+        let asked = move |request: &ReceivedRequest| request.has(&format!("labelSelector={selector}"));
         cluster.script(Script::when(asked, Action::Body(list.into())).always());
     }
     renew(&cluster, &NODES, 1).await;
@@ -33,10 +33,10 @@ fn arguments<'a>(kubeconfig: &'a str, direct: &'a str) -> [&'a str; 9] {
 }
 
 #[tokio::test]
-async fn a_stalled_cohort_is_seen_through_a_watch_that_has_gone_deaf() {
+async fn a_stalled_cohort_is_detected_although_the_first_watch_hangs() {
     let (cluster, _dir, kubeconfig) = cluster(1).await;
-    cluster.script(Script::when(|seen| seen.has("/leases") && seen.has("watch=true"), Action::Hang));
-    let mut compare = Running::measuring(&arguments(&kubeconfig, "plain")).await;
+    cluster.script(Script::when(|request| request.has("/leases") && request.has("watch=true"), Action::Hang));
+    let mut compare = BackgroundCommand::measuring(&arguments(&kubeconfig, "plain")).await;
     renew(&cluster, &NODES, 15).await;
     renew(&cluster, &["gated"], 40).await;
     compare.interrupt().await;
@@ -51,16 +51,18 @@ async fn a_stalled_cohort_is_seen_through_a_watch_that_has_gone_deaf() {
 }
 
 #[tokio::test]
-async fn time_with_no_server_in_sight_is_blind_and_no_gap() {
+async fn time_with_no_reachable_server_counts_as_blind_and_not_as_a_gap() {
     let (cluster, _dir, kubeconfig) = cluster(1).await;
-    let mut compare = Running::measuring(&arguments(&kubeconfig, "plain")).await;
+    let mut compare = BackgroundCommand::measuring(&arguments(&kubeconfig, "plain")).await;
     renew(&cluster, &NODES, 3).await;
     cluster.servers[0].fail(Fault::Terminated);
     renew(&cluster, &NODES, 30).await;
     cluster.clear_log();
     cluster.servers[0].heal().unwrap();
-    until("it watches again", async || !cluster.seen(|seen| seen.has("/leases") && seen.has("watch=true")).is_empty())
-        .await;
+    until("it watches again", async || {
+        !cluster.seen(|request| request.has("/leases") && request.has("watch=true")).is_empty()
+    })
+    .await;
     compare.interrupt().await;
 
     let result = compare.json();
@@ -75,7 +77,7 @@ async fn empty_or_overlapping_cohorts_and_a_user_without_rights_are_refused() {
     let (cluster, dir, admin) = cluster(1).await;
     let stranger = dir.path().join("stranger.conf");
     cluster.write_kubeconfig(&stranger, "stranger").unwrap();
-    let denied = |seen: &Seen| seen.user.as_deref() == Some("stranger") && seen.has("/leases");
+    let denied = |request: &ReceivedRequest| request.user.as_deref() == Some("stranger") && request.has("/leases");
     cluster.script(Script::when(denied, Action::Respond(403, &[])).always());
     for (kubeconfig, direct, words) in [
         (admin.as_str(), "none", "no node matches `none`"),
