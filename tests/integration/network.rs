@@ -30,21 +30,21 @@ async fn a_flapping_link_ends_no_watch() {
 }
 
 #[tokio::test]
-async fn a_forgotten_lease_connection_is_replaced() {
+async fn a_black_holed_lease_connection_is_replaced() {
     let (rig, client) = Rig::running(1, &[HEDGING]).await;
     let mut watch = Watch::open(&client).await;
     rig.renew(&client).await;
-    rig.cluster.servers[0].forget(rig.seen("PUT", LEASE)[0].connection);
+    rig.cluster.servers[0].black_hole(rig.seen("PUT", LEASE)[0].connection);
     rig.until_renewing().await;
     rig.settle().await;
     watch.hears(&rig).await;
 }
 
 #[tokio::test]
-async fn a_forgotten_watch_connection_is_replaced() {
+async fn a_black_holed_watch_connection_is_replaced() {
     let (rig, client) = Rig::running(1, &[]).await;
     let mut watch = Watch::open(&client).await;
-    rig.cluster.servers[0].forget(rig.seen("GET", SERVICES)[0].connection);
+    rig.cluster.servers[0].black_hole(rig.seen("GET", SERVICES)[0].connection);
     watch.ends_cleanly().await;
     Watch::open(&client).await.hears(&rig).await;
 }
@@ -54,7 +54,7 @@ async fn a_new_source_address_which_loses_every_flow_at_once_is_survived() {
     let (rig, client) = Rig::running(3, &[HEDGING]).await;
     let mut watch = Watch::open(&client).await;
     for server in &rig.cluster.servers {
-        server.connections().into_iter().for_each(|connection| server.forget(connection));
+        server.connections().into_iter().for_each(|connection| server.black_hole(connection));
     }
     rig.until_renewing().await;
     watch.ends_cleanly().await;

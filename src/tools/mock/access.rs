@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
-use super::Authority;
+use super::pki::Authority;
 use super::store::MockTarget;
 use crate::policy::drain;
 
@@ -22,7 +22,7 @@ pub enum Discovery {
     Endpoints,
     /// The controller manager's: list and watch both kinds, and GET neither.
     Slices,
-    /// The scheduler's.
+    /// The scheduler's: no right to either.
     Denied,
 }
 
@@ -79,8 +79,11 @@ impl AccessRules {
     }
 
     pub fn allows(&self, user: &str, method: &Method, target: &MockTarget) -> bool {
-        if user == ANONYMOUS || user.contains("admin") {
-            return user != ANONYMOUS;
+        if user == ANONYMOUS {
+            return false;
+        }
+        if user.contains("admin") {
+            return true;
         }
         let name = target.name.as_deref();
         match (target.resource.as_str(), user.strip_prefix("system:node:")) {

@@ -13,27 +13,32 @@ use tokio::time::{sleep, timeout};
 use tower::BoxError;
 
 use super::access::{ANONYMOUS, PresentedCertificate};
+use super::lease::{PROTOBUF, from_protobuf, to_protobuf};
+use super::received::ReceivedRequest;
 use super::reply::{JSON, MockResponse, TEXT, failure, full, object, reply};
-use super::server::MockConnection;
+use super::script::Action;
+use super::state::{Fault, MockConnection, MockServerState};
 use super::store::{MockStore, MockTarget, StoreError};
-use super::{Action, Fault, LOG_LENGTH, PROTOBUF, ReceivedRequest, Server, from_protobuf, lock, streams, to_protobuf};
+use super::streams;
 
+/// How many of the latest requests a cluster remembers.
+const LOG_LENGTH: usize = 100_000;
 const BODY_LIMIT: usize = 3 << 20;
-const ETCD_CHECK: Duration = Duration::from_secs(2);
+const ETCD_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const CACHE_WAIT: Duration = Duration::from_secs(3);
 
 pub async fn receive(
-    server: Server,
+    server: Arc<MockServerState>,
     connection: MockConnection,
     certificate: Option<PresentedCertificate>,
     request: Request<Incoming>,
 ) -> Result<MockResponse, BoxError> {
-    let cluster = &server.0.cluster;
+    let cluster = &server.cluster;
     let received = ReceivedRequest {
         at: Instant::now(),
-        server: server.address(),
+        server: server.address,
         connection: connection.id,
-        user: lock(&cluster.access).authenticate(certificate.as_ref(), request.headers()),
+        user: cluster.access.lock().authenticate(certificate.as_ref(), request.headers()),
         certificate: certificate.map(|presented| (presented.user, presented.expires)),
         version: request.version(),
         method: request.method().clone(),
@@ -43,22 +48,23 @@ pub async fn receive(
         ending: Arc::default(),
     };
     {
-        let mut log = lock(&cluster.log);
+        let mut log = cluster.log.lock();
         if log.len() == LOG_LENGTH {
             log.pop_front();
         }
         log.push_back(received.clone());
     }
+    // kube-apiserver closes the HTTP/2 connection of a caller that is not authenticated.
     if received.version == Version::HTTP_2 && received.user.as_deref().is_none_or(|user| user == ANONYMOUS) {
         connection.go_away.cancel();
     }
-    let ending = AbandonGuard(received.ending.clone());
+    let guard = AbandonGuard(received.ending.clone());
     let mut reply = follow_script(&server, &connection, &received, request).await?;
     if let Some(id) = received.headers.get("audit-id") {
         reply.headers_mut().insert("audit-id", id.clone());
     }
-    reply.headers_mut().insert("x-mock-server", server.address().to_string().try_into()?);
-    ending.0.get_or_init(|| Some(reply.status().as_u16()));
+    reply.headers_mut().insert("x-mock-server", server.address.to_string().try_into()?);
+    guard.0.get_or_init(|| Some(reply.status().as_u16()));
     Ok(reply)
 }
 
@@ -72,17 +78,17 @@ impl Drop for AbandonGuard {
 }
 
 async fn follow_script(
-    server: &Server,
+    server: &Arc<MockServerState>,
     connection: &MockConnection,
     received: &ReceivedRequest,
     request: Request<Incoming>,
 ) -> Result<MockResponse, BoxError> {
-    let action = lock(&server.0.cluster.scripts).iter_mut().find_map(|script| script.take(received));
+    let action = server.cluster.scripts.lock().iter_mut().find_map(|script| script.take(received));
     let work = route(server, connection, received, request);
     match action {
         None => {}
         Some(Action::Respond(code, headers)) => {
-            let mut reply = failure(code, "Scripted", &format!("scripted by {}", server.address()));
+            let mut reply = failure(code, "Scripted", &format!("scripted by {}", server.address));
             for (name, value) in headers {
                 reply.headers_mut().append(*name, value.parse()?);
             }
@@ -122,7 +128,7 @@ async fn follow_script(
 }
 
 async fn route(
-    server: &Server,
+    server: &Arc<MockServerState>,
     connection: &MockConnection,
     received: &ReceivedRequest,
     request: Request<Incoming>,
@@ -130,7 +136,7 @@ async fn route(
     wait_while_faulty(server, Fault::Hung).await;
     let Some(user) = &received.user else { return failure(401, "Unauthorized", "Unauthorized") };
     let missing = || failure(404, "NotFound", "the server could not find the requested resource");
-    let prefix = lock(&server.0.cluster.access).prefix.clone();
+    let prefix = server.cluster.access.lock().prefix.clone();
     let Some(path) = received.uri.path().strip_prefix(&prefix) else { return missing() };
     if let Some(length) = path.strip_prefix("/mock/bytes/").and_then(|length| length.parse().ok()) {
         return streams::bytes(server, length);
@@ -144,7 +150,7 @@ async fn route(
     };
     let Some(target) = target else { return missing() };
     if server.fault() == Some(Fault::Forbidding)
-        || !lock(&server.0.cluster.access).allows(user, &received.method, &target)
+        || !server.cluster.access.lock().allows(user, &received.method, &target)
     {
         let message = format!("{} is forbidden: User {user:?} cannot {} it", target.resource, received.method);
         return failure(403, "Forbidden", &message);
@@ -179,10 +185,10 @@ async fn route(
     }
 }
 
-async fn readiness(server: &Server) -> MockResponse {
+async fn readiness(server: &MockServerState) -> MockResponse {
     let failing = match server.fault() {
         Some(Fault::ShuttingDown) => "shutdown",
-        _ if timeout(ETCD_CHECK, reach_storage(server)).await.is_err() => "etcd",
+        _ if timeout(ETCD_CHECK_TIMEOUT, reach_storage(server)).await.is_err() => "etcd",
         _ => return reply(200, TEXT, full("ok")),
     };
     let lines = ["ping", "log", "etcd", "informer-sync", "shutdown"].map(|check| {
@@ -191,8 +197,8 @@ async fn readiness(server: &Server) -> MockResponse {
     reply(500, TEXT, full(lines.concat() + "readyz check failed\n"))
 }
 
-fn version(server: &Server) -> MockResponse {
-    let version = lock(&server.0.version).clone();
+fn version(server: &MockServerState) -> MockResponse {
+    let version = server.version.lock().clone();
     let info = json!({
         "major": "1", "minor": version.split('.').nth(1), "gitVersion": version, "gitCommit": "", "gitTreeState": "clean",
         "buildDate": "", "goVersion": "", "compiler": "", "platform": "mock",
@@ -200,7 +206,7 @@ fn version(server: &Server) -> MockResponse {
     object(200, &info)
 }
 
-async fn read(server: &Server, target: &MockTarget) -> Result<Value, StoreError> {
+async fn read(server: &MockServerState, target: &MockTarget) -> Result<Value, StoreError> {
     let find = |store: &MockStore| match &target.name {
         Some(name) => {
             let missing = (404, "NotFound", format!("{} {name:?} not found", target.resource));
@@ -215,14 +221,19 @@ async fn read(server: &Server, target: &MockTarget) -> Result<Value, StoreError>
     };
     let Some(wanted) = target.resource_version() else {
         reach_storage(server).await;
-        return find(&server.0.cluster.store.borrow());
+        return find(&server.cluster.store.borrow());
     };
     let mut cache = streams::MockWatchCache::of(server);
-    let found = timeout(CACHE_WAIT, cache.when(|store| (store.revision >= wanted).then(|| find(store)))).await;
+    let found = timeout(CACHE_WAIT, cache.wait_for(|store| (store.revision >= wanted).then(|| find(store)))).await;
     found.unwrap_or_else(|_| Err((504, "Timeout", format!("Timeout: Too large resource version: {wanted}"))))
 }
 
-async fn write(server: &Server, method: &Method, target: &MockTarget, body: &Bytes) -> Result<Value, StoreError> {
+async fn write(
+    server: &MockServerState,
+    method: &Method,
+    target: &MockTarget,
+    body: &Bytes,
+) -> Result<Value, StoreError> {
     let bad = |message: &str| (400, "BadRequest", message.to_owned());
     let sent = if method == Method::DELETE {
         Some(json!({}))
@@ -235,7 +246,7 @@ async fn write(server: &Server, method: &Method, target: &MockTarget, body: &Byt
     reach_storage(server).await;
     let mut result = Ok(Value::Null);
     let dry_run = target.query.contains_key("dryRun");
-    server.0.cluster.store.send_modify(|store| {
+    server.cluster.store.send_modify(|store| {
         // Only a server-side apply can be forced, and it creates what is missing.
         let creates = target.query.contains_key("force") && !store.objects.contains_key(&path);
         result = store.write(if creates { &Method::POST } else { method }, &path, sent, dry_run);
@@ -243,14 +254,14 @@ async fn write(server: &Server, method: &Method, target: &MockTarget, body: &Byt
     result
 }
 
-async fn reach_storage(server: &Server) {
+async fn reach_storage(server: &MockServerState) {
     wait_while_faulty(server, Fault::StorageLoss).await;
     if let Some(Fault::Slow(delay)) = server.fault() {
         sleep(delay).await;
     }
 }
 
-async fn wait_while_faulty(server: &Server, fault: Fault) {
+async fn wait_while_faulty(server: &MockServerState, fault: Fault) {
     // The sender is in `server`, so this cannot fail.
-    let _ = server.0.fault_state.subscribe().wait_for(|fault_state| fault_state.fault != Some(fault)).await;
+    let _ = server.fault_state.subscribe().wait_for(|fault_state| fault_state.fault != Some(fault)).await;
 }

@@ -20,7 +20,10 @@ use tokio::sync::Mutex;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::{Identity, MockBody, PROTOBUF, from_protobuf, full, lease, lease_path, tls, to_protobuf};
+use super::lease::{PROTOBUF, from_protobuf, lease, lease_path, to_protobuf};
+use super::pki::Identity;
+use super::reply::{MockBody, full};
+use super::tls;
 
 #[derive(Clone, Default)]
 pub struct Login {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::{Authority, Identity};
+use super::pki::{Authority, Identity};
 
 /// Displays as YAML. `cluster` and `user` are objects with the kubeconfig's own keys.
 #[derive(Clone)]

@@ -6,261 +6,28 @@
 mod access;
 mod api;
 mod caller;
+mod cluster;
 mod kubeconfig;
 mod lease;
 mod pki;
+mod received;
 mod reply;
 mod script;
 mod server;
+mod state;
 mod store;
 mod streams;
 mod tls;
 
-use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-use serde_json::{Value, json};
-use tokio::net::TcpListener;
-use tokio::sync::watch;
-use tokio_util::sync::{CancellationToken, DropGuard};
-
 pub use self::access::Discovery;
 pub use self::caller::{Caller, Login, Protocol};
+pub use self::cluster::Cluster;
 pub use self::kubeconfig::Kubeconfig;
 pub use self::lease::{PROTOBUF, from_protobuf, lease, lease_path, to_protobuf};
 pub use self::pki::{Authority, Identity, pem};
+pub use self::received::ReceivedRequest;
 pub use self::reply::{MockBody, full};
-pub use self::script::{Action, ReceivedRequest, Script};
-pub use self::server::{Fault, Server};
-use crate::policy::drain;
-
-/// The address of [`Cluster::front`], which every serving certificate names.
-const FRONT_IP: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 10);
-const LOG_LENGTH: usize = 100_000;
-
-pub struct Cluster {
-    pub servers: Vec<Server>,
-    state: Arc<MockClusterState>,
-    _stop: DropGuard,
-}
-
-struct MockClusterState {
-    server_ca: Authority,
-    client_ca: Authority,
-    store: watch::Sender<store::MockStore>,
-    access: Mutex<access::AccessRules>,
-    scripts: Mutex<Vec<Script>>,
-    log: Mutex<VecDeque<ReceivedRequest>>,
-    connections: AtomicU64,
-    streamed: AtomicU64,
-    stop: CancellationToken,
-}
-
-impl Cluster {
-    /// Starts `count` servers, at 127.0.0.11 and up, and lists them in the Endpoints.
-    pub async fn start(count: usize) -> anyhow::Result<Self> {
-        let stop = CancellationToken::new();
-        // As on k3s, the CA in a kubeconfig did not sign its client certificate.
-        let state = Arc::new(MockClusterState {
-            server_ca: Authority::new("mock-server-ca")?,
-            client_ca: Authority::new("mock-client-ca")?,
-            store: watch::Sender::new(store::MockStore::default()),
-            access: Mutex::default(),
-            scripts: Mutex::default(),
-            log: Mutex::default(),
-            connections: AtomicU64::new(0),
-            streamed: AtomicU64::new(0),
-            stop: stop.clone(),
-        });
-        let mut cluster = Self { servers: Vec::new(), state, _stop: stop.drop_guard() };
-        for _ in 0..count {
-            cluster.add()?;
-        }
-        cluster.advertise(&cluster.addresses());
-        Ok(cluster)
-    }
-
-    /// Starts one more server. It is not in the Endpoints until [`Self::advertise`] puts it there.
-    pub fn add(&mut self) -> anyhow::Result<Server> {
-        let ip = Ipv4Addr::from_bits(FRONT_IP.to_bits() + 1 + u32::try_from(self.servers.len())?);
-        self.add_at((ip, 0).into())
-    }
-
-    pub fn add_at(&mut self, address: SocketAddr) -> anyhow::Result<Server> {
-        anyhow::ensure!(address.ip().is_loopback(), "a mock server listens on loopback only, not on {address}");
-        let server = Server::start(self.state.clone(), address)?;
-        self.servers.push(server.clone());
-        Ok(server)
-    }
-
-    /// One address that hides `servers`, as a Service or a floating address does. New connections take turns.
-    pub async fn front(&self, servers: &[Server]) -> anyhow::Result<SocketAddr> {
-        let listener = TcpListener::bind((FRONT_IP, 0)).await?;
-        let address = listener.local_addr()?;
-        let mut turns = Vec::from(servers).into_iter().cycle();
-        tokio::spawn(self.state.stop.clone().run_until_cancelled_owned(async move {
-            while let (Ok((socket, _)), Some(server)) = (listener.accept().await, turns.next()) {
-                server.adopt(socket);
-            }
-        }));
-        Ok(address)
-    }
-
-    pub fn addresses(&self) -> Vec<SocketAddr> {
-        self.servers.iter().map(Server::address).collect()
-    }
-
-    /// The server at `address`, as `status` and the journal spell it.
-    pub fn server(&self, address: &str) -> Option<Server> {
-        self.servers.iter().find(|server| server.address().to_string() == address).cloned()
-    }
-
-    pub fn server_ca(&self) -> &Authority {
-        &self.state.server_ca
-    }
-
-    pub fn client_ca(&self) -> &Authority {
-        &self.state.client_ca
-    }
-
-    /// Writes a kubeconfig for the first server, with a new certificate for `user`, such as `system:node:worker-1`.
-    pub fn write_kubeconfig(&self, path: &Path, user: &str) -> anyhow::Result<Identity> {
-        let server = self.servers.first().ok_or_else(|| anyhow::anyhow!("the cluster has no server"))?;
-        let identity = self.client_ca().client(user)?;
-        std::fs::write(path, Kubeconfig::new(server.address(), self.server_ca()).certificate(&identity).to_string())?;
-        Ok(identity)
-    }
-
-    /// A new bearer token for `user`, shaped like a service account's.
-    pub fn token(&self, user: &str) -> String {
-        lock(&self.state.access).issue(user)
-    }
-
-    pub fn revoke(&self, token: &str) {
-        lock(&self.state.access).tokens.remove(token);
-    }
-
-    pub fn allow_discovery(&self, discovery: Discovery) {
-        lock(&self.state.access).discovery = discovery;
-    }
-
-    /// Whether users may read the drains. They may at first.
-    pub fn allow_drains(&self, allowed: bool) {
-        lock(&self.state.access).drains_denied = !allowed;
-    }
-
-    /// Serves the API under `prefix` only, as Rancher does.
-    pub fn serve_under(&self, prefix: &str) {
-        prefix.clone_into(&mut lock(&self.state.access).prefix);
-    }
-
-    /// Replaces the list of API servers, in the Endpoints and the EndpointSlices.
-    pub fn advertise(&self, addresses: &[SocketAddr]) {
-        const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
-        let ports = |address: &SocketAddr| json!([{"name": "https", "port": address.port(), "protocol": "TCP"}]);
-        let subsets: Vec<_> =
-            addresses.iter().map(|at| json!({"addresses": [{"ip": at.ip()}], "ports": ports(at)})).collect();
-        let mut endpoints = json!({"apiVersion": "v1", "kind": "Endpoints"});
-        if !subsets.is_empty() {
-            endpoints["subsets"] = subsets.into();
-        }
-        self.state.store.send_modify(|store| {
-            store.put("/api/v1/namespaces/default/endpoints/kubernetes", endpoints);
-            store.objects.retain(|path, _| !path.starts_with(SLICES));
-            // A slice has one port, and here each server has its own.
-            for (index, at) in addresses.iter().enumerate() {
-                let slice = json!({
-                    "apiVersion": "discovery.k8s.io/v1",
-                    "kind": "EndpointSlice",
-                    "metadata": {"labels": {"kubernetes.io/service-name": "kubernetes"}},
-                    "addressType": if matches!(at.ip(), IpAddr::V4(_)) { "IPv4" } else { "IPv6" },
-                    "endpoints": [{"addresses": [at.ip()], "conditions": {"ready": true}}],
-                    "ports": ports(at),
-                });
-                let suffix = if index == 0 { String::new() } else { format!("-{index}") };
-                store.put(&format!("{SLICES}/kubernetes{suffix}"), slice);
-            }
-        });
-    }
-
-    /// Puts `document` in the drains ConfigMap.
-    pub fn publish_drains(&self, document: &str) {
-        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {drain::KEY: document}});
-        self.put(&format!("/api/v1/namespaces/{}/configmaps/{}", drain::NAMESPACE, drain::CONFIG_MAP), object);
-    }
-
-    /// Writes straight to the store, and returns the object with its name and new resourceVersion.
-    pub fn put(&self, path: &str, object: Value) -> Value {
-        let mut stored = Value::Null;
-        self.state.store.send_modify(|store| stored = store.put(path, object));
-        stored
-    }
-
-    pub fn get(&self, path: &str) -> Option<Value> {
-        self.state.store.borrow().objects.get(path).cloned()
-    }
-
-    pub fn delete(&self, path: &str) {
-        self.state.store.send_modify(|store| store.delete(path));
-    }
-
-    /// Overrides how the servers treat some requests. The earliest script that matches wins.
-    pub fn script(&self, script: Script) {
-        lock(&self.state.scripts).push(script);
-    }
-
-    pub fn clear_scripts(&self) {
-        lock(&self.state.scripts).clear();
-    }
-
-    /// The latest requests to arrive at any server for which `wanted` holds, oldest first.
-    pub fn seen(&self, wanted: impl Fn(&ReceivedRequest) -> bool) -> Vec<ReceivedRequest> {
-        lock(&self.state.log).iter().filter(|request| wanted(request)).cloned().collect()
-    }
-
-    pub fn clear_log(&self) {
-        lock(&self.state.log).clear();
-    }
-
-    /// How much of `/mock/bytes/N` the servers have been able to send.
-    pub fn streamed(&self) -> u64 {
-        self.state.streamed.load(Ordering::Relaxed)
-    }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn servers_share_a_store_and_come_back_at_the_same_address() {
-        let cluster = Cluster::start(2).await.unwrap();
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("kubeconfig");
-        let login = Login::certificate(&cluster.write_kubeconfig(&path, "system:node:a").unwrap());
-        let caller = Caller::connect(&path, &login, Protocol::Http2).await.unwrap();
-        let mut version = String::new();
-        caller.renew("kube-node-lease", "a", &mut version).await.unwrap();
-        assert_eq!(caller.get(&lease_path("kube-node-lease", "b")).await.unwrap().status(), 403);
-
-        cluster.servers[0].fail(Fault::Terminated);
-        assert!(caller.get("/readyz").await.is_err());
-        assert!(Caller::connect(&path, &login, Protocol::Http2).await.is_err());
-        cluster.servers[0].heal().unwrap();
-        let caller = Caller::connect(&path, &login, Protocol::Http1).await.unwrap();
-        caller.renew("kube-node-lease", "a", &mut version.clone()).await.unwrap();
-
-        std::fs::write(&path, Kubeconfig::new(cluster.servers[1].address(), cluster.server_ca()).to_string()).unwrap();
-        let caller = Caller::connect(&path, &login, Protocol::Http2).await.unwrap();
-        caller.renew("kube-node-lease", "a", &mut version).await.unwrap();
-        let puts = cluster.seen(|request| request.is("PUT", "/leases/a"));
-        assert_eq!(puts.iter().filter_map(ReceivedRequest::status).collect::<Vec<_>>(), [200, 200, 409, 200]);
-    }
-}
+pub use self::script::{Action, Script};
+pub use self::server::Server;
+pub use self::state::Fault;
+pub use self::tls::server_config;

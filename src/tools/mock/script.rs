@@ -1,71 +1,20 @@
-//! The log of what reached a server, and scripts that override what it does next.
+//! Scripts, which override what a server does with some requests.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Uri, Version};
-use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use super::Server;
-
-/// A request that arrived.
-#[derive(Clone, Debug)]
-pub struct ReceivedRequest {
-    pub at: Instant,
-    pub server: SocketAddr,
-    /// Unique in the cluster.
-    pub connection: u64,
-    /// `None` if it failed to authenticate.
-    pub user: Option<String>,
-    /// The subject and expiry of the connection's certificate.
-    pub certificate: Option<(String, Timestamp)>,
-    pub version: Version,
-    pub method: Method,
-    pub uri: Uri,
-    pub headers: HeaderMap,
-    pub(super) body: Arc<OnceLock<Bytes>>,
-    pub(super) ending: Arc<OnceLock<Option<u16>>>,
-}
-
-impl ReceivedRequest {
-    /// Whether the proxy made this request for itself.
-    pub fn is_own(&self) -> bool {
-        self.headers.get("user-agent").is_some_and(|agent| agent.as_bytes().starts_with(b"leasegate/"))
-    }
-
-    /// Whether this is a caller's request, with this method and with `part` in its path or query.
-    pub fn is(&self, method: &str, part: &str) -> bool {
-        !self.is_own() && self.method == method && self.has(part)
-    }
-
-    pub fn has(&self, part: &str) -> bool {
-        self.uri.path_and_query().is_some_and(|target| target.as_str().contains(part))
-    }
-
-    pub fn body(&self) -> Option<&Bytes> {
-        self.body.get()
-    }
-
-    pub fn status(&self) -> Option<u16> {
-        self.ending.get().copied().flatten()
-    }
-
-    /// Whether it ended with no answer, as when its sender cancels it.
-    pub fn is_abandoned(&self) -> bool {
-        self.ending.get() == Some(&None)
-    }
-}
+use super::received::ReceivedRequest;
 
 #[derive(Clone)]
 pub enum Action {
     /// Answers with a `Status` of this code, and these headers. The message is `scripted by ADDRESS`.
     Respond(u16, &'static [(&'static str, &'static str)]),
-    /// What a stopping server says to a request that races it, before any handler.
+    /// The 503 with which a server that is shutting down refuses a request before any handler.
     ShutdownNotice,
-    /// What a server says while a watch cache is still filling.
+    /// The 429 that a server sends while a watch cache is still filling.
     Initializing,
     /// Answers 200 with exactly this body.
     Body(Bytes),
@@ -89,7 +38,7 @@ pub struct Script {
     matches: Box<dyn Fn(&ReceivedRequest) -> bool + Send>,
     action: Action,
     server: Option<SocketAddr>,
-    left: usize,
+    remaining: usize,
 }
 
 impl Script {
@@ -99,20 +48,26 @@ impl Script {
     }
 
     pub fn when(matches: impl Fn(&ReceivedRequest) -> bool + Send + 'static, action: Action) -> Self {
-        Self { matches: Box::new(matches), action, server: None, left: 1 }
+        Self { matches: Box::new(matches), action, server: None, remaining: 1 }
     }
 
-    pub fn on(self, server: &Server) -> Self {
-        Self { server: Some(server.address()), ..self }
+    /// Applies on this server only.
+    pub fn on(self, server: impl Into<SocketAddr>) -> Self {
+        Self { server: Some(server.into()), ..self }
     }
 
+    /// Applies to every request that matches, and not only to the next.
     pub fn always(self) -> Self {
-        Self { left: usize::MAX, ..self }
+        Self { remaining: usize::MAX, ..self }
     }
 
     pub(super) fn take(&mut self, request: &ReceivedRequest) -> Option<Action> {
-        let applies = self.left > 0 && self.server.is_none_or(|at| at == request.server) && (self.matches)(request);
-        self.left -= usize::from(applies);
-        applies.then(|| self.action.clone())
+        let applies =
+            self.remaining > 0 && self.server.is_none_or(|server| server == request.server) && (self.matches)(request);
+        if !applies {
+            return None;
+        }
+        self.remaining -= 1;
+        Some(self.action.clone())
     }
 }

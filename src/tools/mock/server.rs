@@ -1,15 +1,16 @@
-//! One server's listener and connections, and the faults that it can suffer.
+//! One server's listener and connections.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
+use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::watch;
@@ -17,60 +18,33 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::access::PresentedCertificate;
-use super::store::MockStore;
-use super::{FRONT_IP, Identity, MockClusterState, api, lock, tls};
+use super::pki::Identity;
+use super::state::{Fault, FaultState, MockClusterState, MockConnection, MockServerState};
+use super::{api, tls};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    /// The process is gone: connections are reset, and new ones refused.
-    Terminated,
-    /// Powered off, frozen or cut off: nothing comes back. Once healed, old connections carry on.
-    Silent,
-    /// It answers pings and nothing else.
-    Hung,
-    /// It has lost etcd: reads and writes hang, watches go deaf, and `/readyz` fails after 2 s.
-    StorageLoss,
-    /// Each answer from etcd takes this long. Above 2 s, `/readyz` fails.
-    Slow(Duration),
-    /// Its watches and cached reads stand still, while it writes and passes `/readyz`.
-    StalledCache,
-    /// Just restarted: ready, and refusing everything else with 403.
-    Forbidding,
-    /// It works, and reports shutdown on `/readyz`.
-    ShuttingDown,
-}
+/// The address of a cluster's load balancer, which every serving certificate names.
+pub const FRONT_IP: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 10);
 
 #[derive(Clone)]
-pub struct Server(pub(super) Arc<MockServerState>);
+pub struct Server {
+    state: Arc<MockServerState>,
+    listener: Arc<MockListener>,
+}
 
-pub(super) struct MockServerState {
-    pub cluster: Arc<MockClusterState>,
-    pub fault_state: watch::Sender<FaultState>,
-    pub watches: AtomicUsize,
-    pub version: Mutex<String>,
-    address: SocketAddr,
-    /// Bound and not listening: keeps the port ours while the server is away.
+struct MockListener {
+    /// Bound and not listening: keeps the port ours while the server is terminated.
     _reservation: TcpSocket,
-    listening: Mutex<Option<CancellationToken>>,
+    /// Stops the accept loop. `None` while the server is terminated.
+    stop_accepting: Mutex<Option<CancellationToken>>,
     tls: Mutex<Arc<rustls::ServerConfig>>,
     connections: Mutex<HashMap<u64, MockConnection>>,
     accepted: AtomicUsize,
 }
 
-#[derive(Default)]
-pub(super) struct FaultState {
-    pub fault: Option<Fault>,
-    /// What the watch cache holds, while it stands still.
-    pub stale: Option<MockStore>,
-}
-
-/// The switches of one connection.
-#[derive(Clone, Default)]
-pub(super) struct MockConnection {
-    pub id: u64,
-    pub reset: CancellationToken,
-    pub go_away: CancellationToken,
-    forgotten: CancellationToken,
+impl From<&Server> for SocketAddr {
+    fn from(server: &Server) -> Self {
+        server.address()
+    }
 }
 
 impl Server {
@@ -78,44 +52,50 @@ impl Server {
         let reservation = bind(address)?;
         // As under kubeadm, a certificate names no peer's address.
         let names = ["kubernetes", "kubernetes.default.svc", &address.ip().to_string(), &FRONT_IP.to_string()];
-        let server = Self(Arc::new(MockServerState {
-            tls: Mutex::new(tls::server(&cluster.server_ca.serving(&names)?, true)?),
+        let tls = tls::server_config(&cluster.server_ca.serving(&names)?, true)?;
+        let state = MockServerState {
             cluster,
+            address: reservation.local_addr()?,
             fault_state: watch::Sender::default(),
             watches: AtomicUsize::new(0),
             version: Mutex::new("v1.34.3".into()),
-            address: reservation.local_addr()?,
+        };
+        let listener = MockListener {
             _reservation: reservation,
-            listening: Mutex::default(),
+            stop_accepting: Mutex::default(),
+            tls: Mutex::new(tls),
             connections: Mutex::default(),
             accepted: AtomicUsize::new(0),
-        }));
+        };
+        let server = Self { state: Arc::new(state), listener: Arc::new(listener) };
         server.heal()?;
         Ok(server)
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.0.address
+        self.state.address
     }
 
     /// Replaces any earlier fault. Only [`Self::heal`] undoes [`Fault::Terminated`].
     pub fn fail(&self, fault: Fault) {
         let stalls = matches!(fault, Fault::StorageLoss | Fault::StalledCache | Fault::Hung);
-        let stale = stalls.then(|| self.0.cluster.store.borrow().clone());
-        self.0.fault_state.send_replace(FaultState { fault: Some(fault), stale });
+        let stale = stalls.then(|| self.state.cluster.store.borrow().clone());
+        self.state.fault_state.send_replace(FaultState { fault: Some(fault), stale });
         if fault == Fault::Terminated {
-            lock(&self.0.listening).take().inspect(|listening| listening.cancel());
+            if let Some(stop) = self.listener.stop_accepting.lock().take() {
+                stop.cancel();
+            }
             self.reset_connections();
         }
     }
 
     pub fn heal(&self) -> anyhow::Result<()> {
-        self.0.fault_state.send_replace(FaultState::default());
-        let mut listening = lock(&self.0.listening);
-        if listening.is_none() {
+        self.state.fault_state.send_replace(FaultState::default());
+        let mut stop_accepting = self.listener.stop_accepting.lock();
+        if stop_accepting.is_none() {
             let listener = bind(self.address())?.listen(1024)?;
             let server = self.clone();
-            let stop = listening.insert(self.0.cluster.stop.child_token()).clone();
+            let stop = stop_accepting.insert(self.state.cluster.stop.child_token()).clone();
             tokio::spawn(stop.run_until_cancelled_owned(async move {
                 while let Ok((socket, _)) = listener.accept().await {
                     server.adopt(socket);
@@ -126,77 +106,80 @@ impl Server {
     }
 
     pub fn reset_connections(&self) {
-        lock(&self.0.connections).values().for_each(|connection| connection.reset.cancel());
+        for connection in self.listener.connections.lock().values() {
+            connection.reset.cancel();
+        }
     }
 
     /// Sends GOAWAY on every connection, and goes on serving.
     pub fn go_away(&self) {
-        lock(&self.0.connections).values().for_each(|connection| connection.go_away.cancel());
+        for connection in self.listener.connections.lock().values() {
+            connection.go_away.cancel();
+        }
     }
 
     /// Silences one connection for good, as a firewall does that has lost its state.
-    pub fn forget(&self, id: u64) {
-        lock(&self.0.connections).get(&id).inspect(|connection| connection.forgotten.cancel());
+    pub fn black_hole(&self, id: u64) {
+        if let Some(connection) = self.listener.connections.lock().get(&id) {
+            connection.black_hole.cancel();
+        }
     }
 
     /// New connections get this serving certificate, and only TLS 1.2 and HTTP/1.1 unless `modern`.
     pub fn present(&self, identity: &Identity, modern: bool) -> anyhow::Result<()> {
-        *lock(&self.0.tls) = tls::server(identity, modern)?;
+        *self.listener.tls.lock() = tls::server_config(identity, modern)?;
         Ok(())
     }
 
     pub fn set_version(&self, version: &str) {
-        version.clone_into(&mut lock(&self.0.version));
+        version.clone_into(&mut self.state.version.lock());
     }
 
-    /// The open connections.
+    /// The IDs of the open connections.
     pub fn connections(&self) -> Vec<u64> {
-        lock(&self.0.connections).keys().copied().collect()
+        self.listener.connections.lock().keys().copied().collect()
     }
 
     /// How many connections it has ever accepted.
     pub fn accepted(&self) -> usize {
-        self.0.accepted.load(Ordering::Relaxed)
+        self.listener.accepted.load(Ordering::Relaxed)
     }
 
     /// The open watches, other than the proxy's own.
     pub fn watches(&self) -> usize {
-        self.0.watches.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn fault(&self) -> Option<Fault> {
-        self.0.fault_state.borrow().fault
+        self.state.watches.load(Ordering::Relaxed)
     }
 
     pub(super) fn adopt(&self, socket: TcpStream) {
-        if self.fault() == Some(Fault::Terminated) {
+        if self.state.fault() == Some(Fault::Terminated) {
             return;
         }
-        let id = self.0.cluster.connections.fetch_add(1, Ordering::Relaxed);
-        let connection = MockConnection { id, reset: self.0.cluster.stop.child_token(), ..MockConnection::default() };
-        self.0.accepted.fetch_add(1, Ordering::Relaxed);
-        lock(&self.0.connections).insert(id, connection.clone());
+        let id = self.state.cluster.next_connection_id.fetch_add(1, Ordering::Relaxed);
+        let connection =
+            MockConnection { id, reset: self.state.cluster.stop.child_token(), ..MockConnection::default() };
+        self.listener.accepted.fetch_add(1, Ordering::Relaxed);
+        self.listener.connections.lock().insert(id, connection.clone());
         let server = self.clone();
         tokio::spawn(async move {
-            // A connection's errors are its peer's business.
+            // Tests break connections on purpose, so an error here is not worth reporting.
             let _ = server.drive(socket, &connection).await;
-            lock(&server.0.connections).remove(&id);
+            server.listener.connections.lock().remove(&id);
         });
     }
 
-    /// Silence is a connection that is not polled.
+    /// Serves a connection until it ends or is reset. A silent one is not polled, so nothing is read or written.
     async fn drive(&self, socket: TcpStream, connection: &MockConnection) -> anyhow::Result<()> {
         socket.set_nodelay(true)?;
         let handle = SockRef::from(&socket).try_clone()?;
         let mut serving = pin!(self.serve(socket, connection));
-        let mut fault_state = self.0.fault_state.subscribe();
+        let mut fault_state = self.state.fault_state.subscribe();
         loop {
-            let forgotten = connection.forgotten.is_cancelled();
-            let silent = forgotten || fault_state.borrow_and_update().fault == Some(Fault::Silent);
+            let black_holed = connection.black_hole.is_cancelled();
+            let silent = black_holed || fault_state.borrow_and_update().fault == Some(Fault::Silent);
             tokio::select! {
                 biased;
                 () = connection.reset.cancelled() => return Ok(handle.set_linger(Some(Duration::ZERO))?),
-                () = connection.forgotten.cancelled(), if !forgotten => {}
+                () = connection.black_hole.cancelled(), if !black_holed => {}
                 _ = fault_state.changed() => {}
                 result = &mut serving, if !silent => return result,
             }
@@ -204,12 +187,12 @@ impl Server {
     }
 
     async fn serve(&self, socket: TcpStream, connection: &MockConnection) -> anyhow::Result<()> {
-        let acceptor = TlsAcceptor::from(lock(&self.0.tls).clone());
+        let acceptor = TlsAcceptor::from(self.listener.tls.lock().clone());
         let stream = acceptor.accept(socket).await?;
         let chain = stream.get_ref().1.peer_certificates();
-        let certificate = chain.and_then(|chain| PresentedCertificate::new(chain, &self.0.cluster.client_ca));
+        let certificate = chain.and_then(|chain| PresentedCertificate::new(chain, &self.state.cluster.client_ca));
         let service =
-            service_fn(|request| api::receive(self.clone(), connection.clone(), certificate.clone(), request));
+            service_fn(|request| api::receive(self.state.clone(), connection.clone(), certificate.clone(), request));
         let mut builder = auto::Builder::new(TokioExecutor::new());
         builder.http1().max_buf_size(2 << 20);
         builder.http2().max_concurrent_streams(100).max_header_list_size(1 << 20);

@@ -64,12 +64,14 @@ impl MockStore {
             ("PUT", Some(_)) => {}
             (_, Some(stored)) => object = merge(stored.clone(), object),
         }
-        if !dry_run && method == Method::DELETE {
+        if dry_run {
+            Ok(object)
+        } else if method == Method::DELETE {
             self.delete(path);
-        } else if !dry_run {
-            return Ok(self.put(path, object));
+            Ok(object)
+        } else {
+            Ok(self.put(path, object))
         }
-        Ok(object)
     }
 
     pub fn put(&mut self, path: &str, mut object: Value) -> Value {

@@ -1,5 +1,6 @@
-//! Answers that take their time: watches, logs, large bodies and upgrades.
+//! Streamed responses: watches, logs, large bodies and upgrades.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -13,9 +14,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::watch::Receiver;
 use tokio::time::sleep;
 
-use super::Server;
 use super::reply::{JSON, MockResponse, TEXT, full, reply, status, streamed};
-use super::server::{FaultState, MockConnection};
+use super::state::{FaultState, MockConnection, MockServerState};
 use super::store::{MockStore, MockTarget};
 
 /// A server's view of the store, which may be stale.
@@ -25,17 +25,17 @@ pub struct MockWatchCache {
 }
 
 impl MockWatchCache {
-    pub fn of(server: &Server) -> Self {
-        Self { store: server.0.cluster.store.subscribe(), fault_state: server.0.fault_state.subscribe() }
+    pub fn of(server: &MockServerState) -> Self {
+        Self { store: server.cluster.store.subscribe(), fault_state: server.fault_state.subscribe() }
     }
 
-    /// Waits until `look` finds something.
-    pub async fn when<T>(&mut self, mut look: impl FnMut(&MockStore) -> Option<T>) -> T {
+    /// Waits until `find` finds something.
+    pub async fn wait_for<T>(&mut self, mut find: impl FnMut(&MockStore) -> Option<T>) -> T {
         loop {
             {
                 let store = self.store.borrow_and_update();
                 let fault_state = self.fault_state.borrow_and_update();
-                if let Some(found) = look(fault_state.stale.as_ref().unwrap_or(&store)) {
+                if let Some(found) = find(fault_state.stale.as_ref().unwrap_or(&store)) {
                     return found;
                 }
             }
@@ -48,17 +48,18 @@ impl MockWatchCache {
 }
 
 struct MockWatch {
-    server: Server,
+    server: Arc<MockServerState>,
     cache: MockWatchCache,
     target: MockTarget,
-    /// What the watcher has heard; `None` before the objects that exist at the start.
+    /// The last revision sent; `None` until the objects that exist at the start have been sent.
     revision: Option<u64>,
+    /// Whether it counts in the server's `watches`.
     counted: bool,
     expired: bool,
 }
 
-pub fn watch(server: &Server, target: MockTarget, counted: bool) -> MockResponse {
-    server.0.watches.fetch_add(counted.into(), Ordering::Relaxed);
+pub fn watch(server: &Arc<MockServerState>, target: MockTarget, counted: bool) -> MockResponse {
+    server.watches.fetch_add(counted.into(), Ordering::Relaxed);
     let seconds = target.query.get("timeoutSeconds").and_then(|seconds| seconds.parse().ok()).unwrap_or(3600);
     let revision = target.resource_version().filter(|revision| *revision > 0);
     let watch = MockWatch {
@@ -78,7 +79,7 @@ impl MockWatch {
         if self.expired {
             return None;
         }
-        let events = self.cache.when(|store| {
+        let events = self.cache.wait_for(|store| {
             let added = |object| json!({"type": "ADDED", "object": object});
             let events = match self.revision {
                 Some(revision) => store.events(&self.target, revision),
@@ -95,7 +96,7 @@ impl MockWatch {
 
 impl Drop for MockWatch {
     fn drop(&mut self) {
-        self.server.0.watches.fetch_sub(self.counted.into(), Ordering::Relaxed);
+        self.server.watches.fetch_sub(self.counted.into(), Ordering::Relaxed);
     }
 }
 
@@ -109,10 +110,10 @@ pub fn log() -> MockResponse {
 }
 
 /// `length` bytes, made as fast as they are taken. The byte at offset `n` is `n % 251`.
-pub fn bytes(server: &Server, length: usize) -> MockResponse {
+pub fn bytes(server: &MockServerState, length: usize) -> MockResponse {
     const CHUNK: usize = 251 * 256;
     let chunk = (0..251).cycle().take(CHUNK).collect::<Bytes>();
-    let cluster = server.0.cluster.clone();
+    let cluster = server.cluster.clone();
     let chunks = stream::iter((0..length).step_by(CHUNK)).map(move |offset| {
         let part = chunk.slice(..CHUNK.min(length - offset));
         cluster.streamed.fetch_add(part.len() as u64, Ordering::Relaxed);
@@ -121,6 +122,7 @@ pub fn bytes(server: &Server, length: usize) -> MockResponse {
     reply(200, TEXT, streamed(chunks))
 }
 
+/// A 200 whose body is reset after `start`.
 pub fn broken(start: Bytes, reason: h2::Reason) -> MockResponse {
     let reset = stream::once(async move {
         // A reset discards whatever has not been written yet.

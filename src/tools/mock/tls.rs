@@ -1,4 +1,4 @@
-//! TLS as Go does it: any client certificate completes the handshake, and each request is judged afterwards.
+//! TLS as Go does it: any client certificate completes the handshake, and each request is authenticated afterwards.
 
 use std::sync::Arc;
 
@@ -10,16 +10,17 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
 
-use super::Identity;
+use super::pki::Identity;
 
-pub fn server(identity: &Identity, modern: bool) -> anyhow::Result<Arc<ServerConfig>> {
+/// TLS 1.3 with HTTP/2 and HTTP/1.1 if `modern`, and else only TLS 1.2 and HTTP/1.1.
+pub fn server_config(identity: &Identity, modern: bool) -> anyhow::Result<Arc<ServerConfig>> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let verifier = Arc::new(AnyClientCertificate(provider.signature_verification_algorithms));
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[version(!modern)])?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(resolver(identity)?);
-    config.alpn_protocols = modern.then(|| b"h2".to_vec()).into_iter().chain([b"http/1.1".to_vec()]).collect();
+    config.alpn_protocols = if modern { vec!["h2".into(), "http/1.1".into()] } else { vec!["http/1.1".into()] };
     Ok(Arc::new(config))
 }
 
