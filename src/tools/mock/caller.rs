@@ -15,6 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio_rustls::TlsConnector;
@@ -29,7 +30,7 @@ use super::tls;
 pub struct Login {
     pub certificate: Option<Identity>,
     pub token: Option<String>,
-    /// It does not offer TLS 1.3.
+    /// Offers TLS 1.2 instead of 1.3.
     pub old_tls: bool,
 }
 
@@ -42,8 +43,11 @@ pub enum Protocol {
 #[derive(Clone)]
 pub struct Caller {
     sender: CallerSender,
-    address: SocketAddr,
+    host: String,
+    /// Set on each request.
     token: Option<String>,
+    /// For requests that name none.
+    user_agent: Option<HeaderValue>,
 }
 
 #[derive(Clone)]
@@ -90,7 +94,17 @@ impl Login {
 impl Caller {
     pub async fn connect(kubeconfig: &Path, login: &Login, protocol: Protocol) -> anyhow::Result<Self> {
         let stream = login.handshake(kubeconfig, protocol).await?;
-        let address = stream.get_ref().0.peer_addr()?;
+        let host = stream.get_ref().0.peer_addr()?.to_string();
+        let caller = Self::over(stream, &host, protocol).await?;
+        Ok(Self { token: login.token.clone(), user_agent: Some(HeaderValue::from_static("mock-caller")), ..caller })
+    }
+
+    /// Speaks HTTP on an open stream, with no token and no user agent.
+    pub async fn over(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        host: &str,
+        protocol: Protocol,
+    ) -> anyhow::Result<Self> {
         let sender = match protocol {
             Protocol::Http1 => {
                 let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
@@ -106,7 +120,14 @@ impl Caller {
                 CallerSender::Http2(sender)
             }
         };
-        Ok(Self { sender, address, token: login.token.clone() })
+        Ok(Self { sender, host: host.to_owned(), token: None, user_agent: None })
+    }
+
+    pub async fn is_closed(&self) -> bool {
+        match &self.sender {
+            CallerSender::Http1(sender) => sender.lock().await.is_closed(),
+            CallerSender::Http2(sender) => sender.is_closed(),
+        }
     }
 
     /// Renews a Lease as a kubelet does: in protobuf, five tries, with a GET first if `version` is empty or stale.
@@ -151,19 +172,21 @@ impl Caller {
 
     /// Sends `request`, whose URI is a path and query.
     pub async fn send(&self, mut request: Request<MockBody>) -> anyhow::Result<Response<Incoming>> {
-        request.headers_mut().entry("user-agent").or_insert(HeaderValue::from_static("mock-caller"));
+        if let Some(agent) = &self.user_agent {
+            request.headers_mut().entry("user-agent").or_insert(agent.clone());
+        }
         if let Some(token) = &self.token {
             request.headers_mut().insert("authorization", format!("Bearer {token}").try_into()?);
         }
         match &self.sender {
             CallerSender::Http1(sender) => {
-                request.headers_mut().insert("host", self.address.to_string().try_into()?);
+                request.headers_mut().insert("host", self.host.parse()?);
                 let mut sender = sender.lock().await;
                 sender.ready().await?;
                 Ok(sender.send_request(request).await?)
             }
             CallerSender::Http2(sender) => {
-                *request.uri_mut() = format!("https://{}{}", self.address, request.uri()).parse()?;
+                *request.uri_mut() = format!("https://{}{}", self.host, request.uri()).parse()?;
                 Ok(sender.clone().send_request(request).await?)
             }
         }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls13_signature_with_raw_key};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
@@ -30,9 +29,8 @@ pub fn version(old: bool) -> &'static rustls::SupportedProtocolVersion {
 
 /// Presents `identity` unparsed, so that X.509 v1 works.
 pub fn resolver(identity: &Identity) -> anyhow::Result<Arc<SingleCertAndKey>> {
-    let chain = CertificateDer::pem_slice_iter(identity.chain.as_bytes()).collect::<Result<_, _>>()?;
-    let key = aws_lc_rs::sign::any_supported_type(&PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?)?;
-    Ok(Arc::new(CertifiedKey::new(chain, key).into()))
+    let key = aws_lc_rs::sign::any_supported_type(&identity.key_der()?)?;
+    Ok(Arc::new(CertifiedKey::new(identity.chain_der()?, key).into()))
 }
 
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-//! A made-up cluster of any size, for the tests and the benchmark: one API server that lists nodes, and runs their
+//! A mock fleet of any size, for the tests and the benchmark: one API server that lists nodes, and runs their
 //! reports over WebSockets.
 
 use std::collections::HashMap;
@@ -15,9 +15,7 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use jiff::Timestamp;
-use leasegate::mock::{Authority, Kubeconfig};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use leasegate::mock::{Authority, Kubeconfig, server_config};
 use serde_json::{Value, json};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
@@ -26,16 +24,17 @@ use tokio_tungstenite::tungstenite::protocol::{Message, Role};
 pub struct Member {
     pub node: Value,
     pub lease: Value,
-    /// Null for none.
+    /// The installer's pod, or null if the node has none.
     pub pod: Value,
     pub answer: Answer,
 }
 
+/// What comes of running `leasegate report` in a node's pod.
 #[derive(Clone)]
 pub enum Answer {
     Prints(Bytes),
     Fails(&'static str),
-    /// By the API server, with this message.
+    /// The API server refuses the exec, with this message.
     Refused(&'static str),
     Hangs,
 }
@@ -73,6 +72,7 @@ pub struct Crowd {
     /// How long a node takes to answer.
     delay: Duration,
     running: AtomicUsize,
+    /// The most execs that have run at once.
     pub most_running: AtomicUsize,
 }
 
@@ -88,26 +88,20 @@ impl Crowd {
                 ("/api/v1/namespaces/kube-system/pods", pod),
                 ("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases", Value::Null),
             ] {
-                crowd.lists.entry(path).or_default().extend(item.is_object().then(|| item.to_string()));
+                let list = crowd.lists.entry(path).or_default();
+                if !item.is_null() {
+                    list.push(item.to_string());
+                }
             }
         }
-        let (crowd, ca) = (Arc::new(crowd), Authority::new("crowd").unwrap());
+        let crowd = Arc::new(crowd);
+        let ca = Authority::new("mock-fleet-ca").unwrap();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let login = Kubeconfig::new(listener.local_addr().unwrap(), &ca).user(json!({"token": "admin"}));
         std::fs::write(kubeconfig, login.to_string()).unwrap();
 
-        let identity = ca.serving(&["127.0.0.1"]).unwrap();
-        let chain = vec![CertificateDer::from_pem_slice(identity.chain.as_bytes()).unwrap()];
-        let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).unwrap();
-        let tls = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let mut tls = tls
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(chain, key)
-            .unwrap();
-        tls.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
-        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(tls));
+        let tls = server_config(&ca.serving(&["127.0.0.1"]).unwrap(), true).unwrap();
+        let acceptor = tokio_rustls::TlsAcceptor::from(tls);
         let served = crowd.clone();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {

@@ -1,24 +1,25 @@
-//! One connection to a `kubectl proxy`, and a kubelet's lease calls on it.
+//! The mock's caller on the socket of a `kubectl proxy`. It reconnects, and makes one try of a renewal at a time, so
+//! that a test can count each failure.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
+use leasegate::mock::{self, Protocol, full};
 use serde_json::Value;
+use tokio::net::UnixStream;
 
 pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 pub struct Caller {
     socket: PathBuf,
-    connection: Option<SendRequest<Full<Bytes>>>,
+    connection: Option<mock::Caller>,
     node: String,
     lease: Option<Value>,
-    /// A call has got 409 since this was cleared.
+    /// Set when a lease call gets 409. Whoever reads it clears it.
     pub conflicted: bool,
 }
 
@@ -44,7 +45,8 @@ impl Caller {
     async fn call_lease(&mut self, method: &str, lease: &Value) -> anyhow::Result<()> {
         let (status, body) = self.call(method, &format!("{LEASES}/{}?timeout=10s", self.node), lease).await?;
         if status == 409 {
-            (self.lease, self.conflicted) = (None, true);
+            self.lease = None;
+            self.conflicted = true;
         }
         ensure!(status == 200, "{method} of the Lease got {status}");
         self.lease = Some(serde_json::from_slice(&body)?);
@@ -57,24 +59,18 @@ impl Caller {
     }
 
     pub async fn send(&mut self, method: &str, path: &str, body: &Value) -> anyhow::Result<http::Response<Incoming>> {
-        let mut connection = match self.connection.take().filter(|connection| !connection.is_closed()) {
-            Some(connection) => connection,
-            None => {
-                let socket = tokio::net::UnixStream::connect(&self.socket).await?;
-                let (connection, driver) = http1::handshake(TokioIo::new(socket)).await?;
-                tokio::spawn(driver);
-                connection
-            }
+        // Taken out while in use, so that a call which fails or is cancelled closes its connection.
+        let connection = match self.connection.take() {
+            Some(connection) if !connection.is_closed().await => connection,
+            _ => mock::Caller::over(UnixStream::connect(&self.socket).await?, "localhost", Protocol::Http1).await?,
         };
         let request = http::Request::builder()
             .method(method)
             .uri(path)
-            .header("host", "localhost")
             .header("content-type", "application/json")
             .header("accept-encoding", "identity")
-            .body(if body.is_null() { Full::default() } else { body.to_string().into() })?;
-        connection.ready().await?;
-        let response = connection.send_request(request).await?;
+            .body(full(if body.is_null() { String::new() } else { body.to_string() }))?;
+        let response = connection.send(request).await?;
         self.connection = Some(connection);
         Ok(response)
     }
