@@ -107,7 +107,7 @@ async fn with_no_certificate_the_proxy_stays_up_and_takes_the_first() {
 async fn a_vanished_certificate_or_a_bad_kubeconfig_keeps_the_last_good_one() {
     let rig = rotating(|rig| Some(rig.identity.clone())).await;
     let client = rig.client().await;
-    std::fs::remove_file(rig.path(CURRENT)).unwrap();
+    std::fs::remove_file(rig.path(CURRENT_PEM)).unwrap();
     rig.renew_for(&client, ms(700)).await;
     rig.rotate_to(&rig.identity);
     rig.write("kubelet.conf", "clusters: [");

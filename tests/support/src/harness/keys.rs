@@ -2,11 +2,10 @@
 
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::signature::{self, EcdsaKeyPair};
+use leasegate::mock::{Authority, pem};
 use rcgen::{KeyPair, SigningKey};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-
-use super::*;
 
 const SEQUENCE: u8 = 0x30;
 
@@ -42,23 +41,23 @@ pub fn version_1(certificate: &str, issuer: &Authority) -> String {
     pem("CERTIFICATE", &der)
 }
 
-/// The DER elements inside the first one.
+/// The DER elements nested in `element`.
 fn children(element: &[u8]) -> Vec<&[u8]> {
     let mut rest = contents(element);
     let mut found = Vec::new();
     while !rest.is_empty() {
-        let (header, length) = measure(rest);
+        let (header, length) = header_and_length(rest);
         found.push(rest.split_off(..header + length).unwrap());
     }
     found
 }
 
 fn contents(element: &[u8]) -> &[u8] {
-    let (header, length) = measure(element);
+    let (header, length) = header_and_length(element);
     &element[header..header + length]
 }
 
-fn measure(element: &[u8]) -> (usize, usize) {
+fn header_and_length(element: &[u8]) -> (usize, usize) {
     match usize::from(element[1]) {
         short @ ..0x80 => (2, short),
         long => {
@@ -68,6 +67,7 @@ fn measure(element: &[u8]) -> (usize, usize) {
     }
 }
 
+/// A DER element with this tag.
 fn wrap(tag: u8, contents: &[u8]) -> Vec<u8> {
     let header = match u16::try_from(contents.len()).unwrap().to_be_bytes() {
         [0, short @ ..0x80] => vec![tag, short],

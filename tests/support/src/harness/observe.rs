@@ -1,12 +1,15 @@
-//! What a proxy says about itself: `status`, the journal, the log and the metrics.
+//! What a proxy says about itself: `status`, the journal's records and the metrics.
 
-use std::fs;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::time::Instant;
 
+use leasegate::mock::Server;
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::sleep;
 
-use super::*;
+use super::rig::Rig;
+use super::wait::{WAIT_LIMIT, ms, soon, until};
 
 impl Rig {
     pub async fn try_status(&self) -> Option<Value> {
@@ -31,7 +34,7 @@ impl Rig {
     /// Waits until every server is healthy and the best one is active.
     pub async fn settle(&self) {
         self.until_status("all servers are healthy", |status| {
-            self.cluster.servers.iter().all(|server| entry(status, server)["state"] == "healthy")
+            self.cluster.servers.iter().all(|server| backend_entry(status, server)["state"] == "healthy")
                 && status["backends"][0]["active"] == true
         })
         .await;
@@ -40,7 +43,7 @@ impl Rig {
     /// Waits for `server` to reach `state`, and returns its entry in `status`.
     pub async fn until_state(&self, server: &Server, state: &str) -> Value {
         let what = format!("{} is {state}", server.address());
-        entry(&self.until_status(&what, |status| entry(status, server)["state"] == state).await, server)
+        backend_entry(&self.until_status(&what, |status| backend_entry(status, server)["state"] == state).await, server)
     }
 
     pub async fn until_left(&self, server: &Server) {
@@ -52,7 +55,7 @@ impl Rig {
     }
 
     pub async fn backend(&self, server: &Server) -> Value {
-        entry(&self.status().await, server)
+        backend_entry(&self.status().await, server)
     }
 
     pub async fn active(&self) -> Server {
@@ -67,24 +70,6 @@ impl Rig {
 
     pub async fn listener(&self) -> SocketAddr {
         self.status().await["listen"].as_str().unwrap().parse().unwrap()
-    }
-
-    pub fn log(&self) -> String {
-        self.read("log")
-    }
-
-    pub fn journal_files(&self, series: &str) -> Vec<PathBuf> {
-        let entries = fs::read_dir(self.path("state/journal")).into_iter().flatten().flatten();
-        let mut files: Vec<_> = entries
-            .filter(|entry| entry.file_name().to_string_lossy().starts_with(series))
-            .map(|entry| entry.path())
-            .collect();
-        files.sort();
-        files
-    }
-
-    pub fn journal_text(&self, series: &str) -> String {
-        self.journal_files(series).iter().map(|file| fs::read_to_string(file).unwrap_or_default() + "\n").collect()
     }
 
     /// The whole lines of this `kind` in the client's series.
@@ -106,7 +91,7 @@ impl Rig {
         self.records("active").iter().filter(|record| time(record) > since).count()
     }
 
-    /// Waits for `count` lease records, and insists on no more.
+    /// Waits for `count` lease records, and asserts that there are no more.
     pub async fn lease_records(&self, count: usize) -> Vec<Value> {
         until("the journal has the lease requests", async || self.records("lease").len() >= count).await;
         let records = self.records("lease");
@@ -124,18 +109,22 @@ impl Rig {
         text
     }
 
-    /// The sum of the series that begin with `leasegate_` and `name`. There must be one, so that a metric that has
-    /// gone cannot pass for zero.
-    pub async fn metric(&self, name: &str) -> f64 {
+    /// The sum of the series of `leasegate_NAME`. `selector` is the name, and may go on with the start of the labels,
+    /// as in `refused_total{reason="body"`. A metric that is not served fails the test.
+    pub async fn metric(&self, selector: &str) -> f64 {
         let text = self.scrape("GET", "/metrics").await;
-        let name = format!("leasegate_{name}");
-        let lines: Vec<_> = text.lines().filter(|line| line.starts_with(&name)).collect();
-        assert!(!lines.is_empty(), "no series begins with {name}:\n{text}");
-        lines.iter().map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        let prefix = format!("leasegate_{selector}");
+        let matches = |line: &&str| {
+            line.strip_prefix(&prefix).is_some_and(|rest| selector.contains('{') || rest.starts_with([' ', '{']))
+        };
+        let values: Vec<f64> =
+            text.lines().filter(matches).map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+        assert!(!values.is_empty(), "the proxy serves no metric {prefix}:\n{text}");
+        values.iter().sum()
     }
 }
 
-fn entry(status: &Value, server: &Server) -> Value {
+fn backend_entry(status: &Value, server: &Server) -> Value {
     let mut backends = status["backends"].as_array().unwrap().iter();
     backends.find(|backend| backend["address"] == server.address().to_string()).cloned().unwrap_or_default()
 }

@@ -5,12 +5,15 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use super::until;
+use super::wait::{ms, soon, until};
 use crate::paths::binary;
 
 /// A process group, killed when dropped.
@@ -23,11 +26,12 @@ impl Process {
         Self(command.spawn().unwrap())
     }
 
+    /// The process that was spawned. Of a proxy, that is the supervisor.
     pub fn first(&self) -> Pid {
         Pid::from_child(&self.0)
     }
 
-    /// The first process's child, if it has one just now. A dead one may linger, but has no memory.
+    /// The supervisor's live child, if it has one just now. A dead one may linger, but has no memory.
     pub fn serving(&self) -> Option<Pid> {
         let parent = self.0.id() as i32;
         fs::read_dir("/proc").unwrap().flatten().find_map(|entry| {
@@ -84,6 +88,44 @@ pub fn memory(pid: Pid) -> usize {
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
+/// The CPU time that a process has used, in clock ticks: on its main thread, and on all its threads.
+pub fn cpu_ticks(pid: Pid) -> (u64, u64) {
+    let ticks = |stat: Stat| stat.utime + stat.stime;
+    (ticks(Stat::from_file(format!("/proc/{pid}/task/{pid}/stat")).unwrap()), ticks(stat(pid).unwrap()))
+}
+
+/// The most memory and descriptors that a process has held since this was made.
+pub struct PeakUsage {
+    memory: AtomicUsize,
+    descriptors: AtomicUsize,
+}
+
+impl PeakUsage {
+    pub fn of(pid: Pid) -> Arc<Self> {
+        let peak = Arc::new(Self { memory: memory(pid).into(), descriptors: descriptors(pid).into() });
+        let weak = Arc::downgrade(&peak);
+        // Samples on a thread of its own, since the test's thread is busy when usage peaks.
+        std::thread::spawn(move || {
+            while let Some(peak) = weak.upgrade().filter(|_| is_alive(pid)) {
+                peak.memory.fetch_max(memory(pid), Relaxed);
+                peak.descriptors.fetch_max(descriptors(pid), Relaxed);
+                drop(peak);
+                std::thread::sleep(ms(10));
+            }
+        });
+        peak
+    }
+
+    /// In KiB.
+    pub fn memory(&self) -> usize {
+        self.memory.load(Relaxed)
+    }
+
+    pub fn descriptors(&self) -> usize {
+        self.descriptors.load(Relaxed)
+    }
+}
+
 /// A free port, on a loopback address that no other test uses.
 pub fn free_address() -> SocketAddr {
     let ip = Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
@@ -110,7 +152,7 @@ pub struct Output {
 
 pub async fn leasegate(arguments: &[&str]) -> Output {
     let mut command = tokio::process::Command::from(isolated(binary()));
-    let output = super::soon("a command", command.args(arguments).kill_on_drop(true).output()).await.unwrap();
+    let output = soon("a command", command.args(arguments).kill_on_drop(true).output()).await.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Output {
         success: output.status.success(),

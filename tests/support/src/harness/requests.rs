@@ -1,16 +1,17 @@
 //! Making requests, and reading what came of them.
 
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use http::{Request, Response};
+use leasegate::mock::{Caller, Fault, Login, MockBody, Protocol, ReceivedRequest, full, lease};
+use serde_json::{Value, json};
 use tokio::task::JoinHandle;
+use tokio::time::sleep;
 
-use super::*;
-
-pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/worker-1";
-pub const SERVICES: &str = "/api/v1/namespaces/default/services";
-pub const EVENTS: &str = "/api/v1/namespaces/default/events";
-pub const POD: &str = "/api/v1/namespaces/default/pods/web";
+use super::rig::{EVENTS, LEASE, Rig, SERVICES};
+use super::wait::{ms, soon, until};
 
 pub type Answer = Response<Bytes>;
 
@@ -51,7 +52,7 @@ pub fn served_by<B>(answer: &Response<B>) -> SocketAddr {
         .unwrap()
 }
 
-/// Holds `answer` to the rules for the proxy's own errors, and returns its message.
+/// Asserts that `answer` is a well-formed error from the proxy itself, and returns its message.
 #[track_caller]
 pub fn own_error(answer: &Answer) -> String {
     assert!(!answer.headers().contains_key("x-mock-server"), "a server's answer: {answer:?}");
@@ -86,7 +87,7 @@ impl Rig {
         request("PUT", &format!("{LEASE}{query}"), lease("kube-node-lease", "worker-1", &self.lease_version()))
     }
 
-    /// Renews as a kubelet does, and insists that it works.
+    /// Renews as a kubelet does, and asserts that it works.
     pub async fn renew(&self, client: &Caller) {
         let before = self.lease_version();
         soon("a renewal", client.renew("kube-node-lease", "worker-1", &mut before.clone())).await.unwrap();
@@ -116,7 +117,7 @@ impl Rig {
     }
 
     pub async fn until_received(&self, method: &str, part: &str, count: usize) -> Vec<ReceivedRequest> {
-        let what = format!("the servers have seen {count} of {method} {part}");
+        let what = format!("the servers have received {count} of {method} {part}");
         until(&what, async || self.seen(method, part).len() >= count).await;
         self.seen(method, part)
     }
@@ -139,7 +140,7 @@ impl Rig {
         self.seen("GET", &mark).pop()?.user
     }
 
-    /// The same for a new connection.
+    /// The user that the servers take a new connection with `login` for.
     pub async fn user_with(&self, login: &Login) -> Option<String> {
         self.user_of(&self.connect(login, Protocol::Http2).await.ok()?).await
     }

@@ -1,16 +1,27 @@
-//! Setting up, starting and stopping.
+//! A mock cluster, a node's files and the proxy's processes.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use leasegate::mock::{Caller, Cluster, Identity, Kubeconfig, Login, Protocol, lease};
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use serde_json::json;
 use tempfile::TempDir;
 
-use super::*;
+use super::process::{Output, Process, free_address, is_alive, isolated, leasegate, signal};
+use super::wait::{soon, until};
+use crate::paths::binary;
 
 pub const NODE: &str = "system:node:worker-1";
+pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/worker-1";
+pub const SERVICES: &str = "/api/v1/namespaces/default/services";
+pub const EVENTS: &str = "/api/v1/namespaces/default/events";
+pub const POD: &str = "/api/v1/namespaces/default/pods/web";
+/// The link to the newest of the rotated certificates.
+pub const CURRENT_PEM: &str = "pki/kubelet-client-current.pem";
 
 /// Short intervals, and no hedge on slowness unless a test asks for it: on a loaded machine anything can be slow.
 const SETTINGS: &[(&str, &str)] = &[
@@ -29,7 +40,11 @@ pub const HEDGING: (&str, &str) = ("hedge_delay_min", "50ms");
 pub const NO_PROBES: (&str, &str) = ("probe_interval", "5m");
 pub const NO_STANDBY_PROBES: (&str, &str) = ("standby_probe_interval", "5m");
 pub const NO_DISCOVERY: (&str, &str) = ("discovery_interval", "5m");
+/// A backend that has failed stays `recovering`.
 pub const NO_RETURN: (&str, &str) = ("recovery_time", "5m");
+/// Settings for tests that move so much data that every check is slow.
+pub const LONG_TIMEOUTS: [(&str, &str); 3] =
+    [("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")];
 
 pub struct Rig {
     pub proxy: Option<Process>,
@@ -49,13 +64,6 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// A proxy that has found `servers` servers from its kubeconfig alone, and a client connected to it.
-    pub async fn running(servers: usize, settings: &[(&str, &str)]) -> (Self, Caller) {
-        let mut rig = Self::new(servers, settings).await;
-        let client = rig.start_and_settle().await;
-        (rig, client)
-    }
-
     /// The cluster and the files, with no proxy yet.
     pub async fn new(servers: usize, settings: &[(&str, &str)]) -> Self {
         let most = getrlimit(Resource::Nofile).maximum;
@@ -78,7 +86,7 @@ impl Rig {
             settings: BTreeMap::new(),
             dir,
         };
-        // Left to itself, the proxy would look for a node's certificates in this machine's /var/lib/kubelet.
+        // Without `--cert-dir`, the proxy would look for a node's certificates in this machine's /var/lib/kubelet.
         rig.arguments = vec!["--kubeconfig".into(), rig.name("kubelet.conf"), "--cert-dir".into(), rig.name("pki")];
         rig.configure(&[SETTINGS, settings].concat());
         rig
@@ -125,35 +133,38 @@ impl Rig {
         String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into_owned()
     }
 
+    pub fn log(&self) -> String {
+        self.read("log")
+    }
+
+    pub fn journal_files(&self, series: &str) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.path("state/journal")).into_iter().flatten().flatten();
+        let mut files: Vec<_> = entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(series))
+            .map(|entry| entry.path())
+            .collect();
+        files.sort();
+        files
+    }
+
+    pub fn journal_text(&self, series: &str) -> String {
+        self.journal_files(series).iter().map(|file| fs::read_to_string(file).unwrap_or_default() + "\n").collect()
+    }
+
     /// Stores `identity` as a rotating kubelet does.
     pub fn rotate_to(&self, identity: &Identity) {
         let count = fs::read_dir(self.path("pki")).unwrap().count();
         let file = format!("pki/kubelet-client-2030-01-01-00-{:02}-{:02}.pem", count / 60 % 60, count % 60);
         self.write(&file, identity.combined());
-        let _ = fs::remove_file(self.path(CURRENT));
-        std::os::unix::fs::symlink(self.path(&file), self.path(CURRENT)).unwrap();
+        let _ = fs::remove_file(self.path(CURRENT_PEM));
+        std::os::unix::fs::symlink(self.path(&file), self.path(CURRENT_PEM)).unwrap();
     }
 
     /// Points the kubeconfig at the rotating certificate, as kubeadm does.
     pub fn follow_rotation(&mut self) {
-        let user = json!({"client-certificate": self.name(CURRENT), "client-key": self.name(CURRENT)});
+        let user = json!({"client-certificate": self.name(CURRENT_PEM), "client-key": self.name(CURRENT_PEM)});
         self.write("kubelet.conf", self.kubeconfig().user(user));
         self.arguments.drain(2..4);
-    }
-
-    pub async fn start_and_settle(&mut self) -> Caller {
-        self.start().await;
-        self.settle().await;
-        self.client().await
-    }
-
-    pub async fn start(&mut self) {
-        self.spawn();
-        until("the proxy serves", async || {
-            assert!(!self.proxy.as_mut().unwrap().has_exited(), "the proxy exited");
-            self.path("state/control.sock").exists() && self.try_status().await.is_some()
-        })
-        .await;
     }
 
     pub fn spawn(&mut self) {
@@ -216,8 +227,6 @@ impl Rig {
         command
     }
 }
-
-pub const CURRENT: &str = "pki/kubelet-client-current.pem";
 
 impl Drop for Rig {
     fn drop(&mut self) {

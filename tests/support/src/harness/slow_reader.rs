@@ -1,15 +1,17 @@
-//! A caller that reads only when it is told to, and what that costs the proxy.
+//! An HTTP/2 caller that reads a response only when the test does.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use bytes::Bytes;
 use h2::RecvStream;
 use h2::client::{ResponseFuture, SendRequest};
-use rustix::process::Pid;
+use http::{Request, Response};
+use leasegate::mock::{Login, Protocol};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::*;
+use super::rig::Rig;
+use super::wait::{ms, soon, until};
 
 pub struct SlowReader {
     sender: SendRequest<Bytes>,
@@ -75,34 +77,6 @@ pub async fn read_to_end_slowly(mut body: RecvStream, pause: Duration) -> Result
         _ = body.flow_control().release_capacity(data.len());
     }
     Ok(length)
-}
-
-/// The most that a process has held since this was made.
-pub struct PeakUsage(Arc<[AtomicUsize; 2]>);
-
-impl PeakUsage {
-    pub fn of(pid: Pid) -> Self {
-        let peaks = Arc::new([memory(pid), descriptors(pid)].map(AtomicUsize::new));
-        let wanted = Arc::downgrade(&peaks);
-        // A thread, since the test's own is busy at the very moments that matter.
-        std::thread::spawn(move || {
-            while let Some(peaks) = wanted.upgrade().filter(|_| is_alive(pid)) {
-                peaks[0].fetch_max(memory(pid), Relaxed);
-                peaks[1].fetch_max(descriptors(pid), Relaxed);
-                std::thread::sleep(ms(10));
-            }
-        });
-        Self(peaks)
-    }
-
-    /// In KiB.
-    pub fn memory(&self) -> usize {
-        self.0[0].load(Relaxed)
-    }
-
-    pub fn descriptors(&self) -> usize {
-        self.0[1].load(Relaxed)
-    }
 }
 
 impl Rig {

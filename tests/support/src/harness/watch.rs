@@ -1,10 +1,16 @@
 //! A watch on Services.
 
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use leasegate::mock::Caller;
+use serde_json::{Value, json};
 
-use super::*;
+use super::requests::{request, served_by};
+use super::rig::{Rig, SERVICES};
+use super::wait::{ms, soon};
 
 pub struct Watch {
     pub server: SocketAddr,
@@ -16,9 +22,9 @@ pub struct Watch {
 #[derive(Debug, PartialEq)]
 pub enum WatchItem {
     Event(Value),
-    /// client-go resumes.
+    /// After this ending, client-go resumes the watch.
     CleanEnd,
-    /// client-go relists.
+    /// After this ending, client-go lists again.
     Broken(String),
 }
 
@@ -51,7 +57,7 @@ impl Watch {
         }
     }
 
-    /// Insists that it is open, and that a new event gets through.
+    /// Changes a Service, and asserts that the event arrives on this watch.
     pub async fn hears(&mut self, rig: &Rig) {
         let object = rig.cluster.put(&format!("{SERVICES}/web"), json!({"kind": "Service"}));
         let delivery = async {
@@ -66,7 +72,7 @@ impl Watch {
         soon("an event", delivery).await;
     }
 
-    /// Insists on an ending after which client-go resumes with no relist, and returns the watch's age.
+    /// Asserts an ending after which client-go resumes with no relist, and returns the watch's age.
     pub async fn ends_cleanly(&mut self) -> Duration {
         let ending = async {
             loop {
