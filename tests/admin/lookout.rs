@@ -1,4 +1,4 @@
-//! The coordinator's lookout. How soon it speaks is tested beside its judge, on a clock of the test's own.
+//! The coordinator's lookout. How soon it publishes a suspicion is tested beside its detector, on a paused clock.
 
 use leasegate::mock::{Action, Script};
 use tokio::process::Child;
@@ -24,7 +24,7 @@ impl AdminRig {
     async fn until(&self, what: &str, holds: impl Fn() -> bool) {
         let start = std::time::Instant::now();
         while !holds() {
-            assert!(start.elapsed() < LIMIT, "waited in vain for {what}:\n{}", self.log());
+            assert!(start.elapsed() < LIMIT, "gave up waiting for {what}:\n{}", self.log());
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
@@ -70,7 +70,9 @@ async fn lost_storage_and_a_stall_are_published_beside_the_drains_and_withdrawn(
     assert_eq!((&rig.suspicion(0).unwrap()["lease_version"], rig.suspicion(2)), (&Value::Null, None));
     assert_eq!(rig.published("drains.json"), drains);
 
-    rig.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+    for server in &rig.cluster.servers {
+        server.heal().unwrap();
+    }
     rig.until("their withdrawal", || rig.suspicion(0).is_none() && rig.suspicion(1).is_none()).await;
     assert_eq!(rig.published("drains.json"), drains);
 }
@@ -80,11 +82,15 @@ async fn nothing_is_published_when_all_servers_fail_together() {
     let rig = AdminRig::new(3).await;
     let _coordinator = rig.coordinator(&[]);
     rig.cache_checks(2).await;
-    rig.cluster.servers.iter().for_each(|server| server.fail(Fault::StorageLoss));
+    for server in &rig.cluster.servers {
+        server.fail(Fault::StorageLoss);
+    }
     let abandoned =
         || rig.cluster.seen(|request| request.method == "GET" && request.has(LEASE) && request.is_abandoned()).len();
     rig.until("the checks to time out", || abandoned() >= 3).await;
-    rig.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+    for server in &rig.cluster.servers {
+        server.heal().unwrap();
+    }
     rig.cache_checks(4).await;
     assert_eq!(rig.published("suspicions.json"), "{}", "{}", rig.log());
 }
@@ -126,7 +132,7 @@ async fn the_coordinator_serves_through_its_shutdown_delay_and_runs_without_the_
     let pid = rustix::process::Pid::from_raw(coordinator.id().unwrap().try_into().unwrap()).unwrap();
     let terminate = || rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
     terminate();
-    rig.until("it to hear the signal", || rig.log().contains("stopping in")).await;
+    rig.until("it to log the signal", || rig.log().contains("stopping in")).await;
     assert!(coordinator.try_wait().unwrap().is_none());
     terminate();
     assert!(tokio::time::timeout(LIMIT, coordinator.wait()).await.unwrap().unwrap().success());

@@ -80,11 +80,15 @@ async fn the_doctor_distinguishes_an_election_and_a_lost_quorum_from_one_servers
                 }
             };
             tokio::time::timeout(Duration::from_secs(30), watching).await.unwrap();
-            // Into the time between its two readings.
+            // The fault must begin between the doctor's two readings of the Leases.
             tokio::time::sleep(Duration::from_secs(1)).await;
-            rig.cluster.servers[..faulty].iter().for_each(|server| server.fail(Fault::StorageLoss));
+            for server in &rig.cluster.servers[..faulty] {
+                server.fail(Fault::StorageLoss);
+            }
             tokio::time::sleep(lasts).await;
-            rig.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+            for server in &rig.cluster.servers {
+                server.heal().unwrap();
+            }
         };
         let ((_, mut findings), ()) = tokio::join!(rig.doctor(""), fault);
         findings.retain(|finding| !finding.starts_with("incomplete"));

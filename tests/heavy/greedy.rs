@@ -5,12 +5,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::*;
 
-/// The default, in KiB.
+/// The default of `stranger_bytes`, in KiB.
 const STRANGER_MEMORY: usize = 32 << 10;
 
 async fn with_1024_descriptors() -> (Rig, Caller) {
-    // Checks and beats are slow in a debug build that shares its cores with several floods. Speed is not tested here.
-    let mut rig = Rig::new(2, &[("check_patience", "20s"), ("check_timeout", "20s"), ("hang_limit", "20s")]).await;
+    // Checks and heartbeats are slow in a debug build that shares its cores with several floods. Speed is not tested here.
+    let mut rig = Rig::new(2, &LONG_TIMEOUTS).await;
     rig.prelude = Some("ulimit -n 1024");
     let client = rig.start_and_settle().await;
     (rig, client)

@@ -1,4 +1,4 @@
-//! Wide windows and kept bodies, within one budget.
+//! Flow-control windows, and request bodies kept for a retry, stay within one memory budget.
 
 use futures_util::future::join_all;
 use http_body::Frame;
@@ -69,8 +69,7 @@ async fn readers_that_pause_while_there_is_room_lose_nothing() {
 
 #[tokio::test]
 async fn slow_readers_whose_windows_would_not_fit_get_narrower_ones_and_lose_nothing() {
-    let (rig, _) =
-        Rig::running(1, &[LONG_TIMEOUTS[0], LONG_TIMEOUTS[1], LONG_TIMEOUTS[2], ("buffer_bytes", "50000000")]).await;
+    let (rig, _) = Rig::running(1, &[&LONG_TIMEOUTS[..], &[("buffer_bytes", "50000000")]].concat()).await;
     let reader = SlowReader::connect(&rig, &rig.login, 65_535).await;
     let slow = reader.open("/mock/bytes/6000000", 24).await;
     for length in join_all(slow.into_iter().map(|body| read_to_end_slowly(body, ms(500)))).await {
@@ -80,8 +79,7 @@ async fn slow_readers_whose_windows_would_not_fit_get_narrower_ones_and_lose_not
 
 #[tokio::test]
 async fn past_the_budget_a_stalled_list_is_reset_and_a_stalled_watch_ends_cleanly() {
-    let (rig, _) =
-        Rig::running(1, &[LONG_TIMEOUTS[0], LONG_TIMEOUTS[1], LONG_TIMEOUTS[2], ("buffer_bytes", "16000000")]).await;
+    let (rig, _) = Rig::running(1, &[&LONG_TIMEOUTS[..], &[("buffer_bytes", "16000000")]].concat()).await;
     script_initial_events(&rig, 20_000_000);
     let reader = SlowReader::connect(&rig, &rig.login, 65_535).await;
     for (path, is_watch) in [("/mock/bytes/20000000".to_owned(), false), (watch_path(), true)] {
@@ -136,7 +134,7 @@ async fn a_body_past_replay_bytes_flows_and_is_never_sent_in_part() {
     let (rig, client) = Rig::running(2, &[("replay_bytes", "1000")]).await;
     for declared in [true, false] {
         assert_eq!(call(&client, large_write(&format!("a-{declared}"), MIB, declared).0).await.status(), 201);
-        // A notice can come before any of the body has left, and then all of it can still be sent.
+        // A shutdown notice can come before any of the body has left, and then all of it can still be sent.
         until("a notice comes after a part has left", async || {
             rig.cluster.clear_log();
             rig.cluster.script(Script::new("POST", EVENTS, Action::ShutdownNotice));

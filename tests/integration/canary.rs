@@ -14,7 +14,8 @@ fn canaries(rig: &Rig) -> Vec<ReceivedRequest> {
 #[tokio::test]
 async fn a_stalled_server_loses_its_watches_until_its_cache_has_caught_up() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let ([first, second], mut watch) = (rig.ranked().await, Watch::open(&client).await);
+    let [first, second] = rig.ranked().await;
+    let mut watch = Watch::open(&client).await;
     first.fail(Fault::StalledCache);
     rig.renew(&client).await;
     watch.ends_cleanly().await;

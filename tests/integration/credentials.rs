@@ -8,7 +8,7 @@ use rcgen::{KeyPair, RsaKeySize};
 use crate::harness::keys::{ec_parameters, pkcs1, sec1, version_1};
 use crate::harness::*;
 
-/// Starts the proxy afresh, and insists that it finds the servers and carries a renewal.
+/// Starts the proxy afresh, and asserts that it finds the servers and carries a renewal.
 async fn assert_works(rig: &mut Rig, kubeconfig: impl ToString) {
     rig.write("kubelet.conf", kubeconfig);
     let _ = std::fs::remove_dir_all(rig.path("state"));
@@ -138,7 +138,8 @@ async fn a_plugins_token_is_fetched_again_when_it_expires() {
 #[tokio::test]
 async fn the_current_of_several_contexts_is_used_however_the_file_was_saved() {
     let mut rig = Rig::new(1, &[]).await;
-    let (Kubeconfig { cluster, user }, unused) = (rig.kubeconfig(), rig.cluster.servers[0].address());
+    let Kubeconfig { cluster, user } = rig.kubeconfig();
+    let unused = rig.cluster.servers[0].address();
     let document = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "b", "extensions": [{"name": "x"}], "unknown": 1,
         "clusters": [{"name": "a", "cluster": {"server": format!("http://{unused}"), "insecure-skip-tls-verify": true}}, {"name": "b", "cluster": cluster}],
@@ -185,7 +186,9 @@ async fn a_server_with_no_port_is_at_443() {
 async fn tls_server_name_is_what_every_server_must_prove() {
     let mut rig = Rig::new(2, &[]).await;
     let serving = rig.cluster.server_ca().serving(&["api.cluster.test"]).unwrap();
-    rig.cluster.servers.iter().for_each(|server| server.present(&serving, true).unwrap());
+    for server in &rig.cluster.servers {
+        server.present(&serving, true).unwrap();
+    }
     let mut kubeconfig = rig.kubeconfig();
     kubeconfig.cluster["tls-server-name"] = "api.cluster.test".into();
     assert_works(&mut rig, kubeconfig).await;

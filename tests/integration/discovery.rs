@@ -116,7 +116,9 @@ async fn an_empty_or_corrupt_answer_erases_nothing() {
         rig.until_asked("/endpoints/", 2).await;
     }
     watch.hears(&rig).await;
-    rig.cluster.servers[..2].iter().for_each(|server| server.fail(Fault::Terminated));
+    for server in &rig.cluster.servers[..2] {
+        server.fail(Fault::Terminated);
+    }
     rig.renew(&client).await;
 }
 
@@ -224,7 +226,9 @@ async fn a_departed_server_ages_out_and_the_kubeconfigs_never_does() {
     let (rig, _) = Rig::running(3, &[("forget_after", "2s")]).await;
     let addresses = rig.cluster.addresses();
     rig.cluster.advertise(&addresses[2..]);
-    rig.cluster.servers[..2].iter().for_each(|server| server.fail(Fault::Terminated));
+    for server in &rig.cluster.servers[..2] {
+        server.fail(Fault::Terminated);
+    }
     let status = rig.until_status("one is forgotten", |status| status["backends"].as_array().unwrap().len() == 2).await;
     assert_eq!(status["backends"][1]["address"], json!(addresses[0]));
     until("the disk forgets it too", async || !rig.read("state/backends.json").contains(&addresses[1].to_string()))

@@ -18,7 +18,8 @@ fn drain_document(address: impl ToString, lasting: Duration) -> String {
 #[tokio::test]
 async fn a_server_that_reports_shutdown_is_drained() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let ([first, second], mut watch) = (rig.ranked().await, Watch::open(&client).await);
+    let [first, second] = rig.ranked().await;
+    let mut watch = Watch::open(&client).await;
     let release = CancellationToken::new();
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hold(release.clone())));
     let running = in_background(&client, new_event("a"));
@@ -34,7 +35,8 @@ async fn a_server_that_reports_shutdown_is_drained() {
 #[tokio::test]
 async fn a_server_that_leaves_the_endpoints_is_drained() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let ([_, second], mut watch) = (rig.ranked().await, Watch::open(&client).await);
+    let [_, second] = rig.ranked().await;
+    let mut watch = Watch::open(&client).await;
     rig.cluster.advertise(&[second.address()]);
     watch.ends_cleanly().await;
     assert_eq!(served_by(&get(&client, SERVICES).await), second.address());
@@ -43,7 +45,8 @@ async fn a_server_that_leaves_the_endpoints_is_drained() {
 #[tokio::test]
 async fn a_drain_moves_new_requests_at_once_lets_running_ones_finish_and_spreads_the_watches() {
     let (rig, client) = Rig::running(2, &[("drain_spread", "4s")]).await;
-    let ([first, second], mut watches) = (rig.ranked().await, Watch::open_many(&client, 40).await);
+    let [first, second] = rig.ranked().await;
+    let mut watches = Watch::open_many(&client, 40).await;
     let release = CancellationToken::new();
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hold(release.clone())));
     let running = in_background(&client, new_event("a"));
@@ -112,7 +115,8 @@ async fn draining_an_unknown_backend_is_an_error_that_lists_the_known() {
 #[tokio::test]
 async fn the_clusters_drain_reaches_the_proxy_and_is_lifted_with_its_config_map() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let ([first, second], mut watch) = (rig.ranked().await, Watch::open(&client).await);
+    let [first, second] = rig.ranked().await;
+    let mut watch = Watch::open(&client).await;
     rig.cluster.publish_drains(&drain_document(first.address().ip(), ms(600_000)));
     watch.ends_cleanly().await;
     assert_eq!(served_by(&get(&client, LEASE).await), second.address());
@@ -149,7 +153,8 @@ async fn an_administrator_drains_and_undrains_for_the_whole_cluster() {
 #[tokio::test]
 async fn a_corrupt_expired_or_unknown_drain_changes_nothing() {
     let (mut rig, client) = Rig::running(2, &[]).await;
-    let ([first, second], unknown) = (rig.ranked().await, rig.cluster.add().unwrap());
+    let [first, second] = rig.ranked().await;
+    let unknown = rig.cluster.add().unwrap();
     let mut watch = Watch::open(&client).await;
     let expired = json!({"version": 1, "drains": [
         {"address": first.address(), "source": "operator", "since": "2001-01-01T00:00:00Z", "until": "2001-01-01T00:30:00Z"},

@@ -1,4 +1,5 @@
-//! One kubeconfig serves for the proxy and for a relay on its port, and a guarded proxy waits for that port.
+//! One kubeconfig serves for the proxy and for a relay on its port, and a proxy that has a watchdog waits for
+//! that port.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::net::{TcpListener, TcpStream};
@@ -9,7 +10,8 @@ fn written_cluster(rig: &Rig) -> Value {
     serde_saphyr::from_str::<Value>(&rig.read("state/kubeconfig")).unwrap()["clusters"][0]["cluster"].take()
 }
 
-/// Only the client's kubeconfig is missing from what `install` would have done, and an unguarded start writes it.
+/// Makes the next start like an installed proxy's. That expects the client's kubeconfig from `install`, so a start
+/// without `--guarded` writes it first.
 async fn prepare_for_watchdog(rig: &mut Rig) {
     rig.listen = free_address().to_string();
     rig.serve_metrics();

@@ -183,7 +183,8 @@ async fn an_overtaken_backend_loses_the_next_request() {
 #[tokio::test]
 async fn a_hedge_that_overtakes_two_backends_moves_once() {
     let (mut rig, client) = Rig::running(3, &[HEDGING, NO_PROBES, NO_STANDBY_PROBES, NO_DISCOVERY]).await;
-    let ([first, second, _], since) = (rig.ranked().await, jiff::Timestamp::now());
+    let [first, second, _] = rig.ranked().await;
+    let since = jiff::Timestamp::now();
     for server in [first, second] {
         server.fail(Fault::StorageLoss);
     }

@@ -101,7 +101,7 @@ async fn a_403_from_a_server_that_has_just_returned_is_retried_elsewhere() {
     let [first, second] = rig.ranked().await;
     rig.cluster.put(SECRET, json!({}));
     rig.cluster.script(Script::when(|request| request.has("/secrets"), Action::Respond(403, &[])).on(&first).always());
-    assert_eq!(get(&client, SECRET).await.status(), 403, "a server that has been up all along means it");
+    assert_eq!(get(&client, SECRET).await.status(), 403, "a 403 from a server that has been up all along is final");
 
     first.fail(Fault::Terminated);
     rig.until_state(&first, "failed").await;
@@ -131,6 +131,8 @@ async fn stored_files_of_an_unknown_version_are_refused_by_name_and_kept() {
 #[tokio::test]
 async fn a_copy_that_is_sent_again_and_dropped_again_is_followed_up_too() {
     let (rig, client) = Rig::running(2, &[HEDGING]).await;
-    (0..5).for_each(|_| rig.cluster.script(Script::new("PUT", LEASE, Action::Hang)));
+    for _ in 0..5 {
+        rig.cluster.script(Script::new("PUT", LEASE, Action::Hang));
+    }
     assert_eq!(call(&client, rig.lease_put("?timeout=20s")).await.status(), 200);
 }

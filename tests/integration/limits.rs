@@ -125,9 +125,10 @@ async fn running_out_of_descriptors_is_survived() {
         assert!(idle.len() < 200, "it never ran out");
         idle.push(tokio::time::timeout(ms(1000), rig.connect(&rig.login, Protocol::Http2)).await);
     }
-    let idle = (idle, TcpStream::connect(listener).await.unwrap());
+    let unaccepted = TcpStream::connect(listener).await.unwrap();
     rig.renew_for(&client, ms(1500)).await;
     drop(idle);
+    drop(unaccepted);
     rig.until_renewing().await;
     watch.hears(&rig).await;
     assert_eq!(rig.until_status("status answers", |_| true).await["restarts"], 0);
@@ -181,6 +182,8 @@ async fn strangers_past_their_share_of_memory_get_429_and_the_client_does_not() 
     assert_eq!(refused.status(), 429);
     rig.renew(&client).await;
 
-    held.iter().for_each(tokio::task::JoinHandle::abort);
+    for task in held {
+        task.abort();
+    }
     until("their share is given back", async || get(&stranger, LEASE).await.status() == 401).await;
 }

@@ -4,7 +4,7 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn a_blackout_of_the_nodes_own_link_ends_no_watch() {
-    // Shorter than the blackout, so that every backend is judged to have failed.
+    // Shorter than the blackout, so that every backend is marked as failed.
     let (rig, client) = Rig::running(3, &[HEDGING, ("check_timeout", "2s")]).await;
     let mut watch = Watch::open(&client).await;
     rig.fail_all(Fault::Silent);
@@ -54,7 +54,9 @@ async fn a_new_source_address_which_loses_every_flow_at_once_is_survived() {
     let (rig, client) = Rig::running(3, &[HEDGING]).await;
     let mut watch = Watch::open(&client).await;
     for server in &rig.cluster.servers {
-        server.connections().into_iter().for_each(|connection| server.black_hole(connection));
+        for connection in server.connections() {
+            server.black_hole(connection);
+        }
     }
     rig.until_renewing().await;
     watch.ends_cleanly().await;

@@ -1,4 +1,4 @@
-//! Which backend is active: it is left only for a better one, and a returning one must earn its place.
+//! Which backend is active: it is left only for a better one, and a returning one must first stay healthy.
 
 use crate::harness::*;
 
@@ -27,7 +27,7 @@ async fn each_fault_is_survived_and_named() {
         let (rig, client) = Rig::running(3, &[HEDGING]).await;
         let first = rig.active().await;
         first.fail(fault);
-        // Until a read of the Lease has passed, a check may have only /readyz to go by, which a denial spares.
+        // A forbidding server passes /readyz, so keep renewing until its checks read the Lease too.
         until(&format!("{fault:?} is named"), async || {
             rig.renew(&client).await;
             let last = &rig.status().await["backends"][2];
@@ -164,7 +164,8 @@ async fn a_floating_address_ranks_below_the_servers_and_is_kept() {
 #[tokio::test]
 async fn a_stale_200_from_a_standby_that_is_just_as_slow_moves_nothing() {
     let (rig, client) = Rig::running(3, &[NO_STANDBY_PROBES]).await;
-    let ([_, _, last], mut watch) = (rig.ranked().await, Watch::open(&client).await);
+    let [_, _, last] = rig.ranked().await;
+    let mut watch = Watch::open(&client).await;
     // From here on a check reads the Lease as well.
     rig.renew(&client).await;
     until("the canary passes", async || {

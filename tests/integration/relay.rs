@@ -20,7 +20,7 @@ async fn relaying(servers: usize, settings: &[(&str, &str)]) -> (Rig, Caller, So
     (rig, client, address)
 }
 
-/// It has the cluster's CA and a certificate of its own, which the proxy's port would refuse.
+/// A caller on the relay's port. It has a certificate of its own, which the proxy's port would refuse.
 async fn relayed_caller(rig: &Rig) -> Caller {
     let login = Login::certificate(&rig.cluster.client_ca().client("system:kube-proxy").unwrap());
     soon("a handshake", Caller::connect(&rig.path("other.conf"), &login, Protocol::Http2)).await.unwrap()
@@ -34,7 +34,8 @@ async fn closed_count(rig: &Rig, reason: &str) -> f64 {
 async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way() {
     for fault in [Fault::Silent, Fault::StorageLoss, Fault::Hung, Fault::StalledCache] {
         let (rig, client, _) = relaying(2, &[HEDGING]).await;
-        let ([first, second], caller) = (rig.ranked().await, relayed_caller(&rig).await);
+        let [first, second] = rig.ranked().await;
+        let caller = relayed_caller(&rig).await;
         assert_eq!(rig.user_of(&caller).await.as_deref(), Some("system:kube-proxy"));
         let mut watch = Watch::open(&caller).await;
         watch.hears(&rig).await;

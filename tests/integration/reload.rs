@@ -112,7 +112,9 @@ async fn a_vanished_certificate_or_a_bad_kubeconfig_keeps_the_last_good_one() {
     rig.rotate_to(&rig.identity);
     rig.write("kubelet.conf", "clusters: [");
     rig.until_status("the edit is reported", |status| status["warnings"].to_string().contains("kubelet.conf")).await;
-    rig.cluster.servers.iter().for_each(Server::go_away);
+    for server in &rig.cluster.servers {
+        server.go_away();
+    }
     rig.renew(&rig.client().await).await;
 }
 

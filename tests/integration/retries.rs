@@ -168,5 +168,5 @@ async fn a_caller_that_leaves_cancels_its_request_upstream() {
     let answer = in_background(&client, request("GET", SERVICES, ""));
     let received = rig.until_received("GET", SERVICES, 1).await;
     answer.abort();
-    until("the server is let go", async || received[0].is_abandoned()).await;
+    until("the server's request is cancelled", async || received[0].is_abandoned()).await;
 }

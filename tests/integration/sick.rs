@@ -1,4 +1,4 @@
-//! A sick node costs no renewal: files that never open, a log that nobody reads, and a monstrous config file.
+//! A sick node costs no renewal: files that never open, a log that nobody reads, and a huge config file.
 //! Disks that really hang or fill need root, and are in `tests/real/sick.rs`.
 
 use std::fs::{self, File};
@@ -46,7 +46,9 @@ async fn until_warning(rig: &Rig, words: &str) -> Value {
 #[tokio::test]
 async fn files_that_hang_are_reported_and_cost_no_renewal_and_no_process() {
     let (rig, client) = Rig::running(2, &[]).await;
-    ["config.yaml", "kubelet.conf"].into_iter().for_each(|name| replace_with_fifo(&rig, name));
+    for name in ["config.yaml", "kubelet.conf"] {
+        replace_with_fifo(&rig, name);
+    }
     let other = Login::certificate(&rig.cluster.client_ca().client(NODE).unwrap());
     let (stranger, ()) = tokio::join!(rig.user_with(&other), rig.renew_for(&client, ms(4000)));
     assert_eq!(stranger, None);
@@ -80,7 +82,7 @@ async fn a_successor_needs_no_file_for_its_credentials_backends_and_drains() {
         rig.renew(&rig.client().await).await;
         rig.until_status("it has restarted", |status| status["restarts"] == restarts).await;
         rig.until_state(&drained, "draining").await;
-        rig.until_status("the sound one is active", |status| status["active"] == json!(last.address())).await;
+        rig.until_status("the healthy one is active", |status| status["active"] == json!(last.address())).await;
     }
 }
 
@@ -150,7 +152,7 @@ async fn lines_that_nobody_reads_are_dropped_and_counted_in_both_processes() {
     rig.renew(&rig.client().await).await;
     let status = until_warning(&rig, "nothing reads standard error").await;
     assert_eq!(status["restarts"], 1);
-    // By now its own line has been stuck for long enough that it drops the next.
+    // Once the supervisor's own line has been stuck for a second, it drops the next.
     sleep(ms(1100)).await;
     let before = rig.status().await["dropped_log_lines"].as_u64();
     kill_serving(&rig).await;

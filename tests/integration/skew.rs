@@ -79,7 +79,7 @@ async fn a_server_of_unknown_version_is_not_used_by_a_controller_manager() {
     own_error(&list(&client, MANAGER_AGENT).await);
     assert_mentions(rig.backend(&other).await["passed_over"].as_str().unwrap(), &["not yet known"]);
     rig.cluster.clear_scripts();
-    until("it has told it", async || list(&client, MANAGER_AGENT).await.status() == 200).await;
+    until("its version is known", async || list(&client, MANAGER_AGENT).await.status() == 200).await;
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! Random faults, drains, rotations and membership changes, with the design's promises checked throughout.
+//! Random faults, drains, rotations and membership changes, with the invariants checked throughout.
 //!
 //! `LEASEGATE_SOAK=1h` sets the length, and `LEASEGATE_SEED=7` the order of events.
 
@@ -9,7 +9,7 @@ use crate::harness::*;
 
 /// A kubelet's own timeout: no renewal may take this long while any server works.
 const LONGEST_GAP: Duration = ms(10_000);
-/// What may stay open once it has been used: one for watches and one for writes to each server, and two callers'.
+/// The connections that may stay open once they have been used: one for watches and one for writes to each server, and two callers'.
 const IDLE_CONNECTIONS: usize = 12;
 const FAULTS: [Fault; 8] = [
     Fault::Terminated,
@@ -26,7 +26,7 @@ struct Soak {
     rig: Rig,
     client: RefCell<Caller>,
     done: CancellationToken,
-    /// The resourceVersion of the last event that the watch heard.
+    /// The resourceVersion of the last event that the watch received.
     last_version: Cell<u64>,
     renewals: Cell<u64>,
     slowest_renewal: Cell<Duration>,
@@ -41,8 +41,14 @@ async fn the_invariants_hold_through_random_faults() {
     rig.serve_metrics();
     rig.rotate_to(&rig.identity);
     let client = RefCell::new(rig.start_and_settle().await);
-    let (done, last_version, renewals, slowest_renewal) = Default::default();
-    let soak = Soak { rig, client, done, last_version, renewals, slowest_renewal };
+    let soak = Soak {
+        rig,
+        client,
+        done: CancellationToken::new(),
+        last_version: Cell::default(),
+        renewals: Cell::default(),
+        slowest_renewal: Cell::default(),
+    };
     let rig = &soak.rig;
     let open = descriptors(rig.serving());
     let tasks = rig.metric("tasks").await;
@@ -75,14 +81,14 @@ impl Soak {
         self.client.borrow().clone()
     }
 
-    /// Ends with every server well, and returns the number of events.
+    /// Ends with every server healthy, and returns the number of events.
     async fn inject_events(&self, random: &mut fastrand::Rng, length: Duration) -> u64 {
         let rig = &self.rig;
         let start = Instant::now();
         let mut events = 0;
         let cluster = &rig.cluster;
         while start.elapsed() < length {
-            // Mostly strike the server in use. At most two of the five are faulty at a time.
+            // Mostly pick the server in use. At most two of the five are faulty at a time.
             let ranked: [Server; 5] = rig.ranked().await;
             let target = &ranked[random.usize(..3) / 2];
             let other = &ranked[random.usize(2..5)];
@@ -94,10 +100,11 @@ impl Soak {
                 3 if random.bool() => target.go_away(),
                 3 => target.reset_connections(),
                 4 => cluster.script(Script::new("POST", EVENTS, Action::CommitAndLoseReply)),
-                count => {
+                roll => {
                     rig.heal_all();
-                    for server in [target, other].into_iter().take(1 + usize::from(count > 7)) {
-                        server.fail(FAULTS[random.usize(..FAULTS.len())]);
+                    target.fail(FAULTS[random.usize(..FAULTS.len())]);
+                    if roll > 7 {
+                        other.fail(FAULTS[random.usize(..FAULTS.len())]);
                     }
                 }
             }
@@ -191,13 +198,14 @@ impl Soak {
                 match watch.next().await {
                     WatchItem::Event(event) => {
                         self.last_version.set(version(&event["object"]));
-                        if let Some(last_version) = event["object"]["count"].as_u64() {
+                        if let Some(received) = event["object"]["count"].as_u64() {
                             count += 1;
-                            assert_eq!(last_version, count, "an event was lost or repeated");
+                            assert_eq!(received, count, "an event was lost or repeated");
                         }
                     }
                     WatchItem::CleanEnd => {
-                        break assert!(watch.opened.elapsed() > ms(1000), "a short watch causes a relist");
+                        assert!(watch.opened.elapsed() > ms(1000), "a short watch causes a relist");
+                        break;
                     }
                     WatchItem::Broken(error) => panic!("the watch broke: {error}"),
                 }

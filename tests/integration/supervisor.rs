@@ -77,7 +77,7 @@ async fn an_installed_proxy_serves_from_a_state_directory_where_nothing_can_be_w
     rig.listen = free_address().to_string();
     rig.start().await;
     rig.stop().await;
-    // Modes do not stop root, so put the wrong kind of thing at each name.
+    // Modes do not stop root, so put a file where a directory belongs, and directories where files do.
     fs::remove_dir_all(rig.path("state/journal")).unwrap();
     rig.write("state/journal", "");
     for name in ["backends.json", "drains.json", "control.sock"] {

@@ -125,7 +125,9 @@ async fn a_watch_skips_both_when_two_of_five_are_powered_off() {
     let (rig, client) = Rig::running(5, &[]).await;
     let dead = rig.ranked::<2>().await;
     let mut watch = Watch::open(&client).await;
-    dead.iter().for_each(|server| server.fail(Fault::Silent));
+    for server in &dead {
+        server.fail(Fault::Silent);
+    }
     watch.ends_cleanly().await;
     Watch::open(&client).await.hears(&rig).await;
 }

@@ -1,3 +1,5 @@
+//! `compare` on one node.
+
 use crate::*;
 
 async fn compare(rig: &Rig, more: &[&str]) -> BackgroundCommand {

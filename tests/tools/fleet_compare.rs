@@ -1,8 +1,10 @@
+//! `compare --fleet`.
+
 use crate::*;
 
 const NODES: [&str; 2] = ["plain", "gated"];
 
-/// The mock servers know no label selectors, so each of these is answered with the node of its name.
+/// The mock servers know no label selectors, so a script answers each selector with its nodes.
 async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
     let cluster = Cluster::start(servers).await.unwrap();
     let dir = tempfile::tempdir().unwrap();
@@ -18,7 +20,7 @@ async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
     (cluster, dir, kubeconfig.to_str().unwrap().to_owned())
 }
 
-/// Five times a second.
+/// Renews the nodes' Leases `times` times, five times a second.
 async fn renew(cluster: &Cluster, nodes: &[&str], times: usize) {
     for _ in 0..times {
         for node in nodes {

@@ -21,7 +21,7 @@ fn printing(name: &str, report: &Value) -> Member {
     Member::new(name, Answer::Prints(report.to_string().into()))
 }
 
-/// The JSON, the text and the page.
+/// Runs `report --fleet`, and returns its JSON, its text and its HTML page.
 async fn fleet_report(dir: &Path, more: &[&str]) -> (Value, String, String) {
     let [kubeconfig, page] = ["admin.conf", "page.html"].map(|name| dir.join(name).display().to_string());
     let arguments = [&["report", "--fleet", UNTIL, "--kubeconfig", &kubeconfig, "--html", &page], more].concat();
@@ -80,7 +80,8 @@ async fn nodes_that_fail_or_lie_are_listed_or_kept_as_text_and_spoil_nothing() {
     ];
     let liar = changed(|report| {
         report["client"] = json!("system:node:sound");
-        (report["from"], report["to"]) = (json!("0001-01-01T00:00:00Z"), json!("9998-01-01T00:00:00Z"));
+        report["from"] = json!("0001-01-01T00:00:00Z");
+        report["to"] = json!("9998-01-01T00:00:00Z");
         report["renewals"] = json!(u64::MAX);
         report["incidents"][0]["backends"] = json!(["<script>\u{1b}[2J"]);
         report["incidents"][0]["longest_gap_seconds"] = json!(1e300);
@@ -104,7 +105,9 @@ async fn nodes_that_fail_or_lie_are_listed_or_kept_as_text_and_spoil_nothing() {
 async fn copied_directories_of_any_age_are_merged_and_a_wrong_or_second_one_is_named() {
     let dir = tempfile::tempdir().unwrap();
     let copies = ["a", "b", "again", "empty"].map(|name| dir.path().join(name).display().to_string());
-    copies[..3].iter().for_each(|copy| _ = sample::write(copy.as_ref(), sample::DAY));
+    for copy in &copies[..3] {
+        sample::write(copy.as_ref(), sample::DAY);
+    }
     let journal = Path::new(&copies[1]).join("journal/client-00000001.jsonl");
     fs::write(&journal, fs::read_to_string(&journal).unwrap().replace("worker-1", "worker-2")).unwrap();
 

@@ -26,8 +26,8 @@ async fn only_a_node_with_a_fresh_condition_counts_as_protected() {
         (
             "b-slow-clock",
             |member| {
-                (condition(member)["lastHeartbeatTime"], member.lease["spec"]["renewTime"]) =
-                    (minutes_ago(601), minutes_ago(600))
+                condition(member)["lastHeartbeatTime"] = minutes_ago(601);
+                member.lease["spec"]["renewTime"] = minutes_ago(600);
             },
             "protected",
         ),

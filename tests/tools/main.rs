@@ -43,13 +43,14 @@ impl BackgroundCommand {
         fs::read_to_string(self.dir.path().join(stream)).unwrap()
     }
 
+    /// Starts a `compare`, and waits until it has begun to measure.
     async fn measuring(arguments: &[&str]) -> Self {
         let mut running = Self::start(arguments);
         running.until_output("stderr", "Measuring").await;
         running
     }
 
-    /// It must still be running then.
+    /// Waits until `text` is on `stream`, and asserts that the command is still running.
     async fn until_output(&mut self, stream: &str, text: &str) {
         until(&format!("it says {text:?}"), async || {
             let has_said = self.read(stream).contains(text);

@@ -1,3 +1,5 @@
+//! The version, shell completions and manual pages.
+
 use crate::*;
 
 #[tokio::test]

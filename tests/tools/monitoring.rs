@@ -1,3 +1,5 @@
+//! The shipped alerts and dashboard, and the metrics that they name.
+
 use std::collections::BTreeSet;
 
 use crate::*;

@@ -1,3 +1,5 @@
+//! `report` on one node's journal.
+
 use crate::*;
 
 async fn report(dir: &str, more: &[&str]) -> Value {

@@ -146,10 +146,14 @@ impl Rig {
     }
 
     pub fn fail_all(&self, fault: Fault) {
-        self.cluster.servers.iter().for_each(|server| server.fail(fault));
+        for server in &self.cluster.servers {
+            server.fail(fault);
+        }
     }
 
     pub fn heal_all(&self) {
-        self.cluster.servers.iter().for_each(|server| server.heal().unwrap());
+        for server in &self.cluster.servers {
+            server.heal().unwrap();
+        }
     }
 }
