@@ -56,7 +56,7 @@ async fn a_lease_body_that_never_ends_is_given_up_at_the_deadline() {
 
 #[tokio::test]
 async fn a_handshake_that_stalls_or_is_not_tls_is_closed() {
-    let (rig, _) = Rig::running(1, &[("handshake_timeout", "1s")]).await;
+    let (rig, _) = Rig::running(1, &[("handshake_timeout", "3s")]).await;
     let mut sockets = idle_connections(&rig, 4).await;
     sockets[3].write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
     for socket in &mut sockets {

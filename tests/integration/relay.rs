@@ -32,7 +32,8 @@ async fn closed_count(rig: &Rig, reason: &str) -> f64 {
 
 #[tokio::test]
 async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way() {
-    for fault in [Fault::Silent, Fault::StorageLoss, Fault::Hung, Fault::StalledCache] {
+    let faults = [Fault::Silent, Fault::StorageLoss, Fault::Hung, Fault::StalledCache];
+    futures_util::future::join_all(faults.map(|fault| async move {
         let (rig, client, _) = relaying(2, &[HEDGING]).await;
         let [first, second] = rig.ranked().await;
         let caller = relayed_caller(&rig).await;
@@ -52,7 +53,8 @@ async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way(
         assert_eq!(served_by(&get(&relayed_caller(&rig).await, SERVICES).await), second.address(), "{fault:?}");
         assert_eq!(closed_count(&rig, "failed").await, 1.0);
         assert!(rig.metric("relay_bytes_total{to=\"callers\"}").await > 0.0);
-    }
+    }))
+    .await;
 }
 
 #[tokio::test]

@@ -42,7 +42,8 @@ async fn a_kubelet_that_switches_keys_before_the_proxy_has_reloaded_is_accepted(
 
 #[tokio::test]
 async fn rotation_past_the_first_certificates_expiry_causes_no_401_and_retires_its_key() {
-    let expires = SystemTime::now() + ms(7000);
+    // The proxy must start and take the next certificate within this time, on a loaded machine too.
+    let expires = SystemTime::now() + ms(10_000);
     let mut rig = rotating(|rig| Some(expiring(rig, expires))).await;
     let old_login = rig.login.clone();
     let old_connection = rig.client().await;

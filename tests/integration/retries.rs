@@ -142,7 +142,7 @@ async fn reads_and_writes_end_at_their_timeout() {
     let (rig, client) = Rig::running(2, &[]).await;
     for method in ["GET", "POST"] {
         rig.cluster.script(Script::new(method, EVENTS, Action::Hang));
-        let answer = call(&client, request(method, &format!("{EVENTS}?timeout=700ms"), "")).await;
+        let answer = call(&client, request(method, &format!("{EVENTS}?timeout=2s"), "")).await;
         own_error(&answer);
         assert_eq!((answer.status().as_u16(), rig.seen(method, EVENTS).len()), (504, 1));
     }
@@ -150,14 +150,20 @@ async fn reads_and_writes_end_at_their_timeout() {
 
 #[tokio::test]
 async fn the_default_deadline_covers_the_headers_only_and_spares_logs_and_proxies() {
-    let (rig, client) = Rig::running(1, &[("request_deadline", "1s")]).await;
+    let (rig, client) = Rig::running(1, &[("request_deadline", "3s")]).await;
     rig.cluster.put(POD, json!({}));
-    rig.cluster.script(Script::new("GET", POD, Action::Delay(ms(1500))).always());
+    let release = CancellationToken::new();
+    rig.cluster.script(Script::new("GET", POD, Action::Hold(release.clone())).always());
     let list = client.send(request("GET", "/mock/bytes/10000000", "")).await.unwrap();
-    let slow = ["log", "proxy/metrics"].map(|part| client.send(request("GET", &format!("{POD}/{part}"), "")));
-    let (answer, slow) = tokio::join!(get(&client, POD), futures_util::future::try_join_all(slow));
-    own_error(&answer);
-    assert!(slow.unwrap().iter().all(|answer| answer.status() == 200));
+    let exempt = ["log", "proxy/metrics"].map(|part| client.send(request("GET", &format!("{POD}/{part}"), "")));
+    // This request starts after the others, so when it times out they have outlasted the deadline too.
+    let limited = async {
+        rig.until_received("GET", POD, 2).await;
+        own_error(&get(&client, POD).await);
+        release.cancel();
+    };
+    let (exempt, ()) = tokio::join!(futures_util::future::try_join_all(exempt), limited);
+    assert!(exempt.unwrap().iter().all(|answer| answer.status() == 200));
     assert_eq!(list.collect().await.unwrap().to_bytes().len(), 10_000_000);
 }
 

@@ -107,10 +107,14 @@ async fn a_successor_keeps_its_settings_and_its_token_when_their_files_are_gone(
 
 #[tokio::test]
 async fn a_dead_process_whose_sockets_stay_open_is_replaced_and_its_client_is_disconnected() {
-    let (rig, client) = Rig::running(1, &[("hang_limit", "5m")]).await;
+    let mut rig = Rig::new(1, &[("hang_limit", "5m")]).await;
+    rig.start().await;
+    rig.settle().await;
+    let held = || descriptors(rig.process().first());
+    let before = held();
+    let client = rig.client().await;
     rig.renew(&client).await;
-    // A second report comes after the one that tethered the client.
-    sleep(ms(1100)).await;
+    until("the supervisor has a copy of the client's socket", async || held() > before).await;
     // A thread that is stuck on a disk keeps every descriptor open. So do these copies.
     let process = pidfd_open(rig.serving(), PidfdFlags::empty()).unwrap();
     let copies: Vec<_> = (0..256).filter_map(|fd| pidfd_getfd(&process, fd, PidfdGetfdFlags::empty()).ok()).collect();
@@ -154,10 +158,10 @@ async fn lines_that_nobody_reads_are_dropped_and_counted_in_both_processes() {
     assert_eq!(status["restarts"], 1);
     // Once the supervisor's own line has been stuck for a second, it drops the next.
     sleep(ms(1100)).await;
-    let before = rig.status().await["dropped_log_lines"].as_u64();
+    let before = rig.status().await["dropped_log_lines"].as_u64().unwrap();
     kill_serving(&rig).await;
     let status = rig.until_status("it has restarted", |status| status["restarts"] == 2).await;
-    assert!(status["dropped_log_lines"].as_u64() >= before, "the count started again");
+    assert!(status["dropped_log_lines"].as_u64() >= Some(before), "the count started again");
 
     read_until(&mut pipe, "did not take every line").await;
     rig.until_status("the warning is withdrawn", |status| !status["warnings"].to_string().contains("nothing reads"))

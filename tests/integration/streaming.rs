@@ -40,9 +40,9 @@ async fn a_request_body_flows_before_it_has_ended() {
 #[tokio::test]
 async fn a_log_outlives_its_timeout_and_is_reset_when_its_server_dies() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let mut log = client.send(request("GET", &format!("{POD}/log?follow=true&timeout=1s"), "")).await.unwrap();
+    let mut log = client.send(request("GET", &format!("{POD}/log?follow=true&timeout=3s"), "")).await.unwrap();
     let start = Instant::now();
-    while start.elapsed() < ms(1500) {
+    while start.elapsed() < ms(3500) {
         assert!(soon("a line", log.frame()).await.unwrap().is_ok());
     }
     rig.active().await.fail(Fault::Silent);

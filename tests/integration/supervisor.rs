@@ -43,7 +43,7 @@ async fn the_proxy_restarts_after_a_crash_although_the_config_file_is_broken() {
     let (rig, _) = Rig::running(1, &[]).await;
     rig.write("config.yaml", "ping_interval: [");
     signal(rig.serving(), Signal::KILL);
-    rig.until_status("it has restarted", |status| status["restarts"] != 0).await;
+    rig.until_status("it has restarted", |status| status["restarts"].as_u64() > Some(0)).await;
     rig.until_renewing().await;
 }
 
@@ -103,7 +103,7 @@ async fn an_installed_proxy_serves_from_a_full_disk() {
     let client = rig.start_and_settle().await;
     rig.active().await.fail(Fault::Terminated);
     rig.renew(&client).await;
-    let status = rig.until_status("the loss is counted", |status| status["dropped_records"] != 0).await;
+    let status = rig.until_status("the loss is counted", |status| status["dropped_records"].as_u64() > Some(0)).await;
     assert_eq!(status["restarts"], 0);
     assert_mentions(&status["warnings"].to_string(), &["journal"]);
 }

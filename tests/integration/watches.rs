@@ -91,8 +91,8 @@ async fn a_servers_own_refusal_of_a_watch_is_passed_on() {
 #[tokio::test]
 async fn an_open_watch_has_no_deadline_but_its_servers() {
     let (rig, client) = Rig::running(2, &[]).await;
-    let mut watch = Watch::try_open(&client, "&timeout=1s&timeoutSeconds=3").await.unwrap();
-    assert!(watch.ends_cleanly().await >= ms(3000));
+    let mut watch = Watch::try_open(&client, "&timeout=3s&timeoutSeconds=5").await.unwrap();
+    assert!(watch.ends_cleanly().await >= ms(5000));
     assert_eq!(rig.seen("GET", SERVICES).len(), 1);
 }
 

@@ -2,13 +2,16 @@
 
 use crate::*;
 
-async fn compare(rig: &Rig, more: &[&str]) -> BackgroundCommand {
+fn start_compare(rig: &Rig, more: &[&str]) -> BackgroundCommand {
     let state = rig.name("state");
     let pki = rig.name("pki");
-    BackgroundCommand::measuring(
+    BackgroundCommand::start(
         &[&["compare", "--state-dir", &state, "--cert-dir", &pki, "--json", "--gate"], more].concat(),
     )
-    .await
+}
+
+async fn compare(rig: &Rig, more: &[&str]) -> BackgroundCommand {
+    start_compare(rig, more).until_measuring().await
 }
 
 fn dry_runs(rig: &Rig) -> Vec<ReceivedRequest> {
@@ -89,7 +92,8 @@ async fn the_direct_side_holds_a_watch_on_its_one_connection_and_leaves_it_only_
 #[tokio::test]
 async fn the_gate_fails_on_too_few_samples_and_on_a_proxy_that_dies() {
     let (mut rig, _) = Rig::running(1, &[]).await;
-    let mut brief = compare(&rig, &["--for", "1s"]).await;
+    // It may have ended before the test looks, so do not wait for it to begin.
+    let mut brief = start_compare(&rig, &["--for", "1s"]);
     assert_eq!(soon("its end", brief.child.wait()).await.unwrap().code(), Some(4));
     assert_eq!(brief.json()["verdict"], "too_few_samples");
 

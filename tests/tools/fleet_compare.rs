@@ -38,7 +38,7 @@ fn arguments<'a>(kubeconfig: &'a str, direct: &'a str) -> [&'a str; 9] {
 async fn a_stalled_cohort_is_detected_although_the_first_watch_hangs() {
     let (cluster, _dir, kubeconfig) = cluster(1).await;
     cluster.script(Script::when(|request| request.has("/leases") && request.has("watch=true"), Action::Hang));
-    let mut compare = BackgroundCommand::measuring(&arguments(&kubeconfig, "plain")).await;
+    let mut compare = BackgroundCommand::start(&arguments(&kubeconfig, "plain")).until_measuring().await;
     renew(&cluster, &NODES, 15).await;
     renew(&cluster, &["gated"], 40).await;
     compare.interrupt().await;
@@ -55,7 +55,7 @@ async fn a_stalled_cohort_is_detected_although_the_first_watch_hangs() {
 #[tokio::test]
 async fn time_with_no_reachable_server_counts_as_blind_and_not_as_a_gap() {
     let (cluster, _dir, kubeconfig) = cluster(1).await;
-    let mut compare = BackgroundCommand::measuring(&arguments(&kubeconfig, "plain")).await;
+    let mut compare = BackgroundCommand::start(&arguments(&kubeconfig, "plain")).until_measuring().await;
     renew(&cluster, &NODES, 3).await;
     cluster.servers[0].fail(Fault::Terminated);
     renew(&cluster, &NODES, 30).await;

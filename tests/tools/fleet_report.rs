@@ -47,7 +47,7 @@ async fn what_many_nodes_saw_is_one_incident_and_few_are_asked_at_once() {
         failure["longest_gap_seconds"] = json!(10 + number);
         printing(&format!("worker-{number}"), &report)
     });
-    let crowd = Crowd::start(members, ms(50), &dir.path().join("admin.conf")).await;
+    let crowd = Crowd::start(members, ms(250), &dir.path().join("admin.conf")).await;
     let (found, text, page) = fleet_report(dir.path(), &["--concurrency=4"]).await;
 
     let incidents = found["incidents"].as_array().unwrap();

@@ -43,11 +43,10 @@ impl BackgroundCommand {
         fs::read_to_string(self.dir.path().join(stream)).unwrap()
     }
 
-    /// Starts a `compare`, and waits until it has begun to measure.
-    async fn measuring(arguments: &[&str]) -> Self {
-        let mut running = Self::start(arguments);
-        running.until_output("stderr", "Measuring").await;
-        running
+    /// Waits until a `compare` has begun to measure.
+    async fn until_measuring(mut self) -> Self {
+        self.until_output("stderr", "Measuring").await;
+        self
     }
 
     /// Waits until `text` is on `stream`, and asserts that the command is still running.
