@@ -1,14 +1,14 @@
 //! The coordinator, with exactly the rights in deploy/coordinator, registered in real API servers.
 
+mod fixture;
 mod lookout;
-mod scene;
 
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use self::scene::{DEPLOY, DRAINS, REGISTRATION, Scene};
+use self::fixture::{DEPLOY, DRAINS, REGISTRATION, Scene};
 use crate::lab::*;
 
 const HOLD: Duration = secs(2);

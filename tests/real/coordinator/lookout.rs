@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use super::scene::{DEPLOY, DRAINS};
+use super::fixture::{DEPLOY, DRAINS};
 use crate::lab::*;
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
