@@ -28,7 +28,6 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use self::defaults::STATE_DIR;
 use self::limits::raise_descriptor_limit;
 use self::output::print_json;
 use crate::telemetry::log;

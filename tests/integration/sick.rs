@@ -197,7 +197,7 @@ async fn a_config_file_full_of_unknown_keys_pauses_nothing_and_floods_nothing() 
     let keys: String = (0..1000).map(|number| format!("key_{number}: 1\n")).collect();
     let config = rig.read("config.yaml") + &keys;
     // Through a pipe, loading takes as long as the test likes. It opens for writing only once the proxy reads it.
-    hang(&rig, "config.yaml");
+    replace_with_fifo(&rig, "config.yaml");
     let mut pipe = None;
     until("the proxy is loading the file", async || {
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;

@@ -88,12 +88,6 @@ pub fn memory(pid: Pid) -> usize {
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
-/// The CPU time that a process has used, in clock ticks: on its main thread, and on all its threads.
-pub fn cpu_ticks(pid: Pid) -> (u64, u64) {
-    let ticks = |stat: Stat| stat.utime + stat.stime;
-    (ticks(Stat::from_file(format!("/proc/{pid}/task/{pid}/stat")).unwrap()), ticks(stat(pid).unwrap()))
-}
-
 /// The most memory and descriptors that a process has held since this was made.
 pub struct PeakUsage {
     memory: AtomicUsize,
