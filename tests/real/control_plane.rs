@@ -1,4 +1,4 @@
-//! The layouts that people really run, and how they change. The longest tests are here, and the name sorts them first.
+//! The layouts that people really run, and how they change.
 
 mod balancer;
 mod components;

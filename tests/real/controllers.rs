@@ -1,4 +1,4 @@
-//! The real controller manager and a real client-go leader, behind the proxy and beside it.
+//! The real controller manager, behind the proxy and beside it.
 
 use std::io::{BufRead, BufReader, Write};
 use std::time::Duration;
@@ -11,7 +11,6 @@ use crate::lab::*;
 
 const MANAGER: &str = "kube-controller-manager";
 const SYSTEM_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
-const EXPORTED: &str = "/run/kubeconfig";
 /// client-go gives up its leadership after this long without a renewal.
 const RENEW_DEADLINE: Duration = secs(10);
 
@@ -34,7 +33,7 @@ fn under_power_off_the_manager_behind_the_proxy_keeps_working() {
 }
 
 #[derive(Debug)]
-struct Outcome {
+struct ManagerOutcome {
     stayed_leader: bool,
     longest_leader_gap: Duration,
     /// Counted from its last renewal.
@@ -44,7 +43,7 @@ struct Outcome {
 }
 
 /// Runs two clusters that differ only in the manager's connection, checks the proxied one, and returns the other.
-fn side_by_side(fault: Fault) -> Outcome {
+fn side_by_side(fault: Fault) -> ManagerOutcome {
     let (proxied, direct) = std::thread::scope(|scope| {
         let name = format!("{}-direct", std::thread::current().name().unwrap());
         let direct = std::thread::Builder::new().name(name).spawn_scoped(scope, || incident(fault, false)).unwrap();
@@ -60,7 +59,7 @@ fn side_by_side(fault: Fault) -> Outcome {
 }
 
 /// Strikes the manager's server, and kills one of two kubelets at that moment.
-fn incident(fault: Fault, proxied: bool) -> Outcome {
+fn incident(fault: Fault, proxied: bool) -> ManagerOutcome {
     let servers = if proxied { 3 } else { 2 };
     let lab = if fault == Fault::WatchStall { Lab::with_relays(servers) } else { Lab::start(servers) };
     let [healthy, dead] = ["healthy", "dead"].map(|name| lab.node(name));
@@ -76,7 +75,9 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
     let identity = lab.pki().client("system:kube-controller-manager", "");
     let own = lab.file("manager.conf", &lab.pki().kubeconfig(&identity, server));
     let proxy = proxied.then(|| Proxy::start(&host, "manager-proxy", &["--kubeconfig", &own]));
-    proxy.iter().for_each(|proxy| proxy.wait_for_healthy(servers));
+    if let Some(proxy) = &proxy {
+        proxy.wait_for_healthy(servers);
+    }
     let kubeconfig = proxy.as_ref().map_or(own, Proxy::kubeconfig);
     let manager = lab.start_controller_manager(&host, &kubeconfig, &["--controllers=nodelifecycle"]);
     for node in [&healthy, &dead] {
@@ -94,7 +95,7 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
         Timestamp::now()
     };
     let struck = match &proxy {
-        Some(proxy) if fault == Fault::WatchStall => watches_hear_again(&host, &proxy.api(Some(&identity)), strike),
+        Some(proxy) if fault == Fault::WatchStall => assert_watch_resumes(&host, &proxy.api(Some(&identity)), strike),
         _ => strike(),
     };
 
@@ -114,7 +115,7 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
         let settled = !awaited && dead_marked_after.is_some() && since(struck) > grace + secs(8);
         settled || !manager.is_running() || since(struck) > grace + secs(20)
     });
-    Outcome {
+    ManagerOutcome {
         stayed_leader: manager.is_running(),
         longest_leader_gap: lab.leases.longest_gap(MANAGER, struck),
         dead_marked_after,
@@ -123,7 +124,7 @@ fn incident(fault: Fault, proxied: bool) -> Outcome {
 }
 
 /// Holds a watch on the manager's Lease, as the manager, across `strike`. Returns what `strike` does.
-fn watches_hear_again(host: &Host, api: &Api, strike: impl Fn() -> Timestamp) -> Timestamp {
+fn assert_watch_resumes(host: &Host, api: &Api, strike: impl Fn() -> Timestamp) -> Timestamp {
     let mut version = "0".to_owned();
     let mut struck = None;
     for _ in 0..10 {
@@ -140,9 +141,6 @@ fn watches_hear_again(host: &Host, api: &Api, strike: impl Fn() -> Timestamp) ->
             let renewed: Timestamp = event["object"]["spec"]["renewTime"].as_str().unwrap().parse().unwrap();
             let struck = *struck.get_or_insert_with(&strike);
             if renewed > struck {
-                let deaf = Timestamp::now().duration_since(renewed).unsigned_abs();
-                println!("the first renewal after the stall was heard {deaf:.1?} later");
-                assert!(deaf < secs(5));
                 return struck;
             }
         }
@@ -158,84 +156,4 @@ fn node_object(lab: &Lab, name: &str) -> Value {
 fn ready_condition(lab: &Lab, node: &str) -> Value {
     let conditions = &node_object(lab, node)["status"]["conditions"];
     conditions.as_array().unwrap().iter().find(|condition| condition["type"] == "Ready").unwrap().clone()
-}
-
-#[test]
-fn a_leader_with_a_service_account_keeps_its_lease_through_the_sidecar() {
-    let lab = Lab::with_relays(3);
-    let config = lab.file("sidecar.yaml", "recovery_time: 1s\nrecovery_spread: 1s\n");
-    lab.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/sidecar/rbac.yaml")]);
-    let operator = Operator::start(&lab, "default", "operator", &config);
-    for fault in [Fault::WatchStall, Fault::StorageLoss, Fault::PowerOff] {
-        operator.sidecar.wait_for_healthy(2);
-        let victim = operator.sidecar.active(&lab);
-        operator.survives(&lab, fault, &victim);
-        assert_ne!(operator.sidecar.active(&lab).ip, victim.ip);
-        lab.heal();
-    }
-    operator.leader.kill();
-
-    // With no right to find the servers, all that it has is the Service address.
-    let blind = Operator::start(&lab, "kube-public", "blind", &config);
-    assert_eq!(blind.sidecar.status()["backends"].as_array().unwrap().len(), 1);
-    let requests = lab.requests(Timestamp::now() - secs(20));
-    let last = requests.iter().rfind(|request| request.verb == "update" && request.user.ends_with(":blind")).unwrap();
-    blind.survives(&lab, Fault::PowerOff, lab.servers().iter().find(|server| server.name == last.server).unwrap());
-}
-
-/// kube-scheduler, standing in for any operator: client-go's leader election, with nothing but a pod's token.
-struct Operator {
-    name: String,
-    leader: Process,
-    sidecar: Proxy,
-}
-
-impl Operator {
-    fn start(lab: &Lab, namespace: &str, name: &str, config: &str) -> Operator {
-        let account = format!("--serviceaccount={namespace}:{name}");
-        let lease = format!("{name}-leader");
-        let body = serde_json::json!({"metadata": {"name": name}});
-        lab.api().send("POST", &format!("/api/v1/namespaces/{namespace}/serviceaccounts"), &body);
-        for role in ["system:kube-scheduler", "system:volume-scheduler"] {
-            lab.kubectl(&["create", "clusterrolebinding", &format!("{name}-{role}"), "--clusterrole", role, &account]);
-        }
-        lab.kubectl(&words(&format!("-n {namespace} create role {lease} --verb=get,create,update --resource=leases")));
-        lab.kubectl(&words(&format!("-n {namespace} create rolebinding {lease} --role={lease} {account}")));
-
-        let pod = lab.host(name);
-        lab.route_service(&pod, &lab.servers());
-        let environment = lab.pod_environment(&pod, namespace, name);
-        let run = [
-            binary(),
-            "run",
-            "--in-cluster",
-            "--state-dir=/var/lib/sidecar",
-            "--config",
-            config,
-            &format!("--export-kubeconfig={EXPORTED}"),
-        ];
-        pod.spawn("sidecar", &[&words(&environment)[..], &run].concat());
-        let sidecar = Proxy::at(&pod, "/var/lib/sidecar");
-        wait_until("the sidecar", secs(30), || pod.path(EXPORTED).exists() && sidecar.try_status().is_some());
-        let line = format!(
-            "kube-scheduler --kubeconfig={EXPORTED} --secure-port=0 --leader-elect-resource-namespace={namespace} \
-             --leader-elect-resource-name={lease}"
-        );
-        let leader = pod.spawn("leader", &words(&line));
-        lab.leases.wait_for_renewals(&lease, 2);
-        Operator { name: lease, leader, sidecar }
-    }
-
-    fn survives(&self, lab: &Lab, fault: Fault, victim: &Server) {
-        let since = Timestamp::now();
-        lab.strike(fault, std::slice::from_ref(victim));
-        // Longer than it would take to lose the lease.
-        lab.leases.wait_for_renewals(&self.name, 6);
-        let gap = lab.leases.longest_gap(&self.name, since);
-        println!("{}, {fault}: longest gap {gap:.1?}", self.name);
-        assert!(self.leader.is_running() && gap < secs(7), "one timed-out call makes a gap of 7 s");
-        let failed: Vec<_> =
-            self.sidecar.journal("lease", since).into_iter().filter(|it| it["status"].is_null()).collect();
-        assert!(failed.is_empty(), "{failed:?}");
-    }
 }

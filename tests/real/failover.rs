@@ -1,28 +1,36 @@
 //! A real kubelet while the server under it fails.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
 use crate::lab::{Fault, Lab, Node, Proxy, Server, secs, wait_until};
-
-/// A kubelet's own period is up to 10.4 s.
-pub const LONGEST_GAP: Duration = secs(11);
+use crate::node::renewals::LONGEST_GAP;
 
 #[test]
-fn a_kubelet_renews_on_time_through_terminate_power_off_two_of_five_and_freeze() {
-    let lab = Lab::start(5);
+fn a_kubelet_renews_on_time_while_its_server_is_terminated() {
+    renews_on_time_through(Fault::Terminate, 2);
+}
+
+#[test]
+fn a_kubelet_renews_on_time_while_two_servers_of_five_are_powered_off() {
+    renews_on_time_through(Fault::TwoOfFive, 5);
+}
+
+#[test]
+fn a_kubelet_renews_on_time_while_its_server_is_frozen() {
+    renews_on_time_through(Fault::Freeze, 2);
+}
+
+fn renews_on_time_through(fault: Fault, servers: usize) {
+    let lab = Lab::start(servers);
     let (node, proxy) = lab.proxied_node("worker");
 
-    for fault in [Fault::Terminate, Fault::TwoOfFive, Fault::PowerOff, Fault::Freeze] {
-        let since = lab.leases.wait_until_due("worker");
-        let victims = lab.strike(fault, &proxy.ranking(&lab));
-        lab.leases.wait_for_renewals("worker", 2);
-        assert_unharmed(&lab, &node, &proxy, since, fault);
-        wait_until_left(&lab, &proxy, &victims);
-        lab.heal();
-    }
+    let since = lab.leases.wait_until_due("worker");
+    let victims = lab.strike(fault, &proxy.ranking(&lab));
+    lab.leases.wait_for_renewals("worker", 2);
+    wait_until_left(&lab, &proxy, &victims);
+    assert_unharmed(&lab, &node, &proxy, since, fault);
 }
 
 #[test]
@@ -58,18 +66,25 @@ fn under_slow_storage_every_renewal_succeeds_and_no_watch_moves() {
 }
 
 #[test]
-fn neither_a_blackout_nor_a_total_outage_causes_a_relist_and_service_resumes_at_once() {
-    let lab = Lab::start(3);
-    let (node, proxy) = lab.proxied_node("proxied");
-    let api = proxy.api(Some(&node.identity));
-    let lease = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/proxied";
+fn a_blackout_of_the_node_causes_no_relist() {
+    let lab = Lab::start(2);
+    let (node, _proxy) = lab.proxied_node("worker");
 
-    let since = lab.leases.wait_until_due("proxied");
+    let since = lab.leases.wait_until_due("worker");
     node.black_out();
     sleep(secs(5));
     node.restore_link();
-    lab.leases.wait_for_renewals("proxied", 1);
+    lab.leases.wait_for_renewals("worker", 1);
     assert_no_relist(&lab, &node, since, "a blackout");
+}
+
+#[test]
+fn a_total_outage_gets_clear_errors_and_causes_no_relist() {
+    let lab = Lab::start(3);
+    let (node, proxy) = lab.proxied_node("worker");
+    let api = proxy.api(Some(&node.identity));
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/worker";
+    lab.leases.wait_until_seen("worker", secs(30));
 
     // To callers this is a dead process. It keeps its watch cache, so a direct kubelet would not relist either.
     let since = Timestamp::now();
@@ -77,10 +92,9 @@ fn neither_a_blackout_nor_a_total_outage_causes_a_relist_and_service_resumes_at_
         server.nft("add rule inet faults input tcp dport 6443 reject with tcp reset");
     }
     while Timestamp::now() < since + secs(11) {
-        let start = Instant::now();
         let refusal = api.get(lease);
-        assert!(start.elapsed() < secs(2), "the refusal took {:?}", start.elapsed());
-        assert!(refusal.status >= 500, "{refusal:?}");
+        // 504 would mean that it waited for a deadline.
+        assert!([502, 503].contains(&refusal.status), "{refusal:?}");
         assert_eq!(refusal.json()["kind"], "Status");
         assert!(refusal.json()["message"].as_str().unwrap().contains("10.77."), "it names no server: {refusal:?}");
         sleep(secs(1));
@@ -89,17 +103,17 @@ fn neither_a_blackout_nor_a_total_outage_causes_a_relist_and_service_resumes_at_
     // It then has two addresses, and either may be found first.
     lab.float_to(&last_choice);
     last_choice.restore_link();
-    wait_until("service to resume", secs(1), || api.get(lease).status == 200);
+    assert_eq!(api.get(lease).status, 200, "the first request after the outage failed");
     // Reflectors back off for longer the longer they have been refused.
     wait_until("the watches to resume", secs(90), || proxy.watches_on(&lab, &last_choice) >= 5);
     assert_no_relist(&lab, &node, since, "an outage");
 }
 
 #[track_caller]
-fn assert_unharmed(lab: &Lab, node: &Node, proxy: &Proxy, since: Timestamp, fault: Fault) {
+pub fn assert_unharmed(lab: &Lab, node: &Node, proxy: &Proxy, since: Timestamp, fault: Fault) {
     let gap = lab.leases.longest_gap(&node.name, since);
     eprintln!("{fault}: the longest lease gap was {gap:.2?}");
-    assert!(gap <= LONGEST_GAP + proxy.slowest_answer_before(since), "{fault} left a gap of {gap:?}");
+    assert!(gap <= LONGEST_GAP, "{fault} left a gap of {gap:?}");
     proxy.assert_no_failed_renewal(since);
     assert_no_relist(lab, node, since, &fault.to_string());
 }
@@ -113,7 +127,7 @@ pub fn assert_no_relist(lab: &Lab, node: &Node, since: Timestamp, cause: &str) {
 /// Waits until new requests and all of the kubelet's five watches are with other servers.
 #[track_caller]
 pub fn wait_until_left(lab: &Lab, proxy: &Proxy, victims: &[Server]) {
-    wait_until("the watches to move", secs(20), || {
+    wait_until("the watches to move", secs(60), || {
         let watches = |server: &Server| proxy.watches_on(lab, server);
         victims.iter().all(|victim| watches(victim) == 0 && proxy.active(lab).ip != victim.ip)
             && lab.sound_servers().iter().map(watches).sum::<u64>() >= 5

@@ -16,5 +16,6 @@ mod network;
 mod node;
 mod others;
 mod sick;
+mod sidecar;
 mod transparency;
 mod vm;

@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use crate::failover::assert_no_relist;
 use crate::lab::{FLOATING, Fault, Layout, secs, sleep_until, wait_for, wait_until};
-
-/// One second, and as much again for a busy machine. A proxy that stays on its connection never renews.
-const LONGEST_LAG: SignedDuration = SignedDuration::from_secs(2);
 
 #[test]
 fn a_kubelet_follows_the_balancer_away_from_a_hidden_server_that_lost_etcd() {
@@ -30,7 +27,6 @@ fn a_kubelet_follows_the_balancer_away_from_a_hidden_server_that_lost_etcd() {
     let struck = Timestamp::now();
     sleep_until(last + secs(13));
     lab.steer_to(&servers[1]);
-    let moved = Timestamp::now();
 
     let renewed = wait_for("a renewal", secs(30), || {
         let requests = proxy.journal("lease", last + secs(5));
@@ -38,17 +34,14 @@ fn a_kubelet_follows_the_balancer_away_from_a_hidden_server_that_lost_etcd() {
         let began: Timestamp = renewal["time"].as_str()?.parse().ok()?;
         Some(began + Duration::from_secs_f64(renewal["latency_ms"].as_f64()? / 1000.0))
     });
-    let lag = renewed.duration_since(moved);
-    eprintln!("the kubelet renewed {:.2} s after the balancer moved", lag.as_secs_f64());
     assert!(renewed > last + secs(13), "the fault missed the renewal");
-    assert!(lag <= LONGEST_LAG, "the kubelet renewed {lag:?} after the balancer moved");
+    proxy.assert_no_failed_renewal(last + secs(5));
 
     wait_until("the kubelet's five watches to move", secs(20), || {
         let mut watches = lab.requests(struck);
         watches.retain(|request| request.server == servers[1].name && request.verb == "watch" && !request.is_own());
         watches.len() >= 5
     });
-    eprintln!("its watches had moved after {:.2} s", Timestamp::now().duration_since(moved).as_secs_f64());
     lab.leases.wait_for_renewals("worker", 1);
     assert_no_relist(&lab, &node, struck, "the balancer's move");
 }

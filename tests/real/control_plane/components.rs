@@ -1,15 +1,13 @@
 //! The controller manager and scheduler of a control-plane host, each behind a proxy, and what they must not harm.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, Process, Proxy, Release, Server, Signal, secs, wait_until};
+use crate::node::renewals::LONGEST_GAP;
 
 /// Each is the name of a program, of its Lease and, after `system:`, of its user.
 pub const LEADERS: [&str; 2] = ["kube-controller-manager", "kube-scheduler"];
-const LONGEST_GAP: Duration = secs(12);
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 pub struct Components {
@@ -32,16 +30,22 @@ impl Components {
 
     /// Replaces both programs. Their proxies run on, and are told nothing.
     pub fn restart(&mut self, lab: &Lab, release: &Release) {
-        self.processes.iter().for_each(Process::kill);
+        for process in &self.processes {
+            process.kill();
+        }
         self.processes = spawn(lab, &self.proxies, release);
     }
 
     pub fn signal(&self, which: Signal) {
-        self.processes.iter().for_each(|process| process.signal(which));
+        for process in &self.processes {
+            process.signal(which);
+        }
     }
 
     pub fn power_off(self) {
-        self.processes.iter().chain(self.proxies.iter().map(Proxy::process)).for_each(Process::kill);
+        for process in self.processes.iter().chain(self.proxies.iter().map(Proxy::process)) {
+            process.kill();
+        }
     }
 }
 
@@ -62,7 +66,9 @@ pub fn grant_rights(lab: &Lab) {
 
 /// Waits until both Leases have a living holder, and returns the time.
 pub fn wait_for_leaders(lab: &Lab) -> Timestamp {
-    LEADERS.iter().for_each(|lease| lab.leases.wait_for_renewals(lease, 1));
+    for lease in LEADERS {
+        lab.leases.wait_for_renewals(lease, 1);
+    }
     Timestamp::now()
 }
 
@@ -73,7 +79,9 @@ pub fn assert_leadership_held(lab: &Lab, hosts: &[Components], since: Timestamp)
             assert!(process.is_running(), "{name} on {} exited, as one does that loses its Lease", host.server.name);
         }
     }
-    LEADERS.iter().for_each(|lease| assert_no_long_gap(lab, lease, since));
+    for lease in LEADERS {
+        assert_no_long_gap(lab, lease, since);
+    }
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! Stacked etcd loses its leader, and then its quorum.
+//! Stacked etcd loses its leader, or its quorum.
 
 use std::slice;
 use std::thread;
@@ -7,68 +7,75 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use super::components::{Components, assert_leadership_held, grant_rights, wait_for_leaders};
+use super::components::{Components, LEADERS, assert_leadership_held, grant_rights, wait_for_leaders};
 use super::renewer::Renewer;
 use crate::lab::{Fault, Lab, Layout, Release, Server, binary, secs, sleep_until, wait_for};
 
-/// The race holds the exact figure. This allows for a busy machine, and a write that waits for etcd's timeout takes 7 s.
-const LONGEST_LAG: SignedDuration = SignedDuration::from_secs(2);
+/// A write that etcd dropped waits 7 s for its timeout, most of which is left when the election ends.
+const LONGEST_LAG: SignedDuration = SignedDuration::from_secs(4);
 /// Longer than a write that was under way takes to finish, and shorter than any election.
 const NO_LEADER_YET: Duration = Duration::from_millis(700);
 const WITHOUT_QUORUM: Duration = secs(15);
 
 #[test]
-fn renewals_resume_with_etcds_new_leader_and_a_lost_quorum_brings_no_flood() {
+fn renewals_and_leadership_survive_the_power_off_of_etcds_leader() {
     let lab = Layout::of(3).stacked().start();
     grant_rights(&lab);
-    the_leaders_host_is_powered_off(&lab);
-    lab.heal();
-    quorum_is_lost(&lab);
+    // One proxy uses the victim. The others prefer the server on their own host, which survives.
+    let on_victim = Renewer::start(&lab, &lab.host("worker"));
+    let ranking = on_victim.proxy.ranking(&lab);
+    let survivor = &ranking[1];
+    let components = Components::start(&lab, survivor, &Release::under_test());
+    for proxy in &components.proxies {
+        proxy.wait_for_healthy(3);
+    }
+    let since = wait_for_leaders(&lab);
+    let on_survivor = Renewer::start(&lab, survivor);
+
+    lab.prepare(Fault::LeaderPowerOff, &ranking);
+    lab.strike(Fault::LeaderPowerOff, &ranking);
+    let struck = Timestamp::now();
+    let readable = lab.wait_for_storage();
+    for renewer in [&on_victim, &on_survivor] {
+        let lag = renewer.first_renewal_after(struck + NO_LEADER_YET).duration_since(readable);
+        assert!(lag <= LONGEST_LAG, "{} renewed {lag:?} after etcd had a leader again", renewer.node.name);
+    }
+
+    // Longer than a leader has to renew.
+    lab.leases.wait_for_renewals(LEADERS[0], 6);
+    assert_leadership_held(&lab, slice::from_ref(&components), since);
 }
 
-fn the_leaders_host_is_powered_off(lab: &Lab) {
-    // One proxy uses the victim. The others prefer the server on their own host, which survives.
-    let on_victim = Renewer::start(lab, &lab.host("worker"));
-    let ranking = on_victim.proxy.ranking(lab);
-    let victim = &ranking[0];
-    let survivor = &ranking[1];
+#[test]
+fn the_doctor_and_the_report_name_an_election() {
+    let lab = Layout::of(3).stacked().start();
+    let renewer = Renewer::start(&lab, &lab.host("worker"));
+    let ranking = renewer.proxy.ranking(&lab);
     lab.prepare(Fault::LeaderPowerOff, &ranking);
-    let components = Components::start(lab, survivor, &Release::under_test());
-    components.proxies.iter().for_each(|proxy| proxy.wait_for_healthy(3));
-    let since = wait_for_leaders(lab);
-    let on_survivor = Renewer::start(lab, survivor);
 
-    // The doctor sees only an election that it lives through. It takes longer than a leader has to renew.
-    let (struck, readable, findings) = thread::scope(|scope| {
-        let doctor = scope.spawn(|| examine(lab, survivor));
+    // The doctor sees only an election that happens while it runs.
+    let findings = thread::scope(|scope| {
+        let doctor = scope.spawn(|| examine(&lab, &ranking[1]));
         thread::sleep(secs(3));
         // A busy machine may have brought about an election of its own meanwhile.
         lab.prepare(Fault::LeaderPowerOff, &ranking);
         lab.strike(Fault::LeaderPowerOff, &ranking);
-        (Timestamp::now(), lab.wait_for_storage(), doctor.join().unwrap())
+        doctor.join().unwrap()
     });
-    eprintln!("etcd served a read {:.2} s after its leader's power-off", readable.duration_since(struck).as_secs_f64());
-    for renewer in [&on_victim, &on_survivor] {
-        let lag = renewer.first_renewal_after(struck + NO_LEADER_YET).duration_since(readable);
-        eprintln!("{} renewed {:.2} s after that", renewer.node.name, lag.as_secs_f64());
-        assert!(lag <= LONGEST_LAG, "{} renewed {lag:?} after etcd had a leader again", renewer.node.name);
-    }
-
-    assert_leadership_held(lab, slice::from_ref(&components), since);
-
     assert!(findings.contains(&"etcd_election".into()) && !findings.contains(&"quorum_lost".into()), "{findings:?}");
-    let incident = wait_for_incident(&on_victim, "etcd_election");
-    assert!(incident["backends"].as_array().unwrap().contains(&victim.address().to_string().into()), "{incident:#}");
-    components.power_off();
+    let incident = wait_for_incident(&renewer, "etcd_election");
+    let victim = ranking[0].address().to_string();
+    assert!(incident["backends"].as_array().unwrap().contains(&victim.into()), "{incident:#}");
 }
 
-fn quorum_is_lost(lab: &Lab) {
-    // A proxy of its own, because faults within half a minute of each other are one incident.
-    let renewer = Renewer::start(lab, &lab.host("second-worker"));
+#[test]
+fn a_lost_quorum_brings_no_flood_and_is_named() {
+    let lab = Layout::of(3).stacked().start();
+    let renewer = Renewer::start(&lab, &lab.host("worker"));
     lab.strike(Fault::QuorumLoss, &[]);
     let start = Timestamp::now();
     let end = start + WITHOUT_QUORUM;
-    let findings = examine(lab, &lab.servers()[0]);
+    let findings = examine(&lab, &lab.servers()[0]);
     sleep_until(end);
     lab.restore_quorum();
 
@@ -89,7 +96,9 @@ fn examine(lab: &Lab, entry: &Server) -> Vec<Value> {
     let output = lab.desk.output(&[binary(), "doctor", "--json", "--kubeconfig", &kubeconfig]);
     let examination: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     let findings = examination["findings"].as_array().unwrap();
-    findings.iter().for_each(|finding| eprintln!("doctor: {}: {}", finding["kind"], finding["message"]));
+    for finding in &findings {
+        eprintln!("doctor: {}: {}", finding["kind"], finding["message"]);
+    }
     findings.iter().map(|finding| finding["kind"].clone()).collect()
 }
 

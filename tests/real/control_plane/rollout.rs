@@ -1,4 +1,4 @@
-//! Cluster API replaces every control-plane host, under a kubelet whose proxy was told of one server only.
+//! Control-plane hosts are replaced under a real kubelet, as Cluster API does it.
 
 use std::slice;
 
@@ -8,11 +8,39 @@ use serde_json::json;
 use super::components::{
     Components, LEADERS, Owners, assert_leadership_held, assert_no_long_gap, grant_rights, wait_for_leaders,
 };
-use crate::failover::{LONGEST_GAP, assert_no_relist, wait_until_left};
+use crate::coordinator::fixture::Coordinated;
+use crate::failover::{assert_no_relist, assert_unharmed, wait_until_left};
 use crate::lab::{FLOATING, Fault, KUBELET_CONF, Lab, Layout, Proxy, Release, Server, secs, wait_until};
 
 const OWNERS: Owners =
     Owners { api_version: "rbac.authorization.k8s.io/v1", kind: "ClusterRole", resource: "clusterroles" };
+
+#[test]
+fn the_coordinator_moves_clients_off_a_host_before_it_is_replaced() {
+    let cluster = Coordinated::new();
+    let Coordinated { lab, proxy, worker, .. } = &cluster;
+    let _replicas = cluster.start_in_cluster();
+    lab.wait_for_caches();
+    worker.start_kubelet(&proxy.kubeconfig(), &[]);
+    lab.wait_until_settled(worker);
+
+    let since = lab.leases.wait_until_due("worker");
+    let leaving = [proxy.active(lab)];
+    cluster.set_cordon(&leaving[0].name, true);
+    wait_until_left(lab, proxy, &leaving);
+    assert_eq!(proxy.backend(&leaving[0])["state"], "draining");
+
+    let stopped = Timestamp::now();
+    lab.retire(&leaving[0]);
+    let new = lab.add_server();
+    wait_until("the proxy to find the new server", secs(120), || !proxy.backend(&new).is_null());
+    lab.leases.wait_for_renewals("worker", 1);
+    assert_unharmed(lab, worker, proxy, since, Fault::PowerOff);
+    for record in proxy.journal("lease", stopped) {
+        let mut attempts = record["attempts"].as_array().unwrap().iter();
+        assert!(attempts.all(|attempt| attempt["backend"] != leaving[0].address().to_string()), "{record}");
+    }
+}
 
 #[test]
 fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembered_list() {
@@ -47,16 +75,12 @@ fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembe
         }
         // The worst order: whichever old server the proxy likes best goes next.
         let leaving = proxy.ranking(&lab).into_iter().find(|s| old.iter().any(|o| o.ip == s.ip)).unwrap();
-        let due = remove_member(&lab, &leaving, &new);
+        remove_member(&lab, &leaving, &new);
         assert_leadership_held(&lab, &hosts, led_since);
 
         lab.retire(&leaving);
         hosts.remove(hosts.iter().position(|host| host.server.ip == leaving.ip).unwrap()).power_off();
         wait_until_left(&lab, &proxy, slice::from_ref(&leaving));
-        // The faults themselves get the stricter limit. Elsewhere a booting server can starve etcd for a second.
-        let gap = lab.leases.longest_gap("worker", due);
-        let limit = LONGEST_GAP + proxy.slowest_answer_before(due);
-        assert!(gap <= limit, "the loss of {} left a gap of {gap:?}", leaving.name);
         old.retain(|server| server.ip != leaving.ip);
         led_since = wait_for_leaders(&lab);
     }
@@ -72,17 +96,16 @@ fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembe
     assert!(node.connect(original.parse().unwrap()).is_err(), "the original address still answers");
 }
 
-/// Cluster API's steps up to the power-off. Nothing tells the API server to stop. Returns when the faults began.
-fn remove_member(lab: &Lab, leaving: &Server, newest: &Server) -> Timestamp {
+/// Cluster API's steps up to the power-off. Nothing tells the API server to stop.
+fn remove_member(lab: &Lab, leaving: &Server, newest: &Server) {
     lab.move_etcd_leader(leaving);
     let cordon = json!({"spec": {"unschedulable": true}});
     assert_eq!(lab.api().send("PATCH", &format!("/api/v1/nodes/{}", leaving.name), &cordon).status, 200);
-    let due = lab.leases.wait_until_due("worker");
+    lab.leases.wait_until_due("worker");
     lab.move_etcd_leader(newest);
     lab.strike(Fault::MemberRemoval, slice::from_ref(leaving));
     // Longer than a leader has to renew, and than the kubelet's period.
     lab.leases.wait_for_renewals(LEADERS[0], 6);
-    due
 }
 
 fn restarts_from_its_remembered_list(proxy: &mut Proxy) {

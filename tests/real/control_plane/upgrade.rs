@@ -21,7 +21,7 @@ struct Kubelet {
     proxy: Proxy,
 }
 
-struct Scene {
+struct Upgrade {
     old: Release,
     new: Release,
     hosts: Vec<Components>,
@@ -33,74 +33,80 @@ struct Scene {
 
 #[test]
 fn a_minor_upgrade_deletes_nothing_and_costs_no_leadership_but_by_a_restart() {
-    let mut scene = Scene::new();
-    let servers = scene.lab.servers();
-    let start = wait_for_leaders(&scene.lab);
+    let mut upgrade = Upgrade::new();
+    let servers = upgrade.lab.servers();
+    let start = wait_for_leaders(&upgrade.lab);
 
-    scene.upgrade_server(&servers[0]);
-    assert_leadership_held(&scene.lab, &scene.hosts, start);
+    upgrade.upgrade_server(&servers[0]);
+    assert_leadership_held(&upgrade.lab, &upgrade.hosts, start);
     // The worst case is that the upgraded pair wins both elections, so the others sit them out.
-    scene.hosts[1..].iter().for_each(|host| host.signal(Signal::STOP));
-    scene.hosts[0].restart(&scene.lab, &scene.new);
-    scene.early.restart(&scene.lab, &scene.new);
-    let led_since = wait_for_leaders(&scene.lab);
-    scene.hosts[1..].iter().for_each(|host| host.signal(Signal::CONT));
-    scene.order("undrain", &servers[0]);
-    new_clients_stay_on_the_only_new_server_though_it_is_drained(&scene);
+    for host in &upgrade.hosts[1..] {
+        host.signal(Signal::STOP);
+    }
+    upgrade.hosts[0].restart(&upgrade.lab, &upgrade.new);
+    upgrade.early.restart(&upgrade.lab, &upgrade.new);
+    let led_since = wait_for_leaders(&upgrade.lab);
+    for host in &upgrade.hosts[1..] {
+        host.signal(Signal::CONT);
+    }
+    upgrade.order("undrain", &servers[0]);
+    new_clients_stay_on_the_only_new_server_though_it_is_drained(&upgrade);
 
     for (place, server) in servers.iter().enumerate().skip(1) {
-        scene.assert_unused_by_new_leaders(server);
-        scene.upgrade_server(server);
-        scene.hosts[place].restart(&scene.lab, &scene.new);
-        scene.order("undrain", server);
+        upgrade.assert_unused_by_new_leaders(server);
+        upgrade.upgrade_server(server);
+        upgrade.hosts[place].restart(&upgrade.lab, &upgrade.new);
+        upgrade.order("undrain", server);
     }
-    scene.worker.restart(&scene.lab, &scene.new);
-    for proxy in scene.first_hosts_proxies() {
+    upgrade.worker.restart(&upgrade.lab, &upgrade.new);
+    for proxy in upgrade.first_hosts_proxies() {
         wait_until("the upgraded servers to be accepted", secs(90), || {
             servers.iter().all(|server| proxy.backend(server)["passed_over"].is_null())
         });
     }
 
-    scene.schedules("after-the-upgrade");
+    upgrade.schedules("after-the-upgrade");
     OWNERS.wait_for_collector(&servers[0]);
-    ["before-the-drain", "during-the-drain"].iter().for_each(|name| OWNERS.assert_kept(&servers[0], name));
-    scene.lab.leases.wait_for_renewals("worker", 1);
-    assert_leadership_held(&scene.lab, &scene.hosts, led_since);
-    for kubelet in [&scene.early, &scene.worker] {
-        assert_no_long_gap(&scene.lab, &kubelet.node.name, start);
+    for name in ["before-the-drain", "during-the-drain"] {
+        OWNERS.assert_kept(&servers[0], name);
+    }
+    upgrade.lab.leases.wait_for_renewals("worker", 1);
+    assert_leadership_held(&upgrade.lab, &upgrade.hosts, led_since);
+    for kubelet in [&upgrade.early, &upgrade.worker] {
+        assert_no_long_gap(&upgrade.lab, &kubelet.node.name, start);
     }
 }
 
 /// As when its Node is cordoned for some last piece of work.
-fn new_clients_stay_on_the_only_new_server_though_it_is_drained(scene: &Scene) {
-    let servers = scene.lab.servers();
+fn new_clients_stay_on_the_only_new_server_though_it_is_drained(upgrade: &Upgrade) {
+    let servers = upgrade.lab.servers();
     let upgraded = &servers[0];
     OWNERS.create(upgraded, "before-the-drain");
     OWNERS.wait_for_collector(upgraded);
 
-    scene.drain(upgraded);
+    upgrade.drain(upgraded);
     OWNERS.create(upgraded, "during-the-drain");
     OWNERS.wait_for_collector(upgraded);
-    scene.schedules("during-the-drain");
+    upgrade.schedules("during-the-drain");
     OWNERS.assert_kept(upgraded, "during-the-drain");
-    for proxy in scene.first_hosts_proxies() {
+    for proxy in upgrade.first_hosts_proxies() {
         let status = proxy.status();
-        assert_eq!(status["client_version"], format!("1.{}", scene.new.minor()), "{status:#}");
-        assert_eq!(proxy.active(&scene.lab).name, upgraded.name, "{status:#}");
+        assert_eq!(status["client_version"], format!("1.{}", upgrade.new.minor()), "{status:#}");
+        assert_eq!(proxy.active(&upgrade.lab).name, upgraded.name, "{status:#}");
         assert!(proxy.backend(upgraded)["passed_over"].is_null(), "{status:#}");
         for older in &servers[1..] {
             let backend = proxy.backend(older);
             let reason = backend["passed_over"].as_str().unwrap_or_default();
-            assert!(reason.contains(&format!("1.{}", scene.old.minor())), "{status:#}");
+            assert!(reason.contains(&format!("1.{}", upgrade.old.minor())), "{status:#}");
         }
     }
-    assert!(servers.iter().all(|server| scene.worker.proxy.backend(server)["passed_over"].is_null()));
-    scene.order("undrain", upgraded);
+    assert!(servers.iter().all(|server| upgrade.worker.proxy.backend(server)["passed_over"].is_null()));
+    upgrade.order("undrain", upgraded);
 }
 
-impl Scene {
+impl Upgrade {
     /// Everything is of the old release, but for the last server, which is new and emulates it.
-    fn new() -> Scene {
+    fn new() -> Upgrade {
         let old = Release::named_by("LAB_UPGRADE_FROM");
         let new = Release::named_by("LAB_UPGRADE_TO");
         assert_eq!((old.minor(), new.minor()), (33, 34), "LAB_UPGRADE_FROM and LAB_UPGRADE_TO name other versions");
@@ -122,7 +128,7 @@ impl Scene {
         wait_for_leaders(&lab);
         hosts.extend(servers[1..].iter().map(|server| Components::start(&lab, server, &old)));
         hosts.iter().flat_map(|host| &host.proxies).for_each(|proxy| proxy.wait_for_healthy(3));
-        Scene { old, new, hosts, early, worker, lab }
+        Upgrade { old, new, hosts, early, worker, lab }
     }
 
     /// `kubeadm upgrade` restarts etcd under the running server, and then replaces that.

@@ -14,15 +14,15 @@ pub const DRAINS: &str = "/api/v1/namespaces/kube-system/configmaps/leasegate-dr
 pub const REGISTRATION: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/leasegate-coordinator";
 
-pub struct Scene {
+pub struct Coordinated {
     pub lab: Lab,
-    worker: Node,
+    pub worker: Node,
     pub proxy: Proxy,
     pods: [Host; 2],
 }
 
-impl Scene {
-    pub fn new() -> Scene {
+impl Coordinated {
+    pub fn new() -> Coordinated {
         let lab = Lab::start(3);
         lab.kubectl(&["apply", "-k", DEPLOY]);
         lab.register_control_plane();
@@ -37,7 +37,7 @@ impl Scene {
         let config = lab.file("proxy.yaml", "hedge_delay_min: 3s\nrecovery_time: 1s\nrecovery_spread: 1s\n");
         let proxy = worker.start_proxy(&["--config", &config]);
         proxy.wait_for_healthy(3);
-        Scene { pods: [lab.host("pod-a"), lab.host("pod-b")], lab, worker, proxy }
+        Coordinated { pods: [lab.host("pod-a"), lab.host("pod-b")], lab, worker, proxy }
     }
 
     /// Two replicas as the Deployment runs them: its arguments, its service account, and its Service before them.
@@ -67,9 +67,9 @@ impl Scene {
     }
 
     pub fn start_outside(&self) -> [Process; 2] {
-        let token = self.pods[0].read("/var/run/secrets/kubernetes.io/serviceaccount/token");
+        let token = self.lab.kubectl(&["-n", "kube-system", "create", "token", "leasegate-coordinator"]);
         let kubeconfig =
-            self.lab.file("coordinator.conf", &self.lab.pki().kubeconfig_with(&[("token", &token)], FLOATING));
+            self.lab.file("coordinator.conf", &self.lab.pki().kubeconfig_with(&[("token", token.trim())], FLOATING));
         // On one host, so that both answer to the address in their certificate.
         let replicas = [0, 1].map(|n| {
             let flags = format!(
@@ -80,7 +80,9 @@ impl Scene {
             self.pods[0].spawn(&format!("outside-{n}"), &[&[binary()], &words(&flags)[..]].concat())
         });
         self.wait_until_called("url");
-        (0..2).for_each(|n| wait_until("both replicas", secs(30), || self.replica(n).try_get("/healthz").is_ok()));
+        for n in 0..2 {
+            wait_until("both replicas", secs(30), || self.replica(n).try_get("/healthz").is_ok());
+        }
         replicas
     }
 
@@ -91,7 +93,9 @@ impl Scene {
             wait_until("the server to call the webhook", secs(30), || {
                 let before = answered_reviews(&server);
                 let cordon = json!({"spec": {"unschedulable": true}});
-                (0..2).for_each(|_| drop(server.api().send("PATCH", "/api/v1/nodes/cp-1?dryRun=All", &cordon)));
+                for _ in 0..2 {
+                    server.api().send("PATCH", "/api/v1/nodes/cp-1?dryRun=All", &cordon);
+                }
                 answered_reviews(&server) == before + 2
             });
         }
@@ -146,7 +150,7 @@ impl Scene {
     }
 }
 
-/// By the API server's own count.
+/// By the API server's own count, which has no series before the first review.
 fn answered_reviews(server: &Server) -> u64 {
     let metrics = server.api().get("/metrics").body;
     let counts =

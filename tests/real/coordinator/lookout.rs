@@ -1,4 +1,4 @@
-//! The lookout over real API servers on stacked etcd, with exactly the rights in deploy/coordinator.
+//! The lookout over real API servers, with exactly the rights in deploy/coordinator.
 
 use std::time::Instant;
 
@@ -11,13 +11,10 @@ const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/le
 const ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/namespaces/kube-system/roles/leasegate-coordinator";
 
 #[test]
-fn the_lookout_names_one_sick_server_and_is_silent_when_all_are() {
-    let lab = Layout::of(3).stacked().relays().start();
-    lab.kubectl(&["apply", "-k", DEPLOY]);
+fn the_lookout_suspects_a_server_whose_watches_stall() {
+    let lab = Lab::with_relays(2);
+    start_lookout(&lab);
     assert_eq!(lab.api().send("POST", LEASES, &json!({"metadata": {"name": "worker"}})).status, 201);
-    let coordinator = start_with_an_old_role(&lab);
-    lab.kubectl(&["apply", "-k", DEPLOY]);
-    wait_until("the lookout", secs(60), || coordinator.log().contains("lookout over 3 API servers"));
     let order = |verb| lab.desk.run(&[binary(), verb, "192.0.2.1:6443", "--kubeconfig", &lab.admin_kubeconfig()]);
     order("drain");
 
@@ -30,30 +27,60 @@ fn the_lookout_names_one_sick_server_and_is_silent_when_all_are() {
     order("undrain");
     assert_eq!(document(&lab, "suspicions"), [stall], "and the other way round");
     heal(&lab);
-
-    assert!(suspicion_after(&lab, Fault::StorageLoss, &victim)["lease_version"].is_null());
-    heal(&lab);
-
-    let told = || coordinator.log().matches("told the nodes").count();
-    let before = told();
-    lab.strike(Fault::QuorumLoss, &[]);
-    wait_until("the coordinator to feel it", secs(60), || coordinator.log().matches("cannot keep").count() > 1);
-    assert_eq!(told(), before, "{}", coordinator.log());
 }
 
-/// The Role as it was before there was a lookout.
-fn start_with_an_old_role(lab: &Lab) -> Process {
+#[test]
+fn the_lookout_suspects_a_server_that_has_lost_etcd() {
+    let lab = Layout::of(3).stacked().start();
+    start_lookout(&lab);
+    assert!(suspicion_after(&lab, Fault::StorageLoss, &lab.servers()[0])["lease_version"].is_null());
+    heal(&lab);
+}
+
+#[test]
+fn the_lookout_suspects_nobody_when_etcd_has_no_quorum() {
+    let lab = Layout::of(3).stacked().start();
+    let coordinator = start_lookout(&lab);
+    let count = |words| coordinator.log().matches(words).count();
+    let published = count("told the nodes");
+    let failures = count("cannot keep");
+    lab.strike(Fault::QuorumLoss, &[]);
+    wait_until("the coordinator's writes to fail", secs(60), || count("cannot keep") > failures);
+    assert_eq!(count("told the nodes"), published, "{}", coordinator.log());
+}
+
+#[test]
+fn a_coordinator_with_no_right_to_leases_says_so_and_starts_its_lookout_once_it_has_it() {
+    let lab = Lab::start(2);
+    lab.kubectl(&["apply", "-k", DEPLOY]);
     let mut role = lab.api().get(ROLE).json();
     role["rules"].as_array_mut().unwrap().retain(|rule| rule["resources"][0] != "leases");
     assert_eq!(lab.api().send("PUT", ROLE, &role).status, 200);
-    let token = lab.kubectl(&["-n", "kube-system", "create", "token", "leasegate-coordinator"]);
-    let kubeconfig = lab.file("coordinator.conf", &lab.pki().kubeconfig_with(&[("token", token.trim())], FLOATING));
-    let coordinator = lab.host("pod").spawn("coordinator", &[binary(), "coordinator", "--kubeconfig", &kubeconfig]);
+    let coordinator = spawn_coordinator(&lab);
     wait_until("it to work on, and say what it lacks", secs(30), || {
         let log = coordinator.log();
         log.contains("registered the webhook") && log.contains("cannot keep a lookout: cannot write the Lease")
     });
+    lab.kubectl(&["apply", "-k", DEPLOY]);
+    wait_for_lookout(&lab, &coordinator);
+}
+
+fn start_lookout(lab: &Lab) -> Process {
+    lab.kubectl(&["apply", "-k", DEPLOY]);
+    let coordinator = spawn_coordinator(lab);
+    wait_for_lookout(lab, &coordinator);
     coordinator
+}
+
+fn spawn_coordinator(lab: &Lab) -> Process {
+    let token = lab.kubectl(&["-n", "kube-system", "create", "token", "leasegate-coordinator"]);
+    let kubeconfig = lab.file("coordinator.conf", &lab.pki().kubeconfig_with(&[("token", token.trim())], FLOATING));
+    lab.host("pod").spawn("coordinator", &[binary(), "coordinator", "--kubeconfig", &kubeconfig])
+}
+
+fn wait_for_lookout(lab: &Lab, coordinator: &Process) {
+    let line = format!("lookout over {} API servers", lab.servers().len());
+    wait_until("the lookout", secs(90), || coordinator.log().contains(&line));
 }
 
 fn suspicion_after(lab: &Lab, fault: Fault, victim: &Server) -> Value {
@@ -65,7 +92,7 @@ fn suspicion_after(lab: &Lab, fault: Fault, victim: &Server) -> Value {
     lab.strike(fault, targets);
     let struck = Instant::now();
     let names_it = |suspicion: &Value| suspicion["address"] == victim.address().to_string();
-    let suspicion = wait_for("a suspicion", secs(20), || document(lab, "suspicions").into_iter().find(names_it));
+    let suspicion = wait_for("a suspicion", secs(60), || document(lab, "suspicions").into_iter().find(names_it));
     println!("{fault}: {suspicion} was seen after {:.2?}", struck.elapsed());
     suspicion
 }

@@ -117,7 +117,9 @@ impl Members {
 
     pub fn reunite(&self) {
         if self.separated.swap(false, Ordering::Relaxed) {
-            self.hosts().iter().for_each(|host| host.nft("delete table inet quorum"));
+            for host in self.hosts() {
+                host.nft("delete table inet quorum");
+            }
         }
     }
 

@@ -108,7 +108,11 @@ impl Lab {
         }
         match fault {
             Fault::Terminate => victims[0].process().signal(Signal::TERM),
-            Fault::PowerOff | Fault::LeaderPowerOff | Fault::TwoOfFive => victims.iter().for_each(|v| v.black_out()),
+            Fault::PowerOff | Fault::LeaderPowerOff | Fault::TwoOfFive => {
+                for victim in victims {
+                    victim.black_out();
+                }
+            }
             Fault::Freeze => victims[0].process().signal(Signal::STOP),
             Fault::StorageLoss => storage.cut_off(&victims[0]),
             Fault::SlowStorage => storage.set_slow(true),
@@ -142,7 +146,9 @@ impl Lab {
         // etcd takes a new member only while all others are there.
         let mut servers = self.servers();
         servers.sort_by_key(|server| server.fault() == Some(Fault::MemberRemoval));
-        servers.iter().for_each(|server| self.lift(server));
+        for server in &servers {
+            self.lift(server);
+        }
         for server in servers {
             // Each resource has its own connection to etcd, which may still be waiting to retransmit.
             let what = format!("{} to be ready again", server.name);

@@ -3,9 +3,6 @@
 //!
 //! Everything blocks, and panics on failure. A lab that is dropped by a panic prints the end of each log.
 
-// The tests and the benchmark each use a part of it.
-#![allow(dead_code, unused_imports)]
-
 mod api;
 mod audit;
 mod caller;

@@ -83,7 +83,9 @@ impl Node {
     pub fn start_kubelet_of(&self, release: &Release, kubeconfig: &str, args: &[&str]) -> Process {
         self.start_containerd();
         let mut kubelet = self.kubelet.lock().unwrap();
-        kubelet.iter().for_each(Process::kill);
+        if let Some(running) = &*kubelet {
+            running.kill();
+        }
         let program = release.program("kubelet");
         let line =
             format!("{program} --config=/var/lib/kubelet/config.yaml --node-ip={} --kubeconfig={kubeconfig}", self.ip);

@@ -51,7 +51,9 @@ impl Twins {
     }
 
     pub fn set_links(&self, shape: Shape) {
-        self.both().iter().for_each(|twin| twin.link.set(shape));
+        for twin in self.both() {
+            twin.link.set(shape);
+        }
     }
 
     /// Both repeat all the chores, side by side, for as long as `spell`, while `trouble` runs. A try that is under way
@@ -62,7 +64,9 @@ impl Twins {
         spell: Duration,
         trouble: impl FnOnce(),
     ) -> [[Tally; N]; 2] {
-        self.both().iter().for_each(|twin| twin.client.reset());
+        for twin in self.both() {
+            twin.client.reset();
+        }
         let end = Instant::now() + spell;
         thread::scope(|scope| {
             let workers =

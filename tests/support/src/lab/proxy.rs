@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use base64::prelude::*;
 use jiff::Timestamp;
@@ -133,16 +132,6 @@ impl Proxy {
         let text: String = files.iter().filter_map(|file| fs::read_to_string(file).ok()).collect();
         let records = text.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         records.filter(|record| record["kind"] == kind && began(record) >= since).collect()
-    }
-
-    /// The longest that a server took to answer a lease request before `fault`. The hedge delay follows such times, so a
-    /// busy moment of the machine lengthens the next gap by design.
-    pub fn slowest_answer_before(&self, fault: Timestamp) -> Duration {
-        let mut records = self.journal("lease", Timestamp::MIN);
-        records.retain(|record| began(record) < fault);
-        let attempts = records.iter().flat_map(|record| record["attempts"].as_array().into_iter().flatten());
-        let times = attempts.filter(|it| it["outcome"] == "won").map(|it| it["latency_ms"].as_f64().unwrap());
-        Duration::from_secs_f64(times.fold(0.0, f64::max) / 1000.0)
     }
 
     /// Asserts that every lease request since then succeeded, and that there were some.

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use procfs_core::FromRead;
@@ -17,17 +17,14 @@ use rustix::process::{Pid, kill_process};
 use super::wait::{secs, wait_for};
 
 /// Outlives the namespaces, and the test process too if that is killed, to remove the lab's directory.
-const KEEPER: &str = r#"unshare --pid --fork --mount --net bash -c "$1" sandbox "$2"; rm -rf "$2""#;
+const CLEANER: &str = r#"unshare --pid --fork --mount --net bash -c "$1" sandbox "$2"; rm -rf "$2""#;
 const LOG_TAIL: usize = 15;
-
-/// Those of every test, since a panic in a lab's thread does not say whose lab that is.
-static PANICS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 pub struct Sandbox {
     /// On tmpfs, because a busy disk under etcd passes for a fault.
     pub dir: PathBuf,
     pub init: u32,
-    keeper: Mutex<Child>,
+    cleaner: Mutex<Child>,
     processes: Mutex<Vec<Process>>,
     /// The process that holds each host's namespaces.
     pub hosts: Mutex<Vec<u32>>,
@@ -36,19 +33,18 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn open() -> Arc<Sandbox> {
         assert!(std::env::var_os("LAB_TOOLS").is_some(), "start this with tests/real/run");
-        remember_panics();
         let dir = tempfile::Builder::new().prefix("leasegate-lab-").tempdir_in("/dev/shm").unwrap().keep();
         fs::create_dir(dir.join("logs")).unwrap();
-        let mut keeper = Command::new("bash")
-            .args(["-c", KEEPER, "keeper", include_str!("sandbox.sh")])
+        let mut cleaner = Command::new("bash")
+            .args(["-c", CLEANER, "cleaner", include_str!("sandbox.sh")])
             .arg(&dir)
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let init = first_line(&mut keeper).parse().expect("the lab's namespaces could not be made");
-        Arc::new(Sandbox { dir, init, keeper: keeper.into(), processes: Mutex::default(), hosts: Mutex::default() })
+        let init = first_line(&mut cleaner).parse().expect("the lab's namespaces could not be made");
+        Arc::new(Sandbox { dir, init, cleaner: cleaner.into(), processes: Mutex::default(), hosts: Mutex::default() })
     }
 
     pub fn file(&self, name: &str, content: &str) -> String {
@@ -73,13 +69,13 @@ impl Sandbox {
         if thread::panicking() && self.dir.exists() {
             self.show_logs();
         }
-        let mut keeper = self.keeper.lock().unwrap();
-        drop(keeper.stdin.take());
+        let mut cleaner = self.cleaner.lock().unwrap();
+        drop(cleaner.stdin.take());
         // The namespace does not end until the test has reaped its children there.
         for process in self.processes.lock().unwrap().drain(..) {
             process.kill();
         }
-        keeper.wait().unwrap();
+        cleaner.wait().unwrap();
     }
 
     fn show_logs(&self) {
@@ -98,7 +94,6 @@ impl Sandbox {
             }
         }
         eprintln!("The whole logs, audit logs and journals are in {}", kept.display());
-        eprintln!("The failures so far in this run:\n{}", PANICS.lock().unwrap().join("\n"));
     }
 }
 
@@ -106,18 +101,6 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-/// So that they can be repeated below the logs, which would bury them.
-fn remember_panics() {
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let print = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            PANICS.lock().unwrap().push(format!("{:.900}", panic.to_string()));
-            print(panic);
-        }));
-    });
 }
 
 fn show_tail(log: &Path, count: usize) {

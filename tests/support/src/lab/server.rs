@@ -124,5 +124,7 @@ pub(super) fn boot(servers: &[Server]) {
             server.is_ready()
         });
     }
-    servers.iter().for_each(|server| server.process().renice(0));
+    for server in &servers {
+        server.process().renice(0);
+    }
 }

@@ -43,9 +43,13 @@ impl Storage {
     pub fn provide_for(&self, servers: &[Host]) {
         if let Etcd::Stacked(members) = &self.etcd {
             members.add(servers);
-            servers.iter().for_each(|server| self.start_delay(server));
+            for server in &servers {
+                self.start_delay(server);
+            }
         }
-        servers.iter().for_each(|server| self.start_relay(server));
+        for server in &servers {
+            self.start_relay(server);
+        }
     }
 
     pub fn endpoint_for(&self, server: &Host) -> SocketAddr {
@@ -80,7 +84,9 @@ impl Storage {
     pub fn remove_member(&self, server: &Host) {
         self.members().remove(server);
         // A relay would answer with errors of its own, where the server should find the port closed.
-        self.relays.lock().unwrap().remove(&server.name).iter().for_each(Relay::stop);
+        if let Some(relay) = self.relays.lock().unwrap().remove(&server.name) {
+            relay.stop();
+        }
     }
 
     pub fn restore_member(&self, server: &Host) {

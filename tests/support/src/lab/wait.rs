@@ -52,7 +52,11 @@ impl Background {
 
     pub fn after(pause: Duration, work: impl FnOnce() + Send + 'static) -> Background {
         let mut work = Some(work);
-        Background::every(pause, move || work.take().into_iter().for_each(|work| work()))
+        Background::every(pause, move || {
+            if let Some(work) = work.take() {
+                work();
+            }
+        })
     }
 }
 
