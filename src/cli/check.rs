@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::output::print_json;
 use crate::node::detect::flags::ProxyFlags;
-use crate::node::host::{Host, say};
+use crate::node::host::{Host, print_step};
 use crate::node::setup::Setup;
 
 /// Find out whether the proxy would work here, changing nothing
@@ -16,7 +16,7 @@ use crate::node::setup::Setup;
 ///
 /// The exit status is 1 if anything failed, or if leasegate is installed and bypassed. A warning is no failure.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     #[command(flatten)]
     proxy: ProxyFlags,
     /// Check for `install --systemd`, which needs no room for a pod
@@ -27,16 +27,16 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(Args { proxy, systemd, json }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(CheckArgs { proxy, systemd, json }: CheckArgs) -> anyhow::Result<ExitCode> {
     let host = Host::new(None)?;
     let installed = Setup::load(&host, proxy.client).ok().flatten();
-    let setup = proxy.foresee(&host, installed.as_ref(), systemd)?;
+    let setup = proxy.setup_for_check(&host, installed.as_ref(), systemd)?;
     let report = crate::node::check::run(&host, &setup, installed.as_ref()).await;
     let passed = report.rows.all_passed();
     if json {
         print_json(&json!({"version": 1, "passed": passed, "checks": report.rows, "standing": report.client_status}))?;
     } else {
-        say(report.rows.table());
+        print_step(report.rows.table());
     }
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -36,7 +36,7 @@ const REDRAWS_A_LINE: u64 = 40;
 
 Exit status with --gate:
   0 the proxy did better, or no differently    3 it did worse    4 too few samples")]
-pub struct Args {
+pub struct CompareArgs {
     /// The running proxy's state directory
     #[arg(long, value_name = "DIR", default_value = STATE_DIR, conflicts_with = "fleet")]
     state_dir: PathBuf,
@@ -78,7 +78,7 @@ pub struct Args {
     proxied: Option<String>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: CompareArgs) -> anyhow::Result<ExitCode> {
     args.output.check()?;
     let measurement = match (&args.kubeconfig, &args.direct, &args.proxied) {
         (Some(kubeconfig), Some(direct), Some(proxied)) => {
@@ -95,7 +95,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-async fn on_node(args: &Args) -> anyhow::Result<Measurement> {
+async fn on_node(args: &CompareArgs) -> anyhow::Result<Measurement> {
     let status = control::status(&args.state_dir).await?;
     let source = |path| Source::Kubeconfig { path, cert_dir: args.cert_dir.clone(), root: None };
     let own = args.kubeconfig.clone().or(status.kubeconfig).map_or_else(Source::in_cluster, source);
@@ -123,7 +123,7 @@ async fn on_node(args: &Args) -> anyhow::Result<Measurement> {
     Ok(measurement.into_inner())
 }
 
-async fn on_fleet(args: &Args, admin: Source, [direct, proxied]: [&String; 2]) -> anyhow::Result<Measurement> {
+async fn on_fleet(args: &CompareArgs, admin: Source, [direct, proxied]: [&String; 2]) -> anyhow::Result<Measurement> {
     let fleet = Fleet::find(client::connect(admin).await?, [direct.clone(), proxied.clone()]).await?;
     let scope = format!("Nodes that match `{direct}` (direct) and `{proxied}` (proxied)");
     let measurement = RefCell::new(Measurement::new(Mode::Fleet, scope, args.grace.as_secs_f64()));

@@ -22,7 +22,7 @@ use crate::upstream::client;
 ///
 /// `kubectl apply -k deploy/coordinator` runs it in the cluster, and lets the nodes read the drains.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CoordinatorArgs {
     /// Credentials to use in place of the pod's service account
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -44,7 +44,7 @@ pub struct Args {
     shutdown_delay: Duration,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
     let mut stop = StopSignal::listen()?;
     let listener = TcpListener::bind(args.listen).await;
     let listener = listener.with_context(|| format!("cannot listen on {}; choose another --listen", args.listen))?;

@@ -12,12 +12,12 @@ use crate::tools::demo;
 /// Starts three simulated API servers on loopback, renews one Lease directly and one through the real proxy, breaks
 /// the server under them in three ways, and shows both side by side. It leaves nothing behind.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DemoArgs {
     #[command(flatten)]
     output: Output,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: DemoArgs) -> anyhow::Result<ExitCode> {
     args.output.check()?;
     // The proxy's warnings would garble the display, which shows the same events.
     let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());

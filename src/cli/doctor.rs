@@ -21,7 +21,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 ///
 /// Exit status: 0 if nothing is wrong, 3 for warnings, 4 for a critical finding, 1 if it could not start.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DoctorArgs {
     /// An administrator's kubeconfig
     #[arg(long, value_name = "FILE")]
     kubeconfig: PathBuf,
@@ -36,7 +36,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: DoctorArgs) -> anyhow::Result<ExitCode> {
     let credentials = Credentials::load(&Source::file(args.kubeconfig)).await?;
     if let Some(problem) = &credentials.problem {
         bail!("{problem}");

@@ -14,7 +14,7 @@ use crate::upstream::client;
 /// New requests move at once, running ones finish, and watches end cleanly over a few seconds. A proxy with no
 /// better backend goes on using a drained one.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DrainArgs {
     #[command(flatten)]
     target: DrainTarget,
     /// How long the drain lasts. Proxies cap it at their `drain_limit`, 2h by default
@@ -43,7 +43,7 @@ struct DrainTarget {
     kubeconfig: Option<PathBuf>,
 }
 
-pub async fn run(Args { target, lasts }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(DrainArgs { target, lasts }: DrainArgs) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(!lasts.is_zero(), "--for must be longer than zero; `leasegate undrain` ends a drain");
     let address = target.backend.to_string();
     print_result(&match target.kubeconfig {

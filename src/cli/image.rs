@@ -12,7 +12,7 @@ use crate::node::files::image;
 /// `ctr -n k8s.io images import FILE`, or push it with `skopeo copy oci-archive:FILE docker://NAME`.
 /// `leasegate install` loads its own image, and does not need this.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ImageArgs {
     /// The archive to write, or - for standard output
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
@@ -24,7 +24,7 @@ pub struct Args {
     binaries: Vec<PathBuf>,
 }
 
-pub async fn run(Args { output, name, binaries }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(ImageArgs { output, name, binaries }: ImageArgs) -> anyhow::Result<ExitCode> {
     let mut archive = Vec::new();
     let read = |file: &PathBuf| std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
     let binaries: Vec<_> = if binaries.is_empty() {

@@ -19,7 +19,7 @@ use crate::telemetry::control;
 /// Running it again is safe. With another binary it is the upgrade, or the downgrade, and restarts no client. Flags are
 /// remembered until `uninstall`. The client's own kubeconfig is never written.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InstallArgs {
     #[command(flatten)]
     proxy: ProxyFlags,
     #[command(flatten)]
@@ -38,7 +38,9 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(Args { proxy, host_flags, dry_run, root, timeout, json }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    InstallArgs { proxy, host_flags, dry_run, root, timeout, json }: InstallArgs,
+) -> anyhow::Result<ExitCode> {
     let host = Host::new(root.as_deref())?;
     let mut progress = InstallProgress::default();
     if json {
@@ -49,7 +51,7 @@ pub async fn run(Args { proxy, host_flags, dry_run, root, timeout, json }: Args)
     if json {
         let status = match Setup::load(&host, proxy.client).ok().flatten().filter(|_| host.is_live()) {
             Some(setup) => {
-                Some(ClientStatus::of_installed(&host, &setup, control::status(&setup.state_dir).await.is_ok()).await)
+                Some(ClientStatus::for_install(&host, &setup, control::status(&setup.state_dir).await.is_ok()).await)
             }
             None => None,
         };

@@ -22,7 +22,7 @@ use crate::upstream::client;
 
 /// Make this node as the Helm chart says, when it is its turn. The chart's DaemonSets run this
 #[derive(clap::Args)]
-pub struct Args {
+pub struct InstallerArgs {
     /// Where the host's root directory is mounted
     #[arg(long, value_name = "DIR")]
     root: PathBuf,
@@ -54,12 +54,12 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct JobArgs {}
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: InstallerArgs) -> anyhow::Result<ExitCode> {
     let mut stop = StopSignal::listen()?;
     tokio::select! { error = serve(args) => error, () = stop.requested() => Ok(ExitCode::SUCCESS) }
 }
 
-async fn serve(args: Args) -> anyhow::Result<ExitCode> {
+async fn serve(args: InstallerArgs) -> anyhow::Result<ExitCode> {
     // The image has no systemctl, so this process moves into the host's files, and keeps its token by a descriptor.
     let service_account = File::open(SERVICE_ACCOUNT_DIR).context("this runs only in the chart's pod")?;
     let entered = std::os::unix::fs::chroot(&args.root).and_then(|()| std::env::set_current_dir("/"));
@@ -68,7 +68,7 @@ async fn serve(args: Args) -> anyhow::Result<ExitCode> {
     let source = Source::InCluster { dir: format!("/proc/self/fd/{}", service_account.as_raw_fd()).into() };
     let client = client::connect_with(source, kubelets_server(&host).await.into_iter().collect()).await?;
 
-    let Args { order, rollout, revision, node, host_ip, .. } = args;
+    let InstallerArgs { order, rollout, revision, node, host_ip, .. } = args;
     let turns = Turns {
         leases: kube::Api::namespaced(client, NAMESPACE),
         rollout: rollout.clone(),

@@ -47,26 +47,26 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Demo(demo::Args),
-    Run(run::Args),
-    Status(status::Args),
-    Report(report::Args),
-    Compare(compare::Args),
-    Drain(drain::Args),
+    Demo(demo::DemoArgs),
+    Run(run::RunArgs),
+    Status(status::StatusArgs),
+    Report(report::ReportArgs),
+    Compare(compare::CompareArgs),
+    Drain(drain::DrainArgs),
     Undrain(drain::UndrainArgs),
-    Check(check::Args),
-    Doctor(doctor::Args),
-    Install(install::Args),
-    Uninstall(uninstall::Args),
-    Image(image::Args),
-    Coordinator(coordinator::Args),
-    Config(config::Args),
-    Completions(completions::Args),
-    Man(man::Args),
+    Check(check::CheckArgs),
+    Doctor(doctor::DoctorArgs),
+    Install(install::InstallArgs),
+    Uninstall(uninstall::UninstallArgs),
+    Image(image::ImageArgs),
+    Coordinator(coordinator::CoordinatorArgs),
+    Config(config::ConfigArgs),
+    Completions(completions::CompletionsArgs),
+    Man(man::ManArgs),
     #[command(hide = true)]
-    Watchdog(watchdog::Args),
+    Watchdog(watchdog::WatchdogArgs),
     #[command(hide = true)]
-    Installer(installer::Args),
+    Installer(installer::InstallerArgs),
     #[command(hide = true)]
     InstallerJob(installer::JobArgs),
 }

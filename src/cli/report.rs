@@ -30,7 +30,7 @@ use crate::upstream::client;
   leasegate report --state-dir /var/lib/leasegate --since 2h --html report.html
   leasegate report --fleet --kubeconfig admin.conf --since 12h --html fleet.html
   leasegate report --fleet --state-dir copies/*")]
-pub struct Args {
+pub struct ReportArgs {
     /// The proxy's state directory. With --fleet, any number of copies [default: /var/lib/leasegate]
     #[arg(long, value_name = "DIR", num_args = 1..)]
     state_dir: Vec<PathBuf>,
@@ -65,7 +65,7 @@ pub struct Args {
     timeout: Duration,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: ReportArgs) -> anyhow::Result<ExitCode> {
     if let Some((since, until)) = args.since.zip(args.until) {
         anyhow::ensure!(since <= until, "--until ({until:.0}) is before --since ({since:.0}); swap them");
     }
@@ -84,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn on_fleet(args: &Args, window: Window) -> anyhow::Result<FleetReport> {
+async fn on_fleet(args: &ReportArgs, window: Window) -> anyhow::Result<FleetReport> {
     let has_source = args.kubeconfig.is_some() || !args.state_dir.is_empty();
     anyhow::ensure!(has_source, "--fleet needs an administrator's --kubeconfig, or copied directories as --state-dir");
     args.output.check()?;

@@ -23,7 +23,7 @@ use crate::proxy::{Options, Proxy, Sockets};
 #[command(
     after_help = "Example:\n  leasegate run --kubeconfig /etc/kubernetes/kubelet.conf --state-dir /var/lib/leasegate"
 )]
-pub struct Args {
+pub struct RunArgs {
     /// The client's own kubeconfig. It is never written
     #[arg(long, value_name = "FILE", required_unless_present = "in_cluster", conflicts_with = "in_cluster")]
     kubeconfig: Option<PathBuf>,
@@ -69,14 +69,14 @@ pub struct Args {
     serving: Option<u64>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: RunArgs) -> anyhow::Result<ExitCode> {
     match args.serving {
         None => supervise(args).await,
         Some(restarts) => serve(args, restarts).await,
     }
 }
 
-async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
+async fn supervise(args: RunArgs) -> anyhow::Result<ExitCode> {
     let config = args.config.as_deref().map(Config::load).transpose()?.unwrap_or_default().0;
     let own = args.kubeconfig.as_ref().and_then(|path| path.canonicalize().ok());
     ensure!(
@@ -89,7 +89,7 @@ async fn supervise(args: Args) -> anyhow::Result<ExitCode> {
     supervisor::supervise(sockets(&args).await?, config.hang_limit).await
 }
 
-async fn sockets(args: &Args) -> anyhow::Result<Sockets> {
+async fn sockets(args: &RunArgs) -> anyhow::Result<Sockets> {
     let relay = args.relay_listen.map(port::unbound).transpose().context("cannot listen on --relay-listen")?;
     if args.guarded {
         return Ok(Sockets {
@@ -108,7 +108,7 @@ async fn sockets(args: &Args) -> anyhow::Result<Sockets> {
 }
 
 #[deny(clippy::disallowed_methods, clippy::print_stderr, clippy::print_stdout)]
-async fn serve(args: Args, restarts: u64) -> anyhow::Result<ExitCode> {
+async fn serve(args: RunArgs, restarts: u64) -> anyhow::Result<ExitCode> {
     let mut stop = StopSignal::listen()?.ignoring_hangup()?;
     let (lifeline, sockets) = Lifeline::attach(args.metrics_listen.is_some(), args.relay_listen.is_some())?;
     let source = match args.kubeconfig {

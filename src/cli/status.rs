@@ -27,7 +27,7 @@ use crate::upstream::client;
 ///
 /// With --fleet, it shows how every node of a cluster stands, by what each says on its Node object.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     /// The proxy's state directory
     #[arg(long, value_name = "DIR", default_value = STATE_DIR, conflicts_with = "fleet")]
     state_dir: PathBuf,
@@ -57,7 +57,7 @@ struct StatusDocument<'a> {
     status: Option<&'a Status>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
     if let Some(admin) = &args.kubeconfig {
         return on_fleet(&args, admin).await;
     }
@@ -83,7 +83,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-async fn on_fleet(args: &Args, admin: &Path) -> anyhow::Result<ExitCode> {
+async fn on_fleet(args: &StatusArgs, admin: &Path) -> anyhow::Result<ExitCode> {
     let client = client::connect(Source::file(admin)).await?;
     let coverage = Coverage::of(Inventory::read(&client, args.selector.as_deref()).await?);
     match args.json {
@@ -119,11 +119,11 @@ async fn client_status(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::R
     let wanted = absolute(dir).unwrap_or(dir.into());
     let mut setups = Client::value_variants().iter().filter_map(|&client| Setup::load(&host, client).ok().flatten());
     Ok(match setups.find(|setup| setup.state_dir == wanted) {
-        Some(setup) => ClientStatus::of_installed(&host, &setup, status.is_ok()).await,
+        Some(setup) => ClientStatus::for_install(&host, &setup, status.is_ok()).await,
         None if cause == Some(io::ErrorKind::TimedOut) => {
             ClientStatus::unknown("the proxy, or its disk, does not answer")
         }
-        None => ClientStatus::of_other(status.as_ref().ok(), || host.has(dir.join("journal"))),
+        None => ClientStatus::for_uninstalled(status.as_ref().ok(), || host.has(dir.join("journal"))),
     })
 }
 

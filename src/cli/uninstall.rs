@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use clap::ValueEnum;
 
 use crate::node::client::Client;
-use crate::node::host::{Host, say};
+use crate::node::host::{Host, print_step};
 use crate::node::uninstall;
 
 /// Restore the direct connection, and remove the proxy from this host
@@ -12,7 +12,7 @@ use crate::node::uninstall;
 /// Needs no API server and no running proxy, and clears up a half-finished install too. The journal stays in the state
 /// directory, for `leasegate report`.
 #[derive(clap::Args)]
-pub struct Args {
+pub struct UninstallArgs {
     /// Remove only this program's proxy [default: all]
     #[arg(long = "for", value_name = "CLIENT")]
     client: Option<Client>,
@@ -24,27 +24,27 @@ pub struct Args {
     root: Option<PathBuf>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: UninstallArgs) -> anyhow::Result<ExitCode> {
     let host = Host::new(args.root.as_deref())?;
     let _lock = if args.dry_run { None } else { host.lock().await? };
     // The kubelet goes last: just after its restart it is slow to act on a changed manifest.
     let wanted = Client::value_variants().iter().rev().filter(|&&client| args.client.is_none_or(|only| only == client));
     let clients: Vec<_> = wanted.copied().filter(|&client| uninstall::has_installed_files(&host, client)).collect();
     if clients.is_empty() {
-        say("Nothing to remove: leasegate is not installed.");
+        print_step("Nothing to remove: leasegate is not installed.");
     }
     // One client that is stuck must not keep the others behind their proxies.
     let mut errors = Vec::new();
     for client in clients {
         if let Some(warning) = uninstall::other_clients(&host, client).await {
-            say(format!("warning: {warning}"));
+            print_step(format!("warning: {warning}"));
         }
         if args.dry_run {
             uninstall::describe(&host, client);
             continue;
         }
         match uninstall::remove(&host, client).await {
-            Ok(()) => say(format!("The {client} connects directly.")),
+            Ok(()) => print_step(format!("The {client} connects directly.")),
             Err(error) => errors.push(format!("{client}: {error:#}")),
         }
     }

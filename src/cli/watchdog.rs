@@ -7,7 +7,7 @@ use crate::node::{route, watchdog};
 
 /// Relay a client while its proxy is away. The units that `install` writes run this
 #[derive(clap::Args)]
-pub struct Args {
+pub struct WatchdogArgs {
     /// The program whose proxy to watch
     #[arg(long = "for", value_name = "CLIENT", default_value = "kubelet")]
     client: Client,
@@ -19,7 +19,7 @@ pub struct Args {
     root: Option<PathBuf>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(args: WatchdogArgs) -> anyhow::Result<ExitCode> {
     let host = Host::new(args.root.as_deref())?;
     if args.choose {
         let chosen = route::choose(&host, args.client).await;

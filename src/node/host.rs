@@ -232,7 +232,7 @@ async fn output(command: &mut Command, input: Stdio) -> Result<Output> {
 }
 
 /// Prints a step for the operator. A closed terminal must not stop a change half way, so errors are ignored.
-pub fn say(step: impl AsRef<str>) {
+pub fn print_step(step: impl AsRef<str>) {
     use std::io::Write;
     for line in step.as_ref().lines() {
         let line = crate::base::terminal::plain(line);

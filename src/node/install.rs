@@ -19,7 +19,7 @@ use super::detect::flags::{self, HostFlags, ProxyFlags};
 use super::files::containerd;
 use super::files::plan::{Plan, PlannedFile};
 use super::files::state::StateFiles;
-use super::host::{Host, say};
+use super::host::{Host, print_step};
 use super::setup::{REINSTALL, Setup};
 use super::{route, uninstall};
 use crate::base::signals::StopSignal;
@@ -67,7 +67,7 @@ pub async fn run(request: InstallRequest<'_>, progress: &mut InstallProgress) ->
     let client = setup.client;
 
     let report = check::run(host, &setup, earlier.as_ref()).await;
-    say(format!("{}\n ", report.rows.table()));
+    print_step(format!("{}\n ", report.rows.table()));
     progress.checks = report.rows.clone();
     let credentials = report.approve(&mut setup).context("the check failed, so nothing was changed")?;
     if host.is_live() {
@@ -91,7 +91,7 @@ pub async fn run(request: InstallRequest<'_>, progress: &mut InstallProgress) ->
         () = stop.requested() => Err(anyhow!("interrupted")),
     };
     if let Err(error) = outcome {
-        say(format!("undoing the install: {error:#}"));
+        print_step(format!("undoing the install: {error:#}"));
         let undone = undo(host, &plan, rollback, timeout).await;
         progress.outcome = if undone.is_ok() { InstallOutcome::Undone } else { InstallOutcome::Stuck };
         return Err(match undone {
@@ -103,7 +103,7 @@ pub async fn run(request: InstallRequest<'_>, progress: &mut InstallProgress) ->
     }
     release_other_images(host, &plan.setup).await;
     progress.outcome = if host.is_live() { InstallOutcome::Installed } else { InstallOutcome::Written };
-    say(match host.is_live() {
+    print_step(match host.is_live() {
         true => format!(
             "The {client} is behind leasegate. See `leasegate status --state-dir {}`.",
             plan.setup.state_dir.display()
@@ -116,25 +116,25 @@ pub async fn run(request: InstallRequest<'_>, progress: &mut InstallProgress) ->
 fn describe(host: &Host, plan: &Plan, rollback: &InstallRollback) -> Result<()> {
     let setup = &plan.setup;
     for name in plan.state.stale(host, setup) {
-        say(format!("would write {}", setup.state_dir.join(name).display()));
+        print_step(format!("would write {}", setup.state_dir.join(name).display()));
     }
     for file in plan.files() {
         if file.is_stale(host)? {
-            say(format!("would write {}", file.path.display()));
+            print_step(format!("would write {}", file.path.display()));
             if file.path != plan.binary.path && file.path != plan.setup_file.path {
                 for line in String::from_utf8_lossy(&file.bytes).lines() {
-                    say(format!("    {line}"));
+                    print_step(format!("    {line}"));
                 }
             }
         }
     }
     if setup.is_pod() {
-        say(format!("would load and pin {}", containerd::image_name(setup.client, &plan.binary.bytes)));
+        print_step(format!("would load and pin {}", containerd::image_name(setup.client, &plan.binary.bytes)));
     }
     if rollback.client_must_restart || !route::is_proxied(host, setup.client) {
-        say(format!("would restart the {} on the proxy", setup.client));
+        print_step(format!("would restart the {} on the proxy", setup.client));
     }
-    say("Nothing was changed.");
+    print_step("Nothing was changed.");
     Ok(())
 }
 
@@ -183,7 +183,7 @@ async fn apply(host: &Host, plan: &Plan, rollback: &InstallRollback, timeout: Du
     let new_binary = plan.binary.put(host)?;
     if let Some(socket) = setup.containerd_socket.as_ref().filter(|_| host.is_live()) {
         containerd::load(socket, client, &plan.binary.bytes).await?;
-        say(format!("loaded and pinned {}", containerd::image_name(client, &plan.binary.bytes)));
+        print_step(format!("loaded and pinned {}", containerd::image_name(client, &plan.binary.bytes)));
     }
     match client {
         _ if !rollback.client_must_restart || !host.is_live() => {}
@@ -262,6 +262,6 @@ async fn release_other_images(host: &Host, setup: &Setup) {
     let Some(socket) = setup.containerd_socket.as_ref().filter(|_| host.is_live()) else { return };
     let Ok(Some(manifest)) = host.read_text(&setup.proxy_file()) else { return };
     if let Err(error) = containerd::release(socket, setup.client, |name| manifest.contains(name)).await {
-        say(format!("warning: an unused image is still pinned: {error:#}"));
+        print_step(format!("warning: an unused image is still pinned: {error:#}"));
     }
 }

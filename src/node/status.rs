@@ -97,7 +97,7 @@ pub async fn ask_watchdog(client: Client) -> Option<WatchdogView> {
 }
 
 impl ClientStatus {
-    pub async fn of_installed(host: &Host, setup: &Setup, proxy_answers: bool) -> Self {
+    pub async fn for_install(host: &Host, setup: &Setup, proxy_answers: bool) -> Self {
         let client = setup.client;
         if !setup.guarded {
             let reason = "the installed release has no relay, and this one can neither ask it nor upgrade it";
@@ -144,7 +144,7 @@ impl ClientStatus {
     }
 
     /// The status for a state directory that no install uses, such as that of a proxy which was started by hand.
-    pub fn of_other(status: Option<&Status>, has_journal: impl FnOnce() -> bool) -> Self {
+    pub fn for_uninstalled(status: Option<&Status>, has_journal: impl FnOnce() -> bool) -> Self {
         let absent = Self::new(Protection::Absent, "no proxy is installed for this state directory".into());
         let Some(status) = status else {
             return match has_journal() {
@@ -222,7 +222,7 @@ mod tests {
         host.write(&setup.kubeconfig, b"", 0o600).unwrap();
         host.write(&Client::Kubelet.environment_file(), b"", 0o600).unwrap();
         for proxy_answers in [true, false] {
-            let status = ClientStatus::of_installed(&host, &setup, proxy_answers).await;
+            let status = ClientStatus::for_install(&host, &setup, proxy_answers).await;
             assert_eq!(status.state, Protection::Unknown);
             assert_eq!(status.summary, "an earlier release installed the kubelet's proxy");
             assert_eq!(status.fix.unwrap(), "run `leasegate uninstall`, then `leasegate install`");

@@ -12,7 +12,7 @@ use super::condition::{EXPIRY, NodeObject};
 use super::detect::kubelet::{Kubelet, node_name};
 use super::files::containerd;
 use super::files::state::{self, KUBECONFIG, SERVING};
-use super::host::{Host, say};
+use super::host::{Host, print_step};
 use super::route;
 use super::setup::Setup;
 use super::status::ask_watchdog;
@@ -33,10 +33,10 @@ pub fn has_installed_files(host: &Host, client: Client) -> bool {
 
 pub fn describe(host: &Host, client: Client) {
     if route::is_proxied(host, client) {
-        say(format!("would restart the {client} on the direct connection"));
+        print_step(format!("would restart the {client} on the direct connection"));
     }
     for file in installed_files(host, client) {
-        say(format!("would remove {}", file.display()));
+        print_step(format!("would remove {}", file.display()));
     }
 }
 
@@ -79,7 +79,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
         route::direct(host, client).await.context("cannot go direct, so the rest was left running")?;
     }
     if was_proxied {
-        say(format!("restarted the {client} on the direct connection"));
+        print_step(format!("restarted the {client} on the direct connection"));
     }
 
     route::restore_host_files(host, client)?;
@@ -92,7 +92,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
         if let Some(socket) = socket
             && let Err(error) = containerd::release(&socket, client, |_| false).await
         {
-            say(format!("warning: the image is still pinned: {error:#}"));
+            print_step(format!("warning: the image is still pinned: {error:#}"));
         }
         if had_pod && !host.is_stopped(host.kubelet_unit()).await {
             wait_for_exit(&state_dir).await;
@@ -122,7 +122,9 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
             timeout(CONDITION_TIMEOUT, remove_condition(host, &setup)).await.context("no answer").flatten()
     {
         let minutes = EXPIRY.as_secs() / 60;
-        say(format!("warning: cannot tell the cluster ({error:#}); the Node's notice expires in {minutes} minutes"));
+        print_step(format!(
+            "warning: cannot tell the cluster ({error:#}); the Node's condition expires in {minutes} minutes"
+        ));
     }
     Ok(())
 }
@@ -155,14 +157,14 @@ async fn stop(host: &Host, unit: &str) {
     if let Err(error) = host.systemctl(&["stop", unit]).await
         && host.has(unit_file(unit))
     {
-        say(format!("warning: {error:#}"));
+        print_step(format!("warning: {error:#}"));
     }
 }
 
 fn delete(host: &Host, file: &Path) -> Result<bool> {
     let existed = host.remove(file)?;
     if existed {
-        say(format!("removed {}", file.display()));
+        print_step(format!("removed {}", file.display()));
     }
     Ok(existed)
 }
@@ -175,5 +177,7 @@ async fn wait_for_exit(state_dir: &Path) {
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
-    say("warning: the proxy's pod is still running; the kubelet will stop it, at the latest once it reaches the API");
+    print_step(
+        "warning: the proxy's pod is still running; the kubelet will stop it, at the latest once it reaches the API",
+    );
 }

@@ -20,7 +20,7 @@ impl Clock {
         Self { start: Instant::now(), traced }
     }
 
-    /// Every time in a plan or a record counts from the start of its run.
+    /// Every time in a scenario or a record counts from the start of its run.
     pub fn now(self) -> Duration {
         self.start.elapsed()
     }

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 
-use super::net::Narrow;
-use super::state::Ailment;
+use super::net::Bandwidth;
+use super::state::ServerFault;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fault {
-    Server(Target, Ailment),
-    Drain(Target),
+pub enum SimFault {
+    Server(FaultTarget, ServerFault),
+    Drain(FaultTarget),
     /// The lookout suspects a server that is well.
-    WrongSuspicion(Target),
+    WrongSuspicion(FaultTarget),
     /// One GOAWAY on every connection.
     GoAway,
     /// An election if it is short, and a lost quorum if it is long.
@@ -25,7 +25,7 @@ pub enum Fault {
     /// The nodes' links are down.
     Blink,
     Loss(f64),
-    Narrow(Narrow),
+    Narrow(Bandwidth),
     /// A firewall loses its table, and drops the packets of every open connection for good.
     ForgottenFlows,
     /// Every open connection is reset.
@@ -35,7 +35,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Target {
+pub enum FaultTarget {
     /// The server that has the proxied client's watch when the fault strikes.
     InUse,
     /// This many servers after that one.
@@ -43,8 +43,8 @@ pub enum Target {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Strike {
+pub struct ScheduledFault {
     pub at: Duration,
     pub lasts: Duration,
-    pub fault: Fault,
+    pub fault: SimFault,
 }

@@ -8,22 +8,22 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Method, StatusCode};
 
-use super::fault::Strike;
+use super::fault::ScheduledFault;
 
 /// The header that numbers each request of a client's. The proxy's own have none.
 pub const REQUEST_ID: &str = "x-request";
 pub const STRANGER_TOKEN: &str = "Bearer stranger";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ledger {
-    pub direct: Experience,
-    pub proxied: Experience,
+pub struct History {
+    pub direct: ClientHistory,
+    pub proxied: ClientHistory,
     /// Indexed by [`REQUEST_ID`].
     pub requests: Vec<Request>,
     pub own_requests: Vec<OwnRequest>,
     /// When each change of the watched object was committed.
     pub events: Vec<Duration>,
-    pub struck: Vec<Strike>,
+    pub injected: Vec<ScheduledFault>,
     /// Where the proxied client last opened its watch.
     pub in_use: usize,
     /// From time to time, how many connections the proxy held.
@@ -39,10 +39,10 @@ pub struct Ledger {
 
 /// What one client saw.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Experience {
-    pub renewals: Vec<Renewal>,
+pub struct ClientHistory {
+    pub renewals: Vec<RenewalResult>,
     /// Writes and lists. Both clients begin the same ones at the same times.
-    pub jobs: BTreeMap<(Duration, Work), Finish>,
+    pub jobs: BTreeMap<(Duration, Work), JobResult>,
     /// When it learnt of each change of the watched object.
     pub events: Vec<Duration>,
     pub ended_watches: Vec<Duration>,
@@ -55,7 +55,7 @@ pub struct Experience {
 
 /// One renewal, with all the tries that it took.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Renewal {
+pub struct RenewalResult {
     pub due: Duration,
     pub began: Duration,
     pub done: Duration,
@@ -69,20 +69,20 @@ pub enum Work {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Finish {
+pub struct JobResult {
     pub at: Duration,
-    pub result: Result<(), Miss>,
+    pub result: Result<(), JobError>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Miss {
+pub enum JobError {
     TimedOut,
     Broke(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
-    pub caller: Caller,
+    pub caller: CallerKind,
     pub at: Duration,
     pub method: Method,
     pub is_lease: bool,
@@ -91,11 +91,11 @@ pub struct Request {
     /// The body is missing for a watch, and if it broke off.
     pub received: Option<(StatusCode, Option<Bytes>)>,
     /// The proxy's record of its attempts.
-    pub attempt_log: Option<Vec<Attempt>>,
+    pub attempt_log: Option<Vec<LoggedAttempt>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Caller {
+pub enum CallerKind {
     Direct,
     Proxied,
     /// Uses the proxy too, with a token and no certificate.
@@ -116,7 +116,7 @@ pub struct Arrival {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Attempt {
+pub struct LoggedAttempt {
     pub backend: SocketAddr,
     pub status: Option<StatusCode>,
     pub won: bool,
@@ -128,8 +128,8 @@ pub struct OwnRequest {
     pub method: Method,
 }
 
-impl Ledger {
-    pub fn experience(&mut self, caller: Caller) -> &mut Experience {
-        if caller == Caller::Direct { &mut self.direct } else { &mut self.proxied }
+impl History {
+    pub fn client_mut(&mut self, caller: CallerKind) -> &mut ClientHistory {
+        if caller == CallerKind::Direct { &mut self.direct } else { &mut self.proxied }
     }
 }

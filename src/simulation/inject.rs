@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::clock::secs;
-use super::cluster::{Cluster, lookout};
-use super::fault::{Fault, Strike, Target};
+use super::cluster::{SimCluster, lookout};
+use super::fault::{FaultTarget, ScheduledFault, SimFault};
 use super::net::{Side, address};
-use super::state::{Ailment, State};
+use super::state::{ServerFault, State};
 use super::world::World;
 use crate::policy::drain::Drain;
 
@@ -20,56 +20,63 @@ const UNLISTING_DELAY: Duration = secs(20);
 /// The longest that a stopping server waits for its watches.
 const LINGER: Duration = secs(60);
 
-pub async fn strike(world: Arc<World>, cluster: Arc<Cluster>, strike: Strike) {
-    let Strike { at, lasts, fault } = strike;
+pub async fn strike(world: Arc<World>, cluster: Arc<SimCluster>, strike: ScheduledFault) {
+    let ScheduledFault { at, lasts, fault } = strike;
     world.clock.sleep_until(at).await;
-    let in_use = world.ledger.lock().in_use;
+    let in_use = world.history.lock().in_use;
     let find = |target| match target {
-        Target::InUse => in_use,
-        Target::Next(steps) => (in_use + steps) % world.plan.round_trips.len(),
+        FaultTarget::InUse => in_use,
+        FaultTarget::Next(steps) => (in_use + steps) % world.scenario.round_trips.len(),
     };
-    if matches!(fault, Fault::Server(target, _) if world.with(|state| state.servers[find(target)].ailment.is_some())) {
+    if matches!(fault, SimFault::Server(target, _) if world.with(|state| state.servers[find(target)].server_fault.is_some()))
+    {
         return;
     }
     world.clock.trace(format_args!("FAULT {fault:?} for {lasts:?}, with {} in use", address(in_use)));
-    world.ledger.lock().struck.push(strike);
+    world.history.lock().injected.push(strike);
     match fault {
-        Fault::Server(target, ailment) => ail(&world, &cluster, find(target), ailment, lasts).await,
-        Fault::Drain(target) => drain(&world, find(target), lasts).await,
-        Fault::WrongSuspicion(target) => lookout::suspect_wrongly(&world, find(target), lasts).await,
-        Fault::GoAway => cluster.go_away(),
-        Fault::NoLeader => {
+        SimFault::Server(target, server_fault) => {
+            fail_server(&world, &cluster, find(target), server_fault, lasts).await
+        }
+        SimFault::Drain(target) => drain(&world, find(target), lasts).await,
+        SimFault::WrongSuspicion(target) => lookout::suspect_wrongly(&world, find(target), lasts).await,
+        SimFault::GoAway => cluster.go_away(),
+        SimFault::NoLeader => {
             world.change(|state| state.leaderless += 1);
             sleep(lasts).await;
             world.change(|state| state.leaderless -= 1);
         }
-        Fault::SlowStorage(slowness) => {
+        SimFault::SlowStorage(slowness) => {
             during(lasts, |on| world.change(|state| state.slowness = slowness * u32::from(on))).await;
         }
-        Fault::FlappingList(period) => flap(&world, period, lasts).await,
-        Fault::Detour(far) => {
+        SimFault::FlappingList(period) => flap(&world, period, lasts).await,
+        SimFault::Detour(far) => {
             let set = |on| {
                 for (index, host) in world.net.fabric().hosts.iter_mut().enumerate() {
-                    host.round_trip = if on && index != in_use { far } else { world.plan.round_trips[index] };
+                    host.round_trip = if on && index != in_use { far } else { world.scenario.round_trips[index] };
                 }
             };
             during(lasts, set).await;
         }
-        Fault::Blink => during(lasts, |on| world.net.fabric().weather.down = on).await,
-        Fault::Loss(share) => during(lasts, |on| world.net.fabric().weather.loss = if on { share } else { 0.0 }).await,
-        Fault::Narrow(narrow) => during(lasts, |on| world.net.fabric().weather.narrow = on.then_some(narrow)).await,
-        Fault::ForgottenFlows => {
+        SimFault::Blink => during(lasts, |on| world.net.fabric().conditions.down = on).await,
+        SimFault::Loss(share) => {
+            during(lasts, |on| world.net.fabric().conditions.loss = if on { share } else { 0.0 }).await
+        }
+        SimFault::Narrow(narrow) => {
+            during(lasts, |on| world.net.fabric().conditions.narrow = on.then_some(narrow)).await
+        }
+        SimFault::ForgottenFlows => {
             for connection in world.net.fabric().connections.values_mut() {
                 connection.forgotten = true;
             }
         }
-        Fault::ResetFlows => {
+        SimFault::ResetFlows => {
             for connection in world.net.fabric().connections.values_mut() {
                 connection.reset(Side::Node);
                 connection.reset(Side::Server);
             }
         }
-        Fault::ClockStep(step) => during(lasts, |on| *world.skew.lock() = step * i32::from(on)).await,
+        SimFault::ClockStep(step) => during(lasts, |on| *world.skew.lock() = step * i32::from(on)).await,
     }
     world.clock.trace(format_args!("HEALED {fault:?}"));
 }
@@ -95,37 +102,37 @@ async fn during(lasts: Duration, set: impl Fn(bool)) {
     set(false);
 }
 
-async fn ail(world: &World, cluster: &Cluster, server: usize, ailment: Ailment, lasts: Duration) {
+async fn fail_server(world: &World, cluster: &SimCluster, server: usize, server_fault: ServerFault, lasts: Duration) {
     let healed = world.clock.now() + lasts;
     world.change(|state| {
-        let is_cut_off = matches!(ailment, Ailment::StorageLoss | Ailment::WatchStall);
-        state.servers[server].ailment = Some(ailment);
+        let is_cut_off = matches!(server_fault, ServerFault::StorageLoss | ServerFault::WatchStall);
+        state.servers[server].server_fault = Some(server_fault);
         state.servers[server].stale_cache = is_cut_off.then(|| state.stored.clone());
-        state.servers[server].unlisted = ailment == Ailment::Terminate;
+        state.servers[server].unlisted = server_fault == ServerFault::Terminate;
     });
     let process = cluster.process(server);
-    match ailment {
-        Ailment::PowerOff => {
+    match server_fault {
+        ServerFault::PowerOff => {
             world.net.power_off(server);
             process.kill();
         }
-        Ailment::Freeze => process.freeze(),
-        Ailment::Terminate => {
+        ServerFault::Freeze => process.freeze(),
+        ServerFault::Terminate => {
             process.stopping.cancel();
             sleep(LINGER.min(lasts / 2)).await;
             process.kill();
         }
-        Ailment::StorageLoss | Ailment::WatchStall => {}
+        ServerFault::StorageLoss | ServerFault::WatchStall => {}
     }
-    if ailment != Ailment::WatchStall && world.clock.now() + UNLISTING_DELAY < healed {
+    if server_fault != ServerFault::WatchStall && world.clock.now() + UNLISTING_DELAY < healed {
         sleep(UNLISTING_DELAY).await;
         world.change(|state| state.servers[server].unlisted = true);
     }
     world.clock.sleep_until(healed).await;
     world.net.fabric().hosts[server].powered = true;
     world.change(|state| state.servers[server] = Default::default());
-    match ailment {
-        Ailment::PowerOff | Ailment::Terminate => cluster.restart(server),
+    match server_fault {
+        ServerFault::PowerOff | ServerFault::Terminate => cluster.restart(server),
         _ => process.thaw(),
     }
 }
@@ -134,14 +141,14 @@ async fn drain(world: &World, server: usize, lasts: Duration) {
     let since = world.clock.wall();
     let address = address(server).ip().to_string();
     let drain = Drain { address, source: "coordinator".into(), node: None, since, until: since + secs(3600) };
-    world.change(|state| state.stored.edit_notices(|stored| _ = stored.drains.insert(server, drain)));
+    world.change(|state| state.stored.edit_config_map(|stored| _ = stored.drains.insert(server, drain)));
     sleep(lasts).await;
-    world.change(|state| state.stored.edit_notices(|stored| _ = stored.drains.remove(&server)));
+    world.change(|state| state.stored.edit_config_map(|stored| _ = stored.drains.remove(&server)));
 }
 
 async fn flap(world: &World, period: Duration, lasts: Duration) {
     let flapping = async {
-        for server in (0..world.plan.round_trips.len()).cycle() {
+        for server in (0..world.scenario.round_trips.len()).cycle() {
             world.change(|state| state.sole_listed = Some(server));
             sleep(period).await;
         }

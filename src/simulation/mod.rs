@@ -1,5 +1,5 @@
 //! The real routing, health core and discovery on a paused clock and an in-memory network, beside a model of a direct
-//! connection. A seed draws a [`plan::Plan`], [`run::run`] carries it out, and [`invariants::judge`] holds the result
+//! connection. A seed draws a [`scenario::Scenario`], [`run::run`] carries it out, and [`invariants::violations`] holds the result
 //! against the promises. `docs/simulation.md` has the commands.
 //!
 //! A run must replay exactly, so nothing here or under `Backends` may use an unbiased `select!`, the order of a hash
@@ -14,8 +14,8 @@ mod inject;
 mod invariants;
 mod net;
 mod pki;
-mod plan;
 mod run;
+mod scenario;
 mod state;
 mod tests;
 mod world;

@@ -11,7 +11,7 @@ use rustls::time_provider::TimeProvider;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use super::net::FLOATING;
-use crate::tools::mock::{Authority, Identity, Kubeconfig};
+use crate::tools::mock::{Authority, Identity, KubeconfigBuilder};
 
 pub struct Pki {
     authority: Authority,
@@ -27,7 +27,7 @@ impl Pki {
     }
 
     pub fn kubeconfig(&self) -> String {
-        Kubeconfig::new(FLOATING, &self.authority).certificate(&self.client).to_string()
+        KubeconfigBuilder::new(FLOATING, &self.authority).certificate(&self.client).to_string()
     }
 
     pub fn server(&self, time: Arc<dyn TimeProvider>) -> Arc<ServerConfig> {

@@ -1,4 +1,4 @@
-//! Carries out a plan.
+//! Carries out a scenario.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,14 +6,14 @@ use std::time::Duration;
 use tokio::runtime::Builder;
 use tokio::time::sleep;
 
-use super::client::{self, Direct, Proxied};
+use super::client::{self, DirectClient, ProxiedClient};
 use super::clock::secs;
-use super::cluster::Cluster;
-use super::history::{Caller, Ledger};
+use super::cluster::SimCluster;
+use super::history::{CallerKind, History};
 use super::inject;
-use super::net::Node;
+use super::net::NodeKind;
 use super::pki::Pki;
-use super::plan::Plan;
+use super::scenario::Scenario;
 use super::world::World;
 use crate::k8s::credentials::{Reloader, Source};
 
@@ -21,9 +21,9 @@ use crate::k8s::credentials::{Reloader, Source};
 pub const TRACE: &str = "SIMULATION_TRACE";
 const SAMPLE: Duration = secs(5);
 
-pub fn run(plan: &Plan) -> Ledger {
+pub fn run(scenario: &Scenario) -> History {
     // The node's name decides which server it prefers.
-    let pki = Pki::new(&format!("node-{}", plan.seed));
+    let pki = Pki::new(&format!("node-{}", scenario.seed));
     let dir = tempfile::tempdir().unwrap();
     let kubeconfig = dir.path().join("kubeconfig");
     std::fs::write(&kubeconfig, pki.kubeconfig()).unwrap();
@@ -31,39 +31,39 @@ pub fn run(plan: &Plan) -> Ledger {
     let loader = Builder::new_current_thread().enable_time().build().unwrap();
     let reloader = loader.block_on(Reloader::new(Source::file(kubeconfig))).unwrap();
 
-    fastrand::seed(plan.seed);
+    fastrand::seed(scenario.seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(play(plan, &pki, reloader))
+    runtime.block_on(play(scenario, &pki, reloader))
 }
 
-async fn play(plan: &Plan, pki: &Pki, reloader: Arc<Reloader>) -> Ledger {
-    let world = World::start(plan.clone(), std::env::var_os(TRACE).is_some());
-    world.clock.trace(format_args!("{plan:?}"));
-    let cluster = Cluster::start(&world, pki);
+async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>) -> History {
+    let world = World::start(scenario.clone(), std::env::var_os(TRACE).is_some());
+    world.clock.trace(format_args!("{scenario:?}"));
+    let cluster = SimCluster::start(&world, pki);
     tokio::spawn(inject::float(world.clone()));
-    for strike in &plan.strikes {
+    for strike in &scenario.faults {
         tokio::spawn(inject::strike(world.clone(), cluster.clone(), *strike));
     }
 
-    let proxy = Proxied::start(&world, reloader).await;
-    client::start_kubelet(&world, Caller::Proxied, proxy.clone());
-    if plan.stranger {
+    let proxy = ProxiedClient::start(&world, reloader).await;
+    client::start_kubelet(&world, CallerKind::Proxied, proxy.clone());
+    if scenario.stranger {
         client::start_stranger(&world, proxy.stranger());
     }
-    if plan.together {
+    if scenario.together {
         sleep(secs(1)).await;
-        world.net.fabric().floating = world.ledger.lock().in_use;
+        world.net.fabric().floating = world.history.lock().in_use;
     }
-    client::start_kubelet(&world, Caller::Direct, Direct::new(&world, pki));
+    client::start_kubelet(&world, CallerKind::Direct, DirectClient::new(&world, pki));
 
-    while world.clock.now() < plan.length {
-        sleep(SAMPLE.min(plan.length - world.clock.now())).await;
-        world.ledger.lock().connections.push((world.clock.now(), world.net.open_connections(Node::Proxied)));
+    while world.clock.now() < scenario.length {
+        sleep(SAMPLE.min(scenario.length - world.clock.now())).await;
+        world.history.lock().connections.push((world.clock.now(), world.net.open_connections(NodeKind::Proxied)));
     }
-    let mut ledger = world.ledger.lock().clone();
-    ledger.left_over = proxy.troubles();
+    let mut history = world.history.lock().clone();
+    history.left_over = proxy.problems();
     let fabric = world.net.fabric();
-    ledger.packets = fabric.packets;
-    ledger.given_up = fabric.given_up.iter().map(|at| world.clock.now() - at.elapsed()).collect();
-    ledger
+    history.packets = fabric.packets;
+    history.given_up = fabric.given_up.iter().map(|at| world.clock.now() - at.elapsed()).collect();
+    history
 }

@@ -7,7 +7,7 @@ use crate::policy::drain::Drain;
 use crate::policy::suspicion::Suspicion;
 
 pub struct State {
-    pub servers: Vec<Server>,
+    pub servers: Vec<SimServer>,
     pub stored: Stored,
     /// How many faults now keep etcd without a leader.
     pub leaderless: u32,
@@ -15,7 +15,7 @@ pub struct State {
     pub slowness: Duration,
     /// While the Endpoints flap, the one server that they name.
     pub sole_listed: Option<usize>,
-    pub luck: fastrand::Rng,
+    pub rng: fastrand::Rng,
 }
 
 #[derive(Clone, Default)]
@@ -26,21 +26,21 @@ pub struct Stored {
     /// How often the object that the clients watch has changed.
     pub events: u64,
     /// The revision that last wrote the drains ConfigMap.
-    pub notices_revision: u64,
+    pub config_map_revision: u64,
     pub drains: BTreeMap<usize, Drain>,
     pub suspicions: BTreeMap<usize, Suspicion>,
 }
 
 #[derive(Default)]
-pub struct Server {
-    pub ailment: Option<Ailment>,
+pub struct SimServer {
+    pub server_fault: Option<ServerFault>,
     /// What its watch cache holds, if that has stopped following etcd.
     pub stale_cache: Option<Stored>,
     pub unlisted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ailment {
+pub enum ServerFault {
     PowerOff,
     /// SIGSTOP: its kernel still accepts connections and acknowledges bytes.
     Freeze,
@@ -51,14 +51,14 @@ pub enum Ailment {
 }
 
 impl State {
-    pub fn new(servers: usize, luck: fastrand::Rng) -> Self {
+    pub fn new(servers: usize, rng: fastrand::Rng) -> Self {
         Self {
-            servers: (0..servers).map(|_| Server::default()).collect(),
-            stored: Stored { revision: 1, leases: [1; 2], notices_revision: 1, ..Stored::default() },
+            servers: (0..servers).map(|_| SimServer::default()).collect(),
+            stored: Stored { revision: 1, leases: [1; 2], config_map_revision: 1, ..Stored::default() },
             leaderless: 0,
             slowness: Duration::ZERO,
             sole_listed: None,
-            luck,
+            rng,
         }
     }
 
@@ -66,13 +66,13 @@ impl State {
         self.servers[server].stale_cache.as_ref().unwrap_or(&self.stored)
     }
 
-    pub fn has(&self, server: usize, ailment: Ailment) -> bool {
-        self.servers[server].ailment == Some(ailment)
+    pub fn has(&self, server: usize, server_fault: ServerFault) -> bool {
+        self.servers[server].server_fault == Some(server_fault)
     }
 
     /// Whether a check of its `/readyz` would pass, as long as etcd is well.
     pub fn is_ready(&self, server: usize) -> bool {
-        matches!(self.servers[server].ailment, None | Some(Ailment::WatchStall))
+        matches!(self.servers[server].server_fault, None | Some(ServerFault::WatchStall))
     }
 
     pub fn listed(&self) -> impl Iterator<Item = usize> {
@@ -88,8 +88,8 @@ impl Stored {
         self.revision
     }
 
-    pub fn edit_notices(&mut self, edit: impl FnOnce(&mut Self)) {
+    pub fn edit_config_map(&mut self, edit: impl FnOnce(&mut Self)) {
         edit(self);
-        self.notices_revision = self.next_revision();
+        self.config_map_revision = self.next_revision();
     }
 }

@@ -10,16 +10,16 @@ use rustls::time_provider::TimeProvider;
 use tokio::sync::Notify;
 
 use super::clock::Clock;
-use super::history::Ledger;
+use super::history::History;
 use super::net::Net;
-use super::plan::Plan;
+use super::scenario::Scenario;
 use super::state::State;
 
 pub struct World {
-    pub plan: Plan,
+    pub scenario: Scenario,
     pub clock: Clock,
     pub net: Net,
-    pub ledger: Mutex<Ledger>,
+    pub history: Mutex<History>,
     /// How far the nodes' wall clocks are from the true time.
     pub skew: Mutex<SignedDuration>,
     state: Mutex<State>,
@@ -27,16 +27,16 @@ pub struct World {
 }
 
 impl World {
-    pub fn start(plan: Plan, traced: bool) -> Arc<Self> {
-        let mut luck = fastrand::Rng::with_seed(plan.seed);
+    pub fn start(scenario: Scenario, traced: bool) -> Arc<Self> {
+        let mut rng = fastrand::Rng::with_seed(scenario.seed);
         Arc::new(Self {
             clock: Clock::start(traced),
-            net: Net::start(&plan.round_trips, &mut luck),
-            ledger: Mutex::default(),
+            net: Net::start(&scenario.round_trips, &mut rng),
+            history: Mutex::default(),
             skew: Mutex::default(),
-            state: Mutex::new(State::new(plan.round_trips.len(), luck)),
+            state: Mutex::new(State::new(scenario.round_trips.len(), rng)),
             changed: Notify::new(),
-            plan,
+            scenario,
         })
     }
 

@@ -61,8 +61,8 @@ async fn lost_storage_and_a_stall_are_published_beside_the_drains_and_withdrawn(
     rig.cache_checks(4).await;
 
     // The first is the kubeconfig's own server.
-    rig.cluster.servers[0].fail(Fault::StorageLoss);
-    rig.cluster.servers[1].fail(Fault::StalledCache);
+    rig.cluster.servers[0].fail(MockFault::StorageLoss);
+    rig.cluster.servers[1].fail(MockFault::StalledCache);
     let stalled_at = rig.cluster.put("/api/v1/namespaces/marker", json!({}))["metadata"]["resourceVersion"].clone();
     rig.until("both suspicions", || rig.suspicion(0).is_some() && rig.suspicion(1).is_some()).await;
     let number = |version: &Value| version.as_str().unwrap().parse::<u64>().unwrap();
@@ -83,7 +83,7 @@ async fn nothing_is_published_when_all_servers_fail_together() {
     let _coordinator = rig.coordinator(&[]);
     rig.cache_checks(2).await;
     for server in &rig.cluster.servers {
-        server.fail(Fault::StorageLoss);
+        server.fail(MockFault::StorageLoss);
     }
     let abandoned =
         || rig.cluster.seen(|request| request.method == "GET" && request.has(LEASE) && request.is_abandoned()).len();
@@ -118,7 +118,7 @@ async fn documents_of_a_later_version_are_never_overwritten() {
 
     let _coordinator = rig.coordinator(&[]);
     rig.cache_checks(2).await;
-    rig.cluster.servers[0].fail(Fault::StorageLoss);
+    rig.cluster.servers[0].fail(MockFault::StorageLoss);
     rig.until("its refusal", || rig.log().contains("cannot tell the nodes")).await;
     assert_eq!(rig.cluster.get(DRAINS).unwrap()["data"], data);
 }

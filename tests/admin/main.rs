@@ -7,18 +7,18 @@ mod lookout;
 use std::process::Output;
 use std::time::Duration;
 
-use leasegate::mock::{Cluster, Fault};
+use leasegate::mock::{MockCluster, MockFault};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 struct AdminRig {
-    cluster: Cluster,
+    cluster: MockCluster,
     dir: TempDir,
 }
 
 impl AdminRig {
     async fn new(servers: usize) -> AdminRig {
-        let rig = AdminRig { cluster: Cluster::start(servers).await.unwrap(), dir: tempfile::tempdir().unwrap() };
+        let rig = AdminRig { cluster: MockCluster::start(servers).await.unwrap(), dir: tempfile::tempdir().unwrap() };
         rig.cluster.write_kubeconfig(&rig.dir.path().join("kubeconfig"), "admin").unwrap();
         rig
     }
@@ -60,8 +60,8 @@ async fn the_doctor_prints_outside_text_as_text_and_exits_by_severity() {
 #[tokio::test]
 async fn the_doctor_gets_past_a_dead_kubeconfig_address_only_with_a_backend() {
     let rig = AdminRig::new(3).await;
-    rig.cluster.servers[0].fail(Fault::Silent);
-    rig.cluster.servers[1].fail(Fault::Hung);
+    rig.cluster.servers[0].fail(MockFault::Silent);
+    rig.cluster.servers[1].fail(MockFault::Hung);
     let backend = format!("--backend {}", rig.address(2));
     let (alone, helped) = tokio::join!(rig.doctor(""), rig.doctor(&backend));
     let unreachable = |server| format!("server_unreachable {}", rig.address(server));
@@ -83,7 +83,7 @@ async fn the_doctor_distinguishes_an_election_and_a_lost_quorum_from_one_servers
             // The fault must begin between the doctor's two readings of the Leases.
             tokio::time::sleep(Duration::from_secs(1)).await;
             for server in &rig.cluster.servers[..faulty] {
-                server.fail(Fault::StorageLoss);
+                server.fail(MockFault::StorageLoss);
             }
             tokio::time::sleep(lasts).await;
             for server in &rig.cluster.servers {
@@ -105,7 +105,7 @@ async fn the_doctor_distinguishes_an_election_and_a_lost_quorum_from_one_servers
 #[tokio::test]
 async fn the_doctor_says_so_when_it_is_denied() {
     let rig = AdminRig::new(1).await;
-    rig.cluster.servers[0].fail(Fault::Forbidding);
+    rig.cluster.servers[0].fail(MockFault::Forbidding);
     let (exit, findings) = rig.doctor("").await;
     assert_eq!((exit, &findings[0]), (4, &format!("server_denies {}", rig.address(0))));
 }

@@ -8,7 +8,7 @@ use crate::*;
 /// The default of `stranger_bytes`, in KiB.
 const STRANGER_MEMORY: usize = 32 << 10;
 
-async fn with_1024_descriptors() -> (Rig, Caller) {
+async fn with_1024_descriptors() -> (Rig, MockCaller) {
     // Checks and heartbeats are slow in a debug build that shares its cores with several floods. Speed is not tested here.
     let mut rig = Rig::new(2, &LONG_TIMEOUTS).await;
     rig.prelude = Some("ulimit -n 1024");
@@ -17,7 +17,7 @@ async fn with_1024_descriptors() -> (Rig, Caller) {
 }
 
 /// The client's old connection works, and so do a new one and a newcomer with a token.
-async fn assert_others_are_served(rig: &Rig, client: &Caller, watch: &mut Watch) {
+async fn assert_others_are_served(rig: &Rig, client: &MockCaller, watch: &mut Watch) {
     rig.renew(client).await;
     assert_eq!(call(client, new_event(&fastrand::u64(..).to_string())).await.status(), 201);
     watch.hears(rig).await;

@@ -16,7 +16,7 @@ async fn a_stalled_server_loses_its_watches_until_its_cache_has_caught_up() {
     let (rig, client) = Rig::running(2, &[]).await;
     let [first, second] = rig.ranked().await;
     let mut watch = Watch::open(&client).await;
-    first.fail(Fault::StalledCache);
+    first.fail(MockFault::StalledCache);
     rig.renew(&client).await;
     watch.ends_cleanly().await;
     assert_eq!(rig.until_state(&first, "failed").await["cause"], "stalled");
@@ -37,7 +37,7 @@ async fn the_canary_follows_a_leader_lease_written_in_json() {
     rig.login = Login::certificate(&identity);
     let client = rig.start_and_settle().await;
     let mut watch = Watch::open(&client).await;
-    rig.active().await.fail(Fault::StalledCache);
+    rig.active().await.fail(MockFault::StalledCache);
     let path = lease_path("kube-system", "kube-scheduler");
     let written = parsed(&call(&client, request("PUT", &path, lease("kube-system", "kube-scheduler", ""))).await);
     watch.ends_cleanly().await;
@@ -50,12 +50,12 @@ async fn the_canary_follows_a_leader_lease_written_in_json() {
 async fn a_standby_that_carries_watches_is_checked_too() {
     let (rig, client) = Rig::running(2, &[]).await;
     let [first, second] = rig.ranked().await;
-    first.fail(Fault::Terminated);
+    first.fail(MockFault::Terminated);
     let mut watch = Watch::open(&client).await;
     rig.until_state(&first, "failed").await;
     first.heal().unwrap();
     rig.settle().await;
-    second.fail(Fault::StalledCache);
+    second.fail(MockFault::StalledCache);
     rig.renew(&client).await;
     watch.ends_cleanly().await;
 }
@@ -66,7 +66,7 @@ async fn a_stall_just_after_a_canary_is_caught_by_the_next_renewal_alone() {
     let mut watch = Watch::open(&client).await;
     rig.renew(&client).await;
     until("the canary passes", async || canaries(&rig).iter().any(|canary| canary.status() == Some(200))).await;
-    rig.active().await.fail(Fault::StalledCache);
+    rig.active().await.fail(MockFault::StalledCache);
     rig.renew(&client).await;
     watch.ends_cleanly().await;
 }
@@ -91,7 +91,7 @@ async fn the_canary_costs_at_most_one_read_in_two_seconds_and_none_for_a_dry_run
 async fn a_stall_on_every_server_moves_nothing() {
     let (rig, client) = Rig::running(3, &[]).await;
     let mut watch = Watch::open(&client).await;
-    rig.fail_all(Fault::StalledCache);
+    rig.fail_all(MockFault::StalledCache);
     tokio::join!(rig.renew_for(&client, ms(5000)), watch.stays_open_for(ms(5000)));
     assert_eq!(rig.active().await.address(), watch.server);
 }
@@ -110,7 +110,7 @@ async fn a_strangers_renewal_starts_no_canary() {
 async fn with_the_canary_off_a_stall_goes_undetected() {
     let (rig, client) = Rig::running(2, &[("canary", "false")]).await;
     let mut watch = Watch::open(&client).await;
-    rig.active().await.fail(Fault::StalledCache);
+    rig.active().await.fail(MockFault::StalledCache);
     rig.renew(&client).await;
     watch.stays_open_for(ms(3000)).await;
 }

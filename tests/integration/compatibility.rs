@@ -119,7 +119,7 @@ async fn the_coordinator_keeps_the_certificate_and_the_path_in_an_old_secret() {
     let mut command = isolated(binary());
     command.args(["coordinator", "--no-lookout", "--listen", "127.0.0.1:0", "--kubeconfig", &rig.name("admin.conf")]);
     let _coordinator = Process::spawn(command, &rig.path("log"));
-    let registered = || rig.cluster.get(REGISTRATION).unwrap_or_default()["webhooks"][0]["clientConfig"].take();
+    let registered = || rig.cluster.get(REGISTRATION).unwrap_or_default()["webhooks"][0]["clientConfig"].clone();
     until("the webhook is registered", async || registered().is_object()).await;
 
     let identity: Value = serde_json::from_str(&identity).unwrap();

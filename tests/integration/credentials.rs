@@ -138,7 +138,7 @@ async fn a_plugins_token_is_fetched_again_when_it_expires() {
 #[tokio::test]
 async fn the_current_of_several_contexts_is_used_however_the_file_was_saved() {
     let mut rig = Rig::new(1, &[]).await;
-    let Kubeconfig { cluster, user } = rig.kubeconfig();
+    let KubeconfigBuilder { cluster, user } = rig.kubeconfig();
     let unused = rig.cluster.servers[0].address();
     let document = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "b", "extensions": [{"name": "x"}], "unknown": 1,

@@ -34,7 +34,7 @@ async fn with_discovery_denied_the_configured_backends_serve() {
     rig.until_state(&rig.cluster.servers[1], "healthy").await;
     let client = rig.client().await;
     rig.renew(&client).await;
-    rig.cluster.servers[1].fail(Fault::Terminated);
+    rig.cluster.servers[1].fail(MockFault::Terminated);
     rig.renew(&client).await;
 }
 
@@ -47,7 +47,7 @@ async fn ipv6_servers_are_found_used_and_remembered() {
         rig.cluster.advertise(&rig.cluster.addresses());
         rig.start_and_settle().await;
         rig.stop().await;
-        rig.cluster.servers[0].fail(Fault::Terminated);
+        rig.cluster.servers[0].fail(MockFault::Terminated);
         rig.start().await;
         assert_eq!(served_by(&get(&rig.client().await, LEASE).await), six.address());
     }
@@ -59,7 +59,10 @@ async fn the_listener_and_the_kubeconfigs_server_may_be_ipv6() {
     let six = rig.cluster.add_at("[::1]:0".parse().unwrap()).unwrap();
     six.present(&rig.cluster.server_ca().serving(&["::1"]).unwrap(), true).unwrap();
     rig.cluster.allow_discovery(Discovery::Denied);
-    rig.write("kubelet.conf", Kubeconfig::new(six.address(), rig.cluster.server_ca()).certificate(&rig.identity));
+    rig.write(
+        "kubelet.conf",
+        KubeconfigBuilder::new(six.address(), rig.cluster.server_ca()).certificate(&rig.identity),
+    );
     rig.listen = "[::1]:0".into();
     rig.start().await;
     rig.renew(&rig.client().await).await;
@@ -88,9 +91,9 @@ async fn a_full_rollout_costs_no_renewal_and_the_new_servers_are_remembered() {
         rig.cluster.advertise(&rig.cluster.addresses()[step..]);
         rig.until_state(&added, "healthy").await;
         let old = rig.cluster.servers[step].clone();
-        old.fail(Fault::StorageLoss);
+        old.fail(MockFault::StorageLoss);
         rig.renew_for(&client, ms(500)).await;
-        old.fail(Fault::Silent);
+        old.fail(MockFault::Silent);
         rig.cluster.advertise(&rig.cluster.addresses()[step + 1..]);
         rig.renew(&client).await;
         if watch.server == old.address() {
@@ -117,7 +120,7 @@ async fn an_empty_or_corrupt_answer_erases_nothing() {
     }
     watch.hears(&rig).await;
     for server in &rig.cluster.servers[..2] {
-        server.fail(Fault::Terminated);
+        server.fail(MockFault::Terminated);
     }
     rig.renew(&client).await;
 }
@@ -128,7 +131,7 @@ async fn a_dropped_server_that_is_the_only_one_alive_is_found_again_across_a_res
     let dropped = rig.cluster.servers[2].clone();
     rig.cluster.advertise(&rig.cluster.addresses()[..2]);
     rig.until_state(&dropped, "departed").await;
-    rig.fail_all(Fault::Terminated);
+    rig.fail_all(MockFault::Terminated);
     own_error(&get(&client, LEASE).await);
     dropped.heal().unwrap();
     rig.renew(&client).await;
@@ -155,9 +158,9 @@ async fn a_node_that_was_off_during_a_rollout_recovers_and_sends_another_cluster
     let mut rig = Rig::new(2, &[HEDGING]).await;
     let old = rig.cluster.servers.clone();
     let new = rig.cluster.add().unwrap();
-    let point_at = async |rig: &Rig, servers: &[Server]| {
+    let point_at = async |rig: &Rig, servers: &[MockServer]| {
         let floating = rig.cluster.front(servers).await.unwrap();
-        rig.write("kubelet.conf", Kubeconfig::new(floating, rig.cluster.server_ca()).certificate(&rig.identity));
+        rig.write("kubelet.conf", KubeconfigBuilder::new(floating, rig.cluster.server_ca()).certificate(&rig.identity));
     };
     point_at(&rig, &old).await;
     rig.start().await;
@@ -167,7 +170,7 @@ async fn a_node_that_was_off_during_a_rollout_recovers_and_sends_another_cluster
     .await;
     rig.stop().await;
 
-    old[0].fail(Fault::Silent);
+    old[0].fail(MockFault::Silent);
     old[1]
         .present(&Authority::new("another cluster").unwrap().serving(&["kubernetes.default.svc"]).unwrap(), true)
         .unwrap();
@@ -188,7 +191,7 @@ async fn blocked_addresses_get_no_attempt_are_not_remembered_and_evict_nothing()
     let mut blocked: Vec<SocketAddr> = Vec::new();
     for _ in 0..80 {
         let server = rig.cluster.add().unwrap();
-        server.fail(Fault::Silent);
+        server.fail(MockFault::Silent);
         blocked.push(server.address());
     }
     rig.cluster.advertise(&blocked);
@@ -207,11 +210,11 @@ async fn blocked_addresses_get_no_attempt_are_not_remembered_and_evict_nothing()
 async fn a_restarted_server_that_still_refuses_takes_no_traffic() {
     let (rig, client) = Rig::running(2, &[]).await;
     let [first, second] = rig.ranked().await;
-    first.fail(Fault::Terminated);
+    first.fail(MockFault::Terminated);
     rig.until_state(&first, "failed").await;
     first.set_version("v1.35.1");
     first.heal().unwrap();
-    first.fail(Fault::Forbidding);
+    first.fail(MockFault::Forbidding);
     let start = Instant::now();
     while start.elapsed() < ms(3000) {
         assert_eq!(served_by(&call(&client, new_event("a")).await), second.address());
@@ -227,7 +230,7 @@ async fn a_departed_server_ages_out_and_the_kubeconfigs_never_does() {
     let addresses = rig.cluster.addresses();
     rig.cluster.advertise(&addresses[2..]);
     for server in &rig.cluster.servers[..2] {
-        server.fail(Fault::Terminated);
+        server.fail(MockFault::Terminated);
     }
     let status = rig.until_status("one is forgotten", |status| status["backends"].as_array().unwrap().len() == 2).await;
     assert_eq!(status["backends"][1]["address"], json!(addresses[0]));

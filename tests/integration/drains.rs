@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::harness::*;
 
-async fn run_drain_command(rig: &Rig, verb: &str, server: &Server, more: &[&str]) {
+async fn run_drain_command(rig: &Rig, verb: &str, server: &MockServer, more: &[&str]) {
     let output = rig.ask(&[&[verb, &server.address().to_string()], more].concat()).await;
     assert!(output.success, "{}", output.stderr);
 }
@@ -24,7 +24,7 @@ async fn a_server_that_reports_shutdown_is_drained() {
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hold(release.clone())));
     let running = in_background(&client, new_event("a"));
     rig.until_received("POST", EVENTS, 1).await;
-    first.fail(Fault::ShuttingDown);
+    first.fail(MockFault::ShuttingDown);
     watch.ends_cleanly().await;
     assert_eq!(served_by(&get(&client, SERVICES).await), second.address());
     assert_eq!(rig.backend(&first).await["cause"], "shutting_down");
@@ -99,7 +99,7 @@ async fn draining_every_backend_leaves_the_node_working() {
     rig.renew(&client).await;
     let mut watch = Watch::open(&client).await;
     watch.stays_open_for(ms(2500)).await;
-    rig.active().await.fail(Fault::Terminated);
+    rig.active().await.fail(MockFault::Terminated);
     rig.renew(&client).await;
 }
 
@@ -129,7 +129,7 @@ async fn the_clusters_drain_reaches_the_proxy_and_is_lifted_with_its_config_map(
 async fn the_clusters_drains_still_arrive_after_a_failover() {
     let (rig, _) = Rig::running(3, &[]).await;
     let [first, second, third] = rig.ranked().await;
-    first.fail(Fault::StorageLoss);
+    first.fail(MockFault::StorageLoss);
     rig.until_left(&first).await;
     rig.cluster.publish_drains(&drain_document(second.address(), ms(600_000)));
     rig.until_status("the third is active", |status| status["active"] == json!(third.address())).await;

@@ -83,7 +83,7 @@ async fn a_backend_that_comes_back_gets_no_copy_while_one_elsewhere_is_not_yet_o
     rig.cluster.script(Script::new("PUT", LEASE, Action::Hold(release.clone())).on(&holding));
     let answer = in_background(&client, rig.lease_put("?timeout=60s"));
     rig.until_received("PUT", LEASE, 2).await;
-    refusing.fail(Fault::Terminated);
+    refusing.fail(MockFault::Terminated);
     rig.until_state(&refusing, "failed").await;
     refusing.heal().unwrap();
     rig.until_state(&refusing, "healthy").await;
@@ -173,7 +173,7 @@ async fn an_answer_from_storage_is_final() {
 async fn an_overtaken_backend_loses_the_next_request() {
     let (rig, client) = Rig::running(2, &[HEDGING, NO_PROBES, NO_STANDBY_PROBES, NO_DISCOVERY]).await;
     let [first, second] = rig.ranked().await;
-    first.fail(Fault::StorageLoss);
+    first.fail(MockFault::StorageLoss);
     rig.renew(&client).await;
     assert_eq!(served_by(&get(&client, SERVICES).await), second.address());
     call(&client, rig.lease_put("?next")).await;
@@ -186,7 +186,7 @@ async fn a_hedge_that_overtakes_two_backends_moves_once() {
     let [first, second, _] = rig.ranked().await;
     let since = jiff::Timestamp::now();
     for server in [first, second] {
-        server.fail(Fault::StorageLoss);
+        server.fail(MockFault::StorageLoss);
     }
     rig.renew(&client).await;
     rig.stop().await;
@@ -196,7 +196,7 @@ async fn a_hedge_that_overtakes_two_backends_moves_once() {
 #[tokio::test]
 async fn slow_storage_is_not_sent_double_the_work_after_the_first_write() {
     let (rig, client) = Rig::running(3, &[HEDGING]).await;
-    rig.fail_all(Fault::Slow(ms(700)));
+    rig.fail_all(MockFault::Slow(ms(700)));
     for _ in 0..5 {
         assert_eq!(call(&client, rig.lease_put("")).await.status(), 200);
     }

@@ -54,7 +54,7 @@ async fn cancelled_and_failed_requests_are_on_record() {
         let record = rig.lease_records(count).await.pop().unwrap();
         assert_eq!((&record["status"], outcomes(&record)), (&Value::Null, vec!["cancelled"]));
     }
-    rig.fail_all(Fault::Terminated);
+    rig.fail_all(MockFault::Terminated);
     let answer = call(&client, rig.lease_put("")).await;
     let record = rig.lease_records(3).await.pop().unwrap();
     assert_eq!((&record["status"], outcomes(&record)[0]), (&json!(answer.status().as_u16()), "failed"));
@@ -65,7 +65,7 @@ async fn cancelled_and_failed_requests_are_on_record() {
 async fn changes_of_state_are_on_record_with_their_reasons() {
     let (mut rig, _) = Rig::running(2, &[]).await;
     let [first, second] = rig.ranked().await;
-    first.fail(Fault::Terminated);
+    first.fail(MockFault::Terminated);
     rig.until_state(&first, "failed").await;
     rig.until_left(&first).await;
     first.heal().unwrap();

@@ -52,18 +52,18 @@ async fn an_address_that_every_server_advertises_may_hide_several() {
     let mut rig = Rig::new(2, &[HEDGING]).await;
     let balancer = rig.cluster.front(&rig.cluster.servers).await.unwrap();
     rig.cluster.advertise(&[balancer]);
-    rig.write("kubelet.conf", Kubeconfig::new(balancer, rig.cluster.server_ca()).certificate(&rig.identity));
+    rig.write("kubelet.conf", KubeconfigBuilder::new(balancer, rig.cluster.server_ca()).certificate(&rig.identity));
     rig.start().await;
     rig.until_status("it is taken for one server", |status| status["backends"][0]["state"] == "healthy").await;
     let client = rig.client().await;
 
     let hidden = rig.cluster.server(&served_by(&get(&client, LEASE).await).to_string()).unwrap();
-    hidden.fail(Fault::StorageLoss);
+    hidden.fail(MockFault::StorageLoss);
     assert_eq!(call(&client, rig.lease_put("?timeout=5s")).await.status(), 200);
     rig.heal_all();
 
     let mut watch = Watch::open(&client).await;
-    rig.cluster.server(&watch.server.to_string()).unwrap().fail(Fault::StorageLoss);
+    rig.cluster.server(&watch.server.to_string()).unwrap().fail(MockFault::StorageLoss);
     watch.ends_cleanly().await;
     Watch::open(&client).await.hears(&rig).await;
 }
@@ -103,7 +103,7 @@ async fn a_403_from_a_server_that_has_just_returned_is_retried_elsewhere() {
     rig.cluster.script(Script::when(|request| request.has("/secrets"), Action::Respond(403, &[])).on(&first).always());
     assert_eq!(get(&client, SECRET).await.status(), 403, "a 403 from a server that has been up all along is final");
 
-    first.fail(Fault::Terminated);
+    first.fail(MockFault::Terminated);
     rig.until_state(&first, "failed").await;
     first.heal().unwrap();
     until("new requests drift back", async || served_by(&get(&client, SERVICES).await) == first.address()).await;

@@ -7,7 +7,7 @@ async fn a_blackout_of_the_nodes_own_link_ends_no_watch() {
     // Shorter than the blackout, so that every backend is marked as failed.
     let (rig, client) = Rig::running(3, &[HEDGING, ("check_timeout", "2s")]).await;
     let mut watch = Watch::open(&client).await;
-    rig.fail_all(Fault::Silent);
+    rig.fail_all(MockFault::Silent);
     let renewal = in_background(&client, rig.lease_put("?timeout=20s"));
     watch.stays_open_for(ms(5000)).await;
     rig.heal_all();
@@ -21,7 +21,7 @@ async fn a_flapping_link_ends_no_watch() {
     let (rig, client) = Rig::running(3, &[HEDGING]).await;
     let mut watch = Watch::open(&client).await;
     for outage in [300, 1200, 700, 1700] {
-        rig.fail_all(Fault::Silent);
+        rig.fail_all(MockFault::Silent);
         watch.stays_open_for(ms(outage)).await;
         rig.heal_all();
         rig.renew_for(&client, ms(400)).await;
@@ -68,7 +68,7 @@ async fn a_new_source_address_which_loses_every_flow_at_once_is_survived() {
 async fn a_flapping_server_is_left_once() {
     let (rig, client) = Rig::running(2, &[HEDGING, ("recovery_time", "5s")]).await;
     let first = rig.active().await;
-    first.fail(Fault::Terminated);
+    first.fail(MockFault::Terminated);
     rig.until_state(&first, "failed").await;
     let mut watch = Watch::open(&client).await;
     rig.cluster.clear_log();
@@ -77,7 +77,7 @@ async fn a_flapping_server_is_left_once() {
         rig.until_state(&first, "recovering").await;
         watch.stays_open_for(ms(700)).await;
         get(&client, SERVICES).await;
-        first.fail(Fault::Terminated);
+        first.fail(MockFault::Terminated);
         rig.renew(&client).await;
         rig.until_state(&first, "failed").await;
     }

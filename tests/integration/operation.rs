@@ -12,7 +12,7 @@ async fn status_shows_what_is_in_use_why_the_rest_is_not_and_the_last_renewal() 
     let [first, _, last] = rig.ranked().await;
     rig.until_status("versions are known", |status| (0..3).all(|rank| status["backends"][rank]["version"].is_string()))
         .await;
-    last.fail(Fault::Terminated);
+    last.fail(MockFault::Terminated);
     rig.until_state(&last, "failed").await;
 
     let status = rig.status().await;
@@ -44,7 +44,7 @@ async fn the_log_is_quiet_while_all_is_well_and_names_a_backend_that_fails() {
     assert_eq!(rig.log(), before);
 
     let first = rig.active().await;
-    first.fail(Fault::Terminated);
+    first.fail(MockFault::Terminated);
     until("the failure is logged", async || rig.log()[before.len()..].contains(&first.address().to_string())).await;
 }
 
@@ -65,7 +65,7 @@ async fn no_key_token_or_body_reaches_the_log_the_journal_or_status() {
             call(caller, request("PUT", LEASE, json!({"note": "hunter2"}))).await;
             call(caller, request("POST", &format!("{EVENTS}?token=hunter2"), "hunter2")).await;
         }
-        rig.fail_all(Fault::Terminated);
+        rig.fail_all(MockFault::Terminated);
     }
     rig.write(
         "kubelet.conf",
@@ -94,7 +94,7 @@ async fn the_metrics_port_counts_and_its_liveness_reflects_the_proxy_alone() {
     for name in ["lease_request_duration_seconds_count", "hedges_total", "open_watches", "backend_active"] {
         assert_eq!(rig.metric(name).await, 1.0, "{name}");
     }
-    rig.fail_all(Fault::Terminated);
+    rig.fail_all(MockFault::Terminated);
     assert!(rig.scrape("GET", "/livez").await.starts_with("HTTP/1.1 200"));
     for (method, path) in [("GET", LEASE), ("POST", "/drain")] {
         assert!(rig.scrape(method, path).await.starts_with("HTTP/1.1 4"));

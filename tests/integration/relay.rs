@@ -7,23 +7,23 @@ use tokio::net::TcpStream;
 
 use crate::harness::*;
 
-async fn relaying(servers: usize, settings: &[(&str, &str)]) -> (Rig, Caller, SocketAddr) {
+async fn relaying(servers: usize, settings: &[(&str, &str)]) -> (Rig, MockCaller, SocketAddr) {
     let mut rig = Rig::new(servers, settings).await;
     rig.serve_metrics();
     rig.arguments.extend(["--relay-listen".into(), "127.0.0.1:0".into()]);
     let client = rig.start_and_settle().await;
     let status = rig.until_status("the relay is open", |status| status["relay"]["open"] == true).await;
     let address: SocketAddr = status["relay"]["listen"].as_str().unwrap().parse().unwrap();
-    let mut kubeconfig = Kubeconfig::new(address, rig.cluster.server_ca());
+    let mut kubeconfig = KubeconfigBuilder::new(address, rig.cluster.server_ca());
     kubeconfig.cluster["tls-server-name"] = "kubernetes.default.svc".into();
     rig.write("other.conf", kubeconfig);
     (rig, client, address)
 }
 
 /// A caller on the relay's port. It has a certificate of its own, which the proxy's port would refuse.
-async fn relayed_caller(rig: &Rig) -> Caller {
+async fn relayed_caller(rig: &Rig) -> MockCaller {
     let login = Login::certificate(&rig.cluster.client_ca().client("system:kube-proxy").unwrap());
-    soon("a handshake", Caller::connect(&rig.path("other.conf"), &login, Protocol::Http2)).await.unwrap()
+    soon("a handshake", MockCaller::connect(&rig.path("other.conf"), &login, Protocol::Http2)).await.unwrap()
 }
 
 async fn closed_count(rig: &Rig, reason: &str) -> f64 {
@@ -32,7 +32,7 @@ async fn closed_count(rig: &Rig, reason: &str) -> f64 {
 
 #[tokio::test]
 async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way() {
-    let faults = [Fault::Silent, Fault::StorageLoss, Fault::Hung, Fault::StalledCache];
+    let faults = [MockFault::Silent, MockFault::StorageLoss, MockFault::Hung, MockFault::StalledCache];
     futures_util::future::join_all(faults.map(|fault| async move {
         let (rig, client, _) = relaying(2, &[HEDGING]).await;
         let [first, second] = rig.ranked().await;
@@ -61,7 +61,7 @@ async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way(
 async fn a_dial_that_fails_is_not_seen_by_the_caller() {
     let (rig, ..) = relaying(2, &[NO_PROBES, NO_STANDBY_PROBES, NO_DISCOVERY]).await;
     let [first, second] = rig.ranked().await;
-    first.fail(Fault::Terminated);
+    first.fail(MockFault::Terminated);
     until("its port is closed", async || TcpStream::connect(first.address()).await.is_err()).await;
     assert_eq!(served_by(&get(&relayed_caller(&rig).await, SERVICES).await), second.address());
 }

@@ -20,7 +20,7 @@ async fn rotating(first: impl Fn(&Rig) -> Option<Identity>) -> Rig {
 }
 
 /// Rotates, and returns the kubelet's new connection once the proxy takes it.
-async fn rotate(rig: &mut Rig) -> Caller {
+async fn rotate(rig: &mut Rig) -> MockCaller {
     let next = rig.cluster.client_ca().client(NODE).unwrap();
     rig.rotate_to(&next);
     rig.login = Login::certificate(&next);

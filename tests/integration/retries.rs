@@ -31,7 +31,7 @@ async fn a_waiting_read_moves_when_its_backend_is_demoted() {
     rig.cluster.script(Script::new("GET", SERVICES, Action::Hang));
     let answer = in_background(&client, request("GET", SERVICES, ""));
     rig.until_received("GET", SERVICES, 1).await;
-    first.fail(Fault::Silent);
+    first.fail(MockFault::Silent);
     assert_eq!(served_by(&answer.await.unwrap()), second.address());
 }
 
@@ -51,7 +51,7 @@ async fn a_response_that_still_flows_is_not_cut_when_its_server_fails_its_checks
     let (rig, client) = Rig::running(2, &[]).await;
     let server = rig.active().await;
     let answer = client.send(request("GET", "/mock/bytes/50000000", "")).await.unwrap();
-    server.fail(Fault::Hung);
+    server.fail(MockFault::Hung);
     rig.until_state(&server, "failed").await;
     assert_eq!(soon("the rest", answer.collect()).await.unwrap().to_bytes().len(), 50_000_000);
 }
@@ -111,7 +111,7 @@ async fn a_write_in_flight_on_a_dead_backend_fails_promptly() {
     rig.cluster.script(Script::new("POST", EVENTS, Action::Hang));
     let answer = in_background(&client, new_event("a"));
     rig.until_received("POST", EVENTS, 1).await;
-    first.fail(Fault::Silent);
+    first.fail(MockFault::Silent);
     own_error(&answer.await.unwrap());
     assert_eq!(rig.seen("POST", EVENTS).len(), 1);
 }

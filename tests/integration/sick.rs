@@ -76,7 +76,7 @@ async fn a_successor_needs_no_file_for_its_credentials_backends_and_drains() {
     for name in ["config.yaml", "kubelet.conf", "state/serving.pem", "state/backends.json", "state/drains.json"] {
         replace_with_fifo(&rig, name);
     }
-    entry.fail(Fault::Terminated);
+    entry.fail(MockFault::Terminated);
     for restarts in 1..=2 {
         kill_serving(&rig).await;
         rig.renew(&rig.client().await).await;
@@ -145,7 +145,7 @@ async fn lines_that_nobody_reads_are_dropped_and_counted_in_both_processes() {
     rig.prelude = Some(r#"exec 2>"$PIPE""#);
     rig.serve_metrics();
     let client = rig.start_and_settle().await;
-    rig.active().await.fail(Fault::Terminated);
+    rig.active().await.fail(MockFault::Terminated);
     rig.renew(&client).await;
     until_warning(&rig, "nothing reads standard error").await;
     until("lines are counted", async || rig.metric("log_dropped_lines_total").await > 0.0).await;

@@ -67,7 +67,7 @@ async fn token_rotation_is_followed_and_both_tokens_are_the_clients() {
 
 #[tokio::test]
 async fn with_discovery_denied_leases_are_hedged_over_separate_connections_to_the_service() {
-    futures_util::future::join_all([Fault::Silent, Fault::StorageLoss].map(|fault| async move {
+    futures_util::future::join_all([MockFault::Silent, MockFault::StorageLoss].map(|fault| async move {
         let rig = sidecar(Discovery::Denied).await;
         let client = rig.client().await;
         for _ in 0..3 {
@@ -84,7 +84,7 @@ async fn with_discovery_denied_leases_are_hedged_over_separate_connections_to_th
 
 #[tokio::test]
 async fn with_discovery_denied_a_watch_leaves_a_hidden_server_that_has_failed() {
-    futures_util::future::join_all([Fault::Silent, Fault::StorageLoss].map(|fault| async move {
+    futures_util::future::join_all([MockFault::Silent, MockFault::StorageLoss].map(|fault| async move {
         let rig = sidecar(Discovery::Denied).await;
         let client = rig.client().await;
         let mut watch = Watch::open(&client).await;

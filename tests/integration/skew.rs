@@ -11,12 +11,12 @@ fn with_agent(agent: &'static str, mut request: Request<MockBody>) -> Request<Mo
     request
 }
 
-async fn list(caller: &Caller, agent: &'static str) -> Answer {
+async fn list(caller: &MockCaller, agent: &'static str) -> Answer {
     call(caller, with_agent(agent, request("GET", SERVICES, ""))).await
 }
 
 /// The kubeconfig's server is at 1.34, and the other at 1.33.
-async fn half_upgraded(user: &str) -> (Rig, Server, Server) {
+async fn half_upgraded(user: &str) -> (Rig, MockServer, MockServer) {
     let mut rig = Rig::new(2, &[HEDGING]).await;
     rig.login = Login::certificate(&rig.cluster.write_kubeconfig(&rig.path("kubelet.conf"), user).unwrap());
     let new = rig.cluster.servers[0].clone();
@@ -26,7 +26,7 @@ async fn half_upgraded(user: &str) -> (Rig, Server, Server) {
     (rig, new, old)
 }
 
-fn callers_requests(rig: &Rig, server: &Server) -> Vec<ReceivedRequest> {
+fn callers_requests(rig: &Rig, server: &MockServer) -> Vec<ReceivedRequest> {
     rig.cluster.seen(|request| !request.is_own() && request.server == server.address())
 }
 
@@ -40,7 +40,7 @@ async fn a_controller_manager_never_reaches_an_older_server_not_even_for_its_lea
     assert_mentions(&rig.ask(&["status"]).await.stdout, &["passed over", "older than the client's 1.34"]);
     assert_eq!(rig.metric(&format!("backend_passed_over{{backend=\"{}\",reason=\"older\"", old.address())).await, 1.0);
 
-    new.fail(Fault::Terminated);
+    new.fail(MockFault::Terminated);
     own_error(&call(&client, with_agent(MANAGER_AGENT, rig.lease_put(""))).await);
     // Its controllers call with tokens of their own, and may be first after a restart.
     rig.stop().await;
@@ -56,7 +56,7 @@ async fn a_server_that_changes_its_version_is_checked_for_skew_again() {
     let (mut rig, new, other) = half_upgraded(MANAGER).await;
     let client = rig.start_and_settle().await;
     list(&client, MANAGER_AGENT).await;
-    new.fail(Fault::Terminated);
+    new.fail(MockFault::Terminated);
     other.set_version("v1.34.0");
     other.reset_connections();
     until("the upgraded server is used", async || list(&client, MANAGER_AGENT).await.status() == 200).await;
@@ -75,7 +75,7 @@ async fn a_server_of_unknown_version_is_not_used_by_a_controller_manager() {
     other.set_version("v1.34.3");
     rig.cluster.script(Script::when(|request| request.has("/version"), Action::Respond(500, &[])).on(&other).always());
     let client = rig.start_and_settle().await;
-    new.fail(Fault::Terminated);
+    new.fail(MockFault::Terminated);
     own_error(&list(&client, MANAGER_AGENT).await);
     assert_mentions(rig.backend(&other).await["passed_over"].as_str().unwrap(), &["not yet known"]);
     rig.cluster.clear_scripts();
@@ -88,7 +88,7 @@ async fn a_server_that_is_as_new_as_the_kubeconfigs_own_is_always_allowed() {
     own.set_version("v1.33.4");
     let client = rig.start_and_settle().await;
     assert_eq!(list(&client, MANAGER_AGENT).await.status(), 200);
-    own.fail(Fault::Terminated);
+    own.fail(MockFault::Terminated);
     assert_eq!(served_by(&list(&client, MANAGER_AGENT).await), other.address());
 }
 
@@ -102,7 +102,7 @@ async fn a_kubelet_uses_an_older_server_only_while_no_other_works() {
     rig.cluster.script(Script::new("GET", SERVICES, Action::Respond(500, &[])));
     assert_eq!(list(&client, KUBELET_AGENT).await.status(), 500, "the older server's 404 would be no better");
 
-    new.fail(Fault::Terminated);
+    new.fail(MockFault::Terminated);
     let mut watch = Watch::open(&client).await;
     assert_eq!(watch.server, old.address());
     rig.until_state(&new, "failed").await;

@@ -11,20 +11,20 @@ use crate::harness::*;
 const LONGEST_GAP: Duration = ms(10_000);
 /// The connections that may stay open once they have been used: one for watches and one for writes to each server, and two callers'.
 const IDLE_CONNECTIONS: usize = 12;
-const FAULTS: [Fault; 8] = [
-    Fault::Terminated,
-    Fault::Silent,
-    Fault::Hung,
-    Fault::StorageLoss,
-    Fault::Slow(ms(300)),
-    Fault::StalledCache,
-    Fault::Forbidding,
-    Fault::ShuttingDown,
+const FAULTS: [MockFault; 8] = [
+    MockFault::Terminated,
+    MockFault::Silent,
+    MockFault::Hung,
+    MockFault::StorageLoss,
+    MockFault::Slow(ms(300)),
+    MockFault::StalledCache,
+    MockFault::Forbidding,
+    MockFault::ShuttingDown,
 ];
 
 struct Soak {
     rig: Rig,
-    client: RefCell<Caller>,
+    client: RefCell<MockCaller>,
     done: CancellationToken,
     /// The resourceVersion of the last event that the watch received.
     last_version: Cell<u64>,
@@ -77,7 +77,7 @@ async fn the_invariants_hold_through_random_faults() {
 }
 
 impl Soak {
-    fn client(&self) -> Caller {
+    fn client(&self) -> MockCaller {
         self.client.borrow().clone()
     }
 
@@ -89,7 +89,7 @@ impl Soak {
         let cluster = &rig.cluster;
         while start.elapsed() < length {
             // Mostly pick the server in use. At most two of the five are faulty at a time.
-            let ranked: [Server; 5] = rig.ranked().await;
+            let ranked: [MockServer; 5] = rig.ranked().await;
             let target = &ranked[random.usize(..3) / 2];
             let other = &ranked[random.usize(2..5)];
             let address = target.address().to_string();

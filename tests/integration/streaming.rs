@@ -45,7 +45,7 @@ async fn a_log_outlives_its_timeout_and_is_reset_when_its_server_dies() {
     while start.elapsed() < ms(3500) {
         assert!(soon("a line", log.frame()).await.unwrap().is_ok());
     }
-    rig.active().await.fail(Fault::Silent);
+    rig.active().await.fail(MockFault::Silent);
     assert!(soon("the reset", log.collect()).await.is_err());
 }
 
@@ -94,7 +94,7 @@ async fn a_tunnel_closes_when_its_server_is_powered_off() {
     let (rig, _) = Rig::running(2, &[]).await;
     let mut tunnel = tunnel(&rig, &rig.login, "GET", "websocket").await;
     echoes(&mut tunnel).await;
-    rig.active().await.fail(Fault::Silent);
+    rig.active().await.fail(MockFault::Silent);
     assert_eq!(soon("the close", tunnel.read(&mut [0])).await.unwrap_or(0), 0);
 }
 

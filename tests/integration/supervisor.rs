@@ -88,7 +88,7 @@ async fn an_installed_proxy_serves_from_a_state_directory_where_nothing_can_be_w
     rig.until_renewing().await;
     until("it complains", async || ["journal", "backends.json", "socket"].iter().all(|name| rig.log().contains(name)))
         .await;
-    rig.cluster.servers[0].fail(Fault::Terminated);
+    rig.cluster.servers[0].fail(MockFault::Terminated);
     rig.until_renewing().await;
 }
 
@@ -101,7 +101,7 @@ async fn an_installed_proxy_serves_from_a_full_disk() {
     // Files can be made and none can grow, the log included.
     rig.prelude = Some("trap '' XFSZ; ulimit -f 0");
     let client = rig.start_and_settle().await;
-    rig.active().await.fail(Fault::Terminated);
+    rig.active().await.fail(MockFault::Terminated);
     rig.renew(&client).await;
     let status = rig.until_status("the loss is counted", |status| status["dropped_records"].as_u64() > Some(0)).await;
     assert_eq!(status["restarts"], 0);
@@ -112,7 +112,7 @@ async fn an_installed_proxy_serves_from_a_full_disk() {
 async fn wiping_the_state_directory_costs_a_connected_client_nothing() {
     let (rig, client) = Rig::running(2, &[]).await;
     fs::rename(rig.path("state"), rig.path("wiped")).unwrap();
-    rig.cluster.servers[0].fail(Fault::Terminated);
+    rig.cluster.servers[0].fail(MockFault::Terminated);
     rig.renew_for(&client, ms(2500)).await;
 }
 

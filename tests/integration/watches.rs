@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 /// The watch ends cleanly, and resumes elsewhere with the event that it would have missed.
-async fn assert_watch_moves_after(fault: Fault, protocol: Protocol) {
+async fn assert_watch_moves_after(fault: MockFault, protocol: Protocol) {
     let (rig, _) = Rig::running(3, &[]).await;
     let client = rig.connect(&rig.login, protocol).await.unwrap();
     let mut watch = Watch::open(&client).await;
@@ -20,27 +20,27 @@ async fn assert_watch_moves_after(fault: Fault, protocol: Protocol) {
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_terminates() {
-    assert_watch_moves_after(Fault::Terminated, Protocol::Http2).await;
+    assert_watch_moves_after(MockFault::Terminated, Protocol::Http2).await;
 }
 
 #[tokio::test]
 async fn a_watch_over_http_1_resumes_too() {
-    assert_watch_moves_after(Fault::Terminated, Protocol::Http1).await;
+    assert_watch_moves_after(MockFault::Terminated, Protocol::Http1).await;
 }
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_is_powered_off() {
-    assert_watch_moves_after(Fault::Silent, Protocol::Http2).await;
+    assert_watch_moves_after(MockFault::Silent, Protocol::Http2).await;
 }
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_loses_storage() {
-    assert_watch_moves_after(Fault::StorageLoss, Protocol::Http2).await;
+    assert_watch_moves_after(MockFault::StorageLoss, Protocol::Http2).await;
 }
 
 #[tokio::test]
 async fn a_watch_resumes_after_its_server_hangs() {
-    assert_watch_moves_after(Fault::Hung, Protocol::Http2).await;
+    assert_watch_moves_after(MockFault::Hung, Protocol::Http2).await;
 }
 
 #[tokio::test]
@@ -65,14 +65,14 @@ async fn a_watch_that_is_opening_on_a_silent_backend_moves() {
     let (rig, client) = Rig::running(2, &[]).await;
     get(&client, SERVICES).await;
     let [first, second] = rig.ranked().await;
-    first.fail(Fault::Silent);
+    first.fail(MockFault::Silent);
     assert_eq!(Watch::open(&client).await.server, second.address());
 }
 
 #[tokio::test]
 async fn a_watch_that_no_backend_takes_gets_429() {
     let (rig, client) = Rig::running(2, &[]).await;
-    rig.fail_all(Fault::Terminated);
+    rig.fail_all(MockFault::Terminated);
     for path in [format!("{SERVICES}?watch=true"), format!("{LEASES}?watch=1"), "/api/v1/watch/services".to_owned()] {
         let answer = get(&client, &path).await;
         own_error(&answer);
@@ -126,7 +126,7 @@ async fn a_watch_skips_both_when_two_of_five_are_powered_off() {
     let dead = rig.ranked::<2>().await;
     let mut watch = Watch::open(&client).await;
     for server in &dead {
-        server.fail(Fault::Silent);
+        server.fail(MockFault::Silent);
     }
     watch.ends_cleanly().await;
     Watch::open(&client).await.hears(&rig).await;

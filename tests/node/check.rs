@@ -3,11 +3,11 @@
 use std::net::TcpListener;
 use std::process::Command;
 
-use leasegate::mock::{Action, Authority, Cluster, Discovery, Fault, Kubeconfig, Script};
+use leasegate::mock::{Action, Authority, Discovery, KubeconfigBuilder, MockCluster, MockFault, Script};
 
 use crate::fixture::{CommandResult, LEASEGATE};
 
-async fn check(kubeconfig: Kubeconfig, flags: &[&str]) -> CommandResult {
+async fn check(kubeconfig: KubeconfigBuilder, flags: &[&str]) -> CommandResult {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
     let mut command = Command::new(LEASEGATE);
@@ -25,9 +25,9 @@ async fn check(kubeconfig: Kubeconfig, flags: &[&str]) -> CommandResult {
     result
 }
 
-fn node_of(cluster: &Cluster) -> Kubeconfig {
+fn node_of(cluster: &MockCluster) -> KubeconfigBuilder {
     let identity = cluster.client_ca().client("system:node:worker").unwrap();
-    Kubeconfig::new(cluster.servers[0].address(), cluster.server_ca()).certificate(&identity)
+    KubeconfigBuilder::new(cluster.servers[0].address(), cluster.server_ca()).certificate(&identity)
 }
 
 #[track_caller]
@@ -38,7 +38,7 @@ fn assert_row(table: &str, subject: impl ToString, words: &[&str]) {
 
 #[tokio::test]
 async fn every_server_that_the_cluster_lists_is_called_and_nothing_is_written() {
-    let cluster = Cluster::start(3).await.unwrap();
+    let cluster = MockCluster::start(3).await.unwrap();
     let table = check(node_of(&cluster), &[]).await.succeeds(&["system:node:worker"]);
     for address in cluster.addresses() {
         assert_row(&table, address, &[" ok ", "discovered"]);
@@ -49,13 +49,13 @@ async fn every_server_that_the_cluster_lists_is_called_and_nothing_is_written() 
 
 #[tokio::test]
 async fn each_failing_server_gets_its_cause_and_fix() {
-    let mut cluster = Cluster::start(5).await.unwrap();
-    let other = Cluster::start(1).await.unwrap();
+    let mut cluster = MockCluster::start(5).await.unwrap();
+    let other = MockCluster::start(1).await.unwrap();
     let faults = [
-        (Fault::Terminated, "listens there"),
-        (Fault::Silent, "firewall"),
-        (Fault::ShuttingDown, "not ready"),
-        (Fault::Hung, "no answer"),
+        (MockFault::Terminated, "listens there"),
+        (MockFault::Silent, "firewall"),
+        (MockFault::ShuttingDown, "not ready"),
+        (MockFault::Hung, "no answer"),
     ];
     for (server, (fault, _)) in cluster.servers[1..].iter().zip(faults) {
         server.fail(fault);
@@ -75,7 +75,7 @@ async fn each_failing_server_gets_its_cause_and_fix() {
 
 #[tokio::test]
 async fn one_server_to_choose_from_is_a_warning_behind_a_floating_address_too() {
-    let mut cluster = Cluster::start(1).await.unwrap();
+    let mut cluster = MockCluster::start(1).await.unwrap();
     let mut floating = node_of(&cluster);
     floating.cluster["server"] = format!("https://{}", cluster.front(&cluster.servers).await.unwrap()).into();
     check(floating, &[]).await.succeeds(&["only one API server", "add another"]);
@@ -88,7 +88,7 @@ async fn one_server_to_choose_from_is_a_warning_behind_a_floating_address_too() 
 
 #[tokio::test]
 async fn credentials_that_cannot_work_are_refused_by_name() {
-    let cluster = Cluster::start(2).await.unwrap();
+    let cluster = MockCluster::start(2).await.unwrap();
     let stranger = Authority::new("another").unwrap().client("system:node:worker").unwrap();
     check(node_of(&cluster).certificate(&stranger), &[]).await.fails(&["401", "no API server works", "HTTPS_PROXY"]);
 
@@ -106,7 +106,7 @@ async fn credentials_that_cannot_work_are_refused_by_name() {
 
 #[tokio::test]
 async fn a_port_in_use_is_a_failure_but_for_the_relays() {
-    let cluster = Cluster::start(2).await.unwrap();
+    let cluster = MockCluster::start(2).await.unwrap();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
     let table = check(node_of(&cluster), &["--listen", &address]).await.fails(&[]);
@@ -118,7 +118,7 @@ async fn a_port_in_use_is_a_failure_but_for_the_relays() {
 
 #[tokio::test]
 async fn a_server_that_is_older_than_the_client_is_named_with_what_follows() {
-    let cluster = Cluster::start(2).await.unwrap();
+    let cluster = MockCluster::start(2).await.unwrap();
     let [own, old] = cluster.addresses()[..] else { unreachable!() };
     cluster.servers[1].set_version("v1.33.4");
     assert!(!check(node_of(&cluster), &["--client-version", "1.33"]).await.succeeds(&[]).contains("warning"));

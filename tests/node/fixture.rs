@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use leasegate::mock::{Authority, Kubeconfig};
+use leasegate::mock::{Authority, KubeconfigBuilder};
 use serde_json::{Value, json};
 
 pub const LEASEGATE: &str = env!("CARGO_BIN_EXE_leasegate");
@@ -98,8 +98,8 @@ impl Root {
     }
 
     /// A kubeconfig whose server no test dials.
-    pub fn kubeconfig(&self) -> Kubeconfig {
-        Kubeconfig::new("127.0.0.1:1".parse().unwrap(), &self.ca)
+    pub fn kubeconfig(&self) -> KubeconfigBuilder {
+        KubeconfigBuilder::new("127.0.0.1:1".parse().unwrap(), &self.ca)
     }
 
     pub fn command(&self, args: &[&str]) -> Command {

@@ -50,7 +50,7 @@ async fn the_direct_side_stays_on_a_server_that_lost_its_storage_and_the_proxy_w
     let (rig, _) = Rig::running(2, &[HEDGING]).await;
     let mut compare = compare(&rig, &["--interval", "100ms", "--grace", "3s"]).await;
     until_more_calls(&rig, 10).await;
-    rig.cluster.servers[0].fail(Fault::StorageLoss);
+    rig.cluster.servers[0].fail(MockFault::StorageLoss);
     until_more_calls(&rig, 45).await;
 
     assert_eq!(compare.interrupt().await, Some(0));

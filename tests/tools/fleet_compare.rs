@@ -5,8 +5,8 @@ use crate::*;
 const NODES: [&str; 2] = ["plain", "gated"];
 
 /// The mock servers know no label selectors, so a script answers each selector with its nodes.
-async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
-    let cluster = Cluster::start(servers).await.unwrap();
+async fn cluster(servers: usize) -> (MockCluster, tempfile::TempDir, String) {
+    let cluster = MockCluster::start(servers).await.unwrap();
     let dir = tempfile::tempdir().unwrap();
     let kubeconfig = dir.path().join("admin.conf");
     cluster.write_kubeconfig(&kubeconfig, "admin").unwrap();
@@ -21,7 +21,7 @@ async fn cluster(servers: usize) -> (Cluster, tempfile::TempDir, String) {
 }
 
 /// Renews the nodes' Leases `times` times, five times a second.
-async fn renew(cluster: &Cluster, nodes: &[&str], times: usize) {
+async fn renew(cluster: &MockCluster, nodes: &[&str], times: usize) {
     for _ in 0..times {
         for node in nodes {
             cluster.put(&lease_path("kube-node-lease", node), lease("kube-node-lease", node, ""));
@@ -57,7 +57,7 @@ async fn time_with_no_reachable_server_counts_as_blind_and_not_as_a_gap() {
     let (cluster, _dir, kubeconfig) = cluster(1).await;
     let mut compare = BackgroundCommand::start(&arguments(&kubeconfig, "plain")).until_measuring().await;
     renew(&cluster, &NODES, 3).await;
-    cluster.servers[0].fail(Fault::Terminated);
+    cluster.servers[0].fail(MockFault::Terminated);
     renew(&cluster, &NODES, 30).await;
     cluster.clear_log();
     cluster.servers[0].heal().unwrap();

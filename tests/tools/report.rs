@@ -13,7 +13,7 @@ async fn the_journal_of_a_proxy_that_is_gone_names_the_server_that_failed() {
     let victim = rig.active().await;
     let version = &mut String::new();
     kubelet.renew("kube-node-lease", "worker-1", version).await.unwrap();
-    victim.fail(Fault::StorageLoss);
+    victim.fail(MockFault::StorageLoss);
     kubelet.renew("kube-node-lease", "worker-1", version).await.unwrap();
     rig.until_state(&victim, "failed").await;
     rig.connect(&Login::default(), Protocol::Http1).await.unwrap().get(LEASE).await.unwrap();

@@ -10,13 +10,13 @@ fn at(n: u8) -> SocketAddr {
 }
 
 /// One node's table, with a clock of its own.
-struct Node {
+struct RankingRig {
     table: RankTable,
     now: Instant,
     config: Config,
 }
 
-impl Node {
+impl RankingRig {
     fn new(name: &str, servers: &[u8]) -> Self {
         let table = RankTable::new(name.into(), Needs::default(), Box::new(|ip| ip == at(99).ip()));
         let mut node = Self { table, now: Instant::now(), config: Config::default() };
@@ -75,7 +75,7 @@ impl Node {
 
 #[test]
 fn the_order_follows_the_states_and_omits_nobody() {
-    let mut node = Node::new("n", &[1, 2, 3, 4, 99]);
+    let mut node = RankingRig::new("n", &[1, 2, 3, 4, 99]);
     let entry = [ResolvedName { name: "vip:6443".into(), entry: true, addresses: Some(vec![at(5)]) }];
     node.table.edit_members(node.now, &node.config, |members| member::apply_names(members, &entry));
     node.pass(at(5));
@@ -87,7 +87,7 @@ fn the_order_follows_the_states_and_omits_nobody() {
 
 #[test]
 fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed_one_too() {
-    let mut node = Node::new("n", &[1, 2, 3, 99]);
+    let mut node = RankingRig::new("n", &[1, 2, 3, 99]);
     for (server, version) in [(1, "1.34"), (2, "1.34"), (3, "1.35"), (99, "1.33")] {
         let version = ServerVersion { text: version.into(), minor: version.parse().unwrap() };
         *node.table.observations(at(server)).unwrap() =
@@ -106,7 +106,7 @@ fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed
 
 #[test]
 fn an_overtaken_backend_loses_the_next_request_and_keeps_its_watches() {
-    let mut node = Node::new("n", &[1, 2, 3]);
+    let mut node = RankingRig::new("n", &[1, 2, 3]);
     let order = node.order();
     node.table.overtaken(order[0], order[1], node.now);
     let ranked = node.table.rank();
@@ -116,7 +116,7 @@ fn an_overtaken_backend_loses_the_next_request_and_keeps_its_watches() {
 
 #[test]
 fn the_winner_takes_over_even_when_every_backend_has_failed() {
-    let mut node = Node::new("n", &[1, 2, 3]);
+    let mut node = RankingRig::new("n", &[1, 2, 3]);
     let order = node.order();
     for address in &order {
         node.fail(*address, Witness::Lacking);
@@ -127,7 +127,7 @@ fn the_winner_takes_over_even_when_every_backend_has_failed() {
 
 #[test]
 fn nothing_moves_when_all_fail_together_whoever_returns_first() {
-    let mut node = Node::new("n", &[1, 2, 3]);
+    let mut node = RankingRig::new("n", &[1, 2, 3]);
     let order = node.order();
     assert!(!node.fail(order[0], Witness::Lacking));
     assert_eq!(node.active(), order[0]);
@@ -142,7 +142,7 @@ fn nothing_moves_when_all_fail_together_whoever_returns_first() {
 
 #[test]
 fn watches_leave_at_the_first_witness_but_at_the_second_after_a_shared_fault() {
-    let mut node = Node::new("n", &[1, 2]);
+    let mut node = RankingRig::new("n", &[1, 2]);
     assert!(node.fail(at(1), Witness::Found));
     assert!(!node.fail(at(2), Witness::Lacking));
     assert!(!node.fail(at(2), Witness::Found));
@@ -151,7 +151,7 @@ fn watches_leave_at_the_first_witness_but_at_the_second_after_a_shared_fault() {
 
 #[test]
 fn a_return_is_damped_and_more_so_after_each_relapse() {
-    let mut node = Node::new("n", &[1, 2, 3]);
+    let mut node = RankingRig::new("n", &[1, 2, 3]);
     let preferred = node.active();
     let waits = [(); 3].map(|()| {
         node.fail(preferred, Witness::Found);
@@ -163,7 +163,7 @@ fn a_return_is_damped_and_more_so_after_each_relapse() {
 
 #[test]
 fn a_flapping_backend_never_gets_traffic_back() {
-    let mut node = Node::new("n", &[1, 2, 3]);
+    let mut node = RankingRig::new("n", &[1, 2, 3]);
     let flapping = node.active();
     for second in 0..600 {
         if second % 10 < 3 {
@@ -178,7 +178,7 @@ fn a_flapping_backend_never_gets_traffic_back() {
 
 #[test]
 fn draining_every_backend_moves_nothing_further() {
-    let mut node = Node::new("n", &[1, 2]);
+    let mut node = RankingRig::new("n", &[1, 2]);
     let order = node.order();
     node.drain(order[0]);
     let ranked = node.table.rank();
@@ -191,7 +191,7 @@ fn draining_every_backend_moves_nothing_further() {
 
 #[test]
 fn a_list_of_unreachable_addresses_does_not_take_the_traffic() {
-    let mut node = Node::new("n", &[1]);
+    let mut node = RankingRig::new("n", &[1]);
     node.table.edit_members(node.now, &node.config, |members| member::apply_list(members, &[at(2)]));
     assert_eq!(node.active(), at(1));
 }
@@ -199,9 +199,9 @@ fn a_list_of_unreachable_addresses_does_not_take_the_traffic() {
 #[test]
 fn five_thousand_nodes_stay_even_through_a_rollout_and_arrive_gradually() {
     let mut servers = vec![1, 2, 3];
-    let mut fleet: Vec<_> = (0..5000).map(|n| Node::new(&format!("system:node:worker-{n}"), &servers)).collect();
-    let loads = |fleet: &mut [Node], servers: &[u8]| {
-        let active: Vec<_> = fleet.iter_mut().map(Node::active).collect();
+    let mut fleet: Vec<_> = (0..5000).map(|n| RankingRig::new(&format!("system:node:worker-{n}"), &servers)).collect();
+    let loads = |fleet: &mut [RankingRig], servers: &[u8]| {
+        let active: Vec<_> = fleet.iter_mut().map(RankingRig::active).collect();
         servers.iter().map(|n| active.iter().filter(|address| **address == at(*n)).count()).collect::<Vec<_>>()
     };
     let assert_even = |loads: Vec<usize>| {

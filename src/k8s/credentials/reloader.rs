@@ -178,14 +178,15 @@ fn keep_earlier_keys(new: &mut Credentials, pins: &[Pin]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tools::mock::{Authority, Kubeconfig};
+    use crate::tools::mock::{Authority, KubeconfigBuilder};
 
     const TIMEOUT: Duration = Duration::from_secs(20);
 
     /// Gives the kubeconfig in `dir` a new key, and returns that.
     fn rotate(dir: &std::path::Path) -> Vec<u8> {
         let ca = Authority::new("test").unwrap();
-        let kubeconfig = Kubeconfig::new(([127, 0, 0, 1], 1).into(), &ca).certificate(&ca.client("user").unwrap());
+        let kubeconfig =
+            KubeconfigBuilder::new(([127, 0, 0, 1], 1).into(), &ca).certificate(&ca.client("user").unwrap());
         crate::base::disk::replace(&dir.join("config"), kubeconfig.to_string().as_bytes(), 0o600).unwrap();
         Credentials::read(&Source::file(dir.join("config"))).unwrap().pins[0].public_key.clone()
     }

@@ -96,7 +96,7 @@ async fn remembered(host: &Host, setup: &Setup, installed: Option<&Setup>) -> BT
 
 async fn check_install(rows: &mut Rows, host: &Host, installed: &Setup) -> ClientStatus {
     let client_status =
-        ClientStatus::of_installed(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
+        ClientStatus::for_install(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
     let verdict = match client_status.state {
         Protection::Protected if client_status.fix.is_none() => CheckVerdict::Ok,
         Protection::Protected | Protection::Relayed => CheckVerdict::Warning,
@@ -143,7 +143,7 @@ fn check_config(rows: &mut Rows, host: &Host, setup: &Setup) {
 }
 
 fn check_image_policy(rows: &mut Rows, kubelet: &Kubelet, client: Client) {
-    if let Some(policy) = kubelet.config.policy_against(&containerd::repository(client)) {
+    if let Some(policy) = kubelet.config.policy_that_blocks(&containerd::repository(client)) {
         let detail = format!(
             "under {policy} the kubelet would never start the pod, whose image is in no registry: pass --systemd, or \
              use NeverVerifyAllowlistedImages with localhost/leasegate/* in preloadedImagesVerificationAllowlist"

@@ -131,7 +131,7 @@ impl ProxyFlags {
     }
 
     /// As much of the setup as `check` needs. With `--kubeconfig`, the host need not have a kubelet.
-    pub fn foresee(&self, host: &Host, installed: Option<&Setup>, systemd: bool) -> Result<Setup> {
+    pub fn setup_for_check(&self, host: &Host, installed: Option<&Setup>, systemd: bool) -> Result<Setup> {
         let kubelet = Kubelet::find(host);
         let (mut setup, kubelet) = match &self.kubeconfig {
             Some(file) => {

@@ -30,7 +30,7 @@ impl KubeletConfig {
 
     /// The name of the image verification policy, if it would make the kubelet pull an image of `repository` that is
     /// loaded already.
-    pub fn policy_against(&self, repository: &str) -> Option<&str> {
+    pub fn policy_that_blocks(&self, repository: &str) -> Option<&str> {
         let allows = |pattern: &str| match pattern.strip_suffix('*') {
             Some(prefix) => repository.starts_with(prefix),
             None => pattern == repository,

@@ -9,7 +9,7 @@ use super::{containerd, image, mounts, render};
 use crate::k8s::credentials::Credentials;
 use crate::k8s::resolve::HostPort;
 use crate::node::client::unit_file;
-use crate::node::host::{Host, absolute, say};
+use crate::node::host::{Host, absolute, print_step};
 use crate::node::setup::Setup;
 
 pub struct PlannedFile {
@@ -33,7 +33,7 @@ impl PlannedFile {
         let stale = self.is_stale(host)?;
         if stale {
             host.write(&self.path, &self.bytes, self.mode)?;
-            say(format!("wrote {}", self.path.display()));
+            print_step(format!("wrote {}", self.path.display()));
         }
         Ok(stale)
     }

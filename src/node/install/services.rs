@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::proof;
 use crate::base::backoff::until;
 use crate::node::client::Client;
-use crate::node::host::{Host, say};
+use crate::node::host::{Host, print_step};
 use crate::node::route;
 use crate::node::setup::Setup;
 use crate::node::status::ask_watchdog;
@@ -61,7 +61,7 @@ impl Services<'_> {
             self.reload_if_needed(&setup.client.proxy_unit()).await?;
             host.systemctl(&["restart", &setup.client.proxy_unit()]).await?;
         }
-        say(format!("waiting for the proxy on {}", setup.listen));
+        print_step(format!("waiting for the proxy on {}", setup.listen));
         let started = async {
             if host.has(setup.client.stale_file()) {
                 // The client trusts the earlier proxy but not the new one, so it is restarted as soon as the earlier
@@ -94,7 +94,7 @@ impl Services<'_> {
         } else {
             timeout
         };
-        say(format!("waiting for the {client} to reach its Lease"));
+        print_step(format!("waiting for the {client} to reach its Lease"));
         let passed = async || {
             proof::lease_request_passed(setup, since)?;
             ensure!(route::is_proxied(host, client), "the {client} has gone direct meanwhile");
@@ -120,7 +120,7 @@ impl Services<'_> {
     async fn restart_client(&self) -> Result<()> {
         let host = self.host;
         let client = self.setup.client;
-        say(format!("restarting the {client} on the proxy"));
+        print_step(format!("restarting the {client} on the proxy"));
         route::through_proxy(host, self.setup).await?;
         host.remove(&client.stale_file())?;
         ensure!(

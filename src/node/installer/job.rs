@@ -14,7 +14,7 @@ use super::spec::{InstallerTask, SETTINGS_DIR, SETTINGS_PREFIX};
 use crate::node::client::Client;
 use crate::node::detect::flags::{HostFlags, ProxyFlags};
 use crate::node::files::image;
-use crate::node::host::{self, Host, say};
+use crate::node::host::{self, Host, print_step};
 use crate::node::install::{self, InstallOutcome, InstallProgress, InstallRequest};
 use crate::node::setup::{RelayFlag, Setup};
 use crate::node::uninstall;
@@ -127,7 +127,7 @@ async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (Insta
     }
     let (outcome, installed) = install(host, &[flags, operators_flags(earlier)].concat()).await;
     let Err(error) = installed else { return (outcome, Ok(())) };
-    say(format!("putting the earlier install back: {error:#}"));
+    print_step(format!("putting the earlier install back: {error:#}"));
     let mut command = Command::new(EARLIER_PROGRAM);
     command.arg("install").args(operators_flags(earlier)).args(charts_flags(earlier));
     match host::run(&mut command, Stdio::null()).await {

@@ -52,7 +52,7 @@ pub struct RolloutStop {
 }
 
 impl RolloutStop {
-    pub fn on(annotations: &std::collections::BTreeMap<String, String>) -> Option<Self> {
+    pub fn from_annotations(annotations: &std::collections::BTreeMap<String, String>) -> Option<Self> {
         serde_json::from_str(annotations.get(STOPPED)?).ok()
     }
 
@@ -178,7 +178,7 @@ impl Turns {
     }
 
     fn stop_on(&self, rollout: &Lease) -> Option<RolloutStop> {
-        RolloutStop::on(rollout.annotations()).filter(|stop| stop.revision == self.revision)
+        RolloutStop::from_annotations(rollout.annotations()).filter(|stop| stop.revision == self.revision)
     }
 
     /// Writes what `change` makes of a Lease, unless that returns `None`. After a conflict it is applied again.

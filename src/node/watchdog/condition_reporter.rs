@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::machine::ProxyState;
+use super::machine::ObservedProxy;
 use super::state::WatchdogState;
 use crate::base::backoff::backoff;
 use crate::base::disk::offload;
@@ -40,7 +40,8 @@ pub async fn report_condition(shared: Arc<WatchdogState>) {
         sleep(POLL_INTERVAL).await;
         let view = shared.view.lock().clone();
         let Some(route) = view.tally.route else { continue };
-        let pid = if let ProxyState::Running(running) = &shared.probes.lock().proxy { Some(running.pid) } else { None };
+        let pid =
+            if let ObservedProxy::Running(running) = &shared.probes.lock().proxy { Some(running.pid) } else { None };
         if route != Route::Protected {
             asked = None;
             status = None;

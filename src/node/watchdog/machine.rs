@@ -33,7 +33,7 @@ const UNSERVED_TIMEOUT_AT_BOOT: Duration = Duration::from_secs(90);
 const RETURN_DELAY: Duration = Duration::from_secs(30);
 
 pub struct WatchdogInput {
-    pub proxy: ProxyState,
+    pub proxy: ObservedProxy,
     pub port: PortState,
     /// Open connections through the relay.
     pub relayed: usize,
@@ -41,7 +41,7 @@ pub struct WatchdogInput {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum ProxyState {
+pub enum ObservedProxy {
     #[default]
     NotYetSeen,
     Absent,
@@ -151,7 +151,7 @@ impl WatchdogMachine {
 
     /// `now` counts only time in which the watchdog itself ran, so that a paused host is not taken for a hung proxy.
     pub fn step(&mut self, now: Duration, input: &WatchdogInput) -> WatchdogActions {
-        let running = if let ProxyState::Running(running) = &input.proxy { Some(running) } else { None };
+        let running = if let ObservedProxy::Running(running) = &input.proxy { Some(running) } else { None };
         let holder = running.filter(|process| input.port == PortState::Taken && process.has_port != Some(false));
         let silence = self.answered.update(now, running.map(|process| (process.pid, process.answers)));
         let fault = match running.map(|process| &process.health) {
@@ -178,7 +178,7 @@ impl WatchdogMachine {
             ClientState::UsesPort if input.port == PortState::Ours || input.relayed > 0 => Some(Route::Relayed),
             ClientState::UsesPort if serves => Some(Route::Protected),
             // The first probe, or a handover, is under way.
-            ClientState::UsesPort if input.proxy == ProxyState::NotYetSeen || is_offered => None,
+            ClientState::UsesPort if input.proxy == ObservedProxy::NotYetSeen || is_offered => None,
             ClientState::UsesPort if holder.is_some() && fault.is_none() => None,
             ClientState::UsesPort => Some(Route::Unserved),
         };
@@ -238,17 +238,20 @@ impl WatchdogMachine {
             _ if serves => "the proxy has the port again, and the last relayed connections are being closed".into(),
             (_, Some(fault), _) => format!("the proxy {fault}"),
             // Its last answer said that it had the port, but the port has been freed since.
-            (ProxyState::Running(ProxyProcess { has_port: Some(true), .. }), ..) if input.port != PortState::Taken => {
+            (ObservedProxy::Running(ProxyProcess { has_port: Some(true), .. }), ..)
+                if input.port != PortState::Taken =>
+            {
                 "the proxy has stopped".into()
             }
-            (ProxyState::Running(ProxyProcess { health: ProxyHealth::Healthy, .. }), ..) => {
+            (ObservedProxy::Running(ProxyProcess { health: ProxyHealth::Healthy, .. }), ..) => {
                 format!("the proxy is back, and gets the port once it has worked for {} s", self.hold_down().as_secs())
             }
-            (ProxyState::Running(_), ..) => "the proxy is starting".into(),
+            (ObservedProxy::Running(_), ..) => "the proxy is starting".into(),
             (.., Some((.., fault))) => format!("the proxy was stopped because it {fault}"),
             _ => "the proxy is not running".into(),
         };
-        let is_held_by_proxy = matches!(&input.proxy, ProxyState::Running(process) if process.has_port != Some(false));
+        let is_held_by_proxy =
+            matches!(&input.proxy, ObservedProxy::Running(process) if process.has_port != Some(false));
         match (&input.client, input.port) {
             (ClientState::Direct { reason, .. }, _) => reason.clone(),
             (ClientState::NeedsRestart, _) => "an install ended before it had restarted the client".into(),

@@ -23,7 +23,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use self::listeners::RelayListeners;
-use self::machine::{PortState, ProxyState, ProxyTermination, WatchdogActions, WatchdogInput, WatchdogMachine};
+use self::machine::{ObservedProxy, PortState, ProxyTermination, WatchdogActions, WatchdogInput, WatchdogMachine};
 use self::route_log::RouteLog;
 use self::state::WatchdogState;
 use super::client::{Client, EXIT_NO_SETUP};
@@ -59,15 +59,15 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     tasks.spawn("the credentials", pollers::poll_credentials(shared.clone()));
     tasks.spawn("name lookups", pollers::poll_names(shared.clone()));
     tasks.spawn("the remembered servers", pollers::poll_remembered(shared.clone()));
-    tasks.spawn("the side door", probe::probe_proxy(shared.clone()));
-    tasks.spawn("trials", probe::send_test_requests(shared.clone()));
-    tasks.spawn("upkeep", repair::reconcile(shared.clone()));
+    tasks.spawn("probing the proxy", probe::probe_proxy(shared.clone()));
+    tasks.spawn("test requests", probe::send_test_requests(shared.clone()));
+    tasks.spawn("repairs", repair::reconcile(shared.clone()));
     tasks.spawn("copying /etc/hosts", repair::copy_host_files(shared.clone()));
     tasks.spawn("the journal", writer);
     tasks.spawn("the control socket", serve_control_socket(shared.clone()));
     tasks.spawn("keeping the binary cached", crate::base::disk::keep_binary_cached());
     if client == Client::Kubelet {
-        tasks.spawn("the Node's notice", condition_reporter::report_condition(shared.clone()));
+        tasks.spawn("the Node's condition", condition_reporter::report_condition(shared.clone()));
     }
     let driver = WatchdogDriver {
         listeners: RelayListeners::new(shared.clone()),
@@ -76,7 +76,7 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
         route_log,
         route_change: None,
     };
-    tasks.spawn("judging", driver.run());
+    tasks.spawn("route decisions", driver.run());
     let mut stop = StopSignal::listen()?;
     tokio::select! {
         lost = tasks.lost() => {
@@ -149,7 +149,7 @@ impl WatchdogDriver {
         if let Some(route) = view.tally.route {
             *view.tally.seconds.entry(route).or_default() += passed.as_secs_f64();
         }
-        view.proxy_runs = matches!(input.proxy, ProxyState::Running(_));
+        view.proxy_runs = matches!(input.proxy, ObservedProxy::Running(_));
         view.proxy_serves = actions.close_relayed && input.relayed == 0;
         view.relay_serves = input.port == PortState::Ours;
         view.reason.clone_from(&actions.reason);

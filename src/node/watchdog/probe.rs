@@ -14,7 +14,7 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::machine::{ProxyFault, ProxyHealth, ProxyProcess, ProxyState};
+use super::machine::{ObservedProxy, ProxyFault, ProxyHealth, ProxyProcess};
 use super::state::WatchdogState;
 use crate::base::probe_socket::{self, ProbeAnswer};
 use crate::k8s::credentials::{Credentials, serving};
@@ -36,7 +36,7 @@ pub async fn probe_proxy(shared: Arc<WatchdogState>) {
     let mut last_fault = None;
     loop {
         let Some((stream, pid)) = probe_socket::connect(shared.setup.load().listen).await else {
-            shared.probes.lock().proxy = ProxyState::Absent;
+            shared.probes.lock().proxy = ObservedProxy::Absent;
             sleep(INTERVAL).await;
             continue;
         };
@@ -60,11 +60,11 @@ pub async fn probe_proxy(shared: Arc<WatchdogState>) {
 fn update_process(shared: &WatchdogState, pid: i32, change: impl FnOnce(&mut ProxyProcess)) {
     let proxy = &mut shared.probes.lock().proxy;
     let mut running = match std::mem::take(proxy) {
-        ProxyState::Running(running) if running.pid == pid => running,
+        ObservedProxy::Running(running) if running.pid == pid => running,
         _ => ProxyProcess { pid, answers: 0, has_port: None, health: ProxyHealth::Untested },
     };
     change(&mut running);
-    *proxy = ProxyState::Running(running);
+    *proxy = ObservedProxy::Running(running);
 }
 
 /// An error with no fault is a connection that broke or went silent.
@@ -132,7 +132,7 @@ pub async fn send_test_requests(shared: Arc<WatchdogState>) {
 
 fn needs_test_request(shared: &WatchdogState) -> Option<i32> {
     let probes = shared.probes.lock();
-    let (ProxyState::Running(probed), ProxyState::Running(tested)) = (&probes.proxy, probes.proxy()) else {
+    let (ObservedProxy::Running(probed), ObservedProxy::Running(tested)) = (&probes.proxy, probes.proxy()) else {
         return None;
     };
     (probed.health == ProxyHealth::Healthy && (probes.troubled || tested.health != ProxyHealth::Healthy))

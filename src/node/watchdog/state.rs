@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::machine::{ClientState, ProxyHealth, ProxyState};
+use super::machine::{ClientState, ObservedProxy, ProxyHealth};
 use crate::k8s::credentials::{Credentials, Reloader};
 use crate::node::client::Client;
 use crate::node::host::Host;
@@ -36,7 +36,7 @@ pub struct WatchdogState {
 #[derive(Default)]
 pub struct ProxyProbeResults {
     /// The proxy's state by its answers on the probe socket alone.
-    pub proxy: ProxyState,
+    pub proxy: ObservedProxy,
     pub troubled: bool,
     /// The pid of the last proxy through which a test request was sent, and the outcome.
     pub test_result: Option<(i32, ProxyHealth)>,
@@ -73,9 +73,9 @@ impl WatchdogState {
 impl ProxyProbeResults {
     /// The proxy's state, with the test request taken into account. A proxy that has the port already needs no such
     /// request until it reports trouble.
-    pub fn proxy(&self) -> ProxyState {
+    pub fn proxy(&self) -> ObservedProxy {
         let mut proxy = self.proxy.clone();
-        if let ProxyState::Running(running) = &mut proxy
+        if let ObservedProxy::Running(running) = &mut proxy
             && running.health == ProxyHealth::Healthy
         {
             match self.test_result.as_ref().filter(|(pid, _)| *pid == running.pid) {

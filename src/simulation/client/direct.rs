@@ -15,9 +15,9 @@ use tokio_rustls::TlsConnector;
 use tokio_util::io::InspectReader;
 use tokio_util::sync::CancellationToken;
 
-use super::rest::{Body, Broken, Transport};
+use super::rest::{Body, Transport, TransportError};
 use crate::simulation::clock::secs;
-use crate::simulation::net::{FLOATING, Node};
+use crate::simulation::net::{FLOATING, NodeKind};
 use crate::simulation::pki::Pki;
 use crate::simulation::world::World;
 
@@ -28,27 +28,27 @@ const PING_TIMEOUT: Duration = secs(15);
 const STREAM_WINDOW: u32 = 4 << 20;
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
-pub struct Direct {
+pub struct DirectClient {
     world: Arc<World>,
     tls: TlsConnector,
     dial: Mutex<Option<Dial>>,
 }
 
-type Dial = Shared<BoxFuture<'static, Result<Connection, Broken>>>;
+type Dial = Shared<BoxFuture<'static, Result<DirectConnection, TransportError>>>;
 
 #[derive(Clone)]
-struct Connection {
+struct DirectConnection {
     sender: SendRequest<Bytes>,
     lost_ping: CancellationToken,
 }
 
-impl Direct {
+impl DirectClient {
     pub fn new(world: &Arc<World>, pki: &Pki) -> Arc<Self> {
         Arc::new(Self { world: world.clone(), tls: pki.client(world.tls_time(true)).into(), dial: Mutex::default() })
     }
 
     fn connection(&self) -> Dial {
-        let is_usable = |connection: &Connection| {
+        let is_usable = |connection: &DirectConnection| {
             connection.sender.clone().ready().now_or_never().is_none_or(|ready| ready.is_ok())
         };
         let mut current = self.dial.lock();
@@ -59,11 +59,11 @@ impl Direct {
         current.get_or_insert_with(start).clone()
     }
 
-    async fn round_trip(&self, mut request: Request<Bytes>) -> Result<Response<Body>, Broken> {
+    async fn round_trip(&self, mut request: Request<Bytes>) -> Result<Response<Body>, TransportError> {
         *request.uri_mut() = format!("https://{FLOATING}{}", request.uri()).parse().unwrap();
         let (head, body) = request.into_parts();
         loop {
-            let Connection { mut sender, lost_ping } = self.connection().await?;
+            let DirectConnection { mut sender, lost_ping } = self.connection().await?;
             let Ok((response, mut stream)) =
                 sender.send_request(Request::from_parts(head.clone(), ()), body.is_empty())
             else {
@@ -72,7 +72,7 @@ impl Direct {
             if !body.is_empty() {
                 _ = stream.send_data(body.clone(), true);
             }
-            let broken = move |error: h2::Error| Broken {
+            let broken = move |error: h2::Error| TransportError {
                 why: error.to_string(),
                 resumes: !error.is_reset() && !lost_ping.is_cancelled(),
             };
@@ -92,41 +92,41 @@ impl Direct {
     }
 }
 
-impl Transport for Direct {
-    fn send(&self, _: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, Broken>> {
+impl Transport for DirectClient {
+    fn send(&self, _: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, TransportError>> {
         self.round_trip(request).boxed()
     }
 }
 
-async fn dial(world: Arc<World>, tls: TlsConnector) -> Result<Connection, Broken> {
-    let broken = |error: std::io::Error| Broken {
+async fn dial(world: Arc<World>, tls: TlsConnector) -> Result<DirectConnection, TransportError> {
+    let broken = |error: std::io::Error| TransportError {
         why: error.to_string(),
         resumes: error.kind() == ErrorKind::ConnectionRefused,
     };
     let connecting = async {
-        let socket = timeout(DIAL_TIMEOUT, world.net.connect(Node::Direct, FLOATING)).await??;
+        let socket = timeout(DIAL_TIMEOUT, world.net.connect(NodeKind::Direct, FLOATING)).await??;
         timeout(HANDSHAKE_TIMEOUT, tls.connect(FLOATING.ip().into(), socket)).await?
     };
     let stream = connecting.await.map_err(broken)?;
-    let heard = Arc::new(Mutex::new(Instant::now()));
-    let hear = heard.clone();
+    let last_read = Arc::new(Mutex::new(Instant::now()));
+    let reader_clock = last_read.clone();
     let (sender, mut driver) = h2::client::Builder::new()
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         // h2 measures this on the real clock, which must not matter.
         .reset_stream_duration(secs(86_400))
-        .handshake(InspectReader::new(stream, move |_| *hear.lock() = Instant::now()))
+        .handshake(InspectReader::new(stream, move |_| *reader_clock.lock() = Instant::now()))
         .await
         .map_err(|error| broken(std::io::Error::other(error)))?;
     let mut ping = driver.ping_pong().unwrap();
     let lost_ping = CancellationToken::new();
-    let connection = Connection { sender, lost_ping: lost_ping.clone() };
+    let connection = DirectConnection { sender, lost_ping: lost_ping.clone() };
     tokio::spawn(async move {
         let pinging = async {
             loop {
-                let last = *heard.lock();
+                let last = *last_read.lock();
                 sleep_until(last + PING_AFTER).await;
-                if last == *heard.lock()
+                if last == *last_read.lock()
                     && !matches!(timeout(PING_TIMEOUT, ping.ping(h2::Ping::opaque())).await, Ok(Ok(_)))
                 {
                     lost_ping.cancel();

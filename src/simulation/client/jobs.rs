@@ -6,12 +6,12 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use tokio::time::{sleep, timeout};
 
-use super::rest::Client;
+use super::rest::RestClient;
 use crate::policy::resource_version;
 use crate::simulation::clock::{ms, secs};
 use crate::simulation::cluster::{LEASE, PODS, STATUS, filler};
-use crate::simulation::history::{Finish, Miss, Renewal, Work};
-use crate::simulation::plan::Load;
+use crate::simulation::history::{JobError, JobResult, RenewalResult, Work};
+use crate::simulation::scenario::Load;
 
 const LEASE_TIMEOUT: Duration = secs(10);
 /// A kubelet gives up after five tries, until its next turn. That would turn a near tie into a gap of 10 s.
@@ -19,9 +19,9 @@ const RETRY_PAUSE: Duration = ms(100);
 const WRITE_TIMEOUT: Duration = secs(60);
 const LIST_TIMEOUT: Duration = secs(120);
 
-pub async fn renew(client: Client) {
+pub async fn renew(client: RestClient) {
     let clock = client.world.clock;
-    let period = client.world.plan.pace.renewal;
+    let period = client.world.scenario.pace.renewal;
     let mut version = Some("1".to_owned());
     loop {
         let began = clock.now();
@@ -31,14 +31,14 @@ pub async fn renew(client: Client) {
             failed_tries += 1;
             sleep(RETRY_PAUSE).await;
         }
-        let renewal = Renewal { due, began, done: clock.now(), failed_tries };
-        client.world.ledger.lock().experience(client.caller).renewals.push(renewal);
+        let renewal = RenewalResult { due, began, done: clock.now(), failed_tries };
+        client.world.history.lock().client_mut(client.caller).renewals.push(renewal);
         clock.sleep_until(due + period).await;
     }
 }
 
 /// A conflict is repaired at once, by reading the Lease.
-async fn try_to_renew(client: &Client, version: &mut Option<String>) -> Option<()> {
+async fn try_to_renew(client: &RestClient, version: &mut Option<String>) -> Option<()> {
     let path = format!("{LEASE}?timeout=10s");
     loop {
         let method = if version.is_some() { Method::PUT } else { Method::GET };
@@ -56,7 +56,7 @@ async fn try_to_renew(client: &Client, version: &mut Option<String>) -> Option<(
 }
 
 /// Each is tried once, whether or not the one before has finished.
-pub async fn repeat(client: Client, work: Work, load: Load) {
+pub async fn repeat(client: RestClient, work: Work, load: Load) {
     for turn in 1.. {
         let began = load.every * turn;
         client.world.clock.sleep_until(began).await;
@@ -68,18 +68,18 @@ pub async fn repeat(client: Client, work: Work, load: Load) {
             };
             let result = match answer {
                 Ok(Ok((StatusCode::OK, _))) => Ok(()),
-                Ok(Ok((status, _))) => Err(Miss::Broke(status.to_string())),
-                Ok(Err(broken)) if client.world.clock.now() < began + WRITE_TIMEOUT => Err(Miss::Broke(broken.why)),
-                _ => Err(Miss::TimedOut),
+                Ok(Ok((status, _))) => Err(JobError::Broke(status.to_string())),
+                Ok(Err(broken)) if client.world.clock.now() < began + WRITE_TIMEOUT => Err(JobError::Broke(broken.why)),
+                _ => Err(JobError::TimedOut),
             };
-            let finish = Finish { at: client.world.clock.now(), result };
-            client.world.ledger.lock().experience(client.caller).jobs.insert((began, work), finish);
+            let finish = JobResult { at: client.world.clock.now(), result };
+            client.world.history.lock().client_mut(client.caller).jobs.insert((began, work), finish);
         });
     }
 }
 
 /// Tries each kind of request that only the kubelet may make.
-pub async fn pry(client: Client) {
+pub async fn try_kubelet_requests(client: RestClient) {
     let watch = format!("{PODS}?watch=true&resourceVersion=0");
     let tries =
         [(Method::PUT, LEASE, lease("1")), (Method::PATCH, STATUS, filler(100)), (Method::GET, &watch, Bytes::new())];

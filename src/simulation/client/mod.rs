@@ -8,17 +8,17 @@ mod rest;
 
 use std::sync::Arc;
 
-pub use self::direct::Direct;
-pub use self::proxied::Proxied;
-use self::rest::{Client, Transport};
-use super::history::{Caller, Work};
+pub use self::direct::DirectClient;
+pub use self::proxied::ProxiedClient;
+use self::rest::{RestClient, Transport};
+use super::history::{CallerKind, Work};
 use super::world::World;
 
-pub fn start_kubelet(world: &Arc<World>, caller: Caller, transport: Arc<dyn Transport>) {
-    let client = Client { world: world.clone(), caller, transport };
+pub fn start_kubelet(world: &Arc<World>, caller: CallerKind, transport: Arc<dyn Transport>) {
+    let client = RestClient { world: world.clone(), caller, transport };
     tokio::spawn(jobs::renew(client.clone()));
     tokio::spawn(reflector::reflect(client.clone()));
-    for (work, load) in [(Work::Write, world.plan.pace.writes), (Work::List, world.plan.pace.lists)] {
+    for (work, load) in [(Work::Write, world.scenario.pace.writes), (Work::List, world.scenario.pace.lists)] {
         if let Some(load) = load {
             tokio::spawn(jobs::repeat(client.clone(), work, load));
         }
@@ -26,5 +26,9 @@ pub fn start_kubelet(world: &Arc<World>, caller: Caller, transport: Arc<dyn Tran
 }
 
 pub fn start_stranger(world: &Arc<World>, transport: Arc<dyn Transport>) {
-    tokio::spawn(jobs::pry(Client { world: world.clone(), caller: Caller::Stranger, transport }));
+    tokio::spawn(jobs::try_kubelet_requests(RestClient {
+        world: world.clone(),
+        caller: CallerKind::Stranger,
+        transport,
+    }));
 }

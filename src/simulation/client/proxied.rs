@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 use tower::Service;
 
-use super::rest::{Body, Broken, Transport};
+use super::rest::{Body, Transport, TransportError};
 use crate::base::config::Live;
 use crate::base::network::{Io, Network};
 use crate::health::state::BackendState;
@@ -23,8 +23,8 @@ use crate::k8s::credentials::Reloader;
 use crate::k8s::transport::{Head, Payload, Pool};
 use crate::policy::classify::{Class, classify};
 use crate::simulation::clock::ms;
-use crate::simulation::history::Attempt;
-use crate::simulation::net::{Node, address};
+use crate::simulation::history::LoggedAttempt;
+use crate::simulation::net::{NodeKind, address};
 use crate::simulation::world::World;
 use crate::upstream::routing::{AttemptLog, Call, DispatchMode};
 use crate::upstream::{BackendEvent, Backends, UpstreamOptions};
@@ -33,14 +33,14 @@ use crate::upstream::{BackendEvent, Backends, UpstreamOptions};
 const FIRST_CHECKS_WAIT: Duration = ms(300);
 const UNSENT_LIMIT: usize = 16 << 10;
 
-pub struct Proxied {
+pub struct ProxiedClient {
     world: Arc<World>,
     backends: Arc<Backends>,
     /// A stranger's own connections.
     stranger: Option<Pool>,
 }
 
-impl Proxied {
+impl ProxiedClient {
     pub async fn start(world: &Arc<World>, reloader: Arc<Reloader>) -> Arc<Self> {
         let observed = world.clone();
         let backends = Backends::start(UpstreamOptions {
@@ -66,17 +66,17 @@ impl Proxied {
     }
 
     /// What is wrong with the proxy, given that the control plane is healthy.
-    pub fn troubles(&self) -> Vec<String> {
+    pub fn problems(&self) -> Vec<String> {
         let ranking = self.backends.monitor.snapshot.ranking();
         let works = |server| ranking.iter().any(|backend| backend.address == server && backend.assessment().works);
-        let servers = (0..self.world.plan.round_trips.len()).map(address);
+        let servers = (0..self.world.scenario.round_trips.len()).map(address);
         let missed = servers.filter(|server| !works(*server)).map(|server| format!("{server} is not known to work"));
         missed
             .chain(self.backends.tasks.lost().now_or_never().map(|task| format!("the task for {task} has ended")))
             .collect()
     }
 
-    async fn handle(&self, id: usize, request: Request<Bytes>) -> Result<Response<Body>, Broken> {
+    async fn handle(&self, id: usize, request: Request<Bytes>) -> Result<Response<Body>, TransportError> {
         let recorder = AttemptRecorder { world: &self.world, id, attempt_log: AttemptLog::default() };
         let (parts, body) = request.into_parts();
         let kind = classify(&parts.method, &parts.uri, &parts.headers);
@@ -92,7 +92,7 @@ impl Proxied {
         };
         // The listener answers 429 to a watch that no server took, and a reflector resumes after that.
         let resumes = kind.class == Class::Watch;
-        let unanswered = |why| Broken { why: format!("{why} ({})", recorder.attempt_log.describe()), resumes };
+        let unanswered = |why| TransportError { why: format!("{why} ({})", recorder.attempt_log.describe()), resumes };
         Ok((&self.backends.router).call(call).await.map_err(unanswered)?.map(stream))
     }
 }
@@ -103,7 +103,7 @@ impl Network for ProxyNetwork {
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>> {
         let world = self.0.clone();
         let connect = async move {
-            let socket = world.net.connect(Node::Proxied, address).await?;
+            let socket = world.net.connect(NodeKind::Proxied, address).await?;
             socket.limit_unsent(UNSENT_LIMIT);
             Ok(Box::new(socket) as Box<dyn Io>)
         };
@@ -119,8 +119,8 @@ impl Network for ProxyNetwork {
     }
 }
 
-impl Transport for Proxied {
-    fn send(&self, id: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, Broken>> {
+impl Transport for ProxiedClient {
+    fn send(&self, id: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, TransportError>> {
         self.handle(id, request).boxed()
     }
 }
@@ -134,17 +134,17 @@ struct AttemptRecorder<'a> {
 
 impl Drop for AttemptRecorder<'_> {
     fn drop(&mut self) {
-        let attempts = self.attempt_log.take().into_iter().map(|record| Attempt {
+        let attempts = self.attempt_log.take().into_iter().map(|record| LoggedAttempt {
             backend: record.backend,
             status: record.ended.and_then(|(_, result)| result.ok()),
             won: record.won,
         });
-        self.world.ledger.lock().requests[self.id].attempt_log = Some(attempts.collect());
+        self.world.history.lock().requests[self.id].attempt_log = Some(attempts.collect());
     }
 }
 
 fn stream(body: impl http_body::Body<Data = Bytes, Error: ToString> + Send + 'static) -> Body {
-    body.into_data_stream().map_err(|error| Broken { why: error.to_string(), resumes: false }).boxed()
+    body.into_data_stream().map_err(|error| TransportError { why: error.to_string(), resumes: false }).boxed()
 }
 
 fn observe(world: &World, backend_event: BackendEvent) {
@@ -152,7 +152,7 @@ fn observe(world: &World, backend_event: BackendEvent) {
         BackendEvent::Changed { now, .. } => {
             world.clock.trace(format_args!("PROXY: {} is {}: {}", now.address, now.state.name(), now.reason));
             if now.state == BackendState::Failed {
-                world.ledger.lock().verdicts.push((world.clock.now(), format!("{} {:?}", now.address, now.cause)));
+                world.history.lock().verdicts.push((world.clock.now(), format!("{} {:?}", now.address, now.cause)));
             }
         }
         BackendEvent::Activated(backend) => world.clock.trace(format_args!("PROXY: new requests go to {backend}")),

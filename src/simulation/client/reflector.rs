@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use http::{Method, StatusCode};
 use tokio::time::{Instant, sleep};
 
-use super::rest::Client;
+use super::rest::RestClient;
 use crate::simulation::clock::{ms, secs};
 use crate::simulation::cluster::PODS;
 
@@ -19,31 +19,31 @@ const BACKOFF_RESET: Duration = secs(120);
 const VERY_SHORT: Duration = secs(1);
 
 #[derive(PartialEq)]
-enum Next {
+enum ReflectorStep {
     Resume,
     BackOffAndResume,
     BackOffAndList,
 }
 
-pub async fn reflect(client: Client) {
+pub async fn reflect(client: RestClient) {
     let mut next = list(&client).await;
     let mut backoff = FIRST_BACKOFF;
     let mut backed_off = Instant::now();
     loop {
-        if next != Next::Resume {
+        if next != ReflectorStep::Resume {
             if backed_off.elapsed() > BACKOFF_RESET {
                 backoff = FIRST_BACKOFF;
             }
             if !client.world.with(|state| (0..state.servers.len()).any(|server| state.is_ready(server))) {
                 let now = client.world.clock.now();
-                client.world.ledger.lock().experience(client.caller).forced_waits.push(now..now + backoff);
+                client.world.history.lock().client_mut(client.caller).forced_waits.push(now..now + backoff);
             }
             sleep(backoff).await;
             backoff = LAST_BACKOFF.min(backoff * 2);
             backed_off = Instant::now();
         }
-        next = if next == Next::BackOffAndList {
-            client.world.ledger.lock().experience(client.caller).relists.push(client.world.clock.now());
+        next = if next == ReflectorStep::BackOffAndList {
+            client.world.history.lock().client_mut(client.caller).relists.push(client.world.clock.now());
             list(&client).await
         } else {
             watch(&client).await
@@ -51,26 +51,26 @@ pub async fn reflect(client: Client) {
     }
 }
 
-async fn list(client: &Client) -> Next {
+async fn list(client: &RestClient) -> ReflectorStep {
     let Ok((StatusCode::OK, body)) = client.call(Method::GET, &format!("{PODS}?resourceVersion=0"), Bytes::new()).await
     else {
-        return Next::BackOffAndList;
+        return ReflectorStep::BackOffAndList;
     };
-    let mut ledger = client.world.ledger.lock();
-    let events = &mut ledger.experience(client.caller).events;
+    let mut history = client.world.history.lock();
+    let events = &mut history.client_mut(client.caller).events;
     events.resize(events.len().max(number(&body)), client.world.clock.now());
-    Next::Resume
+    ReflectorStep::Resume
 }
 
-async fn watch(client: &Client) -> Next {
-    let Client { world, caller, .. } = client;
-    let known = world.ledger.lock().experience(*caller).events.len();
+async fn watch(client: &RestClient) -> ReflectorStep {
+    let RestClient { world, caller, .. } = client;
+    let known = world.history.lock().client_mut(*caller).events.len();
     let began = Instant::now();
     let mut body =
         match client.open(Method::GET, &format!("{PODS}?watch=true&resourceVersion={known}"), Bytes::new()).await {
             Ok((_, response)) if response.status().is_success() => response.into_body(),
-            Err(broken) if broken.resumes => return Next::BackOffAndResume,
-            _ => return Next::BackOffAndList,
+            Err(broken) if broken.resumes => return ReflectorStep::BackOffAndResume,
+            _ => return ReflectorStep::BackOffAndList,
         };
     let mut pending = Vec::new();
     let resumes = loop {
@@ -79,22 +79,22 @@ async fn watch(client: &Client) -> Next {
             Some(Err(broken)) => break broken.resumes,
             None => break true,
         }
-        let mut ledger = world.ledger.lock();
-        let experience = ledger.experience(*caller);
+        let mut history = world.history.lock();
+        let client_mut = history.client_mut(*caller);
         while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
-            experience.events.push(world.clock.now());
-            if number(&pending[..end]) != experience.events.len() {
-                experience.disorder.push(world.clock.now());
+            client_mut.events.push(world.clock.now());
+            if number(&pending[..end]) != client_mut.events.len() {
+                client_mut.disorder.push(world.clock.now());
             }
             pending.drain(..=end);
         }
     };
     world.clock.trace(format_args!("{caller:?} watch ends"));
-    let mut ledger = world.ledger.lock();
-    let experience = ledger.experience(*caller);
-    experience.ended_watches.push(world.clock.now());
-    let was_very_short = began.elapsed() < VERY_SHORT && experience.events.len() == known;
-    if resumes && !was_very_short { Next::Resume } else { Next::BackOffAndList }
+    let mut history = world.history.lock();
+    let client_mut = history.client_mut(*caller);
+    client_mut.ended_watches.push(world.clock.now());
+    let was_very_short = began.elapsed() < VERY_SHORT && client_mut.events.len() == known;
+    if resumes && !was_very_short { ReflectorStep::Resume } else { ReflectorStep::BackOffAndList }
 }
 
 fn number(text: &[u8]) -> usize {

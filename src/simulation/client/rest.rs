@@ -10,16 +10,16 @@ use tokio::time::sleep;
 
 use crate::simulation::clock::secs;
 use crate::simulation::cluster::LEASE;
-use crate::simulation::history::{self, Caller, REQUEST_ID, STRANGER_TOKEN};
+use crate::simulation::history::{self, CallerKind, REQUEST_ID, STRANGER_TOKEN};
 use crate::simulation::world::World;
 
 const RETRIES: usize = 10;
 
-pub type Body = BoxStream<'static, Result<Bytes, Broken>>;
+pub type Body = BoxStream<'static, Result<Bytes, TransportError>>;
 
 /// Why there is no answer from a server, or no more of it.
 #[derive(Clone, Debug)]
-pub struct Broken {
+pub struct TransportError {
     pub why: String,
     /// A reflector resumes after it, where it would otherwise list again.
     pub resumes: bool,
@@ -27,19 +27,24 @@ pub struct Broken {
 
 pub trait Transport: Send + Sync {
     /// `id` is the request's number in the history.
-    fn send(&self, id: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, Broken>>;
+    fn send(&self, id: usize, request: Request<Bytes>) -> BoxFuture<'_, Result<Response<Body>, TransportError>>;
 }
 
 #[derive(Clone)]
-pub struct Client {
+pub struct RestClient {
     pub world: Arc<World>,
-    pub caller: Caller,
+    pub caller: CallerKind,
     pub transport: Arc<dyn Transport>,
 }
 
-impl Client {
+impl RestClient {
     /// Any method is sent again after an answer with `Retry-After`.
-    pub async fn open(&self, method: Method, path: &str, body: Bytes) -> Result<(usize, Response<Body>), Broken> {
+    pub async fn open(
+        &self,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> Result<(usize, Response<Body>), TransportError> {
         for _ in 0..RETRIES {
             let (id, response) = self.once(&method, path, &body).await?;
             if !response.headers().contains_key(header::RETRY_AFTER) {
@@ -50,21 +55,21 @@ impl Client {
         self.once(&method, path, &body).await
     }
 
-    pub async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<(StatusCode, Bytes), Broken> {
+    pub async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<(StatusCode, Bytes), TransportError> {
         let (id, response) = self.open(method, path, body).await?;
         let status = response.status();
         let parts: Vec<Bytes> = response.into_body().try_collect().await.inspect_err(|broken| {
             self.world.clock.trace(format_args!("{:?} request {id} breaks off: {}", self.caller, broken.why));
         })?;
         let body = Bytes::from(parts.concat());
-        self.world.ledger.lock().requests[id].received = Some((status, Some(body.clone())));
+        self.world.history.lock().requests[id].received = Some((status, Some(body.clone())));
         Ok((status, body))
     }
 
-    async fn once(&self, method: &Method, path: &str, body: &Bytes) -> Result<(usize, Response<Body>), Broken> {
+    async fn once(&self, method: &Method, path: &str, body: &Bytes) -> Result<(usize, Response<Body>), TransportError> {
         let Self { world, caller, .. } = self;
-        let id = world.ledger.lock().requests.len();
-        world.ledger.lock().requests.push(history::Request {
+        let id = world.history.lock().requests.len();
+        world.history.lock().requests.push(history::Request {
             caller: *caller,
             at: world.clock.now(),
             method: method.clone(),
@@ -76,14 +81,14 @@ impl Client {
         });
         let mut request = Request::builder().method(method).uri(path).header(REQUEST_ID, id);
         request = match caller {
-            Caller::Stranger => request.header(header::AUTHORIZATION, STRANGER_TOKEN),
+            CallerKind::Stranger => request.header(header::AUTHORIZATION, STRANGER_TOKEN),
             _ => request.header(header::USER_AGENT, "kubelet/v1.34.3 (linux/amd64) kubernetes/df11db1"),
         };
         world.clock.trace(format_args!("{caller:?} request {id}: {method} {path}"));
         let result = self.transport.send(id, request.body(body.clone()).unwrap()).await;
         world.clock.trace(format_args!("{caller:?} request {id} gets {:?}", result.as_ref().map(Response::status)));
         let response = result?;
-        world.ledger.lock().requests[id].received = Some((response.status(), None));
+        world.history.lock().requests[id].received = Some((response.status(), None));
         Ok((id, response))
     }
 }

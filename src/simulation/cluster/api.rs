@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::etcd;
-use super::watch::{Watch, notices};
+use super::watch::{Watch, drains_config_map};
 use crate::policy::resource_version;
 use crate::simulation::clock::secs;
 use crate::simulation::history::REQUEST_ID;
-use crate::simulation::net::{FLOATING, Node, address};
+use crate::simulation::net::{FLOATING, NodeKind, address};
 use crate::simulation::world::World;
 
 /// Each node has its own Lease under this one name.
@@ -31,13 +31,13 @@ const REQUEST_LIMIT: Duration = secs(60);
 /// The caller's connection, as the server sees it.
 #[derive(Clone, Copy)]
 pub struct Peer {
-    pub node: Node,
+    pub node: NodeKind,
     pub dialled: SocketAddr,
     pub connection: u64,
     pub has_certificate: bool,
 }
 
-pub struct Asked<'a> {
+pub struct ApiRequest<'a> {
     pub world: &'a Arc<World>,
     pub server: usize,
     pub peer: Peer,
@@ -46,14 +46,14 @@ pub struct Asked<'a> {
     pub is_stopping: bool,
 }
 
-pub enum Answer {
+pub enum ApiAnswer {
     Whole(StatusCode, Bytes),
     Watch(Watch),
 }
 
-pub async fn answer(asked: Asked<'_>) -> Answer {
-    let limit = asked.query("timeout").map_or(REQUEST_LIMIT, |text| humantime::parse_duration(text).unwrap());
-    match timeout(limit, asked.route()).await {
+pub async fn answer(request: ApiRequest<'_>) -> ApiAnswer {
+    let limit = request.query("timeout").map_or(REQUEST_LIMIT, |text| humantime::parse_duration(text).unwrap());
+    match timeout(limit, request.route()).await {
         Ok(Some(answer)) => answer,
         Ok(None) => failure(500, "etcdserver: request timed out"),
         Err(_) => failure(504, "request did not complete within the allotted timeout"),
@@ -66,9 +66,9 @@ pub fn filler(bytes: usize) -> Bytes {
     FILLER.slice(..bytes)
 }
 
-impl Asked<'_> {
+impl ApiRequest<'_> {
     /// `None` if etcd timed out.
-    async fn route(&self) -> Option<Answer> {
+    async fn route(&self) -> Option<ApiAnswer> {
         let Self { world, server, peer, head, .. } = *self;
         let is_watch = self.query("watch").is_some();
         Some(match (&head.method, head.uri.path()) {
@@ -79,14 +79,14 @@ impl Asked<'_> {
             (&Method::GET, LEASE) => self.read_lease().await?,
             (&Method::PUT, LEASE) => self.write_lease().await?,
             (&Method::PATCH, STATUS) => {
-                sleep(world.plan.pace.write_takes).await;
+                sleep(world.scenario.pace.write_takes).await;
                 ok(json!({"revision": etcd::write(world, server, |stored| stored.next_revision()).await?}))
             }
             (&Method::GET, PODS) if is_watch => {
-                if peer.node == Node::Proxied && head.headers.contains_key(REQUEST_ID) {
-                    world.ledger.lock().in_use = server;
+                if peer.node == NodeKind::Proxied && head.headers.contains_key(REQUEST_ID) {
+                    world.history.lock().in_use = server;
                 }
-                Answer::Watch(Watch::Pods { after: self.version().unwrap() })
+                ApiAnswer::Watch(Watch::Pods { after: self.version().unwrap() })
             }
             // The reflector's list, which the cache serves.
             (&Method::GET, PODS) if self.version().is_some() => {
@@ -94,7 +94,7 @@ impl Asked<'_> {
             }
             (&Method::GET, PODS) => {
                 etcd::read(world, server).await?;
-                Answer::Whole(StatusCode::OK, filler(world.plan.pace.lists.unwrap().bytes))
+                ApiAnswer::Whole(StatusCode::OK, filler(world.scenario.pace.lists.unwrap().bytes))
             }
             (&Method::GET, ENDPOINTS) => {
                 self.catch_up().await?;
@@ -105,20 +105,20 @@ impl Asked<'_> {
             }
             (&Method::GET, CONFIG_MAPS) if is_watch => {
                 let lasts = self.query("timeoutSeconds").map_or(secs(1800), |text| secs(text.parse().unwrap()));
-                Answer::Watch(Watch::Notices { after: self.version().unwrap_or(0), lasts })
+                ApiAnswer::Watch(Watch::Drains { after: self.version().unwrap_or(0), lasts })
             }
             (&Method::GET, CONFIG_MAPS) => {
                 self.catch_up().await?;
                 ok(world.with(|state| {
                     let cache = state.cache(server);
-                    json!({"metadata": {"resourceVersion": cache.revision.to_string()}, "items": [notices(cache)]})
+                    json!({"metadata": {"resourceVersion": cache.revision.to_string()}, "items": [drains_config_map(cache)]})
                 }))
             }
             _ => failure(403, "forbidden"),
         })
     }
 
-    async fn readyz(&self) -> Answer {
+    async fn readyz(&self) -> ApiAnswer {
         let (status, text) = if self.is_stopping {
             (StatusCode::INTERNAL_SERVER_ERROR, "[-]shutdown failed: reason withheld\nreadyz check failed\n")
         } else if timeout(READYZ_LIMIT, etcd::read(self.world, self.server)).await.is_err() {
@@ -126,10 +126,10 @@ impl Asked<'_> {
         } else {
             (StatusCode::OK, "ok")
         };
-        Answer::Whole(status, text.into())
+        ApiAnswer::Whole(status, text.into())
     }
 
-    async fn read_lease(&self) -> Option<Answer> {
+    async fn read_lease(&self) -> Option<ApiAnswer> {
         let Self { world, server, peer, .. } = *self;
         let Some(version) = self.version() else {
             etcd::read(world, server).await?;
@@ -141,7 +141,7 @@ impl Asked<'_> {
         })
     }
 
-    async fn write_lease(&self) -> Option<Answer> {
+    async fn write_lease(&self) -> Option<ApiAnswer> {
         let expected: u64 = resource_version::of(self.body).unwrap().parse().unwrap();
         let node = self.peer.node as usize;
         let written = etcd::write(self.world, self.server, move |stored| {
@@ -167,15 +167,18 @@ impl Asked<'_> {
     }
 }
 
-fn lease(version: u64) -> Answer {
-    Answer::Whole(StatusCode::OK, format!(r#"{{"kind":"Lease","metadata":{{"resourceVersion":"{version}"}}}}"#).into())
+fn lease(version: u64) -> ApiAnswer {
+    ApiAnswer::Whole(
+        StatusCode::OK,
+        format!(r#"{{"kind":"Lease","metadata":{{"resourceVersion":"{version}"}}}}"#).into(),
+    )
 }
 
-fn ok(body: Value) -> Answer {
-    Answer::Whole(StatusCode::OK, body.to_string().into())
+fn ok(body: Value) -> ApiAnswer {
+    ApiAnswer::Whole(StatusCode::OK, body.to_string().into())
 }
 
-fn failure(code: u16, message: &str) -> Answer {
+fn failure(code: u16, message: &str) -> ApiAnswer {
     let status = json!({"kind": "Status", "status": "Failure", "message": message, "code": code});
-    Answer::Whole(StatusCode::from_u16(code).unwrap(), status.to_string().into())
+    ApiAnswer::Whole(StatusCode::from_u16(code).unwrap(), status.to_string().into())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use crate::simulation::clock::{ms, secs};
-use crate::simulation::state::{Ailment, State, Stored};
+use crate::simulation::state::{ServerFault, State, Stored};
 use crate::simulation::world::World;
 
 const COMMIT: Duration = ms(3);
@@ -45,5 +45,5 @@ pub async fn write<T: Send + 'static>(
 
 /// A server that has lost its etcd holds the request until it has it again.
 async fn reach(world: &World, server: usize) {
-    world.until(|state: &State| !state.has(server, Ailment::StorageLoss)).await;
+    world.until(|state: &State| !state.has(server, ServerFault::StorageLoss)).await;
 }

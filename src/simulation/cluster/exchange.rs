@@ -8,7 +8,7 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 use http::{Request, Response, StatusCode, header};
 
-use super::api::{self, Answer, Asked, Peer};
+use super::api::{self, ApiAnswer, ApiRequest, Peer};
 use super::process::Process;
 use crate::simulation::history::{Arrival, OwnRequest, REQUEST_ID};
 use crate::simulation::net::address;
@@ -31,7 +31,7 @@ pub async fn exchange(
 
     let id: Option<usize> = head.headers.get(REQUEST_ID).map(|id| id.to_str().unwrap().parse().unwrap());
     // The read that follows up an overdue write carries that write's headers, and is still the proxy's own.
-    let id = id.filter(|id| world.ledger.lock().requests[*id].method == head.method);
+    let id = id.filter(|id| world.history.lock().requests[*id].method == head.method);
     if id.is_none() {
         world.clock.trace(format_args!(
             "    {} gets the proxy's own {} on #{}",
@@ -39,11 +39,11 @@ pub async fn exchange(
             head.uri.path_and_query()?,
             peer.connection
         ));
-        world.ledger.lock().own_requests.push(OwnRequest { at: world.clock.now(), method: head.method.clone() });
+        world.history.lock().own_requests.push(OwnRequest { at: world.clock.now(), method: head.method.clone() });
     }
     let entry = id.map(|id| {
         world.clock.trace(format_args!("    {} gets request {id} on #{}", address(*server), peer.connection));
-        let request = &mut world.ledger.lock().requests[id];
+        let request = &mut world.history.lock().requests[id];
         request.arrivals.push(Arrival {
             at: world.clock.now(),
             dialled: peer.dialled,
@@ -58,18 +58,18 @@ pub async fn exchange(
         (id, request.arrivals.len() - 1)
     });
 
-    let asked = Asked { world, server: *server, peer, head: &head, body: &body, is_stopping };
+    let request = ApiRequest { world, server: *server, peer, head: &head, body: &body, is_stopping };
     let answer = tokio::select! {
         biased;
-        answer = api::answer(asked) => answer,
+        answer = api::answer(request) => answer,
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return None,
     };
     let (status, body) = match &answer {
-        Answer::Whole(status, body) => (*status, body.clone()),
-        Answer::Watch(_) => (StatusCode::OK, Bytes::new()),
+        ApiAnswer::Whole(status, body) => (*status, body.clone()),
+        ApiAnswer::Watch(_) => (StatusCode::OK, Bytes::new()),
     };
     if let Some((id, arrival)) = entry {
-        world.ledger.lock().requests[id].arrivals[arrival].answer = Some((status, body.clone()));
+        world.history.lock().requests[id].arrivals[arrival].answer = Some((status, body.clone()));
     }
     let mut response =
         Response::builder().status(status).header(header::DATE, httpdate::fmt_http_date(world.clock.wall().into()));
@@ -78,7 +78,7 @@ pub async fn exchange(
     }
     let mut stream = respond.send_response(response.body(()).unwrap(), false).ok()?;
     match answer {
-        Answer::Whole(..) => stream.send_data(body, true).ok(),
-        Answer::Watch(watch) => watch.stream(world, *server, stream).await,
+        ApiAnswer::Whole(..) => stream.send_data(body, true).ok(),
+        ApiAnswer::Watch(watch) => watch.stream(world, *server, stream).await,
     }
 }

@@ -19,21 +19,21 @@ use self::process::Process;
 use super::pki::Pki;
 use super::world::World;
 
-pub struct Cluster {
+pub struct SimCluster {
     world: Arc<World>,
     tls: TlsAcceptor,
     processes: Mutex<Vec<Arc<Process>>>,
 }
 
-impl Cluster {
+impl SimCluster {
     pub fn start(world: &Arc<World>, pki: &Pki) -> Arc<Self> {
         let this =
             Self { world: world.clone(), tls: pki.server(world.tls_time(false)).into(), processes: Mutex::default() };
-        *this.processes.lock() = (0..world.plan.round_trips.len()).map(|server| this.launch(server)).collect();
+        *this.processes.lock() = (0..world.scenario.round_trips.len()).map(|server| this.launch(server)).collect();
         tokio::spawn(change_the_watched_object(world.clone()));
-        if world.plan.lookout {
-            for server in 0..world.plan.round_trips.len() {
-                tokio::spawn(lookout::watch_over(world.clone(), server));
+        if world.scenario.lookout {
+            for server in 0..world.scenario.round_trips.len() {
+                tokio::spawn(lookout::monitor(world.clone(), server));
             }
         }
         Arc::new(this)
@@ -62,9 +62,9 @@ impl Cluster {
 
 async fn change_the_watched_object(world: Arc<World>) {
     loop {
-        sleep(world.plan.pace.event).await;
+        sleep(world.scenario.pace.event).await;
         world.until(|state| state.leaderless == 0).await;
-        world.ledger.lock().events.push(world.clock.now());
+        world.history.lock().events.push(world.clock.now());
         world.change(|state| state.stored.events += 1);
     }
 }

@@ -16,14 +16,14 @@ pub enum Watch {
     /// The clients' own. Each event is a line with its number.
     Pods { after: u64 },
     /// The drains ConfigMap.
-    Notices { after: u64, lasts: Duration },
+    Drains { after: u64, lasts: Duration },
 }
 
 impl Watch {
     pub async fn stream(self, world: &World, server: usize, mut stream: SendStream<Bytes>) -> Option<()> {
         let (mut after, lasts) = match self {
             Self::Pods { after } => (after, Duration::MAX),
-            Self::Notices { after, lasts } => (after, lasts),
+            Self::Drains { after, lasts } => (after, lasts),
         };
         let sending = async {
             loop {
@@ -45,23 +45,23 @@ impl Watch {
     fn latest(&self, cache: &Stored) -> u64 {
         match self {
             Self::Pods { .. } => cache.events,
-            Self::Notices { .. } => cache.notices_revision,
+            Self::Drains { .. } => cache.config_map_revision,
         }
     }
 
     fn events(&self, cache: &Stored, after: u64) -> String {
         match self {
             Self::Pods { .. } => (after + 1..=cache.events).map(|event| format!("{event}\n")).collect(),
-            Self::Notices { .. } => format!("{}\n", json!({"type": "MODIFIED", "object": notices(cache)})),
+            Self::Drains { .. } => format!("{}\n", json!({"type": "MODIFIED", "object": drains_config_map(cache)})),
         }
     }
 }
 
-pub fn notices(stored: &Stored) -> Value {
+pub fn drains_config_map(stored: &Stored) -> Value {
     let drains = json!({"version": 1, "drains": stored.drains.values().collect::<Vec<_>>()});
     let suspicions: Vec<_> = stored.suspicions.values().cloned().collect();
     json!({
-        "metadata": {"name": drain::CONFIG_MAP, "resourceVersion": stored.notices_revision.to_string()},
+        "metadata": {"name": drain::CONFIG_MAP, "resourceVersion": stored.config_map_revision.to_string()},
         "data": {drain::KEY: drains.to_string(), suspicion::KEY: suspicion::to_json(&suspicions)},
     })
 }

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use super::margin::{Margins, Subject};
 use crate::simulation::clock::secs;
-use crate::simulation::history::{Ledger, Miss, Work};
-use crate::simulation::plan::{Plan, WARM};
+use crate::simulation::history::{History, JobError, Work};
+use crate::simulation::scenario::{Scenario, WARM};
 
-pub fn compare(plan: &Plan, ledger: &Ledger) -> Vec<String> {
-    let Ledger { direct, proxied, .. } = ledger;
-    let margins = Margins { plan, ledger };
+pub fn compare(scenario: &Scenario, history: &History) -> Vec<String> {
+    let History { direct, proxied, .. } = history;
+    let margins = Margins { scenario, history };
     // What the proxied client never finished counts as finished when the run ended.
     let late = |what: &str, subject, began: Duration, directly: Duration, proxied: Option<Duration>| {
-        let finished = proxied.unwrap_or(plan.length);
+        let finished = proxied.unwrap_or(scenario.length);
         let margin = (finished > directly && began >= WARM).then(|| margins.lateness(subject, began, finished))?;
         (finished > directly + margin).then(|| {
             let took = finished.saturating_sub(began);
@@ -20,23 +20,23 @@ pub fn compare(plan: &Plan, ledger: &Ledger) -> Vec<String> {
             format!("the {what} at {began:.3?} took {took:.3?}, and {directly:.3?} directly (margin {margin:.3?})")
         })
     };
-    let was_given_up = |at: Duration| ledger.given_up.iter().any(|closed| closed.abs_diff(at) < secs(2));
+    let was_given_up = |at: Duration| history.given_up.iter().any(|closed| closed.abs_diff(at) < secs(2));
     let mut found = Vec::new();
 
     found.extend(direct.renewals.iter().filter_map(|renewal| {
         let next = proxied.renewals.get(proxied.renewals.partition_point(|ours| ours.done < renewal.due));
         late("renewal", Subject::Renewal, renewal.due, renewal.done, next.map(|ours| ours.done))
     }));
-    found.extend(ledger.events.iter().zip(&direct.events).enumerate().filter_map(|(index, (committed, directly))| {
+    found.extend(history.events.iter().zip(&direct.events).enumerate().filter_map(|(index, (committed, directly))| {
         late("event", Subject::Event, *committed, *directly, proxied.events.get(index).copied())
     }));
     for (job @ (began, work), directly) in direct.jobs.iter().filter(|(_, finish)| finish.result.is_ok()) {
         let finish = proxied.jobs.get(job);
         match finish.map(|finish| (finish.at, &finish.result)) {
-            Some((at, Err(Miss::Broke(why)))) if !margins.excuses_break(*began, at) && !was_given_up(at) => {
+            Some((at, Err(JobError::Broke(why)))) if !margins.excuses_break(*began, at) && !was_given_up(at) => {
                 found.push(format!("the {work:?} at {began:.3?} failed at {at:.3?}, and not directly: {why}"));
             }
-            Some((_, Err(Miss::Broke(_)))) => {}
+            Some((_, Err(JobError::Broke(_)))) => {}
             finish => {
                 let subject = if *work == Work::Write { Subject::Write } else { Subject::List };
                 found.extend(late(&format!("{work:?}"), subject, *began, directly.at, finish.map(|(at, _)| at)))

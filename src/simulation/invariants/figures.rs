@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use http::Method;
 
-use crate::simulation::history::{Caller, Experience, Ledger, Work};
+use crate::simulation::history::{CallerKind, ClientHistory, History, Work};
 
-impl Experience {
+impl ClientHistory {
     /// From the start of a renewal until it succeeds.
     pub fn worst_renewal(&self, from: Duration) -> Duration {
         let delays =
@@ -39,11 +39,13 @@ impl Experience {
     }
 }
 
-impl Ledger {
+impl History {
     /// The proxied client's Lease PUTs that began in that time, and how many copies of them reached a server.
     pub fn writes_and_copies(&self, from: Duration, to: Duration) -> (usize, usize) {
-        let writes =
-            self.requests.iter().filter(|request| request.caller == Caller::Proxied && request.method == Method::PUT);
+        let writes = self
+            .requests
+            .iter()
+            .filter(|request| request.caller == CallerKind::Proxied && request.method == Method::PUT);
         let copies: Vec<_> =
             writes.filter(|write| (from..to).contains(&write.at)).map(|write| write.arrivals.len()).collect();
         (copies.len(), copies.iter().sum())

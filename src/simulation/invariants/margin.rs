@@ -6,11 +6,11 @@
 use std::time::Duration;
 
 use crate::simulation::clock::{ms, secs};
-use crate::simulation::fault::{Fault, Strike};
-use crate::simulation::history::{Ledger, Work};
+use crate::simulation::fault::{ScheduledFault, SimFault};
+use crate::simulation::history::{History, Work};
 use crate::simulation::net::Side;
-use crate::simulation::plan::Plan;
-use crate::simulation::state::Ailment;
+use crate::simulation::scenario::Scenario;
+use crate::simulation::state::ServerFault;
 
 const BASE: Duration = ms(250);
 /// A new connection takes three round trips, and the request a fourth.
@@ -32,8 +32,8 @@ pub enum Subject {
 }
 
 pub struct Margins<'a> {
-    pub plan: &'a Plan,
-    pub ledger: &'a Ledger,
+    pub scenario: &'a Scenario,
+    pub history: &'a History,
 }
 
 impl Margins<'_> {
@@ -42,7 +42,7 @@ impl Margins<'_> {
         let round_trip = self.farthest(from, to);
         let allowances = self.during(from, to).map(|strike| self.allowance(strike, subject, round_trip));
         // With no server ready, the clients' reflectors back off out of step, and either may be first to try again.
-        let waits = self.ledger.proxied.forced_waits.iter().filter(|_| subject == Subject::Event);
+        let waits = self.history.proxied.forced_waits.iter().filter(|_| subject == Subject::Event);
         let waited = waits.map(|wait| wait.end.min(to).saturating_sub(wait.start.max(from)));
         let bulk = if subject != Subject::Renewal && self.carries_bulk(from, to) { BULK_ROUND_TRIPS } else { 0 };
         BASE + round_trip * (ROUND_TRIPS + bulk) + allowances.chain(waited).sum::<Duration>()
@@ -50,9 +50,9 @@ impl Margins<'_> {
 
     /// A request may break with a server or a connection that failed under it, or too shortly before it to be known.
     pub fn excuses_break(&self, from: Duration, to: Duration) -> bool {
-        let destroys = |strike: &Strike| match strike.fault {
-            Fault::Server(_, ailment) => ailment != Ailment::WatchStall,
-            fault => matches!(fault, Fault::NoLeader | Fault::ForgottenFlows | Fault::ResetFlows),
+        let destroys = |strike: &ScheduledFault| match strike.fault {
+            SimFault::Server(_, server_fault) => server_fault != ServerFault::WatchStall,
+            fault => matches!(fault, SimFault::NoLeader | SimFault::ForgottenFlows | SimFault::ResetFlows),
         };
         let unknown_since = from.saturating_sub(self.lateness(Subject::List, from, to));
         self.during(from, to).any(destroys) && self.during(from, to).any(|strike| strike.at >= unknown_since)
@@ -61,75 +61,80 @@ impl Margins<'_> {
     /// Whether anything gave a reason to end a watch. A short blink, slow or leaderless storage, a flapping list, a wrong
     /// suspicion and a step of the clock give none.
     pub fn excuses_move(&self, at: Duration) -> bool {
-        let moves = |strike: &Strike| {
-            use Fault::*;
-            matches!(strike.fault, Server(..) | Drain(_) | Loss(_) | ForgottenFlows | ResetFlows)
-                || (matches!(strike.fault, Blink) && strike.lasts > LONG_BLINK)
+        let moves = |strike: &ScheduledFault| {
+            matches!(
+                strike.fault,
+                SimFault::Server(..)
+                    | SimFault::Drain(_)
+                    | SimFault::Loss(_)
+                    | SimFault::ForgottenFlows
+                    | SimFault::ResetFlows
+            ) || (matches!(strike.fault, SimFault::Blink) && strike.lasts > LONG_BLINK)
         };
         self.during(at.saturating_sub(self.lateness(Subject::Event, at, at)), at).any(moves)
     }
 
-    fn allowance(&self, strike: &Strike, subject: Subject, round_trip: Duration) -> Duration {
+    fn allowance(&self, strike: &ScheduledFault, subject: Subject, round_trip: Duration) -> Duration {
         let moving = round_trip * MOVE_ROUND_TRIPS;
         match (strike.fault, subject) {
-            (Fault::Server(..), Subject::Renewal) => secs(2) + moving,
-            (Fault::Server(_, Ailment::WatchStall), Subject::List | Subject::Write) => Duration::ZERO,
+            (SimFault::Server(..), Subject::Renewal) => secs(2) + moving,
+            (SimFault::Server(_, ServerFault::WatchStall), Subject::List | Subject::Write) => Duration::ZERO,
             // It may be neither repeated nor cut, so it waits as it would on a direct connection to that server.
-            (Fault::Server(_, Ailment::StorageLoss), Subject::Write) => strike.lasts.max(secs(13)) + moving,
-            (Fault::Server(_, Ailment::StorageLoss | Ailment::WatchStall), _) => secs(13) + moving,
-            (Fault::Server(..), Subject::Event) => ms(2500) + moving,
-            (Fault::Server(..) | Fault::ForgottenFlows, _) => secs(6) + moving,
-            (Fault::ResetFlows, _) => secs(2) + moving,
-            (Fault::NoLeader, _) => strike.lasts + ms(300),
+            (SimFault::Server(_, ServerFault::StorageLoss), Subject::Write) => strike.lasts.max(secs(13)) + moving,
+            (SimFault::Server(_, ServerFault::StorageLoss | ServerFault::WatchStall), _) => secs(13) + moving,
+            (SimFault::Server(..), Subject::Event) => ms(2500) + moving,
+            (SimFault::Server(..) | SimFault::ForgottenFlows, _) => secs(6) + moving,
+            (SimFault::ResetFlows, _) => secs(2) + moving,
+            (SimFault::NoLeader, _) => strike.lasts + ms(300),
             // A conflict with our own copy costs a read and another write.
-            (Fault::SlowStorage(slowness), _) => 3 * slowness,
-            (Fault::Blink | Fault::Loss(_) | Fault::Narrow(_), _) => self.tail(strike),
-            (Fault::Drain(_) | Fault::WrongSuspicion(_) | Fault::GoAway, _) => Duration::ZERO,
-            (Fault::FlappingList(_) | Fault::Detour(_) | Fault::ClockStep(_), _) => Duration::ZERO,
+            (SimFault::SlowStorage(slowness), _) => 3 * slowness,
+            (SimFault::Blink | SimFault::Loss(_) | SimFault::Narrow(_), _) => self.tail(strike),
+            (SimFault::Drain(_) | SimFault::WrongSuspicion(_) | SimFault::GoAway, _) => Duration::ZERO,
+            (SimFault::FlappingList(_) | SimFault::Detour(_) | SimFault::ClockStep(_), _) => Duration::ZERO,
         }
     }
 
     /// How long a fault can still be felt after it has healed.
-    fn tail(&self, strike: &Strike) -> Duration {
+    fn tail(&self, strike: &ScheduledFault) -> Duration {
         let round_trip = self.farthest(strike.at, strike.at + strike.lasts);
         match strike.fault {
             // TCP doubles its waits, so its next try can be as far off as the blink was long.
-            Fault::Blink => strike.lasts + secs(1) + 3 * round_trip,
-            Fault::Loss(_) => 2 * strike.lasts + secs(1) + 3 * round_trip,
+            SimFault::Blink => strike.lasts + secs(1) + 3 * round_trip,
+            SimFault::Loss(_) => 2 * strike.lasts + secs(1) + 3 * round_trip,
             // Whatever else the client is sending may be ahead in the queue.
-            Fault::Narrow(narrow) => {
-                let bulk = [(self.plan.pace.writes, Side::Server), (self.plan.pace.lists, Side::Node)];
+            SimFault::Narrow(narrow) => {
+                let bulk = [(self.scenario.pace.writes, Side::Server), (self.scenario.pace.lists, Side::Node)];
                 let times = bulk.iter().filter_map(|(load, to)| Some(narrow.time_for(load.as_ref()?.bytes, *to)));
                 2 * narrow.queue + times.sum::<Duration>()
             }
-            Fault::SlowStorage(slowness) => slowness,
-            Fault::ForgottenFlows => secs(45),
+            SimFault::SlowStorage(slowness) => slowness,
+            SimFault::ForgottenFlows => secs(45),
             _ => secs(3) + round_trip * MOVE_ROUND_TRIPS,
         }
     }
 
     fn carries_bulk(&self, from: Duration, to: Duration) -> bool {
-        let loads = [(Work::Write, self.plan.pace.writes), (Work::List, self.plan.pace.lists)];
+        let loads = [(Work::Write, self.scenario.pace.writes), (Work::List, self.scenario.pace.lists)];
         loads.into_iter().filter_map(|(work, load)| Some((work, load.filter(|load| load.bytes >= LARGE)?))).any(
             |(work, load)| {
                 let mut starts = (1..).map(|turn| load.every * turn).take_while(|began| *began <= to);
-                starts.any(|began| self.ledger.proxied.jobs.get(&(began, work)).is_none_or(|finish| finish.at >= from))
+                starts.any(|began| self.history.proxied.jobs.get(&(began, work)).is_none_or(|finish| finish.at >= from))
             },
         )
     }
 
-    fn during(&self, from: Duration, to: Duration) -> impl Iterator<Item = &Strike> {
-        self.ledger
-            .struck
+    fn during(&self, from: Duration, to: Duration) -> impl Iterator<Item = &ScheduledFault> {
+        self.history
+            .injected
             .iter()
             .filter(move |strike| strike.at <= to && from <= strike.at + strike.lasts + self.tail(strike))
     }
 
     fn farthest(&self, from: Duration, to: Duration) -> Duration {
-        let detours = self.ledger.struck.iter().filter_map(|strike| match strike.fault {
-            Fault::Detour(far) if strike.at <= to && from <= strike.at + strike.lasts + far => Some(far),
+        let detours = self.history.injected.iter().filter_map(|strike| match strike.fault {
+            SimFault::Detour(far) if strike.at <= to && from <= strike.at + strike.lasts + far => Some(far),
             _ => None,
         });
-        detours.chain(self.plan.round_trips.iter().copied()).max().unwrap_or_default()
+        detours.chain(self.scenario.round_trips.iter().copied()).max().unwrap_or_default()
     }
 }

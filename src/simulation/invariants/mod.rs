@@ -5,21 +5,21 @@ pub mod figures;
 mod margin;
 mod promises;
 
-use super::history::Ledger;
-use super::plan::Plan;
+use super::history::History;
+use super::scenario::Scenario;
 
 /// Begins each sentence about the first promise.
 pub const WORSE_THAN_DIRECT: &str = "worse than direct";
 
 /// One sentence for each time that a promise was broken.
-pub fn judge(plan: &Plan, ledger: &Ledger) -> Vec<String> {
+pub fn violations(scenario: &Scenario, history: &History) -> Vec<String> {
     let promises = [
-        (WORSE_THAN_DIRECT, comparison::compare(plan, ledger)),
-        ("an invented answer", promises::invented_answers(ledger)),
-        ("a repeated write", promises::repeated_writes(ledger)),
-        ("a lent identity", promises::lent_identities(ledger)),
-        ("a trapped node", promises::traps(plan, ledger)),
-        ("off the record", promises::unrecorded(ledger)),
+        (WORSE_THAN_DIRECT, comparison::compare(scenario, history)),
+        ("an invented answer", promises::invented_answers(history)),
+        ("a repeated write", promises::repeated_writes(history)),
+        ("a lent identity", promises::lent_identities(history)),
+        ("a trapped node", promises::traps(scenario, history)),
+        ("off the record", promises::unrecorded(history)),
     ];
     promises
         .into_iter()

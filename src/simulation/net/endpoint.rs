@@ -2,7 +2,7 @@
 
 /// Which of the two nodes opened it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Node {
+pub enum NodeKind {
     Direct,
     Proxied,
 }

@@ -6,35 +6,35 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::endpoint::{Node, Side};
-use super::flow::{Flow, Receipt, Sending};
-use super::link::{Link, Weather};
+use super::endpoint::{NodeKind, Side};
+use super::flow::{Ack, Flow, Transmission};
+use super::link::{Link, LinkConditions};
 
-const CLIENT_GO_PATIENCE: Duration = Duration::from_secs(45);
+const CLIENT_GO_PING_LIMIT: Duration = Duration::from_secs(45);
 
 pub struct Fabric {
-    pub weather: Weather,
-    pub hosts: Vec<Host>,
+    pub conditions: LinkConditions,
+    pub hosts: Vec<NetHost>,
     /// The host that has the floating address.
     pub floating: usize,
-    pub connections: BTreeMap<u64, Connection>,
+    pub connections: BTreeMap<u64, TcpConnection>,
     pub packets: u64,
     /// When the proxy closed a connection that had been silent for so long that client-go would have too.
     pub given_up: Vec<Instant>,
     links: [Link; 2],
-    events: BTreeMap<(Instant, u64), (u64, Event)>,
+    events: BTreeMap<(Instant, u64), (u64, NetEvent)>,
     scheduled: u64,
     /// Woken when an event becomes the earliest.
     pub pump: Option<Waker>,
 }
 
-pub struct Host {
+pub struct NetHost {
     pub round_trip: Duration,
     pub powered: bool,
 }
 
-pub struct Connection {
-    pub node: Node,
+pub struct TcpConnection {
+    pub node: NodeKind,
     pub host: usize,
     through_floating: bool,
     /// Indexed by the side that sends.
@@ -43,7 +43,7 @@ pub struct Connection {
     /// A firewall on the way drops all its packets.
     pub forgotten: bool,
     /// When the node last had new bytes from it.
-    pub heard: Instant,
+    pub last_read: Instant,
     /// Timers run only after a loss. Without one they would change nothing, and double the cost of a run.
     has_loss: bool,
 }
@@ -57,14 +57,14 @@ pub struct End {
     timer: Option<Instant>,
 }
 
-enum Event {
-    Packet { to: Side, sending: Option<Sending>, receipt: Receipt },
+enum NetEvent {
+    Packet { to: Side, sending: Option<Transmission>, ack: Ack },
     Reset { to: Side },
     Timer { of: Side },
 }
 
-impl Connection {
-    pub fn new(node: Node, host: usize, through_floating: bool, round_trip: Duration) -> Self {
+impl TcpConnection {
+    pub fn new(node: NodeKind, host: usize, through_floating: bool, round_trip: Duration) -> Self {
         let now = Instant::now();
         let flows = [Flow::new(round_trip, now), Flow::new(round_trip, now)];
         Self {
@@ -74,7 +74,7 @@ impl Connection {
             flows,
             ends: Default::default(),
             forgotten: false,
-            heard: now,
+            last_read: now,
             has_loss: false,
         }
     }
@@ -89,22 +89,22 @@ impl Connection {
 }
 
 impl Fabric {
-    pub fn new(round_trips: &[Duration], luck: &mut fastrand::Rng) -> Self {
+    pub fn new(round_trips: &[Duration], rng: &mut fastrand::Rng) -> Self {
         Self {
-            weather: Weather::default(),
-            hosts: round_trips.iter().map(|&round_trip| Host { round_trip, powered: true }).collect(),
+            conditions: LinkConditions::default(),
+            hosts: round_trips.iter().map(|&round_trip| NetHost { round_trip, powered: true }).collect(),
             floating: 0,
             connections: BTreeMap::new(),
             packets: 0,
             given_up: Vec::new(),
-            links: [Link::new(luck.fork()), Link::new(luck.fork())],
+            links: [Link::new(rng.fork()), Link::new(rng.fork())],
             events: BTreeMap::new(),
             scheduled: 0,
             pump: None,
         }
     }
 
-    pub fn add(&mut self, connection: Connection) -> u64 {
+    pub fn add(&mut self, connection: TcpConnection) -> u64 {
         self.scheduled += 1;
         self.connections.insert(self.scheduled, connection);
         self.scheduled
@@ -113,7 +113,9 @@ impl Fabric {
     pub fn release(&mut self, id: u64, side: Side) {
         let connection = self.connections.get_mut(&id).unwrap();
         connection.ends[side as usize].dropped = true;
-        if (side, connection.node) == (Side::Node, Node::Proxied) && connection.heard.elapsed() >= CLIENT_GO_PATIENCE {
+        if (side, connection.node) == (Side::Node, NodeKind::Proxied)
+            && connection.last_read.elapsed() >= CLIENT_GO_PING_LIMIT
+        {
             self.given_up.push(Instant::now());
         }
         if connection.ends.iter().all(|end| end.dropped) {
@@ -122,9 +124,9 @@ impl Fabric {
     }
 
     /// When a packet that leaves now arrives, unless it is dropped.
-    pub fn carry(&mut self, node: Node, host: usize, to: Side, bytes: usize, now: Instant) -> Option<Instant> {
+    pub fn carry(&mut self, node: NodeKind, host: usize, to: Side, bytes: usize, now: Instant) -> Option<Instant> {
         self.packets += 1;
-        let crossed = self.links[node as usize].carry(&self.weather, to, bytes, now)?;
+        let crossed = self.links[node as usize].carry(&self.conditions, to, bytes, now)?;
         Some(crossed + self.hosts[host].round_trip / 2)
     }
 
@@ -143,20 +145,20 @@ impl Fabric {
 
     /// Sends what `from` may send, and sets its timer.
     pub fn transmit(&mut self, id: u64, from: Side, now: Instant) {
-        let segment_size = self.weather.segment_size();
+        let segment_size = self.conditions.segment_size();
         while let Some(connection) = self.connections.get_mut(&id).filter(|open| !open.ends[from as usize].reset) {
             let Some(sending) = connection.flows[from as usize].send(segment_size, now) else { break };
-            let receipt = connection.flows[from.other() as usize].receipt;
-            self.post(id, from.other(), Event::Packet { to: from.other(), sending: Some(sending), receipt }, now);
+            let ack = connection.flows[from.other() as usize].ack;
+            self.post(id, from.other(), NetEvent::Packet { to: from.other(), sending: Some(sending), ack }, now);
         }
         self.set_timers(id);
     }
 
-    fn handle(&mut self, id: u64, event: Event, at: Instant, now: Instant) {
+    fn handle(&mut self, id: u64, event: NetEvent, at: Instant, now: Instant) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         match event {
-            Event::Reset { to } => connection.reset(to),
-            Event::Timer { of } => {
+            NetEvent::Reset { to } => connection.reset(to),
+            NetEvent::Timer { of } => {
                 if connection.ends[of as usize].timer.take_if(|timer| *timer == at).is_none() {
                     return;
                 }
@@ -166,7 +168,7 @@ impl Fabric {
                 }
                 self.transmit(id, of, now);
             }
-            Event::Packet { to, sending, receipt } => {
+            NetEvent::Packet { to, sending, ack } => {
                 let from = to.other();
                 let taken_over = connection.through_floating && self.floating != connection.host;
                 if to == Side::Server && !self.hosts[connection.host].powered && !taken_over {
@@ -177,25 +179,25 @@ impl Fabric {
                 let end = connection.ends[to as usize];
                 if end.reset || (end.dropped && sending.is_some_and(|sending| sending.bytes > 0)) {
                     connection.reset(to);
-                    self.post(id, from, Event::Reset { to: from }, now);
+                    self.post(id, from, NetEvent::Reset { to: from }, now);
                     return;
                 }
-                connection.flows[to as usize].acknowledge(receipt, now);
+                connection.flows[to as usize].acknowledge(ack, now);
                 if let Some(sending) = sending {
                     if connection.flows[from as usize].arrive(sending) && to == Side::Node {
-                        connection.heard = now;
+                        connection.last_read = now;
                     }
-                    let receipt = connection.flows[from as usize].receipt;
-                    self.post(id, from, Event::Packet { to: from, sending: None, receipt }, now);
+                    let ack = connection.flows[from as usize].ack;
+                    self.post(id, from, NetEvent::Packet { to: from, sending: None, ack }, now);
                 }
                 self.transmit(id, to, now);
             }
         }
     }
 
-    fn post(&mut self, id: u64, to: Side, event: Event, now: Instant) {
-        let Connection { node, host, forgotten, .. } = self.connections[&id];
-        let bytes = if let Event::Packet { sending: Some(sending), .. } = &event { sending.bytes } else { 0 };
+    fn post(&mut self, id: u64, to: Side, event: NetEvent, now: Instant) {
+        let TcpConnection { node, host, forgotten, .. } = self.connections[&id];
+        let bytes = if let NetEvent::Packet { sending: Some(sending), .. } = &event { sending.bytes } else { 0 };
         match self.carry(node, host, to, bytes, now).filter(|_| !forgotten) {
             Some(arrival) => self.schedule(arrival, id, event),
             None => {
@@ -217,12 +219,12 @@ impl Fabric {
                 && end.timer.is_none_or(|timer| deadline < timer)
             {
                 end.timer = Some(deadline);
-                self.schedule(deadline, id, Event::Timer { of: side });
+                self.schedule(deadline, id, NetEvent::Timer { of: side });
             }
         }
     }
 
-    fn schedule(&mut self, at: Instant, id: u64, event: Event) {
+    fn schedule(&mut self, at: Instant, id: u64, event: NetEvent) {
         if self.events.first_key_value().is_none_or(|((earliest, _), _)| at < *earliest)
             && let Some(pump) = self.pump.take()
         {

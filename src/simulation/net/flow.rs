@@ -19,7 +19,7 @@ const MOST_TIMEOUT: Duration = secs(120);
 
 /// One transmission of a segment.
 #[derive(Clone, Copy)]
-pub struct Sending {
+pub struct Transmission {
     sequence: u64,
     /// Counts the flow's transmissions, repeats too.
     serial: u64,
@@ -28,7 +28,7 @@ pub struct Sending {
 
 /// What the receiver has received. Every packet in the other direction carries it.
 #[derive(Clone, Copy, Default)]
-pub struct Receipt {
+pub struct Ack {
     /// All segments before this one.
     next: u64,
     latest_serial: u64,
@@ -37,13 +37,13 @@ pub struct Receipt {
 struct Segment {
     /// Empty for the FIN.
     data: Bytes,
-    fate: Fate,
+    state: SegmentState,
     arrived: bool,
 }
 
 /// What the sender knows of a segment.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum SegmentState {
     Due,
     InFlight { serial: u64, since: Instant },
     Acknowledged,
@@ -70,7 +70,7 @@ pub struct Flow {
     waiting_since: Instant,
     pub writer: Option<Waker>,
 
-    pub receipt: Receipt,
+    pub ack: Ack,
     pub readable: VecDeque<Bytes>,
     pub reader: Option<Waker>,
 }
@@ -94,7 +94,7 @@ impl Flow {
             probed: false,
             waiting_since: now,
             writer: None,
-            receipt: Receipt::default(),
+            ack: Ack::default(),
             readable: VecDeque::new(),
             reader: None,
         }
@@ -115,7 +115,7 @@ impl Flow {
     }
 
     /// The next segment that the window allows.
-    pub fn send(&mut self, segment_size: usize, now: Instant) -> Option<Sending> {
+    pub fn send(&mut self, segment_size: usize, now: Instant) -> Option<Transmission> {
         if self.segments.is_empty() && (self.closing || !self.unsent.is_empty()) {
             if now > self.waiting_since + self.timeout() {
                 self.window = self.window.min(FIRST_WINDOW);
@@ -126,31 +126,35 @@ impl Flow {
         if room < SEGMENT {
             return None;
         }
-        let index = self.segments.iter().position(|segment| segment.fate == Fate::Due).or_else(|| {
+        let index = self.segments.iter().position(|segment| segment.state == SegmentState::Due).or_else(|| {
             let data = self.unsent.split_to(self.unsent.len().min(segment_size).min(room)).freeze();
             (!data.is_empty() || std::mem::take(&mut self.closing)).then(|| {
-                self.segments.push_back(Segment { data, fate: Fate::Due, arrived: false });
+                self.segments.push_back(Segment { data, state: SegmentState::Due, arrived: false });
                 self.segments.len() - 1
             })
         })?;
         self.serial += 1;
         let segment = &mut self.segments[index];
-        segment.fate = Fate::InFlight { serial: self.serial, since: now };
-        Some(Sending { sequence: self.first_sequence + index as u64, serial: self.serial, bytes: segment.data.len() })
+        segment.state = SegmentState::InFlight { serial: self.serial, since: now };
+        Some(Transmission {
+            sequence: self.first_sequence + index as u64,
+            serial: self.serial,
+            bytes: segment.data.len(),
+        })
     }
 
     /// Returns whether the reader has more to read.
-    pub fn arrive(&mut self, sending: Sending) -> bool {
-        self.receipt.latest_serial = self.receipt.latest_serial.max(sending.serial);
+    pub fn arrive(&mut self, sending: Transmission) -> bool {
+        self.ack.latest_serial = self.ack.latest_serial.max(sending.serial);
         let Some(index) = sending.sequence.checked_sub(self.first_sequence) else { return false };
         self.segments[index as usize].arrived = true;
-        let before = self.receipt.next;
+        let before = self.ack.next;
         let undelivered = self.segments.iter().skip((before - self.first_sequence) as usize);
         for segment in undelivered.take_while(|segment| segment.arrived) {
             self.readable.push_back(segment.data.clone());
-            self.receipt.next += 1;
+            self.ack.next += 1;
         }
-        let has_more = self.receipt.next > before;
+        let has_more = self.ack.next > before;
         if has_more && let Some(reader) = self.reader.take() {
             reader.wake();
         }
@@ -158,17 +162,17 @@ impl Flow {
     }
 
     /// Selective acknowledgement: whatever was sent before the latest arrival, and has not arrived, is lost.
-    pub fn acknowledge(&mut self, receipt: Receipt, now: Instant) {
+    pub fn acknowledge(&mut self, ack: Ack, now: Instant) {
         let mut gained = 0;
         for (sequence, segment) in (self.first_sequence..).zip(&mut self.segments) {
-            match segment.fate {
-                Fate::InFlight { serial, since } if serial <= receipt.latest_serial => {
-                    if serial == receipt.latest_serial {
+            match segment.state {
+                SegmentState::InFlight { serial, since } if serial <= ack.latest_serial => {
+                    if serial == ack.latest_serial {
                         self.scatter = (self.scatter * 3 + self.round_trip.abs_diff(now - since)) / 4;
                         self.round_trip = (self.round_trip * 7 + (now - since)) / 8;
                     }
                     if !segment.arrived {
-                        segment.fate = Fate::Due;
+                        segment.state = SegmentState::Due;
                         if serial > self.shrunk_at {
                             self.threshold = (self.window * 7 / 10).max(2 * SEGMENT);
                             self.window = self.threshold;
@@ -178,13 +182,13 @@ impl Flow {
                         continue;
                     }
                 }
-                Fate::InFlight { .. } | Fate::Due if sequence < receipt.next => {}
+                SegmentState::InFlight { .. } | SegmentState::Due if sequence < ack.next => {}
                 _ => continue,
             }
-            segment.fate = Fate::Acknowledged;
+            segment.state = SegmentState::Acknowledged;
             gained += segment.data.len().max(SEGMENT);
         }
-        while self.first_sequence < receipt.next {
+        while self.first_sequence < ack.next {
             self.segments.pop_front();
             self.first_sequence += 1;
             if let Some(writer) = self.writer.take() {
@@ -210,12 +214,12 @@ impl Flow {
 
     /// First the tail is sent again. After that the window collapses, and each wait is twice the last.
     pub fn expire(&mut self, now: Instant) {
-        let in_flight = |segment: &&mut Segment| matches!(segment.fate, Fate::InFlight { .. });
+        let in_flight = |segment: &&mut Segment| matches!(segment.state, SegmentState::InFlight { .. });
         self.waiting_since = now;
         if self.may_probe() {
             self.probed = true;
             if let Some(tail) = self.segments.iter_mut().rfind(in_flight) {
-                tail.fate = Fate::Due;
+                tail.state = SegmentState::Due;
             }
             return;
         }
@@ -227,10 +231,10 @@ impl Flow {
         self.growing_for = Duration::ZERO;
         self.shrunk_at = self.serial;
         for segment in self.segments.iter_mut().filter(in_flight) {
-            segment.fate = Fate::Due;
+            segment.state = SegmentState::Due;
         }
         if let Some(head) = self.segments.front_mut() {
-            head.fate = Fate::Due;
+            head.state = SegmentState::Due;
         }
     }
 
@@ -261,6 +265,6 @@ impl Flow {
     }
 
     fn in_flight(&self) -> impl Iterator<Item = &Segment> {
-        self.segments.iter().filter(|segment| matches!(segment.fate, Fate::InFlight { .. }))
+        self.segments.iter().filter(|segment| matches!(segment.state, SegmentState::InFlight { .. }))
     }
 }

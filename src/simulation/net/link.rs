@@ -16,28 +16,28 @@ pub const DOWNLINK_FACTOR: u32 = 4;
 
 /// What both nodes' links suffer at present.
 #[derive(Clone, Copy, Default)]
-pub struct Weather {
+pub struct LinkConditions {
     pub down: bool,
     /// The share of packets lost, each way.
     pub loss: f64,
-    pub narrow: Option<Narrow>,
+    pub narrow: Option<Bandwidth>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Narrow {
+pub struct Bandwidth {
     /// Of the uplink.
     pub bits_per_second: u32,
     /// A packet that would wait longer is dropped.
     pub queue: Duration,
 }
 
-impl Weather {
+impl LinkConditions {
     pub fn segment_size(&self) -> usize {
         if self.loss > 0.0 || self.narrow.is_some() { SEGMENT } else { BUNDLE }
     }
 }
 
-impl Narrow {
+impl Bandwidth {
     pub fn time_for(&self, bytes: usize, to: Side) -> Duration {
         let rate = self.bits_per_second * if to == Side::Node { DOWNLINK_FACTOR } else { 1 };
         Duration::from_secs(bytes as u64 * 8) / rate
@@ -48,21 +48,21 @@ impl Narrow {
 pub struct Link {
     /// For each direction, when its queue will be empty.
     free_at: [Instant; 2],
-    luck: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl Link {
-    pub fn new(luck: fastrand::Rng) -> Self {
-        Self { free_at: [Instant::now(); 2], luck }
+    pub fn new(rng: fastrand::Rng) -> Self {
+        Self { free_at: [Instant::now(); 2], rng }
     }
 
     /// When the packet has crossed the link, unless it is dropped.
-    pub fn carry(&mut self, weather: &Weather, to: Side, bytes: usize, now: Instant) -> Option<Instant> {
-        if weather.down || (weather.loss > 0.0 && self.luck.f64() < weather.loss) {
+    pub fn carry(&mut self, conditions: &LinkConditions, to: Side, bytes: usize, now: Instant) -> Option<Instant> {
+        if conditions.down || (conditions.loss > 0.0 && self.rng.f64() < conditions.loss) {
             return None;
         }
         let free_at = &mut self.free_at[to as usize];
-        let Some(narrow) = weather.narrow else {
+        let Some(narrow) = conditions.narrow else {
             *free_at = now;
             return Some(now);
         };

@@ -18,9 +18,9 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-pub use self::endpoint::{Node, Side};
-use self::fabric::{Connection, Fabric};
-pub use self::link::Narrow;
+pub use self::endpoint::{NodeKind, Side};
+use self::fabric::{Fabric, TcpConnection};
+pub use self::link::Bandwidth;
 pub use self::socket::Socket;
 use super::clock::secs;
 
@@ -35,7 +35,7 @@ pub fn address(host: usize) -> SocketAddr {
 
 pub struct Accepted {
     pub socket: Socket,
-    pub node: Node,
+    pub node: NodeKind,
     pub dialled: SocketAddr,
     pub connection: u64,
 }
@@ -46,8 +46,8 @@ pub struct Net {
 }
 
 impl Net {
-    pub fn start(round_trips: &[Duration], luck: &mut fastrand::Rng) -> Self {
-        let fabric = Arc::new(Mutex::new(Fabric::new(round_trips, luck)));
+    pub fn start(round_trips: &[Duration], rng: &mut fastrand::Rng) -> Self {
+        let fabric = Arc::new(Mutex::new(Fabric::new(round_trips, rng)));
         tokio::spawn(pump(fabric.clone()));
         Self { fabric, listeners: Mutex::new(vec![None; round_trips.len()]) }
     }
@@ -72,13 +72,13 @@ impl Net {
         }
     }
 
-    pub fn open_connections(&self, node: Node) -> usize {
+    pub fn open_connections(&self, node: NodeKind) -> usize {
         let is_open =
-            |connection: &&Connection| connection.node == node && !connection.ends[Side::Node as usize].dropped;
+            |connection: &&TcpConnection| connection.node == node && !connection.ends[Side::Node as usize].dropped;
         self.fabric().connections.values().filter(is_open).count()
     }
 
-    pub async fn connect(&self, node: Node, dialled: SocketAddr) -> io::Result<Socket> {
+    pub async fn connect(&self, node: NodeKind, dialled: SocketAddr) -> io::Result<Socket> {
         for retry in 0..=SYN_RETRIES {
             let again = Instant::now() + secs(1 << retry);
             if let Some(result) = self.handshake(node, dialled).await {
@@ -90,7 +90,7 @@ impl Net {
     }
 
     /// `None` if the SYN or its answer is lost.
-    async fn handshake(&self, node: Node, dialled: SocketAddr) -> Option<io::Result<Socket>> {
+    async fn handshake(&self, node: NodeKind, dialled: SocketAddr) -> Option<io::Result<Socket>> {
         let began = Instant::now();
         let hosts = self.fabric().hosts.len();
         let host = match dialled {
@@ -107,7 +107,7 @@ impl Net {
         let Some(listener) = self.listeners.lock()[host].clone().filter(|listener| !listener.is_closed()) else {
             return Some(Err(io::ErrorKind::ConnectionRefused.into()));
         };
-        let id = self.fabric().add(Connection::new(node, host, dialled == FLOATING, began.elapsed()));
+        let id = self.fabric().add(TcpConnection::new(node, host, dialled == FLOATING, began.elapsed()));
         _ = listener.send(Accepted {
             socket: Socket::new(self.fabric.clone(), id, Side::Server),
             node,

@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use super::kept;
+use super::run_checked;
 use crate::simulation::clock::{ms, secs};
-use crate::simulation::fault::{Fault, Target};
-use crate::simulation::plan::{Pace, Plan, WARM};
-use crate::simulation::state::Ailment::{self, *};
+use crate::simulation::fault::{FaultTarget, SimFault};
+use crate::simulation::scenario::{Pace, Scenario, WARM};
+use crate::simulation::state::ServerFault::{self, *};
 
 const RENEWAL_DELAY: Duration = ms(250);
 
 #[test]
 fn at_the_races_pace_each_fault_is_left_in_time() {
     for lookout in [false, true] {
-        for ailment in [PowerOff, Freeze, Terminate, StorageLoss, WatchStall] {
-            let silence = if ailment == WatchStall { secs(4) } else { ms(2500) };
-            hold(Pace::RACE, lookout, ailment, &[ms(3020)], silence);
+        for server_fault in [PowerOff, Freeze, Terminate, StorageLoss, WatchStall] {
+            let silence = if server_fault == WatchStall { secs(4) } else { ms(2500) };
+            hold(Pace::RACE, lookout, server_fault, &[ms(3020)], silence);
         }
     }
 }
@@ -40,14 +40,14 @@ fn with_a_lookout_a_kubelet_need_not_wait_for_its_next_renewal() {
 fn a_renewal_follows_a_new_leader_at_once() {
     // The leader's host is the one in use, or another.
     for (seed, election, victim) in [(0, 1100, 0), (1, 1350, 1), (2, 1600, 0), (3, 1470, 2)] {
-        for (pace, struck) in [(Pace::RACE, secs(3)), (Pace::KUBELET, ms(19_900))] {
-            let elected = struck + ms(election);
-            let plan = Plan::calm(seed, pace, elected + secs(2))
-                .with(struck, secs(60), Fault::Server(Target::Next(victim), PowerOff))
-                .with(struck, ms(election), Fault::NoLeader);
-            let wait = kept(&plan).proxied.first_renewal(elected) - elected;
+        for (pace, injected) in [(Pace::RACE, secs(3)), (Pace::KUBELET, ms(19_900))] {
+            let elected = injected + ms(election);
+            let scenario = Scenario::calm(seed, pace, elected + secs(2))
+                .with(injected, secs(60), SimFault::Server(FaultTarget::Next(victim), PowerOff))
+                .with(injected, ms(election), SimFault::NoLeader);
+            let wait = run_checked(&scenario).proxied.first_renewal(elected) - elected;
             println!("a renewal every {:?}: {wait:?} after an election of {election} ms", pace.renewal);
-            assert!(wait <= ms(300), "{wait:?} in {plan:?}");
+            assert!(wait <= ms(300), "{wait:?} in {scenario:?}");
         }
     }
 }
@@ -56,25 +56,26 @@ fn a_renewal_follows_a_new_leader_at_once() {
 fn a_lost_quorum_costs_at_most_one_more_attempt_a_second() {
     let lost = ms(19_900);
     let regained = ms(34_900);
-    let ledger = kept(&Plan::calm(0, Pace::KUBELET, secs(40)).with(lost, regained - lost, Fault::NoLeader));
-    let (_, copies) = ledger.writes_and_copies(lost, regained);
-    let wait = ledger.proxied.first_renewal(regained) - regained;
+    let history =
+        run_checked(&Scenario::calm(0, Pace::KUBELET, secs(40)).with(lost, regained - lost, SimFault::NoLeader));
+    let (_, copies) = history.writes_and_copies(lost, regained);
+    let wait = history.proxied.first_renewal(regained) - regained;
     println!("{copies} attempts in 15 s with no quorum, and a renewal {wait:?} after it");
     assert!(copies <= 2 + 15 && wait <= ms(300));
-    assert_eq!(ledger.proxied.ended_watches.first(), None);
+    assert_eq!(history.proxied.ended_watches.first(), None);
 }
 
 #[test]
 fn a_write_is_rarely_sent_twice_even_when_storage_is_slow() {
-    let slow = Fault::SlowStorage(ms(2500));
+    let slow = SimFault::SlowStorage(ms(2500));
     for (pace, lasts) in [(Pace::RACE, secs(60)), (Pace { event: secs(1), ..Pace::KUBELET }, secs(240))] {
-        let ledger = kept(&Plan::calm(0, pace, WARM + lasts).with(WARM, lasts, slow));
+        let history = run_checked(&Scenario::calm(0, pace, WARM + lasts).with(WARM, lasts, slow));
         for (from, to, most) in [(secs(1), WARM, 1.02), (WARM, WARM + lasts, 1.2)] {
-            let (writes, copies) = ledger.writes_and_copies(from, to);
+            let (writes, copies) = history.writes_and_copies(from, to);
             println!("a renewal every {:?}: {copies} attempts for {writes} writes", pace.renewal);
             assert!(writes > 0 && copies as f64 <= writes as f64 * most);
         }
-        assert_eq!((ledger.proxied.failed_tries(), ledger.proxied.ended_watches.len()), (0, 0));
+        assert_eq!((history.proxied.failed_tries(), history.proxied.ended_watches.len()), (0, 0));
     }
 }
 
@@ -83,9 +84,9 @@ fn a_node_at_rest_costs_the_control_plane_little() {
     let settled = secs(120);
     let end = secs(720);
     let pace = Pace { event: secs(5), ..Pace::KUBELET };
-    let ledger = kept(&Plan { lookout: true, ..Plan::calm(0, pace, end) });
-    let requests = ledger.own_requests_a_second(settled, end);
-    let counts = ledger.connection_counts(settled);
+    let history = run_checked(&Scenario { lookout: true, ..Scenario::calm(0, pace, end) });
+    let requests = history.own_requests_a_second(settled, end);
+    let counts = history.connection_counts(settled);
     // Every ten minutes, a fifth asks the floating address for its version. That lasts for a sample or two.
     let [.., usual, _, most] = counts[..] else { panic!("too few samples") };
     println!("{requests:.3} own requests a second, on {usual} connections, and {most} for a moment");
@@ -93,25 +94,31 @@ fn a_node_at_rest_costs_the_control_plane_little() {
 }
 
 /// Just after a renewal, between two, and just before one.
-fn hold_at_each_phase(lookout: bool, silences: [(Ailment, u64); 5]) {
-    for (ailment, silence) in silences {
-        hold(Pace::KUBELET, lookout, ailment, &[ms(10_050), ms(15_500), ms(19_990)], ms(silence));
+fn hold_at_each_phase(lookout: bool, silences: [(ServerFault, u64); 5]) {
+    for (server_fault, silence) in silences {
+        hold(Pace::KUBELET, lookout, server_fault, &[ms(10_050), ms(15_500), ms(19_990)], ms(silence));
     }
 }
 
-fn hold(pace: Pace, lookout: bool, ailment: Ailment, strikes: &[Duration], most_silence: Duration) {
-    for (seed, &at) in (0..).zip(strikes) {
+fn hold(pace: Pace, lookout: bool, server_fault: ServerFault, faults: &[Duration], most_silence: Duration) {
+    for (seed, &at) in (0..).zip(faults) {
         let end = at + most_silence.max(pace.renewal) + secs(1);
-        let plan =
-            Plan { lookout, ..Plan::calm(seed, pace, end) }.with(at, secs(60), Fault::Server(Target::InUse, ailment));
-        let proxied = kept(&plan).proxied;
+        let scenario = Scenario { lookout, ..Scenario::calm(seed, pace, end) }.with(
+            at,
+            secs(60),
+            SimFault::Server(FaultTarget::InUse, server_fault),
+        );
+        let proxied = run_checked(&scenario).proxied;
         let delay = proxied.worst_renewal(at);
         let silence = proxied.longest_silence(at, end);
         println!(
-            "a renewal every {:?}, lookout {lookout}, {ailment:?} at {at:?}: {delay:?} / {silence:?}",
+            "a renewal every {:?}, lookout {lookout}, {server_fault:?} at {at:?}: {delay:?} / {silence:?}",
             pace.renewal
         );
-        assert!(delay <= RENEWAL_DELAY && proxied.first_renewal(end - pace.renewal - RENEWAL_DELAY) <= end, "{plan:?}");
-        assert!(silence <= most_silence, "{plan:?}");
+        assert!(
+            delay <= RENEWAL_DELAY && proxied.first_renewal(end - pace.renewal - RENEWAL_DELAY) <= end,
+            "{scenario:?}"
+        );
+        assert!(silence <= most_silence, "{scenario:?}");
     }
 }

@@ -1,21 +1,21 @@
 mod figures;
-mod judges;
+mod invariants;
 mod model;
 mod scenarios;
 mod seeds;
 
-use super::history::Ledger;
-use super::invariants::judge;
-use super::plan::Plan;
+use super::history::History;
+use super::invariants::violations;
 use super::run::run;
+use super::scenario::Scenario;
 
-/// Runs a plan, in which every promise must be kept.
+/// Runs a scenario, in which every promise must be kept.
 #[track_caller]
-fn kept(plan: &Plan) -> Ledger {
-    let ledger = run(plan);
-    let broken = judge(plan, &ledger);
-    assert!(broken.is_empty(), "{plan:?}\n{}", summary(&broken));
-    ledger
+fn run_checked(scenario: &Scenario) -> History {
+    let history = run(scenario);
+    let broken = violations(scenario, &history);
+    assert!(broken.is_empty(), "{scenario:?}\n{}", summary(&broken));
+    history
 }
 
 fn summary(broken: &[String]) -> String {

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use super::summary;
-use crate::simulation::invariants::{WORSE_THAN_DIRECT, judge};
-use crate::simulation::plan::Plan;
+use crate::simulation::invariants::{WORSE_THAN_DIRECT, violations};
 use crate::simulation::run::{TRACE, run};
+use crate::simulation::scenario::Scenario;
 
 const FIXED_SEEDS: std::ops::Range<u64> = 0..10;
 const HOURS: &str = "SIMULATION_HOURS";
@@ -16,14 +16,15 @@ const SEED: &str = "SIMULATION_SEED";
 
 #[test]
 fn the_fixed_seeds_keep_every_promise() {
-    let failures: String = FIXED_SEEDS.filter_map(|seed| failure(seed, &broken_promises(&Plan::draw(seed)))).collect();
+    let failures: String =
+        FIXED_SEEDS.filter_map(|seed| failure(seed, &broken_promises(&Scenario::draw(seed)))).collect();
     assert!(failures.is_empty(), "{failures}");
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let elsewhere = std::thread::spawn(|| run(&Plan::draw(1)));
-    assert!(run(&Plan::draw(1)) == elsewhere.join().unwrap(), "it took another course the second time");
+    let elsewhere = std::thread::spawn(|| run(&Scenario::draw(1)));
+    assert!(run(&Scenario::draw(1)) == elsewhere.join().unwrap(), "it took another course the second time");
 }
 
 #[test]
@@ -31,7 +32,7 @@ fn a_known_seed_is_excused_only_for_being_worse_than_direct() {
     let late = format!("{WORSE_THAN_DIRECT}: the renewal took too long");
     let repeated = "a repeated write: request 1 reached two handlers".to_owned();
     let known = *known_seeds().first().unwrap();
-    let is_expected = |seed, broken: &[String]| surprise(seed, broken).is_none();
+    let is_expected = |seed, broken: &[String]| unexpected_result(seed, broken).is_none();
     assert!(is_expected(known, std::slice::from_ref(&late)));
     assert!(!is_expected(known, &[late.clone(), repeated]));
     assert!(!is_expected(known, &[]));
@@ -50,9 +51,9 @@ fn soak() {
     let began = Instant::now();
     let work = || {
         while simulated.load(Relaxed) < seconds {
-            let plan = Plan::draw(next.fetch_add(1, Relaxed));
-            simulated.fetch_add(plan.length.as_secs(), Relaxed);
-            if let Some(failure) = surprise(plan.seed, &broken_promises(&plan)) {
+            let scenario = Scenario::draw(next.fetch_add(1, Relaxed));
+            simulated.fetch_add(scenario.length.as_secs(), Relaxed);
+            if let Some(failure) = unexpected_result(scenario.seed, &broken_promises(&scenario)) {
                 failed.fetch_add(1, Relaxed);
                 print!("{failure}");
             }
@@ -78,13 +79,13 @@ fn soak() {
 #[ignore = "needs a seed"]
 fn one_seed() {
     let seed = setting(SEED).unwrap_or(0);
-    if let Some(failure) = failure(seed, &broken_promises(&Plan::draw(seed))) {
+    if let Some(failure) = failure(seed, &broken_promises(&Scenario::draw(seed))) {
         panic!("{failure}");
     }
 }
 
-fn broken_promises(plan: &Plan) -> Vec<String> {
-    std::panic::catch_unwind(|| judge(plan, &run(plan))).unwrap_or_else(|_| vec!["it panicked".into()])
+fn broken_promises(scenario: &Scenario) -> Vec<String> {
+    std::panic::catch_unwind(|| violations(scenario, &run(scenario))).unwrap_or_else(|_| vec!["it panicked".into()])
 }
 
 fn known_seeds() -> BTreeSet<u64> {
@@ -94,7 +95,7 @@ fn known_seeds() -> BTreeSet<u64> {
 
 /// How a seed's result differs from what the list of known seeds expects. A mended seed must leave the list, where it
 /// would hide its next regression.
-fn surprise(seed: u64, broken: &[String]) -> Option<String> {
+fn unexpected_result(seed: u64, broken: &[String]) -> Option<String> {
     if !known_seeds().contains(&seed) {
         return failure(seed, broken);
     }

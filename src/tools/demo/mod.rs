@@ -12,7 +12,7 @@ use tokio::time::{Instant, interval_at};
 use self::screen::{CELL, FAULT_AT, Screen, TimelineRow};
 use super::compare::heartbeat::{self, Heartbeat, Writes};
 use super::compare::{ComparedSide, Comparison, Measurement, Mode};
-use super::mock::{self, Cluster, Fault, Identity, Kubeconfig, Server};
+use super::mock::{self, Identity, KubeconfigBuilder, MockCluster, MockFault, MockServer};
 use super::report::{Report, Window};
 use crate::base::backoff::until;
 use crate::k8s::credentials::Source;
@@ -35,17 +35,25 @@ to an address that moves to a sound server 5 s after a fault. The other goes
 through leasegate. Three times, the server under both of them will break.
 ";
 
-struct Scenario {
-    fault: Fault,
+struct DemoScenario {
+    fault: MockFault,
     description: &'static str,
     cells: usize,
 }
 
-const SCENARIOS: [Scenario; 3] = [
-    Scenario { fault: Fault::Terminated, description: "is killed. Connections are refused.", cells: FAILOVER_AT + 5 },
-    Scenario { fault: Fault::Silent, description: "is powered off. Nothing comes back.", cells: FAILOVER_AT + 5 },
-    Scenario {
-        fault: Fault::StorageLoss,
+const SCENARIOS: [DemoScenario; 3] = [
+    DemoScenario {
+        fault: MockFault::Terminated,
+        description: "is killed. Connections are refused.",
+        cells: FAILOVER_AT + 5,
+    },
+    DemoScenario {
+        fault: MockFault::Silent,
+        description: "is powered off. Nothing comes back.",
+        cells: FAILOVER_AT + 5,
+    },
+    DemoScenario {
+        fault: MockFault::StorageLoss,
         description: "loses its etcd, as in a control-plane rollout.\n    \
                 It still answers pings, so a kubelet's connection stays on it.",
         cells: FAULT_AT + 39,
@@ -53,7 +61,7 @@ const SCENARIOS: [Scenario; 3] = [
 ];
 
 struct Demo<'a> {
-    cluster: Cluster,
+    cluster: MockCluster,
     identity: Identity,
     direct_kubeconfig: PathBuf,
     state_dir: &'a Path,
@@ -63,7 +71,8 @@ struct Demo<'a> {
 
 /// Shows the demo on standard output, or on standard error if JSON takes that. `dir` is an empty, private directory.
 pub async fn run(dir: &Path, on_stderr: bool) -> anyhow::Result<Comparison> {
-    let cluster = Cluster::start(3).await.context("cannot start the simulated servers on 127.0.0.11 to 127.0.0.13")?;
+    let cluster =
+        MockCluster::start(3).await.context("cannot start the simulated servers on 127.0.0.11 to 127.0.0.13")?;
     for node in NODES {
         cluster.put(&mock::lease_path(NAMESPACE, node), mock::lease(NAMESPACE, node, ""));
     }
@@ -120,7 +129,7 @@ impl Demo<'_> {
         .await
     }
 
-    async fn run_scenario(&self, scenario: &Scenario, number: usize) -> anyhow::Result<()> {
+    async fn run_scenario(&self, scenario: &DemoScenario, number: usize) -> anyhow::Result<()> {
         let heartbeat = |kubeconfig: &Path, side: ComparedSide| {
             let lease = LeaseName { namespace: NAMESPACE.into(), name: NODES[side as usize].into() };
             Heartbeat::new(Source::file(kubeconfig), lease, Writes::Real)
@@ -146,7 +155,7 @@ impl Demo<'_> {
         victim.heal()
     }
 
-    async fn run_script(&self, scenario: &Scenario, victim: &Server) -> anyhow::Result<()> {
+    async fn run_script(&self, scenario: &DemoScenario, victim: &MockServer) -> anyhow::Result<()> {
         let mut rows = [TimelineRow::default(), TimelineRow::default()];
         let mut ticks = interval_at(Instant::now() + CELL, CELL);
         for cell in 1..=scenario.cells {
@@ -166,14 +175,14 @@ impl Demo<'_> {
         self.screen.finish(&rows, scenario.cells)
     }
 
-    async fn active(&self) -> anyhow::Result<Server> {
+    async fn active(&self) -> anyhow::Result<MockServer> {
         let active = control::status(self.state_dir).await?.active;
         active.and_then(|address| self.cluster.server(&address)).context("the proxy has no active backend")
     }
 
-    fn fail_over(&self, scenario: &Scenario, victim: &Server) -> anyhow::Result<()> {
+    fn fail_over(&self, scenario: &DemoScenario, victim: &MockServer) -> anyhow::Result<()> {
         // A host that takes over an address resets its old connections. A balancer only steers the new ones.
-        if scenario.fault == Fault::Silent {
+        if scenario.fault == MockFault::Silent {
             victim.reset_connections();
         }
         let healthy = self.cluster.servers.iter().find(|server| server.address() != victim.address());
@@ -181,8 +190,8 @@ impl Demo<'_> {
     }
 
     /// The direct heartbeat reads its kubeconfig for each new connection, which stands in for a floating address.
-    fn point_direct_at(&self, server: &Server) -> anyhow::Result<()> {
-        let kubeconfig = Kubeconfig::new(server.address(), self.cluster.server_ca()).certificate(&self.identity);
+    fn point_direct_at(&self, server: &MockServer) -> anyhow::Result<()> {
+        let kubeconfig = KubeconfigBuilder::new(server.address(), self.cluster.server_ca()).certificate(&self.identity);
         Ok(std::fs::write(&self.direct_kubeconfig, kubeconfig.to_string())?)
     }
 }

@@ -87,7 +87,8 @@ impl Inventory {
 
         let mut stopped_rollouts = Vec::new();
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
-        let visit = |lease: ListedLease, _| stopped_rollouts.extend(RolloutStop::on(&lease.metadata.annotations));
+        let visit =
+            |lease: ListedLease, _| stopped_rollouts.extend(RolloutStop::from_annotations(&lease.metadata.annotations));
         if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), visit).await {
             notes.push(format!("Whether a rollout has stopped is not known: {error:#}."));
         }

@@ -17,7 +17,7 @@ use super::lease::{PROTOBUF, from_protobuf, to_protobuf};
 use super::received::ReceivedRequest;
 use super::reply::{JSON, MockResponse, TEXT, failure, full, object, reply};
 use super::script::Action;
-use super::state::{Fault, MockConnection, MockServerState};
+use super::state::{MockConnection, MockFault, MockServerState};
 use super::store::{MockStore, MockTarget, StoreError};
 use super::streams;
 
@@ -133,7 +133,7 @@ async fn route(
     received: &ReceivedRequest,
     request: Request<Incoming>,
 ) -> MockResponse {
-    wait_while_faulty(server, Fault::Hung).await;
+    wait_while_faulty(server, MockFault::Hung).await;
     let Some(user) = &received.user else { return failure(401, "Unauthorized", "Unauthorized") };
     let missing = || failure(404, "NotFound", "the server could not find the requested resource");
     let prefix = server.cluster.access.lock().prefix.clone();
@@ -149,7 +149,7 @@ async fn route(
         _ => MockTarget::parse(path, received.uri.query().unwrap_or_default()),
     };
     let Some(target) = target else { return missing() };
-    if server.fault() == Some(Fault::Forbidding)
+    if server.fault() == Some(MockFault::Forbidding)
         || !server.cluster.access.lock().allows(user, &received.method, &target)
     {
         let message = format!("{} is forbidden: User {user:?} cannot {} it", target.resource, received.method);
@@ -187,7 +187,7 @@ async fn route(
 
 async fn readiness(server: &MockServerState) -> MockResponse {
     let failing = match server.fault() {
-        Some(Fault::ShuttingDown) => "shutdown",
+        Some(MockFault::ShuttingDown) => "shutdown",
         _ if timeout(ETCD_CHECK_TIMEOUT, reach_storage(server)).await.is_err() => "etcd",
         _ => return reply(200, TEXT, full("ok")),
     };
@@ -255,13 +255,13 @@ async fn write(
 }
 
 async fn reach_storage(server: &MockServerState) {
-    wait_while_faulty(server, Fault::StorageLoss).await;
-    if let Some(Fault::Slow(delay)) = server.fault() {
+    wait_while_faulty(server, MockFault::StorageLoss).await;
+    if let Some(MockFault::Slow(delay)) = server.fault() {
         sleep(delay).await;
     }
 }
 
-async fn wait_while_faulty(server: &MockServerState, fault: Fault) {
+async fn wait_while_faulty(server: &MockServerState, fault: MockFault) {
     // The sender is in `server`, so this cannot fail.
     let _ = server.fault_state.subscribe().wait_for(|fault_state| fault_state.fault != Some(fault)).await;
 }

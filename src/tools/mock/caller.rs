@@ -41,7 +41,7 @@ pub enum Protocol {
 }
 
 #[derive(Clone)]
-pub struct Caller {
+pub struct MockCaller {
     sender: CallerSender,
     host: String,
     /// Set on each request.
@@ -91,7 +91,7 @@ impl Login {
     }
 }
 
-impl Caller {
+impl MockCaller {
     pub async fn connect(kubeconfig: &Path, login: &Login, protocol: Protocol) -> anyhow::Result<Self> {
         let stream = login.handshake(kubeconfig, protocol).await?;
         let host = stream.get_ref().0.peer_addr()?.to_string();

@@ -12,22 +12,22 @@ use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::access::Discovery;
-use super::kubeconfig::Kubeconfig;
+use super::kubeconfig::KubeconfigBuilder;
 use super::pki::{Authority, Identity};
 use super::received::ReceivedRequest;
 use super::script::Script;
-use super::server::{FRONT_IP, Server};
+use super::server::{FRONT_IP, MockServer};
 use super::state::MockClusterState;
 use super::store::MockStore;
 use crate::policy::drain;
 
-pub struct Cluster {
-    pub servers: Vec<Server>,
+pub struct MockCluster {
+    pub servers: Vec<MockServer>,
     state: Arc<MockClusterState>,
     _stop: DropGuard,
 }
 
-impl Cluster {
+impl MockCluster {
     /// Starts `count` servers, at 127.0.0.11 and up, and lists them in the Endpoints.
     pub async fn start(count: usize) -> anyhow::Result<Self> {
         let stop = CancellationToken::new();
@@ -52,20 +52,20 @@ impl Cluster {
     }
 
     /// Starts one more server. It is not in the Endpoints until [`Self::advertise`] puts it there.
-    pub fn add(&mut self) -> anyhow::Result<Server> {
+    pub fn add(&mut self) -> anyhow::Result<MockServer> {
         let ip = Ipv4Addr::from_bits(FRONT_IP.to_bits() + 1 + u32::try_from(self.servers.len())?);
         self.add_at((ip, 0).into())
     }
 
-    pub fn add_at(&mut self, address: SocketAddr) -> anyhow::Result<Server> {
+    pub fn add_at(&mut self, address: SocketAddr) -> anyhow::Result<MockServer> {
         anyhow::ensure!(address.ip().is_loopback(), "a mock server listens on loopback only, not on {address}");
-        let server = Server::start(self.state.clone(), address)?;
+        let server = MockServer::start(self.state.clone(), address)?;
         self.servers.push(server.clone());
         Ok(server)
     }
 
     /// One address that hides `servers`, as a Service or a floating address does. New connections go round-robin.
-    pub async fn front(&self, servers: &[Server]) -> anyhow::Result<SocketAddr> {
+    pub async fn front(&self, servers: &[MockServer]) -> anyhow::Result<SocketAddr> {
         let listener = TcpListener::bind((FRONT_IP, 0)).await?;
         let address = listener.local_addr()?;
         let mut rotation = Vec::from(servers).into_iter().cycle();
@@ -78,11 +78,11 @@ impl Cluster {
     }
 
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        self.servers.iter().map(Server::address).collect()
+        self.servers.iter().map(MockServer::address).collect()
     }
 
     /// The server at `address`, as `status` and the journal spell it.
-    pub fn server(&self, address: &str) -> Option<Server> {
+    pub fn server(&self, address: &str) -> Option<MockServer> {
         self.servers.iter().find(|server| server.address().to_string() == address).cloned()
     }
 
@@ -98,7 +98,10 @@ impl Cluster {
     pub fn write_kubeconfig(&self, path: &Path, user: &str) -> anyhow::Result<Identity> {
         let server = self.servers.first().ok_or_else(|| anyhow::anyhow!("the cluster has no server"))?;
         let identity = self.client_ca().client(user)?;
-        std::fs::write(path, Kubeconfig::new(server.address(), self.server_ca()).certificate(&identity).to_string())?;
+        std::fs::write(
+            path,
+            KubeconfigBuilder::new(server.address(), self.server_ca()).certificate(&identity).to_string(),
+        )?;
         Ok(identity)
     }
 
@@ -204,28 +207,29 @@ impl Cluster {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tools::mock::{Caller, Fault, Login, Protocol, lease_path};
+    use crate::tools::mock::{Login, MockCaller, MockFault, Protocol, lease_path};
 
     #[tokio::test]
     async fn servers_share_a_store_and_come_back_at_the_same_address() {
-        let cluster = Cluster::start(2).await.unwrap();
+        let cluster = MockCluster::start(2).await.unwrap();
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("kubeconfig");
         let login = Login::certificate(&cluster.write_kubeconfig(&path, "system:node:a").unwrap());
-        let caller = Caller::connect(&path, &login, Protocol::Http2).await.unwrap();
+        let caller = MockCaller::connect(&path, &login, Protocol::Http2).await.unwrap();
         let mut version = String::new();
         caller.renew("kube-node-lease", "a", &mut version).await.unwrap();
         assert_eq!(caller.get(&lease_path("kube-node-lease", "b")).await.unwrap().status(), 403);
 
-        cluster.servers[0].fail(Fault::Terminated);
+        cluster.servers[0].fail(MockFault::Terminated);
         assert!(caller.get("/readyz").await.is_err());
-        assert!(Caller::connect(&path, &login, Protocol::Http2).await.is_err());
+        assert!(MockCaller::connect(&path, &login, Protocol::Http2).await.is_err());
         cluster.servers[0].heal().unwrap();
-        let caller = Caller::connect(&path, &login, Protocol::Http1).await.unwrap();
+        let caller = MockCaller::connect(&path, &login, Protocol::Http1).await.unwrap();
         caller.renew("kube-node-lease", "a", &mut version.clone()).await.unwrap();
 
-        std::fs::write(&path, Kubeconfig::new(cluster.servers[1].address(), cluster.server_ca()).to_string()).unwrap();
-        let caller = Caller::connect(&path, &login, Protocol::Http2).await.unwrap();
+        std::fs::write(&path, KubeconfigBuilder::new(cluster.servers[1].address(), cluster.server_ca()).to_string())
+            .unwrap();
+        let caller = MockCaller::connect(&path, &login, Protocol::Http2).await.unwrap();
         caller.renew("kube-node-lease", "a", &mut version).await.unwrap();
         let puts = cluster.seen(|request| request.is("PUT", "/leases/a"));
         assert_eq!(puts.iter().filter_map(ReceivedRequest::status).collect::<Vec<_>>(), [200, 200, 409, 200]);

@@ -10,12 +10,12 @@ use super::pki::{Authority, Identity};
 
 /// Displays as YAML. `cluster` and `user` are objects with the kubeconfig's own keys.
 #[derive(Clone)]
-pub struct Kubeconfig {
+pub struct KubeconfigBuilder {
     pub cluster: Value,
     pub user: Value,
 }
 
-impl Kubeconfig {
+impl KubeconfigBuilder {
     pub fn new(server: SocketAddr, ca: &Authority) -> Self {
         let ca = BASE64_STANDARD.encode(ca.pem());
         Self {
@@ -36,7 +36,7 @@ impl Kubeconfig {
     }
 }
 
-impl fmt::Display for Kubeconfig {
+impl fmt::Display for KubeconfigBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let block = |object: &Value| -> String {
             object.as_object().into_iter().flatten().map(|(key, value)| format!("    {key}: {value}\n")).collect()

@@ -19,14 +19,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::access::PresentedCertificate;
 use super::pki::Identity;
-use super::state::{Fault, FaultState, MockClusterState, MockConnection, MockServerState};
+use super::state::{FaultState, MockClusterState, MockConnection, MockFault, MockServerState};
 use super::{api, tls};
 
 /// The address of a cluster's load balancer, which every serving certificate names.
 pub const FRONT_IP: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 10);
 
 #[derive(Clone)]
-pub struct Server {
+pub struct MockServer {
     state: Arc<MockServerState>,
     listener: Arc<MockListener>,
 }
@@ -41,13 +41,13 @@ struct MockListener {
     accepted: AtomicUsize,
 }
 
-impl From<&Server> for SocketAddr {
-    fn from(server: &Server) -> Self {
+impl From<&MockServer> for SocketAddr {
+    fn from(server: &MockServer) -> Self {
         server.address()
     }
 }
 
-impl Server {
+impl MockServer {
     pub(super) fn start(cluster: Arc<MockClusterState>, address: SocketAddr) -> anyhow::Result<Self> {
         let reservation = bind(address)?;
         // As under kubeadm, a certificate names no peer's address.
@@ -77,11 +77,11 @@ impl Server {
     }
 
     /// Replaces any earlier fault. Only [`Self::heal`] undoes [`Fault::Terminated`].
-    pub fn fail(&self, fault: Fault) {
-        let stalls = matches!(fault, Fault::StorageLoss | Fault::StalledCache | Fault::Hung);
+    pub fn fail(&self, fault: MockFault) {
+        let stalls = matches!(fault, MockFault::StorageLoss | MockFault::StalledCache | MockFault::Hung);
         let stale = stalls.then(|| self.state.cluster.store.borrow().clone());
         self.state.fault_state.send_replace(FaultState { fault: Some(fault), stale });
-        if fault == Fault::Terminated {
+        if fault == MockFault::Terminated {
             if let Some(stop) = self.listener.stop_accepting.lock().take() {
                 stop.cancel();
             }
@@ -151,7 +151,7 @@ impl Server {
     }
 
     pub(super) fn adopt(&self, socket: TcpStream) {
-        if self.state.fault() == Some(Fault::Terminated) {
+        if self.state.fault() == Some(MockFault::Terminated) {
             return;
         }
         let id = self.state.cluster.next_connection_id.fetch_add(1, Ordering::Relaxed);
@@ -175,7 +175,7 @@ impl Server {
         let mut fault_state = self.state.fault_state.subscribe();
         loop {
             let black_holed = connection.black_hole.is_cancelled();
-            let silent = black_holed || fault_state.borrow_and_update().fault == Some(Fault::Silent);
+            let silent = black_holed || fault_state.borrow_and_update().fault == Some(MockFault::Silent);
             tokio::select! {
                 biased;
                 () = connection.reset.cancelled() => return Ok(handle.set_linger(Some(Duration::ZERO))?),

@@ -17,7 +17,7 @@ use super::script::Script;
 use super::store::MockStore;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum MockFault {
     /// The process is gone: connections are reset, and new ones refused.
     Terminated,
     /// Powered off, frozen or cut off: nothing comes back. Once healed, old connections carry on.
@@ -59,14 +59,14 @@ pub struct MockServerState {
 }
 
 impl MockServerState {
-    pub fn fault(&self) -> Option<Fault> {
+    pub fn fault(&self) -> Option<MockFault> {
         self.fault_state.borrow().fault
     }
 }
 
 #[derive(Default)]
 pub struct FaultState {
-    pub fault: Option<Fault>,
+    pub fault: Option<MockFault>,
     /// What the watch cache holds while it is stalled.
     pub stale: Option<MockStore>,
 }

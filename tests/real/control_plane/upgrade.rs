@@ -127,7 +127,9 @@ impl Upgrade {
         let [early, worker] = [early, lab.node("worker")].map(|node| Kubelet::start(&lab, node, &old));
         wait_for_leaders(&lab);
         hosts.extend(servers[1..].iter().map(|server| Components::start(&lab, server, &old)));
-        hosts.iter().flat_map(|host| &host.proxies).for_each(|proxy| proxy.wait_for_healthy(3));
+        for proxy in hosts.iter().flat_map(|host| &host.proxies) {
+            proxy.wait_for_healthy(3);
+        }
         Upgrade { old, new, hosts, early, worker, lab }
     }
 

@@ -15,7 +15,7 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use jiff::Timestamp;
-use leasegate::mock::{Authority, Kubeconfig, server_config};
+use leasegate::mock::{Authority, KubeconfigBuilder, server_config};
 use serde_json::{Value, json};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
@@ -97,7 +97,7 @@ impl Crowd {
         let crowd = Arc::new(crowd);
         let ca = Authority::new("mock-fleet-ca").unwrap();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let login = Kubeconfig::new(listener.local_addr().unwrap(), &ca).user(json!({"token": "admin"}));
+        let login = KubeconfigBuilder::new(listener.local_addr().unwrap(), &ca).user(json!({"token": "admin"}));
         std::fs::write(kubeconfig, login.to_string()).unwrap();
 
         let tls = server_config(&ca.serving(&["127.0.0.1"]).unwrap(), true).unwrap();

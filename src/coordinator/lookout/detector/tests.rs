@@ -7,7 +7,7 @@ const STEP: u64 = 10;
 const TIMEOUT: u64 = 2000;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Behaviour {
+enum ServerBehaviour {
     /// Answers after this many milliseconds.
     Answers(u64),
     NoStorage,
@@ -15,14 +15,14 @@ enum Behaviour {
     Erring,
     Refusing,
 }
-use Behaviour::*;
-const HEALTHY: Behaviour = Answers(10);
+use ServerBehaviour::*;
+const HEALTHY: ServerBehaviour = Answers(10);
 
-struct World {
+struct DetectorRig {
     detector: Detector,
     start: Instant,
     ms: u64,
-    behaviour: [Behaviour; 3],
+    behaviour: [ServerBehaviour; 3],
     /// Actions in flight, and when each began.
     pending: Vec<(u64, LookoutAction)>,
     checks: usize,
@@ -38,7 +38,7 @@ fn index(at: SocketAddr) -> usize {
     (0..3).find(|server| address(*server) == at).unwrap()
 }
 
-impl World {
+impl DetectorRig {
     /// Three healthy servers, watched for ten seconds and `phase` milliseconds.
     fn new(phase: u64) -> Self {
         let mut world = Self {
@@ -60,7 +60,7 @@ impl World {
     }
 
     /// Returns what was published meanwhile, timed from the call.
-    fn run(&mut self, behaviour: [Behaviour; 3], ms: u64) -> Vec<(u64, usize, LookoutCheck)> {
+    fn run(&mut self, behaviour: [ServerBehaviour; 3], ms: u64) -> Vec<(u64, usize, LookoutCheck)> {
         let began = self.ms;
         self.behaviour = behaviour;
         while self.ms < began + ms {
@@ -111,11 +111,11 @@ impl World {
 }
 
 /// Every way in which a fault can fall between ticks and writes of the Lease, on every server.
-fn cases() -> impl Iterator<Item = (World, usize)> {
-    (0..500).step_by(50).flat_map(|phase| (0..3).map(move |server| (World::new(phase), server)))
+fn cases() -> impl Iterator<Item = (DetectorRig, usize)> {
+    (0..500).step_by(50).flat_map(|phase| (0..3).map(move |server| (DetectorRig::new(phase), server)))
 }
 
-fn only(server: usize, fault: Behaviour) -> [Behaviour; 3] {
+fn only(server: usize, fault: ServerBehaviour) -> [ServerBehaviour; 3] {
     std::array::from_fn(|index| if index == server { fault } else { HEALTHY })
 }
 
@@ -141,7 +141,7 @@ fn a_stall_is_published_once_and_within_two_seconds_with_a_version_from_after_it
 
 #[test]
 fn one_witness_is_enough() {
-    let published = World::new(0).run([NoStorage, HEALTHY, NoStorage], 5000);
+    let published = DetectorRig::new(0).run([NoStorage, HEALTHY, NoStorage], 5000);
     assert_eq!(published.iter().map(|(_, server, _)| *server).collect::<Vec<_>>(), [0, 2]);
 }
 
@@ -169,13 +169,13 @@ fn after_an_election_only_the_dead_leader_is_suspected() {
 
 #[test]
 fn a_server_that_refuses_is_neither_suspect_nor_witness() {
-    assert_eq!(World::new(0).run(only(0, Refusing), 10_000), []);
-    assert_eq!(World::new(0).run([Refusing, NoStorage, Refusing], 10_000), []);
+    assert_eq!(DetectorRig::new(0).run(only(0, Refusing), 10_000), []);
+    assert_eq!(DetectorRig::new(0).run([Refusing, NoStorage, Refusing], 10_000), []);
 }
 
 #[test]
 fn a_flapping_server_is_suspected_at_a_bounded_rate_and_does_not_shield_another() {
-    let mut world = World::new(0);
+    let mut world = DetectorRig::new(0);
     let flap = |_| world.run(only(0, NoStorage), 1000).len() + world.run([HEALTHY; 3], 1000).len();
     assert_eq!((0..100).map(flap).sum::<usize>(), 12);
     assert!(matches!(world.run(only(1, NoStorage), 1000)[..], [(_, 1, _)]));
@@ -183,7 +183,7 @@ fn a_flapping_server_is_suspected_at_a_bounded_rate_and_does_not_shield_another(
 
 #[test]
 fn a_suspicion_that_was_not_published_is_tried_again() {
-    let mut world = World::new(0);
+    let mut world = DetectorRig::new(0);
     assert_eq!(world.run(only(0, NoStorage), 1000).len(), 1);
     world.handle_event(LookoutEvent::PublishFailed(address(0), LookoutCheck::Storage));
     assert_eq!(world.run(only(0, NoStorage), 5000).len(), 1);
@@ -192,7 +192,7 @@ fn a_suspicion_that_was_not_published_is_tried_again() {
 #[test]
 fn a_server_is_cleared_when_it_has_been_healthy_for_a_while_or_has_gone() {
     for fault in [NoStorage, Stalled] {
-        let mut world = World::new(0);
+        let mut world = DetectorRig::new(0);
         world.run(only(0, fault), 1600);
         assert_eq!([0, 1].map(|server| world.detector.is_cleared(address(server))), [false, true]);
         world.run([HEALTHY; 3], 4000);
@@ -200,7 +200,7 @@ fn a_server_is_cleared_when_it_has_been_healthy_for_a_while_or_has_gone() {
         world.run([HEALTHY; 3], 2000);
         assert!(world.detector.is_cleared(address(0)));
     }
-    let mut world = World::new(0);
+    let mut world = DetectorRig::new(0);
     for (wait, cleared) in [(20_000, false), (40_000, true)] {
         world.run(only(0, NoStorage), wait);
         world.detector.list(&[1, 2].map(address), world.now());
@@ -210,7 +210,7 @@ fn a_server_is_cleared_when_it_has_been_healthy_for_a_while_or_has_gone() {
 
 #[test]
 fn each_server_gets_six_reads_a_second_and_a_lone_one_gets_none() {
-    let mut world = World::new(100);
+    let mut world = DetectorRig::new(100);
     world.checks = 0;
     world.run([HEALTHY; 3], 10_000);
     assert_eq!(world.checks, 10 * (3 * 6 + 2));

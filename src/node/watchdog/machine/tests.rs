@@ -23,7 +23,7 @@ impl FakeHost {
             machine: WatchdogMachine::new(false),
             now: Duration::ZERO,
             input: WatchdogInput {
-                proxy: ProxyState::Absent,
+                proxy: ObservedProxy::Absent,
                 port: PortState::Free,
                 relayed: 0,
                 client: ClientState::UsesPort,
@@ -50,11 +50,11 @@ impl FakeHost {
     fn start(&mut self, health: ProxyHealth) {
         self.pids += 1;
         self.input.proxy =
-            ProxyState::Running(ProxyProcess { pid: self.pids, answers: 0, has_port: Some(false), health });
+            ObservedProxy::Running(ProxyProcess { pid: self.pids, answers: 0, has_port: Some(false), health });
     }
 
     fn running(&mut self) -> Option<&mut ProxyProcess> {
-        if let ProxyState::Running(running) = &mut self.input.proxy { Some(running) } else { None }
+        if let ObservedProxy::Running(running) = &mut self.input.proxy { Some(running) } else { None }
     }
 
     fn tick(&mut self) {
@@ -80,7 +80,7 @@ impl FakeHost {
         self.route_changes.extend(self.actions.route_change.take());
         if let Some(termination) = self.actions.terminate.take() {
             if termination.force || !self.frozen {
-                self.input.proxy = ProxyState::Absent;
+                self.input.proxy = ObservedProxy::Absent;
                 self.frozen = false;
             }
             self.terminations.push(termination);
@@ -121,7 +121,7 @@ fn the_relay_serves_from_the_boot_for_as_long_as_it_takes() {
 #[test]
 fn the_relay_serves_at_once_after_a_death_and_within_five_seconds_of_a_hang() {
     let mut host = FakeHost::protected();
-    host.input.proxy = ProxyState::Absent;
+    host.input.proxy = ObservedProxy::Absent;
     assert_eq!(host.until(Route::Relayed), 0.1);
 
     let mut host = FakeHost::protected();
@@ -146,7 +146,7 @@ fn a_hang_that_the_supervisor_ends_is_left_to_it() {
 fn the_hold_down_doubles_with_each_flap_up_to_a_limit_and_resets_after_the_flap_window() {
     let mut host = FakeHost::protected();
     let flap = |host: &mut FakeHost| {
-        host.input.proxy = ProxyState::Absent;
+        host.input.proxy = ObservedProxy::Absent;
         host.until(Route::Relayed);
         host.start(ProxyHealth::Healthy);
         host.until(Route::Protected) as u64
@@ -208,7 +208,7 @@ fn the_client_is_sent_direct_only_when_the_relay_cannot_serve_either() {
     ];
     for (cause, words) in causes {
         for (mut host, seconds) in [(FakeHost::protected(), 20.1), (FakeHost::booted(), 90.1)] {
-            host.input.proxy = ProxyState::Absent;
+            host.input.proxy = ObservedProxy::Absent;
             cause(&mut host);
             assert_eq!(host.until_true(|host| !host.route_changes.is_empty()), seconds);
             assert!(
@@ -219,7 +219,7 @@ fn the_client_is_sent_direct_only_when_the_relay_cannot_serve_either() {
         }
     }
     let mut host = FakeHost::protected();
-    host.input.proxy = ProxyState::Absent;
+    host.input.proxy = ObservedProxy::Absent;
     host.port_stolen = true;
     host.input.client = ClientState::Changing;
     host.wait(600);

@@ -2,7 +2,7 @@
 
 use super::*;
 
-impl Journal {
+impl JournalBuilder {
     fn route(self, route: &str) -> Self {
         self.put(json!({"kind": "route", "route": route, "reason": "a reason"}))
     }
@@ -23,7 +23,7 @@ impl Journal {
 #[test]
 fn time_on_the_relay_is_no_gap_and_blames_nobody() {
     for (unnoticed, stops) in [(9.9, true), (0.1, false), (15.0, false)] {
-        let journal = Journal::new().wait(unnoticed);
+        let journal = JournalBuilder::new().wait(unnoticed);
         let journal = if stops { journal.put(json!({"kind": "stop"})) } else { journal };
         let journal = journal.unproxied("relayed", 6).start().wait(7.0).route("protected").renew(3);
         let report = journal.report();
@@ -39,7 +39,8 @@ fn time_on_the_relay_is_no_gap_and_blames_nobody() {
 
 #[test]
 fn a_client_that_was_sent_direct_is_charged_only_for_the_time_with_no_route() {
-    let journal = Journal::new().wait(6.0).route("unserved").wait(15.0).route("unserved").wait(10.0).route("direct");
+    let journal =
+        JournalBuilder::new().wait(6.0).route("unserved").wait(15.0).route("unserved").wait(10.0).route("direct");
     let journal =
         journal.wait(3.0).start().times(5, |journal| journal.idle(1).route("direct")).route("protected").renew(3);
     let report = journal.report();
@@ -49,7 +50,7 @@ fn a_client_that_was_sent_direct_is_charged_only_for_the_time_with_no_route() {
 
 #[test]
 fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
-    let mut journal = Journal::new().unproxied("relayed", 40);
+    let mut journal = JournalBuilder::new().unproxied("relayed", 40);
     for verdict in [RenewalsFine, NoRenewals] {
         let incident = journal.incident(Relayed);
         assert_eq!(
@@ -62,7 +63,7 @@ fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
 
 #[test]
 fn a_window_counts_only_its_own_part_of_an_unproxied_period() {
-    let journal = Journal::new().unproxied("relayed", 4);
+    let journal = JournalBuilder::new().unproxied("relayed", 4);
     let since = journal.time();
     let journal = journal.unproxied("relayed", 2);
     let until = journal.time();
@@ -74,7 +75,7 @@ fn a_window_counts_only_its_own_part_of_an_unproxied_period() {
 #[test]
 fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_wall_clock_says() {
     for away in [120.0, -1e9] {
-        let journal = Journal::new().put(json!({"kind": "stop"})).unproxied("relayed", 2).reboot(away);
+        let journal = JournalBuilder::new().put(json!({"kind": "stop"})).unproxied("relayed", 2).reboot(away);
         let journal = journal.unproxied("relayed", 1).start().wait(6.0).route("protected").renew(3);
         assert_eq!(journal.verdicts(), [Relayed, HostRebooted, Relayed], "{}", journal.report());
         assert_eq!((journal.report().reboots, journal.report().relayed_seconds.round()), (1, 51.0));
@@ -84,8 +85,8 @@ fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_
 
 #[test]
 fn a_watchdog_that_stops_writing_is_not_believed_for_ever() {
-    let journal = Journal::new().unproxied("relayed", 1).start().renew(4).idle(4).renew(1);
+    let journal = JournalBuilder::new().unproxied("relayed", 1).start().renew(4).idle(4).renew(1);
     assert_eq!(journal.verdicts(), [Relayed, ClientSilent], "{}", journal.report());
-    let journal = Journal::new().unproxied("relayed", 1).wait(300.0).start().renew(2);
+    let journal = JournalBuilder::new().unproxied("relayed", 1).wait(300.0).start().renew(2);
     assert_eq!(journal.verdicts(), [Relayed, ProxyNotRunning], "{}", journal.report());
 }

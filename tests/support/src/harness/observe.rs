@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use leasegate::mock::Server;
+use leasegate::mock::MockServer;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
@@ -41,12 +41,12 @@ impl Rig {
     }
 
     /// Waits for `server` to reach `state`, and returns its entry in `status`.
-    pub async fn until_state(&self, server: &Server, state: &str) -> Value {
+    pub async fn until_state(&self, server: &MockServer, state: &str) -> Value {
         let what = format!("{} is {state}", server.address());
         backend_entry(&self.until_status(&what, |status| backend_entry(status, server)["state"] == state).await, server)
     }
 
-    pub async fn until_left(&self, server: &Server) {
+    pub async fn until_left(&self, server: &MockServer) {
         let address = server.address().to_string();
         self.until_status("another backend is active", |status| {
             status["active"].is_string() && status["active"] != address
@@ -54,16 +54,16 @@ impl Rig {
         .await;
     }
 
-    pub async fn backend(&self, server: &Server) -> Value {
+    pub async fn backend(&self, server: &MockServer) -> Value {
         backend_entry(&self.status().await, server)
     }
 
-    pub async fn active(&self) -> Server {
+    pub async fn active(&self) -> MockServer {
         self.cluster.server(self.status().await["active"].as_str().unwrap()).unwrap()
     }
 
     /// The servers, best first.
-    pub async fn ranked<const N: usize>(&self) -> [Server; N] {
+    pub async fn ranked<const N: usize>(&self) -> [MockServer; N] {
         let status = self.status().await;
         std::array::from_fn(|rank| self.cluster.server(status["backends"][rank]["address"].as_str().unwrap()).unwrap())
     }
@@ -124,7 +124,7 @@ impl Rig {
     }
 }
 
-fn backend_entry(status: &Value, server: &Server) -> Value {
+fn backend_entry(status: &Value, server: &MockServer) -> Value {
     let mut backends = status["backends"].as_array().unwrap().iter();
     backends.find(|backend| backend["address"] == server.address().to_string()).cloned().unwrap_or_default()
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, Response};
-use leasegate::mock::{Caller, Fault, Login, MockBody, Protocol, ReceivedRequest, full, lease};
+use leasegate::mock::{Login, MockBody, MockCaller, MockFault, Protocol, ReceivedRequest, full, lease};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
@@ -25,15 +25,15 @@ pub fn new_event(name: &str) -> Request<MockBody> {
     request("POST", EVENTS, json!({"metadata": {"name": name}}))
 }
 
-pub async fn call(caller: &Caller, request: Request<MockBody>) -> Answer {
+pub async fn call(caller: &MockCaller, request: Request<MockBody>) -> Answer {
     soon("an answer", caller.fetch(request)).await.unwrap()
 }
 
-pub async fn get(caller: &Caller, path: &str) -> Answer {
+pub async fn get(caller: &MockCaller, path: &str) -> Answer {
     call(caller, request("GET", path, "")).await
 }
 
-pub fn in_background(caller: &Caller, request: Request<MockBody>) -> JoinHandle<Answer> {
+pub fn in_background(caller: &MockCaller, request: Request<MockBody>) -> JoinHandle<Answer> {
     let caller = caller.clone();
     tokio::spawn(async move { call(&caller, request).await })
 }
@@ -88,13 +88,13 @@ impl Rig {
     }
 
     /// Renews as a kubelet does, and asserts that it works.
-    pub async fn renew(&self, client: &Caller) {
+    pub async fn renew(&self, client: &MockCaller) {
         let before = self.lease_version();
         soon("a renewal", client.renew("kube-node-lease", "worker-1", &mut before.clone())).await.unwrap();
         assert_ne!(self.lease_version(), before, "the renewal was invented");
     }
 
-    pub async fn renew_for(&self, client: &Caller, time: Duration) {
+    pub async fn renew_for(&self, client: &MockCaller, time: Duration) {
         let start = Instant::now();
         while start.elapsed() < time {
             self.renew(client).await;
@@ -134,7 +134,7 @@ impl Rig {
     }
 
     /// The user that the servers take `caller` for; `None` if it gets no further than the proxy, or gets a 401.
-    pub async fn user_of(&self, caller: &Caller) -> Option<String> {
+    pub async fn user_of(&self, caller: &MockCaller) -> Option<String> {
         let mark = format!("mark={}", fastrand::u64(..));
         soon("an answer", caller.get(&format!("{SERVICES}?{mark}"))).await.ok()?;
         self.seen("GET", &mark).pop()?.user
@@ -145,7 +145,7 @@ impl Rig {
         self.user_of(&self.connect(login, Protocol::Http2).await.ok()?).await
     }
 
-    pub fn fail_all(&self, fault: Fault) {
+    pub fn fail_all(&self, fault: MockFault) {
         for server in &self.cluster.servers {
             server.fail(fault);
         }

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use leasegate::mock::{Caller, Cluster, Identity, Kubeconfig, Login, Protocol, lease};
+use leasegate::mock::{Identity, KubeconfigBuilder, Login, MockCaller, MockCluster, Protocol, lease};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use serde_json::json;
 use tempfile::TempDir;
@@ -48,7 +48,7 @@ pub const LONG_TIMEOUTS: [(&str, &str); 3] =
 
 pub struct Rig {
     pub proxy: Option<Process>,
-    pub cluster: Cluster,
+    pub cluster: MockCluster,
     pub identity: Identity,
     /// How the client logs in.
     pub login: Login,
@@ -68,7 +68,7 @@ impl Rig {
     pub async fn new(servers: usize, settings: &[(&str, &str)]) -> Self {
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
-        let cluster = Cluster::start(servers).await.unwrap();
+        let cluster = MockCluster::start(servers).await.unwrap();
         let dir = tempfile::tempdir().unwrap();
         let identity = cluster.write_kubeconfig(&dir.path().join("kubelet.conf"), NODE).unwrap();
         cluster.put(LEASE, lease("kube-node-lease", "worker-1", ""));
@@ -110,8 +110,8 @@ impl Rig {
     }
 
     /// A kubeconfig for the first server, with the node's certificate.
-    pub fn kubeconfig(&self) -> Kubeconfig {
-        Kubeconfig::new(self.cluster.servers[0].address(), self.cluster.server_ca()).certificate(&self.identity)
+    pub fn kubeconfig(&self) -> KubeconfigBuilder {
+        KubeconfigBuilder::new(self.cluster.servers[0].address(), self.cluster.server_ca()).certificate(&self.identity)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -204,12 +204,12 @@ impl Rig {
         self.process().serving().unwrap()
     }
 
-    pub async fn client(&self) -> Caller {
+    pub async fn client(&self) -> MockCaller {
         self.connect(&self.login, Protocol::Http2).await.unwrap()
     }
 
-    pub async fn connect(&self, login: &Login, protocol: Protocol) -> anyhow::Result<Caller> {
-        soon("a handshake", Caller::connect(&self.path("state/kubeconfig"), login, protocol)).await
+    pub async fn connect(&self, login: &Login, protocol: Protocol) -> anyhow::Result<MockCaller> {
+        soon("a handshake", MockCaller::connect(&self.path("state/kubeconfig"), login, protocol)).await
     }
 
     /// Runs a subcommand on this proxy's state directory.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use leasegate::mock::Caller;
+use leasegate::mock::MockCaller;
 use serde_json::{Value, json};
 
 use super::requests::{request, served_by};
@@ -29,18 +29,18 @@ pub enum WatchItem {
 }
 
 impl Watch {
-    pub async fn open(caller: &Caller) -> Self {
+    pub async fn open(caller: &MockCaller) -> Self {
         soon("a watch", Self::try_open(caller, "")).await.unwrap()
     }
 
-    pub async fn try_open(caller: &Caller, query: &str) -> anyhow::Result<Self> {
+    pub async fn try_open(caller: &MockCaller, query: &str) -> anyhow::Result<Self> {
         let opened = Instant::now();
         let answer = caller.send(request("GET", &format!("{SERVICES}?watch=true{query}"), "")).await?;
         anyhow::ensure!(answer.status() == 200, "{}", answer.status());
         Ok(Self { server: served_by(&answer), opened, body: answer.into_body(), unread: Vec::new() })
     }
 
-    pub async fn open_many(caller: &Caller, count: usize) -> Vec<Self> {
+    pub async fn open_many(caller: &MockCaller, count: usize) -> Vec<Self> {
         futures_util::future::join_all((0..count).map(|_| Self::open(caller))).await
     }
 

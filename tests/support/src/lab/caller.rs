@@ -16,7 +16,7 @@ pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-leas
 
 pub struct Caller {
     socket: PathBuf,
-    connection: Option<mock::Caller>,
+    connection: Option<mock::MockCaller>,
     node: String,
     lease: Option<Value>,
     /// Set when a lease call gets 409. Whoever reads it clears it.
@@ -62,7 +62,7 @@ impl Caller {
         // Taken out while in use, so that a call which fails or is cancelled closes its connection.
         let connection = match self.connection.take() {
             Some(connection) if !connection.is_closed().await => connection,
-            _ => mock::Caller::over(UnixStream::connect(&self.socket).await?, "localhost", Protocol::Http1).await?,
+            _ => mock::MockCaller::over(UnixStream::connect(&self.socket).await?, "localhost", Protocol::Http1).await?,
         };
         let request = http::Request::builder()
             .method(method)

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
-use leasegate::mock::{self, Authority, Kubeconfig};
+use leasegate::mock::{self, Authority, KubeconfigBuilder};
 use rcgen::{CertificateParams, KeyPair};
 
 use super::wait::secs;
@@ -82,12 +82,12 @@ impl Pki {
     /// The text of a kubeconfig with everything embedded.
     pub fn kubeconfig(&self, user: &Identity, server: SocketAddr) -> String {
         let identity = mock::Identity { chain: user.cert.clone(), key: user.key.clone() };
-        unquoted(&Kubeconfig::new(server, &self.authority).certificate(&identity))
+        unquoted(&KubeconfigBuilder::new(server, &self.authority).certificate(&identity))
     }
 
     /// The text of a kubeconfig whose user has these fields.
     pub fn kubeconfig_with(&self, user: &[(&str, &str)], server: SocketAddr) -> String {
-        unquoted(&Kubeconfig::new(server, &self.authority).user(user.iter().copied().collect()))
+        unquoted(&KubeconfigBuilder::new(server, &self.authority).user(user.iter().copied().collect()))
     }
 }
 
@@ -97,7 +97,7 @@ fn start_just_now(params: &mut CertificateParams) {
 }
 
 /// kubeadm quotes no value, and some tests edit a kubeconfig as text.
-fn unquoted(kubeconfig: &Kubeconfig) -> String {
+fn unquoted(kubeconfig: &KubeconfigBuilder) -> String {
     kubeconfig.to_string().replace('"', "")
 }
 

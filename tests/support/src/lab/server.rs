@@ -124,7 +124,7 @@ pub(super) fn boot(servers: &[Server]) {
             server.is_ready()
         });
     }
-    for server in &servers {
+    for server in servers {
         server.process().renice(0);
     }
 }

@@ -43,11 +43,11 @@ impl Storage {
     pub fn provide_for(&self, servers: &[Host]) {
         if let Etcd::Stacked(members) = &self.etcd {
             members.add(servers);
-            for server in &servers {
+            for server in servers {
                 self.start_delay(server);
             }
         }
-        for server in &servers {
+        for server in servers {
             self.start_relay(server);
         }
     }
@@ -109,7 +109,9 @@ impl Storage {
     }
 
     pub fn stop_delays(&self) {
-        self.delays.lock().unwrap().drain(..).for_each(Runtime::shutdown_background);
+        for runtime in self.delays.lock().unwrap().drain(..) {
+            runtime.shutdown_background();
+        }
     }
 
     fn start_delay(&self, host: &Host) {
