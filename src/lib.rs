@@ -11,13 +11,13 @@
 //! - **attempt**: one copy of a request, sent to one backend.
 //! - **hedge**: a further attempt, started while an earlier one is still in flight.
 //! - **witness**: a backend that passes a check while another fails it, which shows that moving would help.
-//! - **trial**: the checks of one backend, and of its witnesses, that lead to one verdict.
-//! - **sounding**: a read that tells a lease write that etcd has dropped from one that is slow.
+//! - **check**: probes sent to one backend at once. An **evaluation** is the checks that lead to one verdict.
 //! - **canary**: a read that tells whether a backend's watch cache is keeping up.
 //! - **drain**: an order to leave a backend that still works.
-//! - **guard**: the process on the host that watches an installed proxy. It runs as `leasegate watchdog`.
-//! - **relay**: passes TCP on unopened. The guard's takes the proxy's port while the proxy is away.
-//! - **notice**: what a node says of itself on its Node object.
+//! - **lookout**: the part of the coordinator that checks every server, and publishes **suspicions**.
+//! - **supervisor**: the proxy's first process, which holds the sockets and replaces the **serving process**.
+//! - **watchdog**: the process on the host that watches an installed proxy.
+//! - **relay**: passes TCP on unopened. The watchdog's takes the proxy's port while the proxy is away.
 //! - **installer**: the chart's pod on each node. It waits for a **turn**, and has the host run `install`.
 //! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
 

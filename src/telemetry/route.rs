@@ -43,7 +43,7 @@ pub struct WatchdogCounters {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct WatchdogView {
-    /// The key is the one that a running watchdog of release 0.1.0 sends.
+    /// The key is the one that a running watchdog of the previous release sends.
     #[serde(rename = "tally")]
     pub tally: WatchdogCounters,
     /// Why the client is not protected, if it is not.
