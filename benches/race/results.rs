@@ -43,11 +43,11 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 pub fn median_and_noise(values: impl IntoIterator<Item = f64>) -> (f64, f64) {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    let proxy_process = values.len() / 2;
+    let middle = values.len() / 2;
     let reach = values.len().isqrt();
-    let low = proxy_process.saturating_sub(reach);
-    let high = (proxy_process + reach).min(values.len() - 1);
-    (values[proxy_process], (values[high] - values[low]) / 2.0)
+    let low = middle.saturating_sub(reach);
+    let high = (middle + reach).min(values.len() - 1);
+    (values[middle], (values[high] - values[low]) / 2.0)
 }
 
 pub fn worst(values: impl IntoIterator<Item = f64>) -> f64 {

@@ -193,7 +193,7 @@ impl Metrics {
 }
 
 /// The page that the watchdog serves while it holds the metrics port.
-pub fn of_guard(tally: &WatchdogCounters) -> prometheus::Result<String> {
+pub fn watchdog_page(tally: &WatchdogCounters) -> prometheus::Result<String> {
     let registry = Registry::new();
     register_build(&registry)?;
     register_routes(&registry, tally)?;

@@ -161,7 +161,7 @@ impl HostRelay {
 
 impl AdminPages for Arc<WatchdogState> {
     fn metrics(&self) -> anyhow::Result<String> {
-        Ok(metrics::of_guard(&self.view.lock().tally)?)
+        Ok(metrics::watchdog_page(&self.view.lock().tally)?)
     }
 
     /// The kubelet's liveness probe lands here while the proxy waits for its ports, and must not end that wait.

@@ -57,8 +57,8 @@ impl Leases {
     }
 
     #[track_caller]
-    pub fn wait_until_seen(&self, name: &str, patience: Duration) {
-        wait_until(&format!("a first Lease of {name}"), patience, || !self.renewals(name).is_empty());
+    pub fn wait_until_seen(&self, name: &str, limit: Duration) {
+        wait_until(&format!("a first Lease of {name}"), limit, || !self.renewals(name).is_empty());
     }
 
     /// Waits for `count` renewals that begin after this call. The first may be up to a minute late.

@@ -2,13 +2,12 @@
 
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::wait::{secs, wait_until};
 use super::{Api, Cluster, Fault, Host, Process, Release, audit, words};
 
-/// A boot takes both cores, so labs boot one at a time, and below the priority of those that are timing something.
-static BOOTING: Mutex<()> = Mutex::new(());
+/// A boot takes both cores, so it runs below the priority of the other labs.
 const BOOT_NICENESS: i32 = 10;
 
 #[derive(Clone)]
@@ -112,7 +111,6 @@ impl Deref for Server {
 }
 
 pub(super) fn boot(servers: &[Server]) {
-    let _turn = BOOTING.lock().unwrap_or_else(PoisonError::into_inner);
     for server in servers {
         let process = server.start();
         process.renice(BOOT_NICENESS);
