@@ -52,7 +52,7 @@ impl Disk {
         leasegate(&[arguments, &["--state-dir", &self.path(rig, "state")]].concat()).await
     }
 
-    async fn start(&self, rig: &mut Rig) -> Caller {
+    async fn start(&self, rig: &mut Rig) -> MockCaller {
         rig.spawn();
         until("all servers are healthy", async || {
             let status = self.leasegate(rig, &["status", "--json"]).await.stdout;
@@ -73,14 +73,14 @@ impl Disk {
 }
 
 /// Returns how many renewals it made.
-async fn renew_for(rig: &Rig, client: &Caller, time: Duration) -> usize {
+async fn renew_for(rig: &Rig, client: &MockCaller, time: Duration) -> usize {
     let before = rig.seen("PUT", LEASE).len();
     rig.renew_for(client, time).await;
     rig.seen("PUT", LEASE).len() - before
 }
 
 /// Kills the serving process, and returns the client's connection to the next.
-async fn replace_serving(rig: &Rig, client: &Caller) -> Caller {
+async fn replace_serving(rig: &Rig, client: &MockCaller) -> MockCaller {
     signal(rig.serving(), Signal::KILL);
     assert!(soon("the old connection to end", client.get(SERVICES)).await.is_err());
     rig.client().await
@@ -109,7 +109,7 @@ async fn a_disk_that_hangs_under_every_file_costs_no_renewal_no_process_and_no_r
 
     disk.hang();
     let mut renewals = renew_for(&rig, &client, ms(5000)).await;
-    rig.cluster.server(&active.to_string()).unwrap().fail(Fault::Terminated);
+    rig.cluster.server(&active.to_string()).unwrap().fail(MockFault::Terminated);
     let other = Login::certificate(&rig.cluster.client_ca().client(NODE).unwrap());
     let newcomer = rig.client().await;
     let (stranger, status, more) =
@@ -134,7 +134,7 @@ async fn a_serving_process_that_dies_on_a_hung_disk_is_replaced_by_one_that_serv
     assert!(disk.leasegate(&rig, &["drain", &drained.address().to_string()]).await.success);
 
     disk.hang();
-    entry.fail(Fault::Terminated);
+    entry.fail(MockFault::Terminated);
     let mut renewals = 0;
     for _ in 0..2 {
         renewals += renew_for(&rig, &client, ms(2000)).await;

@@ -96,7 +96,7 @@ fn examine(lab: &Lab, entry: &Server) -> Vec<Value> {
     let output = lab.desk.output(&[binary(), "doctor", "--json", "--kubeconfig", &kubeconfig]);
     let examination: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     let findings = examination["findings"].as_array().unwrap();
-    for finding in &findings {
+    for finding in findings {
         eprintln!("doctor: {}: {}", finding["kind"], finding["message"]);
     }
     findings.iter().map(|finding| finding["kind"].clone()).collect()
