@@ -60,6 +60,13 @@ pub use workload::{Chore, Tally};
 pub const FLOATING: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 2, 1)), 6443);
 /// The `kubernetes` Service. See [`Lab::route_service`].
 pub const SERVICE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 1, 1)), 443);
+const WATCHED_BY_KUBELETS: [&str; 5] = [
+    "/api/v1/services",
+    "/api/v1/nodes",
+    "/api/v1/pods",
+    "/apis/storage.k8s.io/v1/csidrivers",
+    "/apis/node.k8s.io/v1/runtimeclasses",
+];
 
 pub struct Lab {
     pub leases: Leases,
@@ -179,15 +186,17 @@ impl Lab {
     /// Waits until no server's cache is older than the newest server. A client that lists from such a cache cannot resume
     /// its watch on the newest, which answers 410.
     pub fn wait_for_caches(&self) {
-        let version = |server: &Server, query: &str| -> u64 {
-            let list = server.api().get(&format!("/apis/storage.k8s.io/v1/csidrivers{query}")).json();
-            list["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
+        let version = |server: &Server, path: &str| -> u64 {
+            server.api().get(path).json()["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
         };
         let servers = self.sound_servers();
-        let now = version(&servers[0], "");
-        wait_until("the servers' caches", secs(30), || {
-            servers.iter().all(|it| version(it, "?resourceVersion=0") >= now)
-        });
+        let [first, _, ..] = &servers[..] else { return };
+        let now = version(first, WATCHED_BY_KUBELETS[0]);
+        // Each resource has a cache of its own, which etcd moves on only once it has been quiet for a while.
+        for resource in WATCHED_BY_KUBELETS {
+            let cached = format!("{resource}?resourceVersion=0");
+            wait_until("the servers' caches", secs(60), || servers.iter().all(|it| version(it, &cached) >= now));
+        }
     }
 
     /// Pods are the last thing that a starting kubelet lists.
