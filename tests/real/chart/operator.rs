@@ -9,7 +9,8 @@ use crate::node::machine::BREAK_BINARY;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
 const BUILD: &str = env!("LEASEGATE_BUILD");
-const NEWER_BUILD: &str = "00000000beef";
+/// Takes the place of the build's first characters. An optimised binary may hold those apart from the rest.
+const NEWER_PREFIX: &str = "0000beef";
 
 /// Made from the binary under test, and tagged with the variant's name in lower case.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +27,7 @@ impl Image {
     pub fn build(self, lab: &Lab) -> String {
         let (tag, filter) = match self {
             Image::Good => ("good", "cat".to_owned()),
-            Image::Newer => ("newer", format!("LC_ALL=C sed s/{BUILD}/{NEWER_BUILD}/g")),
+            Image::Newer => ("newer", format!("LC_ALL=C sed s/{}/{NEWER_PREFIX}/g", &BUILD[..NEWER_PREFIX.len()])),
             Image::Bad => ("bad", BREAK_BINARY.to_owned()),
         };
         let leasegate = binary();
@@ -112,9 +113,9 @@ impl<'a> Operator<'a> {
     /// Waits until every node is protected by that image's build, and names the API server that it uses.
     #[track_caller]
     pub fn wait_for_image(&self, image: Image) {
-        let build = if matches!(image, Image::Newer) { NEWER_BUILD } else { BUILD };
+        let build = if matches!(image, Image::Newer) { NEWER_PREFIX } else { &BUILD[..NEWER_PREFIX.len()] };
         self.wait_for_nodes(&format!("protected by {image:?}"), |node| {
-            let is_that_build = node["version"].as_str().is_some_and(|version| version.ends_with(build));
+            let is_that_build = node["version"].as_str().is_some_and(|version| version.contains(&format!("+{build}")));
             node["state"] == "protected" && node["api_server"].is_string() && is_that_build
         });
     }
