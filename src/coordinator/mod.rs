@@ -4,7 +4,7 @@
 
 mod cordons;
 mod identity;
-mod lookout;
+pub mod lookout;
 pub mod publish;
 mod reconciler;
 mod registration;

@@ -13,6 +13,14 @@ pub enum SimFault {
     Drain(FaultTarget),
     /// The lookout suspects a server that is well.
     WrongSuspicion(FaultTarget),
+    /// The coordinator is dead.
+    LookoutDown,
+    /// Each request waits this long, and is then served.
+    SlowServer(FaultTarget, Duration),
+    /// It answers 429 at once, with only `Retry-After`.
+    Reject(FaultTarget),
+    FrozenStorage,
+    OutOfSpace,
     /// One GOAWAY on every connection.
     GoAway,
     /// An election if it is short, and a lost quorum if it is long.
@@ -40,6 +48,7 @@ pub enum FaultTarget {
     InUse,
     /// This many servers after that one.
     Next(usize),
+    Index(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

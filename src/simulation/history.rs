@@ -21,6 +21,8 @@ pub struct History {
     /// Indexed by [`REQUEST_ID`].
     pub requests: Vec<Request>,
     pub own_requests: Vec<OwnRequest>,
+    /// When each connection was accepted.
+    pub handshakes: Vec<Duration>,
     /// When each change of the watched object was committed.
     pub events: Vec<Duration>,
     pub injected: Vec<ScheduledFault>,

@@ -27,6 +27,7 @@ pub async fn strike(world: Arc<World>, cluster: Arc<SimCluster>, strike: Schedul
     let find = |target| match target {
         FaultTarget::InUse => in_use,
         FaultTarget::Next(steps) => (in_use + steps) % world.scenario.round_trips.len(),
+        FaultTarget::Index(server) => server,
     };
     if matches!(fault, SimFault::Server(target, _) if world.with(|state| state.servers[find(target)].server_fault.is_some()))
     {
@@ -40,6 +41,15 @@ pub async fn strike(world: Arc<World>, cluster: Arc<SimCluster>, strike: Schedul
         }
         SimFault::Drain(target) => drain(&world, find(target), lasts).await,
         SimFault::WrongSuspicion(target) => lookout::suspect_wrongly(&world, find(target), lasts).await,
+        SimFault::LookoutDown => during(lasts, |on| world.change(|state| state.lookout_down = on)).await,
+        SimFault::SlowServer(target, delay) => {
+            during(lasts, |on| world.with(|state| state.servers[find(target)].delay = delay * u32::from(on))).await;
+        }
+        SimFault::Reject(target) => {
+            during(lasts, |on| world.with(|state| state.servers[find(target)].rejects = on)).await
+        }
+        SimFault::FrozenStorage => during(lasts, |on| world.change(|state| state.storage_frozen = on)).await,
+        SimFault::OutOfSpace => during(lasts, |on| world.with(|state| state.out_of_space = on)).await,
         SimFault::GoAway => cluster.go_away(),
         SimFault::NoLeader => {
             world.change(|state| state.leaderless += 1);
@@ -93,6 +103,17 @@ pub async fn float(world: Arc<World>) {
             world.net.fabric().floating = holder;
             world.clock.trace(format_args!("the floating address moves to {}", address(holder)));
         }
+    }
+}
+
+/// Makes the kubeconfig's address a load balancer's, which looks at the servers now and then.
+pub async fn balance(world: Arc<World>) {
+    loop {
+        let ready: Vec<_> = world.with(|state| (0..state.servers.len()).filter(|it| state.is_ready(*it)).collect());
+        if !ready.is_empty() {
+            world.net.fabric().balanced = ready;
+        }
+        sleep(FLOATING_DELAY).await;
     }
 }
 

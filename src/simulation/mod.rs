@@ -8,7 +8,9 @@
 mod client;
 mod clock;
 mod cluster;
+mod cpu;
 mod fault;
+mod fleet;
 mod history;
 mod inject;
 mod invariants;

@@ -11,6 +11,7 @@ use rustls::time_provider::TimeProvider;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use super::net::FLOATING;
+use crate::k8s::credentials::{Reloader, Source};
 use crate::tools::mock::{Authority, Identity, KubeconfigBuilder};
 
 pub struct Pki {
@@ -21,13 +22,18 @@ pub struct Pki {
 impl Pki {
     pub fn new(node: &str) -> Self {
         let authority = Authority::custom("kubernetes", key(), make_reproducible).unwrap();
-        // `make_reproducible` replaces the expiry.
-        let client = authority.client_in_group(&format!("system:node:{node}"), None, &key(), UNIX_EPOCH).unwrap();
-        Self { authority, client }
+        Self { client: node_identity(&authority, node), authority }
     }
 
-    pub fn kubeconfig(&self) -> String {
-        KubeconfigBuilder::new(FLOATING, &self.authority).certificate(&self.client).to_string()
+    /// A kubelet's credentials, as the proxy loads them. That takes real time, so call it before the clock is paused.
+    pub fn credentials(&self, node: &str) -> Arc<Reloader> {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("kubeconfig");
+        let kubeconfig =
+            KubeconfigBuilder::new(FLOATING, &self.authority).certificate(&node_identity(&self.authority, node));
+        std::fs::write(&path, kubeconfig.to_string()).unwrap();
+        let loader = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        loader.block_on(Reloader::new(Source::file(path))).unwrap()
     }
 
     pub fn server(&self, time: Arc<dyn TimeProvider>) -> Arc<ServerConfig> {
@@ -62,6 +68,11 @@ impl Pki {
         roots.add(self.authority.der().to_vec().into()).unwrap();
         Arc::new(roots)
     }
+}
+
+fn node_identity(authority: &Authority, node: &str) -> Identity {
+    // `make_reproducible` replaces the expiry.
+    authority.client_in_group(&format!("system:node:{node}"), None, &key(), UNIX_EPOCH).unwrap()
 }
 
 /// A certificate's size decides how a handshake is cut into packets, so a change here changes what each seed plays.

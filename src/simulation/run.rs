@@ -15,7 +15,7 @@ use super::net::NodeKind;
 use super::pki::Pki;
 use super::scenario::Scenario;
 use super::world::World;
-use crate::k8s::credentials::{Reloader, Source};
+use crate::k8s::credentials::Reloader;
 
 /// With this variable set, every run prints what happens in it.
 pub const TRACE: &str = "SIMULATION_TRACE";
@@ -23,28 +23,31 @@ const SAMPLE: Duration = secs(5);
 
 pub fn run(scenario: &Scenario) -> History {
     // The node's name decides which server it prefers.
-    let pki = Pki::new(&format!("node-{}", scenario.seed));
-    let dir = tempfile::tempdir().unwrap();
-    let kubeconfig = dir.path().join("kubeconfig");
-    std::fs::write(&kubeconfig, pki.kubeconfig()).unwrap();
-    // Reading a disk takes real time, so it is done before the simulated clock starts.
-    let loader = Builder::new_current_thread().enable_time().build().unwrap();
-    let reloader = loader.block_on(Reloader::new(Source::file(kubeconfig))).unwrap();
-
-    fastrand::seed(scenario.seed);
-    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(play(scenario, &pki, reloader))
+    let node = format!("node-{}", scenario.seed);
+    let pki = Pki::new(&node);
+    let reloader = pki.credentials(&node);
+    on_paused_clock(scenario.seed, play(scenario, &pki, reloader))
 }
 
-async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>) -> History {
+pub fn on_paused_clock<T>(seed: u64, run: impl Future<Output = T>) -> T {
+    fastrand::seed(seed);
+    Builder::new_current_thread().enable_time().start_paused(true).build().unwrap().block_on(run)
+}
+
+/// Starts the control plane, and schedules its faults.
+pub fn start_world(scenario: &Scenario, pki: &Pki) -> Arc<World> {
     let world = World::start(scenario.clone(), std::env::var_os(TRACE).is_some());
     world.clock.trace(format_args!("{scenario:?}"));
     let cluster = SimCluster::start(&world, pki);
-    tokio::spawn(inject::float(world.clone()));
-    for strike in &scenario.faults {
-        tokio::spawn(inject::strike(world.clone(), cluster.clone(), *strike));
+    for fault in &scenario.faults {
+        tokio::spawn(inject::strike(world.clone(), cluster.clone(), *fault));
     }
+    world
+}
 
+async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>) -> History {
+    let world = start_world(scenario, pki);
+    tokio::spawn(inject::float(world.clone()));
     let proxy = ProxiedClient::start(&world, reloader).await;
     client::start_kubelet(&world, CallerKind::Proxied, proxy.clone());
     if scenario.stranger {

@@ -23,6 +23,8 @@ pub struct Scenario {
     pub together: bool,
     pub goaway_chance: f64,
     pub stranger: bool,
+    /// Every server advertises the kubeconfig's address.
+    pub lists_only_balancer: bool,
     pub faults: Vec<ScheduledFault>,
     pub length: Duration,
 }
@@ -67,6 +69,7 @@ impl Scenario {
             together: true,
             goaway_chance: 0.0,
             stranger: false,
+            lists_only_balancer: false,
             faults: Vec::new(),
             length,
         }

@@ -1,6 +1,7 @@
 //! The control plane at one moment: what etcd holds, and the fault of each server.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::policy::drain::Drain;
@@ -13,6 +14,11 @@ pub struct State {
     pub leaderless: u32,
     /// Added to every read and write of etcd.
     pub slowness: Duration,
+    /// etcd answers nothing, and then goes on where it was.
+    pub storage_frozen: bool,
+    /// etcd refuses every write.
+    pub out_of_space: bool,
+    pub lookout_down: bool,
     /// While the Endpoints flap, the one server that they name.
     pub sole_listed: Option<usize>,
     pub rng: fastrand::Rng,
@@ -22,13 +28,13 @@ pub struct State {
 pub struct Stored {
     pub revision: u64,
     /// Each node's Lease, as the revision that last wrote it.
-    pub leases: [u64; 2],
+    pub leases: BTreeMap<usize, u64>,
     /// How often the object that the clients watch has changed.
     pub events: u64,
     /// The revision that last wrote the drains ConfigMap.
     pub config_map_revision: u64,
     pub drains: BTreeMap<usize, Drain>,
-    pub suspicions: BTreeMap<usize, Suspicion>,
+    pub suspicions: BTreeMap<SocketAddr, Suspicion>,
 }
 
 #[derive(Default)]
@@ -37,6 +43,10 @@ pub struct SimServer {
     /// What its watch cache holds, if that has stopped following etcd.
     pub stale_cache: Option<Stored>,
     pub unlisted: bool,
+    /// How long each request waits before it is served.
+    pub delay: Duration,
+    /// It answers 429 to all but `/readyz`.
+    pub rejects: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,9 +64,12 @@ impl State {
     pub fn new(servers: usize, rng: fastrand::Rng) -> Self {
         Self {
             servers: (0..servers).map(|_| SimServer::default()).collect(),
-            stored: Stored { revision: 1, leases: [1; 2], config_map_revision: 1, ..Stored::default() },
+            stored: Stored { revision: 1, config_map_revision: 1, ..Stored::default() },
             leaderless: 0,
             slowness: Duration::ZERO,
+            storage_frozen: false,
+            out_of_space: false,
+            lookout_down: false,
             sole_listed: None,
             rng,
         }
@@ -83,6 +96,10 @@ impl State {
 }
 
 impl Stored {
+    pub fn lease(&self, node: usize) -> u64 {
+        self.leases.get(&node).copied().unwrap_or(1)
+    }
+
     pub fn next_revision(&mut self) -> u64 {
         self.revision += 1;
         self.revision

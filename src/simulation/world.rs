@@ -10,6 +10,7 @@ use rustls::time_provider::TimeProvider;
 use tokio::sync::Notify;
 
 use super::clock::Clock;
+use super::cpu::Cpu;
 use super::history::History;
 use super::net::Net;
 use super::scenario::Scenario;
@@ -19,6 +20,9 @@ pub struct World {
     pub scenario: Scenario,
     pub clock: Clock,
     pub net: Net,
+    pub cpus: Vec<Cpu>,
+    /// Each open watch of a client holds a reference to its server's entry.
+    pub watches: Vec<Arc<()>>,
     pub history: Mutex<History>,
     /// How far the nodes' wall clocks are from the true time.
     pub skew: Mutex<SignedDuration>,
@@ -32,6 +36,8 @@ impl World {
         Arc::new(Self {
             clock: Clock::start(traced),
             net: Net::start(&scenario.round_trips, &mut rng),
+            cpus: scenario.round_trips.iter().map(|_| Cpu::unlimited()).collect(),
+            watches: scenario.round_trips.iter().map(|_| Arc::default()).collect(),
             history: Mutex::default(),
             skew: Mutex::default(),
             state: Mutex::new(State::new(scenario.round_trips.len(), rng)),

@@ -3,7 +3,7 @@
 //! The [`detector`] decides. This file applies its actions, each on a connection to one server: reads and writes of
 //! the [`probe_lease`], and suspicions to [`publish`].
 
-mod detector;
+pub mod detector;
 mod probe_lease;
 mod publish;
 
@@ -29,7 +29,7 @@ use crate::policy::server_list;
 pub const ROUND_INTERVAL: Duration = Duration::from_secs(5);
 const ENDPOINTS_PATH: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 /// Under the 3 s that a server waits for its cache, after which it logs an error.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Lookout {
     /// Fails over to whichever server works.

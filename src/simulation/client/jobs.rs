@@ -27,7 +27,7 @@ pub async fn renew(client: RestClient) {
         let began = clock.now();
         let due = period * began.div_duration_f64(period) as u32;
         let mut failed_tries = 0;
-        while try_to_renew(&client, &mut version).await.is_none() {
+        while try_to_renew(&client, LEASE, &mut version).await.is_none() {
             failed_tries += 1;
             sleep(RETRY_PAUSE).await;
         }
@@ -38,8 +38,8 @@ pub async fn renew(client: RestClient) {
 }
 
 /// A conflict is repaired at once, by reading the Lease.
-async fn try_to_renew(client: &RestClient, version: &mut Option<String>) -> Option<()> {
-    let path = format!("{LEASE}?timeout=10s");
+pub async fn try_to_renew(client: &RestClient, path: &str, version: &mut Option<String>) -> Option<()> {
+    let path = format!("{path}?timeout=10s");
     loop {
         let method = if version.is_some() { Method::PUT } else { Method::GET };
         let body = version.as_deref().map(lease).unwrap_or_default();

@@ -9,8 +9,9 @@ mod rest;
 use std::sync::Arc;
 
 pub use self::direct::DirectClient;
+pub use self::jobs::try_to_renew;
 pub use self::proxied::ProxiedClient;
-use self::rest::{RestClient, Transport};
+pub use self::rest::{RestClient, Transport};
 use super::history::{CallerKind, Work};
 use super::world::World;
 

@@ -13,11 +13,12 @@ use super::etcd;
 use super::watch::{Watch, drains_config_map};
 use crate::policy::resource_version;
 use crate::simulation::clock::secs;
+use crate::simulation::cpu;
 use crate::simulation::history::REQUEST_ID;
 use crate::simulation::net::{FLOATING, NodeKind, address};
 use crate::simulation::world::World;
 
-/// Each node has its own Lease under this one name.
+/// The two nodes of a run each have a Lease under this one name. Those of a fleet add their number.
 pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node";
 pub const STATUS: &str = "/api/v1/nodes/node/status";
 pub const PODS: &str = "/api/v1/pods";
@@ -67,17 +68,32 @@ pub fn filler(bytes: usize) -> Bytes {
 }
 
 impl ApiRequest<'_> {
-    /// `None` if etcd timed out.
+    /// `None` if etcd failed.
     async fn route(&self) -> Option<ApiAnswer> {
         let Self { world, server, peer, head, .. } = *self;
         let is_watch = self.query("watch").is_some();
-        Some(match (&head.method, head.uri.path()) {
+        let path = head.uri.path();
+        let cpu = &world.cpus[server];
+        if path != "/readyz" && (cpu.is_full() || world.with(|state| state.servers[server].rejects)) {
+            cpu.work(cpu::REJECTION).await;
+            return Some(failure(429, "Too many requests, please try again later."));
+        }
+        cpu.work(1.0).await;
+        let delay = world.with(|state| state.servers[server].delay);
+        if !delay.is_zero() {
+            sleep(delay).await;
+        }
+        Some(match (&head.method, if path.starts_with(LEASE) { LEASE } else { path }) {
             (_, "/readyz") => self.readyz().await,
             _ if self.is_stopping => failure(503, "The apiserver is shutting down, please try again later."),
             (_, "/version") => ok(json!({"major": "1", "minor": "34", "gitVersion": "v1.34.3"})),
             _ if !peer.has_certificate => failure(403, "forbidden"),
             (&Method::GET, LEASE) => self.read_lease().await?,
             (&Method::PUT, LEASE) => self.write_lease().await?,
+            (&Method::GET, STATUS) => {
+                etcd::read(world, server).await?;
+                ok(json!({}))
+            }
             (&Method::PATCH, STATUS) => {
                 sleep(world.scenario.pace.write_takes).await;
                 ok(json!({"revision": etcd::write(world, server, |stored| stored.next_revision()).await?}))
@@ -98,8 +114,11 @@ impl ApiRequest<'_> {
             }
             (&Method::GET, ENDPOINTS) => {
                 self.catch_up().await?;
-                let addresses: Vec<_> =
-                    world.with(|state| state.listed().map(|server| json!({"ip": address(server).ip()})).collect());
+                let listed = match world.scenario.lists_only_balancer {
+                    true => vec![FLOATING],
+                    false => world.with(|state| state.listed().map(address).collect()),
+                };
+                let addresses: Vec<_> = listed.iter().map(|server| json!({"ip": server.ip()})).collect();
                 let ports = json!([{"name": "https", "port": FLOATING.port()}]);
                 ok(json!({"kind": "Endpoints", "metadata": {}, "subsets": [{"addresses": addresses, "ports": ports}]}))
             }
@@ -130,27 +149,32 @@ impl ApiRequest<'_> {
     }
 
     async fn read_lease(&self) -> Option<ApiAnswer> {
-        let Self { world, server, peer, .. } = *self;
+        let Self { world, server, .. } = *self;
         let Some(version) = self.version() else {
             etcd::read(world, server).await?;
-            return Some(lease(world.with(|state| state.stored.leases[peer.node as usize])));
+            return Some(lease(world.with(|state| state.stored.lease(self.lease_number()))));
         };
         Some(match timeout(CACHE_LIMIT, world.until(|state| state.cache(server).revision >= version)).await {
-            Ok(()) => lease(world.with(|state| state.cache(server).leases[peer.node as usize])),
+            Ok(()) => lease(world.with(|state| state.cache(server).lease(self.lease_number()))),
             Err(_) => failure(504, "Too large resource version"),
         })
     }
 
     async fn write_lease(&self) -> Option<ApiAnswer> {
         let expected: u64 = resource_version::of(self.body).unwrap().parse().unwrap();
-        let node = self.peer.node as usize;
+        let node = self.lease_number();
         let written = etcd::write(self.world, self.server, move |stored| {
-            (stored.leases[node] == expected).then(|| {
-                stored.leases[node] = stored.next_revision();
-                stored.leases[node]
+            (stored.lease(node) == expected).then(|| {
+                let revision = stored.next_revision();
+                stored.leases.insert(node, revision);
+                revision
             })
         });
         Some(written.await?.map_or_else(|| failure(409, "the object has been modified"), lease))
+    }
+
+    fn lease_number(&self) -> usize {
+        self.head.uri.path()[LEASE.len()..].parse().unwrap_or(self.peer.node as usize)
     }
 
     /// A read with no resourceVersion goes to etcd.

@@ -13,6 +13,7 @@ use super::api::Peer;
 use super::exchange::exchange;
 use super::process::Process;
 use crate::simulation::clock::secs;
+use crate::simulation::cpu;
 use crate::simulation::net::Accepted;
 
 const STREAMS: u32 = 100;
@@ -21,7 +22,15 @@ const IDLE_LIMIT: Duration = secs(90);
 
 pub async fn accept(process: Arc<Process>, mut listener: UnboundedReceiver<Accepted>, tls: TlsAcceptor) {
     while let Some(Some(accepted)) = process.stopping.run_until_cancelled(listener.recv()).await {
-        process.spawn(serve(process.clone(), accepted, tls.clone()));
+        let Process { world, server, .. } = &*process;
+        world.history.lock().handshakes.push(world.clock.now());
+        let serving = serve(process.clone(), accepted, tls.clone());
+        let world = world.clone();
+        let server = *server;
+        process.spawn(async move {
+            world.cpus[server].work(cpu::HANDSHAKE).await;
+            world.cpus[server].schedule(serving).await
+        });
     }
 }
 

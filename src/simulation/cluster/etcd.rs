@@ -31,6 +31,9 @@ pub async fn write<T: Send + 'static>(
     apply: impl FnOnce(&mut Stored) -> T + Send + 'static,
 ) -> Option<T> {
     reach(world, server).await;
+    if world.with(|state| state.out_of_space) {
+        return None;
+    }
     if world.with(|state| state.leaderless > 0) {
         sleep(LIMIT).await;
         return None;
@@ -45,5 +48,5 @@ pub async fn write<T: Send + 'static>(
 
 /// A server that has lost its etcd holds the request until it has it again.
 async fn reach(world: &World, server: usize) {
-    world.until(|state: &State| !state.has(server, ServerFault::StorageLoss)).await;
+    world.until(|state: &State| !state.storage_frozen && !state.has(server, ServerFault::StorageLoss)).await;
 }

@@ -73,7 +73,7 @@ pub async fn exchange(
     }
     let mut response =
         Response::builder().status(status).header(header::DATE, httpdate::fmt_http_date(world.clock.wall().into()));
-    if status == StatusCode::SERVICE_UNAVAILABLE {
+    if [StatusCode::SERVICE_UNAVAILABLE, StatusCode::TOO_MANY_REQUESTS].contains(&status) {
         response = response.header(header::RETRY_AFTER, "1");
     }
     let mut stream = respond.send_response(response.body(()).unwrap(), false).ok()?;

@@ -1,59 +1,121 @@
-//! What the coordinator's lookout would publish, and when.
+//! Drives the coordinator's real detector. Its requests reach the servers' model with no network between.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{Instant, interval, sleep, timeout};
 
+use super::etcd;
+use crate::coordinator::lookout::detector::{
+    Detector, LookoutAction, LookoutCheck, LookoutEvent, LookoutOutcome, TICK,
+};
+use crate::coordinator::lookout::{REQUEST_TIMEOUT, ROUND_INTERVAL};
 use crate::policy::suspicion::Suspicion;
-use crate::simulation::clock::ms;
 use crate::simulation::net::address;
-use crate::simulation::state::{ServerFault, State};
+use crate::simulation::state::{ServerFault, State, Stored};
 use crate::simulation::world::World;
 
-/// From a fault to its suspicion, at the worst phase of the real lookout's checks.
-const FAILURE_DETECTION: Duration = ms(800);
-const STALL_DETECTION: Duration = ms(1500);
-
-pub async fn monitor(world: Arc<World>, server: usize) {
-    let is_well = |state: &State| state.servers[server].server_fault.is_none();
-    // It says nothing of a server that refuses connections, nor when all fail together.
-    let stands_out = |state: &State| {
-        !is_well(state)
-            && !state.has(server, ServerFault::Terminate)
-            && state.leaderless == 0
-            && state.servers.iter().any(|other| other.server_fault.is_none())
-    };
+pub async fn run(world: Arc<World>) {
+    let mut detector = Detector::default();
+    let mut ticks = interval(TICK);
+    let mut rounds = interval(ROUND_INTERVAL);
+    let mut in_flight = FuturesUnordered::new();
     loop {
-        world.until(stands_out).await;
-        let is_stall = world.with(|state| state.has(server, ServerFault::WatchStall));
-        let detection = if is_stall { STALL_DETECTION } else { FAILURE_DETECTION };
-        if timeout(detection, world.until(|state| !stands_out(state))).await.is_err() {
-            publish(&world, server, is_stall);
-            world.until(is_well).await;
-            withdraw(&world, server);
-        }
+        let event = tokio::select! {
+            biased;
+            Some(event) = in_flight.next() => event,
+            _ = rounds.tick() => {
+                refresh(&world, &mut detector);
+                None
+            }
+            _ = ticks.tick() => Some(LookoutEvent::Tick).filter(|_| world.with(|state| !state.lookout_down)),
+        };
+        let Some(event) = event else { continue };
+        in_flight.extend(detector.handle_event(event, Instant::now()).into_iter().map(|action| apply(&world, action)));
     }
 }
 
 pub async fn suspect_wrongly(world: &World, server: usize, lasts: Duration) {
-    publish(world, server, world.with(|state| state.rng.bool()));
+    let is_stall = world.with(|state| state.rng.bool());
+    publish(world, address(server), is_stall.then(|| world.with(|state| state.stored.next_revision().to_string())));
     sleep(lasts).await;
-    withdraw(world, server);
+    world.change(|state| state.stored.edit_config_map(|stored| _ = stored.suspicions.remove(&address(server))));
 }
 
-fn publish(world: &World, server: usize, is_stall: bool) {
-    world.clock.trace(format_args!("the lookout suspects {}", address(server)));
-    world.change(|state| {
-        state.stored.edit_config_map(|stored| {
-            // The lookout writes a Lease of its own, so that there is a version to fall behind.
-            let lease_version = is_stall.then(|| stored.next_revision().to_string());
-            let suspicion = Suspicion { address: address(server), since: world.clock.wall(), lease_version };
-            stored.suspicions.insert(server, suspicion);
-        });
-    });
+/// The lookout's slow round, which fails while the cluster takes no write.
+fn refresh(world: &World, detector: &mut Detector) {
+    let takes_writes = |state: &State| {
+        let storage_works = state.leaderless == 0 && !state.storage_frozen && !state.out_of_space;
+        storage_works && (0..state.servers.len()).any(|server| state.is_ready(server))
+    };
+    if world.with(|state| state.lookout_down || !takes_writes(state)) {
+        return;
+    }
+    detector.list(&world.with(|state| state.listed().map(address).collect::<Vec<_>>()), Instant::now());
+    let withdraw = |stored: &mut Stored| stored.suspicions.retain(|suspect, _| !detector.is_cleared(*suspect));
+    if world.with(|state| state.stored.suspicions.keys().any(|suspect| detector.is_cleared(*suspect))) {
+        world.change(|state| state.stored.edit_config_map(withdraw));
+    }
 }
 
-fn withdraw(world: &World, server: usize) {
-    world.change(|state| state.stored.edit_config_map(|stored| _ = stored.suspicions.remove(&server)));
+async fn apply(world: &Arc<World>, action: LookoutAction) -> Option<LookoutEvent> {
+    match action {
+        LookoutAction::Check(target, check) => {
+            let outcome = timeout(REQUEST_TIMEOUT, read(world, target, &check)).await;
+            Some(LookoutEvent::Checked(target, check, outcome.unwrap_or(LookoutOutcome::Failed)))
+        }
+        LookoutAction::WriteLease { through } => {
+            Some(LookoutEvent::LeaseWritten(write(world, through).await.map(|revision| revision.to_string())))
+        }
+        LookoutAction::Publish { suspect, check, through } => {
+            if write(world, through).await.is_none() {
+                return Some(LookoutEvent::PublishFailed(suspect, check));
+            }
+            publish(world, suspect, if let LookoutCheck::Cache(version) = check { Some(version) } else { None });
+            None
+        }
+    }
+}
+
+async fn read(world: &World, target: SocketAddr, check: &LookoutCheck) -> LookoutOutcome {
+    let Some(server) = reach(world, target).await else { return LookoutOutcome::Inconclusive };
+    match check {
+        LookoutCheck::Storage => {
+            etcd::read(world, server).await.map_or(LookoutOutcome::Failed, |()| LookoutOutcome::Passed)
+        }
+        LookoutCheck::Cache(version) => {
+            let version: u64 = version.parse().unwrap();
+            world.until(|state| state.cache(server).revision >= version).await;
+            LookoutOutcome::Passed
+        }
+    }
+}
+
+async fn write(world: &Arc<World>, through: SocketAddr) -> Option<u64> {
+    let writing = async { etcd::write(world, reach(world, through).await?, Stored::next_revision).await };
+    timeout(REQUEST_TIMEOUT, writing).await.ok()?
+}
+
+/// Waits until the server handles a request. `None` if it refuses or rejects it.
+async fn reach(world: &World, target: SocketAddr) -> Option<usize> {
+    let server = (0..world.cpus.len()).find(|server| address(*server) == target)?;
+    world.until(|state| !state.has(server, ServerFault::PowerOff) && !state.has(server, ServerFault::Freeze)).await;
+    if world.with(|state| state.has(server, ServerFault::Terminate) || state.servers[server].rejects) {
+        return None;
+    }
+    world.cpus[server].work(1.0).await;
+    let delay = world.with(|state| state.servers[server].delay);
+    if !delay.is_zero() {
+        sleep(delay).await;
+    }
+    Some(server)
+}
+
+fn publish(world: &World, address: SocketAddr, lease_version: Option<String>) {
+    world.clock.trace(format_args!("the lookout suspects {address}"));
+    let suspicion = Suspicion { address, since: world.clock.wall(), lease_version };
+    world.change(|state| state.stored.edit_config_map(|stored| _ = stored.suspicions.insert(address, suspicion)));
 }

@@ -32,9 +32,7 @@ impl SimCluster {
         *this.processes.lock() = (0..world.scenario.round_trips.len()).map(|server| this.launch(server)).collect();
         tokio::spawn(change_the_watched_object(world.clone()));
         if world.scenario.lookout {
-            for server in 0..world.scenario.round_trips.len() {
-                tokio::spawn(lookout::monitor(world.clone(), server));
-            }
+            tokio::spawn(lookout::run(world.clone()));
         }
         Arc::new(this)
     }
@@ -44,6 +42,7 @@ impl SimCluster {
     }
 
     pub fn restart(&self, server: usize) {
+        self.world.cpus[server].restart();
         self.processes.lock()[server] = self.launch(server);
     }
 

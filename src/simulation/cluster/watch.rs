@@ -25,6 +25,7 @@ impl Watch {
             Self::Pods { after } => (after, Duration::MAX),
             Self::Drains { after, lasts } => (after, lasts),
         };
+        let _open = matches!(self, Self::Pods { .. }).then(|| world.watches[server].clone());
         let sending = async {
             loop {
                 tokio::select! {

@@ -89,7 +89,11 @@ impl Margins<'_> {
             // A conflict with our own copy costs a read and another write.
             (SimFault::SlowStorage(slowness), _) => 3 * slowness,
             (SimFault::Blink | SimFault::Loss(_) | SimFault::Narrow(_), _) => self.tail(strike),
-            (SimFault::Drain(_) | SimFault::WrongSuspicion(_) | SimFault::GoAway, _) => Duration::ZERO,
+            (SimFault::SlowServer(_, delay), _) => delay,
+            (SimFault::Reject(_) | SimFault::FrozenStorage | SimFault::OutOfSpace, _) => strike.lasts,
+            (SimFault::LookoutDown | SimFault::Drain(_) | SimFault::WrongSuspicion(_) | SimFault::GoAway, _) => {
+                Duration::ZERO
+            }
             (SimFault::FlappingList(_) | SimFault::Detour(_) | SimFault::ClockStep(_), _) => Duration::ZERO,
         }
     }

@@ -17,6 +17,8 @@ pub struct Fabric {
     pub hosts: Vec<NetHost>,
     /// The host that has the floating address.
     pub floating: usize,
+    /// If there are any, that address is a balancer's, which picks one of these hosts for each connection.
+    pub balanced: Vec<usize>,
     pub connections: BTreeMap<u64, TcpConnection>,
     pub packets: u64,
     /// When the proxy closed a connection that had been silent for so long that client-go would have too.
@@ -94,6 +96,7 @@ impl Fabric {
             conditions: LinkConditions::default(),
             hosts: round_trips.iter().map(|&round_trip| NetHost { round_trip, powered: true }).collect(),
             floating: 0,
+            balanced: Vec::new(),
             connections: BTreeMap::new(),
             packets: 0,
             given_up: Vec::new(),

@@ -93,8 +93,13 @@ impl Net {
     async fn handshake(&self, node: NodeKind, dialled: SocketAddr) -> Option<io::Result<Socket>> {
         let began = Instant::now();
         let hosts = self.fabric().hosts.len();
+        let mut balanced = self.fabric().balanced.clone();
+        let floats = dialled == FLOATING && balanced.is_empty();
+        // A balancer that is refused tries the next server.
+        balanced.retain(|host| self.listeners.lock()[*host].as_ref().is_some_and(|listener| !listener.is_closed()));
         let host = match dialled {
-            FLOATING => self.fabric().floating,
+            FLOATING if balanced.is_empty() => self.fabric().floating,
+            FLOATING => balanced[fastrand::usize(..balanced.len())],
             _ => (0..hosts).find(|host| address(*host) == dialled)?,
         };
         for to in [Side::Server, Side::Node] {
@@ -107,7 +112,7 @@ impl Net {
         let Some(listener) = self.listeners.lock()[host].clone().filter(|listener| !listener.is_closed()) else {
             return Some(Err(io::ErrorKind::ConnectionRefused.into()));
         };
-        let id = self.fabric().add(TcpConnection::new(node, host, dialled == FLOATING, began.elapsed()));
+        let id = self.fabric().add(TcpConnection::new(node, host, floats, began.elapsed()));
         _ = listener.send(Accepted {
             socket: Socket::new(self.fabric.clone(), id, Side::Server),
             node,

@@ -1,4 +1,5 @@
 mod figures;
+mod fleet;
 mod invariants;
 mod model;
 mod scenarios;
