@@ -12,6 +12,7 @@
 //! - **hedge**: a further attempt, started while an earlier one is still in flight.
 //! - **witness**: a backend that passes a check while another fails it, which shows that moving would help.
 //! - **check**: probes sent to one backend at once. An **evaluation** is the checks that lead to one verdict.
+//! - **load budget**: pays for all that a direct client would not have sent. Its **reserve** is kept for renewals.
 //! - **canary**: a read that tells whether a backend's watch cache is keeping up.
 //! - **drain**: an order to leave a backend that still works.
 //! - **lookout**: the part of the coordinator that checks every server, and publishes **suspicions**.

@@ -75,11 +75,17 @@ tunables! {
     recovery_spread: Duration = secs(40), TIME_OR_ZERO;
     /// For this long after a server starts, watches open on an older one if that works: the new one's cache does not
     /// reach back to a quiet watch's last version until a bookmark has moved that on, and its 410 causes a relist.
+    /// When several servers restart in turn, each node keeps to its own order instead.
     watch_warmup: Duration = secs(180), TIME_OR_ZERO;
     /// Whether to check, after a renewal, that the backends carrying watches have seen it.
     canary: bool = true, false..=true;
     /// The least time between canaries.
     canary_interval: Duration = secs(2), TIME;
+
+    /// How much the proxy may add to the servers' work in one burst, in requests. A new connection counts as three.
+    load_budget: u64 = 40, 20..=100_000;
+    /// While all is calm, that budget gains one request in this time. In trouble it takes ten times as long.
+    load_budget_refill: Duration = ms(500), TIME;
 
     /// Whether to ask the cluster for its API servers and its drains.
     discovery: bool = true, false..=true;

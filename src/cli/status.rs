@@ -14,8 +14,9 @@ use crate::node::client::Client;
 use crate::node::host::{Host, absolute};
 use crate::node::setup::Setup;
 use crate::node::status::{ClientStatus, Protection};
+use crate::policy::load::BudgetState;
 use crate::telemetry::control::{self, UnsupportedRelease};
-use crate::telemetry::status::Status;
+use crate::telemetry::status::{BudgetStatus, Status};
 use crate::tools::fleet::coverage::Coverage;
 use crate::tools::fleet::inventory::Inventory;
 use crate::upstream::client;
@@ -161,7 +162,11 @@ fn render(status: &Status) -> String {
         let connections = count(relay.connections.values().sum::<usize>() as u64, "connection");
         format!("Other clients: {connections} through {}", relay.listen)
     });
-    let lines = [heading, renewal, discovery].into_iter().chain(relay).chain([String::new()]);
+    let budget = status.load_budget.map(|BudgetStatus { state, left, size }| match state {
+        BudgetState::Available => format!("Load budget: {left} of {size} requests"),
+        _ => format!("Load budget: {}; {}", state.name(), state.describe()),
+    });
+    let lines = [heading, renewal, discovery].into_iter().chain(budget).chain(relay).chain([String::new()]);
     let mut lines: Vec<_> = lines.map(|line| plain(&line)).collect();
     lines.push(table(&["BACKEND", "", "STATE", "VERSION", "WATCHES", "WHY"], rows));
     let dropped = [(status.dropped_records, "journal records"), (status.dropped_log_lines, "log lines")];

@@ -35,17 +35,17 @@ pub async fn run(
 ) {
     let (credentials, current_credentials) = watch::channel(None);
     let webhook = webhook::Webhook::new(client.clone(), current_credentials);
-    let cordons_changed = Notify::new();
+    let reconciler = reconciler::Reconciler::new(client.clone());
     let never = Notify::new();
     // Several rounds fit between the steps of a renewal, which are a sixth of a lifetime apart.
     let renewal_round = ROUND_INTERVAL.min(certificate_lifetime / 24);
     let register = async || registration::refresh(&client, url.as_ref(), certificate_lifetime, &credentials).await;
-    let reconcile = async || reconciler::reconcile(&client).await;
+    let reconcile = async || reconciler.reconcile().await;
     tokio::select! {
         () = webhook.serve(listener, stop) => {}
         () = repeat("register the webhook", renewal_round, &never, register) => {}
-        () = repeat("reconcile the drains", ROUND_INTERVAL, &cordons_changed, reconcile) => {}
-        () = reconciler::watch_cordons(&client, &cordons_changed) => {}
+        () = repeat("reconcile the drains", ROUND_INTERVAL, &reconciler.changed, reconcile) => {}
+        () = reconciler.watch() => {}
         () = run_lookout(lookout) => {}
     }
 }

@@ -5,6 +5,7 @@ use http::uri::PathAndQuery;
 use tokio::time::Instant;
 
 use super::output::StepOutput;
+use crate::policy::probe::at_version;
 use crate::policy::resource_version;
 
 #[derive(Default)]
@@ -28,17 +29,11 @@ impl Canary {
         }
         let (path, answer) = self.renewal.take()?;
         self.rests_until = Some(output.now + output.timing.canary_gap());
-        output.step_again();
         Some(at_version(path.path(), &resource_version::of(&answer)?))
     }
 }
 
-/// A read of `lease` that waits until the server's cache has reached `version`.
-pub fn at_version(lease: &str, version: &str) -> String {
-    format!("{lease}?resourceVersion={version}")
-}
-
-/// The Lease that such a read is about.
+/// The Lease that a canary's read is about.
 pub fn lease_of(read: &str) -> &str {
     read.split_once('?').map_or(read, |(lease, _)| lease)
 }

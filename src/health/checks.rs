@@ -10,6 +10,7 @@ use super::connections::ConnectionTable;
 use super::message::{Check, CheckId, ConnectionId, HealthAction};
 use super::output::StepOutput;
 use super::probe::{CheckFailure, Question};
+use crate::policy::load::Urgency;
 
 #[derive(Default)]
 pub struct Checks {
@@ -20,8 +21,9 @@ pub struct Checks {
 pub struct CheckProgress {
     pub address: SocketAddr,
     pub fresh: bool,
-    /// It asks whether the backend is ready, so a pass says that it works.
+    /// It is more than a canary, so a pass says that the backend works.
     pub general: bool,
+    pub reads_storage: bool,
     /// The backend under evaluation, which for a witness's check is not `address`. `None` once that evaluation is over.
     pub evaluation: Option<SocketAddr>,
     pub began: Instant,
@@ -62,13 +64,28 @@ impl CheckProgress {
 }
 
 impl Checks {
+    /// Starts a check if the budget allows it.
+    pub fn try_start(
+        &mut self,
+        check: Check,
+        evaluation: SocketAddr,
+        urgency: Urgency,
+        connections: &mut ConnectionTable,
+        output: &mut StepOutput,
+    ) -> Option<CheckId> {
+        let cost = connections.to(check.address).cost(check.probes.len() as u32, check.fresh);
+        output.budget.spend(urgency, cost).then(|| self.start(check, evaluation, output))
+    }
+
+    /// Starts a check that has been paid for.
     pub fn start(&mut self, check: Check, evaluation: SocketAddr, output: &mut StepOutput) -> CheckId {
         self.made += 1;
         let id = CheckId(self.made);
         let progress = CheckProgress {
             address: check.address,
             fresh: check.fresh,
-            general: check.probes.contains(&Question::Ready),
+            general: check.probes.iter().any(|probe| !matches!(probe, Question::Cached(_))),
+            reads_storage: check.probes.iter().any(|probe| matches!(probe, Question::Stored(_))),
             evaluation: Some(evaluation),
             began: output.now,
             sent: None,
@@ -76,7 +93,7 @@ impl Checks {
         };
         self.checks.insert(id, progress);
         output.push(HealthAction::Check(id, check));
-        output.step_again();
+        output.reached(output.now + output.timing.check_is_late(Duration::ZERO));
         id
     }
 

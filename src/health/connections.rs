@@ -10,6 +10,10 @@ use super::message::{Activity, ConnectionId, HealthAction, Opening};
 use super::output::StepOutput;
 use super::timing::{IDLE_LIMIT, SPARE_IDLE_LIMIT};
 use crate::policy::classify::Lane;
+use crate::policy::load::{HANDSHAKE, SharedTrouble, Urgency, WATCH_MOVE};
+
+/// A server is overloaded if so many pings in a row are slow. A pause or a brief outage slows only one.
+const SLOW_PINGS: u32 = 3;
 
 /// The connections to one backend.
 #[derive(Default)]
@@ -19,6 +23,15 @@ pub struct BackendConnections {
     heard: Option<Instant>,
     /// The round trips of the latest pings, newest last.
     round_trips: [Option<Duration>; 3],
+    best_round_trip: Option<Duration>,
+    /// How many pings in a row have been slow, and when the last of them came back.
+    slow_pings: (u32, Option<Instant>),
+    /// When a steady stream of bytes last stopped.
+    stream_stopped: Option<Instant>,
+    /// Its last check found no server there.
+    pub is_absent: bool,
+    /// A new connection may lead to another server.
+    pub may_hide: bool,
 }
 
 struct TrackedConnection {
@@ -33,6 +46,9 @@ struct TrackedConnection {
     /// When the last ping that was answered was sent. The server has seen all that went before it.
     answered_ping: Option<Instant>,
     trouble: ConnectionTrouble,
+    is_avoided: bool,
+    /// When it was last found to have been silent for a whole ping interval.
+    last_lull: Instant,
     /// Since when, during this one's silence, the server has been heard steadily on the others.
     outlived: Option<Instant>,
     /// The longest that the server has been unheard on all of them, during this one's silence.
@@ -48,12 +64,14 @@ enum ConnectionTrouble {
 }
 
 /// How much a backend's connections matter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    InUse,
-    Standby,
-    /// It needs no connection.
+    /// It needs no connection, because it only leads to servers that have one.
     Spare,
+    Standby,
+    /// It carries watches or requests, and takes no new ones.
+    InUse,
+    Active,
 }
 
 impl TrackedConnection {
@@ -75,18 +93,25 @@ impl TrackedConnection {
         if self.can_be_pinged() && self.pinged.is_none() {
             self.pinged = Some(output.now);
             output.push(HealthAction::Ping(id));
-            output.step_again();
+            output.reached(output.now + output.timing.ping_is_late(Duration::ZERO));
         }
     }
 
     fn abandon(&mut self, id: ConnectionId, output: &mut StepOutput) {
         if std::mem::replace(&mut self.trouble, ConnectionTrouble::Abandoned) != ConnectionTrouble::Abandoned {
+            output.budget.charge(if self.is_busy() { WATCH_MOVE } else { 0 });
             output.push(HealthAction::Abandon(id));
         }
     }
 
-    /// Returns whether its ping has just become late.
-    fn update_trouble(&mut self, id: ConnectionId, round_trip: Duration, output: &mut StepOutput) -> bool {
+    /// Returns whether its ping has just become late. It is avoided only if a new connection `may_do_better`.
+    fn update_trouble(
+        &mut self,
+        id: ConnectionId,
+        round_trip: Duration,
+        may_do_better: bool,
+        output: &mut StepOutput,
+    ) -> bool {
         let timing = output.timing.clone();
         let trouble = match self.silent_since() {
             _ if self.trouble == ConnectionTrouble::Abandoned => return false,
@@ -97,8 +122,20 @@ impl TrackedConnection {
             _ => ConnectionTrouble::None,
         };
         let before = std::mem::replace(&mut self.trouble, trouble);
-        if (before == ConnectionTrouble::Avoided) != (trouble == ConnectionTrouble::Avoided) {
-            output.push(HealthAction::Avoid(id, trouble == ConnectionTrouble::Avoided));
+        // Requests that avoid it need a new connection.
+        // No load delays a ping for a whole check, and a dead connection must not pass for a slow server.
+        let is_dead = self.silent_since().is_some_and(|at| output.reached(at + timing.check_timeout(round_trip)));
+        let is_affordable = may_do_better
+            && if is_dead {
+                output.budget.allows(Urgency::Reserve)
+            } else {
+                !output.budget.is_all_slow() && output.budget.allows(Urgency::Alarm)
+            };
+        let is_avoided = trouble == ConnectionTrouble::Avoided
+            && (self.is_avoided
+                || (is_affordable && self.silent_since().is_some_and(|at| output.is_worth_reconnecting(at))));
+        if std::mem::replace(&mut self.is_avoided, is_avoided) != is_avoided {
+            output.push(HealthAction::Avoid(id, is_avoided));
         }
         before == ConnectionTrouble::None && trouble > ConnectionTrouble::None
     }
@@ -123,7 +160,7 @@ impl TrackedConnection {
         let outlived = *self.outlived.get_or_insert(heard);
         let blip = if self.outage > timing.longest_blip(round_trip) { Duration::ZERO } else { outlived - since };
         // Compare with when the server was last heard, not with the clock: a new outage may have begun since.
-        if heard >= outlived + timing.connection_is_abandoned(blip, round_trip) {
+        if heard >= outlived + timing.connection_is_abandoned(blip, round_trip) && !output.budget.is_all_slow() {
             self.abandon(id, output);
         }
     }
@@ -145,6 +182,8 @@ impl BackendConnections {
             pinged: None,
             answered_ping: None,
             trouble: ConnectionTrouble::None,
+            is_avoided: false,
+            last_lull: now,
             outlived: None,
             outage: Duration::ZERO,
         };
@@ -162,13 +201,28 @@ impl BackendConnections {
         self.heard = self.heard.max(Some(conn.heard));
     }
 
-    pub fn pong(&mut self, id: ConnectionId, now: Instant) {
-        let Some(conn) = self.conns.get_mut(&id) else { return };
-        let Some(sent) = conn.pinged.take() else { return };
+    /// Returns whether the pong was late, with no server prompt meanwhile.
+    pub fn pong(&mut self, id: ConnectionId, output: &mut StepOutput) -> bool {
+        let now = output.now;
+        let late = output.timing.ping_is_late(self.round_trip());
+        let Some(conn) = self.conns.get_mut(&id) else { return false };
+        let Some(sent) = conn.pinged.take() else { return false };
+        if now - sent <= late {
+            output.last_prompt = now;
+        }
         conn.answered_ping = Some(sent);
         conn.heard = now;
         self.heard = Some(now);
         self.measured(now - sent);
+        let (count, last) = self.slow_pings;
+        if last <= Some(sent) {
+            let is_slow = now - sent > output.timing.ping_is_late(self.best_round_trip.unwrap_or_default());
+            self.slow_pings = (if is_slow { count + 1 } else { 0 }, Some(now));
+        }
+        if self.slow_pings.0 >= SLOW_PINGS && output.budget.is_all_slow() {
+            output.budget.enter_all_slow(SharedTrouble { is_overload: true, refuses_writes: false });
+        }
+        output.last_prompt < sent
     }
 
     /// Forgets a connection. Returns whether the server closed it unexpectedly.
@@ -178,6 +232,22 @@ impl BackendConnections {
 
     fn measured(&mut self, round_trip: Duration) {
         self.round_trips = [self.round_trips[1], self.round_trips[2], Some(round_trip)];
+        self.best_round_trip = Some(self.best_round_trip.map_or(round_trip, |best| best.min(round_trip)));
+    }
+
+    /// What so many `requests` cost the server. With no connection to take them they wait on this host, and may never
+    /// arrive. The pooled connection that they wait for is charged for once it has opened.
+    pub fn cost(&self, requests: u32, fresh: bool) -> u32 {
+        match fresh {
+            true => HANDSHAKE,
+            false if self.conns.values().all(|conn| conn.is_avoided || conn.retired) => 0,
+            false => requests,
+        }
+    }
+
+    /// Whether a steady stream, such as that of a busy watch, has stopped since `time`.
+    pub fn has_stream_stopped_since(&self, time: Instant) -> bool {
+        self.stream_stopped >= Some(time)
     }
 
     /// The least of the last few round trips, since one ping can be delayed by a brief outage.
@@ -198,6 +268,21 @@ impl BackendConnections {
     pub fn is_unheard(&self) -> bool {
         let mut avoided = self.conns.values().filter(|conn| conn.trouble >= ConnectionTrouble::Avoided);
         avoided.any(|conn| conn.silent_since() >= self.heard)
+    }
+
+    pub fn has_late_ping(&self) -> bool {
+        self.conns.values().any(|conn| matches!(conn.trouble, ConnectionTrouble::Late | ConnectionTrouble::Avoided))
+    }
+
+    /// Whether the server has been heard after `time`, or has no connection that could show it. If not, it is pinged.
+    pub fn shows_life_after(&mut self, time: Instant, output: &mut StepOutput) -> bool {
+        let usable =
+            |conn: &TrackedConnection| conn.can_be_pinged() && conn.opening.own && !conn.retired && !conn.is_avoided;
+        let Some((id, conn)) = self.conns.iter_mut().find(|(_, conn)| self.heard <= Some(time) && usable(conn)) else {
+            return true;
+        };
+        conn.ping(*id, output);
+        false
     }
 
     /// Whether the client has a connection in this lane that takes requests.
@@ -241,11 +326,8 @@ impl BackendConnections {
         let heard = self.heard;
         // The leases' connection needs no frequent pings while a busy one's say the same.
         let watched = self.conns.values().any(|conn| conn.is_busy() && conn.can_be_pinged());
-        let troubled = self
-            .conns
-            .values()
-            .any(|conn| matches!(conn.trouble, ConnectionTrouble::Late | ConnectionTrouble::Avoided));
-        let stands_in = role == Role::InUse && !watched;
+        let troubled = self.has_late_ping();
+        let stands_in = role >= Role::InUse && !watched;
         let idle_limit = if role == Role::Spare { SPARE_IDLE_LIMIT } else { IDLE_LIMIT };
         let mut late = false;
         self.conns.retain(|&id, conn| {
@@ -259,9 +341,15 @@ impl BackendConnections {
             let is_wanted = troubled || (stands_in && conn.opening.lane == Lane::Lease);
             let often = conn.is_busy() || (is_wanted && conn.opening.own);
             if output.reached(conn.heard + timing.ping_interval(often)) {
+                let lull = std::mem::replace(&mut conn.last_lull, output.now);
+                if conn.is_busy() && conn.heard >= lull + timing.steady_stream() {
+                    self.stream_stopped = Some(conn.heard);
+                }
                 conn.ping(id, output);
             }
-            late |= conn.update_trouble(id, round_trip, output);
+            // A server that is silent on all of them gets one new connection, from its evaluation.
+            let may_do_better = self.may_hide || self.is_absent || heard > conn.silent_since();
+            late |= conn.update_trouble(id, round_trip, may_do_better, output);
             conn.abandon_if_silent_alone(id, heard, round_trip, output);
             true
         });

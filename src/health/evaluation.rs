@@ -14,9 +14,11 @@ use super::connections::ConnectionTable;
 use super::message::{Check, CheckId};
 use super::output::StepOutput;
 use super::peer_check::{PeerResult, SearchOutcome, WitnessSearch};
+use super::phase::HealthFinding;
 use super::probe::{CheckFailure, CheckKind, Question};
 use super::state::Cause;
-use super::tracker::Witness;
+use super::timing::Timing;
+use crate::policy::load::{BudgetState, SharedTrouble, Urgency};
 
 #[derive(Debug)]
 pub enum Verdict {
@@ -24,7 +26,9 @@ pub enum Verdict {
     Passed(Option<CheckId>),
     /// This check's new connection led to a server that works, and the old ones lead to one that does not.
     Moved(CheckId),
-    Failed(CheckFailure, Witness),
+    Failed(CheckFailure, HealthFinding),
+    /// It answered 429, which neither passes a check nor is a reason to end its watches.
+    Throttled(CheckFailure),
     /// It showed nothing, or needs a full check to tell what.
     Undecided(Option<CheckFailure>),
 }
@@ -40,11 +44,14 @@ pub struct EvaluationContext<'a> {
     pub may_hide: bool,
     /// The suspect has been failing for long.
     pub lasting: bool,
+    /// What further checks may draw on.
+    pub urgency: Urgency,
 }
 
 pub struct Evaluation {
     pub kind: CheckKind,
     pub began: Instant,
+    pub urgency: Urgency,
     check: Check,
     stage: EvaluationStage,
 }
@@ -65,9 +72,17 @@ enum EvaluationStage {
 }
 
 impl Evaluation {
-    pub fn start(kind: CheckKind, check: Check, checks: &mut Checks, output: &mut StepOutput) -> Self {
+    /// Its first check must have been paid for.
+    pub fn start(
+        kind: CheckKind,
+        check: Check,
+        urgency: Urgency,
+        checks: &mut Checks,
+        output: &mut StepOutput,
+    ) -> Self {
         checks.start(check.clone(), check.address, output);
-        Self { kind, began: output.now, check, stage: EvaluationStage::Seeking(WitnessSearch::default()) }
+        let stage = EvaluationStage::Seeking(WitnessSearch::new(Some(urgency)));
+        Self { kind, began: output.now, urgency, check, stage }
     }
 
     pub fn step(&mut self, context: &mut EvaluationContext) -> Option<Verdict> {
@@ -81,6 +96,7 @@ impl Evaluation {
         let cause = fault.as_ref().map(|(_, fault)| fault.cause());
         let least_wait = self.began + timing.least_wait(round_trip);
         match (&self.kind, cause) {
+            (_, Some(Some(Cause::Throttled))) => return fault.map(|(_, fault)| Verdict::Throttled(fault)),
             (_, Some(None)) | (CheckKind::Routine, Some(_)) => {
                 return Some(Verdict::Undecided(fault.map(|(_, fault)| fault)));
             }
@@ -99,6 +115,7 @@ impl Evaluation {
         if let Some((fresh, took)) = passed_on_new {
             return self.compare(fresh, took, context);
         }
+        let awaits_pong = self.await_signs_of_life(context);
         let trying_new_connection = self.try_new_connection(round_trip, context);
         // "No route" counts as silence, not as an answer, since the fault may as well be in our own link.
         let answered = fault.as_ref().filter(|(_, fault)| fault.cause() != Some(Cause::Silent));
@@ -110,9 +127,12 @@ impl Evaluation {
         };
         let nobody = match outcome {
             SearchOutcome::Passed(_) => {
-                return Some(Verdict::Failed(self.describe(fault.map(|(_, fault)| fault), context), Witness::Found));
+                let failure = self.describe(fault.map(|(_, fault)| fault), context);
+                let is_unready = failure.cause() == Some(Cause::Unready);
+                let finding = if is_unready { HealthFinding::UnreadyAlone } else { HealthFinding::FailedAlone };
+                return Some(Verdict::Failed(failure, finding));
             }
-            SearchOutcome::Nobody => true,
+            SearchOutcome::Nobody => !awaits_pong,
             SearchOutcome::Pending => false,
         };
 
@@ -125,11 +145,61 @@ impl Evaluation {
             (_, Some((at, _))) if !context.lasting && !trying_new_connection => *at + timing.witness_wait(farthest),
             _ => self.began + timeout,
         };
-        let witness = if context.witnesses.is_some() { Witness::Lacking } else { Witness::Unasked };
-        context.output.reached(limit).then(|| match self.kind {
+        let is_over = context.output.reached(limit);
+        if (is_over || context.output.reached(self.began + timing.witness_wait(farthest))) && self.are_all_slow(context)
+        {
+            context.output.budget.enter_all_slow(SharedTrouble::default());
+        }
+        let finding =
+            if context.witnesses.is_some() { HealthFinding::FailedWithAll } else { HealthFinding::FailedUnwitnessed };
+        is_over.then(|| match self.kind {
             CheckKind::Stall(_) => Verdict::Undecided(None),
-            _ => Verdict::Failed(self.describe(fault.map(|(_, fault)| fault), context), witness),
+            _ => Verdict::Failed(self.describe(fault.map(|(_, fault)| fault), context), finding),
         })
+    }
+
+    /// While the suspect is silent, all may be swamped or out of reach. So only a backend that has answered a ping is
+    /// asked to be a witness. Returns whether any is still awaited.
+    fn await_signs_of_life(&self, context: &mut EvaluationContext) -> bool {
+        let EvaluationContext { output, connections, witnesses: Some(witnesses), .. } = context else { return false };
+        let suspect = connections.to(self.suspect());
+        let before = witnesses.len();
+        if suspect.heard() <= Some(self.began) && suspect.has_late_ping() {
+            witnesses.retain(|check| connections.to(check.address).shows_life_after(self.began, output));
+        }
+        witnesses.len() < before
+    }
+
+    /// Whether servers are there, and none of those that were asked serves promptly. If none is heard at all, the fault
+    /// is more likely this host's link, which no check can make worse.
+    fn are_all_slow(&self, context: &mut EvaluationContext) -> bool {
+        let prompt = context.output.timing.prompt_witness();
+        let mut one_is_slow = false;
+        for (_, check) in context.checks.of(self.suspect()) {
+            let conns = context.connections.to(check.address);
+            if check.pass(conns.round_trip()).is_some_and(|(_, took)| took < prompt) {
+                return false;
+            }
+            one_is_slow |= match check.fault() {
+                Some((_, fault)) => matches!(fault.cause(), Some(Cause::Unready | Cause::Throttled)),
+                None => conns.heard() > Some(check.began),
+            };
+        }
+        one_is_slow && self.kind == CheckKind::Full && context.witnesses.is_some()
+    }
+
+    /// Before this, the suspect is not left for being unanswered.
+    fn earliest_verdict(&self, is_silent: bool, connections: &mut ConnectionTable, timing: &Timing) -> Instant {
+        let conns = connections.to(self.suspect());
+        let recently = self.began.checked_sub(timing.stream_stop_counts()).unwrap_or(self.began);
+        let can_wait = conns.is_busy() && !conns.has_stream_stopped_since(recently);
+        let round_trip = conns.round_trip();
+        self.began
+            + if can_wait {
+                timing.least_wait_with_watches(is_silent, round_trip)
+            } else {
+                timing.least_wait(round_trip)
+            }
     }
 
     fn suspect(&self) -> SocketAddr {
@@ -145,8 +215,14 @@ impl Evaluation {
         checks.of(suspect).filter(move |(_, check)| check.address == suspect)
     }
 
-    fn start_check(&self, fresh: bool, context: &mut EvaluationContext) -> CheckId {
-        context.checks.start(Check { fresh, ..self.check.clone() }, self.suspect(), context.output)
+    /// While all are slow, a new connection is opened only to an address that may have moved away from a silent server.
+    fn start_check(&self, fresh: bool, context: &mut EvaluationContext) -> Option<CheckId> {
+        let may_have_moved = context.may_hide && context.connections.to(self.suspect()).is_unheard();
+        if fresh && context.output.budget.is_all_slow() && !may_have_moved {
+            return None;
+        }
+        let check = Check { fresh, ..self.check.clone() };
+        context.checks.try_start(check, self.suspect(), context.urgency, context.connections, context.output)
     }
 
     /// Whether the first check's connection leads to a server that answers, if only pings. `None` if it has none.
@@ -164,28 +240,39 @@ impl Evaluation {
         }
         let has_failed = self.suspect_checks(context.checks).any(|(_, check)| check.ended.is_some());
         let worth_it = match connected {
-            Some(connected) => !connected || context.may_hide,
+            // One that is known to be absent is being dialled anyway.
+            _ if context.connections.to(self.suspect()).is_absent => false,
+            // A silent standby can wait for its next check.
+            Some(false) if !context.may_hide => {
+                context.witnesses.is_some() && context.output.is_worth_reconnecting(self.began)
+            }
+            Some(_) => context.may_hide,
             None => context.may_hide && !has_failed,
         };
         let suspect_at = self.began + context.output.timing.connection_is_suspect(round_trip);
         let due = worth_it && (has_failed || context.output.reached(suspect_at));
-        if due {
-            self.start_check(true, context);
-        }
-        due
+        due && self.start_check(true, context).is_some()
     }
 
     /// Weighs the old connection against a new one that passed after working for `took`.
     fn compare(&mut self, fresh: CheckId, took: Duration, context: &mut EvaluationContext) -> Option<Verdict> {
         let timing = context.output.timing.clone();
         let round_trip = context.connections.to(self.suspect()).round_trip();
-        let waited = context.output.reached(self.began + timing.least_wait(round_trip));
+        let waited = context.output.reached(self.earliest_verdict(false, context.connections, &timing));
         let EvaluationStage::Comparing { again } = self.stage else {
             match self.is_connected(context).filter(|_| context.may_hide) {
                 None => return Some(Verdict::Passed(Some(fresh))),
                 // The old connection may only be in a brief outage. It is kept, so that its server is checked again.
-                Some(false) => return waited.then_some(Verdict::Passed(None)),
-                Some(true) => self.stage = EvaluationStage::Comparing { again: self.start_check(false, context) },
+                Some(false) => {
+                    return context
+                        .output
+                        .reached(self.began + timing.least_wait(round_trip))
+                        .then_some(Verdict::Passed(None));
+                }
+                Some(true) => match self.start_check(false, context) {
+                    Some(again) => self.stage = EvaluationStage::Comparing { again },
+                    None => return Some(Verdict::Undecided(None)),
+                },
             }
             return None;
         };
@@ -209,7 +296,9 @@ impl Evaluation {
     /// Runs the witnesses' checks. Returns a pass only when that proves the suspect has failed. `fault` is the
     /// suspect's latest bad answer.
     fn check_witnesses(&mut self, fault: Option<&CheckFailure>, context: &mut EvaluationContext) -> SearchOutcome {
-        let EvaluationContext { output, checks, connections, witnesses: Some(witnesses), lasting, .. } = context else {
+        let EvaluationContext { output, checks, connections, witnesses: Some(witnesses), lasting, urgency, .. } =
+            context
+        else {
             return SearchOutcome::Nobody;
         };
         let timing = output.timing.clone();
@@ -217,10 +306,17 @@ impl Evaluation {
         let round_trip = connections.to(suspect).round_trip();
         let heard = connections.to(suspect).heard();
         let silent_since = |time| self.kind == CheckKind::Full && heard <= Some(time);
+        let earliest = match &self.stage {
+            EvaluationStage::Confirming { first, .. } => {
+                self.earliest_verdict(silent_since(first.at), connections, &timing)
+            }
+            _ => self.began,
+        };
         let is_plain = fault.is_some_and(|fault| !matches!(fault.cause(), Some(Cause::Unready | Cause::Stalled)));
         let (first, was_silent) = match &mut self.stage {
             EvaluationStage::Comparing { .. } => return SearchOutcome::Pending,
             EvaluationStage::Seeking(search) => {
+                search.raise(*urgency);
                 let is_silent = fault.is_none() && silent_since(self.began);
                 match search.step(suspect, is_silent, witnesses.iter(), checks, connections, output) {
                     SearchOutcome::Passed(first) if !is_plain => (first, false),
@@ -236,7 +332,7 @@ impl Evaluation {
                     again.follow_with_ping(connections, output);
                 }
                 let chance = timing.second_chance(round_trip);
-                if !output.reached((first.at + chance).max(self.began + timing.least_wait(round_trip))) {
+                if !output.reached((first.at + chance).max(earliest)) {
                     return SearchOutcome::Pending;
                 }
                 let is_silent = silent_since(first.at);
@@ -248,28 +344,42 @@ impl Evaluation {
                 };
                 // A slow pass may have spanned a brief outage of our own link, in which the suspect could not be heard.
                 let counts = second.took.filter(|took| *lasting || *took < timing.prompt_witness());
+                let began_promptly = *lasting || first.took.is_some_and(|took| took < timing.prompt_witness());
                 let is_confirmed = match counts {
-                    _ if is_silent => counts.is_some() || *was_silent,
-                    Some(took) => Self::has_failed(*again, took, context),
+                    // Overloaded servers would only fall further behind under its watches.
+                    _ if is_silent => {
+                        counts.is_some() || (*was_silent && output.budget.state() != BudgetState::Overloaded)
+                    }
+                    // After a slow first pass, the suspect was asked while the shared fault may still have held.
+                    Some(took) => began_promptly && Self::has_failed(*again, took, context),
                     None => false,
                 };
                 if is_confirmed {
                     return SearchOutcome::Passed(second);
                 }
                 let pong_is_overdue = second.at + chance.max(timing.stuck_after(counts.unwrap_or_default()));
-                if !is_silent && counts.is_some() && !context.output.reached(pong_is_overdue) {
+                if !is_silent && began_promptly && counts.is_some() && !context.output.reached(pong_is_overdue) {
                     return SearchOutcome::Pending;
                 }
                 (second, is_silent)
             }
         };
-        let fresh = self.is_connected(context) == Some(false) && self.kind == CheckKind::Full;
-        self.stage = EvaluationStage::Confirming {
-            first,
-            again: self.start_check(fresh, context),
-            search: WitnessSearch::default(),
-            was_silent,
+        let is_dialling = context.connections.to(suspect).is_absent
+            || self.suspect_checks(context.checks).any(|(_, check)| check.fresh && check.ended.is_none());
+        let fresh = self.is_connected(context) == Some(false) && self.kind == CheckKind::Full && !is_dialling;
+        // A prompt witness has room for more, so what it has begun is finished whatever the budget holds.
+        let is_prompt = first.took.is_some_and(|took| took < timing.prompt_witness());
+        let is_owed = is_prompt && matches!(self.stage, EvaluationStage::Seeking(_));
+        let again = if is_owed {
+            let cost = context.connections.to(suspect).cost(self.check.probes.len() as u32, fresh);
+            context.output.budget.charge(cost + 1);
+            Some(context.checks.start(Check { fresh, ..self.check.clone() }, suspect, context.output))
+        } else {
+            self.start_check(fresh, context).or_else(|| self.start_check(false, context))
         };
+        let Some(again) = again else { return SearchOutcome::Pending };
+        let search = WitnessSearch::new((!is_owed).then_some(context.urgency));
+        self.stage = EvaluationStage::Confirming { first, again, search, was_silent };
         SearchOutcome::Pending
     }
 

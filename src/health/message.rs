@@ -3,6 +3,9 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use bytes::Bytes;
+use http::StatusCode;
+use http::uri::PathAndQuery;
 use tokio::time::Instant;
 
 use super::member::{Members, ResolvedName};
@@ -25,6 +28,8 @@ pub struct Opening {
     pub lane: Lane,
     /// It is the client's, which the checks share, and no stranger's.
     pub own: bool,
+    /// It serves any request of its lane, and was not opened for one check, hedge or tunnel.
+    pub pooled: bool,
     /// The round trip of its first ping. A connection with none cannot be pinged.
     pub round_trip: Option<Duration>,
 }
@@ -41,6 +46,18 @@ pub struct Activity {
     pub retired: bool,
 }
 
+/// The answer that a lease request of the client's got.
+pub struct LeaseAnswer {
+    pub backend: SocketAddr,
+    pub status: StatusCode,
+    /// Of the attempt that was answered.
+    pub latency: Duration,
+    pub is_write: bool,
+    pub was_refused_by_all: bool,
+    /// For a renewal, its path and the answer's body.
+    pub renewal: Option<(PathAndQuery, Bytes)>,
+}
+
 #[derive(Debug)]
 pub enum HealthEvent {
     Opened(ConnectionId, Opening),
@@ -51,14 +68,13 @@ pub enum HealthEvent {
     /// A check has its connection, and its probes are on their way.
     Sent(CheckId, ConnectionId),
     Checked(CheckId, Result<(), CheckFailure>),
-    /// A check had failed, and now the read that it left waiting has returned.
-    LateReply(CheckId),
     /// The version that a backend reported, and on which connection. `None` if the request failed.
     Identified(SocketAddr, Option<(ConnectionId, ServerVersion)>),
 
-    /// A request to the backend failed, or passed against expectation. Any caller can cause that, so it has low
-    /// priority.
+    /// A request to the backend failed, or passed against expectation. Any caller can cause that, so it is no alarm.
     CheckRequested(SocketAddr),
+    /// The backend has left a lease request of the client's unanswered for long.
+    LeaseOverdue(SocketAddr),
     /// `winner` answered a lease request of the client that each of `losers` had been sent first.
     Overtaken {
         losers: Vec<SocketAddr>,
@@ -66,6 +82,8 @@ pub enum HealthEvent {
     },
     /// The coordinator suspects it, perhaps of a cache that has not reached this version of the Leases.
     Suspected(SocketAddr, Option<String>),
+    /// The coordinator is alive, and these servers pass its checks.
+    LookoutReported(Vec<SocketAddr>),
     /// A request's `User-Agent` has shown what the client needs of a server.
     ClientNeeds(Needs),
     /// The credentials have changed, so a check that failed may pass now.

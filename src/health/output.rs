@@ -1,18 +1,34 @@
-//! What one step of the core has decided: its actions, and when it must next run.
+//! What every part of one step shares: the time, the budget, the actions so far, and when the core must next run.
 
 use tokio::time::Instant;
 
 use super::message::HealthAction;
 use super::timing::Timing;
+use crate::policy::load::LoadBudget;
 
 pub struct StepOutput {
     pub now: Instant,
     pub timing: Timing,
+    pub budget: LoadBudget,
+    /// When any server last answered promptly, which shows that neither this host's link nor all servers are slow.
+    pub last_prompt: Instant,
     pub actions: Vec<HealthAction>,
     pub wake: Instant,
 }
 
 impl StepOutput {
+    pub fn new(now: Instant, jitter: f64) -> Self {
+        let timing = Timing(Default::default());
+        Self {
+            now,
+            budget: LoadBudget::new(now, &timing.0, jitter),
+            timing,
+            last_prompt: now,
+            actions: Vec::new(),
+            wake: now,
+        }
+    }
+
     /// Whether that time has come. If it has not, the core will run again when it does.
     pub fn reached(&mut self, time: Instant) -> bool {
         if self.now < time {
@@ -21,10 +37,10 @@ impl StepOutput {
         self.now >= time
     }
 
-    /// Asks for another step at once, because something has changed that an earlier part of this one would have acted
-    /// on.
-    pub fn step_again(&mut self) {
-        self.wake = self.now;
+    /// Whether a connection that has been silent `since` then is worth a handshake. If nothing is prompt, the servers
+    /// may only be swamped, so it gets longer.
+    pub fn is_worth_reconnecting(&mut self, since: Instant) -> bool {
+        self.last_prompt > since || self.reached(since + self.timing.general_silence())
     }
 
     pub fn push(&mut self, action: HealthAction) {

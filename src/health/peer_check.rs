@@ -10,9 +10,11 @@ use super::connections::ConnectionTable;
 use super::message::{Check, CheckId};
 use super::output::StepOutput;
 use super::state::Cause;
+use crate::policy::load::Urgency;
 
-#[derive(Default)]
 pub struct WitnessSearch {
+    /// What the first witness may draw on. `None` if it has been paid for.
+    urgency: Option<Urgency>,
     asked: Vec<(SocketAddr, CheckId)>,
 }
 
@@ -28,11 +30,19 @@ pub struct PeerResult {
 pub enum SearchOutcome {
     Passed(PeerResult),
     Pending,
-    /// Every other backend has failed, or there is none.
+    /// Every other backend has failed, there is none, or none may be asked.
     Nobody,
 }
 
 impl WitnessSearch {
+    pub fn new(urgency: Option<Urgency>) -> Self {
+        Self { urgency, asked: Vec::new() }
+    }
+
+    pub fn raise(&mut self, urgency: Urgency) {
+        self.urgency = self.urgency.map(|before| before.max(urgency));
+    }
+
     /// Asks the `candidates` in their order, each when the one before it has failed or is late. Against a
     /// suspect that `is_silent`, one that is merely unready is a witness too.
     pub fn step<'a>(
@@ -47,6 +57,7 @@ impl WitnessSearch {
         let mut pending = false;
         let mut next_is_due = true;
         let mut last_resort = None;
+        let mut one_is_there = false;
         for (witness, check) in self.asked.iter().filter_map(|(witness, id)| Some((*witness, checks.get(*id)?))) {
             let round_trip = connections.to(witness).round_trip();
             if let Some((at, took)) = check.pass(round_trip) {
@@ -57,15 +68,30 @@ impl WitnessSearch {
             let late = output.timing.check_is_late(round_trip);
             // The witness's own connection may be the dead thing.
             check.follow_with_ping(connections, output);
+            one_is_there |= connections.to(witness).heard() > Some(check.began);
             pending |= check.ended.is_none();
             next_is_due = check.ended.is_some() || output.reached(check.began + late);
         }
-        match candidates.find(|check| self.asked.iter().all(|(asked, _)| *asked != check.address)) {
-            Some(next) if next_is_due => self.asked.push((next.address, checks.start(next.clone(), suspect, output))),
-            None if let Some(result) = last_resort => return SearchOutcome::Passed(result),
-            None if !pending => return SearchOutcome::Nobody,
-            _ => {}
+        let next = candidates.find(|check| self.asked.iter().all(|(asked, _)| *asked != check.address));
+        // While all are slow, one server that is there stands for the rest.
+        if let Some(next) = next.filter(|_| !(one_is_there && output.budget.is_all_slow())) {
+            let started = match self.urgency {
+                _ if !next_is_due => return SearchOutcome::Pending,
+                None if self.asked.is_empty() => Some(checks.start(next.clone(), suspect, output)),
+                urgency => {
+                    let most = if self.asked.is_empty() { Urgency::Reserve } else { Urgency::Alarm };
+                    checks.try_start(next.clone(), suspect, urgency.unwrap_or(most).min(most), connections, output)
+                }
+            };
+            if let Some(id) = started {
+                self.asked.push((next.address, id));
+                return SearchOutcome::Pending;
+            }
         }
-        SearchOutcome::Pending
+        match last_resort {
+            Some(result) => SearchOutcome::Passed(result),
+            None if pending => SearchOutcome::Pending,
+            None => SearchOutcome::Nobody,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use http::StatusCode;
 
-use super::rank::Assessment;
+use super::assessment::Assessment;
 use super::state::{Blame, Cause};
 use crate::policy::probe::{ProbeOutcome, ProbeReading, ServerProbe};
 
@@ -47,9 +47,9 @@ impl Question {
             (_, ProbeOutcome::Denied) => {
                 Err(CheckFailure::new(Cause::Denied, format!("it answers {status} to the client's credentials")))
             }
-            // A throttled read passes. A throttled `/readyz` fails below, like any other refusal of it.
-            (Self::Stored(_) | Self::Cached(_), ProbeOutcome::Throttled | ProbeOutcome::Unexpected) => Ok(()),
+            (Self::Stored(_) | Self::Cached(_), ProbeOutcome::Unexpected) => Ok(()),
             _ if shutting_down => Err(CheckFailure::shutting_down()),
+            (_, ProbeOutcome::Throttled) => Err(CheckFailure::new(Cause::Throttled, "it answers 429: it is full")),
             (Self::Ready, _) if failing_checks.is_empty() => unready(format!("/readyz answers {status}")),
             (Self::Ready, _) => unready(format!("/readyz fails: {}", failing_checks.join(", "))),
             (Self::Stored(_), _) => unready(format!("it answers a read with {status}")),
@@ -109,15 +109,17 @@ pub(super) struct ProbePaths {
 }
 
 impl ProbePaths {
-    /// A backend that has stalled passes a full check only when it has also caught up.
-    pub fn questions(&self, kind: &CheckKind, backend: &Assessment) -> Vec<Question> {
+    /// A backend that has stalled passes a full check only when it has also caught up. A
+    /// `brief` one leaves out `/readyz`, which adds little on a witness, and fails everywhere while all are slow.
+    pub fn questions(&self, kind: &CheckKind, backend: &Assessment, brief: bool) -> Vec<Question> {
         match kind {
             CheckKind::Routine => vec![Question::Ready],
             CheckKind::Stall(read) => vec![Question::Cached(read.clone())],
             CheckKind::Full => {
                 let stored = self.lease.as_deref().or(self.list).map(|path| Question::Stored(path.to_owned()));
                 let cached = self.cached.clone().filter(|_| backend.stalled).map(Question::Cached);
-                [Some(Question::Ready), stored, cached].into_iter().flatten().collect()
+                let ready = (!brief || stored.is_none()).then_some(Question::Ready);
+                [ready, stored, cached].into_iter().flatten().collect()
             }
         }
     }
@@ -137,8 +139,8 @@ mod tests {
             (400, "", [Some(Unready), None, None]),
             (403, notice, [Some(Denied); 3]),
             (404, "", [None; 3]),
-            (429, "", [Some(Unready), None, None]),
-            (429, notice, [Some(ShuttingDown), None, None]),
+            (429, "", [Some(Throttled); 3]),
+            (429, notice, [Some(ShuttingDown); 3]),
             (500, "[-]shutdown failed", [Some(ShuttingDown), Some(Unready), Some(Stalled)]),
             (503, notice, [Some(ShuttingDown); 3]),
             (504, "", [Some(Unready), Some(Unready), Some(Stalled)]),

@@ -1,56 +1,72 @@
-//! When a backend is next checked, and how.
+//! When a backend is next checked, how, and from which part of the budget.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::assessment::Assessment;
 use super::connections::Role;
 use super::output::StepOutput;
 use super::probe::CheckKind;
-use super::rank::Assessment;
-use super::state::BackendState;
+use super::state::{BackendState, Cause};
+use crate::policy::load::Urgency;
 
 pub struct Schedule {
-    pub priority: CheckPriority,
+    /// A full check has been asked for.
+    pub requested: Option<Urgency>,
     /// A read that the canary has yet to make there.
     pub canary: Option<String>,
+    /// Until then the lookout vouches for it, and the canary's read is put off.
+    pub vouched_until: Option<Instant>,
+    /// A check at this time, whatever else holds.
+    pub check_at: Option<Instant>,
+    /// How many checks in a row have failed.
+    pub failures: u32,
     /// When its last full check began.
     tried: Option<Instant>,
     /// When it last passed, failed, or took a renewal.
     known: Instant,
     /// Between 0.8 and 1.2, so that a fleet does not act in step.
     jitter: f64,
-    /// How many checks in a row have failed.
-    pub failures: u32,
-    /// A check at this time, whatever else holds.
-    pub check_at: Option<Instant>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum CheckPriority {
-    None,
-    /// For evidence that a caller could fake, such as a failed request.
-    Low,
-    /// For the proxy's own evidence, such as a late ping.
-    High,
+    suspected: Option<Instant>,
 }
 
 impl Schedule {
     pub fn new(now: Instant) -> Self {
         Self {
-            priority: CheckPriority::High,
+            requested: Some(Urgency::Alarm),
             canary: None,
+            vouched_until: None,
+            check_at: None,
+            failures: 0,
             tried: None,
             known: now,
             jitter: 1.0,
-            failures: 0,
-            check_at: None,
+            suspected: None,
         }
     }
 
-    /// Asks for a full check.
-    pub fn request_check(&mut self, priority: CheckPriority) {
-        self.priority = self.priority.max(priority);
+    pub fn request(&mut self, urgency: Urgency) {
+        self.requested = self.requested.max(Some(urgency));
+    }
+
+    /// Asks for a check of a failed backend, because another has recovered. It first gets a moment to recover too.
+    pub fn request_after_news(&mut self, now: Instant) {
+        self.tried = Some(now);
+        self.request(Urgency::Reserve);
+    }
+
+    /// Returns whether the coordinator's suspicion is acted on. One that has gone wrong must not set our pace.
+    pub fn suspect(&mut self, urgency: Urgency, output: &StepOutput) -> bool {
+        self.vouched_until = None;
+        // A whole fleet's checks would sink a server that is only the last to work off its backlog.
+        let accepted = !output.budget.was_lately_slow()
+            && self.suspected.is_none_or(|last| output.now >= last + output.timing.check_gap(Urgency::Routine));
+        if accepted {
+            self.suspected = Some(output.now);
+            self.request(urgency);
+        }
+        accepted
     }
 
     /// Restarts the wait for the next probe, because the backend has just passed or failed.
@@ -59,49 +75,94 @@ impl Schedule {
         self.jitter = 0.8 + 0.4 * random.f64();
     }
 
-    /// The evaluation to open now, if any. Only a full check takes the place of one that is `running`.
-    pub fn next(
+    pub fn reset_backoff(&mut self) {
+        if std::mem::take(&mut self.failures) > 0 {
+            self.requested = None;
+        }
+    }
+
+    /// The evaluation that is due, if any. Only a full check takes the place of one that is `running`.
+    pub fn due(
         &mut self,
-        assessment: &Assessment,
+        backend: &Assessment,
         role: Role,
         running: Option<&CheckKind>,
         output: &mut StepOutput,
-    ) -> Option<CheckKind> {
-        let timing = output.timing.clone();
-        let gap = match (self.priority, running) {
-            (_, Some(CheckKind::Full)) => return None,
-            (CheckPriority::High, _) => Some(timing.high_priority_gap()),
-            (CheckPriority::Low, None) => Some(timing.low_priority_gap()),
-            _ => None,
-        };
-        let requested = gap.is_some_and(|gap| self.tried.is_none_or(|tried| output.reached(tried + gap)));
-        let pause = self.pause(assessment, role, output).map(|pause| pause.mul_f64(self.jitter));
-        let due = [pause.map(|pause| self.known + pause), self.check_at].into_iter().flatten().min();
-        let due = due.is_some_and(|time| output.reached(time));
-        // A canary read waits for seconds on a failed backend, so a full check that is due replaces it.
-        let kind = match running {
-            _ if requested || (due && !assessment.works) => CheckKind::Full,
-            Some(_) => return None,
-            None if let Some(path) = self.canary.take() => return Some(CheckKind::Stall(path)),
-            None if due => CheckKind::Routine,
-            None => return None,
-        };
-        self.check_at.take_if(|time| output.now >= *time);
-        if kind == CheckKind::Full {
-            self.priority = CheckPriority::None;
-            self.tried = Some(output.now);
+    ) -> Option<(CheckKind, Urgency)> {
+        let is_vouched_for = self.vouched_until.is_some_and(|until| !output.reached(until));
+        let pause = self.pause(backend, role, is_vouched_for, output).map(|pause| pause.mul_f64(self.jitter));
+        let timer = [pause.map(|pause| self.known + pause), self.check_at].into_iter().flatten().min();
+        let is_time = timer.is_some_and(|time| output.reached(time));
+        let all_slow = output.budget.is_all_slow();
+        if all_slow && role < Role::InUse && backend.works {
+            // Dropped, not put off: a fleet that caught up afterwards would bring the trouble back.
+            self.requested = None;
+            if is_time {
+                self.known = output.now;
+            }
+            return None;
         }
-        Some(kind)
+        self.requested.take_if(|urgency| all_slow && *urgency == Urgency::Routine);
+        let requested = self.requested.filter(|urgency| {
+            (running.is_none() || *urgency > Urgency::Routine)
+                && self.tried.is_none_or(|tried| output.reached(tried + output.timing.check_gap(*urgency)))
+        });
+        // Looking for a server that is gone costs nothing, and one that is silent may be holding up writes.
+        let is_missed = match backend.cause {
+            Some(Cause::Refused | Cause::ShuttingDown) => true,
+            Some(Cause::Silent) => role >= Role::InUse,
+            _ => false,
+        };
+        let timed = if is_missed || (all_slow && role == Role::Active) { Urgency::Alarm } else { Urgency::Routine };
+        // A canary read waits for seconds on a failed backend, so a full check that is due replaces it.
+        let full = requested.max((is_time && (all_slow || !backend.works)).then_some(timed));
+        let is_cooling_down = output.budget.is_cooling_down();
+        match (running, full.filter(|urgency| *urgency > Urgency::Routine || !is_cooling_down)) {
+            (Some(CheckKind::Full), _) => None,
+            (_, Some(urgency)) => Some((CheckKind::Full, urgency)),
+            (Some(_), None) => None,
+            (None, None) if let Some(read) = self.canary.as_ref().filter(|_| !is_vouched_for) => {
+                // A stall has no other sign, so this goes before the rest of the upkeep.
+                let urgency = if all_slow || is_cooling_down { Urgency::Routine } else { Urgency::Alarm };
+                Some((CheckKind::Stall(read.clone()), urgency))
+            }
+            (None, None) => (is_time && !is_cooling_down).then_some((CheckKind::Routine, Urgency::Routine)),
+        }
     }
 
-    fn pause(&self, assessment: &Assessment, role: Role, output: &StepOutput) -> Option<Duration> {
+    /// The evaluation that was due has begun.
+    pub fn began(&mut self, kind: &CheckKind, now: Instant) {
+        match kind {
+            CheckKind::Stall(_) => return self.canary = None,
+            CheckKind::Routine => {}
+            CheckKind::Full => {
+                self.requested = None;
+                self.tried = Some(now);
+            }
+        }
+        self.check_at.take_if(|time| now >= *time);
+    }
+
+    fn pause(&self, backend: &Assessment, role: Role, is_vouched_for: bool, output: &StepOutput) -> Option<Duration> {
         let timing = &output.timing;
-        if assessment.works {
-            let matters = role == Role::InUse || assessment.state == BackendState::Recovering;
+        if backend.works {
+            let is_watched = role == Role::Active || (role == Role::InUse && !is_vouched_for);
+            let matters = is_watched || backend.state == BackendState::Recovering;
             return (role != Role::Spare).then(|| timing.probe_interval(matters));
         }
-        let remote = assessment.member.departed || assessment.member.verified.is_none();
-        let limit = if role == Role::InUse { timing.retry_limit_in_use() } else { timing.probe_interval(!remote) };
+        let remote = backend.member.departed || backend.member.verified.is_none();
+        let limit = match backend.cause {
+            Some(Cause::Throttled) => return Some(timing.probe_interval(true)),
+            Some(Cause::Hung | Cause::Unready) if output.budget.is_all_slow() => {
+                return Some(timing.probe_interval(true));
+            }
+            Some(Cause::Silent) if role == Role::InUse => timing.retry_limit_in_use(),
+            _ if role == Role::Active => timing.retry_limit_in_use(),
+            // A frozen server's kernel queues each handshake, and the server pays for them all when it wakes. It then
+            // answers its ping, which prompts a check anyway.
+            Some(Cause::Silent) if !remote => return Some(timing.probe_interval(true)),
+            _ => timing.probe_interval(!remote),
+        };
         Some(timing.retry(self.failures, limit))
     }
 }

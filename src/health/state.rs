@@ -66,6 +66,8 @@ pub enum Cause {
     Untrusted,
     /// Its watch cache is behind another backend's.
     Stalled,
+    /// It answers 429: it is alive, and full.
+    Throttled,
 }
 
 /// Whose fault it is that a request got no answer.

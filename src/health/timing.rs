@@ -1,10 +1,11 @@
 //! Every duration that the core uses, with its reason. Where a method takes a round trip, it is the measured one to the
-//! backend in probe, so that a far server is given the time that it needs.
+//! backend in question, so that a far server is given the time that it needs.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::config::Config;
+use crate::policy::load::Urgency;
 
 /// Shorter than the API server's 90 s, so that no write races its closing of an idle connection.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(80);
@@ -20,6 +21,9 @@ pub const UNSTEADY_LIST: Duration = Duration::from_secs(600);
 pub const VERSION_RETRY_LIMIT: Duration = Duration::from_secs(600);
 /// How stale the remembered time of a backend's last handshake may be. Each refresh is a disk write.
 const VERIFIED_PRECISION: Duration = Duration::from_secs(3600);
+/// The wait for a renewal's next last resort, after one has been refused too. A client that is throttled tries once a
+/// second, so this adds less than a tenth.
+pub const LAST_RESORT_GAP: Duration = Duration::from_secs(13);
 /// A backend is left for being slow only when it is this many times slower than a witness.
 const SLOWER: u32 = 4;
 
@@ -44,6 +48,11 @@ impl Timing {
     /// After this much silence, new requests prefer another connection.
     pub fn connection_is_avoided(&self, round_trip: Duration) -> Duration {
         self.patience() + 4 * round_trip
+    }
+
+    /// When no server is prompt, connections are replaced only after this much silence.
+    pub fn general_silence(&self) -> Duration {
+        3 * self.patience()
     }
 
     /// How long a connection may stay silent while its server is heard on others, before its watches are ended. After a
@@ -83,6 +92,22 @@ impl Timing {
         self.patience() + round_trip
     }
 
+    /// How long a server with watches may leave a check unanswered, unless those watches have just stopped short. Any
+    /// server pauses for a second now and then, and a quiet watch loses nothing by waiting.
+    pub fn least_wait_with_watches(&self, is_silent: bool, round_trip: Duration) -> Duration {
+        self.patience().mul_f64(if is_silent { 1.4 } else { 2.0 }) + round_trip
+    }
+
+    /// A connection that has needed no ping for this long carries a steady stream.
+    pub fn steady_stream(&self) -> Duration {
+        2 * self.0.ping_interval
+    }
+
+    /// A stream that stopped up to this long before a check began may have stopped for the fault that it finds.
+    pub fn stream_stop_counts(&self) -> Duration {
+        self.0.canary_interval + self.patience()
+    }
+
     /// The chance that a suspect gets after a witness has passed. It covers a new connection's first answer, and
     /// keeps the last server to recover from a shared fault from being taken for a failed one.
     pub fn second_chance(&self, round_trip: Duration) -> Duration {
@@ -120,15 +145,9 @@ impl Timing {
         (self.0.check_timeout, 3 * self.patience())
     }
 
-    /// The least time between full checks that our own evidence asks for.
-    pub fn high_priority_gap(&self) -> Duration {
-        self.patience() / 4
-    }
-
-    /// The least time between full checks for evidence that could be faked: a failed request, or the coordinator's
-    /// suspicion.
-    pub fn low_priority_gap(&self) -> Duration {
-        2 * self.patience()
+    /// The least time between full checks. It is longer for evidence that could be faked, such as a failed request.
+    pub fn check_gap(&self, urgency: Urgency) -> Duration {
+        if urgency == Urgency::Routine { 2 * self.patience() } else { self.patience() / 4 }
     }
 
     pub fn canary_gap(&self) -> Duration {

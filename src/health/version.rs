@@ -9,6 +9,7 @@ use super::connections::BackendConnections;
 use super::message::{ConnectionId, HealthAction};
 use super::output::StepOutput;
 use super::timing::VERSION_RETRY_LIMIT;
+use crate::policy::load::Urgency;
 use crate::policy::skew::ServerVersion;
 
 #[derive(Default)]
@@ -52,21 +53,22 @@ impl VersionTracker {
     }
 
     /// A `floating` address is asked again only now and then, since each connection may have its own server anyway.
+    /// With no `urgency`, the backend is not worth asking.
     pub fn step(
         &mut self,
         address: SocketAddr,
         conns: &BackendConnections,
         floating: bool,
-        may_answer: bool,
+        urgency: Option<Urgency>,
         output: &mut StepOutput,
     ) {
         self.answered_on
             .take_if(|(conn, at)| !conns.is_current(*conn) && (!floating || output.reached(*at + VERSION_RETRY_LIMIT)));
-        if self.holds() || self.asking || !may_answer {
+        if self.holds() || self.asking {
             return;
         }
         let retry = self.failures.map(|(count, at)| at + output.timing.retry(count, VERSION_RETRY_LIMIT));
-        if retry.is_none_or(|retry| output.reached(retry)) {
+        if retry.is_none_or(|retry| output.reached(retry)) && urgency.is_some_and(|it| output.budget.spend(it, 1)) {
             self.asking = true;
             output.push(HealthAction::Identify(address));
         }

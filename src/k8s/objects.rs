@@ -22,6 +22,7 @@ use crate::policy::reply;
 // object have one each.
 pub const MAIN: &str = "leasegate";
 pub const LOOKOUT: &str = "leasegate-lookout";
+pub const LOOKOUT_REPORT: &str = "leasegate-lookout-report";
 const CREATOR: &str = "leasegate-create";
 /// Each lost race is another writer's success, so this many can race and all succeed.
 const MAX_ATTEMPTS: usize = 20;

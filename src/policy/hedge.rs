@@ -19,6 +19,23 @@ pub enum Outlook {
 /// How long an answer from storage waits for our other copies when all of those are doubtful.
 const DOUBTFUL_HOLD: Duration = Duration::from_millis(150);
 
+/// How soon a hedge that was not admitted is offered again.
+const OFFER_AGAIN: Duration = Duration::from_millis(100);
+
+/// Why an attempt would start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trigger {
+    /// There is none yet, or one ended with no answer, after which any client would try again.
+    Needed,
+    /// Those in flight have taken too long.
+    Slow,
+    Refused,
+    /// Something has shown that another attempt would do better than those in flight.
+    Evidence,
+    /// Otherwise the request fails now.
+    LastChance,
+}
+
 #[derive(Debug)]
 pub struct Hedge {
     candidates: usize,
@@ -27,8 +44,8 @@ pub struct Hedge {
     spacing: Duration,
     deadline: Instant,
     attempts: Vec<AttemptState>,
-    /// Attempts to start without waiting: the first, and one for each that failed.
-    due_now: usize,
+    /// Reasons to start an attempt without waiting, oldest first.
+    due_now: Vec<Trigger>,
     /// An answer that ends the race, and how long it waits for a better one.
     held: Option<(usize, Instant)>,
 }
@@ -51,14 +68,15 @@ pub enum Step {
 
 impl Hedge {
     pub fn new(candidates: usize, delay: Duration, deadline: Instant) -> Self {
-        Self { candidates, delay, spacing: delay, deadline, attempts: Vec::new(), due_now: 1, held: None }
+        Self { candidates, delay, spacing: delay, deadline, attempts: Vec::new(), due_now: Vec::new(), held: None }
     }
 
     pub fn spaced(self, spacing: Duration) -> Self {
         Self { spacing, ..self }
     }
 
-    pub fn step(&mut self, now: Instant) -> Step {
+    /// `admit` says whether the attempt with that index may start.
+    pub fn step(&mut self, now: Instant, mut admit: impl FnMut(Trigger, usize) -> bool) -> Step {
         let outlook = self.best_outlook();
         if let Some((index, until)) = self.held {
             let answered = self.attempts[index].ended.map_or(now, |(at, _)| at);
@@ -69,23 +87,32 @@ impl Hedge {
             };
             return if now < until { Step::Wait(until) } else { Step::Deliver(index) };
         }
-        let more = self.attempts.len() < self.candidates;
+        let index = self.attempts.len();
+        let more = index < self.candidates && now < self.deadline;
+        let wait = if index > 1 { self.spacing } else { self.delay };
+        let due = self.attempts.last().map_or(now, |last| last.started + wait);
         // With nothing else to pass on, even a hopeless attempt is waited for.
-        let awaited = outlook.is_some_and(|best| best < Outlook::Hopeless || more || self.first_answered().is_none());
-        if !(awaited || (more && self.due_now > 0)) {
+        let awaited = outlook
+            .is_some_and(|best| best < Outlook::Hopeless || (more && now < due) || self.first_answered().is_none());
+        let timed = [
+            (index == 0, Trigger::Needed),
+            (outlook.is_some() && now >= due, Trigger::Slow),
+            (!awaited, Trigger::LastChance),
+        ];
+        let timed = timed.into_iter().filter_map(|(holds, trigger)| holds.then_some(trigger));
+        let queued = std::iter::from_fn(|| (!self.due_now.is_empty()).then(|| self.due_now.remove(0)));
+        if more && queued.chain(timed).any(|trigger| admit(trigger, index)) {
+            self.attempts.push(AttemptState { started: now, ended: None, outlook: Outlook::Hopeful });
+            return Step::Start(index);
+        }
+        if !awaited {
             return self.earliest_answer().map_or(Step::TimedOut, Step::Deliver);
         }
         if now >= self.deadline {
             return Step::TimedOut;
         }
-        let wait = if self.attempts.len() > 1 { self.spacing } else { self.delay };
-        let due = self.attempts.last().map_or(now, |last| last.started + wait);
-        if more && (self.due_now > 0 || now >= due) {
-            self.attempts.push(AttemptState { started: now, ended: None, outlook: Outlook::Hopeful });
-            self.due_now = self.due_now.saturating_sub(1);
-            return Step::Start(self.attempts.len() - 1);
-        }
-        Step::Wait(if more { due.min(self.deadline) } else { self.deadline })
+        let next = if now < due { due } else { now + OFFER_AGAIN };
+        Step::Wait(if more { next.min(self.deadline) } else { self.deadline })
     }
 
     pub fn ended(&mut self, index: usize, reply: Reply, now: Instant) {
@@ -96,15 +123,16 @@ impl Hedge {
                 let taken = now - self.attempts[0].started;
                 self.held.get_or_insert((index, (now + taken).min(self.deadline)));
             }
-            Reply::Refusal | Reply::Broken => self.due_now += 1,
+            Reply::Refusal => self.due_now.push(Trigger::Refused),
+            Reply::Broken => self.due_now.push(Trigger::Needed),
             Reply::Throttled => {}
         }
     }
 
-    /// The first backend is now known to be bad, so the second need not wait out the delay.
+    /// The next attempt need not wait out the delay.
     pub fn hurry(&mut self) {
-        if self.attempts.len() == 1 && self.attempts[0].ended.is_none() {
-            self.due_now = 1;
+        if self.due_now.is_empty() {
+            self.due_now.push(Trigger::Evidence);
         }
     }
 
@@ -113,18 +141,8 @@ impl Hedge {
         self.attempts[index].outlook = outlook;
     }
 
-    /// Adds a candidate, and starts the next attempt at once.
-    pub fn again(&mut self) {
+    pub fn add_candidate(&mut self) {
         self.candidates += 1;
-        self.due_now += 1;
-    }
-
-    /// Adds a candidate. It waits its turn like any other, unless no attempt in flight is hopeful.
-    pub fn widen(&mut self) {
-        self.candidates += 1;
-        if self.best_outlook() != Some(Outlook::Hopeful) {
-            self.due_now += 1;
-        }
     }
 
     /// Whether storage has answered, so that no further attempt will start.
@@ -132,10 +150,9 @@ impl Hedge {
         self.held.is_some()
     }
 
-    /// The attempts in flight, once there is no further one to start.
-    pub fn last_hopes(&self) -> Option<impl Iterator<Item = usize>> {
-        let is_spent = self.attempts.len() == self.candidates && !self.is_decided();
-        is_spent.then(|| (0..self.attempts.len()).filter(|&index| self.attempts[index].ended.is_none()))
+    /// How an attempt ended, unless it is in flight.
+    pub fn reply(&self, index: usize) -> Option<Reply> {
+        self.attempts[index].ended.map(|(_, reply)| reply)
     }
 
     /// How long an attempt that has ended took.
@@ -144,14 +161,16 @@ impl Hedge {
         ended.map_or(Duration::ZERO, |(ended, _)| ended - started)
     }
 
-    /// The attempts that `winner` showed to be worse: begun before it, and still silent or refused.
+    /// The attempts that `winner` showed to be worse: begun before it, and still silent, refused or throttled.
     pub fn overtaken(&self, winner: usize) -> impl Iterator<Item = usize> {
         let decisive = matches!(self.attempts[winner].ended, Some((_, Reply::Success | Reply::Conflict)));
-        (0..winner).filter(move |&i| decisive && matches!(self.attempts[i].ended, None | Some((_, Reply::Refusal))))
+        (0..winner).filter(move |&i| {
+            decisive && matches!(self.attempts[i].ended, None | Some((_, Reply::Refusal | Reply::Throttled)))
+        })
     }
 
     /// The best outlook among the attempts in flight.
-    fn best_outlook(&self) -> Option<Outlook> {
+    pub fn best_outlook(&self) -> Option<Outlook> {
         self.attempts.iter().filter(|attempt| attempt.ended.is_none()).map(|attempt| attempt.outlook).min()
     }
 

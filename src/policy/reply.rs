@@ -10,7 +10,7 @@ pub enum Reply {
     Conflict,
     /// Any other answer that every server would give.
     Definite,
-    /// Flow control's 429. Asking elsewhere would defeat it.
+    /// 429: the server is alive and full. Asking elsewhere at once would defeat flow control.
     Throttled,
     /// This server will not serve it; another might.
     Refusal,
@@ -19,20 +19,22 @@ pub enum Reply {
 }
 
 impl Reply {
-    pub fn of(status: StatusCode, headers: &HeaderMap) -> Self {
+    pub fn of(status: StatusCode) -> Self {
         match status.as_u16() {
             200..300 => Self::Success,
             409 => Self::Conflict,
-            429 if passed_flow_control(headers) => Self::Throttled,
-            401 | 403 | 429 | 500.. => Self::Refusal,
+            429 => Self::Throttled,
+            401 | 403 | 500.. => Self::Refusal,
             _ => Self::Definite,
         }
     }
 
     /// Like [`Self::of`], for an answer whose body has been read.
     pub fn of_whole(answer: &http::Response<bytes::Bytes>) -> Self {
-        match Self::of(answer.status(), answer.headers()) {
-            Self::Throttled if is_initializing_notice(answer.body()) => Self::Refusal,
+        match Self::of(answer.status()) {
+            Self::Throttled if is_initializing_notice(answer.body()) || is_shutdown_notice(answer.body()) => {
+                Self::Refusal
+            }
             reply => reply,
         }
     }

@@ -16,7 +16,7 @@ use crate::k8s::credentials::Source;
 use crate::k8s::ping::ping;
 use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::metrics::Readings;
-use crate::telemetry::status::{BackendStatus, Renewal, Status};
+use crate::telemetry::status::{BackendStatus, BudgetStatus, Renewal, Status};
 
 const LIVENESS_LIMIT: Duration = Duration::from_secs(3);
 
@@ -105,6 +105,8 @@ impl Monitoring {
         };
         let backends: Vec<_> =
             self.state.backends.monitor.snapshot.ranking().iter().enumerate().map(describe).collect();
+        let (state, left) = self.state.backends.monitor.load_budget();
+        let size = self.state.settings.live.load().load_budget;
         Status {
             version: crate::base::version::RELEASE.into(),
             build: Some(crate::base::version::BUILD.into()),
@@ -119,6 +121,7 @@ impl Monitoring {
             restarts: self.state.options.restarts,
             active: backends.first().map(|backend| backend.address.clone()),
             backends,
+            load_budget: Some(BudgetStatus { state, left: left as u64, size }),
             renewals: stats.renewals,
             last_renewal: stats
                 .last_renewal

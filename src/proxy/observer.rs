@@ -32,6 +32,10 @@ pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
             tracing::debug!("new requests go to {backend}");
             journal.write(Event::Active { backend: backend.to_string() }, Duration::ZERO);
         }
+        BackendEvent::BudgetChanged(state) => {
+            tracing::info!("the load budget is now `{}`: {}", state.name(), state.describe());
+            journal.write(Event::Budget { state }, Duration::ZERO);
+        }
         BackendEvent::Retried { class, reason, ok } => {
             metrics
                 .retries

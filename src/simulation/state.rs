@@ -33,6 +33,7 @@ pub struct Stored {
     pub events: u64,
     /// The revision that last wrote the drains ConfigMap.
     pub config_map_revision: u64,
+    pub lookout_report: String,
     pub drains: BTreeMap<usize, Drain>,
     pub suspicions: BTreeMap<SocketAddr, Suspicion>,
 }

@@ -3,7 +3,7 @@
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder};
 
-use super::record::{LeaseRequest, Outcome};
+use super::record::{BudgetState, LeaseRequest, Outcome};
 use super::route::{Route, WatchdogCounters};
 use super::status::Status;
 use crate::k8s::budget::Usage;
@@ -164,6 +164,14 @@ impl Metrics {
         for share in &readings.shares {
             buffered.with_label_values(&[share.name]).set(share.bytes as f64);
             let_go.with_label_values(&[share.name]).inc_by(share.let_go);
+        }
+        if let Some(budget) = status.load_budget {
+            let left = gauges("load_budget_requests", "What is left of the load budget.", &[])?;
+            left.with_label_values::<&str>(&[]).set(budget.left as f64);
+            let states = gauges("load_budget_state", "1 for the load budget's current state.", &["state"])?;
+            for state in BudgetState::ALL {
+                states.with_label_values(&[state.name()]).set(f64::from(state == budget.state));
+            }
         }
         register_build(&registry)?;
         register_routes(&registry, &readings.tally)?;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 pub use super::route::Route;
 pub use crate::health::state::{BackendState, Cause};
+pub use crate::policy::load::BudgetState;
 
 pub const VERSION: u32 = 1;
 
@@ -36,6 +37,10 @@ pub enum Event {
     /// New requests now go to `backend`.
     Active {
         backend: String,
+    },
+    /// The load budget changed state. It is `available` at each start.
+    Budget {
+        state: BudgetState,
     },
     /// A serving process started. After a crash there is no `Stop` before it.
     Start {

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::health::state::{BackendState, Cause};
+use crate::policy::load::BudgetState;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -23,6 +24,8 @@ pub struct Status {
     pub active: Option<String>,
     /// Best first.
     pub backends: Vec<BackendStatus>,
+    /// `None` from a proxy of the previous release, which runs on during an upgrade.
+    pub load_budget: Option<BudgetStatus>,
     /// The client's renewals through this serving process.
     pub renewals: u64,
     pub last_renewal: Option<Renewal>,
@@ -39,6 +42,14 @@ pub struct Status {
     pub relay: Option<RelayStatus>,
     /// Each names something that needs an operator.
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct BudgetStatus {
+    pub state: BudgetState,
+    /// In requests.
+    pub left: u64,
+    pub size: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

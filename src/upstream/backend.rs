@@ -8,7 +8,7 @@ use arc_swap::ArcSwap;
 use tokio_util::sync::CancellationToken;
 
 use crate::health::Leave;
-use crate::health::rank::Assessment;
+use crate::health::assessment::Assessment;
 
 pub struct Backend {
     pub address: SocketAddr,

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http::Response;
 
 use crate::health::ConnectionId;
-use crate::health::rank::Assessment;
+use crate::health::assessment::Assessment;
 use crate::k8s::credentials::Reloader;
 use crate::k8s::transport::{ConnHandle, Download, Failure, Head, Payload, Pool};
 use crate::policy::classify::Lane;

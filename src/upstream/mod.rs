@@ -34,8 +34,7 @@ pub use self::store::{BACKENDS, StateStore};
 use crate::base::config::Live;
 use crate::base::network::Network;
 use crate::base::tasks::Tasks;
-use crate::health::rank::RankTable;
-use crate::health::{Core, HealthEvent};
+use crate::health::{Core, HealthEvent, NodeIdentity};
 use crate::k8s::budget::{Budget, Trust};
 use crate::k8s::credentials::Reloader;
 use crate::k8s::resolve::HostPort;
@@ -84,7 +83,8 @@ impl Backends {
             follows_drains,
             observer,
         } = setup;
-        let core = Core::new(table(&reloader, client_version, network.clone()), fastrand::u64(..), Instant::now());
+        let needs = Needs::of_user(&reloader.current().client, client_version);
+        let core = Core::new(node_identity(&reloader, network.clone()), needs, fastrand::u64(..), Instant::now());
         let monitor = Arc::new(Monitor::new(core, Snapshot::new(observer), config.clone(), network.clone()));
         let (opened, openings) = tokio::sync::mpsc::unbounded_channel();
         let relayer = Relayer {
@@ -133,10 +133,11 @@ impl Backends {
     }
 }
 
-fn table(reloader: &Reloader, client_version: Option<Minor>, network: Arc<dyn Network>) -> RankTable {
+/// Each node hashes to an order of its own, which spreads a fleet with no coordination.
+fn node_identity(reloader: &Reloader, network: Arc<dyn Network>) -> NodeIdentity {
     let credentials = reloader.current();
     // Pods that share a service account differ in their host name.
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let seed = if credentials.node.is_some() { credentials.client.clone() } else { host + &credentials.client };
-    RankTable::new(seed, Needs::of_user(&credentials.client, client_version), Box::new(move |ip| network.is_local(ip)))
+    let name = if credentials.node.is_some() { credentials.client.clone() } else { host + &credentials.client };
+    NodeIdentity { name, is_local: Box::new(move |ip| network.is_local(ip)) }
 }

@@ -65,7 +65,9 @@ impl Relayer {
         let leave_signals = plan.into_iter().find(|(known, _)| *known == address)?.1;
         // The core then watches this backend as closely as one that carries watches.
         let conn = ConnHandle::new();
-        _ = self.opened.send((conn.clone(), Opening { address, lane: Lane::Tunnel, own: false, round_trip: None }));
+        _ = self
+            .opened
+            .send((conn.clone(), Opening { address, lane: Lane::Tunnel, own: false, pooled: false, round_trip: None }));
         Some((
             Metered::new(io, conn.clone()),
             RelaySession { backend: address, leave_signals, conn, began: Instant::now(), config },

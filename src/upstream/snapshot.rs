@@ -9,8 +9,9 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 use super::backend::Backend;
-use crate::health::rank::Assessment;
+use crate::health::assessment::Assessment;
 use crate::policy::classify::Class;
+use crate::policy::load::BudgetState;
 
 pub type Observer = Box<dyn Fn(BackendEvent) + Send + Sync>;
 
@@ -22,6 +23,7 @@ pub enum BackendEvent<'a> {
     /// It is now passed over for its version, or no longer is.
     SkewChanged(&'a Assessment),
     Activated(SocketAddr),
+    BudgetChanged(BudgetState),
     Retried {
         class: Class,
         reason: &'static str,
@@ -43,6 +45,10 @@ impl Snapshot {
     /// Best first.
     pub fn ranking(&self) -> Arc<Vec<Arc<Backend>>> {
         self.ranking.load_full()
+    }
+
+    pub(super) fn is_active(&self, address: SocketAddr) -> bool {
+        self.ranking.load().first().is_some_and(|active| active.address == address)
     }
 
     pub(super) fn find(&self, address: SocketAddr) -> Option<Arc<Backend>> {

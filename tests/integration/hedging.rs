@@ -60,7 +60,6 @@ async fn an_error_starts_the_next_attempt_with_no_delay() {
     let (rig, client) = Rig::running(2, &[]).await;
     let refusals = [500, 503, 504, 401, 403].map(|code| Action::Respond(code, &[]));
     let others = [
-        Action::Respond(429, &[("retry-after", "5")]),
         Action::ResetStream(h2::Reason::INTERNAL_ERROR),
         Action::BreakBody("{".into(), h2::Reason::INTERNAL_ERROR),
         Action::ResetConnection,
@@ -93,13 +92,36 @@ async fn a_backend_that_comes_back_gets_no_copy_while_one_elsewhere_is_not_yet_o
 }
 
 #[tokio::test]
-async fn a_flow_control_429_is_passed_on_and_starts_no_attempt() {
-    let (rig, client) = Rig::running(3, &[]).await;
-    rig.cluster.script(Script::new("PUT", LEASE, Action::Respond(429, FLOW_CONTROL)));
-    let answer = call(&client, rig.lease_put("")).await;
-    assert_eq!(answer.status(), 429);
-    assert_eq!(answer.headers()["retry-after"], "1");
-    assert_eq!(rig.seen("PUT", LEASE).len(), 1);
+async fn a_429_is_passed_on_and_starts_no_attempt() {
+    for headers in [FLOW_CONTROL, &FLOW_CONTROL[..1]] {
+        let (rig, client) = Rig::running(3, &[]).await;
+        rig.cluster.script(Script::new("PUT", LEASE, Action::Respond(429, headers)));
+        let answer = call(&client, rig.lease_put("")).await;
+        assert_eq!(answer.status(), 429);
+        assert_eq!(answer.headers()["retry-after"], "1");
+        assert_eq!(rig.seen("PUT", LEASE).len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn status_a_metric_and_the_journal_show_that_every_server_is_full() {
+    let mut rig = Rig::new(2, &[]).await;
+    rig.serve_metrics();
+    let client = rig.start_and_settle().await;
+    let is_overloaded = r#"leasegate_load_budget_state{state="overloaded"}"#;
+    assert_eq!(rig.metric(is_overloaded).await, 0.0);
+
+    for method in ["GET", "PUT"] {
+        rig.cluster.script(Script::new(method, "/", Action::Respond(429, FLOW_CONTROL)).always());
+    }
+    until("the budget to show it", async || {
+        call(&client, rig.lease_put("")).await;
+        rig.status().await["load_budget"]["state"] == "overloaded"
+    })
+    .await;
+    assert_eq!(rig.metric(is_overloaded).await, 1.0);
+    let is_recorded = async || rig.records("budget").iter().any(|record| record["state"] == "overloaded");
+    until("the journal to show it", is_recorded).await;
 }
 
 #[tokio::test]

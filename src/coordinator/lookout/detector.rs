@@ -20,6 +20,8 @@ const WITNESS_MAX_LATENCY: Duration = Duration::from_millis(500);
 const SUSPECT_STORAGE_AFTER: Duration = Duration::from_millis(450);
 /// How long cache checks must fail beside a witness: two writes of the Lease, less their jitter.
 const SUSPECT_CACHE_AFTER: Duration = Duration::from_millis(850);
+/// Two writes of the Lease, and a little more.
+const PASS_COUNTS_FOR: Duration = Duration::from_millis(1200);
 /// How long a server must be healthy before its suspicion is withdrawn.
 pub const CLEAR_AFTER: Duration = Duration::from_secs(5);
 /// An unlisted server is still checked for this long: one that loses its etcd leaves the list while clients are on it.
@@ -142,6 +144,15 @@ impl Detector {
         };
         let watched = self.servers.get(&address).filter(|_| self.watches(address));
         watched.is_none_or(|server| is_healthy(&server.storage) && is_healthy(&server.cache))
+    }
+
+    /// The servers that pass both kinds of check, promptly and as of now.
+    pub fn passing(&self, now: Instant) -> Vec<SocketAddr> {
+        let is_current =
+            |history: &CheckHistory| history.streak.as_ref().is_some_and(|run| now - run.last < PASS_COUNTS_FOR);
+        let passing =
+            self.servers.iter().filter(|(_, server)| is_current(&server.storage) && is_current(&server.cache));
+        passing.map(|(address, _)| *address).collect()
     }
 
     pub fn handle_event(&mut self, event: LookoutEvent, now: Instant) -> Vec<LookoutAction> {

@@ -45,7 +45,8 @@ impl Lookout {
         Self { cluster, reloader, detector: RefCell::default(), clients: RefCell::default() }
     }
 
-    /// The slow, periodic work: confirms its rights, learns which servers there are, and withdraws suspicions.
+    /// The slow, periodic work: confirms its rights, learns which servers there are, withdraws suspicions, and
+    /// reports the servers that pass.
     pub async fn refresh(&self) -> anyhow::Result<()> {
         self.reloader.reload().await;
         if let Err(error) = probe_lease::write(&self.cluster).await {
@@ -58,7 +59,8 @@ impl Lookout {
         let list = list.context("cannot read the list of API servers")?;
         let servers = server_list::parse(&list).context("the list of API servers is not JSON")?;
         self.update_servers(&servers);
-        publish::withdraw(&self.cluster, |address| self.detector.borrow().is_cleared(address)).await
+        publish::withdraw(&self.cluster, |address| self.detector.borrow().is_cleared(address)).await?;
+        publish::report(&self.cluster, || self.detector.borrow().passing(Instant::now())).await
     }
 
     fn update_servers(&self, servers: &[SocketAddr]) {

@@ -1,4 +1,4 @@
-//! Editing the suspicions in the drains ConfigMap, which every replica does.
+//! Editing the suspicions and the lookout's report in the drains ConfigMap, which every replica does.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -9,10 +9,14 @@ use kube::Client;
 use super::detector::CLEAR_AFTER;
 use crate::k8s::objects;
 use crate::policy::listing::UnknownVersion;
+use crate::policy::lookout_report;
 use crate::policy::suspicion::{self, KEY, Suspicion};
 
 /// Replicas notice one fault within this time of each other, and the nodes should check for it once.
 const SAME_FAULT_WINDOW: Duration = Duration::from_secs(1);
+
+/// Every node gets each report. It is a little under a round, so that two replicas write no more than one does.
+const REPORT_SPACING: Duration = Duration::from_secs(4);
 
 pub async fn raise(client: &Client, address: SocketAddr, lease_version: Option<&str>) -> anyhow::Result<()> {
     let lease_version = lease_version.map(str::to_owned);
@@ -23,6 +27,17 @@ pub async fn withdraw(client: &Client, is_cleared: impl Fn(SocketAddr) -> bool) 
     // Another replica may see what this one does not, and its suspicion must stand long enough to reach the nodes.
     edit(client, |all, now| all.retain(|suspicion| age(suspicion, now) < CLEAR_AFTER || !is_cleared(suspicion.address)))
         .await
+}
+
+/// Tells the nodes that the lookout is alive, unless it has nothing to vouch for.
+pub async fn report(client: &Client, passing: impl Fn() -> Vec<SocketAddr>) -> anyhow::Result<()> {
+    objects::edit_key(client, lookout_report::KEY, objects::LOOKOUT_REPORT, async |text, now| {
+        let is_recent =
+            lookout_report::written_at(text).is_some_and(|at| now.duration_since(at).unsigned_abs() < REPORT_SPACING);
+        let passing = passing();
+        Ok(((!is_recent && !passing.is_empty()).then(|| lookout_report::to_json(&passing, now)), ()))
+    })
+    .await
 }
 
 fn add(suspicions: &mut Vec<Suspicion>, new: Suspicion) {

@@ -8,11 +8,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+use crate::health::assessment::Assessment;
 use crate::health::member::ResolvedName;
-use crate::health::rank::{Assessment, RankTable};
 use crate::health::state::Blame;
 use crate::health::{
-    Activity, Check, CheckFailure, CheckId, ConnectionId, Core, HealthAction, HealthEvent, Leave, Opening,
+    Activity, Check, CheckFailure, CheckId, ConnectionId, Core, HealthAction, HealthEvent, LeaseAnswer, Leave,
+    NodeIdentity, Opening,
 };
 use crate::policy::classify::Lane;
 use crate::policy::skew::{Needs, ServerVersion};
@@ -52,6 +53,8 @@ pub struct TestCluster {
     pub conns: BTreeMap<ConnectionId, TestConnection>,
     /// The connection with the client's watches, which leads to the first backend.
     pub watched: ConnectionId,
+    /// An event arrives on that connection at every tick, for as long as its server is healthy.
+    pub streaming: bool,
     /// Every action since the fault, and how long after it.
     pub actions: Vec<(Duration, HealthAction)>,
     ranking: Vec<Assessment>,
@@ -68,15 +71,16 @@ impl TestCluster {
     /// Settled, with the servers in the order of [`TestCluster::order`].
     pub fn new(servers: u8) -> Self {
         let now = Instant::now();
-        let table = RankTable::new("node".into(), Needs::default(), Box::new(|_| false));
+        let node = NodeIdentity { name: "node".into(), is_local: Box::new(|_| false) };
         let addresses: Vec<_> = (1..=servers).map(at).collect();
         let mut cluster = Self {
-            core: Core::new(table, 1, now),
+            core: Core::new(node, Needs::default(), 1, now),
             now,
             modes: addresses.iter().map(|address| (*address, ServerMode::Healthy)).collect(),
             round_trips: BTreeMap::new(),
             conns: BTreeMap::new(),
             watched: ConnectionId(0),
+            streaming: false,
             actions: Vec::new(),
             ranking: Vec::new(),
             tasks: Vec::new(),
@@ -93,6 +97,13 @@ impl TestCluster {
         cluster
     }
 
+    /// The same, with a watch that has been busy for a while.
+    pub fn streaming(servers: u8) -> Self {
+        let mut cluster = Self { streaming: true, ..Self::new(servers) };
+        cluster.advance(3000);
+        cluster
+    }
+
     pub fn send(&mut self, event: HealthEvent) {
         self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default()).handle_event(event);
     }
@@ -100,7 +111,15 @@ impl TestCluster {
     /// Reports a renewal, which starts a canary read.
     pub fn renew(&mut self, on: SocketAddr) {
         let answer = r#"{"metadata":{"resourceVersion":"7"}}"#;
-        self.core.renewed(on, "/lease".parse().unwrap(), answer.into(), self.now);
+        let answer = LeaseAnswer {
+            backend: on,
+            status: http::StatusCode::OK,
+            latency: TICK,
+            is_write: true,
+            was_refused_by_all: false,
+            renewal: Some(("/lease".parse().unwrap(), answer.into())),
+        };
+        self.core.lease_answered(answer, self.now);
     }
 
     pub fn order(&self) -> Vec<SocketAddr> {
@@ -144,6 +163,11 @@ impl TestCluster {
                 let unfinished = self.run(since, task);
                 self.tasks.extend(unfinished);
             }
+            if let Some(conn) = self.conns.get_mut(&self.watched).filter(|_| self.streaming)
+                && self.modes[&conn.address] == ServerMode::Healthy
+            {
+                conn.heard = self.now;
+            }
             let core = self.core.at(self.now, Timestamp::UNIX_EPOCH, Arc::default());
             for (id, conn) in &self.conns {
                 let streams = usize::from(!conn.idle);
@@ -170,7 +194,7 @@ impl TestCluster {
             .insert(id, TestConnection { address, lane, forgotten: false, idle: lane != Lane::Main, heard: self.now });
         self.send(HealthEvent::Opened(
             id,
-            Opening { address, lane, own: true, round_trip: Some(self.round_trip(address)) },
+            Opening { address, lane, own: true, pooled: true, round_trip: Some(self.round_trip(address)) },
         ));
         id
     }

@@ -1,4 +1,5 @@
 mod cluster;
+mod ranking;
 
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use super::{HealthAction, HealthEvent, Leave};
 use crate::health::state::{BackendState, Blame, Cause};
 use crate::policy::classify::Lane;
 use crate::policy::hedge::Outlook;
+use crate::policy::load::BudgetState;
 
 #[track_caller]
 fn assert_within(when: Option<u128>, range: std::ops::Range<u128>) {
@@ -16,7 +18,7 @@ fn assert_within(when: Option<u128>, range: std::ops::Range<u128>) {
 #[test]
 fn a_silent_server_loses_its_watches_within_two_and_a_half_seconds_and_its_writes_after_five() {
     for phase in (0..1000).step_by(130) {
-        let mut cluster = TestCluster::new(3);
+        let mut cluster = TestCluster::streaming(3);
         cluster.advance(phase);
         let first = cluster.order()[0];
         cluster.inject(&[first], ServerMode::Silent);
@@ -61,7 +63,7 @@ fn survivors_that_are_far_away_are_witnesses_all_the_same() {
 
 #[test]
 fn a_hung_server_loses_its_watches_and_nothing_is_cut() {
-    let mut cluster = TestCluster::new(3);
+    let mut cluster = TestCluster::streaming(3);
     let first = cluster.order()[0];
     cluster.inject(&[first], ServerMode::Hung);
     cluster.send(HealthEvent::CheckRequested(first));
@@ -71,6 +73,49 @@ fn a_hung_server_loses_its_watches_and_nothing_is_cut() {
         (cluster.when(&HealthAction::Close(cluster.watched)), cluster.assessment(first).cause),
         (None, Some(Cause::Hung))
     );
+}
+
+#[test]
+fn a_quiet_watch_waits_longer_for_its_server_and_outlasts_a_pause() {
+    for (mode, pause, left) in [(ServerMode::Hung, 1900, 2000..2200), (ServerMode::Silent, 1300, 1400..1600)] {
+        let mut cluster = TestCluster::new(3);
+        let first = cluster.order()[0];
+        for (length, is_left) in [(pause, false), (10_000, true)] {
+            cluster.inject(&[first], mode);
+            cluster.send(HealthEvent::LeaseOverdue(first));
+            cluster.advance(length);
+            cluster.set(&[first], ServerMode::Healthy);
+            cluster.advance(30_000);
+            assert_eq!(!cluster.harm().is_empty(), is_left, "{mode:?} for {length} ms");
+        }
+        assert_within(cluster.when(&HealthAction::Leave(first, Leave::Now)), left);
+    }
+}
+
+#[test]
+fn a_server_that_throttles_is_no_witness_and_loses_no_watch() {
+    let throttles = ServerMode::Failing(Cause::Throttled.into());
+    for (in_use, others) in [(ServerMode::Hung, throttles), (throttles, ServerMode::Healthy)] {
+        let mut cluster = TestCluster::streaming(3);
+        let order = cluster.order();
+        cluster.set(&order[1..], others);
+        cluster.inject(&order[..1], in_use);
+        cluster.send(HealthEvent::LeaseOverdue(order[0]));
+        cluster.advance(60_000);
+        assert_eq!((cluster.harm(), cluster.order()[0]), (vec![], order[0]), "{in_use:?}");
+    }
+}
+
+#[test]
+fn two_servers_that_fail_together_do_not_use_up_the_budget() {
+    for mode in [ServerMode::Silent, ServerMode::Hung] {
+        let mut cluster = TestCluster::streaming(5);
+        let order = cluster.order();
+        cluster.inject(&order[..2], mode);
+        cluster.send(HealthEvent::LeaseOverdue(order[0]));
+        cluster.advance(1500);
+        assert_eq!((cluster.order()[0], cluster.core.budget().state()), (order[2], BudgetState::Available), "{mode:?}");
+    }
 }
 
 #[test]
@@ -104,7 +149,7 @@ fn a_fault_of_all_harms_nothing_whichever_server_is_last_to_recover() {
 }
 
 #[test]
-fn when_all_hang_and_one_returns_the_watches_follow_it_at_once() {
+fn when_all_hang_and_one_returns_the_watches_follow_it() {
     for length in (6000..40_000).step_by(1700) {
         let mut cluster = TestCluster::new(3);
         let order = cluster.order();
@@ -113,8 +158,8 @@ fn when_all_hang_and_one_returns_the_watches_follow_it_at_once() {
         cluster.advance(length);
         assert_eq!(cluster.assessment(order[0]).outlook, Outlook::Hopeless);
         cluster.inject(&order[2..], ServerMode::Healthy);
-        cluster.advance(3000);
-        assert_within(cluster.when(&HealthAction::Leave(order[0], Leave::Now)), 400..1500);
+        cluster.advance(60_000);
+        assert_within(cluster.when(&HealthAction::Leave(order[0], Leave::Now)), 400..25_000);
         assert_eq!(cluster.order()[0], order[2]);
     }
 }
@@ -145,7 +190,7 @@ fn an_idle_connection_that_leads_to_a_healthy_server_is_a_witness_against_a_sile
 
 #[test]
 fn a_witness_that_was_outrun_is_not_next_in_line_and_not_called_overtaken() {
-    let mut cluster = TestCluster::new(5);
+    let mut cluster = TestCluster::streaming(5);
     let order = cluster.order();
     cluster.inject(&order[..2], ServerMode::Hung);
     cluster.send(HealthEvent::CheckRequested(order[0]));

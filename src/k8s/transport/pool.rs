@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{ConnHandle, Connection, DialTarget, Dialler, Download, Failure, Head, Payload, Slot};
 use crate::health::Opening;
-use crate::health::rank::Assessment;
+use crate::health::assessment::Assessment;
 use crate::health::state::{Blame, Cause};
 use crate::k8s::budget::{Account, Permit};
 use crate::k8s::credentials::Reloader;
@@ -41,6 +41,8 @@ pub struct Pool {
     outbound: Arc<Outbound>,
     /// Whether this is the client's pool, the only one whose connections may carry its certificate.
     own: bool,
+    /// It was made for one check, hedge or tunnel.
+    is_fresh: bool,
     account: Arc<Account>,
     pools: Mutex<BTreeMap<(SocketAddr, Lane), SharedAddressPool>>,
 }
@@ -63,17 +65,23 @@ struct AddressPool {
 
 impl Pool {
     pub fn for_client(outbound: Arc<Outbound>, account: Arc<Account>) -> Self {
-        Self { outbound, own: true, account, pools: Mutex::default() }
+        Self { outbound, own: true, is_fresh: false, account, pools: Mutex::default() }
     }
 
     /// For another caller, on connections that carry no certificate.
     pub fn for_stranger(&self, account: Arc<Account>) -> Self {
-        Self { own: false, account, ..self.fresh() }
+        Self { own: false, is_fresh: false, account, ..self.fresh() }
     }
 
     /// The same caller, with no connections yet.
     pub fn fresh(&self) -> Self {
-        Self { outbound: self.outbound.clone(), own: self.own, account: self.account.clone(), pools: Mutex::default() }
+        Self {
+            outbound: self.outbound.clone(),
+            own: self.own,
+            is_fresh: true,
+            account: self.account.clone(),
+            pools: Mutex::default(),
+        }
     }
 
     /// A window is set for a whole connection, so watches share one only while theirs is the same as all else's.
@@ -162,6 +170,7 @@ impl Pool {
             let pool = Arc::downgrade(pool);
             let outbound = self.outbound.clone();
             let own = self.own;
+            let pooled = !self.is_fresh;
             let credentials = outbound.reloader.current();
             let address = backend.address;
             let target = DialTarget::new(address, &backend.member, &credentials);
@@ -179,7 +188,7 @@ impl Pool {
                 let (connection, round_trip) = dialled?;
                 // Health tracking treats the watch lane as the main one.
                 let lane = if lane == Lane::Watch { Lane::Main } else { lane };
-                _ = outbound.opened.send((connection.conn.clone(), Opening { address, lane, own, round_trip }));
+                _ = outbound.opened.send((connection.conn.clone(), Opening { address, lane, own, pooled, round_trip }));
                 pool.connections.push(connection);
                 Ok(())
             });

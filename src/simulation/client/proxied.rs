@@ -156,6 +156,7 @@ fn observe(world: &World, backend_event: BackendEvent) {
             }
         }
         BackendEvent::Activated(backend) => world.clock.trace(format_args!("PROXY: new requests go to {backend}")),
+        BackendEvent::BudgetChanged(state) => world.clock.trace(format_args!("PROXY: the budget is {}", state.name())),
         _ => {}
     }
 }

@@ -13,6 +13,7 @@ use crate::coordinator::lookout::detector::{
     Detector, LookoutAction, LookoutCheck, LookoutEvent, LookoutOutcome, TICK,
 };
 use crate::coordinator::lookout::{REQUEST_TIMEOUT, ROUND_INTERVAL};
+use crate::policy::lookout_report;
 use crate::policy::suspicion::Suspicion;
 use crate::simulation::net::address;
 use crate::simulation::state::{ServerFault, State, Stored};
@@ -58,6 +59,11 @@ fn refresh(world: &World, detector: &mut Detector) {
     let withdraw = |stored: &mut Stored| stored.suspicions.retain(|suspect, _| !detector.is_cleared(*suspect));
     if world.with(|state| state.stored.suspicions.keys().any(|suspect| detector.is_cleared(*suspect))) {
         world.change(|state| state.stored.edit_config_map(withdraw));
+    }
+    let passing = detector.passing(Instant::now());
+    if !passing.is_empty() {
+        let report = lookout_report::to_json(&passing, world.clock.wall());
+        world.change(|state| state.stored.edit_config_map(|stored| stored.lookout_report = report));
     }
 }
 

@@ -8,7 +8,7 @@ use h2::SendStream;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::policy::{drain, suspicion};
+use crate::policy::{drain, lookout_report, suspicion};
 use crate::simulation::state::Stored;
 use crate::simulation::world::World;
 
@@ -63,6 +63,6 @@ pub fn drains_config_map(stored: &Stored) -> Value {
     let suspicions: Vec<_> = stored.suspicions.values().cloned().collect();
     json!({
         "metadata": {"name": drain::CONFIG_MAP, "resourceVersion": stored.config_map_revision.to_string()},
-        "data": {drain::KEY: drains.to_string(), suspicion::KEY: suspicion::to_json(&suspicions)},
+        "data": {drain::KEY: drains.to_string(), suspicion::KEY: suspicion::to_json(&suspicions), lookout_report::KEY: stored.lookout_report},
     })
 }

@@ -95,7 +95,7 @@ impl FleetScenario {
             result.busiest_share = result.busiest_share.max(most as f64 / (self.nodes * kubelet::WATCHES) as f64);
         }
         let mut result = result.lock().clone();
-        result.history = std::mem::take(&mut world.history.lock());
+        result.history = world.history.lock().clone();
         result
     }
 }

@@ -84,13 +84,32 @@ fn a_node_at_rest_costs_the_control_plane_little() {
     let settled = secs(120);
     let end = secs(720);
     let pace = Pace { event: secs(5), ..Pace::KUBELET };
-    let history = run_checked(&Scenario { lookout: true, ..Scenario::calm(0, pace, end) });
-    let requests = history.own_requests_a_second(settled, end);
-    let counts = history.connection_counts(settled);
-    // Every ten minutes, a fifth asks the floating address for its version. That lasts for a sample or two.
-    let [.., usual, _, most] = counts[..] else { panic!("too few samples") };
-    println!("{requests:.3} own requests a second, on {usual} connections, and {most} for a moment");
-    assert!(requests <= 0.2 && usual <= 4 && most <= 5);
+    for (lookout, most_requests) in [(true, 0.08), (false, 0.17)] {
+        let history = run_checked(&Scenario { lookout, ..Scenario::calm(0, pace, end) });
+        let requests = history.own_requests_a_second(settled, end);
+        let counts = history.connection_counts(settled);
+        // Every ten minutes, a fifth asks the floating address for its version. That lasts for a sample or two.
+        let [.., usual, _, most] = counts[..] else { panic!("too few samples") };
+        println!(
+            "lookout {lookout}: {requests:.3} own requests a second, on {usual} connections, and {most} for a moment"
+        );
+        assert!(requests <= most_requests && usual <= 4 && most <= 5);
+    }
+}
+
+#[test]
+fn a_stall_is_found_as_soon_as_with_no_lookout_if_the_lookout_dies() {
+    // It dies just after a report, which is the worst moment.
+    let death = ms(40_100);
+    for (seed, struck) in (0..).zip([ms(40_150), ms(45_500), ms(49_990)]) {
+        let end = struck + secs(14);
+        let scenario = Scenario { lookout: true, ..Scenario::calm(seed, Pace::KUBELET, end) }
+            .with(death, secs(60), SimFault::LookoutDown)
+            .with(struck, secs(60), SimFault::Server(FaultTarget::InUse, WatchStall));
+        let silence = run_checked(&scenario).proxied.longest_silence(struck, end);
+        println!("a dead lookout, and a stall at {struck:?}: {silence:?}");
+        assert!(silence <= secs(13));
+    }
 }
 
 /// Just after a renewal, between two, and just before one.

@@ -205,6 +205,7 @@ pub fn describe_verdict(verdict: IncidentKind) -> &'static str {
         IncidentKind::EtcdElection => "etcd seems to have elected a new leader",
         IncidentKind::QuorumLost => "etcd seems to have lost its quorum",
         IncidentKind::AllSlow => "All API servers were slow",
+        IncidentKind::Overloaded => "The API servers were overloaded",
         IncidentKind::AllUnreachable => "No API server could be reached",
         IncidentKind::CredentialsRefused => "The kubelet's credentials were refused",
         IncidentKind::ClientSilent => "The kubelet sent nothing to renew its Lease",

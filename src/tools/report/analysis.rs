@@ -19,7 +19,7 @@ use super::reader::JournalEntry;
 use super::slow;
 use super::unproxied::UnproxiedPeriod;
 use super::window::Window;
-use crate::telemetry::record::{BackendState, Cause, Event, LeaseRequest, Record, Route};
+use crate::telemetry::record::{BackendState, BudgetState, Cause, Event, LeaseRequest, Record, Route};
 
 /// A shorter, orderly stop is an upgrade, and matters only if it made a renewal late.
 const BRIEF_STOP: f64 = 5.0;
@@ -49,6 +49,7 @@ pub struct Analysis {
     stopped: bool,
     is_node: bool,
     late: bool,
+    budget: BudgetState,
     /// The longest late interval that began with no recorded renewal, such as a reboot after time on the relay.
     longest_wait: f64,
     renewal_period: RenewalPeriod,
@@ -103,8 +104,15 @@ impl Analysis {
             Event::Lease(request) if !request.stranger => self.request(request, began, ended),
             Event::Backend { backend, state, cause, reason } => self.backend(backend, *state, *cause, reason, began),
             Event::Active { backend } => self.backends.activate(backend, began.at),
+            Event::Budget { state } => {
+                self.budget = *state;
+                if let Some(episode) = &mut self.episode {
+                    episode.budget(*state);
+                }
+            }
             Event::Route { route, reason } => self.route(*route, reason, began),
             Event::Start { client, .. } => {
+                self.budget = BudgetState::Available;
                 self.is_node = client.starts_with("system:node:");
                 self.report.client = Some(client.clone());
             }
@@ -220,7 +228,9 @@ impl Analysis {
             let untried = |address| request.attempts.iter().all(|attempt| attempt.backend != address);
             let exhausted = grade == RequestGrade::Failed
                 && (request.attempts.len() > 1 || !self.backends.candidates().any(untried));
-            self.episode.get_or_insert_with(|| Episode::new(began)).request(request, grade, ended, exhausted);
+            let episode = self.episode.get_or_insert_with(|| Episode::new(began));
+            episode.budget(self.budget);
+            episode.request(request, grade, ended, exhausted);
         }
         if let Some(origin) = self.origin {
             self.count(request, grade, began, origin.at);

@@ -6,7 +6,7 @@ use super::incident::{DraftIncident, IncidentFailure, IncidentKind, own_conflict
 use super::slow;
 use super::stalls::{self, StorageStalls};
 use crate::base::terminal::count;
-use crate::telemetry::record::{Cause, LeaseRequest, Outcome};
+use crate::telemetry::record::{BudgetState, Cause, LeaseRequest, Outcome};
 
 /// An episode ends after this long with no trouble. A client retries sooner, so one outage is one episode.
 const QUIET_PERIOD: f64 = 30.0;
@@ -78,6 +78,12 @@ pub struct Episode {
     failed_everywhere: u64,
     /// Requests that failed because no connection could be had.
     failed_to_connect: u64,
+    /// Requests that failed with 429.
+    throttled: u64,
+    /// The proxy found that the servers themselves were short of room, and not only their etcd.
+    saw_overload: bool,
+    /// The proxy held back checks and hedges for some of the time.
+    held_back: bool,
     own_conflicts: u64,
     stalls: StorageStalls,
     slowest: f64,
@@ -101,6 +107,11 @@ impl Episode {
         if self.failures.len() < MAX_NAMED_BACKENDS {
             self.failures.push(failure);
         }
+    }
+
+    pub fn budget(&mut self, state: BudgetState) {
+        self.held_back |= state != BudgetState::Available;
+        self.saw_overload |= state == BudgetState::Overloaded;
     }
 
     /// `exhausted` says that the request had no other backend to go to.
@@ -129,6 +140,7 @@ impl Episode {
             RequestGrade::Denied => self.denied += 1,
             RequestGrade::Failed => {
                 self.failed += 1;
+                self.throttled += u64::from(request.status == Some(429));
                 self.failed_everywhere += u64::from(exhausted);
                 self.failed_to_connect += u64::from(request.attempts.iter().all(|a| a.outcome == Outcome::Failed));
                 for attempt in &request.attempts {
@@ -176,7 +188,13 @@ impl Episode {
             }
         }
         if backends.is_empty()
-            && !matches!(verdict, IncidentKind::AllSlow | IncidentKind::EtcdElection | IncidentKind::QuorumLost)
+            && !matches!(
+                verdict,
+                IncidentKind::AllSlow
+                    | IncidentKind::Overloaded
+                    | IncidentKind::EtcdElection
+                    | IncidentKind::QuorumLost
+            )
         {
             backends.clone_from(&self.suspects);
         }
@@ -209,6 +227,8 @@ impl Episode {
 
         if self.denied > self.failed || (self.all_down && failed_with(&[Cause::Denied]) > unreachable + unresponsive) {
             IncidentKind::CredentialsRefused
+        } else if self.saw_overload || (everywhere && self.throttled * 2 > self.failed) {
+            IncidentKind::Overloaded
         } else if self.stalls.shows_election(self.one_died()) && self.slow <= SLOWED_BY_ELECTION {
             IncidentKind::EtcdElection
         } else if self.stalls.shows_no_quorum() && reachable && self.slow <= SLOWED_BY_ELECTION + self.failed {
@@ -246,6 +266,14 @@ impl Episode {
         }
         if self.slow > 0 {
             evidence.push(format!("For {}, even the fastest backend took over {SLOW} s.", requests(self.slow)));
+        }
+        if self.throttled > 0 {
+            evidence.push(format!("The servers answered {} with 429.", requests(self.throttled)));
+        } else if self.saw_overload {
+            evidence.push("Even pings, which need no etcd, were slow. A saturated link looks the same.".into());
+        }
+        if self.held_back {
+            evidence.push("The proxy held back its own checks and hedges, so as not to add to the trouble.".into());
         }
         let slowest = (self.slowest > 0.0).then(|| format!(" The slowest took {}.", seconds(self.slowest)));
         let failures = match &self.last_error {

@@ -15,6 +15,7 @@ pub enum IncidentKind {
     EtcdElection,
     QuorumLost,
     AllSlow,
+    Overloaded,
     AllUnreachable,
     CredentialsRefused,
     ClientSilent,
@@ -129,6 +130,7 @@ impl DraftIncident {
             (IncidentKind::EtcdElection, _) => format!("{stalled}, as when etcd elects a new leader."),
             (IncidentKind::QuorumLost, _) => format!("{stalled}, as when etcd has lost its quorum."),
             (IncidentKind::AllSlow, _) => format!("All backends were slow {lasting}."),
+            (IncidentKind::Overloaded, _) => format!("The API servers were overloaded {lasting}."),
             (IncidentKind::AllUnreachable, _) => format!("All backends were unreachable {lasting}."),
             (IncidentKind::CredentialsRefused, _) => format!("The {client}'s credentials were refused {lasting}."),
             (IncidentKind::ClientSilent, _) => format!("The {client} sent nothing to renew its Lease {lasting}."),
@@ -152,7 +154,10 @@ impl IncidentKind {
             Self::QuorumLost => {
                 "Look at etcd's members, their disks and the network between them, not at one API server."
             }
-            Self::AllSlow => "Look at what the servers share: etcd, its disks, and the load on the control plane.",
+            Self::AllSlow => "Look at what the servers share: etcd and its disks.",
+            Self::Overloaded => {
+                "Look at the API servers' CPU, at their flow control, and for a client that floods them."
+            }
             Self::AllUnreachable => "Look at this host's network first, then at the control plane.",
             Self::CredentialsRefused => "Check the certificate's expiry, the clocks, and the user's rights.",
             Self::ClientSilent => "Read its log: it was stopped or stuck, or it did not use the proxy.",
@@ -196,6 +201,7 @@ pub fn describe_cause(cause: Cause) -> &'static str {
         Cause::ShuttingDown => "shut down",
         Cause::Denied => "refused the credentials",
         Cause::Untrusted => "showed a certificate that does not verify",
+        Cause::Throttled => "was full, and answered 429",
         Cause::Stalled => "let its watches fall behind",
     }
 }

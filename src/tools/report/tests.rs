@@ -218,6 +218,17 @@ fn slow_storage_blames_no_single_backend_though_its_checks_fail() {
 }
 
 #[test]
+fn an_overloaded_control_plane_is_told_from_a_slow_etcd() {
+    for (state, verdict) in [("all_slow", AllSlow), ("overloaded", Overloaded)] {
+        let budget = |state| json!({"kind": "budget", "state": state});
+        let journal =
+            JournalBuilder::new().renew(3).put(budget(state)).times(3, |it| it.due(200, &[(A, "won", 3000.0)]));
+        let incident = journal.put(budget("available")).renew(6).incident(verdict);
+        assert!(incident.evidence.iter().any(|line| line.contains("held back")), "{:?}", incident.evidence);
+    }
+}
+
+#[test]
 fn refused_and_silent_backends_are_all_unreachable() {
     let refused =
         |journal: JournalBuilder| journal.due(503, &[(A, "failed", 1.0), (B, "failed", 0.5), (C, "failed", 0.2)]);

@@ -7,13 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Response, StatusCode};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::base::backoff::{backoff, jittered, rest};
 use crate::base::config::Live;
 use crate::health::{DEPARTURE, HealthEvent};
 use crate::k8s::direct::Direct;
-use crate::policy::hedge::Hedge;
+use crate::policy::hedge::{Hedge, Trigger};
+use crate::policy::load::Urgency;
 use crate::policy::reply::Reply;
 use crate::policy::server_list;
 use crate::upstream::internal_client::InternalClient;
@@ -31,6 +32,8 @@ const DENIED_PAUSE: Duration = Duration::from_secs(600);
 /// After the list has lost an address, it is read this many times before the core believes that. With few, each might
 /// fall in the same turn of servers that overwrite each other.
 const CONFIRMING_READS: u32 = 6;
+/// A read waits for the load budget for at most this many of its usual intervals.
+const LONGEST_WAIT: u32 = 3;
 
 /// Reads from the watch cache, so that a fleet's polling never reaches etcd, and a server that has lost etcd still
 /// answers.
@@ -84,6 +87,10 @@ impl ServerListPoller {
             if sources_reset.elapsed() > DENIED_PAUSE {
                 first_source = 0;
                 sources_reset = Instant::now();
+            }
+            // While all are slow no routine work is done, but servers may still be replaced.
+            if config.discovery {
+                _ = timeout(LONGEST_WAIT * config.discovery_interval, self.monitor.wait_to_spend(1)).await;
             }
             let read = if config.discovery { Box::pin(self.read(first_source)).await } else { Err(ListError::Denied) };
             failures = if read.is_ok() { 0 } else { failures + 1 };
@@ -142,6 +149,9 @@ impl ServerListPoller {
             }
         };
         let hedge = Hedge::new(plan.len(), config.check_patience / 4, Instant::now() + config.connect_timeout);
-        race(hedge, attempt).await.1?.1
+        race(hedge, |trigger, _| trigger == Trigger::Needed || self.monitor.spend(Urgency::Routine, 1), attempt)
+            .await
+            .1?
+            .1
     }
 }

@@ -23,12 +23,12 @@ use crate::base::backoff::{backoff, jittered};
 use crate::base::config::Live;
 use crate::base::network::Network;
 use crate::health::HealthEvent;
-use crate::health::rank::Assessment;
+use crate::health::assessment::Assessment;
 use crate::k8s::transport::Download;
 use crate::policy::classify::Lane;
 use crate::policy::drain::{self, CONFIG_MAP, Drains, NAMESPACE};
-use crate::policy::reply;
 use crate::policy::suspicion::{self, Suspicion};
+use crate::policy::{lookout_report, reply};
 use crate::upstream::backend::Backend;
 use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
@@ -36,6 +36,7 @@ use crate::upstream::snapshot::Snapshot;
 
 /// Twice the largest ConfigMap.
 const EVENT_LIMIT: usize = 2 << 20;
+const LIST_AND_WATCH: u32 = 2;
 const WATCH_LENGTH: Duration = Duration::from_secs(900);
 /// Watches come and go with no change in the ranking, so the choice of a server is also looked at this often.
 const RECONSIDER_INTERVAL: Duration = Duration::from_secs(5);
@@ -63,18 +64,25 @@ impl DrainWatcher {
     pub async fn follow(self) {
         let mut failures = 0;
         let mut suspicions = Vec::new();
+        let mut is_paid = false;
         loop {
             let config = self.config.load_full();
+            if config.discovery && !std::mem::take(&mut is_paid) {
+                self.monitor.wait_to_spend(LIST_AND_WATCH).await;
+            }
             let began = Instant::now();
             self.monitor.snapshot.wait_for_one_that_works(config.check_timeout).await;
             let end = match choose(&self.monitor.snapshot, None) {
                 _ if !config.discovery => Ok(WatchEnd::Denied),
                 None => Ok(WatchEnd::Over),
                 Some(backend) => tokio::select! {
-                    biased;
-                    end = Box::pin(self.list_and_watch(&backend, &mut suspicions)) => end,
-                    () = self.until_another_is_better(&backend) => Ok(WatchEnd::Over),
-                },
+                                   biased;
+                                   end = Box::pin(self.list_and_watch(&backend, &mut suspicions)) => end,
+                                   () = self.until_another_is_better(&backend) => {
+                is_paid = true;
+                Ok(WatchEnd::Over)
+                }
+                               },
             };
             if let Err(error) = &end {
                 tracing::debug!("cannot follow the cluster's drains: {error:#}");
@@ -88,12 +96,14 @@ impl DrainWatcher {
         }
     }
 
+    /// Also pays for the move, so that a watch is never given up for one that must wait.
     async fn until_another_is_better(&self, current: &Backend) {
         let snapshot = &self.monitor.snapshot;
         let has_changed = || choose(snapshot, Some(current.address)).is_none_or(|best| best.address != current.address);
         while !has_changed() {
             snapshot.wait_until(RECONSIDER_INTERVAL, has_changed).await;
         }
+        self.monitor.wait_to_spend(LIST_AND_WATCH).await;
     }
 
     async fn list_and_watch(&self, backend: &Backend, suspicions: &mut Vec<Suspicion>) -> anyhow::Result<WatchEnd> {
@@ -130,7 +140,7 @@ impl DrainWatcher {
         }
         tokio::select! {
             biased;
-            read = self.read_events(response.into_body(), clock, suspicions) => read?,
+            read = self.read_events(response.into_body(), clock, suspicions, report_of(&list["items"][0])) => read?,
             () = conn.abandoned() => {}
             () = sleep(length + limit) => {}
         }
@@ -142,6 +152,7 @@ impl DrainWatcher {
         mut events: Download,
         clock: ClusterClock,
         suspicions: &mut Vec<Suspicion>,
+        mut last_report: String,
     ) -> anyhow::Result<()> {
         let mut pending = Vec::new();
         while let Some(Ok(frame)) = events.frame().await {
@@ -149,7 +160,10 @@ impl DrainWatcher {
             while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
                 let event: Value = serde_json::from_slice(pending.drain(..=end).as_slice())?;
                 match event["type"].as_str() {
-                    Some("ADDED" | "MODIFIED") => self.read(&event["object"], clock, suspicions),
+                    Some("ADDED" | "MODIFIED") => {
+                        self.read_report(&event["object"], &mut last_report);
+                        self.read(&event["object"], clock, suspicions);
+                    }
                     Some("DELETED") => self.read(&Value::Null, clock, suspicions),
                     Some("BOOKMARK") => {}
                     _ => bail!("the watch reported an error"),
@@ -158,6 +172,15 @@ impl DrainWatcher {
             ensure!(pending.len() <= EVENT_LIMIT, "an event is too large");
         }
         Ok(())
+    }
+
+    /// Only a change shows that the lookout is alive: a dead one's last report stays in the ConfigMap.
+    fn read_report(&self, config_map: &Value, last: &mut String) {
+        let report = report_of(config_map);
+        if report != *last {
+            self.monitor.send(HealthEvent::LookoutReported(lookout_report::parse(&report).unwrap_or_default()));
+            *last = report;
+        }
     }
 
     /// Applies one version of the ConfigMap. `known` are the suspicions that have already been acted on.
@@ -182,6 +205,10 @@ impl DrainWatcher {
             Err(error) => warn(suspicion::KEY, error),
         }
     }
+}
+
+fn report_of(config_map: &Value) -> String {
+    config_map["data"][lookout_report::KEY].as_str().unwrap_or_default().to_owned()
 }
 
 /// The server to watch through. The `current` one is kept unless another is better.

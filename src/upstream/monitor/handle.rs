@@ -1,19 +1,19 @@
 //! Holds the core, gives it the time, and publishes its ranking.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use http::uri::PathAndQuery;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::base::backoff::jittered;
 use crate::base::config::Live;
 use crate::base::network::Network;
-use crate::health::{Core, HealthEvent, Leave};
+use crate::health::{Core, HealthEvent, LeaseAnswer, Leave};
+use crate::policy::lease_hedge::{AttemptTarget, Purpose};
+use crate::policy::load::{BudgetState, Urgency};
 use crate::policy::skew::Needs;
-use crate::upstream::snapshot::Snapshot;
+use crate::upstream::snapshot::{BackendEvent, Snapshot};
 
 pub struct Monitor {
     pub snapshot: Snapshot,
@@ -47,10 +47,39 @@ impl Monitor {
         self.wake.notify_one();
     }
 
-    pub(in crate::upstream) fn renewed(&self, backend: SocketAddr, path: PathAndQuery, answer: Bytes) {
-        if self.core.lock().renewed(backend, path, answer, Instant::now()) {
+    pub(in crate::upstream) fn lease_answered(&self, answer: LeaseAnswer) {
+        if self.core.lock().lease_answered(answer, Instant::now()) {
             self.wake.notify_one();
         }
+    }
+
+    /// Chooses the one of `targets` that may get a further attempt, and pays for that from the load budget.
+    pub(in crate::upstream) fn admit(
+        &self,
+        purpose: Purpose,
+        targets: &[AttemptTarget],
+        stranger: bool,
+    ) -> Option<usize> {
+        self.with_core(|core| core.admit(purpose, targets, stranger))
+    }
+
+    /// Pays for so many requests, if the load budget allows it.
+    pub(in crate::upstream) fn spend(&self, urgency: Urgency, requests: u32) -> bool {
+        self.with_core(|core| core.budget().spend(urgency, requests))
+    }
+
+    /// Waits until the load budget allows routine work, and pays for so many requests.
+    pub(in crate::upstream) async fn wait_to_spend(&self, requests: u32) {
+        while !self
+            .with_core(|core| !core.budget().is_cooling_down() && core.budget().spend(Urgency::Routine, requests))
+        {
+            tokio::time::sleep(jittered(self.config.load().load_budget_refill * 4)).await;
+        }
+    }
+
+    /// The load budget's state, and how many requests are left in it.
+    pub fn load_budget(&self) -> (BudgetState, f64) {
+        self.with_core(|core| (core.budget().state(), core.budget().balance()))
     }
 
     /// What the client is taken to need of a server.
@@ -69,6 +98,9 @@ impl Monitor {
             for forgotten in self.snapshot.publish(ranking).iter() {
                 forgotten.announce(Leave::Gradually);
             }
+        }
+        if let Some(state) = core.take_budget_change() {
+            (self.snapshot.observer)(BackendEvent::BudgetChanged(state));
         }
         result
     }

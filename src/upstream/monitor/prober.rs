@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
+use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 use super::handle::Monitor;
-use crate::health::rank::Assessment;
+use crate::health::assessment::Assessment;
 use crate::health::{Check, CheckFailure, CheckId, HealthEvent, Question};
 use crate::k8s::transport::Pool;
 use crate::policy::skew::ServerVersion;
@@ -24,29 +23,14 @@ impl BackendProber {
     /// Runs with no time limit, because the core cancels a check that takes too long.
     pub async fn run_check(self, id: CheckId, check: Check, fresh: Option<Arc<Pool>>) {
         let pool = fresh.as_deref().unwrap_or(&self.internal.pool);
-        let ask = async |probe: &Question| -> Result<bool, CheckFailure> {
+        let ask = async |probe: &Question| -> Result<(), CheckFailure> {
             let head = self.internal.head(probe.path()).await?;
             let sent = |conn| self.monitor.send(HealthEvent::Sent(id, conn));
             let (answer, _) = self.internal.fetch(pool, &self.backend, check.lane, &head, sent).await?;
-            probe.judge(answer.status(), answer.body())?;
-            Ok(*probe != Question::Ready)
+            probe.judge(answer.status(), answer.body())
         };
-        let mut answers = FuturesUnordered::new();
-        for probe in &check.probes {
-            answers.push(ask(probe));
-        }
-        let mut result = Ok(());
-        while result.is_ok()
-            && let Some(answer) = answers.next().await
-        {
-            result = answer.map(drop);
-        }
+        let result = try_join_all(check.probes.iter().map(ask)).await.map(drop);
         self.monitor.send(HealthEvent::Checked(id, result));
-        while let Some(answer) = answers.next().await {
-            if answer == Ok(true) {
-                self.monitor.send(HealthEvent::LateReply(id));
-            }
-        }
     }
 
     pub async fn identify(self, limit: Duration) {

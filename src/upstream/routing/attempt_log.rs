@@ -56,10 +56,6 @@ impl AttemptLog {
         self.0.lock()[index].lost = true;
     }
 
-    pub(super) fn is_lost(&self, index: usize) -> bool {
-        self.0.lock()[index].lost
-    }
-
     pub fn take(&self) -> Vec<AttemptRecord> {
         std::mem::take(&mut self.0.lock())
     }

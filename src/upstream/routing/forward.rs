@@ -15,10 +15,12 @@ use super::race::race;
 use super::recovered::RecoveredBackends;
 use crate::base::config::Config;
 use crate::health::HealthEvent;
-use crate::health::rank::Assessment;
+use crate::health::assessment::{Assessment, order_for_watches};
 use crate::k8s::transport::{Checkout, Download, Failure};
 use crate::policy::classify::Class;
-use crate::policy::hedge::Hedge;
+use crate::policy::hedge::{Hedge, Trigger};
+use crate::policy::lease_hedge::{AttemptTarget, Purpose};
+use crate::policy::load::Urgency;
 use crate::policy::reply::{self, Reply};
 use crate::upstream::backend::Backend;
 use crate::upstream::monitor::Monitor;
@@ -88,7 +90,7 @@ impl<'a> ForwardedRequest<'a> {
             remaining.splice(..0, self.second_chance.take().filter(|again| !again.assessment().is_barred()));
         }
         if self.call.kind.class == Class::Watch {
-            prefer_warm(&mut remaining, self.config.watch_warmup);
+            order_for_watches(&mut remaining, |backend| backend.assessment(), Instant::now(), self.config.watch_warmup);
         }
         remaining
     }
@@ -118,13 +120,24 @@ impl<'a> ForwardedRequest<'a> {
                 (if checkout.is_ok() { Reply::Success } else { Reply::Broken }, checkout.ok())
             }
         };
-        let (_, finish) = race(hedge, dial).await;
+        let admit = |trigger, index: usize| {
+            let is_left = !monitor.snapshot.is_active(first.address) || !candidates[0].assessment().works;
+            let purpose = if is_left { Purpose::Evidence } else { Purpose::Hedge { overdue: false } };
+            let target = AttemptTarget { address: candidates[index].address, fresh: None };
+            trigger == Trigger::Needed || monitor.admit(purpose, &[target], call.stranger).is_some()
+        };
+        let (_, finish) = race(hedge, admit, dial).await;
         for address in failed.lock().drain(..) {
             self.tried.push(address);
             self.reason.get_or_insert("error");
         }
         let (index, checkout) = finish?;
         Some((candidates[index].clone(), checkout?))
+    }
+
+    /// A backend that the proxy has left is no longer where a direct client would be, so its errors must not count.
+    fn may_repeat(&self, failed_on: &Backend) -> bool {
+        !self.monitor.snapshot.is_active(failed_on.address) || self.monitor.spend(Urgency::Routine, 1)
     }
 
     fn outcome_of(&mut self, answer: Answer) -> AttemptOutcome<Answer> {
@@ -143,7 +156,7 @@ impl<'a> ForwardedRequest<'a> {
                 true
             }
             (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => return AttemptOutcome::Answered(answer),
-            _ if Reply::of(status, answer.response.headers()) == Reply::Refusal => false,
+            _ if status.is_server_error() && self.call.kind.repeatable && self.may_repeat(&answer.backend) => false,
             _ => return AttemptOutcome::Answered(answer),
         };
         self.has_answer = true;
@@ -220,11 +233,4 @@ async fn read_notice(response: Response<Download>) -> Result<Response<Download>,
         response.extensions_mut().insert(ServerNotice::Initializing);
     }
     Ok(response.map(Download::from))
-}
-
-/// Among the backends that are fit for a watch, puts those that have just started last, and the youngest very last.
-fn prefer_warm(candidates: &mut [Arc<Backend>], warmup: Duration) {
-    let fit = candidates.iter().take_while(|backend| backend.assessment().is_fit()).count();
-    candidates[..fit]
-        .sort_by_cached_key(|backend| backend.assessment().started.filter(|started| started.elapsed() < warmup));
 }

@@ -1,219 +1,181 @@
-//! A Lease GET or PUT, sent to further backends until one answers.
+//! A Lease GET or PUT. [`LeaseHedge`] decides what is sent, and this sends it.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use http::Response;
+use http::{Method, Response, StatusCode};
 use tokio::time::{Instant, sleep_until};
 
 use super::attempt::{Call, UpstreamAttempt, candidates};
 use super::failover::Unanswered;
-use super::lost_write::{AttemptTarget, LostWriteDetector, ReadResult};
 use super::recovered::RecoveredBackends;
-use crate::base::config::Config;
-use crate::health::HealthEvent;
-use crate::health::rank::Assessment;
-use crate::k8s::transport::{Download, Payload};
+use crate::health::assessment::fresh_connections;
+use crate::health::{HealthEvent, LeaseAnswer};
+use crate::k8s::transport::{Download, Payload, Pool};
 use crate::policy::classify::Lane;
 use crate::policy::hedge::Outlook;
-use crate::policy::hedge::{Hedge, Step};
+use crate::policy::lease_hedge::{AttemptTarget, FollowUp, HealthView, LeaseHedge, LeaseStep, LeaseTiming, Purpose};
 use crate::policy::reply::Reply;
+use crate::policy::resource_version;
+use crate::upstream::backend::Backend;
 use crate::upstream::internal_client::InternalClient;
 use crate::upstream::monitor::Monitor;
 
-/// Further connections to an address that hides several servers. With one of three down, all miss once in 81 times.
-const FRESH_CONNECTIONS: usize = 4;
-
-/// The attempts of one hedged request.
 pub(super) struct HedgedRequest<'a> {
     monitor: &'a Monitor,
+    internal: &'a InternalClient,
     call: &'a Call<'a>,
     body: Bytes,
-    hedge: Hedge,
-    /// Where each attempt has gone, and then where the next will.
-    plan: Vec<AttemptTarget>,
-    started: usize,
-    lost_writes: LostWriteDetector<'a>,
-    /// When the first backend is checked, if it has not answered: after a slow spell the hedge is far off.
-    check_first_at: Option<Instant>,
-    /// Storage has dropped an attempt, so all attempts with a lower index than this are in doubt.
-    trusted_from: usize,
-    /// Backends that have begun to work. It is set once the plan has run out.
+    backends: Vec<Arc<Backend>>,
+    fresh: BTreeMap<u8, Arc<Pool>>,
     recovered: Option<RecoveredBackends<'a>>,
 }
 
-pub(super) struct HedgeWinner {
-    pub response: Response<Bytes>,
-    pub backend: SocketAddr,
-    /// The latency of the winning attempt.
-    pub latency: Duration,
-}
-
 impl<'a> HedgedRequest<'a> {
-    pub fn new(
-        monitor: &'a Monitor,
-        internal: &'a InternalClient,
-        config: &Config,
-        call: &'a Call<'a>,
-        (delay, spacing): (Duration, Duration),
-        deadline: Instant,
-    ) -> Result<Self, Unanswered> {
+    pub fn new(monitor: &'a Monitor, internal: &'a InternalClient, call: &'a Call<'a>) -> Result<Self, Unanswered> {
         let Payload::Whole(body) = &call.payload else { return Err(Unanswered::Failed) };
-        let candidates = candidates(&monitor.snapshot)?;
-        let first = candidates[0].clone();
-        let is_a_server = |other: &Assessment| other.is_present() && !other.member.hides_others();
-        // With no other server to turn to, any address may be a load balancer's, whatever the cluster's list says.
-        let is_alone = !candidates[1..].iter().any(|other| is_a_server(&other.assessment()));
-        let fresh = match first.assessment().member.hides_others() {
-            _ if call.stranger => 0,
-            true => FRESH_CONNECTIONS,
-            false => usize::from(is_alone),
+        let backends = candidates(&monitor.snapshot)?;
+        Ok(Self { monitor, internal, call, body: body.clone(), backends, fresh: BTreeMap::new(), recovered: None })
+    }
+
+    /// Returns the answer to pass on, and how long its own attempt took.
+    pub async fn run(mut self, timing: LeaseTiming) -> Result<(Response<Bytes>, std::time::Duration), Unanswered> {
+        let Call { head, stranger, attempt_log, .. } = self.call;
+        let addresses: Vec<_> = self.backends.iter().map(|backend| backend.address).collect();
+        let fresh = if *stranger { 0 } else { fresh_connections(self.backends.iter().map(|it| it.assessment())) };
+        let follows_up = head.method == Method::PUT && !stranger;
+        let mut hedge = LeaseHedge::new(&addresses, fresh, follows_up, timing, Instant::now());
+        let mut attempts = FuturesUnordered::new();
+        let mut reads = FuturesUnordered::new();
+        let mut answers = Vec::new();
+        let winner = loop {
+            let reranked = self.monitor.snapshot.changed();
+            match hedge.step(Instant::now(), &mut self) {
+                LeaseStep::Send(index) => attempts.push(self.send(hedge.target(index))?.map(move |it| (index, it))),
+                LeaseStep::Read(index) => {
+                    reads.push(self.read(hedge.target(index))?.map(move |it| (index, it)).boxed())
+                }
+                LeaseStep::Overdue if *stranger => self.monitor.send(HealthEvent::CheckRequested(addresses[0])),
+                LeaseStep::Overdue => self.monitor.send(HealthEvent::LeaseOverdue(addresses[0])),
+                LeaseStep::Deliver(index) => break index,
+                LeaseStep::TimedOut => return Err(Unanswered::TimedOut),
+                LeaseStep::Wait(until) => tokio::select! {
+                    biased;
+                    Some((index, answer)) = attempts.next() => {
+                        hedge.ended(index, answer.as_ref().map_or(Reply::Broken, Reply::of_whole), Instant::now());
+                        answers.push((index, answer));
+                    }
+                    Some((index, outcome)) = reads.next() => {
+                        if hedge.read_ended(index, outcome, Instant::now()) {
+                            attempt_log.lose(index);
+                        }
+                    }
+                    () = reranked => {}
+                    () = sleep_until(until) => {}
+                },
+            }
         };
-        let mut plan: Vec<_> = candidates.into_iter().map(|backend| AttemptTarget { backend, fresh: None }).collect();
-        plan.splice(
-            1..1,
-            (0..fresh).map(|_| AttemptTarget { backend: first.clone(), fresh: Some(call.pool.fresh().into()) }),
-        );
-        let now = Instant::now();
-        Ok(Self {
-            monitor,
-            call,
-            body: body.clone(),
-            hedge: Hedge::new(plan.len(), delay, deadline).spaced(spacing),
-            plan,
-            started: 0,
-            lost_writes: LostWriteDetector::new(
-                internal,
-                call,
-                now + delay,
-                (fresh > 0 && is_alone).then_some(first),
-                config,
-            ),
-            check_first_at: Some(now + config.check_patience),
-            trusted_from: 0,
-            recovered: None,
+        let response = answers.into_iter().find_map(|(index, answer)| answer.filter(|_| index == winner));
+        let response = response.ok_or(Unanswered::Failed)?;
+        attempt_log.win(winner);
+        self.report(&hedge, winner, &response);
+        Ok((response, hedge.latency(winner)))
+    }
+
+    fn send(
+        &mut self,
+        target: AttemptTarget,
+    ) -> Result<impl Future<Output = Option<Response<Bytes>>> + use<'a>, Unanswered> {
+        let call = self.call;
+        let fresh = self.fresh_pool(target);
+        let mut payload = Payload::Whole(self.body.clone());
+        let attempt = UpstreamAttempt::begin(self.monitor, call, self.backend(target.address)?.clone(), Instant::now());
+        Ok(async move {
+            let pool = fresh.as_deref().unwrap_or(call.pool);
+            attempt.send(pool, None, &mut payload, Download::whole).await.ok().map(|answer| answer.response)
         })
     }
 
-    pub async fn run(mut self) -> Result<HedgeWinner, Unanswered> {
-        let mut running = FuturesUnordered::new();
-        let mut ended = Vec::new();
-        let winner = loop {
-            let reranked = self.monitor.snapshot.changed();
-            let now = Instant::now();
-            self.review(now);
-            self.add_recovered();
-            let until = match self.hedge.step(now) {
-                Step::Start(index) => {
-                    running.push(self.start(index, now).map(move |answer| (index, answer)));
-                    continue;
+    fn read(&mut self, target: AttemptTarget) -> Result<impl Future<Output = FollowUp> + use<'a>, Unanswered> {
+        let Self { internal, call, .. } = *self;
+        let fresh = self.fresh_pool(target);
+        let backend = self.backend(target.address)?.assessment();
+        let replaced = resource_version::of(&self.body);
+        let began = Instant::now();
+        Ok(async move {
+            let pool = fresh.as_deref().unwrap_or(call.pool);
+            let reading = async { internal.fetch(pool, &backend, Lane::Lease, &call.head.reading()?, |_| {}).await };
+            let Ok((answer, _)) = reading.await else { return FollowUp::Failed };
+            match answer.status() {
+                StatusCode::OK | StatusCode::NOT_FOUND => {
+                    let is_unchanged = resource_version::of(answer.body()) == replaced;
+                    FollowUp::Returned { is_unchanged, took: began.elapsed() }
                 }
-                Step::Deliver(index) => break index,
-                Step::TimedOut => return Err(Unanswered::TimedOut),
-                Step::Wait(until) => until,
-            };
-            let next_read = self.lost_writes.step(now);
-            let until = [next_read, self.check_first_at].into_iter().flatten().fold(until, Instant::min);
-            tokio::select! {
-                biased;
-                Some((index, answer)) = running.next() => {
-                    self.hedge.ended(index, answer.as_ref().map_or(Reply::Broken, Reply::of_whole), Instant::now());
-                    self.lost_writes.ended(index, self.hedge.is_decided());
-                    ended.push((index, answer));
-                }
-                read = self.lost_writes.next() => {
-                    if let Some(read) = read {
-                        self.handle_read(read);
-                    }
-                }
-                () = reranked => {}
-                () = sleep_until(until) => {}
+                status if status.is_server_error() => FollowUp::Failed,
+                _ => FollowUp::Refused,
             }
-        };
-        let response = ended.into_iter().find_map(|(index, answer)| answer.filter(|_| index == winner));
-        let response = response.ok_or(Unanswered::Failed)?;
-        self.conclude(winner);
-        Ok(HedgeWinner { response, backend: self.plan[winner].backend.address, latency: self.hedge.latency(winner) })
+        })
     }
 
-    fn start(&mut self, index: usize, now: Instant) -> impl Future<Output = Option<Response<Bytes>>> + use<'a> {
-        let copy = self.plan[index].clone();
-        let call = self.call;
-        let mut payload = Payload::Whole(self.body.clone());
-        self.started = index + 1;
-        self.lost_writes.started(index, &copy, now);
-        let attempt = UpstreamAttempt::begin(self.monitor, call, copy.backend.clone(), now);
-        async move {
-            let pool = copy.fresh.as_deref().unwrap_or(call.pool);
-            attempt.send(pool, None, &mut payload, Download::whole).await.ok().map(|answer| answer.response)
-        }
+    fn backend(&self, address: SocketAddr) -> Result<&Arc<Backend>, Unanswered> {
+        self.backends.iter().find(|backend| backend.address == address).ok_or(Unanswered::Failed)
     }
 
-    /// Tells the hedge what the health core now knows about the backends that have copies.
-    fn review(&mut self, now: Instant) {
-        for (index, copy) in self.plan[..self.started].iter().enumerate() {
-            let by_storage = if index < self.trusted_from { Outlook::Doubtful } else { Outlook::Hopeful };
-            // What is known of an address says nothing of the server behind a new connection to it.
-            let by_health = if copy.fresh.is_some() { Outlook::Hopeful } else { copy.backend.assessment().outlook };
-            self.hedge.expect(index, by_health.max(by_storage));
-        }
-        let first = &self.plan[0].backend;
-        // While it is still the active one, no other is known to be better.
-        let is_left = || self.monitor.snapshot.ranking().first().is_some_and(|active| active.address != first.address);
-        if self.started == 1 && first.assessment().outlook == Outlook::Hopeless && is_left() {
-            self.hedge.hurry();
-        }
-        if self.check_first_at.take_if(|time| now >= *time).is_some() {
-            self.monitor.send(HealthEvent::CheckRequested(first.address));
-        }
+    fn fresh_pool(&mut self, target: AttemptTarget) -> Option<Arc<Pool>> {
+        Some(self.fresh.entry(target.fresh?).or_insert_with(|| self.call.pool.fresh().into()).clone())
     }
 
-    /// Adds a backend that has just recovered to the plan, since the attempts in flight may all be waiting for dead
-    /// servers.
-    fn add_recovered(&mut self) -> Option<()> {
-        let holders: Vec<_> = self.hedge.last_hopes()?.map(|index| self.plan[index].backend.address).collect();
-        let recovered = self.recovered.get_or_insert_with(|| RecoveredBackends::from_now(&self.monitor.snapshot));
-        let backend = recovered.newly_working().filter(|backend| !holders.contains(&backend.address))?;
-        self.plan.push(AttemptTarget { backend, fresh: None });
-        self.hedge.widen();
-        Some(())
-    }
-
-    /// A read has returned from storage while our attempts have not, so the request is sent again to the read's target.
-    fn handle_read(&mut self, ReadResult { target, lost }: ReadResult) {
-        if let Some(lost) = lost {
-            self.call.attempt_log.lose(lost);
-        }
-        self.trusted_from = self.started;
-        if let Some(copy) = target.filter(|_| !self.hedge.is_decided()) {
-            self.plan.insert(self.started, copy);
-            self.hedge.again();
-        }
-    }
-
-    fn conclude(&self, index: usize) {
-        let Call { pool, attempt_log, stranger, .. } = self.call;
-        attempt_log.win(index);
-        let AttemptTarget { backend, fresh } = &self.plan[index];
-        let winner = backend.address;
-        // A server whose read came back is well: it was storage that lost its copy.
-        let losers = self.hedge.overtaken(index).filter(|loser| !attempt_log.is_lost(*loser));
-        let losers: Vec<_> = losers.map(|loser| self.plan[loser].backend.address).collect();
-        if losers.is_empty() {
-            return;
-        }
-        if let Some(fresh) = fresh {
-            pool.adopt(fresh, winner, Lane::Lease);
-        }
+    /// Tells the health core what the request showed.
+    fn report(&mut self, hedge: &LeaseHedge, winner: usize, response: &Response<Bytes>) {
+        let Call { pool, head, kind, stranger, .. } = self.call;
+        let target = hedge.target(winner);
+        let losers = hedge.losers(winner);
         if *stranger {
             for loser in losers {
                 self.monitor.send(HealthEvent::CheckRequested(loser));
             }
-        } else {
-            self.monitor.send(HealthEvent::Overtaken { losers, winner });
+            return;
         }
+        if !losers.is_empty() {
+            if let Some(fresh) = self.fresh_pool(target) {
+                pool.adopt(&fresh, target.address, Lane::Lease);
+            }
+            self.monitor.send(HealthEvent::Overtaken { losers, winner: target.address });
+        }
+        let is_write = head.method == Method::PUT;
+        let is_renewal = is_write && response.status().is_success() && !kind.dry_run;
+        self.monitor.lease_answered(LeaseAnswer {
+            backend: target.address,
+            status: response.status(),
+            latency: hedge.latency(winner),
+            is_write,
+            was_refused_by_all: hedge.was_refused_by_all(),
+            renewal: is_renewal.then(|| (head.path.clone(), response.body().clone())),
+        });
+    }
+}
+
+impl HealthView for HedgedRequest<'_> {
+    fn outlook(&self, address: SocketAddr) -> Outlook {
+        self.backend(address).map_or(Outlook::Hopeless, |backend| backend.assessment().outlook)
+    }
+
+    fn is_active(&self, address: SocketAddr) -> bool {
+        self.monitor.snapshot.is_active(address)
+    }
+
+    fn newly_working(&mut self) -> Option<SocketAddr> {
+        let recovered = self.recovered.get_or_insert_with(|| RecoveredBackends::from_now(&self.monitor.snapshot));
+        let backend = recovered.newly_working()?;
+        self.backends.push(backend.clone());
+        Some(backend.address)
+    }
+
+    fn admit(&mut self, purpose: Purpose, targets: &[AttemptTarget]) -> Option<usize> {
+        self.monitor.admit(purpose, targets, self.call.stranger)
     }
 }

@@ -5,7 +5,6 @@ mod attempt_log;
 mod failover;
 mod forward;
 mod hedged;
-mod lost_write;
 mod race;
 mod recovered;
 mod router;

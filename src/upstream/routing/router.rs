@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::{Method, Response, header};
+use http::{Response, header};
 use http_body_util::Either;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -22,11 +22,12 @@ use super::hedged::HedgedRequest;
 use super::watch::WatchBody;
 use crate::base::config::{Config, Live};
 use crate::health::HealthEvent;
-use crate::health::rank::Assessment;
+use crate::health::assessment::Assessment;
 use crate::health::state::BackendState;
 use crate::k8s::transport::Download;
 use crate::policy::classify::{Class, Classified};
 use crate::policy::delay::HedgeDelay;
+use crate::policy::lease_hedge::LeaseTiming;
 use crate::policy::reply::Reply;
 use crate::policy::skew::{Minor, Needs, PassedOver};
 use crate::upstream::internal_client::InternalClient;
@@ -116,22 +117,23 @@ impl Router {
         let config = self.config.load_full();
         let learnt = *self.delay.lock();
         let budget = deadline - Instant::now();
-        let delays = (learnt.get(config.hedge_delay_min, budget), learnt.spacing(config.hedge_delay_min, budget));
+        let timing = LeaseTiming {
+            delay: learnt.get(config.hedge_delay_min, budget),
+            spacing: learnt.spacing(config.hedge_delay_min, budget),
+            patience: config.check_patience,
+            deadline,
+        };
         // It stays set unless storage answers, so that a request whose caller leaves counts too.
         let was_in_outage = !call.stranger && self.in_outage.swap(true, Relaxed);
-        let won = HedgedRequest::new(&self.monitor, &self.internal, &config, &call, delays, deadline)?.run().await?;
-        let reply = Reply::of(won.response.status(), won.response.headers());
-        if !call.stranger && matches!(reply, Reply::Success | Reply::Conflict) {
+        let (response, latency) = HedgedRequest::new(&self.monitor, &self.internal, &call)?.run(timing).await?;
+        if !call.stranger && matches!(Reply::of(response.status()), Reply::Success | Reply::Conflict) {
             self.in_outage.store(false, Relaxed);
             // The first answer after an outage has waited for its end, which says nothing of storage's pace.
             if !was_in_outage {
-                self.delay.lock().observe(won.latency, Instant::now());
+                self.delay.lock().observe(latency, Instant::now());
             }
         }
-        if !call.stranger && reply == Reply::Success && call.head.method == Method::PUT && !call.kind.dry_run {
-            self.monitor.renewed(won.backend, call.head.path.clone(), won.response.body().clone());
-        }
-        Ok(won.response.map(|body| Either::Left(body.into())))
+        Ok(response.map(|body| Either::Left(body.into())))
     }
 
     /// Sends it to one backend, and to the next if that is safe. A watch that opens is followed until it ends.

@@ -50,7 +50,7 @@ fn hedged_after(first_delay: u64, backends: &[(u64, Reply)]) -> Run {
             }
         };
         let hedge = Hedge::new(backends.len(), ms(first_delay), began + ms(DEADLINE)).spaced(ms(DELAY));
-        let (hedge, finish) = race(hedge, attempt).await;
+        let (hedge, finish) = race(hedge, |_, _| true, attempt).await;
         let delivered = finish.map(|(_, from)| from);
         let overtaken = delivered.map(|winner| hedge.overtaken(winner).collect()).unwrap_or_default();
         Run { delivered, took: began.elapsed().as_millis() as u64, starts, overtaken }
@@ -204,10 +204,13 @@ fn no_answer_is_held_for_a_copy_on_a_backend_that_is_known_to_be_dead() {
     let began = Instant::now();
     let step = |reply, outlook| {
         let mut hedge = Hedge::new(2, ms(DELAY), began + ms(DEADLINE));
-        assert_eq!([hedge.step(began), hedge.step(began + ms(DELAY))], [Step::Start(0), Step::Start(1)]);
+        assert_eq!(
+            [0, DELAY].map(|after| hedge.step(began + ms(after), |_, _| true)),
+            [Step::Start(0), Step::Start(1)]
+        );
         hedge.ended(1, reply, began + ms(4000));
         hedge.expect(0, outlook);
-        hedge.step(began + ms(4000))
+        hedge.step(began + ms(4000), |_, _| true)
     };
     assert_eq!(step(Conflict, Hopeful), Step::Wait(began + ms(8000)));
     assert_eq!(step(Conflict, Doubtful), Step::Wait(began + ms(4150)));
@@ -215,18 +218,4 @@ fn no_answer_is_held_for_a_copy_on_a_backend_that_is_known_to_be_dead() {
     assert_eq!(step(Refusal, Doubtful), Step::Wait(began + ms(DEADLINE)));
     assert_eq!(step(Refusal, Hopeless), Step::Deliver(1));
     assert_eq!(step(Broken, Hopeless), Step::Wait(began + ms(DEADLINE)), "there is no answer to pass on");
-}
-
-#[test]
-fn a_backend_that_comes_back_waits_its_turn_only_behind_a_hopeful_copy() {
-    let began = Instant::now();
-    let step = |outlook, after| {
-        let mut hedge = Hedge::new(1, ms(DELAY), began + ms(DEADLINE));
-        assert_eq!(hedge.step(began), Step::Start(0));
-        hedge.expect(0, outlook);
-        hedge.widen();
-        hedge.step(began + ms(after))
-    };
-    assert_eq!(step(Hopeful, 1), Step::Wait(began + ms(DELAY)));
-    assert_eq!([step(Hopeful, DELAY), step(Doubtful, 1), step(Hopeless, 1)], [Step::Start(1); 3]);
 }

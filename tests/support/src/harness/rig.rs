@@ -34,6 +34,7 @@ const SETTINGS: &[(&str, &str)] = &[
     ("watch_warmup", "0s"),
     ("drain_spread", "200ms"),
     ("reload_interval", "200ms"),
+    ("load_budget_refill", "5ms"),
 ];
 pub const HEDGING: (&str, &str) = ("hedge_delay_min", "50ms");
 /// With these two, only requests and pings can tell the proxy that something is wrong.

@@ -1,6 +1,8 @@
 //! What is known of one backend at one moment, and how that compares with another.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -9,6 +11,16 @@ use crate::health::state::{BackendState, Cause};
 use crate::policy::hedge::Outlook;
 use crate::policy::skew::PassedOver;
 
+/// New connections to an address that hides several servers. With one of three down, all miss once in 81 times.
+const FRESH_CONNECTIONS: u8 = 4;
+
+/// This node's own order of the backends. Lower is better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Preference {
+    pub is_remote: bool,
+    pub order: u64,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assessment {
     pub address: SocketAddr,
@@ -16,9 +28,12 @@ pub struct Assessment {
     pub cause: Option<Cause>,
     pub reason: String,
     pub member: Member,
+    pub preference: Preference,
     /// Its last check passed, and nothing has overtaken it since.
     pub works: bool,
     pub stalled: bool,
+    /// It has been in trouble more than once lately.
+    pub has_relapsed: bool,
     /// It is drained, or has said that it is shutting down.
     pub going_away: bool,
     /// The version of its binary, as it last reported.
@@ -61,7 +76,7 @@ impl Assessment {
     /// Whether an API server is there, however badly it serves.
     pub fn is_present(&self) -> bool {
         self.state < BackendState::Unverified
-            || matches!(self.cause, Some(Cause::Hung | Cause::Unready | Cause::Stalled))
+            || matches!(self.cause, Some(Cause::Hung | Cause::Unready | Cause::Stalled | Cause::Throttled))
     }
 
     /// Whether requests may be sent to it. An address that has never been reached may be blocked for good.
@@ -86,4 +101,36 @@ impl Assessment {
         let sinks = self.state == BackendState::Draining && (!self.works || self.member.hides_others());
         (fitness, if sinks { BackendState::Fallback } else { self.state }, sinks)
     }
+}
+
+/// How many hedges may go to the first of `ranking` on new connections.
+pub fn fresh_connections(mut ranking: impl Iterator<Item = Arc<Assessment>>) -> u8 {
+    if ranking.next().is_some_and(|first| first.member.hides_others()) {
+        return FRESH_CONNECTIONS;
+    }
+    // With no other server to turn to, any address may be a load balancer's, whatever the cluster's list says.
+    u8::from(!ranking.any(|other| other.is_present() && !other.member.hides_others()))
+}
+
+/// Puts `ranking` in the order for a new watch, which will stay where it opens.
+///
+/// A server that started less than `warmup` ago may answer a quiet watch with 410, so one such server comes last. When
+/// servers restart in turn, that would gather every watch of the fleet on the last of them. Each node then keeps to its
+/// own order instead.
+pub fn order_for_watches<T>(ranking: &mut [T], assess: impl Fn(&T) -> Arc<Assessment>, now: Instant, warmup: Duration) {
+    let is_cold = |backend: &Assessment| backend.started.is_some_and(|started| now < started + warmup);
+    let all = || ranking.iter().map(&assess);
+    let fit = all().take_while(|backend| backend.is_fit()).count();
+    let cold = all().take(fit).filter(|backend| is_cold(backend)).count();
+    let servers = || all().filter(|backend| !backend.member.hides_others());
+    let is_rolling =
+        cold > 1 || servers().any(|backend| matches!(backend.cause, Some(Cause::Refused | Cause::ShuttingDown)));
+    // With one warm server left of several, that one would get them all.
+    let is_too_few = fit <= 2 && servers().count() > 2;
+    let spreads = is_rolling || is_too_few;
+    ranking[..fit].sort_by_cached_key(|backend| {
+        let backend = assess(backend);
+        let is_held = backend.state == BackendState::Recovering && (backend.has_relapsed || !is_cold(&backend));
+        if spreads && cold > 0 { (is_held, Some(backend.preference)) } else { (is_cold(&backend), None) }
+    });
 }

@@ -1,7 +1,18 @@
-use jiff::Timestamp;
+use std::net::SocketAddr;
+use std::time::Duration;
 
-use super::*;
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use crate::health::assessment::Assessment;
+use crate::health::backends::BackendSet;
 use crate::health::member::{self, ResolvedName};
+use crate::health::output::StepOutput;
+use crate::health::phase::HealthFinding::{self, FailedUnwitnessed, FailedWithAll, UnreadyAlone};
+use crate::health::state::{BackendState, Cause};
+use crate::health::{CheckFailure, ConnectionId, NodeIdentity};
+use crate::policy::drain::Drain;
+use crate::policy::skew::{Needs, ServerVersion};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -11,15 +22,17 @@ fn at(n: u8) -> SocketAddr {
 
 /// One node's table, with a clock of its own.
 struct RankingRig {
-    table: RankTable,
-    now: Instant,
-    config: Config,
+    table: BackendSet,
+    output: StepOutput,
 }
 
 impl RankingRig {
     fn new(name: &str, servers: &[u8]) -> Self {
-        let table = RankTable::new(name.into(), Needs::default(), Box::new(|ip| ip == at(99).ip()));
-        let mut node = Self { table, now: Instant::now(), config: Config::default() };
+        let identity = NodeIdentity { name: name.into(), is_local: Box::new(|ip| ip == at(99).ip()) };
+        let mut node = Self {
+            table: BackendSet::new(identity, Needs::default(), 1),
+            output: StepOutput::new(Instant::now(), 1.0),
+        };
         node.list(servers);
         node.table.bootstrapping = false;
         node
@@ -27,18 +40,24 @@ impl RankingRig {
 
     fn list(&mut self, servers: &[u8]) {
         let listed: Vec<_> = servers.iter().copied().map(at).collect();
-        self.table.edit_members(self.now, &self.config, |members| member::apply_list(members, &listed));
+        self.table.edit_members(&mut self.output, |members| member::apply_list(members, &listed));
         for address in &listed {
             self.pass(*address);
         }
     }
 
     fn pass(&mut self, address: SocketAddr) {
-        self.table.passed(address, self.now, &self.config);
+        self.table.passed(address, self.output.now, &mut self.output);
     }
 
-    fn fail(&mut self, address: SocketAddr, witness: Witness) -> bool {
-        self.table.failed(address, self.now, Cause::Unready, "unready".into(), witness)
+    fn fail(&mut self, address: SocketAddr, finding: HealthFinding) -> bool {
+        let failure = CheckFailure { blame: Cause::Unready.into(), detail: "unready".into() };
+        self.table.failed(address, failure, finding, &mut self.output)
+    }
+
+    fn rank(&mut self) -> Vec<Assessment> {
+        self.table.rerank(&mut self.output);
+        self.table.ranking.clone()
     }
 
     fn drain(&mut self, address: SocketAddr) {
@@ -54,7 +73,7 @@ impl RankingRig {
     }
 
     fn order(&mut self) -> Vec<SocketAddr> {
-        self.table.rank().iter().map(|assessment| assessment.address).collect()
+        self.rank().iter().map(|assessment| assessment.address).collect()
     }
 
     fn active(&mut self) -> SocketAddr {
@@ -63,13 +82,13 @@ impl RankingRig {
 
     /// How long `address` must keep passing before it is active.
     fn wait_for(&mut self, address: SocketAddr) -> Duration {
-        let start = self.now;
+        let start = self.output.now;
         while self.active() != address {
-            assert!(self.now - start < 600 * SECOND, "{address} never became active");
+            assert!(self.output.now - start < 600 * SECOND, "{address} never became active");
             self.pass(address);
-            self.now += SECOND;
+            self.output.now += SECOND;
         }
-        self.now - start
+        self.output.now - start
     }
 }
 
@@ -77,11 +96,11 @@ impl RankingRig {
 fn the_order_follows_the_states_and_omits_nobody() {
     let mut node = RankingRig::new("n", &[1, 2, 3, 4, 99]);
     let entry = [ResolvedName { name: "vip:6443".into(), entry: true, addresses: Some(vec![at(5)]) }];
-    node.table.edit_members(node.now, &node.config, |members| member::apply_names(members, &entry));
+    node.table.edit_members(&mut node.output, |members| member::apply_names(members, &entry));
     node.pass(at(5));
     node.list(&[1, 2, 3, 6, 99]);
     node.drain(at(2));
-    node.fail(at(3), Witness::Unasked);
+    node.fail(at(3), FailedUnwitnessed);
     assert_eq!(node.order(), [99, 1, 6, 2, 5, 4, 3].map(at));
 }
 
@@ -90,15 +109,15 @@ fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed
     let mut node = RankingRig::new("n", &[1, 2, 3, 99]);
     for (server, version) in [(1, "1.34"), (2, "1.34"), (3, "1.35"), (99, "1.33")] {
         let version = ServerVersion { text: version.into(), minor: version.parse().unwrap() };
-        *node.table.observations(at(server)).unwrap() =
-            Observations { version: Some(version), version_holds: true, ..Observations::default() };
+        let record = node.table.records.get_mut(&at(server)).unwrap();
+        record.version.record_answer(Some((ConnectionId(0), version)), node.output.now);
     }
     assert_eq!(node.active(), at(99));
     node.table.needs.version = "1.34".parse().ok();
     node.drain(at(2));
-    node.fail(at(3), Witness::Unasked);
+    node.fail(at(3), FailedUnwitnessed);
     assert_eq!(node.order(), [1, 2, 99, 3].map(at));
-    let ranked = node.table.rank();
+    let ranked = node.rank();
     assert!(ranked[2].should_migrate_to(&ranked[1]) && !ranked[1].should_migrate_to(&ranked[2]));
     node.table.needs.strict = true;
     assert_eq!(node.order(), [1, 2, 3, 99].map(at));
@@ -108,8 +127,8 @@ fn an_older_server_ranks_after_a_drained_one_and_for_a_controller_after_a_failed
 fn an_overtaken_backend_loses_the_next_request_and_keeps_its_watches() {
     let mut node = RankingRig::new("n", &[1, 2, 3]);
     let order = node.order();
-    node.table.overtaken(order[0], order[1], node.now);
-    let ranked = node.table.rank();
+    node.table.overtaken(&[order[0]], order[1], &mut node.output);
+    let ranked = node.rank();
     assert_eq!(ranked[0].address, order[1]);
     assert!(!ranked[2].should_migrate_to(&ranked[0]));
 }
@@ -119,9 +138,9 @@ fn the_winner_takes_over_even_when_every_backend_has_failed() {
     let mut node = RankingRig::new("n", &[1, 2, 3]);
     let order = node.order();
     for address in &order {
-        node.fail(*address, Witness::Lacking);
+        node.fail(*address, FailedWithAll);
     }
-    node.table.overtaken(order[0], order[2], node.now);
+    node.table.overtaken(&[order[0]], order[2], &mut node.output);
     assert_eq!(node.active(), order[2]);
 }
 
@@ -129,24 +148,24 @@ fn the_winner_takes_over_even_when_every_backend_has_failed() {
 fn nothing_moves_when_all_fail_together_whoever_returns_first() {
     let mut node = RankingRig::new("n", &[1, 2, 3]);
     let order = node.order();
-    assert!(!node.fail(order[0], Witness::Lacking));
+    assert!(!node.fail(order[0], FailedWithAll));
     assert_eq!(node.active(), order[0]);
-    node.fail(order[1], Witness::Unasked);
-    node.fail(order[2], Witness::Unasked);
+    node.fail(order[1], FailedUnwitnessed);
+    node.fail(order[2], FailedUnwitnessed);
     for returning in [2, 1, 0] {
         node.pass(order[returning]);
         assert_eq!(node.active(), order[0]);
     }
-    assert_eq!(node.table.rank()[0].state, BackendState::Healthy);
+    assert_eq!(node.rank()[0].state, BackendState::Healthy);
 }
 
 #[test]
 fn watches_leave_at_the_first_witness_but_at_the_second_after_a_shared_fault() {
     let mut node = RankingRig::new("n", &[1, 2]);
-    assert!(node.fail(at(1), Witness::Found));
-    assert!(!node.fail(at(2), Witness::Lacking));
-    assert!(!node.fail(at(2), Witness::Found));
-    assert!(node.fail(at(2), Witness::Found));
+    assert!(node.fail(at(1), UnreadyAlone));
+    assert!(!node.fail(at(2), FailedWithAll));
+    assert!(!node.fail(at(2), UnreadyAlone));
+    assert!(node.fail(at(2), UnreadyAlone));
 }
 
 #[test]
@@ -154,7 +173,7 @@ fn a_return_is_damped_and_more_so_after_each_relapse() {
     let mut node = RankingRig::new("n", &[1, 2, 3]);
     let preferred = node.active();
     let waits = [(); 3].map(|()| {
-        node.fail(preferred, Witness::Found);
+        node.fail(preferred, UnreadyAlone);
         node.wait_for(preferred).as_secs()
     });
     assert!((20..=62).contains(&waits[0]), "{waits:?}");
@@ -167,11 +186,11 @@ fn a_flapping_backend_never_gets_traffic_back() {
     let flapping = node.active();
     for second in 0..600 {
         if second % 10 < 3 {
-            node.fail(flapping, Witness::Found);
+            node.fail(flapping, UnreadyAlone);
         } else {
             node.pass(flapping);
         }
-        node.now += SECOND;
+        node.output.now += SECOND;
         assert_ne!(node.active(), flapping);
     }
 }
@@ -181,10 +200,10 @@ fn draining_every_backend_moves_nothing_further() {
     let mut node = RankingRig::new("n", &[1, 2]);
     let order = node.order();
     node.drain(order[0]);
-    let ranked = node.table.rank();
+    let ranked = node.rank();
     assert!(ranked[1].should_migrate_to(&ranked[0]));
     node.drain(order[1]);
-    let ranked = node.table.rank();
+    let ranked = node.rank();
     assert_eq!(ranked[0].address, order[1]);
     assert!(!ranked[0].should_migrate_to(&ranked[1]) && !ranked[1].should_migrate_to(&ranked[0]));
 }
@@ -192,7 +211,7 @@ fn draining_every_backend_moves_nothing_further() {
 #[test]
 fn a_list_of_unreachable_addresses_does_not_take_the_traffic() {
     let mut node = RankingRig::new("n", &[1]);
-    node.table.edit_members(node.now, &node.config, |members| member::apply_list(members, &[at(2)]));
+    node.table.edit_members(&mut node.output, |members| member::apply_list(members, &[at(2)]));
     assert_eq!(node.active(), at(1));
 }
 
@@ -217,7 +236,7 @@ fn five_thousand_nodes_stay_even_through_a_rollout_and_arrive_gradually() {
         let mut arrived = 0;
         for _ in 0..6 {
             for node in &mut fleet {
-                node.now += 10 * SECOND;
+                node.output.now += 10 * SECOND;
                 node.pass(at(new));
             }
             let now = loads(&mut fleet, &[new])[0];
