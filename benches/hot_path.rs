@@ -23,9 +23,9 @@ fn renewal(c: &mut Criterion) {
     c.bench_function("hedge", |b| {
         b.iter(|| {
             let mut hedge = Hedge::new(black_box(3), Duration::from_millis(50), now + Duration::from_secs(10));
-            black_box((hedge.step(now), hedge.step(now)));
+            black_box((hedge.step(now, |_, _| true), hedge.step(now, |_, _| true)));
             hedge.ended(0, Reply::Success, now);
-            hedge.step(now)
+            hedge.step(now, |_, _| true)
         });
     });
 

@@ -158,7 +158,11 @@ impl Fleet<'_> {
     }
 }
 
-fn for_each_node<T: Send>(names: &[String], kubeconfigs: &[String], start: impl Fn(&str, &str) -> T + Sync) -> Vec<T> {
+pub fn for_each_node<T: Send>(
+    names: &[String],
+    kubeconfigs: &[String],
+    start: impl Fn(&str, &str) -> T + Sync,
+) -> Vec<T> {
     let batches = names.chunks(STARTED_AT_ONCE).zip(kubeconfigs.chunks(STARTED_AT_ONCE));
     let start_batch = |(names, kubeconfigs): (&[String], &[String])| {
         parallel::map(names.iter().zip(kubeconfigs), |(name, kubeconfig)| start(name, kubeconfig))
@@ -167,7 +171,7 @@ fn for_each_node<T: Send>(names: &[String], kubeconfigs: &[String], start: impl 
 }
 
 /// Their renewals are spread over the period, as a real fleet's are.
-fn start_clients(host: &Host, names: &[String], kubeconfigs: &[String]) -> Vec<Client> {
+pub fn start_clients(host: &Host, names: &[String], kubeconfigs: &[String]) -> Vec<Client> {
     let mut clients = for_each_node(names, kubeconfigs, |name, kubeconfig| {
         let mut client = Client::start(host, name, &["--kubeconfig", kubeconfig]);
         client.keep_watching(KUBELET_WATCHES);

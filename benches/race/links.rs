@@ -57,7 +57,7 @@ pub fn measure(RaceLab { lab, .. }: &RaceLab) {
 
 /// Each transfer has new hosts, so it is the first large one on its connection, as when a kubelet starts.
 fn far(lab: &Lab) -> Vec<Far> {
-    let list = lab.list_chore("far", OBJECTS, OBJECT_BYTES).path;
+    let list = lab.repeated_list("far", OBJECTS, OBJECT_BYTES).path;
     let repeats = trial::or(REPEATS, 1);
     // The slowest go first.
     let cases = ROUND_TRIPS_MS.iter().rev().flat_map(|ms| [(*ms, Transfer::InitialEvents), (*ms, Transfer::List)]);
@@ -94,9 +94,9 @@ fn time(client: &Client, transfer: Transfer, list: &str) -> f64 {
 /// The direct clients, then the proxied ones.
 fn lossy(lab: &Lab) -> [Lossy; 2] {
     let period = trial::or(LOSSY_PERIOD, secs(10));
-    let list = lab.list_chore("lossy", 5, OBJECT_BYTES);
+    let list = lab.repeated_list("lossy", 5, OBJECT_BYTES);
     lab.allow_writes();
-    let write = lab.slow_write_chore();
+    let write = lab.repeated_slow_write();
     let runs = parallel::map(LOSSES.into_iter().enumerate(), |(number, loss)| {
         let mut twins = Twins::start(lab, &format!("lossy-{number}"), Shape::CLEAN);
         twins.keep_busy(KUBELET_PACE);

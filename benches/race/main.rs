@@ -13,6 +13,7 @@ mod links;
 mod markdown;
 mod meter;
 mod overhead;
+mod overload;
 mod pace;
 mod page;
 mod parallel;
@@ -48,8 +49,8 @@ const COSTS: [Part; 4] = [
 /// Exits with 1 if a target is missed or a part fails.
 #[derive(Parser)]
 struct Args {
-    /// `faults`, one fault by name, `none`, `pace`, `relay`, `idle`, `overhead`, `links`, `stalled`, `fleet`, or `page` to
-    /// measure nothing. By default, everything. The page keeps the other parts' last figures.
+    /// `faults`, one fault by name, `none`, `pace`, `relay`, `idle`, `overhead`, `links`, `stalled`, `fleet`,
+    /// `overload`, `overload-balancer`, or `page` to measure nothing. By default, everything. The page keeps the other parts' last figures.
     parts: Vec<String>,
     /// How often each fault but quorum-loss is repeated [default: 3, or 1 in a trial]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
@@ -75,6 +76,7 @@ fn main() -> ExitCode {
     known.extend(
         COSTS.map(|(name, _)| name).iter().chain(&["faults", "pace", "relay", "fleet", "page"]).map(|n| n.to_string()),
     );
+    known.extend(overload::PARTS.map(String::from));
     if let Some(unknown) = args.parts.iter().find(|part| !known.contains(part)) {
         eprintln!("There is no part named {unknown}. Choose from: {}", known.join(", "));
         return ExitCode::from(2);
@@ -123,6 +125,11 @@ fn measure(args: &Args) -> Vec<String> {
     if wanted("fleet") {
         LazyLab::new(|| Layout::of(3).stacked().relays(), &mut failed)
             .run("fleet", |race_lab| fleet::measure(&race_lab.lab));
+    }
+    let behind_a_balancer = || Layout::of(3).flags(&["--advertise-address=10.77.2.1"]);
+    let layouts: [fn() -> Layout<'static>; 2] = [|| Layout::of(3), behind_a_balancer];
+    for (part, layout) in overload::PARTS.into_iter().zip(layouts).filter(|(part, _)| wanted(part)) {
+        LazyLab::new(layout, &mut failed).run(part, |race_lab| overload::measure(&race_lab.lab, part));
     }
     failed
 }

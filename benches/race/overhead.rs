@@ -63,7 +63,7 @@ pub fn measure(race_lab: &RaceLab) {
         figure.latency_noise = noise;
     }
 
-    let list = race_lab.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
+    let list = race_lab.lab.repeated_list("large", trial::or(21, 2), 1_000_000).path;
     for turn in turns(downloads) {
         let (bytes, cpu) = with_cpu(&lineup.contenders[turn], |contender| contender.client.download(&list));
         figures[turn].cpu_per_mib += cpu * 1e3 / (bytes as f64 / MIB) / downloads as f64;

@@ -100,7 +100,7 @@ fn round(race_lab: &RaceLab, fault: Fault, relists: &mut usize) -> Option<Row> {
 fn cpu_per_mib(race_lab: &RaceLab) -> Row {
     let lineup = Lineup::start(race_lab);
     let other = relayed(&lineup);
-    let list = race_lab.lab.list_chore("large", trial::or(21, 2), 1_000_000).path;
+    let list = race_lab.lab.repeated_list("large", trial::or(21, 2), 1_000_000).path;
     let cost = |through: &Contender, client: &Client| {
         let pids = through.pids();
         let before = meter::cpu(&through.pids());

@@ -42,7 +42,7 @@ pub struct Conditions {
 
 pub fn measure(RaceLab { lab, .. }: &RaceLab) {
     let watches = trial::or(WATCHES, 200);
-    let list = lab.list_chore("stalled", CHANGES, OBJECT_BYTES).path;
+    let list = lab.repeated_list("stalled", CHANGES, OBJECT_BYTES).path;
     let node = lab.node("stalled");
     let proxy = node.start_proxy(&[]);
     proxy.wait_for_healthy(3);

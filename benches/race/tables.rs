@@ -28,6 +28,7 @@ pub fn all() -> Vec<(&'static str, String)> {
         ("servers", servers()),
         ("fleet", fleet_power_off()),
         ("surplus", surplus()),
+        ("overload", crate::overload::as_table()),
     ]
 }
 

@@ -8,6 +8,7 @@ use crate::lab::Fault;
 use crate::links::{Far, Lossy};
 use crate::markdown::{self, MISSING};
 use crate::overhead::Overhead;
+use crate::overload;
 use crate::pace::{self, Pace};
 use crate::relay::{self, Row};
 use crate::results::{load, worst};
@@ -52,9 +53,18 @@ fn target(name: &str, limit: f64, figure: impl FnOnce() -> Option<f64>) -> Targe
 }
 
 fn all() -> impl Iterator<Item = Target> {
-    [one_server(), all_of_etcd(), at_pace(), of_the_relay(), on_bad_links(), on_the_node(), on_the_servers()]
-        .into_iter()
-        .flatten()
+    [
+        one_server(),
+        all_of_etcd(),
+        at_pace(),
+        of_the_relay(),
+        on_bad_links(),
+        on_the_node(),
+        on_the_servers(),
+        under_overload(),
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// Over those of the faults that have been run, so that one part alone is judged too.
@@ -197,6 +207,17 @@ fn on_the_servers() -> Vec<Target> {
         target("Open connections", 4.0, || Some(idle(LEASEGATE)?.connections)),
         target("The same, mean of a hundred nodes", 4.0, || Some(cost()?.connections)),
         target("Server CPU above direct, millicores a node", 0.6, || Some(cost()?.millicores)),
+    ]
+}
+
+fn under_overload() -> Vec<Target> {
+    vec![
+        target("Busy servers after a freeze: recovery later than direct's, s", 15.0, || {
+            overload::worst_of(|case| case.proxied.recovery - case.direct.recovery)
+        }),
+        target("Its late nodes, less direct's", 0.0, || {
+            overload::worst_of(|case| case.proxied.late_nodes as f64 - case.direct.late_nodes as f64)
+        }),
     ]
 }
 

@@ -89,6 +89,24 @@ fn the_hold_is_not_repeated_while_the_node_is_written() {
 }
 
 #[test]
+fn the_reconciler_reads_only_the_control_planes_nodes_from_etcd() {
+    let cluster = Coordinated::new();
+    let since = Timestamp::now();
+    let _replicas = cluster.start_in_cluster();
+    let of_nodes = |verb: &str| {
+        let requests = cluster.lab.requests(since).into_iter().filter(|it| it.user.ends_with(":leasegate-coordinator"));
+        requests
+            .filter(|it| it.verb == verb && it.uri.starts_with("/api/v1/nodes"))
+            .map(|it| it.uri)
+            .collect::<Vec<_>>()
+    };
+    let host = format!("/api/v1/nodes/{}", cluster.lab.servers()[0].name);
+    wait_until("a few rounds", secs(90), || of_nodes("get").iter().filter(|uri| uri.starts_with(&host)).count() > 3);
+    let lists = of_nodes("list");
+    assert!(lists.iter().all(|uri| uri.contains("resourceVersion=0")), "{lists:?}");
+}
+
+#[test]
 fn the_fault_after_a_cordon_causes_no_hedge() {
     let cluster = Coordinated::new();
     let replicas = cluster.start_in_cluster();

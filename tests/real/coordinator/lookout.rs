@@ -33,7 +33,15 @@ fn the_lookout_suspects_a_server_whose_watches_stall() {
 fn the_lookout_suspects_a_server_that_has_lost_etcd() {
     let lab = Layout::of(3).stacked().start();
     start_lookout(&lab);
+    let vouches_for = |count| {
+        wait_until(&format!("a report of {count} servers"), secs(60), || {
+            let text = lab.api().get(DRAINS).json()["data"]["lookout.json"].as_str().unwrap_or("{}").to_owned();
+            serde_json::from_str::<Value>(&text).unwrap()["passing"].as_array().map(Vec::len) == Some(count)
+        });
+    };
+    vouches_for(3);
     assert!(suspicion_after(&lab, Fault::StorageLoss, &lab.servers()[0])["lease_version"].is_null());
+    vouches_for(2);
     heal(&lab);
 }
 

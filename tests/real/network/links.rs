@@ -3,7 +3,7 @@
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use crate::lab::{Chore, Client, Fault, KUBELET_CONF, Lab, Shape, Tally, Twins, secs, tick, wait_until};
+use crate::lab::{Client, Fault, KUBELET_CONF, Lab, RepeatedRequest, Shape, Tally, Twins, secs, tick, wait_until};
 
 /// The pause between a client's renewals.
 pub const PACE: Duration = Duration::from_millis(500);
@@ -24,7 +24,7 @@ const QUEUES: [Duration; 3] = [Duration::from_millis(200), Duration::from_millis
 fn a_link_that_drops_out_for_seconds_fails_no_write_and_ends_no_watch() {
     let lab = start_lab();
     let _ticking = tick(&lab.servers()[0]);
-    let slow_write = lab.slow_write_chore();
+    let slow_write = lab.repeated_slow_write();
     let twins = start_twins(&lab, "flapping");
     // TCP sends again about 3 and 6 s after a loss, so the link stays up for long enough to pass the second try.
     let [[direct], [proxied]] = twins.work([&slow_write], FAULT_DURATION, || {
@@ -45,8 +45,8 @@ fn a_link_that_drops_out_for_seconds_fails_no_write_and_ends_no_watch() {
 fn heavy_loss_is_not_taken_for_the_death_of_a_server() {
     let lab = start_lab();
     let _ticking = tick(&lab.servers()[0]);
-    let list = lab.list_chore("listed", 5, 100_000);
-    let slow_write = lab.slow_write_chore();
+    let list = lab.repeated_list("listed", 5, 100_000);
+    let slow_write = lab.repeated_slow_write();
     let all: Vec<_> = (0..LOSSES.len()).map(|number| start_twins(&lab, &format!("lossy-{number}"))).collect();
     let count_failures = |twins: &Twins, loss| {
         twins.set_links(Shape::lossy(loss));
@@ -83,7 +83,7 @@ fn a_narrow_uplink_fails_no_large_write_and_ends_no_watch() {
 /// Each write takes over 6 s to send, and every ping waits behind it.
 fn write_through_a_narrow_uplink(twins: &Twins, queue: Duration) {
     twins.set_links(Shape { uplink: Some(256_000), queue, ..Shape::CLEAN });
-    let [[direct], [proxied]] = twins.work([&Chore::write(200_000)], secs(25), || {});
+    let [[direct], [proxied]] = twins.work([&RepeatedRequest::write(200_000)], secs(25), || {});
     let summary = summarize(twins, &[&direct], &[&proxied]);
     assert!(direct.longest_gap > 6.0, "the uplink was not slow: {summary}");
     assert!(proxied.failures.is_empty() && !proxied.times.is_empty(), "{summary}");
@@ -109,7 +109,7 @@ fn losing_the_only_near_server_is_no_worse_than_direct() {
 
     // On a busy machine a hedge may have led new requests elsewhere, but the watch has not moved.
     assert!(twins.proxy.watches_on(&lab, &twins.server) > 0, "the fault would miss");
-    let [[direct], [proxied]] = twins.work([&Chore::write(0)], secs(10), || {
+    let [[direct], [proxied]] = twins.work([&RepeatedRequest::write(0)], secs(10), || {
         lab.strike(Fault::PowerOff, std::slice::from_ref(&twins.server));
         // The floating address will be far away too.
         twins.set_links(FAR);

@@ -25,7 +25,7 @@ fn replaces_serving_process(lab: &Lab, machine: &Machine, which: Signal, times: 
     let supervisor = machine.proxy_pid().unwrap();
     let kubelet = machine.kubelet_pid();
     let mut api = machine.proxy.api(Some(&machine.identity));
-    api.patience = secs(10);
+    api.timeout = secs(10);
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", machine.name);
 
     let limit = if which == Signal::STOP { LONGEST_GAP_WITH_HANG } else { LONGEST_GAP };

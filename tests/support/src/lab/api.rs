@@ -18,7 +18,7 @@ pub struct Api {
     pub address: SocketAddr,
     pub token: Option<String>,
     /// How long the server may stay silent.
-    pub patience: Duration,
+    pub timeout: Duration,
     pub tls: Arc<ClientConfig>,
     from: Host,
 }
@@ -51,7 +51,7 @@ impl Api {
             }
             None => tls.with_no_client_auth(),
         };
-        Api { address, token: None, patience: secs(30), tls: Arc::new(tls), from: from.clone() }
+        Api { address, token: None, timeout: secs(30), tls: Arc::new(tls), from: from.clone() }
     }
 
     pub fn with_token(self, token: &str) -> Api {
@@ -76,7 +76,7 @@ impl Api {
 
     pub fn try_send(&self, method: &str, path: &str, body: &Value) -> io::Result<Reply> {
         let socket = self.from.connect(self.address)?;
-        socket.set_read_timeout(Some(self.patience))?;
+        socket.set_read_timeout(Some(self.timeout))?;
         socket.set_nodelay(true)?;
         let session = ClientConnection::new(self.tls.clone(), ServerName::from(self.address.ip())).unwrap();
         let body = if body.is_null() { String::new() } else { body.to_string() };

@@ -22,6 +22,7 @@ const SERVICES: &str = "/api/v1/namespaces/default/services";
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// A test must not wait for ever, though client-go would.
 const CALL_LIMIT: Duration = secs(90);
+const READ_LIMIT: Duration = secs(30);
 /// How often [`tick`] gives the watches something to hear.
 pub const TICK: Duration = Duration::from_millis(100);
 
@@ -43,11 +44,21 @@ struct Log {
     renewing_since: Option<Instant>,
     /// When each renewal succeeded.
     successes: Vec<Instant>,
+    reads: Vec<TimedRead>,
     /// By watch.
     last_heard: Vec<Instant>,
     earlier_breaks: usize,
     /// Watches that did not end cleanly.
     watches_cut: usize,
+}
+
+/// One read of [`Client::keep_reading`].
+#[derive(Clone, Copy)]
+pub struct TimedRead {
+    pub began: Instant,
+    /// `None` while it is under way.
+    pub ended: Option<Instant>,
+    pub ok: bool,
 }
 
 /// What a client went through. Times are in seconds, and include a wait that is still going on.
@@ -110,6 +121,28 @@ impl Client {
             }
         };
         self.tasks.spawn_on(renew, RUNTIME.handle());
+    }
+
+    /// Reads the Service that every cluster has from now on, with `pause` after each read.
+    pub fn keep_reading(&mut self, pause: Duration) {
+        let mut caller = self.caller();
+        let log = self.log.clone();
+        let read = async move {
+            loop {
+                let began = Instant::now();
+                log.lock().unwrap().reads.push(TimedRead { began, ended: None, ok: false });
+                let answer =
+                    timeout(READ_LIMIT, caller.call("GET", &format!("{SERVICES}/kubernetes"), &Value::Null)).await;
+                let ok = matches!(answer, Ok(Ok((200, _))));
+                *log.lock().unwrap().reads.last_mut().unwrap() = TimedRead { began, ended: Some(Instant::now()), ok };
+                sleep(pause.mul_f64(0.8 + 0.4 * fastrand::f64())).await;
+            }
+        };
+        self.tasks.spawn_on(read, RUNTIME.handle());
+    }
+
+    pub fn reads(&self) -> Vec<TimedRead> {
+        self.log.lock().unwrap().reads.clone()
     }
 
     /// Holds `count` more watches on Services, and resumes each at once when it ends. Returns when all are open.
@@ -227,19 +260,19 @@ impl Log {
 
 /// Changes a Service through `server`, again and again, until dropped.
 pub fn tick(server: &Server) -> Background {
-    tick_with_patience(server, secs(30))
+    tick_with_timeout(server, secs(30))
 }
 
 /// A change that etcd dropped in an election would fail only after 7 s, and the watches would take the blame.
 pub fn tick_through_elections(server: &Server) -> Background {
-    tick_with_patience(server, 2 * TICK)
+    tick_with_timeout(server, 2 * TICK)
 }
 
-fn tick_with_patience(server: &Server, patience: Duration) -> Background {
+fn tick_with_timeout(server: &Server, timeout: Duration) -> Background {
     let mut api = server.api();
     let service = json!({"metadata": {"name": "tick"}, "spec": {"type": "ExternalName", "externalName": "invalid"}});
     api.send("POST", SERVICES, &service);
-    api.patience = patience;
+    api.timeout = timeout;
     Background::every(TICK, move || {
         let change = json!({"metadata": {"annotations": {"time": Timestamp::now()}}});
         if let Ok(reply) = api.try_send("PATCH", &format!("{SERVICES}/tick"), &change) {
@@ -295,7 +328,7 @@ impl Watch {
                 let event: Value = serde_json::from_slice(&pending[..end]).unwrap();
                 pending.drain(..=end);
                 match event["object"]["metadata"]["resourceVersion"].as_str() {
-                    Some(version) => self.hear(version),
+                    Some(version) => self.record_event(version),
                     None => refused = true,
                 }
                 heard = true;
@@ -309,7 +342,7 @@ impl Watch {
         }
     }
 
-    fn hear(&mut self, version: &str) {
+    fn record_event(&mut self, version: &str) {
         version.clone_into(&mut self.version);
         let mut log = self.log.lock().unwrap();
         let silence = std::mem::replace(&mut log.last_heard[self.number], Instant::now()).elapsed();

@@ -12,9 +12,10 @@ const PEER_PORT: u16 = 2380;
 const DATA_DIR: &str = "/run/etcd";
 
 /// With no peer to lose, it may elect itself quickly.
-pub fn start_alone(host: &Host) {
-    spawn(host, "--heartbeat-interval=50 --election-timeout=250");
+pub fn start_alone(host: &Host) -> Process {
+    let process = spawn(host, "--heartbeat-interval=50 --election-timeout=250");
     wait_until("etcd", secs(60), || host.connect((host.ip, CLIENT_PORT).into()).is_ok());
+    process
 }
 
 fn spawn(host: &Host, flags: &str) -> Process {

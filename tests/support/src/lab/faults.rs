@@ -1,6 +1,7 @@
 //! Breaking servers, healing them, and the floating address that follows.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::slice;
 use std::thread;
 use std::time::Duration;
@@ -9,12 +10,12 @@ use jiff::Timestamp;
 
 use super::host::run_everywhere;
 use super::wait::{Background, secs, wait_until};
-use super::{Cluster, FLOATING, Host, Lab, Launch, Release, SERVICE, Server, Signal, server, words};
+use super::{Cluster, FLOATING, Host, Lab, Launch, Process, Release, SERVICE, Server, Signal, server, words};
 
 /// How long a typical virtual-address manager takes to react.
 const FLOAT_DELAY: Duration = secs(5);
 /// A server that is told to stop waits a minute for its watches, having closed its listener at once.
-const STOP_PATIENCE: Duration = secs(2);
+const STOP_WAIT: Duration = secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -210,7 +211,7 @@ impl Lab {
     /// Stops a server, starts `release` with `flags` in its place, and waits until that is ready.
     pub fn restart(&self, server: &Server, release: &Release, flags: &[&str]) {
         self.strike(Fault::Terminate, slice::from_ref(server));
-        thread::sleep(STOP_PATIENCE);
+        thread::sleep(STOP_WAIT);
         server.set_launch(Launch::new(release, flags));
         self.lift(server);
     }
@@ -248,19 +249,33 @@ impl Lab {
         self.cluster.steer_to(server);
     }
 
+    /// Spreads a host's new connections to the floating address over all servers in turn, as a load balancer would.
+    pub fn balance(&self, host: &Host) {
+        spread(host, "floating", FLOATING, &self.servers());
+    }
+
+    /// The etcd that all servers share.
+    pub fn etcd(&self) -> &Process {
+        self.cluster.storage.lone_process()
+    }
+
     /// Spreads a host's new connections to [`SERVICE`] over `servers` in turn, as kube-proxy would.
     /// Until then they go to the floating address.
     pub fn route_service(&self, host: &Host, servers: &[Server]) {
-        let turns: Vec<_> =
-            servers.iter().enumerate().map(|(turn, server)| format!("{turn} : {}", server.ip)).collect();
-        host.nft(&format!(
-            "flush chain ip routes service; add rule ip routes service ip daddr {} tcp dport 443 \
-             dnat to numgen inc mod {} map {{ {} }} : 6443",
-            SERVICE.ip(),
-            servers.len(),
-            turns.join(", ")
-        ));
+        spread(host, "service", SERVICE, servers);
     }
+}
+
+fn spread(host: &Host, chain: &str, address: SocketAddr, servers: &[Server]) {
+    let turns: Vec<_> = servers.iter().enumerate().map(|(turn, server)| format!("{turn} : {}", server.ip)).collect();
+    host.nft(&format!(
+        "flush chain ip routes {chain}; add rule ip routes {chain} ip daddr {} tcp dport {} \
+         dnat to numgen inc mod {} map {{ {} }} : 6443",
+        address.ip(),
+        address.port(),
+        servers.len(),
+        turns.join(", ")
+    ));
 }
 
 impl Cluster {

@@ -92,7 +92,7 @@ impl Observer {
             return;
         };
         let mut api = server.api();
-        api.patience = secs(2);
+        api.timeout = secs(2);
         let Ok(reply) = api.try_get("/apis/coordination.k8s.io/v1/leases?resourceVersion=0") else { return };
         for lease in reply.json()["items"].as_array().into_iter().flatten() {
             if let (Some(name), Some(time)) = (lease["metadata"]["name"].as_str(), lease["spec"]["renewTime"].as_str())

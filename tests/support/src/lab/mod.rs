@@ -7,6 +7,7 @@ mod api;
 mod audit;
 mod caller;
 mod client;
+mod cpu_limit;
 mod etcd;
 mod faults;
 mod host;
@@ -36,7 +37,8 @@ use serde_json::json;
 
 pub use crate::paths::binary;
 pub use api::{Api, Reply};
-pub use client::{Client, Experience, tick, tick_through_elections};
+pub use client::{Client, Experience, TimedRead, tick, tick_through_elections};
+pub use cpu_limit::CpuLimit;
 pub use faults::Fault;
 pub use host::Host;
 pub use image::{BUSYBOX, LOAD_BUSYBOX};
@@ -54,7 +56,7 @@ use server::Launch;
 pub use server::Server;
 use storage::Storage;
 pub use wait::{Background, secs, sleep_until, wait_for, wait_until};
-pub use workload::{Chore, Tally};
+pub use workload::{RepeatedRequest, Tally};
 
 /// The address in every kubeconfig. It starts on the first server.
 pub const FLOATING: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 2, 1)), 6443);

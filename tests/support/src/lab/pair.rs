@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{Chore, Client, Lab, Link, Node, Proxy, Server, Shape, Tally};
+use super::{Client, Lab, Link, Node, Proxy, RepeatedRequest, Server, Shape, Tally};
 
 pub struct Twins {
     pub direct: Twin,
@@ -60,7 +60,7 @@ impl Twins {
     /// at the end counts too. Returns the direct one's tallies, then the proxied one's.
     pub fn work<const N: usize>(
         &self,
-        chores: [&Chore; N],
+        chores: [&RepeatedRequest; N],
         spell: Duration,
         trouble: impl FnOnce(),
     ) -> [[Tally; N]; 2] {
@@ -70,7 +70,7 @@ impl Twins {
         let end = Instant::now() + spell;
         thread::scope(|scope| {
             let workers =
-                self.both().map(|twin| chores.map(|chore| scope.spawn(move || chore.repeat(&twin.client, end))));
+                self.both().map(|twin| chores.map(|request| scope.spawn(move || request.repeat(&twin.client, end))));
             trouble();
             workers.map(|workers| workers.map(|worker| worker.join().unwrap()))
         })

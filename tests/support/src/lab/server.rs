@@ -91,7 +91,7 @@ impl Server {
 
     pub fn is_ready(&self) -> bool {
         let mut api = self.api();
-        api.patience = secs(5);
+        api.timeout = secs(5);
         api.try_get("/readyz").is_ok_and(|reply| reply.status == 200)
     }
 

@@ -22,18 +22,20 @@ pub struct Storage {
 }
 
 enum Etcd {
-    Alone(Host),
+    Alone(Host, Process),
     Stacked(Members),
 }
 
 impl Storage {
     /// Starts one etcd on `alone`. With no such host, etcd is stacked, and starts with the servers.
     pub fn start(alone: Option<Host>, desk: &Host, relayed: bool) -> Storage {
-        let etcd = alone.map_or_else(|| Etcd::Stacked(Members::new(desk)), Etcd::Alone);
+        let etcd = match alone {
+            Some(host) => Etcd::Alone(host.clone(), etcd::start_alone(&host)),
+            None => Etcd::Stacked(Members::new(desk)),
+        };
         let storage =
             Storage { etcd, relayed, slow: Arc::default(), delays: Mutex::default(), relays: Mutex::default() };
-        if let Etcd::Alone(host) = &storage.etcd {
-            etcd::start_alone(host);
+        if let Etcd::Alone(host, _) = &storage.etcd {
             storage.start_delay(host);
         }
         storage
@@ -55,13 +57,18 @@ impl Storage {
     pub fn endpoint_for(&self, server: &Host) -> SocketAddr {
         let port = if self.relayed { Relay::port(server) } else { etcd::CLIENT_PORT };
         match &self.etcd {
-            Etcd::Alone(host) => (host.ip, port).into(),
+            Etcd::Alone(host, _) => (host.ip, port).into(),
             Etcd::Stacked(_) => (Ipv4Addr::LOCALHOST, port).into(),
         }
     }
 
     pub fn is_stacked(&self) -> bool {
         matches!(self.etcd, Etcd::Stacked(_))
+    }
+
+    pub fn lone_process(&self) -> &Process {
+        let Etcd::Alone(_, process) = &self.etcd else { panic!("this needs one etcd for all servers") };
+        process
     }
 
     pub fn members(&self) -> &Members {
@@ -73,7 +80,7 @@ impl Storage {
     pub fn cut_off(&self, server: &Host) {
         let port = self.endpoint_for(server).port();
         match &self.etcd {
-            Etcd::Alone(host) => server.cut_from(host.ip),
+            Etcd::Alone(host, _) => server.cut_from(host.ip),
             Etcd::Stacked(_) => server.nft(&format!(
                 "insert rule inet faults input iifname lo tcp dport {port} drop; \
                  insert rule inet faults input iifname lo tcp sport {port} drop"
@@ -124,7 +131,7 @@ impl Storage {
     fn start_relay(&self, server: &Host) {
         if self.relayed {
             let relay = match &self.etcd {
-                Etcd::Alone(host) => Relay::start(host, server),
+                Etcd::Alone(host, _) => Relay::start(host, server),
                 Etcd::Stacked(_) => Relay::start(server, server),
             };
             self.relays.lock().unwrap().insert(server.name.clone(), relay);

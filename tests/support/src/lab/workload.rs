@@ -14,13 +14,13 @@ const WRITES: &str = "/api/v1/namespaces/default/configmaps";
 const SILENT_PORT: u16 = 9999;
 
 /// One request, to be made again and again.
-pub struct Chore {
+pub struct RepeatedRequest {
     method: &'static str,
     pub path: String,
     body: Value,
 }
 
-/// How a chore went. Times are in seconds.
+/// How a repeated request went. Times are in seconds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     /// How long each success took.
@@ -32,7 +32,7 @@ pub struct Tally {
 }
 
 impl Lab {
-    /// Lets every node write as [`Chore::write`] does.
+    /// Lets every node write as [`RepeatedRequest::write`] does.
     pub fn allow_writes(&self) {
         self.allow_nodes("default", &["create"]);
     }
@@ -54,7 +54,7 @@ impl Lab {
     }
 
     /// Fills a new namespace with `count` ConfigMaps of `bytes` each, named `map-0` and so on, which nodes may read.
-    pub fn list_chore(&self, namespace: &str, count: usize, bytes: usize) -> Chore {
+    pub fn repeated_list(&self, namespace: &str, count: usize, bytes: usize) -> RepeatedRequest {
         let api = self.api();
         assert_eq!(api.send("POST", "/api/v1/namespaces", &json!({"metadata": {"name": namespace}})).status, 201);
         self.allow_nodes(namespace, &["list", "watch"]);
@@ -63,11 +63,11 @@ impl Lab {
             let map = json!({"metadata": {"name": format!("map-{number}")}, "data": {"text": "x".repeat(bytes)}});
             assert_eq!(api.send("POST", &maps, &map).status, 201);
         }
-        Chore { method: "GET", path: format!("{maps}?resourceVersion=0"), body: Value::Null }
+        RepeatedRequest { method: "GET", path: format!("{maps}?resourceVersion=0"), body: Value::Null }
     }
 
     /// A small write that every server takes a second over, because it waits for a webhook that never answers.
-    pub fn slow_write_chore(&self) -> Chore {
+    pub fn repeated_slow_write(&self) -> RepeatedRequest {
         self.desk.drop_packets(&format!("tcp dport {SILENT_PORT}"), &format!("tcp sport {SILENT_PORT}"));
         let registration = json!({
             "metadata": {"name": "slow"},
@@ -84,21 +84,21 @@ impl Lab {
         });
         let registrations = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
         assert_eq!(self.api().send("POST", registrations, &registration).status, 201);
-        let mut chore = Chore::write(0);
-        chore.body["metadata"]["labels"] = json!({"slow": "true"});
+        let mut request = RepeatedRequest::write(0);
+        request.body["metadata"]["labels"] = json!({"slow": "true"});
         wait_until("a write to be slow", secs(30), || {
             let start = Instant::now();
-            self.api().send(chore.method, &chore.path, &chore.body).status == 201 && start.elapsed() >= secs(1)
+            self.api().send(request.method, &request.path, &request.body).status == 201 && start.elapsed() >= secs(1)
         });
-        chore
+        request
     }
 }
 
-impl Chore {
+impl RepeatedRequest {
     /// Creates a ConfigMap of this size, which no proxy may do twice.
-    pub fn write(bytes: usize) -> Chore {
+    pub fn write(bytes: usize) -> RepeatedRequest {
         let body = json!({"metadata": {"generateName": "chore-"}, "data": {"text": "x".repeat(bytes)}});
-        Chore { method: "POST", path: WRITES.to_owned(), body }
+        RepeatedRequest { method: "POST", path: WRITES.to_owned(), body }
     }
 
     /// Begins no try after `end`, but waits for the last one.
