@@ -107,11 +107,11 @@ impl Schedule {
             (running.is_none() || *urgency > Urgency::Routine)
                 && self.tried.is_none_or(|tried| output.reached(tried + output.timing.check_gap(*urgency)))
         });
-        // Looking for a server that is gone costs nothing, and one that is silent may be holding up writes.
+        // Looking for a server that is gone costs nothing, and one that is in use may be holding up writes or watches.
         let is_missed = match backend.cause {
             Some(Cause::Refused | Cause::ShuttingDown) => true,
             Some(Cause::Silent) => role >= Role::InUse,
-            _ => false,
+            _ => role == Role::InUse && !all_slow,
         };
         let timed = if is_missed || (all_slow && role == Role::Active) { Urgency::Alarm } else { Urgency::Routine };
         // A canary read waits for seconds on a failed backend, so a full check that is due replaces it.

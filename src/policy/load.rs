@@ -20,6 +20,8 @@ pub const WATCH_MOVE: u32 = 5;
 const TROUBLE_SLOWDOWN: f64 = 10.0;
 /// All is calm after this many refill intervals with no alarm, or as soon as a server shows that it has time to spare.
 const CALM_AFTER: u32 = 20;
+/// Routine work gets one payment in this many refill intervals, even from a budget that is spent.
+const ROUTINE_TURN: f64 = 20.0;
 /// While all are slow, the budget is cut to an allowance. It starts at, and never exceeds, this many requests.
 const ALLOWANCE: f64 = 2.0;
 /// How far the reserve may overdraw that allowance.
@@ -54,6 +56,8 @@ pub struct LoadBudget {
     capacity: f64,
     now: Instant,
     last_alarm: Option<Instant>,
+    /// For how many refill intervals routine work has had nothing.
+    routine_waited: f64,
     /// Set when the balance falls to the reserve, and cleared when routine work can go on.
     is_spent: bool,
     all_slow: Option<AllSlow>,
@@ -113,6 +117,7 @@ impl LoadBudget {
             capacity,
             now,
             last_alarm: None,
+            routine_waited: 0.0,
             is_spent: false,
             all_slow: None,
             last_all_slow: None,
@@ -131,6 +136,7 @@ impl LoadBudget {
         let calm_from = self.last_alarm.map_or(self.now, |alarm| self.now.max(alarm + interval * CALM_AFTER));
         let calm = (now - calm_from).div_duration_f64(interval);
         let troubled = ((now - self.now).div_duration_f64(interval) - calm) / TROUBLE_SLOWDOWN;
+        self.routine_waited += (now - self.now).div_duration_f64(interval);
         self.now = now;
         self.capacity = config.load_budget as f64;
         self.deposit(calm + troubled);
@@ -156,10 +162,18 @@ impl LoadBudget {
     /// Pays `cost` if the budget allows it. One payment may overdraw it, so that a large one is not put off for ever.
     #[must_use]
     pub fn spend(&mut self, urgency: Urgency, cost: u32) -> bool {
-        if !self.allows(urgency) {
+        let is_allowed = self.allows(urgency);
+        // Lasting alarms must not stop upkeep for good: it may be what finds the server that would end them.
+        let has_turn = self.routine_waited >= ROUTINE_TURN && !self.is_all_slow() && !self.was_lately_slow();
+        if urgency == Urgency::Routine && (is_allowed || has_turn) {
+            self.routine_waited = 0.0;
+            self.charge(cost);
+            return true;
+        }
+        if !is_allowed {
             return false;
         }
-        if urgency > Urgency::Routine && cost > 0 {
+        if cost > 0 {
             self.last_alarm = Some(self.now);
         }
         self.withdraw(cost, f64::MIN, f64::MIN);
@@ -300,6 +314,17 @@ mod tests {
             budget.advance(budget.now + Duration::from_secs(5), &Config::default());
             assert_eq!(budget.balance().round() as u32, refilled);
         }
+    }
+
+    #[test]
+    fn lasting_alarms_leave_routine_work_a_turn_every_ten_seconds() {
+        let mut budget = full();
+        let mut turns = 0;
+        for _ in 0..65 {
+            granted(&mut budget, Alarm, 1);
+            turns += u32::from(budget.spend(Routine, 1));
+        }
+        assert!((5..=6).contains(&turns), "{turns}");
     }
 
     #[test]
