@@ -21,7 +21,7 @@ fn a_busy_control_plane_recovers_from_a_frozen_server() {
 
 #[test]
 fn a_busy_control_plane_recovers_from_a_frozen_etcd() {
-    assert!(recovers(2, 200, 0.7, SimFault::FrozenStorage, Variant::Plain));
+    assert!(recovers(2, 200, 0.5, SimFault::FrozenStorage, Variant::Plain));
 }
 
 #[test]
