@@ -53,7 +53,8 @@ impl Reconciler {
 
     /// Watches the control-plane Nodes, from the servers' caches. Never returns.
     pub async fn watch(&self) {
-        let config = watcher::Config::default().labels(CONTROL_PLANE).any_semantic();
+        // With a page size, kube leaves out the resourceVersion that sends the list to the cache.
+        let config = watcher::Config { page_size: None, ..Default::default() }.labels(CONTROL_PLANE).any_semantic();
         let mut events =
             std::pin::pin!(watcher::watcher(Api::<Node>::all(self.client.clone()), config).default_backoff());
         while let Some(event) = events.next().await {

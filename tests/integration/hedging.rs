@@ -108,7 +108,7 @@ async fn status_a_metric_and_the_journal_show_that_every_server_is_full() {
     let mut rig = Rig::new(2, &[]).await;
     rig.serve_metrics();
     let client = rig.start_and_settle().await;
-    let is_overloaded = r#"leasegate_load_budget_state{state="overloaded"}"#;
+    let is_overloaded = r#"load_budget_state{state="overloaded"}"#;
     assert_eq!(rig.metric(is_overloaded).await, 0.0);
 
     for method in ["GET", "PUT"] {
