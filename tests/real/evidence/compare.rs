@@ -67,6 +67,7 @@ fn compare_until_the_kubelet_recovers(fault: Fault) {
     let lab = Lab::start(2);
     lab.direct_node("direct");
     let (node, proxy) = lab.proxied_node("proxied");
+    lab.leases.wait_until_seen("proxied", secs(60));
     let compare = Compare::start(&node, &format!("--state-dir {}", proxy.state_dir));
     let since = lab.leases.wait_until_due("direct");
     lab.strike(fault, &[lab.floating_server()]);
