@@ -49,7 +49,7 @@ pub async fn follow_kubeconfigs(state: Arc<ProxyState>, mut written: Option<Arc<
         // A kubeconfig that the client rewrote is left as the evidence that it did.
         if !rewritten
             && old.is_none_or(|old| !Arc::ptr_eq(&old, &current))
-            && let Err(error) = write_kubeconfigs(&state).await
+            && let Err(error) = write_kubeconfigs(&state, false).await
         {
             tracing::warn!("{error:#}");
         }
@@ -58,7 +58,7 @@ pub async fn follow_kubeconfigs(state: Arc<ProxyState>, mut written: Option<Arc<
 }
 
 #[expect(clippy::disallowed_methods, reason = "offloaded")]
-async fn write_kubeconfigs(state: &Arc<ProxyState>) -> anyhow::Result<()> {
+async fn write_kubeconfigs(state: &Arc<ProxyState>, is_first: bool) -> anyhow::Result<()> {
     let state = state.clone();
     let credentials = state.backends.reloader.current();
     let write = move || {
@@ -67,9 +67,11 @@ async fn write_kubeconfigs(state: &Arc<ProxyState>) -> anyhow::Result<()> {
             return keyring::write(&options.dir, &credentials);
         }
         serving.restore(&options.dir)?;
-        serving.write_kubeconfig(&credentials, &state.kubeconfig(), 0o600)?;
+        // The client may have rewritten it since the last look.
+        let path = state.kubeconfig();
+        serving.write_kubeconfig(&credentials, &path, 0o600, || !is_first && serving.is_bypassed_by(&path))?;
         if let Some(path) = &options.export {
-            serving.write_kubeconfig(&credentials, path, 0o644)?;
+            serving.write_kubeconfig(&credentials, path, 0o644, || false)?;
         }
         Ok(())
     };
@@ -79,7 +81,7 @@ async fn write_kubeconfigs(state: &Arc<ProxyState>) -> anyhow::Result<()> {
 /// A client that has a kubeconfig from an earlier start can be served, though the disk is full or read-only.
 #[expect(clippy::disallowed_methods, reason = "offloaded")]
 pub async fn write_first_kubeconfigs(state: &Arc<ProxyState>) -> anyhow::Result<()> {
-    let Err(error) = write_kubeconfigs(state).await else { return Ok(()) };
+    let Err(error) = write_kubeconfigs(state, true).await else { return Ok(()) };
     let path = state.kubeconfig();
     if !offload(move || path.is_file()).await {
         return Err(error);

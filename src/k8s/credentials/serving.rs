@@ -35,7 +35,7 @@ pub struct ServingCertificate {
 #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
 pub fn prepare(credentials: &Credentials, dir: &Path, listen: SocketAddr) -> anyhow::Result<ServingCertificate> {
     let serving = ServingCertificate::load_or_make(dir, listen, credentials)?;
-    serving.write_kubeconfig(credentials, &dir.join(KUBECONFIG), 0o600)?;
+    serving.write_kubeconfig(credentials, &dir.join(KUBECONFIG), 0o600, || false)?;
     Ok(serving)
 }
 
@@ -145,8 +145,15 @@ impl ServingCertificate {
         })
     }
 
+    /// A file that differs is left as it is if it then `must_stay`.
     #[expect(clippy::disallowed_methods, reason = "clippy.toml lists this function")]
-    pub fn write_kubeconfig(&self, credentials: &Credentials, path: &Path, mode: u32) -> anyhow::Result<()> {
+    pub fn write_kubeconfig(
+        &self,
+        credentials: &Credentials,
+        path: &Path,
+        mode: u32,
+        must_stay: impl FnOnce() -> bool,
+    ) -> anyhow::Result<()> {
         let source = &credentials.kubeconfig;
         let without_nulls = |mut object: Value| {
             if let Some(fields) = object.as_object_mut() {
@@ -163,7 +170,7 @@ impl ServingCertificate {
             "contexts": [{ "name": "leasegate", "context": without_nulls(context) }],
             "current-context": "leasegate",
         });
-        if crate::base::disk::read_yaml::<Value>(path).is_ok_and(|found| found == wanted) {
+        if crate::base::disk::read_yaml::<Value>(path).is_ok_and(|found| found == wanted) || must_stay() {
             return Ok(());
         }
         crate::base::disk::replace(path, serde_saphyr::to_string(&wanted)?.as_bytes(), mode).with_context(|| {

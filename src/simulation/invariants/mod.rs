@@ -1,4 +1,4 @@
-//! Holds a run against the six promises.
+//! Holds a run against the promises that one node can keep.
 
 mod comparison;
 pub mod figures;
