@@ -45,6 +45,15 @@ rules:
     resources: [leases]
     resourceNames: [leasegate-lookout]
     verbs: [get, create, patch]
+  # The lookout lists by this name, which no object has, to see whether each server's caches keep up.
+  - apiGroups: [""]
+    resources: [pods, services]
+    resourceNames: [leasegate-lookout]
+    verbs: [list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [leasegate-lookout]
+    verbs: [list]
   # No `create`: whoever may create a Secret here can obtain any service account's token.
   - apiGroups: [""]
     resources: [secrets]

@@ -15,3 +15,4 @@ pub mod splice;
 pub mod tasks;
 pub mod terminal;
 pub mod version;
+mod waiting;

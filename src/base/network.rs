@@ -1,7 +1,7 @@
 //! All that the backends need from the host: TCP, and the time of day. The simulation has a host of its own.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -25,6 +25,19 @@ pub trait Network: Send + Sync + 'static {
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>>;
     fn is_local(&self, ip: IpAddr) -> bool;
     fn wall_clock(&self) -> Timestamp;
+}
+
+/// Whether a connection to `address` ends at this host's socket that listens on `listener`.
+pub fn reaches(address: SocketAddr, listener: SocketAddr, is_local: impl Fn(IpAddr) -> bool) -> bool {
+    let bound = listener.ip().to_canonical();
+    // Linux takes an unspecified destination for loopback.
+    let ip = match address.ip().to_canonical() {
+        IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    };
+    let takes_any = bound.is_unspecified() && (bound.is_ipv6() || ip.is_ipv4());
+    address.port() == listener.port() && (ip == bound || (takes_any && is_local(ip)))
 }
 
 /// The operating system's sockets and clock.
@@ -54,5 +67,29 @@ impl Network for System {
 
     fn wall_clock(&self) -> Timestamp {
         Timestamp::now()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_is_reached_by_every_spelling_of_its_address_and_by_no_other() {
+        for (address, listener, expected) in [
+            ("127.0.0.1:6443", "127.0.0.1:6443", true),
+            ("[::ffff:127.0.0.1]:6443", "127.0.0.1:6443", true),
+            ("0.0.0.0:6443", "127.0.0.1:6443", true),
+            ("[::]:6443", "[::1]:6443", true),
+            ("192.0.2.1:6443", "0.0.0.0:6443", true),
+            ("127.0.0.2:6443", "[::]:6443", true),
+            ("192.0.2.2:6443", "0.0.0.0:6443", false),
+            ("192.0.2.1:6443", "127.0.0.1:6443", false),
+            ("[::1]:6443", "0.0.0.0:6443", false),
+            ("127.0.0.1:6444", "127.0.0.1:6443", false),
+        ] {
+            let is_local = |ip: IpAddr| ip.is_loopback() || ip == Ipv4Addr::new(192, 0, 2, 1);
+            assert_eq!(reaches(address.parse().unwrap(), listener.parse().unwrap(), is_local), expected, "{address}");
+        }
     }
 }

@@ -13,16 +13,19 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::io::InspectReader;
 
 use super::network::{Io, Network};
+use super::waiting::CallerWait;
 
 /// client-go's own limit on a dial.
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
 /// client-go relists after a watch that ends within a second of its opening. A caller that has sent nothing for this
 /// long has no such watch, and most likely no request in flight.
 const IDLE_AFTER: Duration = Duration::from_millis(1300);
+/// How often a wait for the moment to close looks at the connection.
+const LOOK_AGAIN: Duration = Duration::from_millis(50);
 /// How long a server may go on sending after its caller has hung up.
 const LINGER: Duration = Duration::from_secs(30);
 const UP_BUFFER: usize = 8 << 10;
@@ -42,6 +45,7 @@ pub async fn dial(
             dials.push(dial(address));
         }
         let ended = tokio::select! {
+            biased;
             ended = dials.next() => ended?,
             () = sleep(head_start), if untried.len() > 0 => continue,
         };
@@ -57,16 +61,16 @@ pub struct Traffic {
     pub to_callers: AtomicU64,
 }
 
-/// One relayed connection. Dropping the future of [`Self::forward`] closes both ends, after which client-go resumes
+/// One relayed connection. Dropping the future of [`Self::carry`] closes both ends, after which client-go resumes
 /// its watches.
 pub struct Splice<'a> {
     traffic: &'a Traffic,
-    last_caller_byte: Mutex<Instant>,
+    wait: Mutex<CallerWait>,
 }
 
 impl<'a> Splice<'a> {
     pub fn new(traffic: &'a Traffic) -> Self {
-        Self { traffic, last_caller_byte: Mutex::new(Instant::now()) }
+        Self { traffic, wait: Mutex::new(CallerWait::new(Instant::now())) }
     }
 
     /// Returns when either end has closed the connection.
@@ -75,27 +79,44 @@ impl<'a> Splice<'a> {
         let (from_server, to_server) = tokio::io::split(server);
         let up = copy(from_caller, to_server, UP_BUFFER, |count| {
             self.traffic.to_servers.fetch_add(count, Relaxed);
-            *self.last_caller_byte.lock() = Instant::now();
+            self.wait.lock().caller_sent(count, Instant::now());
         });
         let mut down = pin!(copy(from_server, to_caller, DOWN_BUFFER, |count| {
             self.traffic.to_callers.fetch_add(count, Relaxed);
+            self.wait.lock().server_sent(count, Instant::now());
         }));
         tokio::select! {
+            biased;
             _ = &mut down => {}
             // A server that has stopped reading may still have an answer on its way.
             _ = up => drop(timeout(LINGER, down).await),
         }
     }
 
-    /// Waits for a moment at which closing costs the caller nothing, but for no longer than `limit`.
+    /// Waits for a moment at which closing most likely costs the caller nothing, but for no longer than `limit`.
     pub async fn lull(&self, limit: Duration) {
-        let latest = Instant::now() + limit;
-        loop {
-            let due = latest.min(*self.last_caller_byte.lock() + IDLE_AFTER);
-            if due <= Instant::now() {
-                return;
-            }
-            sleep_until(due).await;
+        _ = timeout(limit, self.until(|wait, now| !wait.is_certain() && now >= wait.last_caller_byte() + IDLE_AFTER))
+            .await;
+    }
+
+    /// Waits until the caller has no request that may be unanswered, however long that takes.
+    pub async fn answered(&self) {
+        self.until(|wait, now| now >= wait.ends()).await;
+    }
+
+    /// Waits until anything has followed the caller's last request.
+    pub async fn heard(&self) {
+        self.until(|wait, _| !wait.is_certain()).await;
+    }
+
+    /// How long the server has sent nothing but control frames, since it was last asked.
+    pub fn silence(&self) -> Duration {
+        self.wait.lock().silent_since().elapsed()
+    }
+
+    async fn until(&self, holds: impl Fn(&CallerWait, Instant) -> bool) {
+        while !holds(&self.wait.lock(), Instant::now()) {
+            sleep(LOOK_AGAIN).await;
         }
     }
 }

@@ -1,10 +1,13 @@
 //! Which further attempts of a request the budget pays for, and to which backend.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::backends::BackendSet;
 use super::connections::{ConnectionTable, Role};
 use super::output::StepOutput;
+use super::state::Cause;
 use super::timing::LAST_RESORT_GAP;
 use crate::policy::lease_hedge::{AttemptTarget, Purpose};
 use crate::policy::load::Urgency;
@@ -38,12 +41,20 @@ impl AttemptAdmission {
         output: &mut StepOutput,
     ) -> Option<usize> {
         let all_slow = output.budget.is_all_slow();
+        if let Purpose::Hedge { .. } = purpose
+            && !stranger
+            && let Some(place) = heard_instead(targets, backends, connections, output)
+        {
+            return output.budget.spend(Urgency::Begun, 1).then_some(place);
+        }
         let urgency = match purpose {
             Purpose::LastResort { .. } if stranger => return None,
             _ if stranger => Urgency::Routine,
             Purpose::Hedge { .. } if all_slow => return None,
             Purpose::Hedge { overdue: false } => Urgency::Alarm,
-            Purpose::Hedge { overdue: true } | Purpose::Evidence | Purpose::LastResort { .. } => Urgency::Reserve,
+            Purpose::LastResort { throttled: true } => Urgency::Reserve,
+            // Checks may have used up even the reserve, and these are a few requests for a renewal that is at stake.
+            Purpose::Hedge { overdue: true } | Purpose::Evidence | Purpose::LastResort { .. } => Urgency::Begun,
         };
         let is_useful = |(_, target): &(usize, &AttemptTarget)| {
             backends.role(target.address, connections.to(target.address)) != Role::Spare
@@ -66,9 +77,7 @@ impl AttemptAdmission {
                 return None;
             }
         }
-        let is_paid = output.budget.spend(urgency, connections.to(target.address).cost(1, target.fresh.is_some()));
-        // Checks may have used up even the reserve, and this is one copy for a request that has waited for long.
-        if !is_paid && (stranger || purpose != (Purpose::Hedge { overdue: true })) {
+        if !output.budget.spend(urgency, connections.to(target.address).cost(1, target.fresh.is_some())) {
             return None;
         }
         if matches!(purpose, Purpose::LastResort { .. }) {
@@ -76,4 +85,18 @@ impl AttemptAdmission {
         }
         Some(place)
     }
+}
+
+/// While the active backend is silent, a target that has been heard since. However slow storage is, that one is better.
+fn heard_instead(
+    targets: &[AttemptTarget],
+    backends: &BackendSet,
+    connections: &mut ConnectionTable,
+    output: &StepOutput,
+) -> Option<usize> {
+    let active =
+        backends.active().filter(|_| output.slow_storage().is_some() || !output.budget.allows(Urgency::Alarm))?;
+    backends.records.get(&active).filter(|record| record.unheard || record.cause() == Some(Cause::Silent))?;
+    let silent_since = connections.to(active).heard().map(|heard| heard + output.timing.least_wait(Duration::ZERO));
+    targets.iter().position(|target| target.fresh.is_none() && connections.to(target.address).heard() > silent_since)
 }

@@ -21,6 +21,15 @@ pub struct Preference {
     pub order: u64,
 }
 
+/// Which requests wait for a backend. When all are down, none should wait where a direct connection would fail at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Awaited {
+    Never,
+    /// It is there, and its storage may only be slow. A lease request finds that out, and holds nothing else up.
+    ForLeases,
+    Always,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assessment {
     pub address: SocketAddr,
@@ -40,10 +49,13 @@ pub struct Assessment {
     pub version: Option<String>,
     pub passed_over: Option<PassedOver>,
     pub outlook: Outlook,
+    pub awaited: Awaited,
     /// When it was seen to start, if that was after we did.
     pub started: Option<Instant>,
     /// When it last came back from an absence in which it may have restarted.
     pub returned: Option<Instant>,
+    /// The longer that absence was, the likelier the restart.
+    pub was_absent_for: Duration,
 }
 
 /// The first thing that backends are compared by. Their states come second.
@@ -68,6 +80,21 @@ impl Assessment {
         matches!(self.passed_over, Some(PassedOver::Older { .. }))
     }
 
+    /// Whether the coordinator finds one of its caches stalled.
+    pub fn has_stalled_cache(&self) -> bool {
+        (self.state, self.cause) == (BackendState::Degraded, Some(Cause::Stalled))
+    }
+
+    /// How likely it is to have started less than `warmup` ago. Lower is better, and `None` is not at all.
+    pub fn coldness(&self, now: Instant, warmup: Duration) -> Option<(bool, Duration)> {
+        let is_recent = |time: Option<Instant>| time.is_some_and(|time| now < time + warmup);
+        is_recent(self.returned).then(|| (is_recent(self.started), self.was_absent_for))
+    }
+
+    pub fn has_stalled_responses(&self) -> bool {
+        self.cause == Some(Cause::Unfinished)
+    }
+
     /// Whether it has nothing against it but, perhaps, a recent return.
     pub fn is_fit(&self) -> bool {
         self.state <= BackendState::Recovering && self.passed_over.is_none()
@@ -86,7 +113,9 @@ impl Assessment {
 
     /// Whether this backend's watches should move to `other`, though it has not failed.
     pub fn should_migrate_to(&self, other: &Self) -> bool {
-        (self.is_leaving() || self.is_older()) && other.works && other.place() < self.place()
+        (self.is_leaving() || (self.is_older() && !self.member.hides_others()) || self.has_stalled_cache())
+            && other.works
+            && other.place() < self.place()
     }
 
     /// Lower is better.
@@ -114,11 +143,11 @@ pub fn fresh_connections(mut ranking: impl Iterator<Item = Arc<Assessment>>) -> 
 
 /// Puts `ranking` in the order for a new watch, which will stay where it opens.
 ///
-/// A server that started less than `warmup` ago may answer a quiet watch with 410, so one such server comes last. When
+/// A server that may have started less than `warmup` ago may answer a quiet watch with 410, so one such server comes last. When
 /// servers restart in turn, that would gather every watch of the fleet on the last of them. Each node then keeps to its
 /// own order instead.
 pub fn order_for_watches<T>(ranking: &mut [T], assess: impl Fn(&T) -> Arc<Assessment>, now: Instant, warmup: Duration) {
-    let is_cold = |backend: &Assessment| backend.started.is_some_and(|started| now < started + warmup);
+    let is_cold = |backend: &Assessment| matches!(backend.coldness(now, warmup), Some((true, _)));
     let all = || ranking.iter().map(&assess);
     let fit = all().take_while(|backend| backend.is_fit()).count();
     let cold = all().take(fit).filter(|backend| is_cold(backend)).count();
@@ -126,11 +155,15 @@ pub fn order_for_watches<T>(ranking: &mut [T], assess: impl Fn(&T) -> Arc<Assess
     let is_rolling =
         cold > 1 || servers().any(|backend| matches!(backend.cause, Some(Cause::Refused | Cause::ShuttingDown)));
     // With one warm server left of several, that one would get them all.
-    let is_too_few = fit <= 2 && servers().count() > 2;
+    let is_too_few = fit <= 2 && servers().count() > 2 && servers().any(|backend| backend.is_leaving());
     let spreads = is_rolling || is_too_few;
     ranking[..fit].sort_by_cached_key(|backend| {
         let backend = assess(backend);
         let is_held = backend.state == BackendState::Recovering && (backend.has_relapsed || !is_cold(&backend));
-        if spreads && cold > 0 { (is_held, Some(backend.preference)) } else { (is_cold(&backend), None) }
+        if spreads && cold > 0 {
+            (is_held, Some(backend.preference), None)
+        } else {
+            (false, None, backend.coldness(now, warmup))
+        }
     });
 }

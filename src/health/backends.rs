@@ -6,8 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::assessment::{Assessment, Preference};
+use super::assessment::{Assessment, Awaited, Preference};
 use super::connections::{BackendConnections, Role};
+use super::degradation::Degradation;
 use super::member::{self, Members};
 use super::message::{HealthAction, Leave};
 use super::output::StepOutput;
@@ -15,7 +16,8 @@ use super::phase::{HealthFinding, Phase};
 use super::probe::CheckFailure;
 use super::record::{BackendRecord, WatchMigration};
 use super::state::{BackendState, Cause};
-use super::timing::{DEPARTURE, UNSTEADY_LIST};
+use super::timing::{CONFIRMING_READS, DEPARTURE, UNSTEADY_LIST};
+use crate::base::network::reaches;
 use crate::policy::drain::Drain;
 use crate::policy::hedge::Outlook;
 use crate::policy::load::{Urgency, WATCH_MOVE};
@@ -41,6 +43,8 @@ pub struct BackendSet {
     pub wall_clock: Timestamp,
     pub random: fastrand::Rng,
     node: NodeIdentity,
+    /// The proxy's own.
+    listeners: Vec<SocketAddr>,
     /// Where new requests go, unless another backend is better.
     incumbent: Option<SocketAddr>,
     /// When an address last joined the members, or came back to them.
@@ -59,6 +63,7 @@ impl BackendSet {
             wall_clock: Timestamp::default(),
             random: fastrand::Rng::with_seed(seed),
             node,
+            listeners: Vec::new(),
             incumbent: None,
             grown: None,
         }
@@ -109,10 +114,16 @@ impl BackendSet {
         }
     }
 
+    pub fn add_listener(&mut self, address: SocketAddr, output: &mut StepOutput) {
+        self.listeners.push(address);
+        self.edit_members(output, |_| {});
+    }
+
     pub fn edit_members(&mut self, output: &mut StepOutput, edit: impl FnOnce(&mut Members)) {
         let config = &output.timing.0;
         let mut members: Members = self.records.iter().map(|(at, record)| (*at, record.member.clone())).collect();
         edit(&mut members);
+        members.retain(|address, _| !self.listeners.iter().any(|own| reaches(*address, *own, &self.node.is_local)));
         member::forget(&mut members, self.wall_clock, config.forget_after, config.max_departed as usize);
         self.records.retain(|address, _| members.contains_key(address));
         for (address, member) in members {
@@ -128,6 +139,7 @@ impl BackendSet {
             });
             if member.departed && record.departed.is_none() {
                 record.departed = Some(output.now);
+                record.unlisted_reads = 0;
                 // One that leaves the list is usually shutting down, and will say so.
                 record.schedule.request(Urgency::Routine);
             } else if !member.departed && record.departed.take().is_some() {
@@ -160,6 +172,7 @@ impl BackendSet {
         if record.phase.works() {
             record.schedule.restart_timer(now, &mut self.random);
         } else {
+            record.renewed_while_failing = Some(now);
             record.schedule.request(Urgency::Alarm);
         }
     }
@@ -197,6 +210,19 @@ impl BackendSet {
         evacuates
     }
 
+    /// Records a sign that a backend's transfers stall. An address that hides several servers says nothing of any one.
+    pub fn degrade(
+        &mut self,
+        address: SocketAddr,
+        output: &mut StepOutput,
+        sign: impl FnOnce(&mut Degradation, &StepOutput),
+    ) {
+        if let Some(record) = self.records.get_mut(&address).filter(|record| !record.member.hides_others()) {
+            sign(&mut record.degradation, output);
+            self.rerank(output);
+        }
+    }
+
     /// A check showed nothing, and must not be followed by the next at once.
     pub fn undecided(&mut self, address: SocketAddr, output: &StepOutput) {
         if let Some(record) = self.records.get_mut(&address) {
@@ -232,10 +258,13 @@ impl BackendSet {
         let active = self.ranking.first()?;
         let assessment = self.assessment(address)?;
         let mut should_migrate = conns.is_busy() && assessment.should_migrate_to(active);
-        if should_migrate && !assessment.going_away && !assessment.is_older() {
-            let departed = self.records.get(&address)?.departed.map(|at| at + DEPARTURE);
+        if should_migrate && !assessment.going_away && !assessment.is_older() && !assessment.has_stalled_cache() {
+            let record = self.records.get(&address)?;
+            let departed = record.departed.map(|at| at + DEPARTURE);
+            // The reads that confirm it may have had to wait for the budget.
+            let is_confirmed = !record.member.discovered || record.unlisted_reads >= CONFIRMING_READS;
             let steady = self.grown.map(|at| at + UNSTEADY_LIST);
-            should_migrate = departed.max(steady).is_some_and(|time| output.reached(time));
+            should_migrate = is_confirmed && departed.max(steady).is_some_and(|time| output.reached(time));
         }
         let active = active.address;
         let active_passed = self.records.get(&active)?.passed;
@@ -259,9 +288,14 @@ impl BackendSet {
     pub fn rerank(&mut self, output: &mut StepOutput) {
         // The oldest version that a direct connection could meet.
         let entries = self.records.values().filter(|record| record.member.entry);
+        let fails_at_once = entries.clone().map(BackendRecord::fails_at_once).min() == Some(true)
+            && !self.records.values().any(|record| record.phase.works());
         let entry_version = entries.filter_map(|record| Some(record.version.reported.as_ref()?.minor)).min();
         let mut ranked: Vec<_> =
             self.records.iter().map(|(at, record)| (self.assess(*at, record, entry_version), record)).collect();
+        for (assessment, record) in ranked.iter_mut().filter(|_| fails_at_once) {
+            assessment.awaited = record.awaited(output);
+        }
         ranked.sort_by_cached_key(|(assessment, record)| {
             let active = self.incumbent == Some(assessment.address);
             let stays = active && record.phase == Phase::Suspect && !assessment.is_barred();
@@ -289,13 +323,15 @@ impl BackendSet {
     fn assess(&self, address: SocketAddr, record: &BackendRecord, entry_version: Option<Minor>) -> Assessment {
         let BackendRecord { member, version, .. } = record;
         let drain = self.drains.iter().find(|drain| drain.matches(address, &member.names));
-        let cause = record.cause();
+        let degradation = record.degradation.describe();
+        let cause = record.cause().or(degradation.as_ref().map(|(cause, _)| *cause));
         let (state, reason) = match (record.phase, drain) {
             _ if let Some(failure) = &record.failure => {
                 let is_stopping = cause == Some(Cause::ShuttingDown);
                 (if is_stopping { BackendState::Draining } else { BackendState::Failed }, failure.detail.clone())
             }
             (Phase::Starting | Phase::New, _) => (BackendState::Unverified, "not checked yet".into()),
+            _ if let Some((_, reason)) = degradation => (BackendState::Degraded, reason),
             _ if member.departed && member.discovered => {
                 (BackendState::Departed, "no longer in the cluster's list of API servers".into())
             }
@@ -321,8 +357,10 @@ impl BackendSet {
             version: version.reported.as_ref().map(|version| version.text.clone()),
             passed_over: self.needs.judge(trusted.map(|version| version.minor), member.entry, entry_version),
             outlook: record.outlook(self.records.values().any(|other| other.phase.works())),
+            awaited: Awaited::Always,
             started: record.started,
-            returned: record.returned,
+            returned: record.returned.map(|(at, _)| at),
+            was_absent_for: record.returned.map(|(_, absence)| absence).unwrap_or_default(),
         }
     }
 }

@@ -57,9 +57,7 @@ impl CheckProgress {
     /// connection has come back, so no loss or delay in the network can be the reason.
     pub fn is_stuck_for(&self, span: Duration, connections: &mut ConnectionTable, output: &mut StepOutput) -> bool {
         self.ended.is_none()
-            && self
-                .sent
-                .is_some_and(|(sent, conn)| connections.to(self.address).answered_ping_since(conn, sent + span, output))
+            && self.sent.is_some_and(|(sent, conn)| connections.to(self.address).has_had_for(conn, sent, span, output))
     }
 }
 
@@ -74,11 +72,18 @@ impl Checks {
         output: &mut StepOutput,
     ) -> Option<CheckId> {
         let cost = connections.to(check.address).cost(check.probes.len() as u32, check.fresh);
-        output.budget.spend(urgency, cost).then(|| self.start(check, evaluation, output))
+        output.budget.spend(urgency, cost).then(|| self.start(check, evaluation, connections, output))
     }
 
     /// Starts a check that has been paid for.
-    pub fn start(&mut self, check: Check, evaluation: SocketAddr, output: &mut StepOutput) -> CheckId {
+    pub fn start(
+        &mut self,
+        mut check: Check,
+        evaluation: SocketAddr,
+        connections: &mut ConnectionTable,
+        output: &mut StepOutput,
+    ) -> CheckId {
+        check.after_pong = connections.to(check.address).has_late_ping();
         self.made += 1;
         let id = CheckId(self.made);
         let progress = CheckProgress {
@@ -103,6 +108,17 @@ impl Checks {
 
     pub fn get_mut(&mut self, id: CheckId) -> Option<&mut CheckProgress> {
         self.checks.get_mut(&id)
+    }
+
+    pub fn lingers_at(&self, address: SocketAddr) -> bool {
+        self.checks.values().any(|check| {
+            check.address == address && check.evaluation.is_none() && check.sent.is_some() && check.ended.is_none()
+        })
+    }
+
+    /// Whether a check on this connection has yet to end.
+    pub fn is_waiting_on(&self, conn: ConnectionId) -> bool {
+        self.checks.values().any(|check| check.ended.is_none() && check.sent.is_some_and(|(_, on)| on == conn))
     }
 
     /// The checks of one evaluation, oldest first.

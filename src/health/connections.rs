@@ -15,6 +15,9 @@ use crate::policy::load::{HANDSHAKE, SharedTrouble, Urgency, WATCH_MOVE};
 /// A server is overloaded if so many pings in a row are slow. A pause or a brief outage slows only one.
 const SLOW_PINGS: u32 = 3;
 
+/// No distance accounts for a longer round trip.
+const FARTHEST: Duration = Duration::from_millis(1200);
+
 /// The connections to one backend.
 #[derive(Default)]
 pub struct BackendConnections {
@@ -26,6 +29,10 @@ pub struct BackendConnections {
     best_round_trip: Option<Duration>,
     /// How many pings in a row have been slow, and when the last of them came back.
     slow_pings: (u32, Option<Instant>),
+    /// When the first and the latest of an unbroken run of prompt pings were sent.
+    prompt_pings: Option<(Instant, Instant)>,
+    /// When the server last reset a connection, as a host does that has restarted.
+    reset: Option<Instant>,
     /// When a steady stream of bytes last stopped.
     stream_stopped: Option<Instant>,
     /// Its last check found no server there.
@@ -38,6 +45,7 @@ struct TrackedConnection {
     opening: Opening,
     opened: Instant,
     heard: Instant,
+    progressed: Instant,
     streams: usize,
     last_used: Instant,
     retired: bool,
@@ -45,12 +53,16 @@ struct TrackedConnection {
     pinged: Option<Instant>,
     /// When the last ping that was answered was sent. The server has seen all that went before it.
     answered_ping: Option<Instant>,
+    /// When a pong last came late. What was sent before it may have arrived only then.
+    delayed_until: Option<Instant>,
     trouble: ConnectionTrouble,
     is_avoided: bool,
     /// When it was last found to have been silent for a whole ping interval.
     last_lull: Instant,
     /// Since when, during this one's silence, the server has been heard steadily on the others.
     outlived: Option<Instant>,
+    /// When a ping was last sent, and then answered, on a connection that was open before this one's was.
+    outlived_by_older: Option<Instant>,
     /// The longest that the server has been unheard on all of them, during this one's silence.
     outage: Duration,
 }
@@ -80,6 +92,10 @@ impl TrackedConnection {
         self.opening.lane == Lane::Tunnel || (self.opening.lane == Lane::Main && self.streams > 0)
     }
 
+    fn is_carrier(&self) -> bool {
+        self.opening.own && self.opening.lane == Lane::Main && self.streams > 0 && !self.retired
+    }
+
     fn can_be_pinged(&self) -> bool {
         self.opening.round_trip.is_some()
     }
@@ -87,6 +103,11 @@ impl TrackedConnection {
     /// Any byte counts: a pong can be queued behind a large response.
     fn silent_since(&self) -> Option<Instant> {
         self.pinged.map(|sent| sent.max(self.heard))
+    }
+
+    /// A trickle of events does not count: it goes on while nothing of ours gets through.
+    fn blocked_since(&self) -> Option<Instant> {
+        self.pinged.map(|sent| sent.max(self.progressed))
     }
 
     fn ping(&mut self, id: ConnectionId, output: &mut StepOutput) {
@@ -158,9 +179,15 @@ impl TrackedConnection {
             return;
         };
         let outlived = *self.outlived.get_or_insert(heard);
-        let blip = if self.outage > timing.longest_blip(round_trip) { Duration::ZERO } else { outlived - since };
+        let is_long = self.outage > timing.longest_blip(round_trip);
+        let blip = if is_long { Duration::ZERO } else { outlived - since };
         // Compare with when the server was last heard, not with the clock: a new outage may have begun since.
-        if heard >= outlived + timing.connection_is_abandoned(blip, round_trip) && !output.budget.is_all_slow() {
+        let is_alone = !output.budget.is_all_slow() && !output.loss.may_be_lossy(output.now);
+        // If only new connections work after a long outage, the old ones are lost, or far from their next try.
+        let is_lost = is_long && self.outlived_by_older < Some(since);
+        let wait =
+            if is_lost { timing.second_chance(round_trip) } else { timing.connection_is_abandoned(blip, round_trip) };
+        if is_alone && heard >= outlived + wait {
             self.abandon(id, output);
         }
     }
@@ -176,42 +203,61 @@ impl BackendConnections {
             opening,
             opened: now,
             heard: now,
+            progressed: now,
             streams: 0,
             last_used: now,
             retired: false,
             pinged: None,
             answered_ping: None,
+            delayed_until: None,
             trouble: ConnectionTrouble::None,
             is_avoided: false,
             last_lull: now,
             outlived: None,
+            outlived_by_older: None,
             outage: Duration::ZERO,
         };
         self.conns.insert(id, conn);
     }
 
-    pub fn update(&mut self, id: ConnectionId, activity: Activity, now: Instant) {
-        let Some(conn) = self.conns.get_mut(&id) else { return };
+    /// Returns whether the server may have restarted. One that closes a connection in order can reset it too.
+    pub fn update(&mut self, id: ConnectionId, activity: Activity, now: Instant) -> bool {
+        let Some(conn) = self.conns.get_mut(&id) else { return false };
+        let was_reset = activity.was_reset && (conn.streams > 0 || !conn.retired) && conn.can_be_pinged();
         if activity.used || activity.streams > 0 || conn.streams > 0 {
             conn.last_used = now;
         }
         conn.heard = conn.heard.max(activity.heard);
+        conn.progressed = conn.progressed.max(activity.progressed);
         conn.streams = activity.streams;
         conn.retired = activity.retired;
         self.heard = self.heard.max(Some(conn.heard));
+        self.reset = if was_reset { Some(now) } else { self.reset };
+        was_reset
     }
 
     /// Returns whether the pong was late, with no server prompt meanwhile.
     pub fn pong(&mut self, id: ConnectionId, output: &mut StepOutput) -> bool {
         let now = output.now;
         let late = output.timing.ping_is_late(self.round_trip());
+        let resent = output.timing.ping_was_resent(self.round_trip());
+        let gap = output.timing.contact_gap(self.round_trip());
         let Some(conn) = self.conns.get_mut(&id) else { return false };
         let Some(sent) = conn.pinged.take() else { return false };
         if now - sent <= late {
             output.last_prompt = now;
         }
+        output.loss.pong(sent, now, now - sent > resent);
+        let run = self.prompt_pings.filter(|(_, latest)| sent <= *latest + gap);
+        self.prompt_pings =
+            (now - sent <= resent).then(|| run.map_or((sent, sent), |(first, latest)| (first, latest.max(sent))));
         conn.answered_ping = Some(sent);
+        conn.delayed_until = if now - sent > resent { Some(now) } else { conn.delayed_until };
         conn.heard = now;
+        let opened = conn.opened;
+        for other in self.conns.values_mut().filter(|other| other.pinged > Some(opened)) {
+            other.outlived_by_older = Some(sent);
+        }
         self.heard = Some(now);
         self.measured(now - sent);
         let (count, last) = self.slow_pings;
@@ -232,7 +278,12 @@ impl BackendConnections {
 
     fn measured(&mut self, round_trip: Duration) {
         self.round_trips = [self.round_trips[1], self.round_trips[2], Some(round_trip)];
-        self.best_round_trip = Some(self.best_round_trip.map_or(round_trip, |best| best.min(round_trip)));
+        // A longer route gives steady times, which no queue does.
+        let is_steady =
+            |other: &Option<Duration>| other.is_some_and(|other| other.abs_diff(round_trip) < round_trip / 20);
+        let is_new_route = round_trip < FARTHEST && self.round_trips.iter().all(is_steady);
+        self.best_round_trip =
+            self.best_round_trip.filter(|best| *best < round_trip && !is_new_route).or(Some(round_trip));
     }
 
     /// What so many `requests` cost the server. With no connection to take them they wait on this host, and may never
@@ -270,6 +321,11 @@ impl BackendConnections {
         avoided.any(|conn| conn.silent_since() >= self.heard)
     }
 
+    /// Whether it still answers pings, and the last of them slowly.
+    pub fn is_backlogged(&self, output: &StepOutput) -> bool {
+        matches!(self.slow_pings, (1.., Some(last)) if output.now - last < output.timing.0.check_timeout)
+    }
+
     pub fn has_late_ping(&self) -> bool {
         self.conns.values().any(|conn| matches!(conn.trouble, ConnectionTrouble::Late | ConnectionTrouble::Avoided))
     }
@@ -290,14 +346,23 @@ impl BackendConnections {
         self.conns.values().any(|conn| conn.opening.own && conn.opening.lane == lane && !conn.retired)
     }
 
+    /// The client's connections that carry its watches or requests, and can take a check.
+    pub fn carriers(&self) -> Vec<ConnectionId> {
+        self.conns.iter().filter(|(_, conn)| conn.is_carrier()).map(|(id, _)| *id).collect()
+    }
+
     pub fn is_current(&self, id: ConnectionId) -> bool {
         self.conns.get(&id).is_some_and(|conn| !conn.retired)
     }
 
-    /// Whether the server has answered a ping that was sent on this connection at `since` or later. If it has not,
-    /// one is sent. Where there are no pings, any sign of life has to do.
-    pub fn answered_ping_since(&mut self, id: ConnectionId, since: Instant, output: &mut StepOutput) -> bool {
-        let Some(conn) = self.conns.get_mut(&id).filter(|_| output.reached(since)) else { return false };
+    /// Whether the server has had for `span` what was `sent` on this connection: it has answered a ping from that much
+    /// later. If it has not, one is sent. Where there are no pings, any sign of life has to do.
+    pub fn has_had_for(&mut self, id: ConnectionId, sent: Instant, span: Duration, output: &mut StepOutput) -> bool {
+        let Some(conn) = self.conns.get_mut(&id) else { return false };
+        let since = conn.delayed_until.map_or(sent, |delayed| delayed.max(sent)) + span;
+        if !output.reached(since) {
+            return false;
+        }
         let answered_ping = !conn.can_be_pinged() || conn.answered_ping >= Some(since);
         if !answered_ping {
             conn.ping(id, output);
@@ -305,12 +370,53 @@ impl BackendConnections {
         answered_ping
     }
 
-    /// Gives up every connection that is older than `time`, since it may lead to a server that has failed.
-    pub fn abandon_before(&mut self, time: Instant, output: &mut StepOutput) {
-        let old = self.conns.iter_mut().filter(|(_, conn)| conn.opened < time);
-        for (id, conn) in old {
-            conn.abandon(*id, output);
+    /// Gives up every connection that is older than `time`, since it may lead to a server that has failed. If the one
+    /// that does is known, those that have checks of their own are kept.
+    pub fn abandon_before(&mut self, time: Instant, failed: Option<ConnectionId>, output: &mut StepOutput) {
+        for (id, conn) in self.conns.iter_mut().filter(|(_, conn)| conn.opened < time) {
+            if failed.is_none_or(|failed| failed == *id || !conn.is_carrier()) {
+                conn.abandon(*id, output);
+            }
         }
+    }
+
+    /// Pings the client's busy connections, since bytes that arrive do not show that ours do.
+    pub fn ping_carriers(&mut self, output: &mut StepOutput) {
+        for (id, conn) in self.conns.iter_mut().filter(|(_, conn)| conn.opening.own && conn.is_busy()) {
+            if conn.answered_ping.is_none_or(|sent| output.now >= sent + output.timing.ping_interval(true)) {
+                conn.ping(*id, output);
+            }
+        }
+    }
+
+    /// Gives up the client's busy connections that are blocked, as by a path that drops full-size packets. They are
+    /// closed later, if the backend `is_left` for a better one. Returns each, with the time since which it is blocked.
+    pub fn abandon_blocked(&mut self, is_left: bool, output: &mut StepOutput) -> Vec<(ConnectionId, Instant)> {
+        let timing = output.timing.clone();
+        let wait = timing.connection_is_blocked(self.round_trip());
+        let Some((steady, latest)) = self.prompt_pings.filter(|_| !output.loss.may_be_lossy(output.now)) else {
+            return Vec::new();
+        };
+        let gap = timing.contact_gap(self.round_trip());
+        let silent_wait = timing.connection_is_abandoned(Duration::ZERO, self.round_trip());
+        let blocked_for = |(id, conn): (&ConnectionId, &TrackedConnection)| {
+            let since = conn.blocked_since().filter(|_| conn.opening.own && conn.is_busy())?;
+            // A firewall that forgets its flows kills the older connections too.
+            conn.outlived_by_older.filter(|sent| *sent > since)?;
+            // After an outage, its next retransmission may be as far off as that was long.
+            let from = if steady <= since + gap { since } else { steady + (steady - since) * 3 / 2 };
+            let wait = if from == since && conn.heard <= since { silent_wait } else { wait };
+            Some((*id, since, latest.checked_duration_since(from).filter(|lasted| *lasted >= wait)?))
+        };
+        let blocked: Vec<_> = self.conns.iter().filter_map(blocked_for).collect();
+        for (id, _, lasted) in &blocked {
+            self.conns.entry(*id).and_modify(|conn| conn.abandon(*id, output));
+            if is_left && *lasted >= timing.transfer_has_stalled().max(2 * wait) {
+                self.conns.remove(id);
+                output.push(HealthAction::Close(*id));
+            }
+        }
+        blocked.into_iter().map(|(id, since, _)| (id, since)).collect()
     }
 
     pub fn close_all(&mut self, output: &mut StepOutput) {
@@ -326,7 +432,11 @@ impl BackendConnections {
         let heard = self.heard;
         // The leases' connection needs no frequent pings while a busy one's say the same.
         let watched = self.conns.values().any(|conn| conn.is_busy() && conn.can_be_pinged());
-        let troubled = self.has_late_ping();
+        let late = timing.ping_is_late(round_trip);
+        let troubled = self.conns.values().any(|conn| {
+            conn.blocked_since().is_some_and(|since| output.now >= since + late)
+                && (conn.trouble != ConnectionTrouble::Abandoned || conn.is_busy())
+        });
         let stands_in = role >= Role::InUse && !watched;
         let idle_limit = if role == Role::Spare { SPARE_IDLE_LIMIT } else { IDLE_LIMIT };
         let mut late = false;
@@ -337,9 +447,17 @@ impl BackendConnections {
                 output.push(HealthAction::Close(id));
                 return false;
             }
-            // Behind one address, any connection may be the only one that leads to a healthy server.
-            let is_wanted = troubled || (stands_in && conn.opening.lane == Lane::Lease);
+            let is_wanted = stands_in && conn.opening.lane == Lane::Lease;
             let often = conn.is_busy() || (is_wanted && conn.opening.own);
+            // While another is in trouble, only pongs show that the way to the server is clear. Behind one address, this
+            // may also be the only one that leads to a healthy server.
+            if troubled
+                && conn.opening.own
+                && !conn.is_busy()
+                && output.reached(conn.answered_ping.unwrap_or(conn.opened) + timing.ping_interval(true))
+            {
+                conn.ping(id, output);
+            }
             if output.reached(conn.heard + timing.ping_interval(often)) {
                 let lull = std::mem::replace(&mut conn.last_lull, output.now);
                 if conn.is_busy() && conn.heard >= lull + timing.steady_stream() {
@@ -351,6 +469,10 @@ impl BackendConnections {
             let may_do_better = self.may_hide || self.is_absent || heard > conn.silent_since();
             late |= conn.update_trouble(id, round_trip, may_do_better, output);
             conn.abandon_if_silent_alone(id, heard, round_trip, output);
+            // Its own reset would come only with its next retransmission.
+            if conn.trouble == ConnectionTrouble::Avoided && self.reset > conn.silent_since() && heard > self.reset {
+                conn.abandon(id, output);
+            }
             true
         });
         late

@@ -11,13 +11,12 @@ use tokio::time::Instant;
 
 use super::checks::{CheckProgress, Checks};
 use super::connections::ConnectionTable;
-use super::message::{Check, CheckId};
+use super::message::{Check, CheckId, ConnectionId};
 use super::output::StepOutput;
 use super::peer_check::{PeerResult, SearchOutcome, WitnessSearch};
 use super::phase::HealthFinding;
 use super::probe::{CheckFailure, CheckKind, Question};
 use super::state::Cause;
-use super::timing::Timing;
 use crate::policy::load::{BudgetState, SharedTrouble, Urgency};
 
 #[derive(Debug)]
@@ -46,12 +45,18 @@ pub struct EvaluationContext<'a> {
     pub lasting: bool,
     /// What further checks may draw on.
     pub urgency: Urgency,
+    /// The same for a check on a new connection.
+    pub for_handshakes: Urgency,
+    /// No witness is asked sooner about a suspect that answers pings, since a sound server would take as long.
+    pub grace: Duration,
 }
 
 pub struct Evaluation {
     pub kind: CheckKind,
     pub began: Instant,
     pub urgency: Urgency,
+    /// Nothing but its time has come.
+    pub is_timed: bool,
     check: Check,
     stage: EvaluationStage,
 }
@@ -64,6 +69,7 @@ enum EvaluationStage {
         again: CheckId,
         search: WitnessSearch,
         was_silent: bool,
+        is_prompt: bool,
     },
     /// A new connection to the same address has passed, and the old one has been asked again.
     Comparing {
@@ -78,11 +84,27 @@ impl Evaluation {
         check: Check,
         urgency: Urgency,
         checks: &mut Checks,
+        connections: &mut ConnectionTable,
         output: &mut StepOutput,
     ) -> Self {
-        checks.start(check.clone(), check.address, output);
+        checks.start(check.clone(), check.address, connections, output);
         let stage = EvaluationStage::Seeking(WitnessSearch::new(Some(urgency)));
-        Self { kind, began: output.now, urgency, check, stage }
+        Self { kind, began: output.now, urgency, is_timed: false, check, stage }
+    }
+
+    pub fn witness_recovered(&mut self, witness: SocketAddr, checks: &Checks) {
+        if let EvaluationStage::Seeking(search) = &mut self.stage {
+            search.ask_again(witness, checks);
+        }
+    }
+
+    pub fn connection(&self) -> Option<ConnectionId> {
+        self.check.on
+    }
+
+    /// Whether another backend has promptly answered from storage, while the suspect has not.
+    pub fn has_prompt_witness(&self) -> bool {
+        self.kind == CheckKind::Full && matches!(self.stage, EvaluationStage::Confirming { is_prompt: true, .. })
     }
 
     pub fn step(&mut self, context: &mut EvaluationContext) -> Option<Verdict> {
@@ -119,7 +141,9 @@ impl Evaluation {
         let trying_new_connection = self.try_new_connection(round_trip, context);
         // "No route" counts as silence, not as an answer, since the fault may as well be in our own link.
         let answered = fault.as_ref().filter(|(_, fault)| fault.cause() != Some(Cause::Silent));
-        let seeks = answered.is_some() || context.output.reached(self.began + timing.check_is_late(round_trip));
+        let grace = if context.connections.to(self.suspect()).has_late_ping() { Duration::ZERO } else { context.grace };
+        let seeks =
+            answered.is_some() || context.output.reached(self.began + timing.check_is_late(round_trip).max(grace));
         let outcome = if seeks {
             self.check_witnesses(answered.map(|(_, fault)| fault), context)
         } else {
@@ -137,10 +161,12 @@ impl Evaluation {
         };
 
         let farthest = context.connections.longest_round_trip();
-        let timeout = timing.check_timeout(farthest);
+        let timeout = timing.check_timeout(farthest) + grace;
         let limit = match (&self.stage, &fault) {
             (EvaluationStage::Confirming { .. }, _) if nobody => context.output.now,
-            (EvaluationStage::Confirming { .. }, _) => self.began + 2 * timeout,
+            (EvaluationStage::Confirming { .. }, _) => {
+                self.began + 2 * timeout + context.output.slow_storage().unwrap_or_default()
+            }
             (_, Some((at, _))) if nobody && !trying_new_connection => *at,
             (_, Some((at, _))) if !context.lasting && !trying_new_connection => *at + timing.witness_wait(farthest),
             _ => self.began + timeout,
@@ -189,13 +215,16 @@ impl Evaluation {
     }
 
     /// Before this, the suspect is not left for being unanswered.
-    fn earliest_verdict(&self, is_silent: bool, connections: &mut ConnectionTable, timing: &Timing) -> Instant {
+    fn earliest_verdict(&self, is_silent: bool, connections: &mut ConnectionTable, output: &StepOutput) -> Instant {
+        let timing = &output.timing;
         let conns = connections.to(self.suspect());
         let recently = self.began.checked_sub(timing.stream_stop_counts()).unwrap_or(self.began);
         let can_wait = conns.is_busy() && !conns.has_stream_stopped_since(recently);
         let round_trip = conns.round_trip();
         self.began
-            + if can_wait {
+            + if is_silent && (output.loss.is_lossy(output.now) || conns.is_backlogged(output)) {
+                timing.least_wait_when_late(round_trip)
+            } else if can_wait {
                 timing.least_wait_with_watches(is_silent, round_trip)
             } else {
                 timing.least_wait(round_trip)
@@ -221,8 +250,14 @@ impl Evaluation {
         if fresh && context.output.budget.is_all_slow() && !may_have_moved {
             return None;
         }
-        let check = Check { fresh, ..self.check.clone() };
-        context.checks.try_start(check, self.suspect(), context.urgency, context.connections, context.output)
+        let mut check = Check { fresh, ..self.check.clone() };
+        // `/readyz` would fail it on every server.
+        if context.output.budget.is_all_slow() && check.probes.len() > 1 {
+            check.probes.retain(|probe| *probe != Question::Ready);
+        }
+        // A handshake is never needed to finish a verdict.
+        let urgency = if fresh { context.for_handshakes } else { context.urgency };
+        context.checks.try_start(check, self.suspect(), urgency, context.connections, context.output)
     }
 
     /// Whether the first check's connection leads to a server that answers, if only pings. `None` if it has none.
@@ -258,7 +293,8 @@ impl Evaluation {
     fn compare(&mut self, fresh: CheckId, took: Duration, context: &mut EvaluationContext) -> Option<Verdict> {
         let timing = context.output.timing.clone();
         let round_trip = context.connections.to(self.suspect()).round_trip();
-        let waited = context.output.reached(self.earliest_verdict(false, context.connections, &timing));
+        let earliest = self.earliest_verdict(false, context.connections, context.output);
+        let waited = context.output.reached(earliest);
         let EvaluationStage::Comparing { again } = self.stage else {
             match self.is_connected(context).filter(|_| context.may_hide) {
                 None => return Some(Verdict::Passed(Some(fresh))),
@@ -308,7 +344,7 @@ impl Evaluation {
         let silent_since = |time| self.kind == CheckKind::Full && heard <= Some(time);
         let earliest = match &self.stage {
             EvaluationStage::Confirming { first, .. } => {
-                self.earliest_verdict(silent_since(first.at), connections, &timing)
+                self.earliest_verdict(silent_since(first.at), connections, output)
             }
             _ => self.began,
         };
@@ -326,7 +362,7 @@ impl Evaluation {
             EvaluationStage::Confirming { first, .. } if is_plain && first.took.is_some() => {
                 return SearchOutcome::Passed(*first);
             }
-            EvaluationStage::Confirming { first, again, search, was_silent } => {
+            EvaluationStage::Confirming { first, again, search, was_silent, .. } => {
                 // Ping it, so that a server that leaves the probe unanswered is not taken for a silent one.
                 if let Some(again) = checks.get(*again) {
                     again.follow_with_ping(connections, output);
@@ -335,6 +371,7 @@ impl Evaluation {
                 if !output.reached((first.at + chance).max(earliest)) {
                     return SearchOutcome::Pending;
                 }
+                search.raise(*urgency);
                 let is_silent = silent_since(first.at);
                 let same = witnesses.iter().filter(|check| check.address == first.witness);
                 let second = match search.step(suspect, is_silent, same.chain(&*witnesses), checks, connections, output)
@@ -345,10 +382,25 @@ impl Evaluation {
                 // A slow pass may have spanned a brief outage of our own link, in which the suspect could not be heard.
                 let counts = second.took.filter(|took| *lasting || *took < timing.prompt_witness());
                 let began_promptly = *lasting || first.took.is_some_and(|took| took < timing.prompt_witness());
+                // Under slow storage no witness is prompt, but two in turn can outrun a check by far.
+                let slowest = first.took.zip(second.took).map(|(first, second)| first.max(second));
+                let stuck_after =
+                    slowest.zip(output.slow_storage()).map(|(took, usual)| timing.slow_check_is_stuck(took.max(usual)));
+                let oldest =
+                    checks.of(suspect).map(|(_, check)| check).find(|it| it.address == suspect && it.ended.is_none());
+                if let Some((span, oldest)) = stuck_after.zip(oldest).filter(|_| !is_silent)
+                    && slowest <= Some(timing.slowest_usual_storage() + chance)
+                    && second.took >= Some(timing.prompt_witness())
+                {
+                    let is_stuck = oldest.is_stuck_for(span, connections, output);
+                    return if is_stuck { SearchOutcome::Passed(second) } else { SearchOutcome::Pending };
+                }
                 let is_confirmed = match counts {
                     // Overloaded servers would only fall further behind under its watches.
                     _ if is_silent => {
-                        counts.is_some() || (*was_silent && output.budget.state() != BudgetState::Overloaded)
+                        let is_long = heard.is_none_or(|heard| output.now >= heard + timing.check_timeout(round_trip));
+                        counts.is_some()
+                            || ((*was_silent || is_long) && output.budget.state() != BudgetState::Overloaded)
                     }
                     // After a slow first pass, the suspect was asked while the shared fault may still have held.
                     Some(took) => began_promptly && Self::has_failed(*again, took, context),
@@ -373,13 +425,18 @@ impl Evaluation {
         let again = if is_owed {
             let cost = context.connections.to(suspect).cost(self.check.probes.len() as u32, fresh);
             context.output.budget.charge(cost + 1);
-            Some(context.checks.start(Check { fresh, ..self.check.clone() }, suspect, context.output))
+            Some(context.checks.start(
+                Check { fresh, ..self.check.clone() },
+                suspect,
+                context.connections,
+                context.output,
+            ))
         } else {
             self.start_check(fresh, context).or_else(|| self.start_check(false, context))
         };
         let Some(again) = again else { return SearchOutcome::Pending };
         let search = WitnessSearch::new((!is_owed).then_some(context.urgency));
-        self.stage = EvaluationStage::Confirming { first, again, search, was_silent };
+        self.stage = EvaluationStage::Confirming { first, again, search, was_silent, is_prompt };
         SearchOutcome::Pending
     }
 

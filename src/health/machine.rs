@@ -15,6 +15,7 @@ use super::backends::{BackendSet, NodeIdentity};
 use super::canary::{self, Canary};
 use super::checks::{CheckProgress, Checks};
 use super::connections::{ConnectionTable, Role};
+use super::degradation::Degradation;
 use super::evaluation::{Evaluation, EvaluationContext, Verdict};
 use super::member;
 use super::message::{Check, CheckId, HealthAction, HealthEvent, LeaseAnswer, Leave};
@@ -33,6 +34,9 @@ use crate::policy::skew::Needs;
 
 /// A standby that has failed this many checks in a row is also tried on a new connection, in case it hides others.
 const STUCK_AFTER: u32 = 3;
+
+/// No verdict needs more passes of a witness than this.
+const PASSES_PER_VERDICT: usize = 3;
 
 pub struct Core {
     output: StepOutput,
@@ -90,6 +94,11 @@ impl Core {
         &mut self.output.budget
     }
 
+    /// See [`Timing::cut_after`].
+    pub fn cut_after(&self) -> (Duration, Duration) {
+        self.output.timing.cut_after(self.output.loss.is_lossy(self.output.now))
+    }
+
     pub fn needs(&self) -> Needs {
         self.backends.needs
     }
@@ -113,12 +122,15 @@ impl Core {
     /// Returns whether the answer calls for a step, as few of a busy client's do.
     pub fn lease_answered(&mut self, answer: LeaseAnswer, now: Instant) -> bool {
         let LeaseAnswer { backend, status, is_write, .. } = answer;
-        let StepOutput { budget, timing, .. } = &mut self.output;
-        let before = budget.state();
+        let before = self.output.budget.state();
         let took = answer.latency.saturating_sub(self.connections.to(backend).round_trip());
         let is_overload = status == StatusCode::TOO_MANY_REQUESTS;
-        if status.is_success() || [StatusCode::CONFLICT, StatusCode::NOT_FOUND].contains(&status) {
-            budget.answered(took, is_write, &timing.0);
+        let is_from_storage = status.is_success() || [StatusCode::CONFLICT, StatusCode::NOT_FOUND].contains(&status);
+        if is_from_storage {
+            self.output.storage_answered(took, is_write);
+        }
+        let StepOutput { budget, timing, .. } = &mut self.output;
+        if is_from_storage {
             if is_write || !budget.is_all_slow() {
                 self.admission.served();
             }
@@ -155,8 +167,12 @@ impl Core {
                 }
             }
             HealthEvent::Activity(conn, activity) => {
-                if let Some(address) = connections.owner(conn) {
-                    connections.to(address).update(conn, activity, now);
+                if let Some(address) = connections.owner(conn)
+                    && connections.to(address).update(conn, activity, now)
+                    && let Some(record) = backends.records.get_mut(&address)
+                {
+                    record.returned = Some((now, Duration::MAX));
+                    backends.rerank(output);
                 }
             }
             HealthEvent::Pong(conn) => {
@@ -169,7 +185,9 @@ impl Core {
                     // The pong may only have spanned a brief outage of the link. One more check tells.
                     backends.request_check(active, Urgency::Alarm);
                 }
-                if backends.assessment(address).is_some_and(|assessment| assessment.cause == Some(Cause::Silent)) {
+                if backends.assessment(address).is_some_and(|assessment| assessment.cause == Some(Cause::Silent))
+                    && !self.checks.is_waiting_on(conn)
+                {
                     backends.request_check(address, Urgency::Reserve);
                 }
             }
@@ -193,9 +211,40 @@ impl Core {
                 backends.is_new = true;
             }
             HealthEvent::CheckRequested(address) => backends.request_check(address, Urgency::Routine),
+            HealthEvent::RequestWaits(address) => {
+                backends.request_check(address, Urgency::Routine);
+                if let Some(record) = backends.records.get_mut(&address) {
+                    record.degradation.request_waits(now);
+                }
+                if !output.budget.is_all_slow() {
+                    connections.to(address).ping_carriers(output);
+                }
+            }
+            HealthEvent::ResponseStalled(address) => {
+                let since = now.checked_sub(output.timing.transfer_has_stalled()).unwrap_or(now);
+                let is_calm = output.loss.last_late() < Some(since) && !output.budget.was_all_slow_after(since);
+                if is_calm && !connections.to(address).has_late_ping() {
+                    backends.degrade(address, output, Degradation::response_stalled);
+                }
+            }
+            HealthEvent::LargeFetched(address, answer) => {
+                if let Some(record) = backends.records.get_mut(&address) {
+                    record.degradation.tested(answer, backends.random.f64(), output);
+                }
+                backends.rerank(output);
+            }
+            HealthEvent::CachesStalled(stalled) => {
+                for (address, record) in &mut backends.records {
+                    let resource = stalled.iter().find(|(at, _)| at == address).map(|(_, resource)| resource.clone());
+                    record.degradation.set_stalled_cache(resource, now);
+                }
+                backends.rerank(output);
+            }
             // While all are slow, an overdue renewal is no news.
             HealthEvent::LeaseOverdue(address) if output.budget.is_all_slow() => {
-                backends.request_check(address, Urgency::Alarm);
+                if output.slow_storage().is_none() || output.budget.has_spare_allowance() {
+                    backends.request_check(address, Urgency::Alarm);
+                }
             }
             HealthEvent::LeaseOverdue(address) => backends.request_check(address, Urgency::Reserve),
             HealthEvent::Overtaken { losers, winner } => backends.overtaken(&losers, winner, output),
@@ -224,6 +273,10 @@ impl Core {
             }
             HealthEvent::Listed(listed, path) => {
                 self.probe_paths.list = Some(path);
+                for record in backends.records.values_mut() {
+                    record.unlisted_reads =
+                        if listed.is_empty() { record.unlisted_reads } else { record.unlisted_reads.saturating_add(1) };
+                }
                 backends.edit_members(output, |members| member::apply_list(members, &listed));
                 backends.is_new |= std::mem::take(&mut backends.bootstrapping);
             }
@@ -231,6 +284,7 @@ impl Core {
                 self.probe_paths.list = None;
                 backends.is_new |= std::mem::take(&mut backends.bootstrapping);
             }
+            HealthEvent::Listening(address) => backends.add_listener(address, output),
             HealthEvent::Drains(drains) => {
                 backends.drains = drains;
                 backends.rerank(output);
@@ -247,6 +301,10 @@ impl Core {
         self.starting =
             self.starting.filter(|began| !self.is_settled() && now < *began + self.output.timing.0.check_timeout);
         if let Some(read) = self.canary.step(&mut self.output) {
+            // It reads no storage, so slow storage is no reason to go without it.
+            if self.output.slow_storage().is_some() {
+                self.output.budget.add_allowance(1.0);
+            }
             self.send_canary(read);
         }
         let addresses: Vec<_> = self.backends.records.keys().copied().collect();
@@ -280,10 +338,19 @@ impl Core {
         let may_hide = self.may_hide(address)?;
         let conns = self.connections.to(address);
         conns.may_hide = may_hide;
+        let is_degraded = self.backends.assessment(address).is_some_and(Assessment::has_stalled_responses);
+        let is_left = is_degraded && self.backends.others(address).any(Assessment::is_fit);
+        for (conn, since) in conns.abandon_blocked(is_left, &mut self.output) {
+            self.backends.degrade(address, &mut self.output, |it, output| it.connection_blocked(conn, since, output));
+        }
         // While nothing answers, a check of a standby would tell nothing.
         if conns.step(role, &mut self.output) && (role >= Role::InUse || Some(self.output.last_prompt) > conns.heard())
         {
             self.backends.check_if_working(address, Urgency::Alarm);
+        }
+        let record = self.backends.records.get_mut(&address)?;
+        if record.degradation.step(address, record.phase.works(), &mut self.output) {
+            self.backends.rerank(&mut self.output);
         }
         let record = self.backends.records.get_mut(&address)?;
         conns.is_absent = record.is_absent();
@@ -299,13 +366,21 @@ impl Core {
     fn step_evaluation(&mut self, address: SocketAddr) -> Option<()> {
         let record = self.backends.records.get_mut(&address)?;
         let mut evaluation = record.evaluation.take()?;
+        let late = self.output.slow_storage().map(|usual| self.output.timing.slow_check_is_late(usual));
+        let grace = late.filter(|_| evaluation.is_timed && record.schedule.requested.is_none()).unwrap_or_default();
+        let was_outrun = evaluation.has_prompt_witness();
         // That a check is late is the proxy's own evidence, whatever prompted the check.
         let by_evidence = match record.phase {
             Phase::Failed => Urgency::Routine,
             _ if record.unheard && record.phase.works() => Urgency::Reserve,
             _ => Urgency::Alarm,
         };
-        let urgency = evaluation.urgency.max(by_evidence).max(record.schedule.requested.unwrap_or(by_evidence));
+        let for_handshakes = evaluation.urgency.max(by_evidence).max(record.schedule.requested.unwrap_or(by_evidence));
+        // A server that answers pings promptly has room for the few checks of one verdict.
+        let has_room = self.output.last_prompt > evaluation.began
+            && self.checks.of(address).filter(|(_, check)| check.has_passed()).count() < PASSES_PER_VERDICT
+            && !self.output.budget.was_lately_overloaded();
+        let urgency = if has_room { Urgency::Begun } else { for_handshakes };
         let lasting =
             record.failing_since.is_some_and(|since| self.output.now >= since + self.output.timing.suspicion_lasts());
         let mut context = EvaluationContext {
@@ -313,13 +388,20 @@ impl Core {
             may_hide: self.may_hide(address)?,
             lasting,
             urgency,
+            for_handshakes,
+            grace,
             output: &mut self.output,
             checks: &mut self.checks,
             connections: &mut self.connections,
         };
-        match evaluation.step(&mut context) {
+        let verdict = evaluation.step(&mut context);
+        let is_outrun = verdict.is_none() && evaluation.has_prompt_witness();
+        match verdict {
             Some(verdict) => self.conclude(address, evaluation, verdict),
             None => self.backends.records.get_mut(&address)?.evaluation = Some(evaluation),
+        }
+        if is_outrun != was_outrun {
+            self.backends.rerank(&mut self.output);
         }
         Some(())
     }
@@ -335,27 +417,44 @@ impl Core {
         let assessment = backends.ranking.iter().find(|assessment| assessment.address == address)?;
         let record = backends.records.get_mut(&address)?;
         let conns = connections.to(address);
+        record.schedule.canary_connections.retain(|conn| conns.is_current(*conn));
         let running = record.evaluation.as_ref().map(|evaluation| &evaluation.kind);
-        if let Some((kind, urgency)) = record.schedule.due(assessment, role, running, output)
-            && let probes = self.probe_paths.questions(&kind, assessment, output.budget.is_all_slow())
+        // Behind a backlog, a further check would only wait for the last, and add to it.
+        let is_queued =
+            output.is_sparing() && (role < Role::InUse || conns.is_backlogged(output)) && checks.lingers_at(address);
+        if !is_queued
+            && let Some((kind, urgency)) = record.schedule.due(assessment, role, conns.is_busy(), running, output)
+            && let probes = self.probe_paths.questions(&kind, assessment, output.is_sparing())
             && output.budget.spend(urgency, conns.cost(probes.len() as u32, false))
         {
+            let is_timed = record.schedule.requested.is_none();
+            let on = record.schedule.canary_connections.last().copied().filter(|_| matches!(kind, CheckKind::Stall(_)));
             record.schedule.began(&kind, output.now);
-            if let Some(Evaluation { kind: CheckKind::Stall(read), .. }) = record.evaluation.take() {
-                record.schedule.canary.get_or_insert(read);
+            if let Some(replaced) = record.evaluation.take()
+                && let CheckKind::Stall(read) = &replaced.kind
+            {
+                record.schedule.canary.get_or_insert(read.clone());
+                record.schedule.canary_connections.extend(replaced.connection());
             }
             checks.close(address, false, output);
             // Where each connection may have its own server, the one with the watches matters most.
             let lane = if may_hide && conns.has(Lane::Main) { Lane::Main } else { Lane::Lease };
-            let check = Check { address, lane, fresh: false, probes };
-            record.evaluation = Some(Evaluation::start(kind, check, urgency, checks, output));
+            let check = Check { address, lane, fresh: false, on, after_pong: false, probes };
+            record.evaluation.insert(Evaluation::start(kind, check, urgency, checks, connections, output)).is_timed =
+                is_timed;
         }
 
         let may_answer = assessment.is_present() || assessment.state == BackendState::Unverified;
         // A strict client may use no server whose version is unknown.
         let urgency = if backends.needs.strict { Urgency::Reserve } else { Urgency::Routine };
         let held = record.version.holds();
-        record.version.step(address, conns, record.member.hides_others(), may_answer.then_some(urgency), output);
+        record.version.step(
+            address,
+            connections.to(address),
+            record.member.hides_others(),
+            may_answer.then_some(urgency),
+            output,
+        );
         if held != record.version.holds() {
             backends.rerank(output);
         }
@@ -374,12 +473,13 @@ impl Core {
     }
 
     fn suspected(&mut self, address: SocketAddr, version: Option<String>) {
-        let urgency = if self.role(address) >= Role::InUse { Urgency::Alarm } else { Urgency::Routine };
+        let is_in_use = self.role(address) >= Role::InUse;
+        let urgency = if is_in_use { Urgency::Alarm } else { Urgency::Routine };
         if let Some(record) = self.backends.records.get_mut(&address)
             && record.schedule.suspect(urgency, &self.output)
             && let Some((lease, version)) = self.probe_paths.lease.as_ref().zip(version)
             && self.output.timing.0.canary
-            && self.connections.to(address).is_busy()
+            && is_in_use
         {
             record.schedule.canary = Some(at_version(lease, &version));
         }
@@ -405,7 +505,7 @@ impl Core {
             self.output.budget.note_pace(took, &self.output.timing.0);
         }
         if pass.is_some() && check.reads_storage {
-            self.output.budget.answered(took, false, &self.output.timing.0);
+            self.output.storage_answered(took, false);
         }
         match pass {
             _ if is_evaluated => {}
@@ -420,6 +520,9 @@ impl Core {
     fn record_pass(&mut self, address: SocketAddr, began: Instant, is_news: bool) {
         let is_news = is_news || !self.backends.works(address);
         self.backends.passed(address, began, &mut self.output);
+        for evaluation in self.backends.records.values_mut().filter_map(|record| record.evaluation.as_mut()) {
+            evaluation.witness_recovered(address, &self.checks);
+        }
         let active = self.backends.active();
         for (address, record) in
             self.backends.records.iter_mut().filter(|(_, record)| is_news && record.failure.is_some())
@@ -431,25 +534,33 @@ impl Core {
         }
     }
 
-    /// Schedules the canary's read on each backend that carries watches.
+    /// Schedules the canary's read on each backend whose cache the client depends on: for its reads, or its watches.
     fn send_canary(&mut self, read: String) {
-        let BackendSet { ranking, records, .. } = &mut self.backends;
+        let active = self.backends.active();
         let is_on = self.output.timing.0.canary;
-        let carriers =
-            ranking.iter().filter(|backend| is_on && backend.works && self.connections.to(backend.address).is_busy());
-        let mut targets: Vec<_> = carriers.collect();
-        // The checks read this Lease too, and need to know whether they may.
-        if targets.is_empty() {
-            targets.extend(ranking.first().filter(|active| self.probe_paths.lease.is_none() || !active.works));
-        }
-        for (address, record) in records {
-            record.schedule.canary = targets.iter().any(|target| target.address == *address).then(|| read.clone());
+        for address in self.backends.records.keys().copied().collect::<Vec<_>>() {
+            let may_hide = self.may_hide(address) == Some(true);
+            let Some(record) = self.backends.records.get_mut(&address) else { continue };
+            let conns = self.connections.to(address);
+            let is_due = match Some(address) == active {
+                // The checks read this Lease too, and need to know whether they may.
+                true => is_on || self.probe_paths.lease.is_none() || !record.phase.works(),
+                false => is_on && record.phase.works() && conns.is_busy(),
+            };
+            record.schedule.canary = is_due.then(|| read.clone());
+            if may_hide && record.schedule.canary_connections.is_empty() {
+                record.schedule.canary_connections = conns.carriers();
+            }
         }
         self.probe_paths.cached = Some(read);
     }
 
     fn witnesses(&mut self, suspect: SocketAddr, kind: &CheckKind) -> Option<Vec<Check>> {
         let phase = self.backends.records.get(&suspect)?.phase;
+        // It is only the last to work off its backlog, and its watches would overload the others again.
+        if self.output.budget.was_lately_overloaded() && self.connections.to(suspect).is_backlogged(&self.output) {
+            return Some(Vec::new());
+        }
         let matters = match kind {
             CheckKind::Routine => false,
             CheckKind::Full => self.role(suspect) >= Role::InUse || phase == Phase::Overtaken,
@@ -463,7 +574,9 @@ impl Core {
             address: other.address,
             lane: Lane::Lease,
             fresh: false,
-            probes: self.probe_paths.questions(kind, other, other.works || self.output.budget.is_all_slow()),
+            on: None,
+            after_pong: false,
+            probes: self.probe_paths.questions(kind, other, other.works || self.output.is_sparing()),
         };
         let mut others: Vec<_> = matters.then(|| self.backends.others(suspect).filter(may_tell))?.collect();
         // Only one may be asked, so it is the one that has answered last.
@@ -481,7 +594,7 @@ impl Core {
             Verdict::Passed(fresh) => self.conclude_pass(address, evaluation, fresh),
             Verdict::Moved(fresh) => {
                 let dialled = self.checks.get(fresh).map_or(evaluation.began, |fresh| fresh.began);
-                self.connections.to(address).abandon_before(dialled, &mut self.output);
+                self.connections.to(address).abandon_before(dialled, evaluation.connection(), &mut self.output);
                 self.conclude_pass(address, evaluation, Some(fresh));
             }
             Verdict::Failed(failure, finding) => {
@@ -537,6 +650,7 @@ impl Core {
 
     /// Pays for the watches that now leave a backend. If it has long been silent, also cuts what still waits on it.
     fn evacuated(&mut self, address: SocketAddr) -> Option<()> {
+        let (silence, witnessed) = self.cut_after();
         let Self { output, backends, connections, .. } = self;
         let conns = connections.to(address);
         let record = backends.records.get_mut(&address)?;
@@ -546,7 +660,6 @@ impl Core {
         record.cause().filter(|cause| *cause == Cause::Silent)?;
         record.silent_since.take_if(|since| conns.heard() > Some(*since));
         let since = *record.silent_since.get_or_insert(output.now);
-        let (silence, witnessed) = output.timing.cut_after();
         let due = (since + witnessed).max(conns.heard().unwrap_or(since) + silence);
         if output.now >= due {
             conns.close_all(output);

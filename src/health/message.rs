@@ -39,11 +39,15 @@ pub struct Opening {
 pub struct Activity {
     /// When a byte last arrived, or the peer last made room for ours.
     pub heard: Instant,
+    /// When the peer last made room for our bytes, or enough of its own had arrived that a pong could be behind them.
+    pub progressed: Instant,
     pub streams: usize,
     /// It has taken a request since the last reading.
     pub used: bool,
     /// It takes no new request.
     pub retired: bool,
+    /// The peer's kernel did not know it, as after a restart.
+    pub was_reset: bool,
 }
 
 /// The answer that a lease request of the client's got.
@@ -73,6 +77,11 @@ pub enum HealthEvent {
 
     /// A request to the backend failed, or passed against expectation. Any caller can cause that, so it is no alarm.
     CheckRequested(SocketAddr),
+    /// A request has had no response for a while. Any caller can cause that too.
+    RequestWaits(SocketAddr),
+    /// The body of a response to the client has stopped for [`super::Timing::transfer_has_stalled`].
+    ResponseStalled(SocketAddr),
+    LargeFetched(SocketAddr, LargeAnswer),
     /// The backend has left a lease request of the client's unanswered for long.
     LeaseOverdue(SocketAddr),
     /// `winner` answered a lease request of the client that each of `losers` had been sent first.
@@ -82,6 +91,8 @@ pub enum HealthEvent {
     },
     /// The coordinator suspects it, perhaps of a cache that has not reached this version of the Leases.
     Suspected(SocketAddr, Option<String>),
+    /// Every server whose cache of some resource the coordinator now finds stalled, with that resource.
+    CachesStalled(Vec<(SocketAddr, String)>),
     /// The coordinator is alive, and these servers pass its checks.
     LookoutReported(Vec<SocketAddr>),
     /// A request's `User-Agent` has shown what the client needs of a server.
@@ -95,6 +106,8 @@ pub enum HealthEvent {
     /// The cluster's list, and the path that gave it.
     Listed(Vec<SocketAddr>, &'static str),
     ListDenied,
+    /// The proxy itself now listens there, so whatever names that address leads to no server.
+    Listening(SocketAddr),
     /// The drains in force.
     Drains(Vec<Drain>),
 }
@@ -110,13 +123,15 @@ pub enum HealthAction {
     Close(ConnectionId),
 
     Check(CheckId, Check),
-    /// The check's new connection takes the place of those in its lane.
+    /// The check's new connection joins its lane. It takes the place of the others, unless the check is `on` one.
     Adopt(CheckId),
     /// Cancels the check, if it is still running.
     Forget(CheckId),
     /// Ask the backend for its version.
     Identify(SocketAddr),
 
+    /// Ask the backend for a large answer, on a connection of its own.
+    FetchLarge(SocketAddr),
     Leave(SocketAddr, Leave),
     /// Read the list and look up the names now.
     Rediscover,
@@ -129,7 +144,19 @@ pub struct Check {
     pub lane: Lane,
     /// On a new connection, which at a floating address may lead to another server.
     pub fresh: bool,
+    /// Unless it is `fresh`, on this very connection, since each may lead to a server of its own.
+    pub on: Option<ConnectionId>,
+    /// The probes wait for the pong that their connection owes. A frozen server would find them all when it wakes.
+    pub after_pong: bool,
     pub probes: Vec<Question>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LargeAnswer {
+    Arrived,
+    /// The answer was small, as a gateway's 404 is, so it shows nothing.
+    NotOffered,
+    Failed,
 }
 
 /// Tells the requests on a backend to leave it for a better one. Each variant includes those before it.

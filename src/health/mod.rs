@@ -14,7 +14,9 @@ mod backends;
 mod canary;
 mod checks;
 mod connections;
+mod degradation;
 mod evaluation;
+mod loss;
 mod machine;
 pub mod member;
 mod message;
@@ -33,7 +35,7 @@ mod version;
 pub use self::backends::NodeIdentity;
 pub use self::machine::Core;
 pub use self::message::{
-    Activity, Check, CheckId, ConnectionId, HealthAction, HealthEvent, LeaseAnswer, Leave, Opening,
+    Activity, Check, CheckId, ConnectionId, HealthAction, HealthEvent, LargeAnswer, LeaseAnswer, Leave, Opening,
 };
 pub use self::probe::{CheckFailure, Question};
-pub use self::timing::DEPARTURE;
+pub use self::timing::{CONFIRMING_READS, DEPARTURE, Timing};

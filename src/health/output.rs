@@ -1,10 +1,13 @@
 //! What every part of one step shares: the time, the budget, the actions so far, and when the core must next run.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
+use super::loss::LossRecord;
 use super::message::HealthAction;
 use super::timing::Timing;
-use crate::policy::load::LoadBudget;
+use crate::policy::load::{BudgetState, LoadBudget};
 
 pub struct StepOutput {
     pub now: Instant,
@@ -12,6 +15,9 @@ pub struct StepOutput {
     pub budget: LoadBudget,
     /// When any server last answered promptly, which shows that neither this host's link nor all servers are slow.
     pub last_prompt: Instant,
+    pub loss: LossRecord,
+    /// How long storage took over its latest answers, newest first.
+    storage_times: [Duration; 2],
     pub actions: Vec<HealthAction>,
     pub wake: Instant,
 }
@@ -24,6 +30,8 @@ impl StepOutput {
             budget: LoadBudget::new(now, &timing.0, jitter),
             timing,
             last_prompt: now,
+            loss: LossRecord::default(),
+            storage_times: Default::default(),
             actions: Vec::new(),
             wake: now,
         }
@@ -41,6 +49,23 @@ impl StepOutput {
     /// may only be swamped, so it gets longer.
     pub fn is_worth_reconnecting(&mut self, since: Instant) -> bool {
         self.last_prompt > since || self.reached(since + self.timing.general_silence())
+    }
+
+    /// Storage has answered a request of the client's or a check, after a server worked on that for `took`.
+    pub fn storage_answered(&mut self, took: Duration, is_write: bool) {
+        self.storage_times = [took, self.storage_times[0]];
+        self.budget.answered(took, is_write, &self.timing.0);
+    }
+
+    /// How long a sound server takes to answer from storage, if storage is slow while the servers are not overloaded.
+    pub fn slow_storage(&self) -> Option<Duration> {
+        let usual = self.storage_times[0].max(self.storage_times[1]).min(self.timing.slowest_usual_storage());
+        (self.budget.state() == BudgetState::AllSlow).then_some(usual)
+    }
+
+    /// Whether checks are kept to one request, because the servers are slow or have just been overloaded.
+    pub fn is_sparing(&self) -> bool {
+        self.budget.is_all_slow() || self.budget.was_lately_overloaded()
     }
 
     pub fn push(&mut self, action: HealthAction) {

@@ -43,6 +43,12 @@ impl WitnessSearch {
         self.urgency = self.urgency.map(|before| before.max(urgency));
     }
 
+    /// Lets a backend that has recovered be asked again, if its check has failed.
+    pub fn ask_again(&mut self, witness: SocketAddr, checks: &Checks) {
+        self.asked
+            .retain(|(asked, id)| *asked != witness || checks.get(*id).is_some_and(|check| check.fault().is_none()));
+    }
+
     /// Asks the `candidates` in their order, each when the one before it has failed or is late. Against a
     /// suspect that `is_silent`, one that is merely unready is a witness too.
     pub fn step<'a>(
@@ -77,9 +83,9 @@ impl WitnessSearch {
         if let Some(next) = next.filter(|_| !(one_is_there && output.budget.is_all_slow())) {
             let started = match self.urgency {
                 _ if !next_is_due => return SearchOutcome::Pending,
-                None if self.asked.is_empty() => Some(checks.start(next.clone(), suspect, output)),
+                None if self.asked.is_empty() => Some(checks.start(next.clone(), suspect, connections, output)),
                 urgency => {
-                    let most = if self.asked.is_empty() { Urgency::Reserve } else { Urgency::Alarm };
+                    let most = if self.asked.is_empty() { Urgency::Begun } else { Urgency::Alarm };
                     checks.try_start(next.clone(), suspect, urgency.unwrap_or(most).min(most), connections, output)
                 }
             };

@@ -87,6 +87,16 @@ impl CheckFailure {
         Self::new(Cause::Hung, "it answers pings but not requests")
     }
 
+    /// Whether a request gets its error at once, and need not wait for a timeout.
+    pub(super) fn is_immediate(&self) -> bool {
+        match self.cause() {
+            Some(Cause::Refused | Cause::ShuttingDown | Cause::Denied | Cause::Untrusted) => true,
+            // "No route" is an answer too.
+            Some(Cause::Silent) => *self != Self::silent(),
+            _ => false,
+        }
+    }
+
     /// The server's fault, or `None` if the fault is ours. A server that breaks off a read twice counts as unready.
     pub(super) fn cause(&self) -> Option<Cause> {
         match self.blame {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::assessment::Preference;
+use super::assessment::{Awaited, Preference};
+use super::degradation::Degradation;
 use super::evaluation::Evaluation;
 use super::member::Member;
 use super::output::StepOutput;
@@ -24,6 +25,8 @@ pub struct BackendRecord {
     pub preference: Preference,
     /// When it left the cluster's list, or the name that led to it.
     pub departed: Option<Instant>,
+    /// How often the list has been read since.
+    pub unlisted_reads: u32,
     pub version: VersionTracker,
 
     pub phase: Phase,
@@ -31,6 +34,7 @@ pub struct BackendRecord {
     pub failure: Option<CheckFailure>,
     /// Its cache fell behind, and has not been seen to catch up.
     pub stalled: bool,
+    pub degradation: Degradation,
     /// It has not been heard for a while, though it was asked.
     pub unheard: bool,
     /// Its check is still unanswered, and a later one to another backend has passed.
@@ -44,6 +48,8 @@ pub struct BackendRecord {
     pub answered: Option<Instant>,
     /// Since when it has neither passed nor renewed.
     pub failing_since: Option<Instant>,
+    /// When it last took a renewal, though it failed its checks.
+    pub renewed_while_failing: Option<Instant>,
     /// Since when it has been silent while a witness answered.
     pub silent_since: Option<Instant>,
     /// When it last failed or was overtaken.
@@ -57,8 +63,8 @@ pub struct BackendRecord {
 
     /// When it was seen to start, if that was after we did.
     pub started: Option<Instant>,
-    /// When it last came back from an absence in which it may have restarted.
-    pub returned: Option<Instant>,
+    /// When it last came back from an absence in which it may have restarted, and how long that was.
+    pub returned: Option<(Instant, Duration)>,
     absence: Absence,
     /// This node's part of `recovery_spread`, between 0 and 1.
     hold_share: f64,
@@ -88,10 +94,12 @@ impl BackendRecord {
             member: Member::default(),
             preference,
             departed: None,
+            unlisted_reads: 0,
             version: VersionTracker::default(),
             phase,
             failure: None,
             stalled: false,
+            degradation: Degradation::default(),
             unheard: false,
             outrun: false,
             schedule: Schedule::new(now),
@@ -99,6 +107,7 @@ impl BackendRecord {
             passed: None,
             answered: None,
             failing_since: None,
+            renewed_while_failing: None,
             silent_since: None,
             troubled: None,
             relapses: 0,
@@ -153,7 +162,8 @@ impl BackendRecord {
             self.started = Some(output.now);
         }
         if absence >= Absence::Silent {
-            self.returned = Some(output.now);
+            let silent_for = self.failing_since.filter(|_| absence == Absence::Silent).map(|since| output.now - since);
+            self.returned = Some((output.now, silent_for.unwrap_or(Duration::MAX)));
         }
         self.passed = self.passed.max(Some(began));
         self.answered = Some(output.now);
@@ -195,6 +205,23 @@ impl BackendRecord {
         matches!(self.cause(), Some(Cause::Refused | Cause::Silent | Cause::ShuttingDown))
     }
 
+    /// Whether a direct connection to it would get an error at once.
+    pub fn fails_at_once(&self) -> bool {
+        // A connection that is still open would wait out a link that is down.
+        self.failure.as_ref().is_some_and(CheckFailure::is_immediate) && !self.unheard
+    }
+
+    /// Who waits for it while no backend works, and the kubeconfig's server fails at once.
+    pub fn awaited(&self, output: &StepOutput) -> Awaited {
+        let renews = self.renewed_while_failing.is_some_and(|at| output.now < at + 2 * output.timing.0.probe_interval);
+        match self.cause() {
+            _ if self.member.entry => Awaited::Always,
+            Some(Cause::Silent) => Awaited::Never,
+            Some(Cause::Hung | Cause::Unready) if !renews => Awaited::ForLeases,
+            _ => Awaited::Always,
+        }
+    }
+
     /// The prospects of an attempt that is waiting on this backend.
     pub fn outlook(&self, another_works: bool) -> Outlook {
         match self.cause() {
@@ -202,6 +229,7 @@ impl BackendRecord {
             Some(Cause::Unready) if another_works && self.phase == Phase::Failed => Outlook::Hopeless,
             // A slow etcd makes every server unready, and they all still answer.
             Some(Cause::Unready) => Outlook::Doubtful,
+            _ if self.evaluation.as_ref().is_some_and(Evaluation::has_prompt_witness) => Outlook::Outrun,
             _ if self.unheard => Outlook::Doubtful,
             _ => Outlook::Hopeful,
         }

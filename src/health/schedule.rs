@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::assessment::Assessment;
 use super::connections::Role;
+use super::message::ConnectionId;
 use super::output::StepOutput;
 use super::probe::CheckKind;
 use super::state::{BackendState, Cause};
@@ -16,6 +17,8 @@ pub struct Schedule {
     pub requested: Option<Urgency>,
     /// A read that the canary has yet to make there.
     pub canary: Option<String>,
+    /// Behind one address, the connections on which it has yet to be made.
+    pub canary_connections: Vec<ConnectionId>,
     /// Until then the lookout vouches for it, and the canary's read is put off.
     pub vouched_until: Option<Instant>,
     /// A check at this time, whatever else holds.
@@ -36,6 +39,7 @@ impl Schedule {
         Self {
             requested: Some(Urgency::Alarm),
             canary: None,
+            canary_connections: Vec::new(),
             vouched_until: None,
             check_at: None,
             failures: 0,
@@ -86,11 +90,16 @@ impl Schedule {
         &mut self,
         backend: &Assessment,
         role: Role,
+        is_busy: bool,
         running: Option<&CheckKind>,
         output: &mut StepOutput,
     ) -> Option<(CheckKind, Urgency)> {
         let is_vouched_for = self.vouched_until.is_some_and(|until| !output.reached(until));
-        let pause = self.pause(backend, role, is_vouched_for, output).map(|pause| pause.mul_f64(self.jitter));
+        let pause = match backend.works && is_busy && output.slow_storage().is_some() {
+            true => Some(output.timing.slow_probe_interval()),
+            false => self.pause(backend, role, is_vouched_for, output),
+        };
+        let pause = pause.map(|pause| pause.mul_f64(self.jitter));
         let timer = [pause.map(|pause| self.known + pause), self.check_at].into_iter().flatten().min();
         let is_time = timer.is_some_and(|time| output.reached(time));
         let all_slow = output.budget.is_all_slow();
@@ -113,7 +122,12 @@ impl Schedule {
             Some(Cause::Silent) => role >= Role::InUse,
             _ => role == Role::InUse && !all_slow,
         };
-        let timed = if is_missed || (all_slow && role == Role::Active) { Urgency::Alarm } else { Urgency::Routine };
+        let timed = match role {
+            _ if backend.works && is_busy && output.slow_storage().is_some() => Urgency::Reserve,
+            Role::InUse if output.slow_storage().is_some() => Urgency::Alarm,
+            _ if is_missed || (all_slow && role == Role::Active) => Urgency::Alarm,
+            _ => Urgency::Routine,
+        };
         // A canary read waits for seconds on a failed backend, so a full check that is due replaces it.
         let full = requested.max((is_time && (all_slow || !backend.works)).then_some(timed));
         let is_cooling_down = output.budget.is_cooling_down();
@@ -123,7 +137,12 @@ impl Schedule {
             (Some(_), None) => None,
             (None, None) if let Some(read) = self.canary.as_ref().filter(|_| !is_vouched_for) => {
                 // A stall has no other sign, so this goes before the rest of the upkeep.
-                let urgency = if all_slow || is_cooling_down { Urgency::Routine } else { Urgency::Alarm };
+                let urgency = match output.slow_storage() {
+                    _ if self.canary_connections.len() > 1 && !all_slow => Urgency::Routine,
+                    Some(_) => Urgency::Reserve,
+                    None if all_slow || is_cooling_down => Urgency::Routine,
+                    None => Urgency::Alarm,
+                };
                 Some((CheckKind::Stall(read.clone()), urgency))
             }
             (None, None) => (is_time && !is_cooling_down).then_some((CheckKind::Routine, Urgency::Routine)),
@@ -133,7 +152,11 @@ impl Schedule {
     /// The evaluation that was due has begun.
     pub fn began(&mut self, kind: &CheckKind, now: Instant) {
         match kind {
-            CheckKind::Stall(_) => return self.canary = None,
+            CheckKind::Stall(_) => {
+                self.canary_connections.pop();
+                self.canary.take_if(|_| self.canary_connections.is_empty());
+                return;
+            }
             CheckKind::Routine => {}
             CheckKind::Full => {
                 self.requested = None;

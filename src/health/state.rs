@@ -16,18 +16,21 @@ pub enum BackendState {
     Overtaken,
     /// No longer in the cluster's list of API servers.
     Departed,
+    /// Passes its checks, but its larger responses stall, or its cache of one resource does.
+    Degraded,
     Unverified,
     Failed,
 }
 
 impl BackendState {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Healthy,
         Self::Recovering,
         Self::Draining,
         Self::Fallback,
         Self::Overtaken,
         Self::Departed,
+        Self::Degraded,
         Self::Unverified,
         Self::Failed,
     ];
@@ -42,6 +45,7 @@ impl BackendState {
             Self::Overtaken => "overtaken",
             Self::Unverified => "unverified",
             Self::Departed => "departed",
+            Self::Degraded => "degraded",
             Self::Failed => "failed",
         }
     }
@@ -68,6 +72,8 @@ pub enum Cause {
     Stalled,
     /// It answers 429: it is alive, and full.
     Throttled,
+    /// It answers small requests, and a larger request or response stopped on its way.
+    Unfinished,
 }
 
 /// Whose fault it is that a request got no answer.

@@ -14,6 +14,8 @@ pub const SPARE_IDLE_LIMIT: Duration = Duration::from_secs(5);
 /// A server must stay out of the list for this long before its watches leave. It outlasts one turn of servers that
 /// overwrite each other's entries.
 pub const DEPARTURE: Duration = Duration::from_secs(15);
+/// It must also be missing from this many further reads. With few, each might fall in the same turn.
+pub const CONFIRMING_READS: u32 = 6;
 /// For this long after the list has gained an address, absence from it ends no watch: it may be naming the servers in
 /// turn.
 pub const UNSTEADY_LIST: Duration = Duration::from_secs(600);
@@ -45,6 +47,11 @@ impl Timing {
         self.patience() / 4 + 2 * round_trip
     }
 
+    /// A ping that takes longer may have been sent twice. Linux waits for at least 200 ms before it does that.
+    pub fn ping_was_resent(&self, round_trip: Duration) -> Duration {
+        self.patience() * 3 / 20 + 2 * round_trip
+    }
+
     /// After this much silence, new requests prefer another connection.
     pub fn connection_is_avoided(&self, round_trip: Duration) -> Duration {
         self.patience() + 4 * round_trip
@@ -65,6 +72,21 @@ impl Timing {
     /// are now so far apart that ending their watches costs less than waiting for one.
     pub fn longest_blip(&self, round_trip: Duration) -> Duration {
         self.check_timeout(round_trip) + self.patience()
+    }
+
+    /// A connection is blocked if its ping stays unanswered for this long while all others to its server are prompt.
+    pub fn connection_is_blocked(&self, round_trip: Duration) -> Duration {
+        3 * self.patience() + 4 * round_trip
+    }
+
+    /// A transfer that has stopped for this long, while the rest of its server's traffic flows, will not go on.
+    pub fn transfer_has_stalled(&self) -> Duration {
+        self.0.check_timeout + 2 * self.patience()
+    }
+
+    /// A request that has waited this long for its response prompts a check, and a ping of its connection.
+    pub fn request_is_late(&self) -> Duration {
+        2 * self.patience()
     }
 
     /// A server that is pinged, and unheard for longer than this, is not being heard steadily.
@@ -98,6 +120,11 @@ impl Timing {
         self.patience().mul_f64(if is_silent { 1.4 } else { 2.0 }) + round_trip
     }
 
+    /// The same for a silent server whose pings were already late. It outlasts four retransmissions on each connection.
+    pub fn least_wait_when_late(&self, round_trip: Duration) -> Duration {
+        4 * self.patience() + 4 * round_trip
+    }
+
     /// A connection that has needed no ping for this long carries a steady stream.
     pub fn steady_stream(&self) -> Duration {
         2 * self.0.ping_interval
@@ -124,6 +151,27 @@ impl Timing {
         self.patience()
     }
 
+    /// Answers that took longer have waited out an outage, and say nothing of storage's pace.
+    pub fn slowest_usual_storage(&self) -> Duration {
+        3 * self.patience()
+    }
+
+    /// While storage is slow for all, a check is late after this. `usual` is how long a sound server takes.
+    pub fn slow_check_is_late(&self, usual: Duration) -> Duration {
+        usual * 5 / 4
+    }
+
+    /// While storage is slow for all, a server that leaves a check unanswered for this long has none.
+    pub fn slow_check_is_stuck(&self, usual: Duration) -> Duration {
+        usual * 3
+    }
+
+    /// While storage is slow for all, how long a backend with watches goes unprobed. The canary needs a renewal, and
+    /// would come too late.
+    pub fn slow_probe_interval(&self) -> Duration {
+        self.0.probe_interval / 4
+    }
+
     /// A backend that has failed for this long, and renewed nothing, is left even for a slow witness.
     pub fn suspicion_lasts(&self) -> Duration {
         2 * self.0.check_timeout
@@ -141,8 +189,14 @@ impl Timing {
 
     /// Writes and responses are cut when their server has been unheard for the first of these, and a witness has been
     /// answering for the second. A floating address takes about as long to move, which cuts a direct connection.
-    pub fn cut_after(&self) -> (Duration, Duration) {
-        (self.0.check_timeout, 3 * self.patience())
+    pub fn cut_after(&self, is_lossy: bool) -> (Duration, Duration) {
+        (self.0.check_timeout * if is_lossy { 4 } else { 1 }, 3 * self.patience())
+    }
+
+    /// A relayed connection is cut once its backend has failed for this long, even if that still answers. Its watches
+    /// are deaf, and cannot be ended alone.
+    pub fn relay_is_cut(&self) -> Duration {
+        3 * self.0.check_timeout
     }
 
     /// The least time between full checks. It is longer for evidence that could be faked, such as a failed request.

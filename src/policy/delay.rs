@@ -9,12 +9,19 @@ const MARGIN: u32 = 2;
 /// The peak falls by a sixteenth of the gap for each faster answer, and by up to a third after this long a pause.
 const LONG_PAUSE: Duration = Duration::from_secs(10);
 
+/// Three quick answers in a row show that storage is well, whatever came before. The peak then falls to this, or to so
+/// many times the slowest of them.
+const QUICK_PEAK: Duration = Duration::from_millis(500);
+const SCATTER: u32 = 4;
+
 /// Follows the winning attempts' own latency: up at once, so that a slow etcd is not sent double the work, and
 /// down slowly.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HedgeDelay {
     peak: Duration,
     sampled: Option<Instant>,
+    /// The latest answers' latencies, newest first.
+    recent: [Duration; 3],
 }
 
 impl HedgeDelay {
@@ -32,6 +39,8 @@ impl HedgeDelay {
         let pause = self.sampled.replace(now).map_or(Duration::ZERO, |last| now - last);
         let weight = (pause.div_duration_f64(LONG_PAUSE) / 3.0).clamp(1.0 / 16.0, 1.0 / 3.0);
         self.peak = latency.max(self.peak - self.peak.saturating_sub(latency).mul_f64(weight));
+        self.recent = [latency, self.recent[0], self.recent[1]];
+        self.peak = self.peak.min(QUICK_PEAK.max(self.recent.into_iter().max().unwrap_or_default() * SCATTER));
     }
 }
 

@@ -12,6 +12,8 @@ pub enum Outlook {
     Hopeful,
     /// The backend is in trouble that may well be everybody's.
     Doubtful,
+    /// Another backend has promptly passed a check that this one has yet to answer.
+    Outrun,
     /// It is known to be dead or hung.
     Hopeless,
 }
@@ -82,7 +84,7 @@ impl Hedge {
             let answered = self.attempts[index].ended.map_or(now, |(at, _)| at);
             let until = match outlook {
                 Some(Outlook::Hopeful) => until,
-                Some(Outlook::Doubtful) => until.min(answered + DOUBTFUL_HOLD),
+                Some(Outlook::Doubtful | Outlook::Outrun) => until.min(answered + DOUBTFUL_HOLD),
                 Some(Outlook::Hopeless) | None => now,
             };
             return if now < until { Step::Wait(until) } else { Step::Deliver(index) };

@@ -162,10 +162,11 @@ impl LeaseHedge {
             let is_needed = index == 0 || copy.is_resend || copy.failed_reads > 0;
             let purpose = if is_needed { Purpose::Evidence } else { Purpose::Hedge { overdue: false } };
             let on_its_connection = AttemptTarget { fresh: None, ..copy.target };
-            if copy.read_at.take_if(|due| now >= *due).is_some()
-                && health.admit(purpose, &[on_its_connection]).is_some()
-            {
-                return LeaseStep::Read(index);
+            if copy.read_at.take_if(|due| now >= *due).is_some() {
+                if health.admit(purpose, &[on_its_connection]).is_some() {
+                    return LeaseStep::Read(index);
+                }
+                copy.read_at = is_needed.then_some(now + READ_DELAY);
             }
         }
         let reads = self.sent.iter().filter_map(|copy| copy.read_at);
@@ -240,10 +241,10 @@ impl LeaseHedge {
             let by_health = if target.fresh.is_some() { Outlook::Hopeful } else { health.outlook(target.address) };
             self.hedge.expect(index, by_health.max(by_storage));
         }
-        // While the first backend is still the active one, no other is known to be better.
+        // While a failed backend is still the active one, no other is known to be better.
         if let [only] = &self.sent[..]
-            && self.hedge.best_outlook() == Some(Outlook::Hopeless)
-            && !health.is_active(only.target.address)
+            && let Some(outlook) = self.hedge.best_outlook()
+            && (outlook == Outlook::Outrun || (outlook == Outlook::Hopeless && !health.is_active(only.target.address)))
         {
             self.hedge.hurry();
         }

@@ -34,8 +34,11 @@ pub enum Urgency {
     Routine,
     /// The proxy's own evidence of a fault.
     Alarm,
-    /// A renewal is at stake.
+    /// A renewal may be at stake.
     Reserve,
+    /// The rest of a renewal or of a verdict that has begun. Left unfinished, either would only be begun again.
+    /// Only overloaded servers put it off, and otherwise the budget goes into debt.
+    Begun,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +65,8 @@ pub struct LoadBudget {
     is_spent: bool,
     all_slow: Option<AllSlow>,
     last_all_slow: Option<Instant>,
+    /// Until when an overload still counts.
+    overload_counts: Option<Instant>,
     /// When the last cool-down began, and how long it is for the last node of a fleet.
     cool_down: (Instant, Duration),
     /// This node's part of a cool-down, between 0 and 1.
@@ -121,6 +126,7 @@ impl LoadBudget {
             is_spent: false,
             all_slow: None,
             last_all_slow: None,
+            overload_counts: None,
             cool_down: (now, Duration::ZERO),
             jitter,
         }
@@ -132,6 +138,11 @@ impl LoadBudget {
             self.last_alarm = Some(now);
             self.last_all_slow = Some(now);
         }
+        if self.state() == BudgetState::Overloaded {
+            self.overload_counts = Some(now + config.probe_interval);
+            // The fleet's savings would be enough to bring the overload back.
+            self.balance = self.balance.min(self.floor(Urgency::Alarm));
+        }
         let interval = config.load_budget_refill;
         let calm_from = self.last_alarm.map_or(self.now, |alarm| self.now.max(alarm + interval * CALM_AFTER));
         let calm = (now - calm_from).div_duration_f64(interval);
@@ -140,9 +151,7 @@ impl LoadBudget {
         self.now = now;
         self.capacity = config.load_budget as f64;
         self.deposit(calm + troubled);
-        if let Some(all_slow) = &mut self.all_slow {
-            all_slow.allowance = ALLOWANCE.min(all_slow.allowance + troubled);
-        }
+        self.add_allowance(troubled);
     }
 
     pub fn deposit(&mut self, requests: f64) {
@@ -150,13 +159,27 @@ impl LoadBudget {
         self.is_spent &= self.balance <= self.floor(Urgency::Routine);
     }
 
+    pub fn add_allowance(&mut self, requests: f64) {
+        if let Some(all_slow) = &mut self.all_slow {
+            all_slow.allowance = ALLOWANCE.min(all_slow.allowance + requests);
+        }
+    }
+
     pub fn allows(&self, urgency: Urgency) -> bool {
+        if urgency == Urgency::Begun && self.state() != BudgetState::Overloaded {
+            return true;
+        }
         self.balance > self.floor(urgency)
             && self.all_slow.as_ref().is_none_or(|all_slow| match urgency {
                 Urgency::Routine => false,
                 Urgency::Alarm => all_slow.allowance > 0.0,
-                Urgency::Reserve => all_slow.allowance > -OVERDRAFT,
+                Urgency::Reserve | Urgency::Begun => all_slow.allowance > -OVERDRAFT,
             })
+    }
+
+    /// Whether, while all are slow, something is left beyond the next check that falls due.
+    pub fn has_spare_allowance(&self) -> bool {
+        self.all_slow.as_ref().is_none_or(|all_slow| all_slow.allowance > ALLOWANCE / 2.0)
     }
 
     /// Pays `cost` if the budget allows it. One payment may overdraw it, so that a large one is not put off for ever.
@@ -214,6 +237,10 @@ impl LoadBudget {
         self.now < self.cool_down.0 + self.cool_down.1
     }
 
+    pub fn was_lately_overloaded(&self) -> bool {
+        self.overload_counts > Some(self.now)
+    }
+
     pub fn enter_all_slow(&mut self, trouble: SharedTrouble) {
         let new = AllSlow {
             allowance: ALLOWANCE,
@@ -269,7 +296,7 @@ impl LoadBudget {
             * match urgency {
                 Urgency::Routine => 0.4,
                 Urgency::Alarm => 0.15,
-                Urgency::Reserve => 0.0,
+                Urgency::Reserve | Urgency::Begun => 0.0,
             }
     }
 }

@@ -56,6 +56,12 @@ pub fn is_initializing_notice(body: &[u8]) -> bool {
     String::from_utf8_lossy(body).contains("storage is (re)initializing")
 }
 
+/// Whether a 404 is about the API itself, and not about an object.
+pub fn is_unknown_api_notice(body: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(body);
+    text.contains("the server could not find the requested resource") || text.starts_with("404 page not found")
+}
+
 /// The server's time, in whole seconds.
 pub fn date(headers: &HeaderMap) -> Option<Timestamp> {
     httpdate::parse_http_date(headers.get(header::DATE)?.to_str().ok()?).ok()?.try_into().ok()

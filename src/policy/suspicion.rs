@@ -1,4 +1,5 @@
-//! What the coordinator's lookout publishes beside the drains. A suspicion only prompts a proxy's own check.
+//! What the coordinator's lookout publishes beside the drains. A suspicion prompts a proxy's own check. Only one
+//! that names a resource is taken on trust, as a drain is: a node may not read enough to check it.
 
 use std::net::SocketAddr;
 
@@ -23,6 +24,9 @@ pub struct Suspicion {
     /// [`parse`] lets through only what is safe in a URL.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease_version: Option<String>,
+    /// The resource whose cache stands still on this server alone, such as `pods`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resource: Option<String>,
 }
 
 /// The readable entries, one for each address. One bad entry does not cost the others.
@@ -31,6 +35,7 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<Suspicion>> {
     for entry in listing::entries(text, "suspicions")? {
         let Ok(mut suspicion) = Suspicion::deserialize(entry) else { continue };
         suspicion.lease_version.take_if(|version| !is_safe_in_a_url(version));
+        suspicion.resource.take_if(|resource| !is_safe_in_a_url(resource));
         if suspicions.len() < MAX_ADDRESSES && suspicions.iter().all(|known| known.address != suspicion.address) {
             suspicions.push(suspicion);
         }

@@ -41,7 +41,7 @@ enum ListenerKind {
 }
 
 pub async fn accept(state: Arc<ProxyState>, socket: std::net::TcpListener, tls: credentials::Acceptor) {
-    let Ok(listener) = wait_for_port(socket, state.options.listen).await else { return };
+    let Ok(listener) = wait_for_port(&state, socket, state.options.listen).await else { return };
     state.has_port.store(true, Relaxed);
     loop {
         let Ok((stream, _)) = listener.accept().await else {

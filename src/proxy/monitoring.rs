@@ -42,7 +42,7 @@ impl AdminPages for Arc<Monitoring> {
 
 impl Monitoring {
     pub async fn serve_metrics(self: Arc<Self>, socket: TcpListener, address: SocketAddr) {
-        if let Ok(listener) = wait_for_port(socket, address).await {
+        if let Ok(listener) = wait_for_port(&self.state, socket, address).await {
             admin::serve(listener, self).await;
         }
     }

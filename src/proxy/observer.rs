@@ -18,6 +18,7 @@ pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
             let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
                 BackendState::Failed => tracing::warn!("{backend} has failed: {reason}"),
+                BackendState::Degraded => tracing::warn!("{backend} is degraded: {reason}"),
                 _ if was_troubled || now.is_leaving() => tracing::info!("{backend} is {state}: {reason}"),
                 _ => tracing::debug!("{backend} is {state}: {reason}"),
             }

@@ -48,7 +48,7 @@ impl RelayPort {
             *self.bound.lock() = Some(Err(error.to_string()));
             self.state.pause().await;
         }
-        let Ok(listener) = wait_for_port(socket, address).await else { return };
+        let Ok(listener) = wait_for_port(&self.state, socket, address).await else { return };
         *self.bound.lock() = listener.local_addr().ok().map(Ok);
         loop {
             match listener.accept().await {

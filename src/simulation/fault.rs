@@ -19,6 +19,8 @@ pub enum SimFault {
     SlowServer(FaultTarget, Duration),
     /// It answers 429 at once, with only `Retry-After`.
     Reject(FaultTarget),
+    /// Its path drops full-size packets both ways. Handshakes, pings and Leases pass.
+    DropsLargePackets(FaultTarget),
     FrozenStorage,
     OutOfSpace,
     /// One GOAWAY on every connection.

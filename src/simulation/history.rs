@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -26,8 +25,13 @@ pub struct History {
     /// When each change of the watched object was committed.
     pub events: Vec<Duration>,
     pub injected: Vec<ScheduledFault>,
+    /// When the server with the proxied client's watch was powered off.
+    pub lost_watches: Vec<Duration>,
     /// Where the proxied client last opened its watch.
     pub in_use: usize,
+    pub direct_watch: usize,
+    /// Where its new requests last went, if that was to one server.
+    pub active: Option<usize>,
     /// From time to time, how many connections the proxy held.
     pub connections: Vec<(Duration, usize)>,
     /// When the proxy closed a connection that client-go would have closed too.
@@ -48,11 +52,21 @@ pub struct ClientHistory {
     /// When it learnt of each change of the watched object.
     pub events: Vec<Duration>,
     pub ended_watches: Vec<Duration>,
+    /// Those of them that were on a server of the older release.
+    pub left_older: Vec<Duration>,
+    pub expired_watches: Vec<ExpiredWatch>,
     pub relists: Vec<Duration>,
-    /// The reflector's backoffs that began while no server was ready.
-    pub forced_waits: Vec<Range<Duration>>,
     /// Events that skipped or repeated a change.
     pub disorder: Vec<Duration>,
+}
+
+/// A watch that got 410.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ExpiredWatch {
+    /// How many events the client had.
+    pub known: usize,
+    /// A sound server would have taken it.
+    pub could_resume: bool,
 }
 
 /// One renewal, with all the tries that it took.

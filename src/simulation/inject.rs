@@ -8,8 +8,8 @@ use tokio::time::{sleep, timeout};
 use super::clock::secs;
 use super::cluster::{SimCluster, lookout};
 use super::fault::{FaultTarget, ScheduledFault, SimFault};
-use super::net::{Side, address};
-use super::state::{ServerFault, State};
+use super::net::{NodeKind, Side, address};
+use super::state::{ServerFault, SimServer, State};
 use super::world::World;
 use crate::policy::drain::Drain;
 
@@ -35,6 +35,9 @@ pub async fn strike(world: Arc<World>, cluster: Arc<SimCluster>, strike: Schedul
     }
     world.clock.trace(format_args!("FAULT {fault:?} for {lasts:?}, with {} in use", address(in_use)));
     world.history.lock().injected.push(strike);
+    if matches!(fault, SimFault::Server(target, ServerFault::PowerOff) if find(target) == in_use) {
+        world.history.lock().lost_watches.push(at);
+    }
     match fault {
         SimFault::Server(target, server_fault) => {
             fail_server(&world, &cluster, find(target), server_fault, lasts).await
@@ -47,6 +50,9 @@ pub async fn strike(world: Arc<World>, cluster: Arc<SimCluster>, strike: Schedul
         }
         SimFault::Reject(target) => {
             during(lasts, |on| world.with(|state| state.servers[find(target)].rejects = on)).await
+        }
+        SimFault::DropsLargePackets(target) => {
+            during(lasts, |on| world.net.fabric().hosts[find(target)].drops_large = on).await
         }
         SimFault::FrozenStorage => during(lasts, |on| world.change(|state| state.storage_frozen = on)).await,
         SimFault::OutOfSpace => during(lasts, |on| world.with(|state| state.out_of_space = on)).await,
@@ -92,16 +98,16 @@ pub async fn strike(world: Arc<World>, cluster: Arc<SimCluster>, strike: Schedul
 }
 
 /// Moves the floating address to a ready server once its own has not been ready for a while.
-pub async fn float(world: Arc<World>) {
-    let is_ready = |state: &State| state.is_ready(world.net.fabric().floating);
+pub async fn float(world: Arc<World>, node: NodeKind) {
+    let is_ready = |state: &State| state.is_ready(world.net.fabric().floating[node as usize]);
     let ready = |state: &State| (0..state.servers.len()).find(|server| state.is_ready(*server));
     loop {
         world.until(|state| !is_ready(state)).await;
         if timeout(FLOATING_DELAY, world.until(is_ready)).await.is_err() {
             world.until(|state| ready(state).is_some()).await;
             let holder = world.with(|state| ready(state)).unwrap();
-            world.net.fabric().floating = holder;
-            world.clock.trace(format_args!("the floating address moves to {}", address(holder)));
+            world.net.fabric().floating[node as usize] = holder;
+            world.clock.trace(format_args!("the floating address moves to {} for {node:?}", address(holder)));
         }
     }
 }
@@ -129,6 +135,7 @@ async fn fail_server(world: &World, cluster: &SimCluster, server: usize, server_
         let is_cut_off = matches!(server_fault, ServerFault::StorageLoss | ServerFault::WatchStall);
         state.servers[server].server_fault = Some(server_fault);
         state.servers[server].stale_cache = is_cut_off.then(|| state.stored.clone());
+        state.servers[server].stale_pods = (server_fault == ServerFault::PodsStall).then_some(state.stored.events);
         state.servers[server].unlisted = server_fault == ServerFault::Terminate;
     });
     let process = cluster.process(server);
@@ -143,19 +150,21 @@ async fn fail_server(world: &World, cluster: &SimCluster, server: usize, server_
             sleep(LINGER.min(lasts / 2)).await;
             process.kill();
         }
-        ServerFault::StorageLoss | ServerFault::WatchStall => {}
+        ServerFault::StorageLoss | ServerFault::WatchStall | ServerFault::PodsStall => {}
     }
-    if server_fault != ServerFault::WatchStall && world.clock.now() + UNLISTING_DELAY < healed {
+    if !server_fault.is_stall() && world.clock.now() + UNLISTING_DELAY < healed {
         sleep(UNLISTING_DELAY).await;
         world.change(|state| state.servers[server].unlisted = true);
     }
     world.clock.sleep_until(healed).await;
     world.net.fabric().hosts[server].powered = true;
-    world.change(|state| state.servers[server] = Default::default());
-    match server_fault {
-        ServerFault::PowerOff | ServerFault::Terminate => cluster.restart(server),
-        _ => process.thaw(),
-    }
+    let restarts = matches!(server_fault, ServerFault::PowerOff | ServerFault::Terminate);
+    world.change(|state| {
+        let SimServer { oldest_event, is_older, .. } = state.servers[server];
+        let (oldest_event, is_older) = if restarts { (state.stored.events, false) } else { (oldest_event, is_older) };
+        state.servers[server] = SimServer { oldest_event, is_older, ..SimServer::default() };
+    });
+    if restarts { cluster.restart(server) } else { process.thaw() }
 }
 
 async fn drain(world: &World, server: usize, lasts: Duration) {

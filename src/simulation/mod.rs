@@ -14,6 +14,7 @@ mod fleet;
 mod history;
 mod inject;
 mod invariants;
+mod luck;
 mod net;
 mod pki;
 mod run;

@@ -10,23 +10,36 @@ use super::client::{self, DirectClient, ProxiedClient};
 use super::clock::secs;
 use super::cluster::SimCluster;
 use super::history::{CallerKind, History};
-use super::inject;
 use super::net::NodeKind;
 use super::pki::Pki;
 use super::scenario::Scenario;
 use super::world::World;
+use super::{inject, luck};
 use crate::k8s::credentials::Reloader;
 
 /// With this variable set, every run prints what happens in it.
 pub const TRACE: &str = "SIMULATION_TRACE";
 const SAMPLE: Duration = secs(5);
 
+/// What a run's script may use.
+pub struct Stage<'a> {
+    pub world: &'a Arc<World>,
+    pub pki: &'a Pki,
+    pub proxy: &'a Arc<ProxiedClient>,
+    pub direct: &'a Arc<DirectClient>,
+}
+
 pub fn run(scenario: &Scenario) -> History {
+    run_with(scenario, async |_| {})
+}
+
+/// Runs `script` beside the two kubelets, and to its end even if the scenario is shorter.
+pub fn run_with(scenario: &Scenario, script: impl AsyncFnOnce(Stage)) -> History {
     // The node's name decides which server it prefers.
     let node = format!("node-{}", scenario.seed);
     let pki = Pki::new(&node);
     let reloader = pki.credentials(&node);
-    on_paused_clock(scenario.seed, play(scenario, &pki, reloader))
+    on_paused_clock(scenario.seed, play(scenario, &pki, reloader, script))
 }
 
 pub fn on_paused_clock<T>(seed: u64, run: impl Future<Output = T>) -> T {
@@ -45,9 +58,15 @@ pub fn start_world(scenario: &Scenario, pki: &Pki) -> Arc<World> {
     world
 }
 
-async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>) -> History {
+async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>, script: impl AsyncFnOnce(Stage)) -> History {
     let world = start_world(scenario, pki);
-    tokio::spawn(inject::float(world.clone()));
+    if scenario.lists_only_balancer {
+        tokio::spawn(inject::balance(world.clone()));
+    } else {
+        for node in [NodeKind::Direct, NodeKind::Proxied] {
+            tokio::spawn(inject::float(world.clone(), node));
+        }
+    }
     let proxy = ProxiedClient::start(&world, reloader).await;
     client::start_kubelet(&world, CallerKind::Proxied, proxy.clone());
     if scenario.stranger {
@@ -55,10 +74,15 @@ async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>) -> Histor
     }
     if scenario.together {
         sleep(secs(1)).await;
-        world.net.fabric().floating = world.history.lock().in_use;
+        world.net.fabric().floating = [world.history.lock().in_use; 2];
     }
-    client::start_kubelet(&world, CallerKind::Direct, DirectClient::new(&world, pki));
+    let direct = DirectClient::new(&world, pki);
+    client::start_kubelet(&world, CallerKind::Direct, direct.clone());
 
+    if let Some(same) = scenario.same_server {
+        tokio::spawn(luck::follow(world.clone(), direct.clone(), same));
+    }
+    script(Stage { world: &world, pki, proxy: &proxy, direct: &direct }).await;
     while world.clock.now() < scenario.length {
         sleep(SAMPLE.min(scenario.length - world.clock.now())).await;
         world.history.lock().connections.push((world.clock.now(), world.net.open_connections(NodeKind::Proxied)));

@@ -8,10 +8,11 @@ use jiff::SignedDuration;
 
 use super::clock::{ms, secs};
 use super::fault::{FaultTarget, ScheduledFault, SimFault};
+use super::luck::SameServer;
 use super::net::Bandwidth;
 use super::state::ServerFault;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Scenario {
     pub seed: u64,
     /// From the nodes to each server.
@@ -21,15 +22,19 @@ pub struct Scenario {
     pub lookout: bool,
     /// The direct client starts on the same server as the proxied one.
     pub together: bool,
+    /// It also follows the proxied one from server to server, between faults.
+    pub same_server: Option<SameServer>,
     pub goaway_chance: f64,
     pub stranger: bool,
     /// Every server advertises the kubeconfig's address.
     pub lists_only_balancer: bool,
+    /// This server has yet to be upgraded to the kubelets' release.
+    pub older_server: Option<usize>,
     pub faults: Vec<ScheduledFault>,
     pub length: Duration,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pace {
     pub renewal: Duration,
     /// Between changes of the watched object.
@@ -40,7 +45,7 @@ pub struct Pace {
     pub lists: Option<Load>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Load {
     pub every: Duration,
     pub bytes: usize,
@@ -58,6 +63,9 @@ pub const WARM: Duration = secs(15);
 /// The calm at the end of a drawn run at a slow pace, in which the proxy must come back to rest.
 pub const CALM: Duration = secs(100);
 
+/// A seed keeps its faults for good, so servers that half work, and two versions, are drawn only from this one on.
+pub const SECOND_SERIES: u64 = 5000;
+
 impl Scenario {
     /// Three near servers and no fault.
     pub fn calm(seed: u64, pace: Pace, length: Duration) -> Self {
@@ -67,9 +75,11 @@ impl Scenario {
             pace,
             lookout: false,
             together: true,
+            same_server: None,
             goaway_chance: 0.0,
             stranger: false,
             lists_only_balancer: false,
+            older_server: None,
             faults: Vec::new(),
             length,
         }
@@ -109,13 +119,17 @@ impl Scenario {
             scenario.length = scenario.faults.iter().map(|strike| strike.at + strike.lasts).max().unwrap_or_default();
             at = scenario.length + between(rng, 2_000..=90_000);
         }
+        // With fewer servers, one fault would leave only the older, which no proxy could make up for.
+        if seed >= SECOND_SERIES && servers >= 3 && rng.u8(..4) == 0 {
+            scenario.older_server = Some(rng.usize(1..servers));
+        }
         scenario.length += if renewal < secs(1) { CALM / 5 } else { CALM };
         scenario
     }
 
     /// One fault, and now and then another on top of it.
     fn draw_episode(&mut self, at: Duration, rng: &mut Rng) {
-        let (fault, lasts) = draw_fault(rng);
+        let (fault, lasts) = self.draw_fault(rng);
         self.faults.push(ScheduledFault { at, lasts, fault });
         match (fault, rng.u8(..6)) {
             // With stacked etcd, one host in three has the leader.
@@ -130,7 +144,7 @@ impl Scenario {
                 }
             }
             (_, 3) => {
-                let (second, second_lasts) = draw_fault(rng);
+                let (second, second_lasts) = self.draw_fault(rng);
                 if matches!(second, SimFault::Server(..))
                     || std::mem::discriminant(&second) != std::mem::discriminant(&fault)
                 {
@@ -144,38 +158,41 @@ impl Scenario {
             _ => {}
         }
     }
-}
 
-fn draw_fault(rng: &mut Rng) -> (SimFault, Duration) {
-    use ServerFault::*;
-    let target = pick(
-        rng,
-        &[FaultTarget::InUse, FaultTarget::InUse, FaultTarget::InUse, FaultTarget::Next(1), FaultTarget::Next(2)],
-    );
-    let (fault, lasts) = match rng.u8(..24) {
-        0..10 => (
-            SimFault::Server(target, pick(rng, &[PowerOff, Freeze, Terminate, StorageLoss, WatchStall])),
-            1000..=60_000,
-        ),
-        10 => (SimFault::Drain(target), 5000..=60_000),
-        11 => (SimFault::WrongSuspicion(target), 1000..=30_000),
-        12 => (SimFault::NoLeader, 1000..=2000),
-        13 => (SimFault::NoLeader, 5000..=30_000),
-        14 => (SimFault::SlowStorage(between(rng, 100..=3000)), 5000..=60_000),
-        15 => (SimFault::FlappingList(between(rng, 3000..=10_000)), 30_000..=150_000),
-        16 => (SimFault::Detour(between(rng, 200..=1000)), 10_000..=60_000),
-        17 => (SimFault::Blink, 200..=4000),
-        18 => (SimFault::Blink, 4000..=15_000),
-        19 => (SimFault::Loss(pick(rng, &[0.01, 0.05, 0.15, 0.2])), 5000..=40_000),
-        20 => {
-            let bits_per_second = pick(rng, &[256_000, 1_000_000]);
-            (SimFault::Narrow(Bandwidth { bits_per_second, queue: between(rng, 200..=4000) }), 10_000..=60_000)
-        }
-        21 => (pick(rng, &[SimFault::ForgottenFlows, SimFault::ResetFlows]), 0..=0),
-        22 => (SimFault::GoAway, 0..=0),
-        _ => (SimFault::ClockStep(SignedDuration::from_hours(pick(rng, &[-48, -48, -1, 48]))), 30_000..=150_000),
-    };
-    (fault, between(rng, lasts))
+    fn draw_fault(&self, rng: &mut Rng) -> (SimFault, Duration) {
+        use ServerFault::*;
+        let target = pick(
+            rng,
+            &[FaultTarget::InUse, FaultTarget::InUse, FaultTarget::InUse, FaultTarget::Next(1), FaultTarget::Next(2)],
+        );
+        let (fault, lasts) = match rng.u8(..if self.seed >= SECOND_SERIES { 26 } else { 24 }) {
+            0..10 => (
+                SimFault::Server(target, pick(rng, &[PowerOff, Freeze, Terminate, StorageLoss, WatchStall])),
+                1000..=60_000,
+            ),
+            10 => (SimFault::Drain(target), 5000..=60_000),
+            11 => (SimFault::WrongSuspicion(target), 1000..=30_000),
+            12 => (SimFault::NoLeader, 1000..=2000),
+            13 => (SimFault::NoLeader, 5000..=30_000),
+            14 => (SimFault::SlowStorage(between(rng, 100..=3000)), 5000..=60_000),
+            15 => (SimFault::FlappingList(between(rng, 3000..=10_000)), 30_000..=150_000),
+            16 => (SimFault::Detour(between(rng, 200..=1000)), 10_000..=60_000),
+            17 => (SimFault::Blink, 200..=4000),
+            18 => (SimFault::Blink, 4000..=15_000),
+            19 => (SimFault::Loss(pick(rng, &[0.01, 0.05, 0.15, 0.2])), 5000..=40_000),
+            20 => {
+                let bits_per_second = pick(rng, &[256_000, 1_000_000]);
+                (SimFault::Narrow(Bandwidth { bits_per_second, queue: between(rng, 200..=4000) }), 10_000..=60_000)
+            }
+            21 => (pick(rng, &[SimFault::ForgottenFlows, SimFault::ResetFlows]), 0..=0),
+            22 => (SimFault::GoAway, 0..=0),
+            23 => (SimFault::ClockStep(SignedDuration::from_hours(pick(rng, &[-48, -48, -1, 48]))), 30_000..=150_000),
+            // Nothing that a node may ask shows this one.
+            24 if self.lookout => (SimFault::Server(target, PodsStall), 5000..=60_000),
+            _ => (SimFault::DropsLargePackets(target), 20_000..=150_000),
+        };
+        (fault, between(rng, lasts))
+    }
 }
 
 fn between(rng: &mut Rng, milliseconds: RangeInclusive<u64>) -> Duration {

@@ -22,6 +22,8 @@ pub struct State {
     /// While the Endpoints flap, the one server that they name.
     pub sole_listed: Option<usize>,
     pub rng: fastrand::Rng,
+    /// For each kind of node, so that neither changes the other's luck.
+    pub goaway_rngs: [fastrand::Rng; 2],
 }
 
 #[derive(Clone, Default)]
@@ -43,6 +45,12 @@ pub struct SimServer {
     pub server_fault: Option<ServerFault>,
     /// What its watch cache holds, if that has stopped following etcd.
     pub stale_cache: Option<Stored>,
+    /// How many events its cache of pods holds, if that alone has stopped.
+    pub stale_pods: Option<u64>,
+    /// Its cache began with this many events, so it answers 410 to a watch from an earlier one.
+    pub oldest_event: u64,
+    /// It runs the release before the kubelets', until it next restarts.
+    pub is_older: bool,
     pub unlisted: bool,
     /// How long each request waits before it is served.
     pub delay: Duration,
@@ -59,6 +67,15 @@ pub enum ServerFault {
     Terminate,
     StorageLoss,
     WatchStall,
+    /// Only its cache of pods stands still.
+    PodsStall,
+}
+
+impl ServerFault {
+    /// Whether the server still passes `/readyz`, and serves every request that goes to etcd.
+    pub fn is_stall(self) -> bool {
+        matches!(self, Self::WatchStall | Self::PodsStall)
+    }
 }
 
 impl State {
@@ -72,6 +89,7 @@ impl State {
             out_of_space: false,
             lookout_down: false,
             sole_listed: None,
+            goaway_rngs: [rng.clone(), rng.clone()],
             rng,
         }
     }
@@ -80,19 +98,35 @@ impl State {
         self.servers[server].stale_cache.as_ref().unwrap_or(&self.stored)
     }
 
+    /// How many changes of the watched object a server knows of.
+    pub fn events(&self, server: usize) -> u64 {
+        self.servers[server].stale_pods.unwrap_or(self.cache(server).events)
+    }
+
     pub fn has(&self, server: usize, server_fault: ServerFault) -> bool {
         self.servers[server].server_fault == Some(server_fault)
     }
 
     /// Whether a check of its `/readyz` would pass, as long as etcd is well.
     pub fn is_ready(&self, server: usize) -> bool {
-        matches!(self.servers[server].server_fault, None | Some(ServerFault::WatchStall))
+        self.servers[server].server_fault.is_none_or(ServerFault::is_stall)
     }
 
     pub fn listed(&self) -> impl Iterator<Item = usize> {
         let is_listed =
             |server: &usize| self.sole_listed.map_or(!self.servers[*server].unlisted, |sole| sole == *server);
         (0..self.servers.len()).filter(is_listed)
+    }
+}
+
+impl SimServer {
+    /// Whether it would take a kubelet's watch that has had so many events.
+    pub fn can_resume(&self, known: usize) -> bool {
+        self.is_sound() && !self.is_older && self.oldest_event <= known as u64
+    }
+
+    pub fn is_sound(&self) -> bool {
+        self.server_fault.is_none()
     }
 }
 

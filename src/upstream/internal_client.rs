@@ -10,7 +10,7 @@ use http::Response;
 use crate::health::ConnectionId;
 use crate::health::assessment::Assessment;
 use crate::k8s::credentials::Reloader;
-use crate::k8s::transport::{ConnHandle, Download, Failure, Head, Payload, Pool};
+use crate::k8s::transport::{Checkout, ConnHandle, Download, Failure, Head, Payload, Pool};
 use crate::policy::classify::Lane;
 
 pub struct InternalClient {
@@ -40,20 +40,19 @@ impl InternalClient {
         backend: &Assessment,
         path: &str,
     ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
-        self.fetch(&self.pool, backend, Lane::Lease, &self.head(path).await?, |_| {}).await
+        self.fetch(&self.pool, backend, Lane::Lease, &self.head(path).await?).await
     }
 
-    /// Reads a small answer on any pool and lane. `sent` is called with each connection that the request goes out on.
+    /// Reads a small answer on any pool and lane.
     pub(super) async fn fetch(
         &self,
         pool: &Pool,
         backend: &Assessment,
         lane: Lane,
         head: &Head,
-        sent: impl Fn(ConnectionId),
     ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
         let once = || async {
-            let (response, conn) = self.open(pool, backend, lane, head, &sent).await?;
+            let (response, conn) = self.open(pool, backend, lane, head).await?;
             Ok::<_, Failure>((Download::whole(response).await?, conn.id))
         };
         match once().await {
@@ -63,6 +62,20 @@ impl InternalClient {
         }
     }
 
+    /// Reads a small answer on a connection that the caller has chosen.
+    pub(super) async fn fetch_on(
+        &self,
+        pool: &Pool,
+        checkout: Checkout,
+        backend: &Assessment,
+        lane: Lane,
+        head: &Head,
+    ) -> Result<Response<Bytes>, Failure> {
+        let mut payload = Payload::EMPTY;
+        self.made.fetch_add(1, Relaxed);
+        Download::whole(pool.send(backend, lane, checkout, head, &mut payload, true).await?.0).await
+    }
+
     /// Sends a request, and returns when the response's headers have arrived.
     pub(super) async fn open(
         &self,
@@ -70,12 +83,10 @@ impl InternalClient {
         backend: &Assessment,
         lane: Lane,
         head: &Head,
-        sent: impl Fn(ConnectionId),
     ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
         let checkout = pool.acquire(backend, lane).await?;
         let mut payload = Payload::EMPTY;
         self.made.fetch_add(1, Relaxed);
-        sent(checkout.link.id);
         pool.send(backend, lane, checkout, head, &mut payload, true).await
     }
 }

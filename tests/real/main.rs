@@ -15,6 +15,7 @@ mod identity;
 mod network;
 mod node;
 mod others;
+mod partial;
 mod sick;
 mod sidecar;
 mod transparency;

@@ -8,18 +8,35 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use tokio::time::Instant;
+
+use crate::policy::suspicion::Suspicion;
+
+/// The resources that every node watches, and the collection in which each is listed. Each has a cache of its own.
+pub const RESOURCES: [(&str, &str); 4] = [
+    ("pods", "/api/v1/namespaces/kube-system/pods"),
+    ("nodes", "/api/v1/nodes"),
+    ("services", "/api/v1/namespaces/kube-system/services"),
+    ("endpointslices", "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices"),
+];
 
 /// The time between checks of each server's storage.
 pub const TICK: Duration = Duration::from_millis(250);
 /// Every second tick writes the lookout's Lease, which gives the watch caches something to keep up with.
 const TICKS_PER_LEASE_WRITE: u64 = 2;
+/// The resources take turns, so each is checked every 2 s.
+const TICKS_PER_RESOURCE_CHECK: u64 = 2;
 /// A server that takes longer over a check is no witness: it may share the suspect's trouble.
 const WITNESS_MAX_LATENCY: Duration = Duration::from_millis(500);
 /// How long storage checks must fail beside a witness: two ticks, less their jitter.
 const SUSPECT_STORAGE_AFTER: Duration = Duration::from_millis(450);
 /// How long cache checks must fail beside a witness: two writes of the Lease, less their jitter.
 const SUSPECT_CACHE_AFTER: Duration = Duration::from_millis(850);
+/// The same for one resource's cache: two of its checks, less their jitter. No node checks this finding.
+const SUSPECT_RESOURCE_AFTER: Duration = Duration::from_millis(3900);
+/// The pause after such a check has shown nothing, as it will for as long as the right to make it is missing.
+const RESOURCE_PAUSE: Duration = Duration::from_secs(30);
 /// Two writes of the Lease, and a little more.
 const PASS_COUNTS_FOR: Duration = Duration::from_millis(1200);
 /// How long a server must be healthy before its suspicion is withdrawn.
@@ -36,6 +53,21 @@ pub enum LookoutCheck {
     Storage,
     /// A read that waits until the server's cache of Leases has this resourceVersion.
     Cache(String),
+    /// A list that waits until the server's cache of one of [`RESOURCES`] has caught up with etcd.
+    Resource(usize),
+}
+
+impl LookoutCheck {
+    /// What the nodes are told of a server that fails it.
+    pub fn suspicion(&self, address: SocketAddr, since: Timestamp) -> Suspicion {
+        let mut suspicion = Suspicion { address, since, lease_version: None, resource: None };
+        match self {
+            Self::Storage => {}
+            Self::Cache(version) => suspicion.lease_version = Some(version.clone()),
+            Self::Resource(index) => suspicion.resource = Some(RESOURCES[*index].0.into()),
+        }
+        suspicion
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +115,7 @@ struct WatchedServer {
     listed: Instant,
     storage: CheckHistory,
     cache: CheckHistory,
+    resources: [CheckHistory; RESOURCES.len()],
     /// When its token bucket will be full again. Each suspicion puts that off by [`SUSPICION_SPACING`].
     tokens_refilled_at: Instant,
 }
@@ -96,6 +129,8 @@ struct CheckHistory {
     streak: Option<PassStreak>,
     /// A suspicion has been raised since the last check that passed.
     suspected: bool,
+    last_failure: Option<Instant>,
+    rests_until: Option<Instant>,
 }
 
 /// An unbroken run of prompt passes.
@@ -116,6 +151,7 @@ impl Detector {
                 listed: now,
                 storage: CheckHistory::default(),
                 cache: CheckHistory::default(),
+                resources: Default::default(),
                 tokens_refilled_at: now,
             };
             self.servers.entry(*address).or_insert(new).listed = now;
@@ -143,7 +179,13 @@ impl Detector {
             !history.suspected && history.streak.as_ref().is_some_and(|run| run.last - run.first >= CLEAR_AFTER)
         };
         let watched = self.servers.get(&address).filter(|_| self.watches(address));
-        watched.is_none_or(|server| is_healthy(&server.storage) && is_healthy(&server.cache))
+        watched.is_none_or(|server| {
+            // A resource may not be checked at all, so it is enough that none has failed lately.
+            let calm_from = server.resources.iter().filter_map(|it| it.last_failure).max().map(|at| at + CLEAR_AFTER);
+            is_healthy(&server.storage)
+                && is_healthy(&server.cache)
+                && server.storage.streak.as_ref().map(|run| run.last) > calm_from
+        })
     }
 
     /// The servers that pass both kinds of check, promptly and as of now.
@@ -161,6 +203,10 @@ impl Detector {
                 self.ticks += 1;
                 let mut actions = self.start_checks(&LookoutCheck::Storage, now);
                 actions.extend(self.write_lease());
+                if self.ticks.is_multiple_of(TICKS_PER_RESOURCE_CHECK) {
+                    let turn = (self.ticks / TICKS_PER_RESOURCE_CHECK) as usize;
+                    actions.extend(self.start_checks(&LookoutCheck::Resource(turn % RESOURCES.len()), now));
+                }
                 actions
             }
             LookoutEvent::LeaseWritten(version) => {
@@ -187,8 +233,10 @@ impl Detector {
         }
         let mut actions = Vec::new();
         for (address, server) in &mut self.servers {
+            // Such a list asks etcd for its revision first, so it would only add to the trouble of a slow one.
+            let is_pointless = matches!(check, LookoutCheck::Resource(_)) && server.storage.streak.is_none();
             let history = server.history(check);
-            if history.in_flight.is_none() {
+            if history.in_flight.is_none() && history.rests_until < Some(now) && !is_pointless {
                 history.in_flight = Some(now);
                 history.failing_since.get_or_insert(now);
                 actions.push(LookoutAction::Check(*address, check.clone()));
@@ -218,6 +266,10 @@ impl Detector {
         let mut actions = Vec::new();
         for (address, server) in &mut self.servers {
             if server.fails_beside(&streak) && server.take_suspicion_token(now) {
+                // This suspicion replaces any of a resource, which must then be raised again.
+                for resource in &mut server.resources {
+                    resource.suspected = false;
+                }
                 server.history(kind).suspected = true;
                 actions.push(LookoutAction::Publish { suspect: *address, check: streak.last_check.clone(), through });
             }
@@ -231,6 +283,7 @@ impl WatchedServer {
         match check {
             LookoutCheck::Storage => &mut self.storage,
             LookoutCheck::Cache(_) => &mut self.cache,
+            LookoutCheck::Resource(index) => &mut self.resources[*index],
         }
     }
 
@@ -238,7 +291,9 @@ impl WatchedServer {
     fn fails_beside(&self, witness: &PassStreak) -> bool {
         let fails_for = |history: &CheckHistory, not_before: Instant, threshold| {
             // A check that is no older than the witness's may be about to pass too.
-            let is_overdue = history.in_flight.is_none_or(|began| began < witness.last);
+            let has_just_failed =
+                matches!(witness.last_check, LookoutCheck::Resource(_)) && history.last_failure > history.failing_since;
+            let is_overdue = has_just_failed || history.in_flight.is_none_or(|began| began < witness.last);
             let since = history.failing_since.filter(|_| !history.suspected && is_overdue);
             since.is_some_and(|since| witness.last.saturating_duration_since(since.max(not_before)) >= threshold)
         };
@@ -248,6 +303,13 @@ impl WatchedServer {
             LookoutCheck::Cache(_) => self.storage.streak.as_ref().is_some_and(|storage| {
                 !self.storage.suspected && fails_for(&self.cache, witness.first.max(storage.first), SUSPECT_CACHE_AFTER)
             }),
+            LookoutCheck::Resource(index) => {
+                self.storage.streak.as_ref().zip(self.cache.streak.as_ref()).is_some_and(|(storage, cache)| {
+                    let not_before = witness.first.max(storage.first).max(cache.first);
+                    self.resources.iter().all(|resource| !resource.suspected)
+                        && fails_for(&self.resources[index], not_before, SUSPECT_RESOURCE_AFTER)
+                })
+            }
         }
     }
 
@@ -265,8 +327,12 @@ impl CheckHistory {
     fn end(&mut self, check: &LookoutCheck, outcome: LookoutOutcome, now: Instant) {
         let Some(began) = self.in_flight.take() else { return };
         let passed = outcome == LookoutOutcome::Passed;
-        if outcome != LookoutOutcome::Failed {
-            self.failing_since = None;
+        match outcome {
+            LookoutOutcome::Failed => self.last_failure = Some(now),
+            _ => self.failing_since = None,
+        }
+        if outcome == LookoutOutcome::Inconclusive && matches!(check, LookoutCheck::Resource(_)) {
+            self.rests_until = Some(now + RESOURCE_PAUSE);
         }
         self.suspected &= !passed;
         let first = self.streak.as_ref().map_or(now, |streak| streak.first);

@@ -18,7 +18,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use kube::Client;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
-use self::detector::{Detector, LookoutAction, LookoutCheck, LookoutEvent, LookoutOutcome, TICK};
+use self::detector::{Detector, LookoutAction, LookoutCheck, LookoutEvent, LookoutOutcome, RESOURCES, TICK};
 use crate::base::terminal::plain;
 use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::{Credentials, Reloader};
@@ -126,12 +126,12 @@ impl Lookout {
     }
 
     async fn publish(&self, suspect: SocketAddr, check: &LookoutCheck, through: SocketAddr) -> anyhow::Result<()> {
-        let (lease_version, trouble) = match check {
-            LookoutCheck::Storage => (None, "does not answer from etcd"),
-            LookoutCheck::Cache(version) => (Some(version.as_str()), "has a watch cache that stands still"),
+        let trouble = match check {
+            LookoutCheck::Storage => "does not answer from etcd".into(),
+            LookoutCheck::Cache(_) => "has a watch cache that stands still".into(),
+            LookoutCheck::Resource(index) => format!("has a cache of {} that stands still", RESOURCES[*index].0),
         };
-        let raised =
-            timeout(REQUEST_TIMEOUT, publish::raise(self.client_for(through).kube(), suspect, lease_version)).await;
+        let raised = timeout(REQUEST_TIMEOUT, publish::raise(self.client_for(through).kube(), suspect, check)).await;
         raised.map_err(|_| anyhow!("{through} did not answer within {REQUEST_TIMEOUT:?}"))??;
         tracing::warn!("{suspect} {trouble}, while {through} works; told the nodes to check it");
         Ok(())

@@ -6,7 +6,7 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{Api, Client, Resource};
 
-use super::detector::{LookoutCheck, LookoutOutcome};
+use super::detector::{LookoutCheck, LookoutOutcome, RESOURCES};
 use crate::k8s::client::{ApiClient, ApiError};
 use crate::k8s::objects;
 use crate::policy::drain::NAMESPACE;
@@ -28,6 +28,12 @@ pub async fn read(client: &ApiClient, check: &LookoutCheck) -> Result<LookoutOut
     let (reading, _) = match check {
         LookoutCheck::Storage => client.probe(ServerProbe::Storage(&lease)).await?,
         LookoutCheck::Cache(version) => client.probe(ServerProbe::Cache(&at_version(&lease, version))).await?,
+        LookoutCheck::Resource(index) => {
+            // With no resourceVersion, a server has etcd bring its cache up to date, and reads etcd itself if that is
+            // too old to do so. No object has this name, and the coordinator's rights cover no other.
+            let list = format!("{}?fieldSelector=metadata.name%3D{LEASE}", RESOURCES[*index].1);
+            client.probe(ServerProbe::Cache(&list)).await?
+        }
     };
     Ok(match reading.outcome {
         ProbeOutcome::Passed => LookoutOutcome::Passed,

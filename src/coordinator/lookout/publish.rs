@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::Client;
 
-use super::detector::CLEAR_AFTER;
+use super::detector::{CLEAR_AFTER, LookoutCheck};
 use crate::k8s::objects;
 use crate::policy::listing::UnknownVersion;
 use crate::policy::lookout_report;
@@ -18,9 +18,8 @@ const SAME_FAULT_WINDOW: Duration = Duration::from_secs(1);
 /// Every node gets each report. It is a little under a round, so that two replicas write no more than one does.
 const REPORT_SPACING: Duration = Duration::from_secs(4);
 
-pub async fn raise(client: &Client, address: SocketAddr, lease_version: Option<&str>) -> anyhow::Result<()> {
-    let lease_version = lease_version.map(str::to_owned);
-    edit(client, |all, since| add(all, Suspicion { address, since, lease_version: lease_version.clone() })).await
+pub async fn raise(client: &Client, address: SocketAddr, failed: &LookoutCheck) -> anyhow::Result<()> {
+    edit(client, |all, since| add(all, failed.suspicion(address, since))).await
 }
 
 pub async fn withdraw(client: &Client, is_cleared: impl Fn(SocketAddr) -> bool) -> anyhow::Result<()> {
@@ -41,7 +40,8 @@ pub async fn report(client: &Client, passing: impl Fn() -> Vec<SocketAddr>) -> a
 }
 
 fn add(suspicions: &mut Vec<Suspicion>, new: Suspicion) {
-    let same_kind = |old: &Suspicion| old.lease_version.is_some() == new.lease_version.is_some();
+    let same_kind =
+        |old: &Suspicion| old.lease_version.is_some() == new.lease_version.is_some() && old.resource == new.resource;
     match suspicions.iter_mut().find(|old| old.address == new.address) {
         Some(old) if same_kind(old) && age(old, new.since) < SAME_FAULT_WINDOW => {}
         Some(old) => *old = new,
@@ -78,6 +78,7 @@ mod tests {
             address: ([192, 0, 2, host], 6443).into(),
             since: Timestamp::from_millisecond(ms).unwrap(),
             lease_version: lease_version.map(Into::into),
+            resource: None,
         }
     }
 

@@ -173,7 +173,14 @@ impl TestCluster {
                 let streams = usize::from(!conn.idle);
                 core.handle_event(HealthEvent::Activity(
                     *id,
-                    Activity { heard: conn.heard, streams, used: true, retired: false },
+                    Activity {
+                        heard: conn.heard,
+                        progressed: conn.heard,
+                        streams,
+                        used: true,
+                        retired: false,
+                        was_reset: false,
+                    },
                 ));
             }
             let (actions, wake) = core.step();

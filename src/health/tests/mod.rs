@@ -170,7 +170,7 @@ fn a_forgotten_flow_loses_its_watches_and_its_writes_wait_as_long_as_client_gos(
     let first = cluster.order()[0];
     cluster.conns.get_mut(&cluster.watched).unwrap().forgotten = true;
     cluster.advance(50_000);
-    assert_within(cluster.when(&HealthAction::Abandon(cluster.watched)), 3000..6000);
+    assert_within(cluster.when(&HealthAction::Abandon(cluster.watched)), 2000..6000);
     assert_within(cluster.when(&HealthAction::Close(cluster.watched)), 45_000..46_500);
     assert_eq!((cluster.order()[0], cluster.assessment(first).state), (first, BackendState::Healthy));
 }
@@ -185,7 +185,7 @@ fn an_idle_connection_that_leads_to_a_healthy_server_is_a_witness_against_a_sile
         conn.idle = *id != cluster.watched;
     }
     cluster.advance(50_000);
-    assert_within(cluster.when(&HealthAction::Abandon(cluster.watched)), 3000..6000);
+    assert_within(cluster.when(&HealthAction::Abandon(cluster.watched)), 2000..6000);
 }
 
 #[test]
@@ -227,9 +227,16 @@ fn a_server_that_stays_silent_is_left_for_one_that_is_merely_unready() {
 fn absence_from_the_list_moves_watches_only_when_it_lasts_and_the_list_is_steady() {
     let mut cluster = TestCluster::new(3);
     let order = cluster.order();
-    cluster.send(HealthEvent::Listed(order[1..].to_vec(), "/list"));
-    cluster.advance(20_000);
+    for _ in 0..10 {
+        cluster.send(HealthEvent::Listed(order[1..].to_vec(), "/list"));
+        cluster.advance(2000);
+    }
     assert_within(cluster.when(&HealthAction::Leave(order[0], Leave::Gradually)), 15_000..16_000);
+
+    let mut cluster = TestCluster::new(3);
+    cluster.send(HealthEvent::Listed(order[1..].to_vec(), "/list"));
+    cluster.advance(60_000);
+    assert_eq!(cluster.harm().len(), 0, "one read is not enough");
 
     let mut cluster = TestCluster::new(3);
     for turn in (1..=3).cycle().take(200) {

@@ -47,12 +47,13 @@ impl Connection {
             }
     }
 
+    /// One stream is kept free for a check of this very connection.
     pub(super) fn has_room(&self) -> bool {
-        self.conn.streams.load(Relaxed)
-            < match &self.sender {
-                HttpSender::Http2(sender) => sender.current_max_send_streams().clamp(1, MAX_STREAMS),
-                HttpSender::Http1(_) => 1,
-            }
+        let limit = match &self.sender {
+            HttpSender::Http2(sender) => sender.current_max_send_streams().min(MAX_STREAMS),
+            HttpSender::Http1(_) => 1,
+        };
+        self.conn.streams.load(Relaxed) < limit.saturating_sub(1).max(1)
     }
 
     pub fn slot(self: &Arc<Self>) -> Slot {

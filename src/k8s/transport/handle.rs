@@ -17,17 +17,22 @@ use tokio_util::sync::CancellationToken;
 use crate::base::network::Io;
 use crate::health::{Activity, ConnectionId};
 
+/// A link of 64 kbit/s brings this much within the time that a connection may be blocked.
+const PROGRESS_BYTES: usize = 16 << 10;
+
 static OPENED: AtomicU64 = AtomicU64::new(0);
 
 pub struct ConnHandle {
     pub id: ConnectionId,
     last_alive: Mutex<Instant>,
+    last_progress: Mutex<Instant>,
     pub(super) streams: AtomicUsize,
     pub(super) used: AtomicBool,
     /// New requests prefer another connection.
     pub(super) avoided: AtomicBool,
     /// It takes no new request.
     pub(super) retired: AtomicBool,
+    was_reset: AtomicBool,
     abandoned: CancellationToken,
     /// Its socket has been dropped.
     ended: CancellationToken,
@@ -40,10 +45,12 @@ impl ConnHandle {
         Arc::new(Self {
             id: ConnectionId(OPENED.fetch_add(1, Relaxed)),
             last_alive: Mutex::new(Instant::now()),
+            last_progress: Mutex::new(Instant::now()),
             streams: AtomicUsize::new(0),
             used: AtomicBool::new(false),
             avoided: AtomicBool::new(false),
             retired: AtomicBool::new(false),
+            was_reset: AtomicBool::new(false),
             abandoned: CancellationToken::new(),
             ended: CancellationToken::new(),
             pinger: tokio::sync::Mutex::default(),
@@ -64,9 +71,11 @@ impl ConnHandle {
     pub fn activity(&self) -> Activity {
         Activity {
             heard: self.heard(),
+            progressed: *self.last_progress.lock(),
             streams: self.streams.load(Relaxed),
             used: self.used.swap(false, Relaxed),
             retired: self.retired.load(Relaxed),
+            was_reset: self.was_reset.load(Relaxed),
         }
     }
 
@@ -76,6 +85,11 @@ impl ConnHandle {
             Some(pinger) => pinger.ping(Ping::opaque()).await.is_ok(),
             None => false,
         }
+    }
+
+    /// Waits until no ping is unanswered.
+    pub async fn pong(&self) {
+        drop(self.pinger.lock().await);
     }
 
     pub fn avoid(&self, avoided: bool) {
@@ -110,20 +124,28 @@ pub struct Metered {
     conn: Arc<ConnHandle>,
     /// The last write found no room. Only the peer's acknowledgements make more.
     blocked: bool,
+    /// Bytes read since the last progress.
+    trickled: usize,
 }
 
 impl Metered {
     pub fn new(io: Box<dyn Io>, conn: Arc<ConnHandle>) -> Self {
-        Self { io, conn, blocked: false }
+        Self { io, conn, blocked: false, trickled: 0 }
     }
 
-    fn mark_alive(&self) {
-        *self.conn.last_alive.lock() = Instant::now();
+    fn mark_alive(&mut self, bytes: usize) {
+        let now = Instant::now();
+        *self.conn.last_alive.lock() = now;
+        self.trickled += bytes;
+        if self.trickled >= PROGRESS_BYTES {
+            self.trickled = 0;
+            *self.conn.last_progress.lock() = now;
+        }
     }
 
     fn wrote(&mut self, result: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if std::mem::replace(&mut self.blocked, result.is_pending()) && matches!(result, Poll::Ready(Ok(_))) {
-            self.mark_alive();
+            self.mark_alive(PROGRESS_BYTES);
         }
         result
     }
@@ -137,8 +159,10 @@ impl Drop for Metered {
 
 impl AsyncRead for Metered {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
-        self.mark_alive();
+        let before = buffer.filled().len();
+        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))
+            .inspect_err(|error| self.conn.was_reset.store(error.kind() == io::ErrorKind::ConnectionReset, Relaxed))?;
+        self.mark_alive(buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }

@@ -12,11 +12,12 @@ use http::Response;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{ConnHandle, Connection, DialTarget, Dialler, Download, Failure, Head, Payload, Slot};
-use crate::health::Opening;
 use crate::health::assessment::Assessment;
 use crate::health::state::{Blame, Cause};
+use crate::health::{ConnectionId, Opening};
 use crate::k8s::budget::{Account, Permit};
 use crate::k8s::credentials::Reloader;
 use crate::policy::classify::{Class, Classified, Lane};
@@ -140,6 +141,15 @@ impl Pool {
         Some(Checkout { slot: open.slot(), link: open.conn.clone() })
     }
 
+    /// Room on one connection that carries the client's requests, for a check.
+    pub fn acquire_on(&self, address: SocketAddr, id: ConnectionId) -> Result<Checkout, Failure> {
+        let find = |lane| self.pool(address, lane).lock().connections.iter().find(|open| open.conn.id == id).cloned();
+        let open = find(Lane::Main).or_else(|| find(Lane::Watch));
+        let open =
+            open.ok_or_else(|| Failure::never_sent(Blame::Ourselves, "the connection takes no more requests"))?;
+        Ok(Checkout { slot: open.slot(), link: open.conn.clone() })
+    }
+
     async fn wait_for_checkout(&self, backend: &Assessment, lane: Lane) -> Result<Checkout, Failure> {
         let gives_up = Instant::now() + DIALS * self.outbound.dialler.config.load().connect_timeout;
         loop {
@@ -192,7 +202,9 @@ impl Pool {
                 pool.connections.push(connection);
                 Ok(())
             });
-            task.map(|ended| ended.unwrap_or_else(|error| Err(Failure::never_sent(Blame::Ourselves, error))))
+            // A handshake that nobody is left to use would only cost the server.
+            AbortOnDropHandle::new(task)
+                .map(|ended| ended.unwrap_or_else(|error| Err(Failure::never_sent(Blame::Ourselves, error))))
                 .boxed()
                 .shared()
         };
@@ -209,6 +221,12 @@ impl Pool {
                 old.conn.abandon();
             }
         }
+    }
+
+    /// Takes `other`'s connections beside ours, and prefers them.
+    pub fn add(&self, other: &Self, address: SocketAddr, lane: Lane) {
+        let theirs = std::mem::take(&mut other.pool(address, lane).lock().connections);
+        self.pool(address, lane).lock().connections.splice(..0, theirs);
     }
 
     fn pool(&self, address: SocketAddr, lane: Lane) -> SharedAddressPool {

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::machine::{ClientState, ObservedProxy, ProxyHealth};
+use crate::base::network::{Network, System, reaches};
 use crate::k8s::credentials::{Credentials, Reloader};
 use crate::node::client::Client;
 use crate::node::host::Host;
@@ -96,8 +97,9 @@ impl RelayServers {
         for address in detour.iter().chain(&self.entries).chain(&self.remembered) {
             // The relay knows no versions, and an older server would have a controller delete what it cannot see.
             let is_allowed = setup.client == Client::Kubelet || self.entries.contains(address);
+            let mut listeners = [setup.listen, setup.metrics_listen].into_iter().chain(setup.relay_listen);
             if is_allowed
-                && ![Some(setup.listen), setup.relay_listen].contains(&Some(*address))
+                && !listeners.any(|own| reaches(*address, own, |ip| System.is_local(ip)))
                 && !servers.contains(address)
             {
                 servers.push(*address);

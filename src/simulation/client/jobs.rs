@@ -6,52 +6,30 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use tokio::time::{sleep, timeout};
 
+use super::lease::{LEASE_TIMEOUT, LeaseController, lease};
 use super::rest::RestClient;
-use crate::policy::resource_version;
-use crate::simulation::clock::{ms, secs};
+use crate::simulation::clock::secs;
 use crate::simulation::cluster::{LEASE, PODS, STATUS, filler};
 use crate::simulation::history::{JobError, JobResult, RenewalResult, Work};
 use crate::simulation::scenario::Load;
 
-const LEASE_TIMEOUT: Duration = secs(10);
-/// A kubelet gives up after five tries, until its next turn. That would turn a near tie into a gap of 10 s.
-const RETRY_PAUSE: Duration = ms(100);
 const WRITE_TIMEOUT: Duration = secs(60);
 const LIST_TIMEOUT: Duration = secs(120);
 
 pub async fn renew(client: RestClient) {
     let clock = client.world.clock;
     let period = client.world.scenario.pace.renewal;
-    let mut version = Some("1".to_owned());
+    let mut lease = LeaseController::new(&client, LEASE);
     loop {
         let began = clock.now();
         let due = period * began.div_duration_f64(period) as u32;
-        let mut failed_tries = 0;
-        while try_to_renew(&client, LEASE, &mut version).await.is_none() {
-            failed_tries += 1;
-            sleep(RETRY_PAUSE).await;
+        while !lease.sync().await {
+            sleep(period).await;
         }
+        let failed_tries = std::mem::take(&mut lease.failed_tries);
         let renewal = RenewalResult { due, began, done: clock.now(), failed_tries };
         client.world.history.lock().client_mut(client.caller).renewals.push(renewal);
         clock.sleep_until(due + period).await;
-    }
-}
-
-/// A conflict is repaired at once, by reading the Lease.
-pub async fn try_to_renew(client: &RestClient, path: &str, version: &mut Option<String>) -> Option<()> {
-    let path = format!("{path}?timeout=10s");
-    loop {
-        let method = if version.is_some() { Method::PUT } else { Method::GET };
-        let body = version.as_deref().map(lease).unwrap_or_default();
-        let (status, answer) = timeout(LEASE_TIMEOUT, client.call(method.clone(), &path, body)).await.ok()?.ok()?;
-        match status {
-            StatusCode::OK => *version = resource_version::of(&answer),
-            StatusCode::CONFLICT => *version = None,
-            _ => return None,
-        }
-        if (method, status) == (Method::PUT, StatusCode::OK) {
-            return Some(());
-        }
     }
 }
 
@@ -87,8 +65,4 @@ pub async fn try_kubelet_requests(client: RestClient) {
         sleep(secs(23)).await;
         _ = timeout(LEASE_TIMEOUT, client.call(method, path, body)).await;
     }
-}
-
-fn lease(version: &str) -> Bytes {
-    format!(r#"{{"kind":"Lease","metadata":{{"resourceVersion":"{version}"}}}}"#).into()
 }

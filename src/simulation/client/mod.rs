@@ -1,7 +1,9 @@
 //! Two kubelets that do the same work, one on a direct connection and one through the proxy.
 
+mod backoff;
 mod direct;
 mod jobs;
+mod lease;
 mod proxied;
 mod reflector;
 mod rest;
@@ -9,7 +11,7 @@ mod rest;
 use std::sync::Arc;
 
 pub use self::direct::DirectClient;
-pub use self::jobs::try_to_renew;
+pub use self::lease::LeaseController;
 pub use self::proxied::ProxiedClient;
 pub use self::rest::{RestClient, Transport};
 use super::history::{CallerKind, Work};

@@ -11,12 +11,14 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use jiff::Timestamp;
+use tokio::io::{DuplexStream, duplex};
 use tokio::time::Instant;
 use tower::Service;
 
 use super::rest::{Body, Transport, TransportError};
 use crate::base::config::Live;
 use crate::base::network::{Io, Network};
+use crate::base::splice::{Splice, Traffic};
 use crate::health::state::BackendState;
 use crate::k8s::budget::Trust;
 use crate::k8s::credentials::Reloader;
@@ -35,7 +37,7 @@ const UNSENT_LIMIT: usize = 16 << 10;
 
 pub struct ProxiedClient {
     world: Arc<World>,
-    backends: Arc<Backends>,
+    pub backends: Arc<Backends>,
     /// A stranger's own connections.
     stranger: Option<Pool>,
 }
@@ -65,6 +67,20 @@ impl ProxiedClient {
         Arc::new(Self { world: world.clone(), backends: backends.clone(), stranger })
     }
 
+    /// A connection to the relay's port.
+    pub fn dial_relay(&self) -> DuplexStream {
+        let (caller, accepted) = duplex(1 << 20);
+        let backends = self.backends.clone();
+        tokio::spawn(async move {
+            let (server, session) = backends.relayer.connect().await?;
+            let traffic = Traffic::default();
+            let splice = Splice::new(&traffic);
+            tokio::select! { biased; () = splice.carry(accepted, server) => {}, _ = session.ends(&splice) => {} }
+            Some(())
+        });
+        caller
+    }
+
     /// What is wrong with the proxy, given that the control plane is healthy.
     pub fn problems(&self) -> Vec<String> {
         let ranking = self.backends.monitor.snapshot.ranking();
@@ -78,6 +94,8 @@ impl ProxiedClient {
 
     async fn handle(&self, id: usize, request: Request<Bytes>) -> Result<Response<Body>, TransportError> {
         let recorder = AttemptRecorder { world: &self.world, id, attempt_log: AttemptLog::default() };
+        // While a request crosses the loopback, the proxy takes in what has just happened to its connections.
+        tokio::task::yield_now().await;
         let (parts, body) = request.into_parts();
         let kind = classify(&parts.method, &parts.uri, &parts.headers);
         let call = Call {
@@ -155,7 +173,10 @@ fn observe(world: &World, backend_event: BackendEvent) {
                 world.history.lock().verdicts.push((world.clock.now(), format!("{} {:?}", now.address, now.cause)));
             }
         }
-        BackendEvent::Activated(backend) => world.clock.trace(format_args!("PROXY: new requests go to {backend}")),
+        BackendEvent::Activated(backend) => {
+            world.clock.trace(format_args!("PROXY: new requests go to {backend}"));
+            world.history.lock().active = (0..world.cpus.len()).find(|server| address(*server) == backend);
+        }
         BackendEvent::BudgetChanged(state) => world.clock.trace(format_args!("PROXY: the budget is {}", state.name())),
         _ => {}
     }

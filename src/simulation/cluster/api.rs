@@ -25,6 +25,7 @@ pub const PODS: &str = "/api/v1/pods";
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
 
+const OPENAPI_BYTES: usize = 100_000;
 const READYZ_LIMIT: Duration = secs(2);
 const CACHE_LIMIT: Duration = secs(3);
 const REQUEST_LIMIT: Duration = secs(60);
@@ -83,10 +84,12 @@ impl ApiRequest<'_> {
         if !delay.is_zero() {
             sleep(delay).await;
         }
+        let is_older = world.with(|state| state.servers[server].is_older);
         Some(match (&head.method, if path.starts_with(LEASE) { LEASE } else { path }) {
             (_, "/readyz") => self.readyz().await,
             _ if self.is_stopping => failure(503, "The apiserver is shutting down, please try again later."),
-            (_, "/version") => ok(json!({"major": "1", "minor": "34", "gitVersion": "v1.34.3"})),
+            (_, "/version") => ok(json!({"gitVersion": if is_older { "v1.33.7" } else { "v1.34.3" }})),
+            (_, path) if path.starts_with("/openapi/") => ApiAnswer::Whole(StatusCode::OK, filler(OPENAPI_BYTES)),
             _ if !peer.has_certificate => failure(403, "forbidden"),
             (&Method::GET, LEASE) => self.read_lease().await?,
             (&Method::PUT, LEASE) => self.write_lease().await?,
@@ -101,13 +104,15 @@ impl ApiRequest<'_> {
             (&Method::GET, PODS) if is_watch => {
                 if peer.node == NodeKind::Proxied && head.headers.contains_key(REQUEST_ID) {
                     world.history.lock().in_use = server;
+                } else {
+                    world.history.lock().direct_watch = server;
                 }
                 ApiAnswer::Watch(Watch::Pods { after: self.version().unwrap() })
             }
             // The reflector's list, which the cache serves.
-            (&Method::GET, PODS) if self.version().is_some() => {
-                ok(world.with(|state| state.cache(server).events.into()))
-            }
+            (&Method::GET, PODS) if self.version().is_some() => ok(world.with(|state| state.events(server).into())),
+            // The other lists stand for an API that the kubelet's release has added.
+            (&Method::GET, PODS) if is_older => failure(404, "the server could not find the requested resource"),
             (&Method::GET, PODS) => {
                 etcd::read(world, server).await?;
                 ApiAnswer::Whole(StatusCode::OK, filler(world.scenario.pace.lists.unwrap().bytes))

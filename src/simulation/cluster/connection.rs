@@ -56,7 +56,7 @@ async fn serve(process: Arc<Process>, accepted: Accepted, tls: TlsAcceptor) -> O
             next = http.accept() => {
                 let (request, respond) = next?.ok()?;
                 process.spawn(exchange(process.clone(), peer, request, respond));
-                process.world.with(|state| state.rng.f64()) < process.world.scenario.goaway_chance
+                process.world.with(|state| state.goaway_rngs[node as usize].f64()) < process.world.scenario.goaway_chance
             }
             _ = &mut told_to_leave, if !is_leaving => true,
             () = &mut idle => !http.has_streams(),

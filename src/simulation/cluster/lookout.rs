@@ -10,11 +10,10 @@ use tokio::time::{Instant, interval, sleep, timeout};
 
 use super::etcd;
 use crate::coordinator::lookout::detector::{
-    Detector, LookoutAction, LookoutCheck, LookoutEvent, LookoutOutcome, TICK,
+    Detector, LookoutAction, LookoutCheck, LookoutEvent, LookoutOutcome, RESOURCES, TICK,
 };
 use crate::coordinator::lookout::{REQUEST_TIMEOUT, ROUND_INTERVAL};
 use crate::policy::lookout_report;
-use crate::policy::suspicion::Suspicion;
 use crate::simulation::net::address;
 use crate::simulation::state::{ServerFault, State, Stored};
 use crate::simulation::world::World;
@@ -41,7 +40,8 @@ pub async fn run(world: Arc<World>) {
 
 pub async fn suspect_wrongly(world: &World, server: usize, lasts: Duration) {
     let is_stall = world.with(|state| state.rng.bool());
-    publish(world, address(server), is_stall.then(|| world.with(|state| state.stored.next_revision().to_string())));
+    let version = is_stall.then(|| world.with(|state| state.stored.next_revision().to_string()));
+    publish(world, address(server), &version.map_or(LookoutCheck::Storage, LookoutCheck::Cache));
     sleep(lasts).await;
     world.change(|state| state.stored.edit_config_map(|stored| _ = stored.suspicions.remove(&address(server))));
 }
@@ -80,7 +80,7 @@ async fn apply(world: &Arc<World>, action: LookoutAction) -> Option<LookoutEvent
             if write(world, through).await.is_none() {
                 return Some(LookoutEvent::PublishFailed(suspect, check));
             }
-            publish(world, suspect, if let LookoutCheck::Cache(version) = check { Some(version) } else { None });
+            publish(world, suspect, &check);
             None
         }
     }
@@ -95,6 +95,17 @@ async fn read(world: &World, target: SocketAddr, check: &LookoutCheck) -> Lookou
         LookoutCheck::Cache(version) => {
             let version: u64 = version.parse().unwrap();
             world.until(|state| state.cache(server).revision >= version).await;
+            LookoutOutcome::Passed
+        }
+        LookoutCheck::Resource(index) => {
+            let is_stalled = |state: &State| {
+                state.servers[server].stale_cache.is_some()
+                    || (state.has(server, ServerFault::PodsStall) && RESOURCES[*index].0 == "pods")
+            };
+            if etcd::read(world, server).await.is_none() {
+                return LookoutOutcome::Failed;
+            }
+            world.until(|state| !is_stalled(state)).await;
             LookoutOutcome::Passed
         }
     }
@@ -120,8 +131,8 @@ async fn reach(world: &World, target: SocketAddr) -> Option<usize> {
     Some(server)
 }
 
-fn publish(world: &World, address: SocketAddr, lease_version: Option<String>) {
+fn publish(world: &World, address: SocketAddr, failed: &LookoutCheck) {
     world.clock.trace(format_args!("the lookout suspects {address}"));
-    let suspicion = Suspicion { address, since: world.clock.wall(), lease_version };
+    let suspicion = failed.suspicion(address, world.clock.wall());
     world.change(|state| state.stored.edit_config_map(|stored| _ = stored.suspicions.insert(address, suspicion)));
 }

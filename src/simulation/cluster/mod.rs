@@ -16,6 +16,7 @@ use tokio_rustls::TlsAcceptor;
 
 pub use self::api::{LEASE, PODS, STATUS, filler};
 use self::process::Process;
+pub use self::watch::EXPIRED;
 use super::pki::Pki;
 use super::world::World;
 
@@ -29,6 +30,9 @@ impl SimCluster {
     pub fn start(world: &Arc<World>, pki: &Pki) -> Arc<Self> {
         let this =
             Self { world: world.clone(), tls: pki.server(world.tls_time(false)).into(), processes: Mutex::default() };
+        if let Some(server) = world.scenario.older_server {
+            world.with(|state| state.servers[server].is_older = true);
+        }
         *this.processes.lock() = (0..world.scenario.round_trips.len()).map(|server| this.launch(server)).collect();
         tokio::spawn(change_the_watched_object(world.clone()));
         if world.scenario.lookout {

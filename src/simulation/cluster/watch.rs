@@ -9,11 +9,14 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use crate::policy::{drain, lookout_report, suspicion};
-use crate::simulation::state::Stored;
+use crate::simulation::state::{State, Stored};
 use crate::simulation::world::World;
 
+/// The ERROR event with which a server says 410.
+pub const EXPIRED: &str = "expired";
+
 pub enum Watch {
-    /// The clients' own. Each event is a line with its number.
+    /// The clients' own. Each event is a line with its number, too long to pass for a control frame.
     Pods { after: u64 },
     /// The drains ConfigMap.
     Drains { after: u64, lasts: Duration },
@@ -25,17 +28,20 @@ impl Watch {
             Self::Pods { after } => (after, Duration::MAX),
             Self::Drains { after, lasts } => (after, lasts),
         };
+        if matches!(self, Self::Pods { .. }) && after < world.with(|state| state.servers[server].oldest_event) {
+            return stream.send_data(EXPIRED.into(), true).ok();
+        }
         let _open = matches!(self, Self::Pods { .. }).then(|| world.watches[server].clone());
         let sending = async {
             loop {
                 tokio::select! {
                     biased;
                     _ = poll_fn(|cx| stream.poll_reset(cx)) => return,
-                    () = world.until(|state| self.latest(state.cache(server)) > after) => {}
+                    () = world.until(|state| self.latest(state, server) > after) => {}
                 }
                 world.with(|state| {
-                    _ = stream.send_data(self.events(state.cache(server), after).into(), false);
-                    after = self.latest(state.cache(server));
+                    _ = stream.send_data(self.events(state, server, after).into(), false);
+                    after = self.latest(state, server);
                 });
             }
         };
@@ -43,17 +49,19 @@ impl Watch {
         stream.send_data(Bytes::new(), true).ok()
     }
 
-    fn latest(&self, cache: &Stored) -> u64 {
+    fn latest(&self, state: &State, server: usize) -> u64 {
         match self {
-            Self::Pods { .. } => cache.events,
-            Self::Drains { .. } => cache.config_map_revision,
+            Self::Pods { .. } => state.events(server),
+            Self::Drains { .. } => state.cache(server).config_map_revision,
         }
     }
 
-    fn events(&self, cache: &Stored, after: u64) -> String {
+    fn events(&self, state: &State, server: usize, after: u64) -> String {
         match self {
-            Self::Pods { .. } => (after + 1..=cache.events).map(|event| format!("{event}\n")).collect(),
-            Self::Drains { .. } => format!("{}\n", json!({"type": "MODIFIED", "object": drains_config_map(cache)})),
+            Self::Pods { .. } => (after + 1..=state.events(server)).map(|event| format!("{event:0100}\n")).collect(),
+            Self::Drains { .. } => {
+                format!("{}\n", json!({"type": "MODIFIED", "object": drains_config_map(state.cache(server))}))
+            }
         }
     }
 }

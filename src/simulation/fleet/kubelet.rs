@@ -11,15 +11,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::result::{FleetResult, TimedRead};
 use crate::base::backoff::{backoff, jittered};
-use crate::simulation::client::{RestClient, try_to_renew};
+use crate::simulation::client::{LeaseController, RestClient};
 use crate::simulation::clock::secs;
 use crate::simulation::cluster::{LEASE, PODS, STATUS};
 
 pub const WATCHES: usize = 5;
 pub const REQUESTS_A_SECOND: f64 = 0.6;
 const RENEWAL_PERIOD: Duration = secs(10);
-/// A kubelet's limit, after which it waits for its next turn.
-const RENEWAL_TRIES: usize = 5;
 const READ_PAUSE: Duration = secs(2);
 const READ_TIMEOUT: Duration = secs(30);
 
@@ -29,15 +27,11 @@ pub async fn run(node: usize, client: RestClient, result: &Mutex<FleetResult>) {
 }
 
 async fn renew(node: usize, client: &RestClient, result: &Mutex<FleetResult>) {
-    let lease = format!("{LEASE}{node}");
-    let mut version = Some("1".to_owned());
+    let mut lease = LeaseController::new(client, &format!("{LEASE}{node}"));
     loop {
         let next = Instant::now() + RENEWAL_PERIOD.mul_f64(1.0 + 0.04 * fastrand::f64());
-        for _ in 0..RENEWAL_TRIES {
-            if try_to_renew(client, &lease, &mut version).await.is_some() {
-                result.lock().renewals[node].push(client.world.clock.now());
-                break;
-            }
+        if lease.sync().await {
+            result.lock().renewals[node].push(client.world.clock.now());
         }
         sleep_until(next).await;
     }

@@ -19,11 +19,13 @@ const ROUND_TRIPS: u32 = 4;
 const BULK_ROUND_TRIPS: u32 = 12;
 /// After a longer blink the proxy does not wait for a connection's next retransmission.
 const LONG_BLINK: Duration = ms(4500);
+/// The silence after which the proxy may cut what waits on a server.
+const CUT_AFTER: Duration = secs(5);
 const LARGE: usize = 100_000;
 /// Checking one server against another, and moving there.
 const MOVE_ROUND_TRIPS: u32 = 6;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Subject {
     Renewal,
     Event,
@@ -41,21 +43,25 @@ impl Margins<'_> {
     pub fn lateness(&self, subject: Subject, from: Duration, to: Duration) -> Duration {
         let round_trip = self.farthest(from, to);
         let allowances = self.during(from, to).map(|strike| self.allowance(strike, subject, round_trip));
-        // With no server ready, the clients' reflectors back off out of step, and either may be first to try again.
-        let waits = self.history.proxied.forced_waits.iter().filter(|_| subject == Subject::Event);
-        let waited = waits.map(|wait| wait.end.min(to).saturating_sub(wait.start.max(from)));
         let bulk = if subject != Subject::Renewal && self.carries_bulk(from, to) { BULK_ROUND_TRIPS } else { 0 };
-        BASE + round_trip * (ROUND_TRIPS + bulk) + allowances.chain(waited).sum::<Duration>()
+        BASE + round_trip * (ROUND_TRIPS + bulk) + allowances.sum::<Duration>()
     }
 
     /// A request may break with a server or a connection that failed under it, or too shortly before it to be known.
     pub fn excuses_break(&self, from: Duration, to: Duration) -> bool {
         let destroys = |strike: &ScheduledFault| match strike.fault {
-            SimFault::Server(_, server_fault) => server_fault != ServerFault::WatchStall,
+            // A server that is silent for less than this may answer yet, as it then does on a direct connection.
+            SimFault::Server(_, ServerFault::Freeze) => {
+                to.min(strike.at + strike.lasts + self.farthest(from, to)) >= strike.at + CUT_AFTER
+            }
+            SimFault::Server(_, server_fault) => !server_fault.is_stall(),
             fault => matches!(fault, SimFault::NoLeader | SimFault::ForgottenFlows | SimFault::ResetFlows),
         };
         let unknown_since = from.saturating_sub(self.lateness(Subject::List, from, to));
-        self.during(from, to).any(destroys) && self.during(from, to).any(|strike| strike.at >= unknown_since)
+        // No small request shows such a path, however long it has been so.
+        let is_hidden = |strike: &ScheduledFault| matches!(strike.fault, SimFault::DropsLargePackets(_));
+        self.during(from, to).any(is_hidden)
+            || (self.during(from, to).any(destroys) && self.during(from, to).any(|strike| strike.at >= unknown_since))
     }
 
     /// Whether anything gave a reason to end a watch. A short blink, slow or leaderless storage, a flapping list, a wrong
@@ -67,6 +73,7 @@ impl Margins<'_> {
                 SimFault::Server(..)
                     | SimFault::Drain(_)
                     | SimFault::Loss(_)
+                    | SimFault::DropsLargePackets(_)
                     | SimFault::ForgottenFlows
                     | SimFault::ResetFlows
             ) || (matches!(strike.fault, SimFault::Blink) && strike.lasts > LONG_BLINK)
@@ -77,6 +84,10 @@ impl Margins<'_> {
     fn allowance(&self, strike: &ScheduledFault, subject: Subject, round_trip: Duration) -> Duration {
         let moving = round_trip * MOVE_ROUND_TRIPS;
         match (strike.fault, subject) {
+            (SimFault::Server(_, ServerFault::PodsStall), Subject::Event) => secs(10) + moving,
+            (SimFault::Server(_, ServerFault::PodsStall), _) => Duration::ZERO,
+            (SimFault::DropsLargePackets(_), Subject::Renewal) => Duration::ZERO,
+            (SimFault::DropsLargePackets(_), _) => secs(15) + moving,
             (SimFault::Server(..), Subject::Renewal) => secs(2) + moving,
             (SimFault::Server(_, ServerFault::WatchStall), Subject::List | Subject::Write) => Duration::ZERO,
             // It may be neither repeated nor cut, so it waits as it would on a direct connection to that server.
@@ -113,6 +124,7 @@ impl Margins<'_> {
             }
             SimFault::SlowStorage(slowness) => slowness,
             SimFault::ForgottenFlows => secs(45),
+            SimFault::DropsLargePackets(_) => secs(15) + round_trip * MOVE_ROUND_TRIPS,
             _ => secs(3) + round_trip * MOVE_ROUND_TRIPS,
         }
     }

@@ -1,8 +1,8 @@
 //! Holds a run against the promises that one node can keep.
 
-mod comparison;
+pub mod comparison;
 pub mod figures;
-mod margin;
+pub mod margin;
 mod promises;
 
 use super::history::History;
@@ -14,7 +14,10 @@ pub const WORSE_THAN_DIRECT: &str = "worse than direct";
 /// One sentence for each time that a promise was broken.
 pub fn violations(scenario: &Scenario, history: &History) -> Vec<String> {
     let promises = [
-        (WORSE_THAN_DIRECT, comparison::compare(scenario, history)),
+        (
+            WORSE_THAN_DIRECT,
+            comparison::compare(scenario, history).into_iter().map(|shortfall| shortfall.text).collect(),
+        ),
         ("an invented answer", promises::invented_answers(history)),
         ("a repeated write", promises::repeated_writes(history)),
         ("a lent identity", promises::lent_identities(history)),

@@ -11,12 +11,14 @@ use super::flow::{Ack, Flow, Transmission};
 use super::link::{Link, LinkConditions};
 
 const CLIENT_GO_PING_LIMIT: Duration = Duration::from_secs(45);
+/// A little under a jumbo frame.
+const LARGEST_PACKET: usize = 8950;
 
 pub struct Fabric {
     pub conditions: LinkConditions,
     pub hosts: Vec<NetHost>,
-    /// The host that has the floating address.
-    pub floating: usize,
+    /// The host that has the floating address, for each kind of node.
+    pub floating: [usize; 2],
     /// If there are any, that address is a balancer's, which picks one of these hosts for each connection.
     pub balanced: Vec<usize>,
     pub connections: BTreeMap<u64, TcpConnection>,
@@ -33,6 +35,8 @@ pub struct Fabric {
 pub struct NetHost {
     pub round_trip: Duration,
     pub powered: bool,
+    /// Its path drops every packet of more than [`LARGEST_PACKET`] bytes.
+    pub drops_large: bool,
 }
 
 pub struct TcpConnection {
@@ -94,8 +98,11 @@ impl Fabric {
     pub fn new(round_trips: &[Duration], rng: &mut fastrand::Rng) -> Self {
         Self {
             conditions: LinkConditions::default(),
-            hosts: round_trips.iter().map(|&round_trip| NetHost { round_trip, powered: true }).collect(),
-            floating: 0,
+            hosts: round_trips
+                .iter()
+                .map(|&round_trip| NetHost { round_trip, powered: true, drops_large: false })
+                .collect(),
+            floating: [0; 2],
             balanced: Vec::new(),
             connections: BTreeMap::new(),
             packets: 0,
@@ -129,6 +136,9 @@ impl Fabric {
     /// When a packet that leaves now arrives, unless it is dropped.
     pub fn carry(&mut self, node: NodeKind, host: usize, to: Side, bytes: usize, now: Instant) -> Option<Instant> {
         self.packets += 1;
+        if self.hosts[host].drops_large && bytes > LARGEST_PACKET {
+            return None;
+        }
         let crossed = self.links[node as usize].carry(&self.conditions, to, bytes, now)?;
         Some(crossed + self.hosts[host].round_trip / 2)
     }
@@ -173,7 +183,8 @@ impl Fabric {
             }
             NetEvent::Packet { to, sending, ack } => {
                 let from = to.other();
-                let taken_over = connection.through_floating && self.floating != connection.host;
+                let taken_over =
+                    connection.through_floating && self.floating[connection.node as usize] != connection.host;
                 if to == Side::Server && !self.hosts[connection.host].powered && !taken_over {
                     connection.has_loss = true;
                     self.set_timers(id);

@@ -98,7 +98,7 @@ impl Net {
         // A balancer that is refused tries the next server.
         balanced.retain(|host| self.listeners.lock()[*host].as_ref().is_some_and(|listener| !listener.is_closed()));
         let host = match dialled {
-            FLOATING if balanced.is_empty() => self.fabric().floating,
+            FLOATING if balanced.is_empty() => self.fabric().floating[node as usize],
             FLOATING => balanced[fastrand::usize(..balanced.len())],
             _ => (0..hosts).find(|host| address(*host) == dialled)?,
         };

@@ -25,6 +25,10 @@ impl Socket {
         Self { fabric, id, side, shut: false }
     }
 
+    pub fn host(&self) -> usize {
+        self.fabric.lock().connections[&self.id].host
+    }
+
     /// Takes no more while this much has yet to be sent.
     pub fn limit_unsent(&self, bytes: usize) {
         self.fabric.lock().connections.get_mut(&self.id).unwrap().flows[self.side as usize].unsent_limit = Some(bytes);

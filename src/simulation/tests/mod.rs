@@ -2,6 +2,8 @@ mod figures;
 mod fleet;
 mod invariants;
 mod model;
+mod partial;
+mod relay;
 mod scenarios;
 mod seeds;
 

@@ -6,9 +6,12 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use super::summary;
+use crate::simulation::clock::secs;
+use crate::simulation::invariants::comparison::{Shortfall, compare};
 use crate::simulation::invariants::{WORSE_THAN_DIRECT, violations};
+use crate::simulation::luck::with_same_luck;
 use crate::simulation::run::{TRACE, run};
-use crate::simulation::scenario::Scenario;
+use crate::simulation::scenario::{SECOND_SERIES, Scenario};
 
 const FIXED_SEEDS: std::ops::Range<u64> = 0..10;
 const HOURS: &str = "SIMULATION_HOURS";
@@ -28,32 +31,37 @@ fn a_seed_replays_exactly() {
 }
 
 #[test]
-fn a_known_seed_is_excused_only_for_being_worse_than_direct() {
-    let late = format!("{WORSE_THAN_DIRECT}: the renewal took too long");
-    let repeated = "a repeated write: request 1 reached two handlers".to_owned();
-    let known = *known_seeds().first().unwrap();
-    let is_expected = |seed, broken: &[String]| unexpected_result(seed, broken).is_none();
-    assert!(is_expected(known, std::slice::from_ref(&late)));
-    assert!(!is_expected(known, &[late.clone(), repeated]));
-    assert!(!is_expected(known, &[]));
-    assert!(!is_expected(FIXED_SEEDS.start, &[late]));
-    assert!(is_expected(FIXED_SEEDS.start, &[]));
+fn only_being_worse_than_direct_can_be_luck_and_only_in_a_listed_seed() {
+    let lucky = *lucky_seeds().first().unwrap();
+    assert_eq!(judge(&Scenario::draw(lucky)), SeedResult::Lucky);
+    let is_expected = |seed, result| unexpected_result(seed, result).is_none();
+    assert!(is_expected(lucky, SeedResult::Lucky) && is_expected(FIXED_SEEDS.start, SeedResult::Sound));
+    assert!(!is_expected(lucky, SeedResult::Sound) && !is_expected(FIXED_SEEDS.start, SeedResult::Lucky));
+    assert!(!is_expected(lucky, SeedResult::Broken(vec!["a repeated write".into()])));
 }
 
 #[test]
 #[ignore = "takes minutes, even when optimised"]
 fn soak() {
-    let seconds = setting(HOURS).unwrap_or(1000) * 3600;
-    let first = setting(SEED).unwrap_or(0);
+    let firsts = setting(SEED).map_or(vec![0, SECOND_SERIES], |first| vec![first]);
+    assert_eq!(firsts.into_iter().map(soak_from).sum::<usize>(), 0);
+}
+
+/// Returns how many seeds failed.
+fn soak_from(first: u64) -> usize {
+    let mut left = secs(setting(HOURS).unwrap_or(1000) * 3600);
+    let drawn = (first..).map(Scenario::draw).take_while(|scenario| {
+        let more = !left.is_zero();
+        left = left.saturating_sub(scenario.length);
+        more
+    });
+    let last = drawn.last().map_or(first, |scenario| scenario.seed);
     let next = AtomicU64::new(first);
-    let simulated = AtomicU64::new(0);
     let failed = AtomicUsize::new(0);
     let began = Instant::now();
     let work = || {
-        while simulated.load(Relaxed) < seconds {
-            let scenario = Scenario::draw(next.fetch_add(1, Relaxed));
-            simulated.fetch_add(scenario.length.as_secs(), Relaxed);
-            if let Some(failure) = unexpected_result(scenario.seed, &broken_promises(&scenario)) {
+        for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|seed| *seed <= last) {
+            if let Some(failure) = unexpected_result(seed, judge(&Scenario::draw(seed))) {
                 failed.fetch_add(1, Relaxed);
                 print!("{failure}");
             }
@@ -64,15 +72,10 @@ fn soak() {
             scope.spawn(work);
         }
     });
-    let hours = simulated.into_inner() / 3600;
-    let last = next.into_inner() - 1;
     let failed = failed.into_inner();
-    let known = known_seeds().range(first..=last).count();
-    println!(
-        "{hours} simulated hours in {:.0?}: seeds {first} to {last}, {known} known, {failed} failed",
-        began.elapsed()
-    );
-    assert_eq!(failed, 0);
+    let lucky = lucky_seeds().range(first..=last).count();
+    println!("seeds {first} to {last} in {:.0?}: {lucky} need the same luck, {failed} failed", began.elapsed());
+    failed
 }
 
 #[test]
@@ -88,22 +91,57 @@ fn broken_promises(scenario: &Scenario) -> Vec<String> {
     std::panic::catch_unwind(|| violations(scenario, &run(scenario))).unwrap_or_else(|_| vec!["it panicked".into()])
 }
 
-fn known_seeds() -> BTreeSet<u64> {
-    let lines = include_str!("known_seeds.txt").lines().filter(|line| !line.starts_with('#'));
+#[derive(Debug, PartialEq)]
+enum SeedResult {
+    Sound,
+    /// The direct client did better only by its luck.
+    Lucky,
+    Broken(Vec<String>),
+}
+
+fn judge(scenario: &Scenario) -> SeedResult {
+    let broken = broken_promises(scenario);
+    if broken.is_empty() {
+        return SeedResult::Sound;
+    }
+    if !broken.iter().all(|line| line.starts_with(WORSE_THAN_DIRECT)) {
+        return SeedResult::Broken(broken);
+    }
+    let shortfalls_in = |scenario: &Scenario| compare(scenario, &run(scenario));
+    let mut replays: Vec<(Scenario, Vec<Shortfall>)> = Vec::new();
+    let mut shortfalls = shortfalls_in(scenario);
+    shortfalls.retain(|shortfall| {
+        with_same_luck(scenario, shortfall).into_iter().all(|replay| {
+            let index = replays.iter().position(|(played, _)| *played == replay).unwrap_or_else(|| {
+                replays.push((replay.clone(), shortfalls_in(&replay)));
+                replays.len() - 1
+            });
+            replays[index].1.iter().any(|again| again.item == shortfall.item)
+        })
+    });
+    match shortfalls.is_empty() {
+        true => SeedResult::Lucky,
+        false => SeedResult::Broken(
+            shortfalls.iter().map(|shortfall| format!("{WORSE_THAN_DIRECT}: {}", shortfall.text)).collect(),
+        ),
+    }
+}
+
+fn lucky_seeds() -> BTreeSet<u64> {
+    let lines = include_str!("lucky_seeds.txt").lines().filter(|line| !line.starts_with('#'));
     lines.flat_map(str::split_whitespace).map(|seed| seed.parse().unwrap()).collect()
 }
 
-/// How a seed's result differs from what the list of known seeds expects. A mended seed must leave the list, where it
-/// would hide its next regression.
-fn unexpected_result(seed: u64, broken: &[String]) -> Option<String> {
-    if !known_seeds().contains(&seed) {
-        return failure(seed, broken);
+/// The list must be exact. Otherwise a proxy that had become slower would pass for an unlucky one.
+fn unexpected_result(seed: u64, result: SeedResult) -> Option<String> {
+    match (result, lucky_seeds().contains(&seed)) {
+        (SeedResult::Sound, false) | (SeedResult::Lucky, true) => None,
+        (SeedResult::Sound, true) => Some(format!("seed {seed} needs no luck now: remove it from lucky_seeds.txt\n")),
+        (SeedResult::Lucky, false) => {
+            Some(format!("seed {seed} passes only with the same luck, and is not in lucky_seeds.txt\n"))
+        }
+        (SeedResult::Broken(broken), _) => failure(seed, &broken),
     }
-    if broken.is_empty() {
-        return Some(format!("seed {seed} keeps every promise now: remove it from known_seeds.txt\n"));
-    }
-    let others: Vec<_> = broken.iter().filter(|line| !line.starts_with(WORSE_THAN_DIRECT)).cloned().collect();
-    failure(seed, &others)
 }
 
 fn failure(seed: u64, broken: &[String]) -> Option<String> {

@@ -201,6 +201,7 @@ pub fn describe_cause(cause: Cause) -> &'static str {
         Cause::ShuttingDown => "shut down",
         Cause::Denied => "refused the credentials",
         Cause::Untrusted => "showed a certificate that does not verify",
+        Cause::Unfinished => "answered small requests, and left larger ones unfinished",
         Cause::Throttled => "was full, and answered 429",
         Cause::Stalled => "let its watches fall behind",
     }

@@ -11,7 +11,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::base::backoff::{backoff, jittered, rest};
 use crate::base::config::Live;
-use crate::health::{DEPARTURE, HealthEvent};
+use crate::health::assessment::Assessment;
+use crate::health::{CONFIRMING_READS, DEPARTURE, HealthEvent};
 use crate::k8s::direct::Direct;
 use crate::policy::hedge::{Hedge, Trigger};
 use crate::policy::load::Urgency;
@@ -29,9 +30,6 @@ const SOURCES: [&str; 2] = [
 ];
 /// How long a source that was denied is left alone while another works.
 const DENIED_PAUSE: Duration = Duration::from_secs(600);
-/// After the list has lost an address, it is read this many times before the core believes that. With few, each might
-/// fall in the same turn of servers that overwrite each other.
-const CONFIRMING_READS: u32 = 6;
 /// A read waits for the load budget for at most this many of its usual intervals.
 const LONGEST_WAIT: u32 = 3;
 
@@ -133,14 +131,34 @@ impl ServerListPoller {
         empty
     }
 
-    /// Reads `path` from the best backend that works, or from any that answers if none is known to.
+    /// Reads `path` from the best backend that works, and like a caller's read from the next if that fails meanwhile.
     async fn get(&self, path: &str) -> Option<Response<Bytes>> {
-        let config = self.config.load_full();
-        let mut plan: Vec<_> = self.monitor.snapshot.ranking().iter().map(|backend| backend.assessment()).collect();
-        // A denial is the usual answer to some of these reads, and asking all would multiply their cost.
-        if let Some(best) = plan.iter().find(|backend| backend.works) {
-            plan = vec![best.clone()];
+        let snapshot = &self.monitor.snapshot;
+        let mut tried = Vec::new();
+        loop {
+            let ranking: Vec<_> = snapshot.ranking().iter().map(|backend| backend.assessment()).collect();
+            let Some(best) = ranking.iter().find(|backend| backend.works && !tried.contains(&backend.address)) else {
+                return if tried.is_empty() { self.get_from_any(&ranking, path).await } else { None };
+            };
+            tried.push(best.address);
+            let has_failed = || snapshot.find(best.address).is_none_or(|backend| !backend.assessment().works);
+            tokio::select! {
+                biased;
+                answer = self.monitor.awaiting(best.address, self.internal.get(best, path)) => match answer {
+                    Ok((answer, _)) => return Some(answer),
+                    Err(_) => self.monitor.send(HealthEvent::CheckRequested(best.address)),
+                },
+                () = snapshot.wait_until(self.config.load().connect_timeout, has_failed) => {}
+            }
+            if !self.monitor.spend(Urgency::Alarm, 1) {
+                return None;
+            }
         }
+    }
+
+    /// For when no backend is known to work.
+    async fn get_from_any(&self, plan: &[Arc<Assessment>], path: &str) -> Option<Response<Bytes>> {
+        let config = self.config.load_full();
         let attempt = |index: usize| {
             let answer = self.internal.get(&plan[index], path);
             async move {

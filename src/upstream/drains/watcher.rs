@@ -76,13 +76,13 @@ impl DrainWatcher {
                 _ if !config.discovery => Ok(WatchEnd::Denied),
                 None => Ok(WatchEnd::Over),
                 Some(backend) => tokio::select! {
-                                   biased;
-                                   end = Box::pin(self.list_and_watch(&backend, &mut suspicions)) => end,
-                                   () = self.until_another_is_better(&backend) => {
-                is_paid = true;
-                Ok(WatchEnd::Over)
-                }
-                               },
+                    biased;
+                    end = Box::pin(self.list_and_watch(&backend, &mut suspicions)) => end,
+                    () = self.until_another_is_better(&backend) => {
+                        is_paid = true;
+                        Ok(WatchEnd::Over)
+                    }
+                },
             };
             if let Err(error) = &end {
                 tracing::debug!("cannot follow the cluster's drains: {error:#}");
@@ -110,7 +110,8 @@ impl DrainWatcher {
         let assessment = backend.assessment();
         let limit = self.config.load().request_deadline;
         let path = format!("/api/v1/namespaces/{NAMESPACE}/configmaps?fieldSelector=metadata.name%3D{CONFIG_MAP}");
-        let (answer, _) = timeout(limit, self.internal.get(&assessment, &path)).await.context("no answer")??;
+        let listing = self.monitor.awaiting(backend.address, self.internal.get(&assessment, &path));
+        let (answer, _) = timeout(limit, listing).await.context("no answer")??;
         match answer.status() {
             StatusCode::OK => {}
             // One that has just started denies everything for a while.
@@ -131,8 +132,9 @@ impl DrainWatcher {
         let length = jittered(WATCH_LENGTH);
         let path = format!("{path}&watch=true&resourceVersion={version}&timeoutSeconds={}", length.as_secs());
         let head = self.internal.head(&path).await?;
-        let opening = self.internal.open(&self.internal.pool, &assessment, Lane::Lease, &head, |_| {});
-        let (response, conn) = timeout(limit, opening).await.context("no answer")??;
+        let opening = self.internal.open(&self.internal.pool, &assessment, Lane::Lease, &head);
+        let (response, conn) =
+            timeout(limit, self.monitor.awaiting(backend.address, opening)).await.context("no answer")??;
         match response.status() {
             StatusCode::OK => {}
             StatusCode::FORBIDDEN => return Ok(WatchEnd::Denied),
@@ -163,6 +165,9 @@ impl DrainWatcher {
                     Some("ADDED" | "MODIFIED") => {
                         self.read_report(&event["object"], &mut last_report);
                         self.read(&event["object"], clock, suspicions);
+                        // Only with an event, which a dead lookout's findings do not cause.
+                        let stalled = suspicions.iter().filter_map(|one| Some((one.address, one.resource.clone()?)));
+                        self.monitor.send(HealthEvent::CachesStalled(stalled.collect()));
                     }
                     Some("DELETED") => self.read(&Value::Null, clock, suspicions),
                     Some("BOOKMARK") => {}

@@ -124,12 +124,17 @@ impl HealthDriver {
             }
             HealthAction::Adopt(id) => {
                 let RunningCheck { check, fresh, .. } = self.checks.get(&id)?;
-                self.internal.pool.adopt(fresh.as_ref()?, check.address, check.lane);
+                let take = if check.on.is_some() { Pool::add } else { Pool::adopt };
+                take(&self.internal.pool, fresh.as_ref()?, check.address, check.lane);
             }
             HealthAction::Forget(id) => self.checks.remove(&id)?.handle.abort(),
             HealthAction::Identify(address) => {
                 let identifying = self.prober(address)?.identify(self.config.load().connect_timeout);
                 self.start(identifying);
+            }
+            HealthAction::FetchLarge(address) => {
+                let fetching = self.prober(address)?.fetch_large(self.config.load().connect_timeout);
+                self.start(fetching);
             }
             HealthAction::Leave(address, leave) => self.monitor.snapshot.find(address)?.announce(leave),
             HealthAction::Rediscover => {

@@ -1,18 +1,22 @@
 //! Holds the core, gives it the time, and publishes its ranking.
 
+use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::base::backoff::jittered;
 use crate::base::config::Live;
 use crate::base::network::Network;
-use crate::health::{Core, HealthEvent, LeaseAnswer, Leave};
+use crate::health::{Core, HealthEvent, LeaseAnswer, Leave, Timing};
 use crate::policy::lease_hedge::{AttemptTarget, Purpose};
 use crate::policy::load::{BudgetState, Urgency};
 use crate::policy::skew::Needs;
+use crate::upstream::backend::Backend;
 use crate::upstream::snapshot::{BackendEvent, Snapshot};
 
 pub struct Monitor {
@@ -23,7 +27,7 @@ pub struct Monitor {
     /// Wakes the driver for a step.
     pub(super) wake: Notify,
     /// Wakes discovery to read the cluster's list now.
-    pub(in crate::upstream) refresh_list: Notify,
+    pub refresh_list: Notify,
     /// Wakes discovery to look up the configured names now.
     pub(in crate::upstream) refresh_names: Notify,
 }
@@ -45,6 +49,33 @@ impl Monitor {
     pub fn send(&self, event: HealthEvent) {
         self.with_core(|core| core.handle_event(event));
         self.wake.notify_one();
+    }
+
+    pub(in crate::upstream) fn timing(&self) -> Timing {
+        Timing(self.config.load_full())
+    }
+
+    /// See [`Timing::cut_after`].
+    pub(in crate::upstream) fn cut_after(&self) -> (Duration, Duration) {
+        self.core.lock().cut_after()
+    }
+
+    /// Whether the backend fails its checks while another, which has taken its place, passes them.
+    pub(in crate::upstream) fn has_failed_alone(&self, address: SocketAddr) -> bool {
+        let works = |backend: &Arc<Backend>| backend.assessment().works;
+        self.snapshot.ranking().first().is_some_and(works) && !self.snapshot.find(address).as_ref().is_some_and(works)
+    }
+
+    /// Waits for a backend's `response`. A late one may be the first sign of a fault, long before the next renewal.
+    pub(in crate::upstream) async fn awaiting<T>(&self, address: SocketAddr, response: impl Future<Output = T>) -> T {
+        let mut response = pin!(response);
+        match timeout(self.timing().request_is_late(), &mut response).await {
+            Ok(result) => result,
+            Err(_) => {
+                self.send(HealthEvent::RequestWaits(address));
+                response.await
+            }
+        }
     }
 
     pub(in crate::upstream) fn lease_answered(&self, answer: LeaseAnswer) {

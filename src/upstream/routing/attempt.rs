@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::attempt_log::AttemptLog;
 use super::failover::Unanswered;
+use crate::health::assessment::Awaited;
 use crate::health::state::Blame;
 use crate::health::{HealthEvent, Leave};
 use crate::k8s::transport::{Checkout, ConnHandle, Download, Failure, Head, Payload, Pool};
@@ -49,12 +50,13 @@ pub struct Answer<B = Download> {
 }
 
 /// Where a request may go, best first.
-pub(super) fn candidates(snapshot: &Snapshot) -> Result<Vec<Arc<Backend>>, Unanswered> {
+pub(super) fn candidates(snapshot: &Snapshot, least: Awaited) -> Result<Vec<Arc<Backend>>, Unanswered> {
     let ranking = snapshot.ranking();
     let mut allowed: Vec<_> = ranking.iter().filter(|backend| !backend.assessment().is_barred()).cloned().collect();
     if allowed.iter().any(|backend| backend.assessment().is_reachable()) {
         allowed.retain(|backend| backend.assessment().is_reachable());
     }
+    allowed.retain(|backend| backend.assessment().awaited >= least);
     match (allowed.is_empty(), ranking.is_empty()) {
         (false, _) => Ok(allowed),
         (true, false) => Err(Unanswered::AllOlder),

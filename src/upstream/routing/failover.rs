@@ -7,7 +7,9 @@ use crate::k8s::transport::Failure;
 /// Why the proxy has to answer by itself.
 #[derive(Debug, thiserror::Error)]
 pub enum Unanswered {
-    #[error("no API server is known: the kubeconfig's server does not resolve, and none is remembered")]
+    #[error(
+        "no API server is known: the kubeconfig's server does not resolve or is this proxy itself, and none is remembered; name one with --backend"
+    )]
     NoBackend,
     #[error("no API server is known to be as new as the client; `leasegate status` says why each is passed over")]
     AllOlder,

@@ -7,15 +7,14 @@ use std::time::Duration;
 
 use http::{Response, StatusCode};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::attempt::{Answer, Call, DEMOTED, UpstreamAttempt, candidates};
 use super::failover::{AttemptOutcome, Attempts, Unanswered, failover};
 use super::race::race;
 use super::recovered::RecoveredBackends;
 use crate::base::config::Config;
-use crate::health::HealthEvent;
-use crate::health::assessment::{Assessment, order_for_watches};
+use crate::health::assessment::{Assessment, Awaited, order_for_watches};
 use crate::k8s::transport::{Checkout, Download, Failure};
 use crate::policy::classify::Class;
 use crate::policy::hedge::{Hedge, Trigger};
@@ -39,6 +38,8 @@ pub(super) struct ForwardedRequest<'a> {
     has_answer: bool,
     /// When the backend that answered 403 returned. Only one that has been up for longer can know better.
     forbidden_by: Option<Instant>,
+    /// An older backend lacks the API. That answer misleads, so a newer one is waited for even if it has failed.
+    needs_newer: bool,
     /// Why the first attempt was not the last.
     reason: Option<&'static str>,
 }
@@ -48,6 +49,7 @@ pub(super) struct ForwardedRequest<'a> {
 enum ServerNotice {
     ShuttingDown,
     Initializing,
+    UnknownApi,
 }
 
 impl<'a> ForwardedRequest<'a> {
@@ -60,6 +62,7 @@ impl<'a> ForwardedRequest<'a> {
             second_chance: None,
             has_answer: false,
             forbidden_by: None,
+            needs_newer: false,
             reason: None,
         }
     }
@@ -72,18 +75,23 @@ impl<'a> ForwardedRequest<'a> {
             (self.monitor.snapshot.observer)(BackendEvent::Retried { class: kind.class, reason, ok });
         }
         match result {
-            Err(Unanswered::Failed) if self.tried.is_empty() => candidates(&self.monitor.snapshot).and(result),
+            Err(Unanswered::Failed) if self.tried.is_empty() => {
+                candidates(&self.monitor.snapshot, Awaited::Always).and(result)
+            }
             result => result.inspect(|answer| attempt_log.win(answer.log_index)),
         }
     }
 
     /// The backends still to try, best first. The ranking is read again for each attempt, since a failure changes it.
     fn remaining(&mut self) -> Vec<Arc<Backend>> {
-        let mut remaining = candidates(&self.monitor.snapshot).unwrap_or_default();
+        let mut remaining = candidates(&self.monitor.snapshot, Awaited::Always).unwrap_or_default();
         // With an answer in hand, try only backends that work. An older one is left out too: it might answer 404.
         let may_better = |other: &Assessment| {
             let knows_more = self.forbidden_by.is_none_or(|returned| other.returned < Some(returned));
-            !self.has_answer || (other.works && !other.is_older() && knows_more)
+            // Each further server would build a large response for nothing.
+            let would_stall = other.has_stalled_responses() && self.reason.is_some();
+            let may_answer = other.works || (self.needs_newer && !other.member.departed);
+            !would_stall && (!self.has_answer || (may_answer && !other.is_older() && knows_more))
         };
         remaining.retain(|backend| !self.tried.contains(&backend.address) && may_better(&backend.assessment()));
         if remaining.first().is_none_or(|next| next.assessment().is_older()) {
@@ -100,8 +108,13 @@ impl<'a> ForwardedRequest<'a> {
         let Config { check_patience, silence_limit, .. } = *self.config;
         let first = candidates[0].assessment();
         // An older server is for when no other works, not for when another is far away.
-        let rivals =
-            candidates.iter().take_while(|backend| !first.works || backend.assessment().is_older() == first.is_older());
+        // The same goes for one that has just started, and would answer a watch with 410.
+        let is_watch = self.call.kind.class == Class::Watch;
+        let coldness =
+            |backend: &Assessment| backend.coldness(Instant::now(), self.config.watch_warmup).filter(|_| is_watch);
+        let is_as_good =
+            |other: &Assessment| other.is_older() == first.is_older() && coldness(other) <= coldness(&first);
+        let rivals = candidates.iter().take_while(|backend| !first.works || is_as_good(&backend.assessment()));
         let delay = if first.works { check_patience } else { check_patience / 10 };
         let hedge = Hedge::new(rivals.count(), delay, Instant::now() + silence_limit);
         let failed = Mutex::new(Vec::new());
@@ -140,6 +153,13 @@ impl<'a> ForwardedRequest<'a> {
         !self.monitor.snapshot.is_active(failed_on.address) || self.monitor.spend(Urgency::Routine, 1)
     }
 
+    /// A stream's 404 may come from a workload.
+    fn may_be_older(&self, backend: &Assessment) -> bool {
+        let one_is = || self.monitor.snapshot.ranking().iter().any(|other| other.assessment().is_older());
+        matches!(self.call.kind.class, Class::Read | Class::Watch | Class::Write)
+            && (backend.is_older() || (backend.member.hides_others() && one_is()))
+    }
+
     fn outcome_of(&mut self, answer: Answer) -> AttemptOutcome<Answer> {
         let status = answer.response.status();
         let class = self.call.kind.class;
@@ -148,6 +168,10 @@ impl<'a> ForwardedRequest<'a> {
         let before_any_handler = match (status, notice) {
             (_, Some(ServerNotice::ShuttingDown)) => true,
             (_, Some(ServerNotice::Initializing)) => false,
+            (_, Some(ServerNotice::UnknownApi)) => {
+                self.needs_newer = true;
+                true
+            }
             // A stream's 403 may come from a workload, which has then been reached.
             (StatusCode::FORBIDDEN, _)
                 if returned.is_some() && (self.call.kind.repeatable || class == Class::Write) =>
@@ -198,16 +222,14 @@ impl Attempts for ForwardedRequest<'_> {
         let is_first = self.tried.is_empty();
         self.tried.push(backend.address);
         let attempt = UpstreamAttempt::begin(self.monitor, &self.call, backend.clone(), started);
+        let may_be_older = self.may_be_older(&backend.assessment());
         let result = {
-            let mut sending = pin!(attempt.send(self.call.pool, Some(checkout), &mut self.call.payload, read_notice));
-            match timeout(2 * self.config.check_patience, &mut sending).await {
-                Ok(result) => result,
-                // It may be the first sign of a server that has lost its etcd, long before the next renewal.
-                Err(_) => {
-                    self.monitor.send(HealthEvent::CheckRequested(backend.address));
-                    sending.await
-                }
-            }
+            let sending =
+                pin!(attempt.send(self.call.pool, Some(checkout), &mut self.call.payload, |response| read_notice(
+                    response,
+                    may_be_older
+                )));
+            self.monitor.awaiting(backend.address, sending).await
         };
         Some(match result {
             Ok(answer) => self.outcome_of(answer),
@@ -221,14 +243,17 @@ impl Attempts for ForwardedRequest<'_> {
 }
 
 /// Reads the body of a response that may be a [`ServerNotice`], and marks one that is.
-async fn read_notice(response: Response<Download>) -> Result<Response<Download>, Failure> {
+async fn read_notice(response: Response<Download>, may_be_older: bool) -> Result<Response<Download>, Failure> {
     let may_be_shutdown = reply::may_be_shutdown_notice(response.status(), response.headers());
-    if !may_be_shutdown && response.status() != StatusCode::TOO_MANY_REQUESTS {
+    let may_lack_api = may_be_older && response.status() == StatusCode::NOT_FOUND;
+    if !may_be_shutdown && !may_lack_api && response.status() != StatusCode::TOO_MANY_REQUESTS {
         return Ok(response);
     }
     let mut response = Download::whole(response).await?;
     if may_be_shutdown && reply::is_shutdown_notice(response.body()) {
         response.extensions_mut().insert(ServerNotice::ShuttingDown);
+    } else if may_lack_api && reply::is_unknown_api_notice(response.body()) {
+        response.extensions_mut().insert(ServerNotice::UnknownApi);
     } else if reply::is_initializing_notice(response.body()) {
         response.extensions_mut().insert(ServerNotice::Initializing);
     }

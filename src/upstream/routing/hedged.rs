@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use super::attempt::{Call, UpstreamAttempt, candidates};
 use super::failover::Unanswered;
 use super::recovered::RecoveredBackends;
-use crate::health::assessment::fresh_connections;
+use crate::health::assessment::{Awaited, fresh_connections};
 use crate::health::{HealthEvent, LeaseAnswer};
 use crate::k8s::transport::{Download, Payload, Pool};
 use crate::policy::classify::Lane;
@@ -38,7 +38,7 @@ pub(super) struct HedgedRequest<'a> {
 impl<'a> HedgedRequest<'a> {
     pub fn new(monitor: &'a Monitor, internal: &'a InternalClient, call: &'a Call<'a>) -> Result<Self, Unanswered> {
         let Payload::Whole(body) = &call.payload else { return Err(Unanswered::Failed) };
-        let backends = candidates(&monitor.snapshot)?;
+        let backends = candidates(&monitor.snapshot, Awaited::ForLeases)?;
         Ok(Self { monitor, internal, call, body: body.clone(), backends, fresh: BTreeMap::new(), recovered: None })
     }
 
@@ -108,7 +108,7 @@ impl<'a> HedgedRequest<'a> {
         let began = Instant::now();
         Ok(async move {
             let pool = fresh.as_deref().unwrap_or(call.pool);
-            let reading = async { internal.fetch(pool, &backend, Lane::Lease, &call.head.reading()?, |_| {}).await };
+            let reading = async { internal.fetch(pool, &backend, Lane::Lease, &call.head.reading()?).await };
             let Ok((answer, _)) = reading.await else { return FollowUp::Failed };
             match answer.status() {
                 StatusCode::OK | StatusCode::NOT_FOUND => {

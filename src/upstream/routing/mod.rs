@@ -6,6 +6,7 @@ mod failover;
 mod forward;
 mod hedged;
 mod race;
+mod read;
 mod recovered;
 mod router;
 #[cfg(test)]

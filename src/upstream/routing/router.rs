@@ -19,6 +19,7 @@ use super::attempt::{Answer, Call, DispatchMode};
 use super::failover::Unanswered;
 use super::forward::ForwardedRequest;
 use super::hedged::HedgedRequest;
+use super::read::ReadBody;
 use super::watch::WatchBody;
 use crate::base::config::{Config, Live};
 use crate::health::HealthEvent;
@@ -36,7 +37,7 @@ use crate::upstream::monitor::Monitor;
 /// How long a request waits for a backend that it may use: for a name to resolve, or a server to tell its version.
 const USABLE_BACKEND_WAIT: Duration = Duration::from_secs(3);
 
-pub type ResponseBody = Either<Download, WatchBody>;
+pub type ResponseBody = Either<Download, Either<ReadBody, WatchBody>>;
 type Dispatched = Result<Response<ResponseBody>, Unanswered>;
 
 /// `&Router` is a [`tower::Service`] that is always ready.
@@ -138,16 +139,21 @@ impl Router {
 
     /// Sends it to one backend, and to the next if that is safe. A watch that opens is followed until it ends.
     async fn forward(&self, call: Call<'_>, deadline: Option<Instant>) -> Dispatched {
-        let is_watch = call.kind.class == Class::Watch;
+        let class = call.kind.class;
+        let stranger = call.stranger;
         self.prepare(&call).await;
         let answer = ForwardedRequest::new(&self.monitor, self.config.load_full(), call).run(deadline).await?;
-        if !(is_watch && answer.response.status().is_success()) {
+        if class == Class::Read && !stranger {
+            let follow = |body| ReadBody::new(body, answer.backend.address, self.monitor.clone());
+            return Ok(answer.response.map(|body| Either::Right(Either::Left(follow(body)))));
+        }
+        if !(class == Class::Watch && answer.response.status().is_success()) {
             return Ok(answer.response.map(Either::Left));
         }
         let mut response = WatchBody::new(answer, &self.config.load(), self.stopping.clone());
         // It may be ended early, and that must not look like a body that broke off.
         response.headers_mut().remove(header::CONTENT_LENGTH);
-        Ok(response.map(Either::Right))
+        Ok(response.map(|body| Either::Right(Either::Right(body))))
     }
 
     /// Forwards it on a connection of its own. The response's extensions hold the backend's `Arc<LeaveSignals>`, which

@@ -46,6 +46,29 @@ fn the_lookout_suspects_a_server_that_has_lost_etcd() {
 }
 
 #[test]
+fn a_node_leaves_a_server_whose_cache_of_one_resource_stalls() {
+    let lab = Lab::with_relays(2);
+    start_lookout(&lab);
+    let account = "--as=system:serviceaccount:kube-system:leasegate-coordinator";
+    for resource in ["pods", "secrets"] {
+        let line = format!("kubectl --kubeconfig {} {account} -n kube-system get {resource}", lab.admin_kubeconfig());
+        assert!(String::from_utf8_lossy(&lab.desk.output(&words(&line)).stderr).contains("Forbidden"));
+    }
+    let node = lab.node("worker");
+    let proxy = node.start_proxy(&[]);
+    let victim = lab.servers()[1].clone();
+    for path in ["/pods", "/nodes", "/services", "discovery.k8s.io/endpointslices"] {
+        let resource = path.rsplit('/').next().unwrap();
+        lab.relay_only(&victim, path);
+        wait_until("the proxy to use it", secs(60), || proxy.backend(&victim)["cause"].is_null());
+        assert_eq!(suspicion_after(&lab, Fault::WatchStall, &victim)["resource"], resource);
+        wait_until("the proxy to leave it", secs(30), || proxy.backend(&victim)["state"] == "degraded");
+        assert!(proxy.backend(&victim)["reason"].as_str().unwrap().contains(resource));
+        heal(&lab);
+    }
+}
+
+#[test]
 fn the_lookout_suspects_nobody_when_etcd_has_no_quorum() {
     let lab = Layout::of(3).stacked().start();
     let coordinator = start_lookout(&lab);

@@ -88,7 +88,7 @@ impl DetectorRig {
         };
         match action {
             LookoutAction::Check(at, check) => {
-                Some(LookoutEvent::Checked(*at, check.clone(), outcome(*at, *check != LookoutCheck::Storage)?))
+                Some(LookoutEvent::Checked(*at, check.clone(), outcome(*at, matches!(check, LookoutCheck::Cache(_)))?))
             }
             LookoutAction::WriteLease { through } => Some(LookoutEvent::LeaseWritten(
                 (outcome(*through, false)? == LookoutOutcome::Passed).then(|| self.ms.to_string()),
@@ -213,7 +213,7 @@ fn each_server_gets_six_reads_a_second_and_a_lone_one_gets_none() {
     let mut world = DetectorRig::new(100);
     world.checks = 0;
     world.run([HEALTHY; 3], 10_000);
-    assert_eq!(world.checks, 10 * (3 * 6 + 2));
+    assert_eq!(world.checks, 10 * (3 * 8 + 2));
 
     world.detector.forget_servers();
     world.detector.list(&[address(0)], world.now());

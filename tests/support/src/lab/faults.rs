@@ -216,6 +216,15 @@ impl Lab {
         self.lift(server);
     }
 
+    /// Restarts a server so that only one resource passes its relay, and [`Fault::WatchStall`] strikes only that. It is
+    /// written as `GROUP/RESOURCE`.
+    pub fn relay_only(&self, server: &Server, resource: &str) {
+        let relay = self.cluster.storage.endpoint_for(server);
+        let direct = format!("--etcd-servers=http://{}:{}", relay.ip(), super::etcd::CLIENT_PORT);
+        let relayed = format!("--etcd-servers-overrides={resource}#http://{relay}");
+        self.restart(server, &Release::under_test(), &[&direct, &relayed]);
+    }
+
     /// Restarts the etcd member under a running server, as `kubeadm upgrade` does.
     pub fn restart_member(&self, server: &Server) {
         self.cluster.storage.members().restart(server);

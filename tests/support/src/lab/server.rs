@@ -9,6 +9,7 @@ use super::{Api, Cluster, Fault, Host, Process, Release, audit, words};
 
 /// A boot takes both cores, so it runs below the priority of the other labs.
 const BOOT_NICENESS: i32 = 10;
+const ETCD_FLAG: &str = "--etcd-servers=";
 
 #[derive(Clone)]
 pub struct Server {
@@ -67,7 +68,10 @@ impl Server {
         let launch = self.launch.lock().unwrap();
         let program = launch.release.program("kube-apiserver");
         let mut argv = vec![program.as_str()];
-        argv.extend(words(&self.standard_flags));
+        // A flag that takes a list would add to the lab's own.
+        let is_overridden =
+            |own: &&str| launch.flags.iter().any(|flag| flag.starts_with(ETCD_FLAG)) && own.starts_with(ETCD_FLAG);
+        argv.extend(words(&self.standard_flags).into_iter().filter(|own| !is_overridden(own)));
         argv.extend(launch.flags.iter().map(String::as_str));
         self.spawn("apiserver", &argv)
     }

@@ -68,6 +68,10 @@ impl Lab {
 
     /// A small write that every server takes a second over, because it waits for a webhook that never answers.
     pub fn repeated_slow_write(&self) -> RepeatedRequest {
+        self.repeated_slow_write_of(secs(1))
+    }
+
+    pub fn repeated_slow_write_of(&self, takes: Duration) -> RepeatedRequest {
         self.desk.drop_packets(&format!("tcp dport {SILENT_PORT}"), &format!("tcp sport {SILENT_PORT}"));
         let registration = json!({
             "metadata": {"name": "slow"},
@@ -76,7 +80,7 @@ impl Lab {
                 "clientConfig": {"url": format!("https://{}:{SILENT_PORT}/", self.desk.ip)},
                 "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]}],
                 "objectSelector": {"matchLabels": {"slow": "true"}},
-                "timeoutSeconds": 1,
+                "timeoutSeconds": takes.as_secs(),
                 "failurePolicy": "Ignore",
                 "sideEffects": "None",
                 "admissionReviewVersions": ["v1"],
@@ -88,7 +92,7 @@ impl Lab {
         request.body["metadata"]["labels"] = json!({"slow": "true"});
         wait_until("a write to be slow", secs(30), || {
             let start = Instant::now();
-            self.api().send(request.method, &request.path, &request.body).status == 201 && start.elapsed() >= secs(1)
+            self.api().send(request.method, &request.path, &request.body).status == 201 && start.elapsed() >= takes
         });
         request
     }
