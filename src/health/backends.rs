@@ -202,9 +202,10 @@ impl BackendSet {
         let Some(record) = self.records.get_mut(&address) else { return false };
         let evacuates = record.fail(failure, finding, output);
         record.schedule.restart_timer(output.now, &mut self.random);
+        // One that is shutting down still serves its watches, so they migrate as they would for a drain.
+        let evacuates = evacuates && record.cause() != Some(Cause::ShuttingDown);
         if evacuates {
-            let leave = if record.cause() == Some(Cause::ShuttingDown) { Leave::Gradually } else { Leave::Now };
-            output.push(HealthAction::Leave(address, leave));
+            output.push(HealthAction::Leave(address, Leave::Now));
         }
         self.rerank(output);
         evacuates
@@ -233,9 +234,8 @@ impl BackendSet {
     pub fn overtaken(&mut self, losers: &[SocketAddr], winner: SocketAddr, output: &mut StepOutput) {
         for &loser in losers {
             let Some(record) = self.records.get_mut(&loser) else { continue };
-            // A renewal that succeeded elsewhere is a witness, so this check is worth the reserve.
             if record.phase != Phase::Failed || loser == winner {
-                record.schedule.request(Urgency::Reserve);
+                record.schedule.request(record.urgency_with_witness());
             }
             if loser != winner {
                 record.apply(HealthFinding::LostRace, output);

@@ -84,6 +84,10 @@ impl Checks {
         output: &mut StepOutput,
     ) -> CheckId {
         check.after_pong = connections.to(check.address).has_late_ping();
+        if check.after_pong {
+            // They would all be sent in the moment that the server wakes, and one is enough.
+            self.forget(output, |_, other| other.address == check.address && other.evaluation.is_none());
+        }
         self.made += 1;
         let id = CheckId(self.made);
         let progress = CheckProgress {

@@ -1,4 +1,4 @@
-//! The open connections: when each is pinged, and when its silence has gone on too long.
+//! The open connections to each backend: when they are pinged or closed, and what they show together.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::connection::{ConnectionTrouble, TrackedConnection};
 use super::message::{Activity, ConnectionId, HealthAction, Opening};
 use super::output::StepOutput;
 use super::timing::{IDLE_LIMIT, SPARE_IDLE_LIMIT};
 use crate::policy::classify::Lane;
-use crate::policy::load::{HANDSHAKE, SharedTrouble, Urgency, WATCH_MOVE};
+use crate::policy::load::{HANDSHAKE, SharedTrouble};
 
 /// A server is overloaded if so many pings in a row are slow. A pause or a brief outage slows only one.
 const SLOW_PINGS: u32 = 3;
@@ -41,40 +42,6 @@ pub struct BackendConnections {
     pub may_hide: bool,
 }
 
-struct TrackedConnection {
-    opening: Opening,
-    opened: Instant,
-    heard: Instant,
-    progressed: Instant,
-    streams: usize,
-    last_used: Instant,
-    retired: bool,
-    /// When the ping that is unanswered was sent.
-    pinged: Option<Instant>,
-    /// When the last ping that was answered was sent. The server has seen all that went before it.
-    answered_ping: Option<Instant>,
-    /// When a pong last came late. What was sent before it may have arrived only then.
-    delayed_until: Option<Instant>,
-    trouble: ConnectionTrouble,
-    is_avoided: bool,
-    /// When it was last found to have been silent for a whole ping interval.
-    last_lull: Instant,
-    /// Since when, during this one's silence, the server has been heard steadily on the others.
-    outlived: Option<Instant>,
-    /// When a ping was last sent, and then answered, on a connection that was open before this one's was.
-    outlived_by_older: Option<Instant>,
-    /// The longest that the server has been unheard on all of them, during this one's silence.
-    outage: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum ConnectionTrouble {
-    None,
-    Late,
-    Avoided,
-    Abandoned,
-}
-
 /// How much a backend's connections matter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -86,138 +53,13 @@ pub enum Role {
     Active,
 }
 
-impl TrackedConnection {
-    /// The lease lane does not count: a lease request is hedged, and our own watch moves by itself.
-    fn is_busy(&self) -> bool {
-        self.opening.lane == Lane::Tunnel || (self.opening.lane == Lane::Main && self.streams > 0)
-    }
-
-    fn is_carrier(&self) -> bool {
-        self.opening.own && self.opening.lane == Lane::Main && self.streams > 0 && !self.retired
-    }
-
-    fn can_be_pinged(&self) -> bool {
-        self.opening.round_trip.is_some()
-    }
-
-    /// Any byte counts: a pong can be queued behind a large response.
-    fn silent_since(&self) -> Option<Instant> {
-        self.pinged.map(|sent| sent.max(self.heard))
-    }
-
-    /// A trickle of events does not count: it goes on while nothing of ours gets through.
-    fn blocked_since(&self) -> Option<Instant> {
-        self.pinged.map(|sent| sent.max(self.progressed))
-    }
-
-    fn ping(&mut self, id: ConnectionId, output: &mut StepOutput) {
-        if self.can_be_pinged() && self.pinged.is_none() {
-            self.pinged = Some(output.now);
-            output.push(HealthAction::Ping(id));
-            output.reached(output.now + output.timing.ping_is_late(Duration::ZERO));
-        }
-    }
-
-    fn abandon(&mut self, id: ConnectionId, output: &mut StepOutput) {
-        if std::mem::replace(&mut self.trouble, ConnectionTrouble::Abandoned) != ConnectionTrouble::Abandoned {
-            output.budget.charge(if self.is_busy() { WATCH_MOVE } else { 0 });
-            output.push(HealthAction::Abandon(id));
-        }
-    }
-
-    /// Returns whether its ping has just become late. It is avoided only if a new connection `may_do_better`.
-    fn update_trouble(
-        &mut self,
-        id: ConnectionId,
-        round_trip: Duration,
-        may_do_better: bool,
-        output: &mut StepOutput,
-    ) -> bool {
-        let timing = output.timing.clone();
-        let trouble = match self.silent_since() {
-            _ if self.trouble == ConnectionTrouble::Abandoned => return false,
-            Some(since) if output.reached(since + timing.connection_is_avoided(round_trip)) => {
-                ConnectionTrouble::Avoided
-            }
-            Some(since) if output.reached(since + timing.ping_is_late(round_trip)) => ConnectionTrouble::Late,
-            _ => ConnectionTrouble::None,
-        };
-        let before = std::mem::replace(&mut self.trouble, trouble);
-        // Requests that avoid it need a new connection.
-        // No load delays a ping for a whole check, and a dead connection must not pass for a slow server.
-        let is_dead = self.silent_since().is_some_and(|at| output.reached(at + timing.check_timeout(round_trip)));
-        let is_affordable = may_do_better
-            && if is_dead {
-                output.budget.allows(Urgency::Reserve)
-            } else {
-                !output.budget.is_all_slow() && output.budget.allows(Urgency::Alarm)
-            };
-        let is_avoided = trouble == ConnectionTrouble::Avoided
-            && (self.is_avoided
-                || (is_affordable && self.silent_since().is_some_and(|at| output.is_worth_reconnecting(at))));
-        if std::mem::replace(&mut self.is_avoided, is_avoided) != is_avoided {
-            output.push(HealthAction::Avoid(id, is_avoided));
-        }
-        before == ConnectionTrouble::None && trouble > ConnectionTrouble::None
-    }
-
-    /// Gives up a connection that stays silent while its server, last `heard` then, answers on others.
-    fn abandon_if_silent_alone(
-        &mut self,
-        id: ConnectionId,
-        heard: Option<Instant>,
-        round_trip: Duration,
-        output: &mut StepOutput,
-    ) {
-        let timing = output.timing.clone();
-        let silence = self.silent_since().filter(|_| self.trouble == ConnectionTrouble::Avoided).zip(heard);
-        self.outage = silence.map_or(Duration::ZERO, |(_, heard)| self.outage.max(output.now - heard));
-        let Some((since, heard)) =
-            silence.filter(|(since, heard)| heard > since && !output.reached(*heard + timing.contact_gap(round_trip)))
-        else {
-            self.outlived = None;
-            return;
-        };
-        let outlived = *self.outlived.get_or_insert(heard);
-        let is_long = self.outage > timing.longest_blip(round_trip);
-        let blip = if is_long { Duration::ZERO } else { outlived - since };
-        // Compare with when the server was last heard, not with the clock: a new outage may have begun since.
-        let is_alone = !output.budget.is_all_slow() && !output.loss.may_be_lossy(output.now);
-        // If only new connections work after a long outage, the old ones are lost, or far from their next try.
-        let is_lost = is_long && self.outlived_by_older < Some(since);
-        let wait =
-            if is_lost { timing.second_chance(round_trip) } else { timing.connection_is_abandoned(blip, round_trip) };
-        if is_alone && heard >= outlived + wait {
-            self.abandon(id, output);
-        }
-    }
-}
-
 impl BackendConnections {
     pub fn opened(&mut self, id: ConnectionId, opening: Opening, now: Instant) {
         self.heard = Some(now);
         if let Some(round_trip) = opening.round_trip {
             self.measured(round_trip);
         }
-        let conn = TrackedConnection {
-            opening,
-            opened: now,
-            heard: now,
-            progressed: now,
-            streams: 0,
-            last_used: now,
-            retired: false,
-            pinged: None,
-            answered_ping: None,
-            delayed_until: None,
-            trouble: ConnectionTrouble::None,
-            is_avoided: false,
-            last_lull: now,
-            outlived: None,
-            outlived_by_older: None,
-            outage: Duration::ZERO,
-        };
-        self.conns.insert(id, conn);
+        self.conns.insert(id, TrackedConnection::new(opening, now));
     }
 
     /// Returns whether the server may have restarted. One that closes a connection in order can reset it too.
@@ -341,6 +183,13 @@ impl BackendConnections {
         false
     }
 
+    /// Whether a probe would not just pile up at a frozen server: it has just been heard, or the probe will wait for a
+    /// late ping's answer. If neither, it is pinged.
+    pub fn is_fit_to_probe(&mut self, output: &mut StepOutput) -> bool {
+        let lately = output.now.checked_sub(output.timing.ping_is_late(Duration::ZERO)).unwrap_or(output.now);
+        self.has_late_ping() || self.shows_life_after(lately, output)
+    }
+
     /// Whether the client has a connection in this lane that takes requests.
     pub fn has(&self, lane: Lane) -> bool {
         self.conns.values().any(|conn| conn.opening.own && conn.opening.lane == lane && !conn.retired)
@@ -382,7 +231,9 @@ impl BackendConnections {
 
     /// Pings the client's busy connections, since bytes that arrive do not show that ours do.
     pub fn ping_carriers(&mut self, output: &mut StepOutput) {
-        for (id, conn) in self.conns.iter_mut().filter(|(_, conn)| conn.opening.own && conn.is_busy()) {
+        // A server that has sent its last byte on a retired one would answer a ping with a reset, and lose the rest.
+        for (id, conn) in self.conns.iter_mut().filter(|(_, conn)| conn.opening.own && conn.is_busy() && !conn.retired)
+        {
             if conn.answered_ping.is_none_or(|sent| output.now >= sent + output.timing.ping_interval(true)) {
                 conn.ping(*id, output);
             }
@@ -390,8 +241,8 @@ impl BackendConnections {
     }
 
     /// Gives up the client's busy connections that are blocked, as by a path that drops full-size packets. They are
-    /// closed later, if the backend `is_left` for a better one. Returns each, with the time since which it is blocked.
-    pub fn abandon_blocked(&mut self, is_left: bool, output: &mut StepOutput) -> Vec<(ConnectionId, Instant)> {
+    /// closed if that goes on. Returns each, and since when it is blocked.
+    pub fn abandon_blocked(&mut self, output: &mut StepOutput) -> Vec<(ConnectionId, Instant)> {
         let timing = output.timing.clone();
         let wait = timing.connection_is_blocked(self.round_trip());
         let Some((steady, latest)) = self.prompt_pings.filter(|_| !output.loss.may_be_lossy(output.now)) else {
@@ -411,7 +262,7 @@ impl BackendConnections {
         let blocked: Vec<_> = self.conns.iter().filter_map(blocked_for).collect();
         for (id, _, lasted) in &blocked {
             self.conns.entry(*id).and_modify(|conn| conn.abandon(*id, output));
-            if is_left && *lasted >= timing.transfer_has_stalled().max(2 * wait) {
+            if *lasted >= timing.transfer_has_stalled().max(2 * wait) {
                 self.conns.remove(id);
                 output.push(HealthAction::Close(*id));
             }

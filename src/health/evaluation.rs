@@ -92,9 +92,9 @@ impl Evaluation {
         Self { kind, began: output.now, urgency, is_timed: false, check, stage }
     }
 
-    pub fn witness_recovered(&mut self, witness: SocketAddr, checks: &Checks) {
+    pub fn witness_recovered(&mut self, witness: SocketAddr, began: Instant, checks: &Checks) {
         if let EvaluationStage::Seeking(search) = &mut self.stage {
-            search.ask_again(witness, checks);
+            search.ask_again(witness, began, checks);
         }
     }
 
@@ -142,8 +142,9 @@ impl Evaluation {
         // "No route" counts as silence, not as an answer, since the fault may as well be in our own link.
         let answered = fault.as_ref().filter(|(_, fault)| fault.cause() != Some(Cause::Silent));
         let grace = if context.connections.to(self.suspect()).has_late_ping() { Duration::ZERO } else { context.grace };
-        let seeks =
-            answered.is_some() || context.output.reached(self.began + timing.check_is_late(round_trip).max(grace));
+        let seeks = answered.is_some()
+            || self.urgency == Urgency::Begun
+            || context.output.reached(self.began + timing.check_is_late(round_trip).max(grace));
         let outcome = if seeks {
             self.check_witnesses(answered.map(|(_, fault)| fault), context)
         } else {
@@ -221,7 +222,9 @@ impl Evaluation {
         let recently = self.began.checked_sub(timing.stream_stop_counts()).unwrap_or(self.began);
         let can_wait = conns.is_busy() && !conns.has_stream_stopped_since(recently);
         let round_trip = conns.round_trip();
-        self.began
+        // Silence is counted from its last byte, which may have come on another connection than the check's.
+        let since = conns.heard().filter(|_| is_silent).map_or(self.began, |heard| heard.max(self.began));
+        since
             + if is_silent && (output.loss.is_lossy(output.now) || conns.is_backlogged(output)) {
                 timing.least_wait_when_late(round_trip)
             } else if can_wait {

@@ -13,6 +13,7 @@ pub mod assessment;
 mod backends;
 mod canary;
 mod checks;
+mod connection;
 mod connections;
 mod degradation;
 mod evaluation;

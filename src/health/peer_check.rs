@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::checks::Checks;
+use super::checks::{CheckProgress, Checks};
 use super::connections::ConnectionTable;
 use super::message::{Check, CheckId};
 use super::output::StepOutput;
@@ -43,10 +43,10 @@ impl WitnessSearch {
         self.urgency = self.urgency.map(|before| before.max(urgency));
     }
 
-    /// Lets a backend that has recovered be asked again, if its check has failed.
-    pub fn ask_again(&mut self, witness: SocketAddr, checks: &Checks) {
-        self.asked
-            .retain(|(asked, id)| *asked != witness || checks.get(*id).is_some_and(|check| check.fault().is_none()));
+    /// Lets a backend be asked again that has passed a check which `began` then, if ours has failed or been overtaken.
+    pub fn ask_again(&mut self, witness: SocketAddr, began: Instant, checks: &Checks) {
+        let stands = |check: &CheckProgress| check.has_passed() || (check.ended.is_none() && check.began >= began);
+        self.asked.retain(|(asked, id)| *asked != witness || checks.get(*id).is_some_and(stands));
     }
 
     /// Asks the `candidates` in their order, each when the one before it has failed or is late. Against a

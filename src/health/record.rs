@@ -15,6 +15,7 @@ use super::schedule::Schedule;
 use super::state::Cause;
 use super::version::VersionTracker;
 use crate::policy::hedge::Outlook;
+use crate::policy::load::Urgency;
 
 /// Trouble within this time of the last counts as a relapse.
 const RELAPSE_WINDOW: Duration = Duration::from_secs(600);
@@ -130,11 +131,7 @@ impl BackendRecord {
             Some(Effect::Hold) => {
                 let config = &output.timing.0;
                 let hold = config.recovery_time + config.recovery_spread.mul_f64(self.hold_share);
-                // The others could not carry its share. Direct clients would never have left it.
-                let is_needed = self.absence == Absence::Silent
-                    && self.relapses == 0
-                    && self.failing_since.is_some_and(|since| output.budget.was_all_slow_after(since));
-                self.hold_ends = Some(if is_needed { now } else { now + hold * (1 << self.relapses) });
+                self.hold_ends = Some(now + hold * (1 << self.relapses));
             }
             Some(Effect::Demote | Effect::Evacuate) => {
                 if self.phase.works() {
@@ -152,8 +149,15 @@ impl BackendRecord {
 
     /// Records that it passed a check that `began` at that time.
     pub fn pass(&mut self, began: Instant, output: &StepOutput) {
+        // The others could not carry its share. Direct clients would never have left it.
+        let is_needed = self.absence == Absence::Silent
+            && self.relapses == 0
+            && self.failing_since.is_some_and(|since| output.budget.was_all_slow_after(since));
         let hold_is_over = self.phase == Phase::Recovering && self.hold_ends <= Some(output.now);
         self.apply(if hold_is_over { HealthFinding::PassedAfterHold } else { HealthFinding::Passed }, output);
+        if is_needed {
+            self.apply(HealthFinding::PassedAfterHold, output);
+        }
         if self.failure.take().is_some() {
             self.version.reset_backoff();
         }
@@ -198,6 +202,12 @@ impl BackendRecord {
 
     pub fn cause(&self) -> Option<Cause> {
         self.failure.as_ref()?.cause()
+    }
+
+    /// What its check may draw on once another backend has answered. An outage may have used up even the reserve, and
+    /// a silent server's watches are deaf until there is a verdict.
+    pub fn urgency_with_witness(&self) -> Urgency {
+        if self.cause() == Some(Cause::Silent) { Urgency::Begun } else { Urgency::Reserve }
     }
 
     /// Whether its last check found no server that would take a request.

@@ -55,9 +55,9 @@ impl Schedule {
     }
 
     /// Asks for a check of a failed backend, because another has recovered. It first gets a moment to recover too.
-    pub fn request_after_news(&mut self, now: Instant) {
+    pub fn request_after_news(&mut self, urgency: Urgency, now: Instant) {
         self.tried = Some(now);
-        self.request(Urgency::Reserve);
+        self.request(urgency);
     }
 
     /// Returns whether the coordinator's suspicion is acted on. One that has gone wrong must not set our pace.

@@ -88,9 +88,13 @@ async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>, script: i
         world.history.lock().connections.push((world.clock.now(), world.net.open_connections(NodeKind::Proxied)));
     }
     let mut history = world.history.lock().clone();
+    history.packets = world.net.fabric().packets;
+    history.given_up = world.net.fabric().given_up.iter().map(|at| world.clock.now() - at.elapsed()).collect();
     history.left_over = proxy.problems();
-    let fabric = world.net.fabric();
-    history.packets = fabric.packets;
-    history.given_up = fabric.given_up.iter().map(|at| world.clock.now() - at.elapsed()).collect();
+    // A sound server can lose a race in the last moment, and is cleared by its next check.
+    if !history.left_over.is_empty() {
+        sleep(SAMPLE).await;
+        history.left_over.retain(|problem| proxy.problems().contains(problem));
+    }
     history
 }

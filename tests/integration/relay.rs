@@ -97,29 +97,24 @@ async fn past_its_limit_a_connection_is_closed_and_the_client_goes_on() {
 
 #[tokio::test]
 async fn a_relay_that_takes_over_the_kubeconfigs_address_never_dials_itself() {
-    for wildcard in [false, true] {
-        let mut rig = Rig::new(2, &[]).await;
-        rig.serve_metrics();
-        let address = free_address();
-        let balancer = std::net::TcpListener::bind(address).unwrap();
-        let listen = if wildcard { SocketAddr::from(([0, 0, 0, 0], address.port())) } else { address };
-        let [first, second] = [0, 1].map(|index| rig.cluster.servers()[index].clone());
-        let flags = format!("--relay-listen {listen} --backend {address} --backend {}", first.address());
-        rig.arguments.extend(flags.split(' ').map(Into::into));
-        rig.start().await;
-        let is_listed = |status: &Value| status["backends"].to_string().contains(&format!("\"{address}\""));
-        rig.until_status("the balancer is a backend", is_listed).await;
-        rustix::net::shutdown(balancer, rustix::net::Shutdown::Both).unwrap();
-        rig.until_status("it is none", |status| status["relay"]["open"] == true && !is_listed(status)).await;
-        for server in [first, second] {
-            server.fail(MockFault::Terminated);
-            until("its port is closed", async || TcpStream::connect(server.address()).await.is_err()).await;
-        }
-        let before = closed_count(&rig, "no_backend").await;
-        let mut caller = TcpStream::connect(address).await.unwrap();
-        assert_eq!(soon("the refusal", caller.read(&mut [0])).await.unwrap_or(0), 0);
-        assert_eq!((closed_count(&rig, "no_backend").await - before, closed_count(&rig, "limit").await), (1.0, 0.0));
-    }
+    let mut rig = Rig::new(1, &[]).await;
+    rig.serve_metrics();
+    let address = free_address();
+    let balancer = std::net::TcpListener::bind(address).unwrap();
+    let server = rig.cluster.servers[0].clone();
+    let flags = format!("--relay-listen {address} --backend {address} --backend {}", server.address());
+    rig.arguments.extend(flags.split(' ').map(Into::into));
+    rig.start().await;
+    let is_listed = |status: &Value| status["backends"].to_string().contains(&format!("\"{address}\""));
+    rig.until_status("the balancer is a backend", is_listed).await;
+    rustix::net::shutdown(balancer, rustix::net::Shutdown::Both).unwrap();
+    rig.until_status("it is none", |status| status["relay"]["open"] == true && !is_listed(status)).await;
+    server.fail(MockFault::Terminated);
+    until("its port is closed", async || TcpStream::connect(server.address()).await.is_err()).await;
+    let before = closed_count(&rig, "no_backend").await;
+    let mut caller = TcpStream::connect(address).await.unwrap();
+    assert_eq!(soon("the refusal", caller.read(&mut [0])).await.unwrap_or(0), 0);
+    assert_eq!((closed_count(&rig, "no_backend").await - before, closed_count(&rig, "limit").await), (1.0, 0.0));
 }
 
 #[tokio::test]

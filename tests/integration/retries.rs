@@ -47,6 +47,22 @@ async fn a_read_that_breaks_after_its_headers_is_reset_and_never_looks_whole() {
 }
 
 #[tokio::test]
+async fn a_server_whose_responses_stall_is_left_and_status_says_why() {
+    let (rig, client) = Rig::running(2, &[]).await;
+    let [first, second] = rig.ranked().await;
+    let is_large = |request: &ReceivedRequest| request.is("GET", SERVICES) || request.uri.path().contains("openapi");
+    rig.cluster.script(Script::when(is_large, Action::StallBody("{".into())).on(first.address()).always());
+    let is_degraded = |status: &Value| status["backends"].to_string().contains("\"unfinished\"");
+    let stalled = futures_util::future::join_all([SERVICES; 2].map(|path| client.get(path)));
+    tokio::select! {
+        _ = stalled => panic!("a response ended"),
+        _ = rig.until_status("it is degraded", is_degraded) => {}
+    }
+    assert_eq!(served_by(&get(&client, SERVICES).await), second.address());
+    assert_mentions(&rig.ask(&["status"]).await.stdout, &["degraded"]);
+}
+
+#[tokio::test]
 async fn a_response_that_still_flows_is_not_cut_when_its_server_fails_its_checks() {
     let (rig, client) = Rig::running(2, &[]).await;
     let server = rig.active().await;

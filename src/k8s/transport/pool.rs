@@ -152,14 +152,17 @@ impl Pool {
 
     async fn wait_for_checkout(&self, backend: &Assessment, lane: Lane) -> Result<Checkout, Failure> {
         let gives_up = Instant::now() + DIALS * self.outbound.dialler.config.load().connect_timeout;
+        let pool = self.pool(backend.address, lane);
+        let mut has_joined = pool.lock().dialling.is_some();
         loop {
-            let pool = self.pool(backend.address, lane);
             match timeout(RECHECK_INTERVAL, self.dial(&pool, backend, lane)).await {
                 // A direct connection would wait out a link that is down, for as long as one of ours does.
                 Ok(Err(failure)) if failure.blame == Cause::Silent.into() && self.has_connection(backend.address) => {
                     sleep(RECHECK_INTERVAL).await;
                 }
                 Ok(Err(failure)) if failure.is_unanswered_dial() && Instant::now() < gives_up => {}
+                // That dial began before this request did, and the server may have returned since.
+                Ok(Err(_)) if std::mem::take(&mut has_joined) && Instant::now() < gives_up => {}
                 Ok(Err(failure)) => return Err(failure),
                 Ok(Ok(())) | Err(_) => {}
             }

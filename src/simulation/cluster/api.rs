@@ -115,7 +115,7 @@ impl ApiRequest<'_> {
             (&Method::GET, PODS) if is_older => failure(404, "the server could not find the requested resource"),
             (&Method::GET, PODS) => {
                 etcd::read(world, server).await?;
-                ApiAnswer::Whole(StatusCode::OK, filler(world.scenario.pace.lists.unwrap().bytes))
+                ApiAnswer::Whole(StatusCode::OK, filler(world.scenario.pace.lists.map_or(0, |load| load.bytes)))
             }
             (&Method::GET, ENDPOINTS) => {
                 self.catch_up().await?;

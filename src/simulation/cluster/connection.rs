@@ -19,6 +19,8 @@ use crate::simulation::net::Accepted;
 const STREAMS: u32 = 100;
 const STREAM_WINDOW: u32 = 256 << 10;
 const IDLE_LIMIT: Duration = secs(90);
+/// Go's server keeps its socket for this long after the last stream.
+const GOAWAY_LINGER: Duration = secs(1);
 
 pub async fn accept(process: Arc<Process>, mut listener: UnboundedReceiver<Accepted>, tls: TlsAcceptor) {
     while let Some(Some(accepted)) = process.stopping.run_until_cancelled(listener.recv()).await {
@@ -54,7 +56,8 @@ async fn serve(process: Arc<Process>, accepted: Accepted, tls: TlsAcceptor) -> O
         let leaves = tokio::select! {
             biased;
             next = http.accept() => {
-                let (request, respond) = next?.ok()?;
+                let Some(next) = next else { break };
+                let (request, respond) = next.ok()?;
                 process.spawn(exchange(process.clone(), peer, request, respond));
                 process.world.with(|state| state.goaway_rngs[node as usize].f64()) < process.world.scenario.goaway_chance
             }
@@ -66,4 +69,6 @@ async fn serve(process: Arc<Process>, accepted: Accepted, tls: TlsAcceptor) -> O
             http.graceful_shutdown();
         }
     }
+    sleep(GOAWAY_LINGER).await;
+    Some(())
 }

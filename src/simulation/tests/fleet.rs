@@ -147,30 +147,3 @@ fn with(mut fleet: FleetScenario, at: Duration, lasts: Duration, fault: SimFault
     fleet.scenario.faults.push(ScheduledFault { at, lasts, fault });
     fleet
 }
-
-#[test]
-#[ignore]
-fn temp_stat() {
-    let healed = SETTLED + FREEZE;
-    let lines = std::thread::scope(|scope| {
-        [(FROZEN_SERVER, true), (SimFault::FrozenStorage, false)]
-            .map(|(fault, lookout)| {
-                scope.spawn(move || {
-                    (1..7)
-                        .map(|seed| {
-                            let mut fleet = with(
-                                FleetScenario::new(seed, 200, 3, healed + secs(45)).busy(0.7),
-                                SETTLED,
-                                FREEZE,
-                                fault,
-                            );
-                            fleet.scenario.lookout = lookout;
-                            fleet.run_proxied().recovery(healed).as_secs()
-                        })
-                        .collect::<Vec<_>>()
-                })
-            })
-            .map(|thread| thread.join().unwrap())
-    });
-    println!("STAT {lines:?}");
-}

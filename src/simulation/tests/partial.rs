@@ -225,6 +225,17 @@ fn an_address_on_which_the_proxy_listens_is_no_backend() {
 }
 
 #[test]
+fn an_api_that_the_older_server_lacks_is_asked_of_a_newer_one_even_when_that_has_failed() {
+    let calm = Scenario { round_trips: vec![ms(2); 2], older_server: Some(1), ..Scenario::calm(0, QUIET, WARM) };
+    run_with(&calm.with(WARM, secs(60), SimFault::Server(Index(0), WatchStall)), async |stage| {
+        sleep(secs(45)).await;
+        assert_eq!(stage.proxy.backends.monitor.snapshot.ranking()[0].address, address(1));
+        let answer = stage.client(stage.proxy.clone()).call(Method::GET, PODS, Bytes::new()).await;
+        assert_eq!(answer.unwrap().0, StatusCode::OK);
+    });
+}
+
+#[test]
 fn a_write_outlasts_a_pause_of_its_server() {
     let pace = Pace { writes: Some(Load { every: secs(1), bytes: 2000 }), write_takes: secs(1), ..Pace::KUBELET };
     for (seed, pause) in [(0, ms(2500)), (1, ms(4500))] {

@@ -123,6 +123,7 @@ async fn follow_script(
         }
         Some(Action::ResetStream(reason)) => return Err(h2::Error::from(reason).into()),
         Some(Action::BreakBody(start, reason)) => return Ok(streams::broken(start, reason)),
+        Some(Action::StallBody(start)) => return Ok(streams::stalled(start)),
     }
     Ok(work.await)
 }

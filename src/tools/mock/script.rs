@@ -31,6 +31,8 @@ pub enum Action {
     ResetStream(h2::Reason),
     /// Sends the headers and these bytes, and then RST_STREAM with this reason.
     BreakBody(Bytes, h2::Reason),
+    /// Sends the headers and these bytes, and then nothing.
+    StallBody(Bytes),
 }
 
 /// An [`Action`] for the next request that matches, on whichever server it arrives.

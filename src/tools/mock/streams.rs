@@ -132,6 +132,11 @@ pub fn broken(start: Bytes, reason: h2::Reason) -> MockResponse {
     reply(200, JSON, streamed(stream::iter([Ok(start)]).chain(reset)))
 }
 
+/// A 200 whose body stops after `start`.
+pub fn stalled(start: Bytes) -> MockResponse {
+    reply(200, JSON, streamed(stream::iter([Ok(start)]).chain(stream::pending())))
+}
+
 /// Switches to whichever protocol was asked for, and echoes.
 pub fn upgrade(connection: &MockConnection, request: Request<Incoming>) -> MockResponse {
     let mut reply = reply(101, TEXT, full(""));

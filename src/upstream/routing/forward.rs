@@ -107,16 +107,17 @@ impl<'a> ForwardedRequest<'a> {
     async fn connect(&mut self, candidates: &[Arc<Backend>]) -> Option<(Arc<Backend>, Checkout)> {
         let Config { check_patience, silence_limit, .. } = *self.config;
         let first = candidates[0].assessment();
-        // An older server is for when no other works, not for when another is far away.
-        // The same goes for one that has just started, and would answer a watch with 410.
+        let began = Instant::now();
         let is_watch = self.call.kind.class == Class::Watch;
-        let coldness =
-            |backend: &Assessment| backend.coldness(Instant::now(), self.config.watch_warmup).filter(|_| is_watch);
-        let is_as_good =
-            |other: &Assessment| other.is_older() == first.is_older() && coldness(other) <= coldness(&first);
-        let rivals = candidates.iter().take_while(|backend| !first.works || is_as_good(&backend.assessment()));
+        let coldness = |backend: &Assessment| backend.coldness(began, self.config.watch_warmup).filter(|_| is_watch);
+        // An older server is for when no other works, not for when another is far away. For a few seconds, the same
+        // goes for one that has just started, and would answer a watch with 410.
+        let is_worth_awaiting = |dialled: &Assessment, next: &Assessment| {
+            let is_warmer = coldness(dialled) < coldness(next) && began.elapsed() < 3 * check_patience;
+            dialled.works && (is_warmer || (next.is_older() && !dialled.is_older()))
+        };
         let delay = if first.works { check_patience } else { check_patience / 10 };
-        let hedge = Hedge::new(rivals.count(), delay, Instant::now() + silence_limit);
+        let hedge = Hedge::new(candidates.len(), delay, began + silence_limit);
         let failed = Mutex::new(Vec::new());
         let monitor = self.monitor;
         let call = &self.call;
@@ -134,9 +135,14 @@ impl<'a> ForwardedRequest<'a> {
             }
         };
         let admit = |trigger, index: usize| {
+            let next = candidates[index].assessment();
+            let mut dialling = candidates[..index].iter().filter(|backend| !failed.lock().contains(&backend.address));
+            if dialling.any(|dialled| is_worth_awaiting(&dialled.assessment(), &next)) {
+                return false;
+            }
             let is_left = !monitor.snapshot.is_active(first.address) || !candidates[0].assessment().works;
             let purpose = if is_left { Purpose::Evidence } else { Purpose::Hedge { overdue: false } };
-            let target = AttemptTarget { address: candidates[index].address, fresh: None };
+            let target = AttemptTarget { address: next.address, fresh: None };
             trigger == Trigger::Needed || monitor.admit(purpose, &[target], call.stranger).is_some()
         };
         let (_, finish) = race(hedge, admit, dial).await;
