@@ -85,7 +85,7 @@ fn time(client: &Client, transfer: Transfer, list: &str) -> f64 {
     let start = Instant::now();
     match transfer {
         Transfer::List => assert!(client.download(list) > OBJECTS * OBJECT_BYTES),
-        // A watch from version 0 begins with every object. `sendInitialEvents` would need a newer etcd.
+        // A watch from version 0 begins with every object.
         Transfer::InitialEvents => client.read_events(&format!("{list}&watch=true"), OBJECTS).unwrap(),
     }
     start.elapsed().as_secs_f64()

@@ -166,14 +166,17 @@ fn of_the_relay() -> Vec<Target> {
 }
 
 fn on_bad_links() -> Vec<Target> {
+    let lossy = |count: fn(&Lossy) -> usize| Some(load::<[Lossy; 2]>("links.lossy")?.map(|side| count(&side) as f64));
+    let excess = |[direct, proxied]: [f64; 2]| proxied - 1.25 * direct;
     vec![
         target("Far node: time for 10 MB ÷ direct", 1.2, || {
             Some(worst(load::<Vec<Far>>("links.far")?.iter().map(|far| far.proxied / far.direct)))
         }),
-        target("Lossy link: failed lists and writes, less direct's", 0.0, || {
-            let [direct, proxied]: [Lossy; 2] = load("links.lossy")?;
-            Some(proxied.failures() as f64 - direct.failures() as f64)
+        target("Lossy link: lists and writes done, short of direct's by this share", 0.25, || {
+            lossy(|lossy| lossy.lists + lossy.writes).map(|[direct, proxied]| 1.0 - proxied / direct)
         }),
+        target("Those that failed, less 1.25 × direct's", 0.0, || lossy(Lossy::failures).map(excess)),
+        target("Watches ended, less 1.25 × direct's", 0.0, || lossy(|lossy| lossy.watches_ended).map(excess)),
     ]
 }
 
