@@ -163,7 +163,8 @@ pub fn order_for_watches<T>(ranking: &mut [T], assess: impl Fn(&T) -> Arc<Assess
         if spreads && cold > 0 {
             (is_held, Some(backend.preference), None)
         } else {
-            (false, None, backend.coldness(now, warmup))
+            // One that has gone silent may be restarting too.
+            (backend.outlook > Outlook::Hopeful, None, backend.coldness(now, warmup))
         }
     });
 }

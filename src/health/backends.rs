@@ -258,8 +258,9 @@ impl BackendSet {
         let active = self.ranking.first()?;
         let assessment = self.assessment(address)?;
         let mut should_migrate = conns.is_busy() && assessment.should_migrate_to(active);
-        if should_migrate && !assessment.going_away && !assessment.is_older() && !assessment.has_stalled_cache() {
-            let record = self.records.get(&address)?;
+        let record = self.records.get(&address)?;
+        let is_older = assessment.is_older() && record.version.holds();
+        if should_migrate && !assessment.going_away && !is_older && !assessment.has_stalled_cache() {
             let departed = record.departed.map(|at| at + DEPARTURE);
             // The reads that confirm it may have had to wait for the budget.
             let is_confirmed = !record.member.discovered || record.unlisted_reads >= CONFIRMING_READS;

@@ -252,22 +252,24 @@ impl BackendConnections {
         let silent_wait = timing.connection_is_abandoned(Duration::ZERO, self.round_trip());
         let blocked_for = |(id, conn): (&ConnectionId, &TrackedConnection)| {
             let since = conn.blocked_since().filter(|_| conn.opening.own && conn.is_busy())?;
-            // A firewall that forgets its flows kills the older connections too.
-            conn.outlived_by_older.filter(|sent| *sent > since)?;
             // After an outage, its next retransmission may be as far off as that was long.
             let from = if steady <= since + gap { since } else { steady + (steady - since) * 3 / 2 };
             let wait = if from == since && conn.heard <= since { silent_wait } else { wait };
             Some((*id, since, latest.checked_duration_since(from).filter(|lasted| *lasted >= wait)?))
         };
-        let blocked: Vec<_> = self.conns.iter().filter_map(blocked_for).collect();
-        for (id, _, lasted) in &blocked {
-            self.conns.entry(*id).and_modify(|conn| conn.abandon(*id, output));
-            if *lasted >= timing.transfer_has_stalled().max(2 * wait) {
-                self.conns.remove(id);
-                output.push(HealthAction::Close(*id));
+        let mut blocked = Vec::new();
+        for (id, since, lasted) in self.conns.iter().filter_map(blocked_for).collect::<Vec<_>>() {
+            // A firewall that forgets its flows kills the older connections too, and that is no fault of the server's.
+            if let Some(conn) = self.conns.get_mut(&id).filter(|conn| conn.outlived_by_older > Some(since)) {
+                conn.abandon(id, output);
+                blocked.push((id, since));
+            }
+            if lasted >= timing.transfer_has_stalled().max(2 * wait) {
+                self.conns.remove(&id);
+                output.push(HealthAction::Close(id));
             }
         }
-        blocked.into_iter().map(|(id, since, _)| (id, since)).collect()
+        blocked
     }
 
     pub fn close_all(&mut self, output: &mut StepOutput) {

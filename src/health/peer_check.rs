@@ -64,6 +64,7 @@ impl WitnessSearch {
         let mut next_is_due = true;
         let mut last_resort = None;
         let mut one_is_there = false;
+        let mut one_could_tell = false;
         for (witness, check) in self.asked.iter().filter_map(|(witness, id)| Some((*witness, checks.get(*id)?))) {
             let round_trip = connections.to(witness).round_trip();
             if let Some((at, took)) = check.pass(round_trip) {
@@ -75,6 +76,7 @@ impl WitnessSearch {
             // The witness's own connection may be the dead thing.
             check.follow_with_ping(connections, output);
             one_is_there |= connections.to(witness).heard() > Some(check.began);
+            one_could_tell |= !connections.to(witness).is_absent && !connections.to(witness).may_hide;
             pending |= check.ended.is_none();
             next_is_due = check.ended.is_some() || output.reached(check.began + late);
         }
@@ -85,7 +87,8 @@ impl WitnessSearch {
                 _ if !next_is_due => return SearchOutcome::Pending,
                 None if self.asked.is_empty() => Some(checks.start(next.clone(), suspect, connections, output)),
                 urgency => {
-                    let most = if self.asked.is_empty() { Urgency::Begun } else { Urgency::Alarm };
+                    // A verdict needs one witness that is neither known to be gone, nor perhaps the suspect itself.
+                    let most = if one_could_tell { Urgency::Alarm } else { Urgency::Begun };
                     checks.try_start(next.clone(), suspect, urgency.unwrap_or(most).min(most), connections, output)
                 }
             };

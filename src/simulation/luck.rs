@@ -32,7 +32,7 @@ pub fn with_same_luck(scenario: &Scenario, shortfall: &Shortfall) -> Vec<Scenari
     let Some((subject, began)) = shortfall.item else { return Vec::new() };
     let same = if subject == Subject::Event { SameServer::AsWatch } else { SameServer::AsRequests };
     let same_server = Scenario { same_server: Some(same), ..scenario.clone() };
-    let same_moment = shortfall.near_tie.map(|at| {
+    let same_moment = shortfall.near_ties.iter().map(|&at| {
         let mut earlier = same_server.clone();
         for strike in earlier.faults.iter_mut().filter(|strike| strike.at == at) {
             strike.lasts += at - began + ms(1);
@@ -40,7 +40,7 @@ pub fn with_same_luck(scenario: &Scenario, shortfall: &Shortfall) -> Vec<Scenari
         }
         earlier
     });
-    [Some(same_server), same_moment].into_iter().flatten().collect()
+    std::iter::once(same_server.clone()).chain(same_moment).collect()
 }
 
 pub async fn follow(world: Arc<World>, direct: Arc<DirectClient>, same: SameServer) {
@@ -61,10 +61,12 @@ pub async fn follow(world: Arc<World>, direct: Arc<DirectClient>, same: SameServ
         let is_current = history.direct.events.len() + 1 >= history.events.len();
         // After a GOAWAY, its watch may have stayed behind.
         let is_apart = |current| current != server || (same == SameServer::AsWatch && history.direct_watch != server);
+        if is_calm {
+            world.net.fabric().floating[NodeKind::Direct as usize] = server;
+        }
         if is_calm && is_current && now >= moved + SETTLE && direct.server().is_some_and(is_apart) {
             moved = now;
             world.clock.trace(format_args!("Direct follows to server {server}"));
-            world.net.fabric().floating[NodeKind::Direct as usize] = server;
             direct.reconnect();
         }
     }

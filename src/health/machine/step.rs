@@ -173,7 +173,12 @@ impl Core {
 
         let may_answer = assessment.is_present() || assessment.state == BackendState::Unverified;
         // A strict client may use no server whose version is unknown.
-        let urgency = if backends.needs.strict { Urgency::Reserve } else { Urgency::Routine };
+        let urgency = match backends.needs.strict {
+            true => Urgency::Reserve,
+            // It may have been upgraded, and is passed over until that is known.
+            false if assessment.is_older() => Urgency::Alarm,
+            false => Urgency::Routine,
+        };
         let held = record.version.holds();
         record.version.step(
             address,

@@ -13,8 +13,8 @@ pub struct Shortfall {
     pub text: String,
     /// What it lost, and when that began. `None` if no luck could excuse it.
     pub item: Option<(Subject, Duration)>,
-    /// When a fault struck after the direct client had finished, and while the proxied one was still within the margin.
-    pub near_tie: Option<Duration>,
+    /// When faults struck before the proxied client had finished, and while it was still within the margin.
+    pub near_ties: Vec<Duration>,
 }
 
 pub fn compare(scenario: &Scenario, history: &History) -> Vec<Shortfall> {
@@ -24,8 +24,8 @@ pub fn compare(scenario: &Scenario, history: &History) -> Vec<Shortfall> {
         let is_tie = |at: &Duration| {
             (began..finished).contains(at) && *at <= directly + margins.lateness(subject, began, *at - ms(1))
         };
-        let near_tie = history.injected.iter().map(|strike| strike.at).find(is_tie);
-        Shortfall { text, item: Some((subject, began)), near_tie }
+        let near_ties = history.injected.iter().map(|strike| strike.at).filter(is_tie).collect();
+        Shortfall { text, item: Some((subject, began)), near_ties }
     };
     // What the proxied client never finished counts as finished when the run ended.
     let late = |subject, began: Duration, directly: Duration, proxied: Option<Duration>| {
@@ -74,12 +74,12 @@ pub fn compare(scenario: &Scenario, history: &History) -> Vec<Shortfall> {
     found.extend(proxied.ended_watches.iter().filter(is_needless).map(|at| Shortfall {
         text: format!("a watch was ended at {at:.3?} for nothing"),
         item: None,
-        near_tie: None,
+        near_ties: Vec::new(),
     }));
     found.extend(proxied.relists.iter().filter(|at| !is_forced_relist(history, **at)).map(|at| Shortfall {
         text: format!("the reflector had to list again at {at:.3?}"),
         item: Some((Subject::Event, *at)),
-        near_tie: None,
+        near_ties: Vec::new(),
     }));
     found
 }

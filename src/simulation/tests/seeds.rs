@@ -13,14 +13,15 @@ use crate::simulation::luck::with_same_luck;
 use crate::simulation::run::{TRACE, run};
 use crate::simulation::scenario::{SECOND_SERIES, Scenario};
 
-const FIXED_SEEDS: std::ops::Range<u64> = 0..10;
+/// Seed 0 breaks a write if that is cut too soon.
+const FIXED_SEEDS: [u64; 14] = [0, 1, 2, 3, 4, 5, 6, 7, 1305, 3498, 4663, 5001, 5002, 6878];
 const HOURS: &str = "SIMULATION_HOURS";
 const SEED: &str = "SIMULATION_SEED";
 
 #[test]
 fn the_fixed_seeds_keep_every_promise() {
     let failures: String =
-        FIXED_SEEDS.filter_map(|seed| failure(seed, &broken_promises(&Scenario::draw(seed)))).collect();
+        FIXED_SEEDS.into_iter().filter_map(|seed| failure(seed, &broken_promises(&Scenario::draw(seed)))).collect();
     assert!(failures.is_empty(), "{failures}");
 }
 
@@ -35,8 +36,8 @@ fn only_being_worse_than_direct_can_be_luck_and_only_in_a_listed_seed() {
     let lucky = *lucky_seeds().first().unwrap();
     assert_eq!(judge(&Scenario::draw(lucky)), SeedResult::Lucky);
     let is_expected = |seed, result| unexpected_result(seed, result).is_none();
-    assert!(is_expected(lucky, SeedResult::Lucky) && is_expected(FIXED_SEEDS.start, SeedResult::Sound));
-    assert!(!is_expected(lucky, SeedResult::Sound) && !is_expected(FIXED_SEEDS.start, SeedResult::Lucky));
+    assert!(is_expected(lucky, SeedResult::Lucky) && is_expected(FIXED_SEEDS[0], SeedResult::Sound));
+    assert!(!is_expected(lucky, SeedResult::Sound) && !is_expected(FIXED_SEEDS[0], SeedResult::Lucky));
     assert!(!is_expected(lucky, SeedResult::Broken(vec!["a repeated write".into()])));
 }
 

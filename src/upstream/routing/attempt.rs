@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use http::{Response, StatusCode};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::attempt_log::AttemptLog;
 use super::failover::Unanswered;
 use crate::health::assessment::Awaited;
-use crate::health::state::Blame;
+use crate::health::state::{Blame, Cause};
 use crate::health::{HealthEvent, Leave};
 use crate::k8s::transport::{Checkout, ConnHandle, Download, Failure, Head, Payload, Pool};
 use crate::policy::classify::Classified;
@@ -113,10 +113,18 @@ impl<'a> UpstreamAttempt<'a> {
             let (response, conn) = pool.send(&assessment, lane, checkout, &self.head, payload, moves).await?;
             Ok((read(response).await?, conn))
         };
+        let is_late = Instant::now() + self.monitor.timing().request_is_late();
+        let demoted = async {
+            leave_signals.wait(Leave::Now).await;
+            // A server whose cache stands still answers most reads as ever.
+            if self.backend.assessment().cause == Some(Cause::Stalled) {
+                sleep_until(is_late).await;
+            }
+        };
         let result = tokio::select! {
             biased;
             result = exchange => result,
-            () = leave_signals.wait(Leave::Now), if moves => Err(Failure::maybe_sent(Blame::Exchange, DEMOTED)),
+            () = demoted, if moves => Err(Failure::maybe_sent(Blame::Exchange, DEMOTED)),
         };
         self.end(result.as_ref().map(|(response, _)| response.status()));
         let Self { backend, log_index, .. } = self;

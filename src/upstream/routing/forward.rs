@@ -110,11 +110,13 @@ impl<'a> ForwardedRequest<'a> {
         let began = Instant::now();
         let is_watch = self.call.kind.class == Class::Watch;
         let coldness = |backend: &Assessment| backend.coldness(began, self.config.watch_warmup).filter(|_| is_watch);
-        // An older server is for when no other works, not for when another is far away. For a few seconds, the same
-        // goes for one that has just started, and would answer a watch with 410.
+        let one_stalls = candidates.iter().any(|backend| backend.assessment().has_stalled_responses());
+        // A server that is older, or whose transfers stall, is for when no other works, not for when another is far
+        // away. For a few seconds, the same goes for one that has just started, and would answer a watch with 410.
         let is_worth_awaiting = |dialled: &Assessment, next: &Assessment| {
             let is_warmer = coldness(dialled) < coldness(next) && began.elapsed() < 3 * check_patience;
-            dialled.works && (is_warmer || (next.is_older() && !dialled.is_older()))
+            let may_stall = next.has_stalled_responses() || (next.member.hides_others() && one_stalls);
+            dialled.works && (is_warmer || may_stall || (next.is_older() && !dialled.is_older()))
         };
         let delay = if first.works { check_patience } else { check_patience / 10 };
         let hedge = Hedge::new(candidates.len(), delay, began + silence_limit);
