@@ -90,7 +90,10 @@ impl BackendConnections {
             output.last_prompt = now;
         }
         output.loss.pong(sent, now, now - sent > resent);
-        let run = self.prompt_pings.filter(|(_, latest)| sent <= *latest + gap);
+        // A pause for this connection's handshake, as after a GOAWAY, was no outage.
+        let handshake = 4 * conn.opening.round_trip.unwrap_or_default();
+        let pause = |latest| if conn.opened > latest { gap + handshake } else { gap };
+        let run = self.prompt_pings.filter(|(_, latest)| sent <= *latest + pause(*latest));
         self.prompt_pings =
             (now - sent <= resent).then(|| run.map_or((sent, sent), |(first, latest)| (first, latest.max(sent))));
         conn.answered_ping = Some(sent);
@@ -253,8 +256,9 @@ impl BackendConnections {
         let blocked_for = |(id, conn): (&ConnectionId, &TrackedConnection)| {
             let since = conn.blocked_since().filter(|_| conn.opening.own && conn.is_busy())?;
             // After an outage, its next retransmission may be as far off as that was long.
-            let from = if steady <= since + gap { since } else { steady + (steady - since) * 3 / 2 };
-            let wait = if from == since && conn.heard <= since { silent_wait } else { wait };
+            let had_outage = steady > since + gap;
+            let from = if had_outage { steady + (steady - since) * 3 / 2 } else { since.max(steady) };
+            let wait = if !had_outage && conn.heard <= since { silent_wait } else { wait };
             Some((*id, since, latest.checked_duration_since(from).filter(|lasted| *lasted >= wait)?))
         };
         let mut blocked = Vec::new();

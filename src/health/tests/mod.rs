@@ -165,13 +165,13 @@ fn when_all_hang_and_one_returns_the_watches_follow_it() {
 }
 
 #[test]
-fn a_forgotten_flow_loses_its_watches_and_its_writes_wait_as_long_as_client_gos() {
+fn a_forgotten_flow_loses_its_watches_first_and_its_writes_later() {
     let mut cluster = TestCluster::new(3);
     let first = cluster.order()[0];
     cluster.conns.get_mut(&cluster.watched).unwrap().forgotten = true;
     cluster.advance(50_000);
     assert_within(cluster.when(&HealthAction::Abandon(cluster.watched)), 2000..6000);
-    assert_within(cluster.when(&HealthAction::Close(cluster.watched)), 45_000..46_500);
+    assert_within(cluster.when(&HealthAction::Close(cluster.watched)), 7000..12_000);
     assert_eq!((cluster.order()[0], cluster.assessment(first).state), (first, BackendState::Healthy));
 }
 
