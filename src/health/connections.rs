@@ -32,6 +32,8 @@ pub struct BackendConnections {
     slow_pings: (u32, Option<Instant>),
     /// When the first and the latest of an unbroken run of prompt pings were sent.
     prompt_pings: Option<(Instant, Instant)>,
+    /// When a pong last came late.
+    delayed: Option<Instant>,
     /// When the server last reset a connection, as a host does that has restarted.
     reset: Option<Instant>,
     /// When a steady stream of bytes last stopped.
@@ -98,6 +100,7 @@ impl BackendConnections {
             (now - sent <= resent).then(|| run.map_or((sent, sent), |(first, latest)| (first, latest.max(sent))));
         conn.answered_ping = Some(sent);
         conn.delayed_until = if now - sent > resent { Some(now) } else { conn.delayed_until };
+        self.delayed = self.delayed.max(conn.delayed_until);
         conn.heard = now;
         let opened = conn.opened;
         for other in self.conns.values_mut().filter(|other| other.pinged > Some(opened)) {
@@ -169,6 +172,10 @@ impl BackendConnections {
     /// Whether it still answers pings, and the last of them slowly.
     pub fn is_backlogged(&self, output: &StepOutput) -> bool {
         matches!(self.slow_pings, (1.., Some(last)) if output.now - last < output.timing.0.check_timeout)
+    }
+
+    pub fn is_lossy(&self, output: &StepOutput) -> bool {
+        output.loss.is_lossy(self.delayed, output.now)
     }
 
     pub fn has_late_ping(&self) -> bool {

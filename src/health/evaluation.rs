@@ -225,7 +225,7 @@ impl Evaluation {
         // Silence is counted from its last byte, which may have come on another connection than the check's.
         let since = conns.heard().filter(|_| is_silent).map_or(self.began, |heard| heard.max(self.began));
         since
-            + if is_silent && (output.loss.is_lossy(output.now) || conns.is_backlogged(output)) {
+            + if is_silent && (conns.is_lossy(output) || conns.is_backlogged(output)) {
                 timing.least_wait_when_late(round_trip)
             } else if can_wait {
                 timing.least_wait_with_watches(is_silent, round_trip)

@@ -42,8 +42,9 @@ impl LossRecord {
         self.delays[1].is_some_and(|ended| now - ended < MEMORY)
     }
 
-    /// Enough to wait longer for a silent server, which costs more if the server is dead after all.
-    pub fn is_lossy(&self, now: Instant) -> bool {
-        self.delays[2].is_some_and(|ended| now - ended < MEMORY)
+    /// Enough to wait longer for a silent server, which costs more if the server is dead after all. So its own pong
+    /// must have been late too, at `own_delay`: the others' may only have taken a longer route.
+    pub fn is_lossy(&self, own_delay: Option<Instant>, now: Instant) -> bool {
+        self.delays[2].min(own_delay).is_some_and(|ended| now - ended < MEMORY)
     }
 }

@@ -131,7 +131,7 @@ impl RelaySession {
             let now = Instant::now();
             let has_failed = Some(now) < suspect_until || self.monitor.has_failed_alone(self.backend);
             failing_since = has_failed.then(|| failing_since.unwrap_or(now));
-            let (silence, witnessed) = self.monitor.cut_after();
+            let (silence, witnessed) = self.monitor.cut_after(self.backend);
             // A server whose cache stands still takes writes as ever, however slow they are.
             let takes_writes = self
                 .monitor

@@ -29,7 +29,8 @@ fn use_jumbo_frames(host: &Host) {
 #[test]
 fn a_server_whose_path_drops_full_size_packets_is_left_until_they_pass_again() {
     let lab = Lab::start(2);
-    let list = lab.repeated_list("listed", 6, 10_000);
+    // A server writes each object by itself, so smaller ones would fill no packet on so quick a link.
+    let list = lab.repeated_list("listed", 2, 30_000);
     let node = lab.node("worker");
     use_jumbo_frames(&node);
     for server in lab.servers() {

@@ -83,8 +83,8 @@ impl Core {
     }
 
     /// See [`Timing::cut_after`].
-    pub fn cut_after(&self) -> (Duration, Duration) {
-        self.output.timing.cut_after(self.output.loss.is_lossy(self.output.now))
+    pub fn cut_after(&mut self, backend: SocketAddr) -> (Duration, Duration) {
+        self.output.timing.cut_after(self.connections.to(backend).is_lossy(&self.output))
     }
 
     pub fn needs(&self) -> Needs {

@@ -97,7 +97,7 @@ impl Core {
 
     /// Pays for the watches that now leave a backend. If it has long been silent, also cuts what still waits on it.
     fn evacuated(&mut self, address: SocketAddr) -> Option<()> {
-        let (silence, witnessed) = self.cut_after();
+        let (silence, witnessed) = self.cut_after(address);
         let Self { output, backends, connections, .. } = self;
         let conns = connections.to(address);
         let record = backends.records.get_mut(&address)?;

@@ -168,6 +168,18 @@ fn under_heavy_loss_the_proxy_gets_about_as_much_done_as_a_direct_client() {
 }
 
 #[test]
+fn a_longer_route_to_the_other_servers_is_not_taken_for_loss() {
+    for struck in [secs(27), secs(32), secs(37)] {
+        let end = struck + secs(30);
+        let scenario = Scenario::calm(0, Pace { event: ms(200), ..QUIET }, end)
+            .with(secs(20), secs(60), SimFault::Detour(ms(600)))
+            .with(struck, secs(60), SimFault::Server(InUse, PowerOff));
+        let silence = run_checked(&scenario).proxied.longest_silence(WARM, end);
+        assert!(silence <= secs(7), "deaf for {silence:?} from {struck:?}");
+    }
+}
+
+#[test]
 fn the_list_is_read_elsewhere_when_its_server_goes_silent_under_the_read() {
     for fault in [PowerOff, Freeze] {
         let struck = secs(25);

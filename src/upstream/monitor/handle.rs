@@ -56,8 +56,8 @@ impl Monitor {
     }
 
     /// See [`Timing::cut_after`].
-    pub(in crate::upstream) fn cut_after(&self) -> (Duration, Duration) {
-        self.core.lock().cut_after()
+    pub(in crate::upstream) fn cut_after(&self, backend: SocketAddr) -> (Duration, Duration) {
+        self.core.lock().cut_after(backend)
     }
 
     /// Whether the backend fails its checks while another, which has taken its place, passes them.
