@@ -167,14 +167,14 @@ fn of_the_relay() -> Vec<Target> {
 
 fn on_bad_links() -> Vec<Target> {
     let lossy = |count: fn(&Lossy) -> usize| Some(load::<[Lossy; 2]>("links.lossy")?.map(|side| count(&side) as f64));
+    let shortfall = |[direct, proxied]: [f64; 2]| 1.0 - proxied / direct;
     let excess = |[direct, proxied]: [f64; 2]| proxied - 1.25 * direct;
     vec![
         target("Far node: time for 10 MB ÷ direct", 1.2, || {
             Some(worst(load::<Vec<Far>>("links.far")?.iter().map(|far| far.proxied / far.direct)))
         }),
-        target("Lossy link: lists and writes done, short of direct's by this share", 0.25, || {
-            lossy(|lossy| lossy.lists + lossy.writes).map(|[direct, proxied]| 1.0 - proxied / direct)
-        }),
+        target("Lossy link: lists done, short of direct's by this share", 0.25, || lossy(|it| it.lists).map(shortfall)),
+        target("The same for writes", 0.25, || lossy(|it| it.writes).map(shortfall)),
         target("Those that failed, less 1.25 × direct's", 0.0, || lossy(Lossy::failures).map(excess)),
         target("Watches ended, less 1.25 × direct's", 0.0, || lossy(|lossy| lossy.watches_ended).map(excess)),
     ]

@@ -14,18 +14,11 @@ use super::fault::SimFault;
 use super::invariants::comparison::Shortfall;
 use super::invariants::margin::Subject;
 use super::net::NodeKind;
-use super::scenario::Scenario;
+use super::scenario::{SameServer, Scenario};
 use super::world::World;
 
 /// Enough for a new connection and a new watch on the farthest server.
 const SETTLE: Duration = secs(5);
-
-/// The proxy may have its watch on one server, and send new requests to another.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum SameServer {
-    AsWatch,
-    AsRequests,
-}
 
 /// The scenario in which the direct client has the same luck in what was lost, if that can be a matter of luck.
 pub fn with_same_luck(scenario: &Scenario, shortfall: &Shortfall) -> Vec<Scenario> {

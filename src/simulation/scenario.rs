@@ -8,7 +8,6 @@ use jiff::SignedDuration;
 
 use super::clock::{ms, secs};
 use super::fault::{FaultTarget, ScheduledFault, SimFault};
-use super::luck::SameServer;
 use super::net::Bandwidth;
 use super::state::ServerFault;
 
@@ -32,6 +31,13 @@ pub struct Scenario {
     pub older_server: Option<usize>,
     pub faults: Vec<ScheduledFault>,
     pub length: Duration,
+}
+
+/// The proxy may have its watch on one server, and send new requests to another.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SameServer {
+    AsWatch,
+    AsRequests,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -68,7 +68,7 @@ async fn a_dial_that_fails_is_not_seen_by_the_caller() {
 
 #[tokio::test]
 async fn a_drain_spreads_the_connections_even_if_they_are_all_that_the_backend_has() {
-    let (rig, ..) = relaying(2, &[("drain_spread", "8s")]).await;
+    let (rig, ..) = relaying(2, &[("drain_spread", "20s")]).await;
     let [first, second] = rig.ranked().await;
     let mut watches = Vec::new();
     for _ in 0..16 {
