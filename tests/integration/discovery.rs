@@ -199,7 +199,10 @@ async fn blocked_addresses_get_no_attempt_are_not_remembered_and_evict_nothing()
     rig.renew_for(&client, ms(1000)).await;
     assert_eq!(get(&client, &format!("{SERVICES}?timeout=5s")).await.status(), 200);
 
-    assert!(rig.records("lease").iter().all(|record| outcomes(record) == ["won"]));
+    let records = rig.records("lease");
+    let attempts: Vec<_> = records.iter().flat_map(|record| record["attempts"].as_array().unwrap()).collect();
+    let is_verified = |attempt: &&Value| verified.iter().any(|address| attempt["backend"] == address.to_string());
+    assert!(!attempts.is_empty() && attempts.iter().all(is_verified), "{attempts:?}");
     let status = rig.status().await.to_string();
     let stored = rig.read("state/backends.json");
     assert!(status.contains(&verified[1].to_string()) && stored.contains(&verified[1].to_string()));
