@@ -18,7 +18,7 @@ const OBJECT_BYTES: usize = 100_000;
 /// Between the starts of transfers, so that their bursts seldom compete for a core.
 const STAGGER: Duration = secs(1);
 
-pub const LOSSES: [f64; 4] = [0.2; 4];
+pub const LOSSES: [f64; 12] = [0.2; 12];
 pub const LOSSY_PERIOD: Duration = secs(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -15,11 +15,15 @@ use crate::{faults, meter, trial};
 pub const FAULTS: [Fault; 2] = [Fault::PowerOff, Fault::StorageLoss];
 const PEERS: [Kind; 3] = [Kind::Nginx, Kind::HaproxyKubespray, Kind::HaproxyTcp];
 const WINDOW: Duration = secs(8);
+/// After this, the requests that opened a connection's watches can no longer be writes that are still running.
+const SETTLED: Duration = secs(36);
 
 /// One figure for each way through.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Row {
     pub relay: f64,
+    /// Through the relay, on a connection that is only seconds old.
+    pub young: Option<f64>,
     pub proxy: f64,
     /// In the order of [`PEERS`], so nginx is first.
     pub peers: [f64; 3],
@@ -36,13 +40,14 @@ pub struct Figures {
 
 impl Row {
     fn of(relay: f64, of_kind: impl Fn(usize) -> f64) -> Row {
-        Row { relay, proxy: of_kind(LEASEGATE), peers: PEERS.map(|kind| of_kind(kind as usize)) }
+        Row { relay, young: None, proxy: of_kind(LEASEGATE), peers: PEERS.map(|kind| of_kind(kind as usize)) }
     }
 
     fn median(rows: &[Row]) -> Row {
         let of = |figure: &dyn Fn(&Row) -> f64| median(rows.iter().map(figure));
         Row {
             relay: of(&|measured| measured.relay),
+            young: rows[0].young.map(|_| of(&|measured| measured.young.unwrap())),
             proxy: of(&|measured| measured.proxy),
             peers: [0, 1, 2].map(|n| of(&|measured| measured.peers[n])),
         }
@@ -75,22 +80,30 @@ fn round(race_lab: &RaceLab, fault: Fault, relists: &mut usize) -> Option<Row> {
     let mut lineup = Lineup::start(race_lab);
     lab.prepare(fault, &lineup.ranking);
     let _ticking = tick(lineup.ranking.last().unwrap());
-    let mut other = relayed(&lineup);
-    other.keep_watching(lineup.ranking.len());
-    if faults::warm_up(lab, &mut lineup, start).is_none() {
+    let mut others = [trial::or(SETTLED, Duration::ZERO), Duration::ZERO].map(|age| {
+        let mut other = relayed(&lineup);
+        other.keep_watching(lineup.ranking.len());
+        sleep(age);
+        other
+    });
+    let is_warm = faults::warm_up(lab, &mut lineup, start).is_some();
+    let seen = is_warm.then(|| {
+        for other in &mut others {
+            other.reset();
+        }
+        lab.strike(fault, &lineup.ranking);
+        sleep(WINDOW);
+        others.each_ref().map(Client::experience)
+    });
+    for other in &others {
         other.process.kill();
-        return None;
     }
-    other.reset();
-    lab.strike(fault, &lineup.ranking);
-    sleep(WINDOW);
-
-    let seen = other.experience();
-    assert!(seen.watches_ended > 0, "the fault missed the relay");
-    *relists += seen.relists;
-    let row = Row::of(seen.worst_silence, |kind| lineup.contenders[kind].client.experience().worst_silence);
+    let [settled, young] = seen?;
+    assert!(settled.watches_ended > 0, "the fault missed the relay");
+    *relists += settled.relists + young.relists;
+    let row = Row::of(settled.worst_silence, |kind| lineup.contenders[kind].client.experience().worst_silence);
+    let row = Row { young: Some(young.worst_silence), ..row };
     eprintln!("relay, {fault}: deaf {:.2} s; the proxy {:.2} s; the peers {:.2?}", row.relay, row.proxy, row.peers);
-    other.process.kill();
     drop(lineup);
     lab.heal();
     Some(row)
@@ -117,12 +130,15 @@ fn cpu_per_mib(race_lab: &RaceLab) -> Row {
 pub fn as_table() -> String {
     let figures = load::<Figures>("relay");
     let row = |name: &str, row: Option<Row>| {
-        let cells = [row.map(|measured| measured.relay), row.map(|measured| measured.proxy)];
+        let cells = [row.map(|it| it.relay), row.and_then(|it| it.young), row.map(|it| it.proxy)];
         numbers(name, 2, cells.into_iter().chain((0..PEERS.len()).map(|n| row.map(|measured| measured.peers[n]))))
     };
     let silence = FAULTS.iter().enumerate().map(|(n, fault)| {
         row(&format!("Watch silence, {fault}, s"), figures.as_ref().map(|measured| measured.silence[n]))
     });
     let cpu = row("CPU per MiB, ms", figures.as_ref().map(|measured| measured.cpu_per_mib));
-    table(&format!("Measure|The relay|The proxy|{}", PEERS.map(Kind::label).join("|")), silence.chain([cpu]))
+    table(
+        &format!("Measure|The relay|The relay, new connection|The proxy|{}", PEERS.map(Kind::label).join("|")),
+        silence.chain([cpu]),
+    )
 }

@@ -25,6 +25,10 @@ pub trait Network: Send + Sync + 'static {
     fn connect(&self, address: SocketAddr) -> BoxFuture<'static, io::Result<Box<dyn Io>>>;
     fn is_local(&self, ip: IpAddr) -> bool;
     fn wall_clock(&self) -> Timestamp;
+    /// Whether its TCP is a real one, which gains from repeated acknowledgements.
+    fn has_kernel_tcp(&self) -> bool {
+        false
+    }
 }
 
 /// Whether a connection to `address` ends at this host's socket that listens on `listener`.
@@ -67,6 +71,10 @@ impl Network for System {
 
     fn wall_clock(&self) -> Timestamp {
         Timestamp::now()
+    }
+
+    fn has_kernel_tcp(&self) -> bool {
+        true
     }
 }
 

@@ -51,8 +51,20 @@ impl InternalClient {
         lane: Lane,
         head: &Head,
     ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
+        self.fetch_on(pool, || pool.acquire(backend, lane), backend, lane, head).await
+    }
+
+    /// Reads a small answer on a connection that `choose` gives.
+    pub(super) async fn fetch_on<Chosen: Future<Output = Result<Checkout, Failure>>>(
+        &self,
+        pool: &Pool,
+        choose: impl Fn() -> Chosen,
+        backend: &Assessment,
+        lane: Lane,
+        head: &Head,
+    ) -> Result<(Response<Bytes>, ConnectionId), Failure> {
         let once = || async {
-            let (response, conn) = self.open(pool, backend, lane, head).await?;
+            let (response, conn) = self.send(pool, choose().await?, backend, lane, head).await?;
             Ok::<_, Failure>((Download::whole(response).await?, conn.id))
         };
         match once().await {
@@ -60,20 +72,6 @@ impl InternalClient {
             Err(failure) if failure.may_have_run() => once().await,
             result => result,
         }
-    }
-
-    /// Reads a small answer on a connection that the caller has chosen.
-    pub(super) async fn fetch_on(
-        &self,
-        pool: &Pool,
-        checkout: Checkout,
-        backend: &Assessment,
-        lane: Lane,
-        head: &Head,
-    ) -> Result<Response<Bytes>, Failure> {
-        let mut payload = Payload::EMPTY;
-        self.made.fetch_add(1, Relaxed);
-        Download::whole(pool.send(backend, lane, checkout, head, &mut payload, true).await?.0).await
     }
 
     /// Sends a request, and returns when the response's headers have arrived.
@@ -84,7 +82,17 @@ impl InternalClient {
         lane: Lane,
         head: &Head,
     ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
-        let checkout = pool.acquire(backend, lane).await?;
+        self.send(pool, pool.acquire(backend, lane).await?, backend, lane, head).await
+    }
+
+    async fn send(
+        &self,
+        pool: &Pool,
+        checkout: Checkout,
+        backend: &Assessment,
+        lane: Lane,
+        head: &Head,
+    ) -> Result<(Response<Download>, Arc<ConnHandle>), Failure> {
         let mut payload = Payload::EMPTY;
         self.made.fetch_add(1, Relaxed);
         pool.send(backend, lane, checkout, head, &mut payload, true).await

@@ -9,6 +9,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::BufReader;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::ack_repeater::AckRepeater;
 use super::connection::{HttpSender, MAX_STREAMS};
 use super::handle::Metered;
 use super::{ConnHandle, Connection, DialTarget, Failure, window};
@@ -66,6 +67,11 @@ impl Dialler {
             let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
             let io = MeteredIo::new(tls, permit);
             if is_http2 {
+                // Nothing is downloaded on the lease lane.
+                let io: Box<dyn Io> = match lane != Lane::Lease && self.network.has_kernel_tcp() {
+                    true => Box::new(AckRepeater::new(io, conn.clone())),
+                    false => Box::new(io),
+                };
                 return handshake_http2(io, lane, &config, account.clone(), &conn).await;
             }
             let (sender, driver) =

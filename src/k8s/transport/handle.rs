@@ -26,6 +26,7 @@ pub struct ConnHandle {
     pub id: ConnectionId,
     last_alive: Mutex<Instant>,
     last_progress: Mutex<Instant>,
+    received: AtomicU64,
     pub(super) streams: AtomicUsize,
     pub(super) used: AtomicBool,
     /// New requests prefer another connection.
@@ -46,6 +47,7 @@ impl ConnHandle {
             id: ConnectionId(OPENED.fetch_add(1, Relaxed)),
             last_alive: Mutex::new(Instant::now()),
             last_progress: Mutex::new(Instant::now()),
+            received: AtomicU64::new(0),
             streams: AtomicUsize::new(0),
             used: AtomicBool::new(false),
             avoided: AtomicBool::new(false),
@@ -66,6 +68,11 @@ impl ConnHandle {
 
     pub fn heard(&self) -> Instant {
         *self.last_alive.lock()
+    }
+
+    /// How many bytes have arrived.
+    pub(super) fn received(&self) -> u64 {
+        self.received.load(Relaxed)
     }
 
     pub fn activity(&self) -> Activity {
@@ -162,7 +169,9 @@ impl AsyncRead for Metered {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.io).poll_read(cx, buffer))
             .inspect_err(|error| self.conn.was_reset.store(error.kind() == io::ErrorKind::ConnectionReset, Relaxed))?;
-        self.mark_alive(buffer.filled().len() - before);
+        let bytes = buffer.filled().len() - before;
+        self.conn.received.fetch_add(bytes as u64, Relaxed);
+        self.mark_alive(bytes);
         Poll::Ready(Ok(()))
     }
 }

@@ -1,5 +1,6 @@
 //! Connections to one API server, and requests on them.
 
+mod ack_repeater;
 mod body;
 mod connection;
 mod dial;

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::handle::Monitor;
 use crate::health::assessment::Assessment;
 use crate::health::{Check, CheckFailure, CheckId, HealthEvent, LargeAnswer, Question};
-use crate::k8s::transport::{Head, Pool};
+use crate::k8s::transport::Pool;
 use crate::policy::classify::Lane;
 use crate::policy::skew::ServerVersion;
 use crate::upstream::internal_client::InternalClient;
@@ -33,7 +33,7 @@ impl BackendProber {
     /// Runs with no time limit, because the core cancels a check that takes too long.
     pub async fn run_check(self, id: CheckId, check: Check, fresh: Option<Arc<Pool>>) {
         let pool = fresh.as_deref().unwrap_or(&self.internal.pool);
-        let ask_once = async |head: &Head| {
+        let choose = || async {
             let checkout = match check.on.filter(|_| !check.fresh) {
                 Some(conn) => pool.acquire_on(check.address, conn)?,
                 None => pool.acquire(&self.backend, check.lane).await?,
@@ -42,15 +42,11 @@ impl BackendProber {
             if check.after_pong {
                 tokio::select! { biased; () = checkout.link.pong() => {}, () = checkout.link.abandoned() => {} }
             }
-            self.internal.fetch_on(pool, checkout, &self.backend, check.lane, head).await
+            Ok(checkout)
         };
         let ask = async |probe: &Question| -> Result<(), CheckFailure> {
             let head = self.internal.head(probe.path()).await?;
-            let answer = match ask_once(&head).await {
-                // One broken connection says little about the server.
-                Err(failure) if failure.may_have_run() => ask_once(&head).await,
-                result => result,
-            }?;
+            let (answer, _) = self.internal.fetch_on(pool, &choose, &self.backend, check.lane, &head).await?;
             probe.judge(answer.status(), answer.body())
         };
         let result = try_join_all(check.probes.iter().map(ask)).await.map(drop);
