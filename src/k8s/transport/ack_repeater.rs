@@ -150,10 +150,10 @@ mod tests {
     async fn each_pause_in_a_download_brings_one_frame_and_a_steady_flow_brings_none() {
         let mut pair = pair().await;
         for _ in 0..50 {
-            assert_eq!(sent_for(8000, PAUSE / 2, &mut pair).await, []);
+            assert_eq!(sent_for(8000, PAUSE / 2, &mut pair).await, b"");
         }
         assert_eq!(sent_for(0, LONG, &mut pair).await, FRAME);
-        assert_eq!(sent_for(0, LONG, &mut pair).await, []);
+        assert_eq!(sent_for(0, LONG, &mut pair).await, b"");
         assert_eq!(sent_for(1400, LONG, &mut pair).await, FRAME);
     }
 
