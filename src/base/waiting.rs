@@ -11,6 +11,10 @@ use tokio::time::Instant;
 const LONGEST_WRITE: Duration = Duration::from_secs(35);
 /// HTTP/2's pings, window updates and resets are no larger, TLS included.
 const CONTROL_BYTES: u64 = 64;
+/// A TLS record with one window update, and with two. client-go sends one for each stream as it reads.
+const WINDOW_UPDATES: [u64; 2] = [35, 48];
+/// So few sizes can be made of this many that a request seldom has one of them.
+const MOST_WINDOW_UPDATES: u64 = 6;
 /// Reads that are this close together are parts of one message.
 const SAME_MESSAGE: Duration = Duration::from_millis(1);
 const PROMPT: Duration = Duration::from_millis(100);
@@ -71,6 +75,9 @@ impl CallerWait {
     }
 
     pub fn caller_sent(&mut self, bytes: u64, now: Instant) {
+        if now < self.last_message + PROMPT && are_window_updates(bytes) {
+            return self.from_caller.last = now;
+        }
         if !self.from_caller.grows_into_message(bytes, now) {
             return;
         }
@@ -133,5 +140,33 @@ impl CallerWait {
 
     pub fn last_caller_byte(&self) -> Instant {
         self.from_caller.last
+    }
+}
+
+fn are_window_updates(bytes: u64) -> bool {
+    let [one, two] = WINDOW_UPDATES;
+    (1..=MOST_WINDOW_UPDATES).any(|records| (0..=records).any(|twos| bytes == twos * two + (records - twos) * one))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_window_updates_of_busy_watches_are_no_request_and_a_write_among_them_is_one() {
+        let mut now = Instant::now();
+        let mut wait = CallerWait::new(now);
+        for reads in [&[48, 35, 35][..], &[118], &[70, 48]].repeat(100) {
+            now += PROMPT;
+            wait.server_sent(12_000, now);
+            for bytes in reads {
+                wait.caller_sent(*bytes, now);
+            }
+        }
+        assert!(wait.ends() < now && !wait.is_certain());
+        wait.caller_sent(48, now);
+        wait.caller_sent(300, now);
+        wait.server_sent(12_000, now + PROMPT / 10);
+        assert_eq!(wait.ends(), now + LONGEST_WRITE);
     }
 }
