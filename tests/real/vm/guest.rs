@@ -6,11 +6,13 @@ use std::sync::Mutex;
 
 use serde_json::Value;
 
-use crate::lab::{BUSYBOX, Host, LOAD_BUSYBOX, Lab, Process, Release, binary, secs, wait_until, words};
+use crate::lab::{BUSYBOX, Host, LOAD_BUSYBOX, Lab, Process, Registry, Release, binary, secs, wait_until, words};
 use crate::node::machine::BREAK_BINARY;
 
 /// The host name that `build-disk` gives it.
 pub const NAME: &str = "vm";
+/// The lab's own, in place of the disk's.
+const RUNTIME: &str = "containerd containerd-shim-runc-v2 ctr";
 const SHELL: &str = "10.77.3.1:2222";
 
 pub struct Guest {
@@ -37,6 +39,7 @@ impl Guest {
              for link in eth0 tap0; do ip link set $link master bridge up; done
              ip address add {ip}/16 dev bridge; ip link set bridge up
              cd {}; mkdir lab; cp {programs} {leasegate} lab; cp {built}/previous-release lab/previous
+             for program in {RUNTIME}; do cp $(command -v $program) lab; done
              cp lab/leasegate lab/newer; echo >>lab/newer; {BREAK_BINARY} lab/leasegate >lab/bad; chmod +x lab/bad
              mke2fs -q -t ext4 -d lab programs 1G; rm -r lab
              cp --sparse=always {built}/disk root",
@@ -44,7 +47,14 @@ impl Guest {
         ));
         let guest = Guest { host, dir, qemu: Mutex::default(), journal: lab.dir().join("logs/vm.journal") };
         guest.boot();
-        guest.sh(&format!("systemctl start containerd; set -- {BUSYBOX}\n{LOAD_BUSYBOX}"));
+        let (hosts_file, hosts) = Registry::hosts_file();
+        guest.sh(&format!(
+            "for program in {RUNTIME}; do ln -sf /lab/$program /usr/bin; done
+             mkdir -p $(dirname {hosts_file}); echo '{hosts}' >{hosts_file}
+             echo '[plugins.\"io.containerd.grpc.v1.cri\".registry]' >>/etc/containerd/config.toml
+             echo 'config_path = \"/etc/containerd/certs.d\"' >>/etc/containerd/config.toml
+             systemctl restart containerd; set -- {BUSYBOX}\n{LOAD_BUSYBOX}"
+        ));
         guest
     }
 
@@ -131,6 +141,6 @@ impl Drop for Guest {
 }
 
 /// The directory that `tests/real/vm/build` has filled.
-fn build_dir() -> String {
+pub fn build_dir() -> String {
     std::env::var("LAB_VM").expect("start this with `tests/real/run --vm`")
 }

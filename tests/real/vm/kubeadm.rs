@@ -22,11 +22,12 @@ kubernetesVersion: v1.{minor}.0
 ---
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-featureGates: {{DynamicResourceAllocation: false}}
+featureGates: {}
 shutdownGracePeriod: 55s
 shutdownGracePeriodCriticalPods: 45s
 ",
-        server.ip()
+        server.ip(),
+        Release::under_test().kubelet_gates()
     );
     let config = lab.file("kubeadm.yaml", &config);
     for phase in ["bootstrap-token", "upload-config all"] {

@@ -20,6 +20,7 @@ mod objects;
 mod pair;
 mod pki;
 mod proxy;
+mod registry;
 mod relay;
 mod release;
 mod sandbox;
@@ -49,6 +50,7 @@ pub use node::{KUBELET_CONF, Node};
 pub use pair::Twins;
 pub use pki::{Identity, Pki};
 pub use proxy::Proxy;
+pub use registry::{REGISTRY, Registry};
 pub use release::Release;
 use sandbox::Sandbox;
 pub use sandbox::{Process, Signal, children_of, signal};
@@ -306,7 +308,8 @@ impl Lab {
              --root-ca-file={dir}/ca.crt --service-account-private-key-file={dir}/sa.key \
              --cluster-signing-cert-file={dir}/ca.crt --cluster-signing-key-file={dir}/ca.key"
         );
-        host.spawn("controller-manager", &[&words(&line), args].concat())
+        let gates = if release.has_gates_of_1_35() { &["--feature-gates=WatchListClient=true"][..] } else { &[] };
+        host.spawn("controller-manager", &[&words(&line), gates, args].concat())
     }
 
     /// The status of a Node's Ready condition: `True`, `False` or `Unknown`. `None` before it registers.

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::wait::{secs, wait_until};
-use super::{BUSYBOX, FLOATING, Host, Identity, Pki, Process, Proxy, Release, image, words};
+use super::{BUSYBOX, FLOATING, Host, Identity, Pki, Process, Proxy, Registry, Release, image, words};
 
 /// The kubelet's own kubeconfig, which names the floating address.
 pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
@@ -13,8 +13,7 @@ const FIRST_PEM: &str = "/var/lib/kubelet/pki/kubelet-client-2020-01-01-00-00-00
 
 const KUBELET_CONFIG: &str = r#"apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-# With this on, a 1.34 kubelet can crash as it starts: the DRA manager reads the node's capacity while it is written.
-featureGates: {DynamicResourceAllocation: false}
+featureGates: GATES
 authentication: {x509: {clientCAFile: /etc/kubernetes/pki/ca.crt}}
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 staticPodPath: /etc/kubernetes/manifests
@@ -34,6 +33,8 @@ sandbox_image = "SANDBOX"
 restrict_oom_score_adj = true
 disable_apparmor = true
 disable_cgroup = true
+[plugins."io.containerd.grpc.v1.cri".registry]
+config_path = "/etc/containerd/certs.d"
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
 [plugins."io.containerd.grpc.v1.cri".containerd]
@@ -60,7 +61,10 @@ impl Node {
         let user = [("client-certificate", CURRENT_PEM), ("client-key", CURRENT_PEM)];
         host.write(KUBELET_CONF, pki.kubeconfig_with(&user, FLOATING));
         host.write("/etc/kubernetes/pki/ca.crt", pki.ca());
-        host.write("/var/lib/kubelet/config.yaml", KUBELET_CONFIG);
+        host.write(
+            "/var/lib/kubelet/config.yaml",
+            KUBELET_CONFIG.replace("GATES", &Release::under_test().kubelet_gates()),
+        );
         host.write("/var/lib/kubelet/kubeadm-flags.env", format!("KUBELET_KUBEADM_ARGS=\"--node-ip={}\"\n", host.ip));
         std::fs::create_dir_all(host.path("/etc/kubernetes/manifests")).unwrap();
         Node { identity, host: host.clone(), containerd: Arc::default(), kubelet: Arc::default() }
@@ -86,6 +90,11 @@ impl Node {
         if let Some(running) = &*kubelet {
             running.kill();
         }
+        let config = self.read("/var/lib/kubelet/config.yaml");
+        self.write(
+            "/var/lib/kubelet/config.yaml",
+            config.replace(&Release::under_test().kubelet_gates(), &release.kubelet_gates()),
+        );
         let program = release.program("kubelet");
         let line =
             format!("{program} --config=/var/lib/kubelet/config.yaml --node-ip={} --kubeconfig={kubeconfig}", self.ip);
@@ -104,6 +113,8 @@ impl Node {
                 "/usr/local/sbin/crun-without-cgroups",
                 "#!/bin/sh\nexec crun --cgroup-manager=disabled \"$@\"\n",
             );
+            let (file, content) = Registry::hosts_file();
+            self.write(&file, content);
             let network = r#"{"cniVersion": "0.3.1", "name": "lab", "plugins": [{"type": "loopback"}]}"#;
             self.write("/etc/cni/net.d/lab.conflist", network);
             let containerd = self.spawn("containerd", &["containerd"]);

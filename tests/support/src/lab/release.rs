@@ -31,6 +31,18 @@ impl Release {
         if self.minor() < 32 { secs(40) } else { secs(50) }
     }
 
+    /// Whether it can turn on what 1.35 does by default.
+    pub fn has_gates_of_1_35(&self) -> bool {
+        self.minor() >= 34
+    }
+
+    /// The `featureGates` of a kubelet's config.
+    pub fn kubelet_gates(&self) -> String {
+        let newer = "WatchListClient: true, KubeletEnsureSecretPulledImages: true, ";
+        // With it on, a 1.34 kubelet can crash as it starts: the DRA manager reads the node's capacity while it is written.
+        format!("{{{}DynamicResourceAllocation: false}}", if self.has_gates_of_1_35() { newer } else { "" })
+    }
+
     /// 34 for Kubernetes 1.34.
     pub fn minor(&self) -> u32 {
         let output = Command::new(self.program("kube-apiserver")).arg("--version").output().unwrap();
