@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use crate::k8s::credentials::{Reloader, Source, public_key};
 use crate::node::client::Client;
 use crate::node::host::Host;
-use crate::node::installer::Installer;
+use crate::node::installer::record::ChartRecord;
 use crate::node::installer::spec::{InstallerTask, JobOutcome};
 use crate::node::installer::turns::{TurnWait, Turns};
 use crate::node::setup::Setup;
@@ -78,7 +78,10 @@ fn turns(node: &str, revision: &str, seconds: u64) -> (Turns, Arc<AtomicUsize>) 
         rollout: ROLLOUT.into(),
         revision: revision.into(),
         node: node.into(),
+        release: String::new(),
+        is_control_plane: false,
         count: 1,
+        max_failed: 0,
         timeout: Duration::from_secs(120),
     };
     (turns, requests)
@@ -157,19 +160,15 @@ fn the_record_of_an_install_is_read() {
     assert_contains(&json!(setup), &serde_json::from_str(&stored).unwrap());
 }
 
-#[tokio::test(start_paused = true)]
-async fn the_charts_record_spares_a_node_its_turn_unless_the_program_is_another() {
+#[test]
+fn the_charts_record_spares_a_node_its_turn_unless_the_program_is_another() {
     // The first is the fingerprint of the binary that wrote the record.
     for (fingerprint, asks_for_a_turn) in [("5813b4f20dfe", false), ("000000000000", true)] {
         let root = tempfile::tempdir().unwrap();
         let host = Host::new(Some(root.path())).unwrap();
         host.write(Path::new("/etc/leasegate/chart.json"), text("installer/chart.json").as_bytes(), 0o644).unwrap();
-        // The turn is another node's, so no job starts.
-        let (turns, requests) = turns("worker-2", INSTALLED_REVISION, 0);
         let task = parse_whole(&text("installer/task-taken.json"));
-        let installer = Installer { host, task, turns, fingerprint: fingerprint.into() };
-        _ = tokio::time::timeout(Duration::from_secs(60), installer.run(([127, 0, 0, 1], 0).into())).await;
-        assert_eq!(requests.load(Relaxed) > 0, asks_for_a_turn, "{fingerprint}");
+        assert_eq!(ChartRecord::is_up_to_date(&host, &task, fingerprint).unwrap(), !asks_for_a_turn, "{fingerprint}");
     }
 }
 

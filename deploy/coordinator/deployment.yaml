@@ -1,3 +1,11 @@
+# As high as a class of one's own can be. Unlike the system's classes, it takes no workload's place.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: leasegate-coordinator
+value: 1000000000
+preemptionPolicy: Never
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,7 +22,7 @@ spec:
         app.kubernetes.io/name: leasegate-coordinator
     spec:
       serviceAccountName: leasegate-coordinator
-      priorityClassName: system-cluster-critical
+      priorityClassName: leasegate-coordinator
       nodeSelector:
         kubernetes.io/os: linux
       topologySpreadConstraints:

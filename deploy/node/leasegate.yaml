@@ -32,11 +32,12 @@ spec:
       # No limits: a throttled or killed proxy delays renewals.
       resources:
         requests: {cpu: 25m, memory: 32Mi}
-      # A request through the proxy's own listener. It asks no API server, so an outage restarts nothing.
+      # A request through the proxy's own listener. It asks no API server, so an outage restarts nothing. The watchdog
+      # ends a hang within seconds, so this is only for when that is gone, and waits out a busy node.
       livenessProbe:
         httpGet: {host: "127.0.0.1", port: 7444, path: /livez}
-        periodSeconds: 3
-        timeoutSeconds: 3
+        periodSeconds: 30
+        timeoutSeconds: 20
         failureThreshold: 3
         # One that hangs has nothing to finish.
         terminationGracePeriodSeconds: 1

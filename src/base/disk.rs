@@ -63,19 +63,24 @@ pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> anyhow::Result<T> {
     from_yaml(text.as_bytes())
 }
 
-/// Of a key that is given twice, the last counts, as it does for the kubelet and kubectl.
+/// As for the kubelet and kubectl, only the first document counts, and of a key that is given twice the last.
 fn from_yaml<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
     let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-    serde_saphyr::from_reader_with_options(bytes, options).map_err(syntax_error)
+    let first = serde_saphyr::read_with_options(&mut &*bytes, options).next();
+    first.unwrap_or_else(|| serde_saphyr::from_str("")).map_err(|error| syntax_error(&error, bytes))
 }
 
 /// Gives the place only: the parser's own message quotes the file, which may hold a key.
-fn syntax_error(error: serde_saphyr::Error) -> anyhow::Error {
+fn syntax_error(error: &serde_saphyr::Error, bytes: &[u8]) -> anyhow::Error {
     let place = error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
-    let place = place.unwrap_or_default();
-    anyhow!(
-        "it is not valid YAML or JSON of the expected shape{place}; look for a tab, a non-breaking space or a missing colon"
-    )
+    let text = String::from_utf8_lossy(bytes);
+    let line = error.location().and_then(|at| text.lines().nth(usize::try_from(at.line()).ok()?.checked_sub(1)?));
+    let hint = match line.unwrap_or_default() {
+        line if line.contains('\t') => "replace the tab there with spaces",
+        line if line.contains('\u{a0}') => "replace the non-breaking space there with a plain one",
+        _ => "check the indentation, the colons and the kind of value there",
+    };
+    anyhow!("it is not valid YAML or JSON of the expected shape{}; {hint}", place.unwrap_or_default())
 }
 
 /// After a crash at any moment, `path` holds either its old content or `bytes`.
@@ -127,5 +132,27 @@ pub struct Stamp(Option<(u64, u64, i64, i64)>);
 impl Stamp {
     pub fn of(path: &Path) -> Self {
         Self(path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn only_the_first_document_is_read() {
+        for rest in ["---", "---\n", "---\r\n# note\r\n---\r\n", "...\n", "---\na: 2\n", "---\n}torn: [\n"] {
+            assert_eq!(parse_yaml::<Value>(&format!("---\na: 1\n{rest}")).unwrap(), json!({"a": 1}), "{rest:?}");
+        }
+        assert_eq!(parse_yaml::<Value>("# note\n---\n").unwrap(), Value::Null);
+    }
+
+    #[test]
+    fn a_tab_is_blamed_only_where_there_is_one() {
+        let error = |text| parse_yaml::<Value>(text).unwrap_err().to_string();
+        assert!(error("a:\n\tb: 1\n").contains("the tab"));
+        assert!(!error("a: 1\n b: [\n").contains("tab"));
     }
 }

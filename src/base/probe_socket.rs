@@ -26,6 +26,8 @@ pub struct ProbeAnswer {
     pub has_port: bool,
     /// No backend works, or the client's last lease request failed.
     pub troubled: bool,
+    /// Every backend has failed by its silence, which no load explains.
+    pub hears_nobody: bool,
     /// The server in use, while the kubeconfig's own has failed.
     pub detour: Option<SocketAddr>,
 }

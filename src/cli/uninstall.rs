@@ -10,7 +10,7 @@ use crate::node::uninstall;
 /// Restore the direct connection, and remove the proxy from this host
 ///
 /// Needs no API server and no running proxy, and clears up a half-finished install too. The journal stays in the state
-/// directory, for `leasegate report`.
+/// directory, for `leasegate report`. It refuses while other clients use the relay's port.
 #[derive(clap::Args)]
 pub struct UninstallArgs {
     /// Remove only this program's proxy [default: all]
@@ -19,6 +19,9 @@ pub struct UninstallArgs {
     /// Show what would be removed, changing nothing
     #[arg(long)]
     dry_run: bool,
+    /// Go on even while kube-proxy or another client uses the relay's port, and so will lose the API
+    #[arg(long)]
+    force: bool,
     /// Only change files, of the host whose root is DIR; restart nothing
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
@@ -33,12 +36,14 @@ pub async fn run(args: UninstallArgs) -> anyhow::Result<ExitCode> {
     if clients.is_empty() {
         print_step("Nothing to remove: leasegate is not installed.");
     }
+    for &client in &clients {
+        let Some(callers) = uninstall::other_clients(&host, client).await else { continue };
+        anyhow::ensure!(args.force, "{callers} Nothing was changed; --force overrides this.");
+        print_step(format!("warning: {callers}"));
+    }
     // One client that is stuck must not keep the others behind their proxies.
     let mut errors = Vec::new();
     for client in clients {
-        if let Some(warning) = uninstall::other_clients(&host, client).await {
-            print_step(format!("warning: {warning}"));
-        }
         if args.dry_run {
             uninstall::describe(&host, client);
             continue;

@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use crate::policy::drain::{CONTROL_PLANE, Drain};
+use crate::policy::drain::{Drain, is_control_plane};
 
 const SOURCE: &str = "coordinator";
 
@@ -36,7 +36,7 @@ pub struct ControlPlaneHost {
 impl ControlPlaneHost {
     /// `None` for a worker.
     pub fn of(node: &Node) -> Option<Self> {
-        node.labels().get(CONTROL_PLANE)?;
+        is_control_plane(node.labels()).then_some(())?;
         let listed = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
         let mut addresses: Vec<_> = listed.filter_map(|entry| entry.address.parse().ok()).collect();
         addresses.sort();
@@ -208,7 +208,7 @@ mod tests {
         let node = serde_json::json!({"metadata": {"name": "cp-1"}, "status": {"addresses": addresses}});
         let mut node: Node = serde_json::from_value(node).unwrap();
         assert_eq!(ControlPlaneHost::of(&node), None);
-        node.labels_mut().insert(CONTROL_PLANE.into(), String::new());
+        node.labels_mut().insert(crate::policy::drain::CONTROL_PLANE_LABELS[1].into(), String::new());
         assert_eq!(ControlPlaneHost::of(&node), Some(host(false)));
     }
 }

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use super::identity::WebhookIdentity;
 use crate::k8s::objects;
-use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
+use crate::policy::drain::{CONTROL_PLANE_LABELS, NAMESPACE};
 
 /// The name of the Secret, the Service and the ValidatingWebhookConfiguration.
 const NAME: &str = "leasegate-coordinator";
@@ -112,11 +112,13 @@ fn is_up_to_date(present: &ValidatingWebhook, wanted: &ValidatingWebhook) -> boo
     ours == *wanted
 }
 
+/// `deploy/coordinator/policy.yaml` repeats these values, and lets the coordinator write no others.
 fn webhook(url: Option<&WebhookUrl>, identity: &WebhookIdentity) -> ValidatingWebhook {
     let path = format!("/{}", identity.token);
     let cordoned = |node| format!("(has({node}.spec) && has({node}.spec.unschedulable) && {node}.spec.unschedulable)");
+    let has_role = CONTROL_PLANE_LABELS.map(|label| format!("'{label}' in object.metadata.labels")).join(" || ");
     let conditions = [
-        ("control-plane", format!("has(object.metadata.labels) && '{CONTROL_PLANE}' in object.metadata.labels")),
+        ("control-plane", format!("has(object.metadata.labels) && ({has_role})")),
         ("cordon-changes", format!("{} != {}", cordoned("object"), cordoned("oldObject"))),
     ];
     ValidatingWebhook {

@@ -11,7 +11,8 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use tokio::time::timeout;
 
 use super::credentials::ServerUrl;
-use super::host_files::{self, HOSTS, RESOLV_CONF};
+use super::host_files::{self, HOSTS, NSSWITCH_CONF, NameSources, RESOLV_CONF, RESOLVED};
+use crate::base::disk::offload;
 use crate::policy::server_list::MAX_ADDRESSES;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -53,12 +54,13 @@ impl std::fmt::Display for HostPort {
     }
 }
 
-/// Uses `/etc/hosts` and DNS. glibc's resolver would load the host's NSS modules into a static binary, and can crash.
+/// Uses `/etc/hosts` and DNS in the host's order, and then its other name services. glibc's resolver would load those
+/// into a static binary, and can crash.
 pub async fn lookup(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
     lookup_with(None, host, port).await
 }
 
-/// Like [`lookup`], but prefers the `hosts` and `resolv.conf` in the directory `copies` to those in /etc.
+/// Like [`lookup`], but prefers the files in the directory `copies` to those in /etc.
 #[expect(clippy::disallowed_methods, reason = "offloaded, and `build` is told to read no file")]
 pub async fn lookup_with(copies: Option<PathBuf>, host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
     if let Ok(ip) = host.parse::<IpAddr>() {
@@ -66,18 +68,30 @@ pub async fn lookup_with(copies: Option<PathBuf>, host: &str, port: u16) -> anyh
     }
     let name = host.to_owned();
     let read = move || {
-        let [hosts, resolv_conf] = [HOSTS, RESOLV_CONF].map(|file| host_files::read(file, copies.as_deref()));
-        (host_files::listed(&hosts, &name), host_files::resolver(&resolv_conf))
+        let read = |file| host_files::read(file, copies.as_deref());
+        let resolved = if copies.is_some() { host_files::listed(&read(RESOLVED), &name) } else { Vec::new() };
+        let sources = NameSources::parse(&read(NSSWITCH_CONF));
+        (sources, host_files::listed(&read(HOSTS), &name), resolved, host_files::resolver(&read(RESOLV_CONF)))
     };
-    let (listed, (config, mut options)) = crate::base::disk::offload(read).await;
+    let (sources, listed, resolved, (config, mut options)) = offload(read).await;
     options.use_hosts_file = ResolveHosts::Never;
     options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
     let builder = hickory_resolver::Resolver::builder_with_config(config, TokioRuntimeProvider::default());
-    let found =
+    let from_dns =
         async { anyhow::Ok(timeout(LOOKUP_TIMEOUT, builder.with_options(options).build()?.lookup_ip(host)).await??) };
     let found = match listed {
-        listed if !listed.is_empty() => listed,
-        _ => found.await.with_context(|| format!("cannot resolve {host}; check DNS and /etc/hosts"))?.iter().collect(),
+        listed if !listed.is_empty() && !sources.dns_is_first => listed,
+        listed => match from_dns.await {
+            Ok(found) => found.iter().collect(),
+            Err(_) if !listed.is_empty() => listed,
+            Err(error) => {
+                let name = host.to_owned();
+                let asked =
+                    if sources.has_others { offload(move || host_files::ask_getent(&name)).await } else { vec![] };
+                let found = [asked, resolved].into_iter().find(|found| sources.has_others && !found.is_empty());
+                found.ok_or(error).with_context(|| format!("cannot resolve {host}; check DNS and /etc/hosts"))?
+            }
+        },
     };
     Ok(found.into_iter().take(MAX_ADDRESSES).map(|ip| (ip, port).into()).collect())
 }

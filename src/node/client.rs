@@ -3,14 +3,20 @@
 //! No two clients share a file, so each is installed, upgraded and removed alone.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Emptied by a reboot, which ends a client's time on the direct connection.
 pub const RUN_DIR: &str = "/run/leasegate";
+/// Where the units' binaries go, best first. On some node images /usr is read-only, and on others /opt.
+pub const PROGRAM_DIRS: [&str; 3] = ["/opt/leasegate", "/usr/local/libexec/leasegate", "/var/lib/leasegate-programs"];
+/// Where the chart links the binary, best first.
+pub const COMMAND_LINKS: [&str; 2] = ["/usr/local/bin/leasegate", "/opt/bin/leasegate"];
 pub const UNIT_DIR: &str = "/etc/systemd/system";
 /// Where systemd looks for units, in order of precedence.
-pub const UNIT_PATH: [&str; 5] = [
+pub const UNIT_PATH: [&str; 7] = [
+    "/etc/systemd/system.control",
     UNIT_DIR,
+    "/etc/systemd/system.attached",
     "/run/systemd/system",
     "/usr/local/lib/systemd/system",
     "/usr/lib/systemd/system",
@@ -58,9 +64,9 @@ impl Client {
         format!("/etc/leasegate/{self}.json").into()
     }
 
-    /// Under /opt, because /usr is read-only on some node images.
-    pub fn binary(self) -> PathBuf {
-        format!("/opt/leasegate/{self}/leasegate").into()
+    /// `dir` is one of [`PROGRAM_DIRS`].
+    pub fn binary_in(self, dir: &Path) -> PathBuf {
+        dir.join(format!("{self}/leasegate"))
     }
 
     pub fn manifest_name(self) -> String {

@@ -1,5 +1,6 @@
 //! A node's protection, as published on its Node object: a condition, three annotations, and an Event for each change.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,9 +10,15 @@ use http::{Method, Request, header};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::client::Client;
+use super::detect::kubelet::node_name;
+use super::files::state;
+use super::host::Host;
+use super::setup::Setup;
 use super::status::Protection;
 use crate::k8s::client::{ApiClient, success_body, within};
 use crate::k8s::credentials::Credentials;
+use crate::k8s::resolve;
 use crate::telemetry::journal;
 
 pub const CONDITION: &str = "LeasegateProtected";
@@ -46,11 +53,43 @@ pub struct NodeObject {
 }
 
 impl NodeObject {
-    /// Writes the condition through the first server that works. `None` removes it.
+    /// By way of the kubeconfig's server, and then those that the kubelet's proxy remembers.
+    pub async fn of(host: &Host, credentials: Arc<Credentials>) -> Self {
+        let mut servers = resolve::lookup(&credentials.server.host, credentials.server.port).await.unwrap_or_default();
+        if let Ok(Some(setup)) = Setup::load(host, Client::Kubelet) {
+            servers.extend(state::remembered(host, &setup));
+        }
+        Self { name: node_name(host, &credentials), credentials, servers }
+    }
+
+    /// Writes the condition. `None` removes it.
     pub async fn post(&self, wanted: Option<&NodeCondition>) -> Result<()> {
+        self.on_any_server(|server| self.publish_at(server, wanted)).await
+    }
+
+    pub async fn labels(&self) -> Result<BTreeMap<String, String>> {
+        self.on_any_server(|server| async move {
+            let client = ApiClient::connect(self.credentials.clone(), server).await?;
+            let mut node: Value = client.get_json(&format!("{}?resourceVersion=0", self.path())).await?;
+            Ok(serde_json::from_value(node["metadata"]["labels"].take()).unwrap_or_default())
+        })
+        .await
+    }
+
+    /// `None` removes it.
+    pub async fn set_label(&self, key: &str, value: Option<&str>) -> Result<()> {
+        let patch = &json!({"metadata": {"labels": {key: value}}});
+        self.on_any_server(|server| async move {
+            let client = ApiClient::connect(self.credentials.clone(), server).await?;
+            send(&client, Method::PATCH, &self.path(), "application/merge-patch+json", patch).await
+        })
+        .await
+    }
+
+    async fn on_any_server<T, Call: Future<Output = Result<T>>>(&self, call: impl Fn(SocketAddr) -> Call) -> Result<T> {
         let mut outcome = Err(anyhow!("no API server is known"));
         for &server in self.servers.iter().take(SERVERS_TRIED) {
-            outcome = within(SERVER_TIMEOUT, self.publish_at(server, wanted)).await;
+            outcome = within(SERVER_TIMEOUT, call(server)).await;
             if outcome.is_ok() {
                 break;
             }
@@ -58,10 +97,13 @@ impl NodeObject {
         outcome
     }
 
+    fn path(&self) -> String {
+        format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>())
+    }
+
     async fn publish_at(&self, server: SocketAddr, wanted: Option<&NodeCondition>) -> Result<()> {
         let client = ApiClient::connect(self.credentials.clone(), server).await?;
-        let path =
-            format!("/api/v1/nodes/{}", form_urlencoded::byte_serialize(self.name.as_bytes()).collect::<String>());
+        let path = self.path();
         let node = match client.get_body(&format!("{path}?resourceVersion=0")).await {
             Err(error) if error.is_not_found() && wanted.is_none() => return Ok(()),
             node => node.map_err(|error| error.briefly(&path))?,

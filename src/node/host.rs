@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use tokio::process::Command;
 
-use super::client::{Client, KUBELET_UNIT, KUBELITE_UNIT, MICROK8S_DATA, RUN_DIR, UNIT_DIR, UNIT_PATH};
+use super::client::{Client, KUBELET_UNIT, KUBELITE_UNIT, MICROK8S_DATA, PROGRAM_DIRS, RUN_DIR, UNIT_DIR, UNIT_PATH};
 use crate::base::backoff::until;
 use crate::base::disk;
 
@@ -23,7 +23,9 @@ const PROGRAM_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a command waits for the lock, which a watchdog may hold for a repair.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A directory in [`RUN_DIR`] that only `install` and `uninstall` lock, so that a watchdog can tell when one runs.
+/// The directory in [`RUN_DIR`] that whoever changes the host locks.
+const CHANGE_LOCK: &str = "lock";
+/// One that only `install` and `uninstall` lock, so that a watchdog can tell when one runs.
 const COMMAND_LOCK: &str = "command";
 
 static STDOUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
@@ -121,12 +123,21 @@ impl Host {
 
     /// Makes `path` a symbolic link to `target`, unless it is one.
     pub fn link(&self, path: &Path, target: &Path) -> Result<()> {
-        let link = self.path(path.parent().unwrap_or(path)).join(path.file_name().unwrap_or_default());
-        if link.read_link().is_ok_and(|found| found == target) {
+        if self.link_target(path).is_some_and(|found| found == target) {
             return Ok(());
         }
         self.remove(path)?;
-        std::os::unix::fs::symlink(target, link).with_context(|| format!("cannot create {}", path.display()))
+        std::os::unix::fs::symlink(target, self.unfollowed(path))
+            .with_context(|| format!("cannot create {}", path.display()))
+    }
+
+    pub fn link_target(&self, path: &Path) -> Option<PathBuf> {
+        self.unfollowed(path).read_link().ok()
+    }
+
+    /// As [`Self::path`], but `path` itself is not followed.
+    fn unfollowed(&self, path: &Path) -> PathBuf {
+        self.path(path.parent().unwrap_or(path)).join(path.file_name().unwrap_or_default())
     }
 
     pub fn make_dir(&self, dir: &Path) -> Result<()> {
@@ -136,8 +147,7 @@ impl Host {
 
     /// Returns whether there was such a file. A symbolic link is removed, not followed.
     pub fn remove(&self, path: &Path) -> Result<bool> {
-        let (Some(dir), Some(name)) = (path.parent(), path.file_name()) else { return Ok(false) };
-        match fs::remove_file(self.path(dir).join(name)) {
+        match fs::remove_file(self.unfollowed(path)) {
             Ok(()) => Ok(true),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             Err(error) => Err(error).with_context(|| format!("cannot remove {}", path.display())),
@@ -150,10 +160,11 @@ impl Host {
             return Ok(None);
         }
         ensure!(rustix::process::geteuid().is_root(), "this changes the host's services: run it as root");
-        self.make_dir(&Path::new(RUN_DIR).join(COMMAND_LOCK))?;
         let locked = until(LOCK_TIMEOUT, async || self.try_lock()?.context("wait for it to end")).await;
         let locked = locked.context("another install or uninstall is running")?;
-        let marker = File::open(Path::new(RUN_DIR).join(COMMAND_LOCK)).context(RUN_DIR)?;
+        // Made anew, so that nobody can have it open from a time when that was allowed.
+        _ = fs::remove_dir(Path::new(RUN_DIR).join(COMMAND_LOCK));
+        let marker = self.open_lock(COMMAND_LOCK)?;
         marker.lock()?;
         Ok(Some([locked, marker]))
     }
@@ -165,9 +176,44 @@ impl Host {
 
     /// Takes the lock on changes to the host. `None` while another process has it.
     pub fn try_lock(&self) -> Result<Option<File>> {
-        self.make_dir(Path::new(RUN_DIR))?;
-        let dir = File::open(self.path(RUN_DIR)).context(RUN_DIR)?;
+        let dir = self.open_lock(CHANGE_LOCK)?;
         Ok(dir.try_lock().is_ok().then_some(dir))
+    }
+
+    /// Whoever can open a directory can lock it, so only root may open this one.
+    pub fn open_lock(&self, name: &str) -> Result<File> {
+        self.make_dir(Path::new(RUN_DIR))?;
+        let dir = self.path(RUN_DIR).join(name);
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+        made.and_then(|()| File::open(&dir)).context(RUN_DIR)
+    }
+
+    /// Whether a file could be made in `dir`, which need not exist yet. Nothing is written.
+    pub fn can_write(&self, dir: &Path) -> Result<()> {
+        let existing = self.nearest_existing(dir);
+        ensure!(existing.is_dir(), "a file is in its way");
+        rustix::fs::access(&existing, rustix::fs::Access::WRITE_OK).map_err(std::io::Error::from)?;
+        let disk = rustix::fs::statvfs(&existing)?;
+        ensure!(disk.f_blocks == 0 || disk.f_bfree > 0, "its disk is full");
+        Ok(())
+    }
+
+    /// As [`Self::can_write`], for a program that the host is to run.
+    pub fn can_hold_programs(&self, dir: &Path) -> Result<()> {
+        self.can_write(dir)?;
+        let flags = rustix::fs::statvfs(self.nearest_existing(dir))?.f_flag;
+        ensure!(!self.is_live() || !flags.contains(rustix::fs::StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+        Ok(())
+    }
+
+    /// The first of [`PROGRAM_DIRS`] that will do.
+    pub fn program_dir(&self) -> &'static Path {
+        let mut dirs = PROGRAM_DIRS.map(Path::new).into_iter();
+        dirs.find(|dir| self.can_hold_programs(dir).is_ok()).unwrap_or(Path::new(PROGRAM_DIRS[0]))
+    }
+
+    fn nearest_existing(&self, path: &Path) -> PathBuf {
+        path.ancestors().map(|dir| self.path(dir)).find(|dir| dir.exists()).unwrap_or_else(|| self.path("/"))
     }
 
     /// Does nothing unless the host is live.

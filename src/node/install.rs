@@ -1,7 +1,7 @@
 //! Puts a client behind the proxy, one step at a time, and takes the steps back if it does not work there.
 //!
 //! The order makes every prefix of the steps safe, in case the command is killed: the setup comes first, for
-//! `uninstall`; the watchdog runs before the proxy is touched; and a client that is direct moves last.
+//! `uninstall`; a watchdog runs before the proxy is touched; and a client that is direct moves last.
 
 mod proof;
 mod services;
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 
 use self::services::Services;
-use super::check::{self, Rows};
+use super::check::{self, CheckReport, Rows};
 use super::detect::flags::{self, HostFlags, ProxyFlags};
 use super::files::containerd;
 use super::files::plan::{Plan, PlannedFile};
@@ -66,7 +66,8 @@ pub async fn run(request: InstallRequest<'_>, progress: &mut InstallProgress) ->
     let mut setup = flags::build_setup(host, request.proxy, request.host_flags, earlier.as_ref())?;
     let client = setup.client;
 
-    let report = check::run(host, &setup, earlier.as_ref()).await;
+    let mut report = check::run(host, &setup, earlier.as_ref()).await;
+    report.check_places(host, &setup);
     print_step(format!("{}\n ", report.rows.table()));
     progress.checks = report.rows.clone();
     let credentials = report.approve(&mut setup).context("the check failed, so nothing was changed")?;
@@ -87,7 +88,7 @@ pub async fn run(request: InstallRequest<'_>, progress: &mut InstallProgress) ->
 
     let mut stop = StopSignal::listen()?.or_hangup()?;
     let outcome = tokio::select! {
-        outcome = apply(host, &plan, &rollback, timeout) => outcome,
+        outcome = apply(host, &plan, &report, &rollback, timeout) => outcome,
         () = stop.requested() => Err(anyhow!("interrupted")),
     };
     if let Err(error) = outcome {
@@ -175,7 +176,13 @@ impl InstallRollback {
     }
 }
 
-async fn apply(host: &Host, plan: &Plan, rollback: &InstallRollback, timeout: Duration) -> Result<()> {
+async fn apply(
+    host: &Host,
+    plan: &Plan,
+    report: &CheckReport,
+    rollback: &InstallRollback,
+    timeout: Duration,
+) -> Result<()> {
     let setup = &plan.setup;
     let client = plan.setup.client;
     let services = Services { host, setup, timeout, changes_units: rollback.changes_units };
@@ -199,10 +206,18 @@ async fn apply(host: &Host, plan: &Plan, rollback: &InstallRollback, timeout: Du
     if rollback.client_must_restart {
         plan.drop_in.put(host)?;
     }
-    services.start_watchdog(new_watchdog).await?;
+    // A watchdog that relays the client is its only route, so it stays until there is a proxy to take over.
+    let is_relayed = !rollback.client_must_restart && services.is_relayed().await;
+    if !is_relayed {
+        services.start_watchdog(new_watchdog).await?;
+    }
     let unit_is_outdated = new_binary || rollback.install.is_none() || rollback.client_must_restart;
-    let replaced = plan.proxy.put(host)? || (!setup.is_pod() && unit_is_outdated);
-    services.start_proxy(replaced).await?;
+    let replaced = report.put_proxy(host, plan).await? || (!setup.is_pod() && unit_is_outdated);
+    if is_relayed {
+        services.relieve_relay(replaced).await?;
+        services.start_watchdog(new_watchdog).await?;
+    }
+    services.start_proxy(replaced && !is_relayed).await?;
     plan.drop_in.put(host)?;
     services.move_client().await
 }
@@ -235,10 +250,8 @@ async fn undo(host: &Host, plan: &Plan, rollback: InstallRollback, timeout: Dura
     }
     let services = Services { host, setup: &earlier, timeout, changes_units: rollback.changes_units };
     let returned = async {
-        // A restart of the watchdog would take away the client's only route, so the proxy goes first. Should that fail,
-        // the new watchdog may be what is broken, so the earlier one is started in any case.
         if !is_renewed && services.is_relayed().await {
-            _ = services.start_proxy(std::mem::take(&mut replaced)).await;
+            services.relieve_relay(std::mem::take(&mut replaced)).await?;
         }
         services.start_watchdog(true).await?;
         services.start_proxy(replaced).await?;

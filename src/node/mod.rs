@@ -12,6 +12,9 @@ pub mod client;
 pub mod host;
 pub mod setup;
 
+// Calling the proxy.
+pub mod probe_client;
+
 // Reading the host.
 pub mod detect;
 

@@ -1,15 +1,17 @@
 //! What `install` decided, stored in `/etc/leasegate` where no pod can write.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::client::{Client, unit_file};
+use super::client::{Client, PROGRAM_DIRS, unit_file};
 use super::host::Host;
+use crate::k8s::credentials::serving::{KEY_FILE, KUBECONFIG};
 use crate::k8s::credentials::{Credentials, Source};
 
 pub const VERSION: u32 = 1;
@@ -55,6 +57,33 @@ pub struct Setup {
     /// What `--relay-listen` last said.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub relay_flag: Option<RelayFlag>,
+    /// The host's file that the client was started with, unless that is `kubeconfig` and the client knows it by that
+    /// path.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_with: Option<PathBuf>,
+    /// `None` for the usual one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program_dir: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "ProxyOptions::is_default")]
+    pub options: ProxyOptions,
+}
+
+/// The chart's values for the proxy's own pod or unit.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProxyOptions {
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    /// The filter for `--log`.
+    pub log: Option<String>,
+    /// Quantities of `cpu` and `memory`, in place of [`ResourceRequests::USUAL`].
+    pub requests: BTreeMap<String, serde_json::Value>,
+}
+
+impl ProxyOptions {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,6 +109,12 @@ pub fn state_dir(host: &Host, client: Client) -> PathBuf {
     Setup::load(host, client).ok().flatten().map_or(client.default_state_dir(), |setup| setup.state_dir)
 }
 
+/// Whether `path` is a kubeconfig that leads to a proxy. It can tell even if the setup is lost.
+pub fn leads_to_proxy(host: &Host, client: Client, path: &Path) -> bool {
+    let is_state_dir = |dir: &Path| dir == state_dir(host, client) || host.has(dir.join(KEY_FILE));
+    path.ends_with(KUBECONFIG) && path.parent().is_some_and(is_state_dir)
+}
+
 impl Setup {
     pub fn load(host: &Host, client: Client) -> Result<Option<Self>> {
         #[derive(Deserialize)]
@@ -100,6 +135,16 @@ impl Setup {
 
     pub fn is_pod(&self) -> bool {
         self.containerd_socket.is_some()
+    }
+
+    /// The copy of the binary that the units run.
+    pub fn binary(&self) -> PathBuf {
+        self.client.binary_in(self.program_dir.as_deref().unwrap_or(Path::new(PROGRAM_DIRS[0])))
+    }
+
+    /// The kubeconfig that the client named at the install. If it names another now, the proxy is not for it.
+    pub fn named_by_client(&self) -> &Path {
+        self.started_with.as_deref().unwrap_or(&self.kubeconfig)
     }
 
     /// The manifest or unit that runs the proxy.

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::timeout;
 
-use super::client::{Client, unit_file};
+use super::client::{COMMAND_LINKS, Client, PROGRAM_DIRS, unit_file};
 use super::condition::{EXPIRY, NodeObject};
-use super::detect::kubelet::{Kubelet, node_name};
+use super::detect::kubelet::Kubelet;
 use super::files::containerd;
 use super::files::state::{self, KUBECONFIG, SERVING};
 use super::host::{Host, print_step};
@@ -17,8 +17,6 @@ use super::route;
 use super::setup::Setup;
 use super::status::ask_watchdog;
 use crate::base::terminal::count;
-use crate::k8s::host_files::{HOSTS, RESOLV_CONF};
-use crate::k8s::resolve;
 use crate::telemetry::control;
 
 /// For removing the Node's condition, which is the last step. It is long enough to pass over a server that is silent.
@@ -26,8 +24,7 @@ const CONDITION_TIMEOUT: Duration = Duration::from_secs(7);
 
 /// Whether any part of an install for `client` is on the host.
 pub fn has_installed_files(host: &Host, client: Client) -> bool {
-    let proxied = client.default_state_dir().join(KUBECONFIG);
-    let mounts_ours = || route::manifest(host, client).ok().flatten().is_some_and(|m| Path::new(&m.mounted) == proxied);
+    let mounts_ours = || route::manifest(host, client).ok().flatten().is_some_and(|manifest| manifest.is_proxied);
     !installed_files(host, client).is_empty() || (client != Client::Kubelet && mounts_ours())
 }
 
@@ -40,7 +37,7 @@ pub fn describe(host: &Host, client: Client) {
     }
 }
 
-/// A warning if other clients use the relay's port. Their own settings point them there, which no uninstall can change.
+/// Says so if other clients use the relay's port. Their own settings point them there, which no uninstall can change.
 pub async fn other_clients(host: &Host, client: Client) -> Option<String> {
     let setup = Setup::load(host, client).ok().flatten().filter(|_| host.is_live())?;
     let address = setup.relay_listen?;
@@ -98,17 +95,20 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
             wait_for_exit(&state_dir).await;
         }
     }
-    for name in [KUBECONFIG, SERVING, HOSTS, RESOLV_CONF] {
+    for name in [KUBECONFIG, SERVING] {
         delete(host, &state_dir.join(name))?;
+    }
+    for name in state::NAME_FILES {
+        // The pod may have put anything in their place.
+        _ = host.remove(&state_dir.join(name));
     }
     let _ = std::fs::remove_dir_all(host.path(client.watchdog_dir()));
     for file in installed_files(host, client) {
         delete(host, &file)?;
     }
-    let own_dirs = client.binary().ancestors().skip(1).take(2).map(PathBuf::from).collect::<Vec<_>>();
-    for dir in
-        own_dirs.iter().map(PathBuf::as_path).chain(client.setup_file().parent()).chain(host.drop_in(client).parent())
-    {
+    let binaries = binaries(client);
+    let own_dirs: Vec<_> = binaries.iter().flat_map(|binary| binary.ancestors().skip(1).take(2)).collect();
+    for dir in own_dirs.into_iter().chain(client.setup_file().parent()).chain(host.drop_in(client).parent()) {
         // Fails, as it should, while anything else is in there.
         let _ = std::fs::remove_dir(host.path(dir));
     }
@@ -131,9 +131,7 @@ pub async fn remove(host: &Host, client: Client) -> Result<()> {
 
 async fn remove_condition(host: &Host, setup: &Setup) -> Result<()> {
     let credentials = setup.credentials(host).await?;
-    let mut servers = resolve::lookup(&credentials.server.host, credentials.server.port).await.unwrap_or_default();
-    servers.extend(state::remembered(host, setup));
-    NodeObject { name: node_name(host, &credentials), credentials, servers }.post(None).await
+    NodeObject::of(host, credentials).await.post(None).await
 }
 
 fn installed_files(host: &Host, client: Client) -> Vec<PathBuf> {
@@ -142,14 +140,20 @@ fn installed_files(host: &Host, client: Client) -> Vec<PathBuf> {
         route::manifest_dir(host, client).join(client.manifest_name()),
         unit_file(&client.proxy_unit()),
         unit_file(&client.watchdog_unit()),
-        client.binary(),
         client.environment_file(),
         client.fallback_file(),
         client.seen_file(),
         client.stale_file(),
         client.setup_file(),
     ];
-    all.into_iter().filter(|file| host.has(file)).collect()
+    let binaries = binaries(client);
+    let is_ours = |link: &PathBuf| host.link_target(link).is_some_and(|target| binaries.contains(&target));
+    let links = COMMAND_LINKS.map(PathBuf::from).into_iter().filter(is_ours);
+    links.chain(binaries.clone().into_iter().chain(all).filter(|file| host.has(file))).collect()
+}
+
+fn binaries(client: Client) -> [PathBuf; 3] {
+    PROGRAM_DIRS.map(|dir| client.binary_in(Path::new(dir)))
 }
 
 /// A unit that was never installed cannot be stopped, which is no failure.

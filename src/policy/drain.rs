@@ -9,13 +9,19 @@ use serde_json::{Value, json};
 use super::listing;
 
 /// The label of the Nodes that run API servers.
-pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+/// A Node with either label is a control-plane host. MicroK8s sets only the second.
+pub const CONTROL_PLANE_LABELS: [&str; 2] =
+    ["node-role.kubernetes.io/control-plane", "node.kubernetes.io/microk8s-controlplane"];
 pub const NAMESPACE: &str = "kube-system";
 pub const CONFIG_MAP: &str = "leasegate-drains";
 /// The ConfigMap's key that holds [`Drains`] as JSON.
 pub const KEY: &str = "drains.json";
 /// Bounds what a wrong document can make every node keep.
 const MAX_DRAINS: usize = 512;
+
+pub fn is_control_plane(labels: &std::collections::BTreeMap<String, String>) -> bool {
+    CONTROL_PLANE_LABELS.iter().any(|label| labels.contains_key(*label))
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Drains {

@@ -18,6 +18,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
 /// The contents of `/metrics` and `/livez`.
 pub trait AdminPages: Clone + Send + Sync + 'static {
     fn metrics(&self) -> anyhow::Result<String>;
+    fn livez_path(&self) -> &str {
+        "/livez"
+    }
     fn livez(&self) -> impl Future<Output = anyhow::Result<()>> + Send;
 }
 
@@ -50,7 +53,9 @@ async fn page<B>(pages: &impl AdminPages, request: Request<B>) -> http::Result<R
             (StatusCode::METHOD_NOT_ALLOWED, "this port is read-only\n".into())
         }
         "/metrics" => pages.metrics().map_or_else(failed, |text| (StatusCode::OK, text)),
-        "/livez" => pages.livez().await.map_or_else(failed, |()| (StatusCode::OK, "ok\n".into())),
+        path if path == pages.livez_path() => {
+            pages.livez().await.map_or_else(failed, |()| (StatusCode::OK, "ok\n".into()))
+        }
         _ => (StatusCode::NOT_FOUND, "there are /metrics and /livez\n".into()),
     };
     Response::builder()

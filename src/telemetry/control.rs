@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use rustix::fs::{Mode, OFlags};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -76,7 +77,13 @@ pub async fn ask<T: DeserializeOwned>(dir: &Path, command: &ControlCommand) -> a
 
 #[expect(clippy::disallowed_methods, reason = "offloaded")]
 async fn connect(dir: PathBuf) -> io::Result<UnixStream> {
-    let stream = offload(move || std::os::unix::net::UnixStream::connect(socket_path(&File::open(dir)?))).await?;
+    // A pod may have left a link here, to any socket of the host's.
+    let connect = move || {
+        let socket =
+            rustix::fs::open(dir.join(SOCKET), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        std::os::unix::net::UnixStream::connect(format!("/proc/self/fd/{}", socket.as_raw_fd()))
+    };
+    let stream = offload(connect).await?;
     stream.set_nonblocking(true)?;
     UnixStream::from_std(stream)
 }
@@ -136,6 +143,15 @@ mod tests {
         let listener = bind(dir.path().to_owned()).await.unwrap();
         let proxy = async { answer(listener.accept().await.unwrap().0, |_| Ok(reply)).await };
         tokio::join!(status(dir.path()), proxy).0
+    }
+
+    #[tokio::test]
+    async fn a_link_to_another_socket_is_not_followed() {
+        let [state, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let _listener = bind(other.path().to_owned()).await.unwrap();
+        std::os::unix::fs::symlink(other.path().join(SOCKET), state.path().join(SOCKET)).unwrap();
+        connect(other.path().to_owned()).await.unwrap();
+        connect(state.path().to_owned()).await.unwrap_err();
     }
 
     #[tokio::test]

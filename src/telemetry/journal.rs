@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::record::{Event, Record, VERSION};
-pub use super::segments::{Segments, Series, files};
+pub use super::segments::{Segments, Series, files, open_for_reading};
 use crate::base::config::Live;
 use crate::base::handover::Handover;
 

@@ -2,9 +2,9 @@
 
 #![expect(clippy::disallowed_methods, reason = "only the journal's thread and `report` come here")]
 
-use std::fs::{DirBuilder, File, OpenOptions};
+use std::fs::{DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
@@ -39,9 +39,15 @@ impl Series {
     }
 }
 
-/// The files of a series in the state directory `dir`, oldest first.
+/// The files of a series in the state directory `dir`, oldest first. A pod may have left links and pipes there.
 pub fn files(dir: &Path, series: Series) -> io::Result<Vec<PathBuf>> {
-    Ok(numbered(&dir.join("journal"), series)?.into_iter().map(|(_, path)| path).collect())
+    let paths = numbered(&dir.join("journal"), series)?.into_iter().map(|(_, path)| path);
+    Ok(paths.filter(|path| path.symlink_metadata().is_ok_and(|found| found.is_file())).collect())
+}
+
+/// Opens one of the [`files`], which may have been swapped for a link or a pipe since.
+pub fn open_for_reading(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed()).open(path)
 }
 
 fn numbered(journal: &Path, series: Series) -> io::Result<Vec<(u64, PathBuf)>> {
@@ -106,7 +112,7 @@ impl Segments {
         // If this fails for a reason that matters, so does the listing.
         let made = DirBuilder::new().mode(0o700).create(&self.journal);
         let mut old = numbered(&self.journal, self.series).map_err(|error| made.err().unwrap_or(error))?;
-        let length = |path: &Path| path.metadata().map_or(0, |file| file.len());
+        let length = |path: &Path| path.symlink_metadata().map_or(0, |file| file.len());
         let next = old.last().map_or(1, |(number, _)| number.saturating_add(1));
         let path = match old.pop_if(|(_, path)| length(path) + size <= share / SEGMENTS || length(path) == 0) {
             Some((_, path)) => path,
@@ -123,6 +129,10 @@ impl Segments {
         let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed();
         let mut file =
             OpenOptions::new().read(true).append(true).create(true).mode(0o600).custom_flags(flags).open(path)?;
+        // The chart's pod reads a journal whose folder has been opened to it.
+        if self.journal.metadata()?.mode() & 0o004 != 0 {
+            _ = file.set_permissions(Permissions::from_mode(0o644));
+        }
         // A line that a power cut tore must not swallow the next.
         let length = file.metadata()?.len();
         let mut last = [b'\n'];
@@ -154,6 +164,17 @@ mod tests {
         let kept: Vec<u32> = content(dir.path(), Series::Client).lines().map(|line| line.parse().unwrap()).collect();
         assert!(kept.len() > 240);
         assert_eq!(kept, (1000 - kept.len() as u32..1000).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_link_or_a_pipe_is_no_file_of_the_journal() {
+        let dir = tempfile::tempdir().unwrap();
+        Segments::new(dir.path(), Series::Client).append(b"own\n", 32_000).unwrap();
+        let [link, pipe] = [2, 3].map(|number| dir.path().join(format!("journal/client-{number}.jsonl")));
+        std::os::unix::fs::symlink("client-00000001.jsonl", &link).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into()).unwrap();
+        assert_eq!(content(dir.path(), Series::Client), "own\n");
+        open_for_reading(&link).unwrap_err();
     }
 
     #[test]

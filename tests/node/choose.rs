@@ -69,3 +69,27 @@ fn a_link_in_the_state_directory_is_not_followed() {
         root.link(PROXIED, "../../../etc/kubernetes/kubelet.conf");
     });
 }
+
+#[test]
+fn a_kubelet_that_is_given_another_kubeconfig_starts_on_that_one_and_the_next_install_follows_it() {
+    const OTHER: &str = "/etc/other/kubelet.conf";
+    for variable in ["KUBELET_KUBECONFIG_ARGS", "KUBELET_EXTRA_ARGS"] {
+        let root = Root::kubeadm();
+        root.install(&[]);
+        root.write(OTHER, &root.read(KUBELET_CONF));
+        root.write("/etc/default/kubelet", &format!("{variable}=--kubeconfig={OTHER}\n"));
+        root.run(&["watchdog", "--choose"]).fails(&["DIRECT", OTHER]);
+        assert!(!root.path(ENVIRONMENT).exists());
+        root.install(&[]);
+        assert!(root.arguments(MANIFEST).contains(&format!("--kubeconfig={OTHER}")));
+    }
+}
+
+#[test]
+fn the_proxys_kubeconfig_goes_after_a_second_flag_that_names_the_same_file() {
+    let root = Root::kubeadm();
+    root.install(&[]);
+    root.write("/etc/default/kubelet", &format!("KUBELET_EXTRA_ARGS=--kubeconfig={KUBELET_CONF}\n"));
+    root.run(&["watchdog", "--choose"]).succeeds(&[]);
+    assert!(root.read(ENVIRONMENT).starts_with("KUBELET_EXTRA_ARGS="));
+}

@@ -102,10 +102,34 @@ fn the_proxy_stays_while_an_unreadable_manifest_may_still_name_it() {
 #[test]
 fn a_manifest_of_another_shape_is_refused() {
     let root = control_plane();
-    for (old, new) in
-        [("mountPath: /etc/kubernetes/scheduler.conf", "mountPath: /etc"), (" path: /etc/kubernetes", " path: /srv")]
-    {
-        root.write(SCHEDULER, &manifest("scheduler").replace(old, new));
-        root.refuses(&["--for", "scheduler"], &["kube-scheduler.yaml is not supported"]);
+    root.write(
+        SCHEDULER,
+        &manifest("scheduler").replace("mountPath: /etc/kubernetes/scheduler.conf", "mountPath: /etc"),
+    );
+    root.refuses(&["--for", "scheduler"], &["kube-scheduler.yaml is not supported"]);
+}
+
+#[test]
+fn a_kubeconfig_that_is_mounted_elsewhere_comes_back_and_is_never_guessed() {
+    const RECORD: &str = "/etc/leasegate/scheduler.json";
+    for on_host in ["/etc/kubernetes/scheduler/kubeconfig", "/srv//scheduler.yaml"] {
+        for flags in [&[][..], &["--kubeconfig", "/etc/kubernetes/controller-manager.conf"]] {
+            let root = control_plane();
+            let own = "/etc/kubernetes/scheduler.conf";
+            root.write(on_host, &root.read(own));
+            let text = manifest("scheduler").replace(&format!(" path: {own}"), &format!(" path: {on_host}"));
+            let text = text.replace(own, "/in/the/pod");
+            root.write(SCHEDULER, &text);
+            root.run(&["uninstall"]).succeeds(&["Nothing to remove"]);
+            for _ in 0..2 {
+                root.install(&[&["--for", "scheduler"], flags].concat());
+            }
+            let record = root.read(RECORD);
+            root.write(RECORD, "{torn");
+            root.run(&["uninstall"]).fails(&["put its path in the place of", "left running"]);
+            root.write(RECORD, &record);
+            root.run(&["uninstall"]).succeeds(&[]);
+            assert_eq!(root.read(SCHEDULER), text);
+        }
     }
 }

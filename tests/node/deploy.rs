@@ -1,5 +1,7 @@
 //! Holds the files in `deploy/node` to what `install` writes.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::fixture::*;
@@ -73,4 +75,14 @@ fn the_pod_is_locked_down_unthrottled_and_needs_no_api_server_to_start() {
     assert_eq!((security.read_only_root_filesystem, security.allow_privilege_escalation), (Some(true), Some(false)));
     assert_eq!(security.capabilities.unwrap().drop.unwrap(), ["ALL"]);
     assert_eq!(container.resources.as_ref().unwrap().limits, None);
+}
+
+#[test]
+fn the_charts_schema_knows_every_setting_and_no_other() {
+    let schema: Value = serde_json::from_str(include_str!("../../deploy/chart/values.schema.json")).unwrap();
+    let patterns = schema["properties"]["settings"]["patternProperties"].as_object().unwrap().keys();
+    let known: BTreeSet<_> = patterns.map(|pattern| pattern.trim_matches(['^', '$']).replace("[-_]", "_")).collect();
+    let printed = CommandResult::of(std::process::Command::new(LEASEGATE).arg("config")).succeeds(&[]);
+    let settings: Value = serde_saphyr::from_str(&printed).unwrap();
+    assert_eq!(known, settings.as_object().unwrap().keys().cloned().collect());
 }

@@ -105,3 +105,30 @@ fn a_kubeconfig_with_no_ca_is_refused_by_name() {
     root.write(KUBELET_CONF, &root.read(KUBELET_CONF).replace("certificate-authority-data", "comment"));
     root.refuses(&[], &["no `certificate-authority`", "the system's"]);
 }
+
+#[test]
+fn a_file_that_ends_in_a_document_marker_works_like_a_clean_one() {
+    let root = Root::kubeadm();
+    for file in [CONFIG, KUBELET_CONF] {
+        root.write(file, &format!("---\n{}\n---\n", root.read(file)));
+    }
+    root.install(&[]);
+    assert!(root.path(MANIFEST).exists());
+}
+
+#[test]
+fn the_binary_goes_where_it_can_and_any_other_place_that_cannot_be_written_stops_a_dry_run() {
+    let root = Root::kubeadm();
+    root.write("/opt", "");
+    let before = root.files();
+    root.install(&[]);
+    assert!(root.read(DROP_IN).contains("/usr/local/libexec/leasegate/kubelet/leasegate watchdog"));
+    root.run(&["uninstall"]).succeeds(&[]);
+    assert_eq!(root.files(), before);
+
+    for dir in ["/etc/kubernetes/manifests", "/run/leasegate", "/var/lib/leasegate"] {
+        let root = Root::kubeadm();
+        root.write(dir, "");
+        root.refuses(&["--dry-run"], &[dir, "cannot write there"]);
+    }
+}

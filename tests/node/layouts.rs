@@ -114,3 +114,44 @@ fn an_exec_plugin_needs_the_unit() {
     root.install(&["--systemd"]);
     assert!(root.path("/etc/systemd/system/leasegate.service").exists() && !root.path(MANIFEST).exists());
 }
+
+#[test]
+fn what_only_systemd_can_read_for_certain_is_refused_by_name() {
+    const DROP_INS: &str = "/etc/systemd/system/kubelet.service.d";
+    for (setting, word) in [
+        ("EnvironmentFile=-/etc/default/%p", "%p"),
+        ("Environment=KUBELET_EXTRA_ARGS=--kubeconfig=%E/k", "%E"),
+        ("EnvironmentFile=-/etc/kubelet.d/*.env", "*.env"),
+        ("EnvironmentFile=-/run/metadata/kubelet", "only at boot"),
+        ("EnvironmentFile=/etc/absent", "/etc/absent is missing"),
+        ("UnsetEnvironment=KUBELET_KUBECONFIG_ARGS", "UnsetEnvironment"),
+        ("PassEnvironment=KUBELET_EXTRA_ARGS", "PassEnvironment"),
+        (r"Environment=KUBELET_EXTRA_ARGS=--kubeconfig\x3d/k", "backslash"),
+        ("ExecStart=\nExecStart=/opt/bin/start $KUBELET_KUBECONFIG_ARGS", "/opt/bin/start"),
+        ("WorkingDirectory=/srv\nEnvironment=KUBELET_CONFIG_ARGS=--config=config.yaml", "WorkingDirectory"),
+        ("Environment=KUBELET_CONFIG_ARGS=--config=/etc/absent", "/etc/absent"),
+        ("Environment=\"KUBELET_CONFIG_ARGS=--config-dir /etc/absent\"", "/etc/absent"),
+    ] {
+        for dir in [DROP_INS, "/etc/systemd/system/service.d"] {
+            let root = Root::kubeadm();
+            root.write(&format!("{dir}/20.conf"), &format!("[Service]\n{setting}\n"));
+            root.refuses(&[], &[word]);
+        }
+    }
+    for (file, text, word) in [
+        (format!("{DROP_INS}/zzz.conf"), "[Service]\nEnvironmentFile=-/etc/last", "after leasegate's own"),
+        ("/etc/systemd/system.conf.d/k.conf".into(), "[Manager]\nDefaultEnvironment=A=--v=2", "DefaultEnvironment"),
+    ] {
+        let root = Root::kubeadm();
+        root.write(&file, text);
+        root.refuses(&[], &[word, &file]);
+    }
+}
+
+#[test]
+fn a_setting_of_another_section_is_none_and_a_flag_may_have_underscores() {
+    let root = Root::kubeadm();
+    root.write("/etc/systemd/system/kubelet.service.d/20.conf", "[Unit]\nDescription=%n\nExecStart=\n");
+    root.write("/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--pod_manifest_path=/etc/pods\n");
+    assert_found(&root, "/etc/pods/leasegate.yaml", "KUBELET_KUBECONFIG_ARGS", "/run/containerd/containerd.sock");
+}

@@ -1,6 +1,8 @@
 //! The Helm chart, with a real scheduler and DaemonSet controller.
 
-mod fleet;
+mod control_plane;
+mod failures;
+pub mod fleet;
 pub mod operator;
 mod templates;
 
@@ -11,7 +13,7 @@ use serde_json::{Value, json};
 
 use self::fleet::{Fleet, INSTALLERS, REMOVERS};
 use self::operator::Image;
-use crate::lab::{Fault, Lab, secs, wait_for, wait_until};
+use crate::lab::{Fault, Lab, secs, wait_for, wait_until, words};
 use crate::node::machine::Machine;
 
 #[test]
@@ -30,6 +32,9 @@ fn a_fleet_is_installed_and_removed() {
     let scraped = lab.desk.http_get((machine.ip, 7444).into(), "/metrics").unwrap();
     assert!(scraped.body.contains("leasegate_build_info"));
 
+    assert!(machine.sh("/usr/local/bin/leasegate status").starts_with("protected"));
+    assert_only_the_journal_is_in_reach(machine);
+
     fleet.assert_restarts_each_kubelet_once("the removal", || {
         operator.helm("upgrade leasegate CHART --reuse-values --set state=removed");
         operator.wait_for_rollout(REMOVERS, 1);
@@ -38,6 +43,24 @@ fn a_fleet_is_installed_and_removed() {
     });
     assert!(!machine.kubelet_is_proxied());
     assert_eq!(machine.installed_files(), "");
+}
+
+/// Of the installer's pod, once that is ready.
+fn assert_only_the_journal_is_in_reach(machine: &Machine) {
+    for step in ["inspect", "wait", "change"] {
+        assert_eq!(machine.container_pid(&format!("installer {step} ")), None);
+    }
+    let pid = machine.container_pid("installer stay ").unwrap();
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    assert!(status.contains("Uid:\t65532") && status.contains("CapBnd:\t0000000000000000"), "{status}");
+    let list = format!("cd /proc/{pid}/root && find . -path ./proc -prune -o -path ./sys -prune -o -type f -print");
+    let files = std::process::Command::new("sh").args(["-c", &list]).output().unwrap().stdout;
+    let files = String::from_utf8(files).unwrap();
+    let is_allowed = |file: &str| {
+        let own = ["./leasegate", "./shared/progress.json", "./etc/hosts", "./etc/hostname", "./etc/resolv.conf"];
+        own.contains(&file) || file.starts_with("./dev/") || file.starts_with("./host/var/lib/leasegate/journal/")
+    };
+    assert!(files.contains("journal/client-") && files.lines().all(is_allowed), "{files}");
 }
 
 #[test]
@@ -111,10 +134,15 @@ fn an_upgrade_brings_a_new_image_and_new_settings_and_restarts_no_kubelet() {
     let fleet = Fleet::start(&lab, 1, &[Image::Good, Image::Newer]);
     fleet.install();
     fleet.assert_undisturbed("an upgrade", || {
-        fleet.operator.helm("upgrade leasegate CHART --reuse-values --set image.tag=newer,settings.drain_spread=17s");
+        let proxy = "proxy.podLabels.team=a,proxy.logLevel=debug,proxy.resources.requests.cpu=40m";
+        fleet.operator.helm(&format!(
+            "upgrade leasegate CHART --reuse-values --set image.tag=newer,settings.drain_spread=17s,{proxy}"
+        ));
         fleet.wait_until_running(Image::Newer);
     });
     assert!(fleet.machines[0].sh("cat /etc/leasegate/chart-settings-*").contains("17s"));
+    let mirror = lab.kubectl(&words("-n kube-system get pods -l team=a -o yaml"));
+    assert!(mirror.contains("cpu: 40m") && mirror.contains("--log=warn,leasegate=debug"), "{mirror}");
 }
 
 #[test]

@@ -65,11 +65,9 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
         .write("/run/kubeconfig.conf", shipped("relay/kube-proxy.yaml")["data"]["kubeconfig.conf"].as_str().unwrap());
     start_kube_proxy(&nodes[0], &account(&nodes[0]), "--kubeconfig=/run/kubeconfig.conf");
     start_kube_proxy(&direct, &account(&direct), "");
-    let [cilium, calico] =
-        ["cilium", "calico"].map(|name| shipped(&format!("relay/{name}.yaml"))["spec"]["template"]["spec"].take());
+    let cilium = shipped("relay/cilium.yaml")["spec"]["template"]["spec"].take();
     let alias = &cilium["hostAliases"][0];
     let variables = &cilium["containers"][0]["env"];
-    assert_eq!((alias, variables), (&calico["hostAliases"][0], &calico["containers"][0]["env"]));
     nodes[1].sh(&format!("echo {} {} >>/etc/hosts", alias["ip"], alias["hostnames"][0]));
     let set =
         |variable: &Value| format!(" {}={}", variable["name"].as_str().unwrap(), variable["value"].as_str().unwrap());

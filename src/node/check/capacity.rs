@@ -17,34 +17,52 @@ use crate::node::host::Host;
 use crate::node::setup::{ResourceRequests, Setup};
 
 const SUBJECT: &str = "room for the pod";
-const SERVER_TIMEOUT: Duration = Duration::from_secs(15);
+pub const SERVER_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_POD_LIST_BYTES: usize = 128 << 20;
 const SYSTEMD_HINT: &str = "pass --systemd, which needs no pod";
 
 /// What is left when every other pod has its share.
 #[derive(Debug, PartialEq)]
-struct Capacity {
+pub struct Capacity {
     free: ResourceRequests,
     pods: u64,
     max_pods: u64,
+    /// The scheduler has been told to keep room for the pod.
+    pub is_reserved: bool,
 }
 
 pub async fn check(rows: &mut Rows, host: &Host, setup: &Setup, servers: &BTreeSet<SocketAddr>) -> ResourceRequests {
     let mut measured = Err(anyhow!("no API server works"));
     for &server in servers.iter().take(3) {
-        measured = within(SERVER_TIMEOUT, measure(host, setup, server)).await;
+        measured =
+            within(SERVER_TIMEOUT, async { NodeApi::connect(host, setup, server).await?.measure(host, setup).await })
+                .await;
         if measured.is_ok() {
             break;
         }
     }
-    let (verdict, detail, requests) = evaluate(measured, host.has(setup.proxy_file()));
+    let (verdict, detail, requests) = evaluate(measured, host.has(setup.proxy_file()), wanted(setup));
     rows.add(SUBJECT, verdict, detail);
     requests
 }
 
-/// With `is_replacement` the pod is already on the node, and so adds none to the count.
-fn evaluate(measured: Result<Option<Capacity>>, is_replacement: bool) -> (CheckVerdict, String, ResourceRequests) {
+/// What the pod asks for if there is room.
+pub fn wanted(setup: &Setup) -> ResourceRequests {
     let usual = ResourceRequests::USUAL;
+    let given = |resource: &str| setup.options.requests.get(resource).and_then(thousandths);
+    let mebibytes = given("memory").map(|thousandths| thousandths.div_ceil(1000 << 20));
+    ResourceRequests {
+        millicores: given("cpu").unwrap_or(usual.millicores),
+        mebibytes: mebibytes.unwrap_or(usual.mebibytes),
+    }
+}
+
+/// With `is_replacement` the pod is already on the node, and so adds none to the count.
+pub fn evaluate(
+    measured: Result<Option<Capacity>>,
+    is_replacement: bool,
+    usual: ResourceRequests,
+) -> (CheckVerdict, String, ResourceRequests) {
     let nothing = ResourceRequests::default();
     let capacity = match measured {
         Ok(Some(capacity)) => capacity,
@@ -58,7 +76,7 @@ fn evaluate(measured: Result<Option<Capacity>>, is_replacement: bool) -> (CheckV
             return (CheckVerdict::Failed, detail, nothing);
         }
     };
-    let Capacity { free: ResourceRequests { millicores, mebibytes }, pods, max_pods } = capacity;
+    let Capacity { free: ResourceRequests { millicores, mebibytes }, pods, max_pods, .. } = capacity;
     let fitted =
         ResourceRequests { millicores: millicores.min(usual.millicores), mebibytes: mebibytes.min(usual.mebibytes) };
     let left = format!("{millicores}m of CPU and {mebibytes} MiB of memory are not yet requested");
@@ -72,34 +90,58 @@ fn evaluate(measured: Result<Option<Capacity>>, is_replacement: bool) -> (CheckV
         (CheckVerdict::Ok, format!("{left}; {pods} other pods of {max_pods}"), fitted)
     } else {
         let detail = format!(
-            "only {left}, so the pod asks for {}m and {} MiB and evicts nothing. On a busy node it may then wait for \
-             the CPU; to avoid that, {SYSTEMD_HINT}",
+            "only {left}, so the pod asks for {}m and {} MiB and evicts nothing. On a busy node it may then be slow \
+             to start; to avoid that, {SYSTEMD_HINT}",
             fitted.millicores, fitted.mebibytes
         );
         (CheckVerdict::Warning, detail, fitted)
     }
 }
 
-/// Reads with the kubelet's rights, whichever client the proxy is for. `None` if the cluster has no such Node.
-async fn measure(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Option<Capacity>> {
-    let kubelet = Kubelet::find(host)?;
-    let source = match (setup.client, kubelet.kubeconfig) {
-        (Client::Kubelet, _) | (_, None) => setup.source(host),
-        (_, Some(path)) => Source::Kubeconfig { path, cert_dir: kubelet.cert_dir, root: None },
-    };
-    let credentials = Credentials::load(&source).await?;
-    let name = node_name(host, &credentials);
-    let encoded: String = form_urlencoded::byte_serialize(name.as_bytes()).collect();
-    let client = ApiClient::connect(credentials, server).await?.with_body_limit(MAX_POD_LIST_BYTES);
-    // From the server's cache, which has an index of pods by node. etcd would have to read every pod in the cluster.
-    let list = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{encoded}&resourceVersion=0");
-    let mut pods = get(&client, &list).await?.context("the server has no pods")?["items"].take();
-    let pods = pods.as_array_mut().map(std::mem::take).unwrap_or_default();
-    match get(&client, &format!("/api/v1/nodes/{encoded}")).await? {
-        Some(node) => capacity(&node, pods, static_pods(host, setup), &name, setup.client).map(Some),
-        None if pods.is_empty() => Ok(None),
-        None => bail!("the Node {name} has been deleted under its pods"),
+/// One server, called with the kubelet's rights, whichever client the proxy is for.
+pub struct NodeApi {
+    pub client: ApiClient,
+    pub name: String,
+}
+
+impl NodeApi {
+    pub async fn connect(host: &Host, setup: &Setup, server: SocketAddr) -> Result<Self> {
+        let kubelet = Kubelet::find(host)?;
+        let source = match (setup.client, kubelet.kubeconfig) {
+            (Client::Kubelet, _) | (_, None) => setup.source(host),
+            (_, Some(path)) => Source::Kubeconfig { path, cert_dir: kubelet.cert_dir, root: None },
+        };
+        let credentials = Credentials::load(&source).await?;
+        let name = node_name(host, &credentials);
+        Ok(Self { client: ApiClient::connect(credentials, server).await?.with_body_limit(MAX_POD_LIST_BYTES), name })
     }
+
+    pub async fn node(&self) -> Result<Option<Value>> {
+        get(&self.client, &format!("/api/v1/nodes/{}", self.encoded_name())).await
+    }
+
+    /// `None` if the cluster has no such Node.
+    pub async fn measure(&self, host: &Host, setup: &Setup) -> Result<Option<Capacity>> {
+        let Self { client, name } = self;
+        let node = self.node().await?;
+        // From the server's cache, which has an index of pods by node. etcd would have to read every pod in the cluster.
+        let list = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}&resourceVersion=0", self.encoded_name());
+        let mut pods = get(client, &list).await?.context("the server has no pods")?["items"].take();
+        let pods = pods.as_array_mut().map(std::mem::take).unwrap_or_default();
+        match node {
+            Some(node) => capacity(&node, pods, static_pods(host, setup), name, setup.client).map(Some),
+            None if pods.is_empty() => Ok(None),
+            None => bail!("the Node {name} has been deleted under its pods"),
+        }
+    }
+
+    fn encoded_name(&self) -> String {
+        form_urlencoded::byte_serialize(self.name.as_bytes()).collect()
+    }
+}
+
+pub fn reservation_name(client: Client, node: &str) -> String {
+    format!("{}-reserved-{node}", client.proxy_name())
 }
 
 /// `None` for a 404.
@@ -139,6 +181,7 @@ fn capacity(
     let mut pods: std::collections::BTreeMap<_, _> =
         listed.chain(manifests.into_iter().map(|pod| (key(&pod, &suffix), pod))).collect();
     pods.remove(&("kube-system".into(), client.proxy_name() + &suffix));
+    let is_reserved = pods.remove(&("kube-system".into(), reservation_name(client, node_name))).is_some();
 
     let allocatable = |resource: &str| {
         thousandths(&node["status"]["allocatable"][resource]).with_context(|| format!("the Node lists no {resource}"))
@@ -150,6 +193,7 @@ fn capacity(
         free: ResourceRequests { millicores: free("cpu")?, mebibytes: (free("memory")? / 1000) >> 20 },
         pods: pods.len() as u64,
         max_pods: allocatable("pods")? / 1000,
+        is_reserved,
     })
 }
 
@@ -171,14 +215,24 @@ mod tests {
             [("app", "1", "Running"), ("job", "1", "Succeeded"), ("leasegate-w", "25m", ""), ("vip-w", "1m", "")];
         let manifests = [("leasegate", "25m", ""), ("vip", "490m", ""), ("unmirrored", "500m", "")];
         let pods = |all: &[(&str, &str, &str)]| all.iter().map(|(name, cpu, phase)| pod(name, cpu, phase)).collect();
-        let expected = Capacity { free: ResourceRequests { millicores: 10, mebibytes: 0 }, pods: 3, max_pods: 110 };
+        let expected = Capacity {
+            free: ResourceRequests { millicores: 10, mebibytes: 0 },
+            pods: 3,
+            max_pods: 110,
+            is_reserved: false,
+        };
         assert_eq!(capacity(&node, pods(&listed), pods(&manifests), "w", Client::Kubelet).unwrap(), expected);
     }
 
     #[test]
     fn the_pod_requests_no_more_than_is_free_and_never_risks_an_eviction() {
         let capacity = |millicores, pods| {
-            Ok(Some(Capacity { free: ResourceRequests { millicores, mebibytes: 99 }, pods, max_pods: 9 }))
+            Ok(Some(Capacity {
+                free: ResourceRequests { millicores, mebibytes: 99 },
+                pods,
+                max_pods: 9,
+                is_reserved: false,
+            }))
         };
         for (measured, is_replacement, verdict, millicores) in [
             (capacity(25, 8), false, CheckVerdict::Ok, 25),
@@ -190,7 +244,7 @@ mod tests {
             (Err(anyhow!("403")), false, CheckVerdict::Failed, 0),
             (Err(anyhow!("403")), true, CheckVerdict::Warning, 0),
         ] {
-            let (found, detail, requests) = evaluate(measured, is_replacement);
+            let (found, detail, requests) = evaluate(measured, is_replacement, ResourceRequests::USUAL);
             assert!(found == verdict && requests.millicores == millicores, "{detail}");
             assert!(found != CheckVerdict::Failed || detail.contains("--systemd"), "{detail}");
         }

@@ -1,7 +1,9 @@
 //! Finds out whether a proxy would work, and changes nothing.
 
 mod capacity;
+mod places;
 mod quantity;
+mod reservation;
 mod rows;
 mod servers;
 
@@ -16,6 +18,7 @@ pub use self::rows::Rows;
 use super::client::Client;
 use super::detect::kubelet::{Kubelet, is_https_proxy};
 use super::detect::version;
+use super::files::plan::Plan;
 use super::files::{containerd, state};
 use super::host::Host;
 use super::setup::{ResourceRequests, Setup};
@@ -33,6 +36,7 @@ pub struct CheckReport {
     requests: ResourceRequests,
     /// The port for other clients, if it is free.
     relay_listen: Option<SocketAddr>,
+    working: BTreeSet<SocketAddr>,
 }
 
 /// On a host that is not live, only the files are checked.
@@ -44,7 +48,8 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Check
     }
     let credentials = check_credentials(&mut rows, setup.credentials(host).await);
     check_config(&mut rows, host, setup);
-    let mut requests = ResourceRequests::USUAL;
+    let mut requests = capacity::wanted(setup);
+    let mut working = BTreeSet::new();
     let mut relay_listen = setup.relay_listen;
     let kubelet = Kubelet::find(host).ok();
     if let Some(kubelet) = kubelet.as_ref().filter(|_| setup.is_pod()) {
@@ -59,7 +64,7 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Check
         let mut needs = Needs::of_user(&credentials.client, version);
         needs.strict |= setup.client != Client::Kubelet;
         let remembered = remembered(host, setup, installed).await;
-        let working = servers::check(&mut rows, credentials, setup, needs, remembered).await;
+        working = servers::check(&mut rows, credentials, setup, needs, remembered).await;
         let in_own_environment =
             std::env::vars_os().any(|(name, value)| is_https_proxy(&name.to_string_lossy(), &value.to_string_lossy()));
         if working.is_empty() && (in_own_environment || kubelet.is_some_and(|kubelet| kubelet.has_https_proxy)) {
@@ -71,10 +76,21 @@ pub async fn run(host: &Host, setup: &Setup, installed: Option<&Setup>) -> Check
             requests = capacity::check(&mut rows, host, setup, &working).await;
         }
     }
-    CheckReport { rows, client_status, credentials, requests, relay_listen }
+    CheckReport { rows, client_status, credentials, requests, relay_listen, working }
 }
 
 impl CheckReport {
+    /// Not for the watchdog, which can write to few of them.
+    pub fn check_places(&mut self, host: &Host, setup: &Setup) {
+        places::check(&mut self.rows, host, setup);
+    }
+
+    /// Writes the proxy's manifest or unit, and returns whether that changed it.
+    pub(super) async fn put_proxy(&self, host: &Host, plan: &Plan) -> Result<bool> {
+        let credentials = self.credentials.as_ref().context("the credentials cannot be used")?;
+        reservation::put_proxy(host, plan, credentials, &self.working).await
+    }
+
     /// Fits `setup` to the node and gives the credentials, if a proxy can work here.
     pub(super) fn approve(&self, setup: &mut Setup) -> Result<Arc<Credentials>> {
         setup.requests = self.requests;

@@ -9,10 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::kubelet::last_flag;
+use super::service::last_flag;
 use crate::base::disk::parse_yaml;
 use crate::node::client::Client;
 use crate::node::host::Host;
+use crate::node::setup::{self, Setup};
 
 pub struct Manifest {
     pub file: PathBuf,
@@ -20,6 +21,8 @@ pub struct Manifest {
     pub kubeconfig: String,
     /// The host's file that is mounted there.
     pub mounted: String,
+    pub is_proxied: bool,
+    client: Client,
     text: String,
     pod: Value,
     /// The JSON pointer of `mounted`.
@@ -36,11 +39,30 @@ impl Manifest {
             let file = file.display();
             format!("{file} is not supported: mount the file that its --kubeconfig names as a hostPath of its own")
         })?;
-        Ok(Some(Self { file, kubeconfig, mounted, text, pod, pointer }))
+        let is_proxied = setup::leads_to_proxy(host, client, Path::new(&mounted));
+        Ok(Some(Self { file, kubeconfig, mounted, is_proxied, client, text, pod, pointer }))
     }
 
-    pub fn is_proxied(&self) -> bool {
-        self.mounted != self.kubeconfig && self.mounted.ends_with("/kubeconfig")
+    /// The host's file that it mounts, or did before it was edited.
+    pub fn original(&self, host: &Host) -> Result<PathBuf> {
+        if !self.is_proxied {
+            return Ok(self.mounted.clone().into());
+        }
+        let in_pod = PathBuf::from(&self.kubeconfig);
+        let original = match Setup::load(host, self.client).ok().flatten() {
+            Some(Setup { started_with: Some(file), .. }) => Some(file),
+            _ if host.has(&in_pod) => Some(in_pod),
+            setup => setup.map(|setup| setup.kubeconfig),
+        };
+        original.with_context(|| {
+            let Self { file, mounted, client, .. } = self;
+            let record = client.setup_file();
+            format!(
+                "{} is lost, so the {client}'s own kubeconfig is not known: in {}, put its path in the place of {mounted}",
+                record.display(),
+                file.display()
+            )
+        })
     }
 
     pub fn image(&self) -> Option<&str> {

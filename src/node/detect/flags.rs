@@ -4,15 +4,17 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use tracing_subscriber::filter::Targets;
 
 use super::controller::Manifest;
-use super::kubelet::{Kubelet, last_flag};
+use super::kubelet::Kubelet;
 use super::microk8s;
+use super::service::last_flag;
 use crate::k8s::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
 use crate::k8s::resolve::HostPort;
-use crate::node::client::{Client, KUBELET_UNIT};
+use crate::node::client::{Client, KUBELET_UNIT, PROGRAM_DIRS};
 use crate::node::host::{Host, absolute};
-use crate::node::setup::{self, RelayFlag, ResourceRequests, Setup};
+use crate::node::setup::{self, ProxyOptions, RelayFlag, ResourceRequests, Setup};
 use crate::policy::skew::Minor;
 
 const RELAY_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7449);
@@ -52,6 +54,9 @@ pub struct ProxyFlags {
     /// earlier install's [default: learnt from the client]
     #[arg(long, value_name = "VERSION", value_parser = ClientVersion::parse)]
     client_version: Option<ClientVersion>,
+    /// The chart's values for the proxy's own pod
+    #[arg(long, hide = true, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<ProxyOptions>(text))]
+    proxy_options: Option<ProxyOptions>,
 }
 
 #[derive(Clone, Copy)]
@@ -123,6 +128,9 @@ impl ProxyFlags {
                     .filter(|relay| self.client == Client::Kubelet && !own_ports.contains(&relay.port())),
             },
             relay_flag,
+            started_with: None,
+            program_dir: earlier.and_then(|earlier| earlier.program_dir.clone()),
+            options: self.proxy_options.clone().or(earlier.map(|earlier| earlier.options.clone())).unwrap_or_default(),
             guarded: true,
             relay_to: None,
             requests: ResourceRequests::USUAL,
@@ -155,6 +163,7 @@ impl ProxyFlags {
     /// As [`Self::setup`], for the client as this host starts it.
     fn find(&self, host: &Host, kubelet: &Kubelet, earlier: Option<&Setup>) -> Result<Setup> {
         let client = self.client;
+        let mut in_pod = None;
         let found = match client {
             Client::Kubelet => kubelet.kubeconfig.clone(),
             _ if host.is_microk8s() => {
@@ -164,14 +173,25 @@ impl ProxyFlags {
                 );
                 last_flag(&microk8s::KubeliteArgs::read(host, client)?.arguments(), "--kubeconfig").map(PathBuf::from)
             }
-            _ => Some(controller(host, kubelet.manifest_dir.as_deref(), client)?.kubeconfig.into()),
+            _ => {
+                let manifest = controller(host, kubelet.manifest_dir.as_deref(), client)?;
+                in_pod = Some(PathBuf::from(&manifest.kubeconfig));
+                Some(manifest.original(host)?)
+            }
         };
-        let kubeconfig = self.kubeconfig.clone().or(earlier.map(|earlier| earlier.kubeconfig.clone())).or(found);
+        // What was remembered holds only while the client names the same file as it did then.
+        let kept = earlier.filter(|earlier| found.as_ref().is_none_or(|found| found == earlier.named_by_client()));
+        let kubeconfig = self.kubeconfig.clone().or(kept.map(|earlier| earlier.kubeconfig.clone())).or(found.clone());
         let kubeconfig =
             kubeconfig.with_context(|| format!("{} names no kubeconfig: pass --kubeconfig", host.kubelet_unit()))?;
         let mut setup = self.setup(&kubeconfig, earlier)?;
+        setup.started_with =
+            found.filter(|found| *found != setup.kubeconfig || in_pod.is_some_and(|path| path != *found));
         if client == Client::Kubelet {
-            setup.cert_dir = first([setup.cert_dir.as_ref(), kubelet.cert_dir.as_ref()])?;
+            setup.cert_dir = first([self.cert_dir.as_ref(), kubelet.cert_dir.as_ref(), setup.cert_dir.as_ref()])?;
+        }
+        if host.can_hold_programs(setup.binary().parent().unwrap_or(Path::new("/"))).is_err() {
+            setup.program_dir = Some(host.program_dir().to_owned()).filter(|dir| dir != Path::new(PROGRAM_DIRS[0]));
         }
         Ok(setup)
     }
@@ -218,11 +238,6 @@ pub fn build_setup(host: &Host, proxy: &ProxyFlags, flags: &HostFlags, earlier: 
     } else {
         let manifest = controller(host, setup.manifest_dir.as_deref(), setup.client)?;
         let proxied = setup.state_dir.join(KUBECONFIG).to_string_lossy().into_owned();
-        ensure!(
-            manifest.mounted == manifest.kubeconfig || manifest.is_proxied(),
-            "{} is not supported: mount its kubeconfig at the path that the file has on the host",
-            manifest.file.display()
-        );
         manifest.edited(&proxied)?;
     }
     validate(host, &setup, earlier)?;
@@ -258,6 +273,10 @@ fn validate(host: &Host, setup: &Setup, earlier: Option<&Setup>) -> Result<()> {
     ensure!(!setup.kubeconfig.starts_with(dir), "--kubeconfig must be the client's own, outside the state directory");
     let holds_config = setup.config.as_ref().is_some_and(|config| config.starts_with(dir));
     ensure!(!holds_config, "--config must be outside the state directory: put it in /etc/leasegate");
+    if let Some(filter) = &setup.options.log {
+        let is_plain = filter.chars().all(|c| c.is_ascii_alphanumeric() || "=,_:".contains(c));
+        ensure!(is_plain && filter.parse::<Targets>().is_ok(), "the log level {filter:?} is none: try `debug`");
+    }
     if let Some(earlier) = earlier {
         let place = |s: &Setup| (s.is_pod(), s.listen, s.state_dir.clone(), s.proxy_file());
         ensure!(

@@ -1,14 +1,18 @@
 //! Finds out how this host starts its kubelet.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::kubelet_config::KubeletConfig;
-use super::{microk8s, unit};
-use crate::k8s::credentials::Credentials;
+use super::service::{UnitService, last_flag};
+use super::systemd::LoadedUnit;
+use super::{microk8s, unit_files};
+use crate::k8s::credentials::{Credentials, Source};
 use crate::node::client::{Client, KUBELET_UNIT};
 use crate::node::host::Host;
+use crate::node::setup;
 
 /// Distributions that start the kubelet themselves, each with a path by which it is recognised.
 const UNSUPPORTED: [(&str, &str); 3] =
@@ -34,22 +38,28 @@ impl Kubelet {
         if host.is_microk8s() {
             return Self::of_arguments(host, &microk8s::KubeliteArgs::read(host, Client::Kubelet)?.arguments());
         }
-        let Some(unit::UnitService { words, variables }) = unit::service(host, KUBELET_UNIT)? else {
+        let Some(service) = service(host)? else {
             let why = match UNSUPPORTED.iter().find(|(_, path)| host.has(path)) {
                 Some((name, _)) => format!("{name} starts its own kubelet, which `install` does not support"),
                 None => format!("this host has no {KUBELET_UNIT}, and `install` supports no other kind of kubelet"),
             };
             bail!("{why}: start `leasegate run` yourself, and give the client the kubeconfig that it writes");
         };
-        let arguments: Vec<_> = words.iter().flat_map(|word| word.arguments.clone()).collect();
-        let names_kubeconfig = |word: &unit::CommandWord| word.arguments.iter().any(|a| a.starts_with("--kubeconfig"));
-        let last = words.iter().rposition(names_kubeconfig).unwrap_or(0);
+        let mut arguments = service.arguments();
+        let is_ours = |path: &str| setup::leads_to_proxy(host, Client::Kubelet, Path::new(path));
+        arguments.retain(|argument| !argument.strip_prefix("--kubeconfig=").is_some_and(is_ours));
         Ok(Self {
             binary: arguments.first().map(PathBuf::from).filter(|path| path.is_absolute() && path.ends_with("kubelet")),
-            variable: words.into_iter().skip(last).find_map(|word| word.variable),
-            has_https_proxy: variables.iter().any(|(name, value)| is_https_proxy(name, value)),
+            variable: service.variable_for_kubeconfig(),
+            has_https_proxy: service.variables.iter().any(|(name, value)| is_https_proxy(name, value)),
             ..Self::of_arguments(host, &arguments)?
         })
+    }
+
+    pub async fn credentials(host: &Host) -> Result<Arc<Credentials>> {
+        let Self { kubeconfig, cert_dir, .. } = Self::find(host)?;
+        let path = kubeconfig.context("the kubelet names no kubeconfig")?;
+        Credentials::load(&Source::Kubeconfig { path, cert_dir, root: host.root() }).await
     }
 
     fn of_arguments(host: &Host, arguments: &[String]) -> Result<Self> {
@@ -76,6 +86,32 @@ impl Kubelet {
     }
 }
 
+/// The running kubelet's own command line, or what its files say while it does not run.
+fn service(host: &Host) -> Result<Option<UnitService>> {
+    if host.is_live() && host.has("/run/systemd/system") {
+        let Some(loaded) = LoadedUnit::ask(KUBELET_UNIT)? else { return Ok(None) };
+        if let Some(running) = loaded.running() {
+            return Ok(Some(running));
+        }
+    }
+    unit_files::service(host, KUBELET_UNIT)
+}
+
+/// The kubelet that systemd is about to start, as a program sees it that runs before it in the same environment.
+pub fn about_to_start(host: &Host) -> Result<UnitService> {
+    let service = match host.is_live() {
+        true => LoadedUnit::ask(KUBELET_UNIT)?.map(|LoadedUnit { command, .. }| UnitService {
+            command,
+            variables: Default::default(),
+            real_arguments: None,
+        }),
+        false => unit_files::service(host, KUBELET_UNIT)?,
+    };
+    let service = service.context("there is no such unit")?;
+    let own = std::env::vars_os().map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+    Ok(UnitService { variables: service.variables.into_iter().chain(own).collect(), ..service })
+}
+
 /// The name of the Node of the kubelet that has these credentials.
 pub fn node_name(host: &Host, credentials: &Credentials) -> String {
     credentials.node.clone().unwrap_or_else(|| {
@@ -87,12 +123,4 @@ pub fn node_name(host: &Host, credentials: &Credentials) -> String {
 /// Whether Go would take this variable for an HTTPS proxy.
 pub fn is_https_proxy(name: &str, value: &str) -> bool {
     matches!(name, "HTTPS_PROXY" | "https_proxy") && !value.trim().is_empty()
-}
-
-/// The value of `--name=VALUE` or `--name VALUE`. Kubernetes programs take the last one.
-pub fn last_flag<'a>(arguments: &'a [impl AsRef<str>], name: &str) -> Option<&'a str> {
-    arguments.iter().enumerate().rev().find_map(|(index, argument)| match argument.as_ref().strip_prefix(name)? {
-        "" => arguments.get(index + 1).map(AsRef::as_ref),
-        rest => rest.strip_prefix('='),
-    })
 }

@@ -17,7 +17,7 @@ impl KubeletConfig {
         if let Some((path, beside)) = config.text("staticPodPath").zip(file.and_then(Path::parent)) {
             config.0.insert("staticPodPath".into(), beside.join(path).to_string_lossy().into());
         }
-        for drop_in in dir.map(|dir| drop_ins(host, dir)).unwrap_or_default() {
+        for drop_in in dir.map(|dir| drop_ins(host, dir)).transpose()?.unwrap_or_default() {
             config.0.extend(settings(host, &drop_in)?);
         }
         Ok(config)
@@ -43,21 +43,22 @@ impl KubeletConfig {
 }
 
 fn settings(host: &Host, file: &Path) -> Result<Map<String, Value>> {
-    if !host.has(file) {
-        return Ok(Map::new());
-    }
     let read = crate::base::disk::read_yaml::<Option<_>>(&host.path(file));
     read.map(Option::unwrap_or_default).with_context(|| format!("the kubelet's {}", file.display()))
 }
 
 /// In the kubelet's order: by name, with each subdirectory's files in that directory's place.
-fn drop_ins(host: &Host, dir: &Path) -> Vec<PathBuf> {
-    let mut entries: Vec<_> = host.path(dir).read_dir().into_iter().flatten().flatten().collect();
+fn drop_ins(host: &Host, dir: &Path) -> Result<Vec<PathBuf>> {
+    let entries = host.path(dir).read_dir().with_context(|| format!("the kubelet's {}", dir.display()))?;
+    let mut entries: Vec<_> = entries.flatten().collect();
     entries.sort_by_key(std::fs::DirEntry::file_name);
-    let files = entries.into_iter().flat_map(|entry| match dir.join(entry.file_name()) {
-        path if entry.file_type().is_ok_and(|kind| kind.is_dir()) => drop_ins(host, &path),
-        path if path.as_os_str().as_encoded_bytes().ends_with(b".conf") => vec![path],
-        _ => Vec::new(),
-    });
-    files.collect()
+    let mut files = Vec::new();
+    for entry in entries {
+        match dir.join(entry.file_name()) {
+            path if entry.file_type().is_ok_and(|kind| kind.is_dir()) => files.extend(drop_ins(host, &path)?),
+            path if path.as_os_str().as_encoded_bytes().ends_with(b".conf") => files.push(path),
+            _ => {}
+        }
+    }
+    Ok(files)
 }

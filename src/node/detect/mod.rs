@@ -5,5 +5,7 @@ pub mod flags;
 pub mod kubelet;
 mod kubelet_config;
 pub mod microk8s;
-mod unit;
+pub mod service;
+pub mod systemd;
+mod unit_files;
 pub mod version;

@@ -13,15 +13,8 @@ use crate::node::client::{RUN_DIR, UNIT_PATH};
 use crate::node::host::Host;
 
 /// Each changes the variables, or what a path means.
-const UNSUPPORTED: [&str; 7] = [
-    "PassEnvironment",
-    "UnsetEnvironment",
-    "RootDirectory",
-    "RootImage",
-    "BindPaths",
-    "BindReadOnlyPaths",
-    "PAMName",
-];
+const UNSUPPORTED: [&str; 7] =
+    ["PassEnvironment", "UnsetEnvironment", "RootDirectory", "RootImage", "BindPaths", "BindReadOnlyPaths", "PAMName"];
 /// What is here now says nothing about the next boot.
 const VOLATILE: [&str; 3] = ["/run", "/var/run", "/tmp"];
 
@@ -58,7 +51,8 @@ fn read(host: &Host, unit: &str) -> Result<Option<UnitService>> {
     );
     let path_flags = ["--kubeconfig", "--config", "--config-dir", "--cert-dir", "--pod-manifest-path"];
     let arguments = service.arguments();
-    let is_relative = |flag: &&str| super::service::last_flag(&arguments, flag).is_some_and(|path| !path.starts_with('/'));
+    let is_relative =
+        |flag: &&str| super::service::last_flag(&arguments, flag).is_some_and(|path| !path.starts_with('/'));
     if let Some(flag) = path_flags.into_iter().find(is_relative).filter(|_| working_directory) {
         bail!("its {flag} depends on its WorkingDirectory");
     }
@@ -241,7 +235,11 @@ mod tests {
             std::fs::write(host.path("/env"), &environment).unwrap();
             // A variable's name goes into the environment file that `install` writes.
             let Ok(Some(service)) = service(&host, "kubelet.service") else { continue };
-            assert!(service.variable_for_kubeconfig().is_none_or(|name| !name.is_empty() && !name.contains(['=', '\n', '"', '$'])));
+            assert!(
+                service
+                    .variable_for_kubeconfig()
+                    .is_none_or(|name| !name.is_empty() && !name.contains(['=', '\n', '"', '$']))
+            );
             read += 1;
         }
         assert!(read > 200, "{read}");

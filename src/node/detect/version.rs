@@ -47,8 +47,8 @@ pub async fn on_disk(host: &Host, kubeconfig: &Path) -> Option<DetectedVersion> 
     }
     let dir = kubelet.manifest_dir?;
     let manifests = [Client::ControllerManager, Client::Scheduler].map(|client| Manifest::read(host, &dir, client));
-    let manifest =
-        manifests.into_iter().flatten().flatten().find(|manifest| Path::new(&manifest.kubeconfig) == kubeconfig)?;
+    let uses_it = |manifest: &Manifest| manifest.original(host).is_ok_and(|file| file == kubeconfig);
+    let manifest = manifests.into_iter().flatten().flatten().find(uses_it)?;
     Some(DetectedVersion { version: of_image(manifest.image()?)?, source: manifest.file.display().to_string() })
 }
 
@@ -89,7 +89,7 @@ mod tests {
         let write = |path: &str, text: &str| host.write(Path::new(path), text.as_bytes(), 0o755).unwrap();
         let start = |program: &str| {
             write(program, "#!/bin/sh\n[ \"$*\" = --version ] && echo Kubernetes v1.33.4\n");
-            let unit = format!("ExecStart={program} --kubeconfig=/kubelet.conf --pod-manifest-path=/pods");
+            let unit = format!("[Service]\nExecStart={program} --kubeconfig=/kubelet.conf --pod-manifest-path=/pods");
             write("/etc/systemd/system/kubelet.service", &unit);
         };
         let pod = "spec:

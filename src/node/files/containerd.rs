@@ -26,7 +26,7 @@ pub async fn load(socket: &Path, client: Client, binary: &[u8]) -> Result<()> {
     let name = image_name(client, binary);
     if !images(socket, client).await?.contains(&name) {
         let mut archive = tempfile::tempfile_in(RUN_DIR).context(RUN_DIR)?;
-        image::write(&[binary], &name, &archive)?;
+        image::write_local(binary, &name, &archive)?;
         archive.rewind()?;
         // The runtime unpacks it on first use, with the snapshotter that it is set to use, which `ctr` does not know.
         ctr(socket, &["import", "--no-unpack", "-"], archive.into()).await?;

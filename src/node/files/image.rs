@@ -34,10 +34,20 @@ fn needs_loader(binary: &[u8]) -> object::Result<bool> {
 
 /// Writes the archive, and gives the image's digest. Several binaries make one image for all their architectures.
 pub fn write(binaries: &[&[u8]], name: &str, to: impl Write) -> Result<String> {
+    write_labelled(binaries, name, None, to)
+}
+
+/// The image of a static pod. From Kubernetes 1.35, a pod must pull any image whose ID the kubelet has ever pulled. The
+/// ID is a hash of the config, so a label there gives this one an ID that no published image has.
+pub fn write_local(binary: &[u8], name: &str, to: impl Write) -> Result<String> {
+    write_labelled(&[binary], name, Some(name), to)
+}
+
+fn write_labelled(binaries: &[&[u8]], name: &str, local: Option<&str>, to: impl Write) -> Result<String> {
     let mut blobs = Vec::new();
     let mut entries = Vec::<Value>::new();
     for binary in binaries {
-        let (entry, parts) = image(binary)?;
+        let (entry, parts) = image(binary, local)?;
         let is_new = entries.iter().all(|other| other["platform"] != entry["platform"]);
         ensure!(is_new, "two of the binaries are for {}: give one for each", entry["platform"]["architecture"]);
         entries.push(entry);
@@ -68,7 +78,7 @@ pub fn write(binaries: &[&[u8]], name: &str, to: impl Write) -> Result<String> {
 }
 
 /// The image of one binary: its entry for an index, and its manifest, config and layer.
-fn image(binary: &[u8]) -> Result<(Value, [Blob; 3])> {
+fn image(binary: &[u8], local: Option<&str>) -> Result<(Value, [Blob; 3])> {
     require_static(binary)?;
     let platform = json!({"architecture": architecture(binary)?, "os": "linux"});
     let mut layer = tar::Builder::new(Vec::new());
@@ -81,6 +91,9 @@ fn image(binary: &[u8]) -> Result<(Value, [Blob; 3])> {
         "org.opencontainers.image.version": env!("CARGO_PKG_VERSION"),
         "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
     }});
+    if let Some(name) = local {
+        config["config"]["Labels"]["leasegate/local"] = name.into();
+    }
     config["rootfs"] = json!({"type": "layers", "diff_ids": [layer.digest()]});
     let config = Blob::new("application/vnd.oci.image.config.v1+json", config.to_string().into());
     let manifest = json!({

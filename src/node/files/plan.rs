@@ -64,7 +64,7 @@ impl Plan {
         let text = |path, text: String| PlannedFile { path, bytes: text.into(), mode: 0o644 };
         Ok(Self {
             setup_file: PlannedFile::of_setup(&setup)?,
-            binary: PlannedFile { path: client.binary(), bytes: binary, mode: 0o755 },
+            binary: PlannedFile { path: setup.binary(), bytes: binary, mode: 0o755 },
             proxy: PlannedFile { mode: if setup.is_pod() { 0o600 } else { 0o644 }, ..text(setup.proxy_file(), proxy) },
             watchdog: text(unit_file(&client.watchdog_unit()), render::watchdog_unit(&setup, credentials.runs_plugin)),
             drop_in: text(host.drop_in(client), render::drop_in(&setup, host.starts_by_unit(client))),

@@ -10,6 +10,9 @@ use crate::node::setup::{ResourceRequests, Setup};
 
 const HEADER: &str = "# Written by `leasegate install`, which overwrites it. `leasegate uninstall` removes it.";
 
+/// The labels and annotations that no value of the chart's may replace.
+const OWN_KEYS: [&str; 3] = ["app.kubernetes.io/name", "app.kubernetes.io/component", "leasegate/inputs"];
+
 /// Denies what neither the proxy's unit nor the watchdog's needs.
 const CONFINEMENT: &str = "\
 User=root
@@ -19,7 +22,6 @@ LockPersonality=yes
 PrivateDevices=yes
 PrivateTmp=yes
 ProtectClock=yes
-ProtectControlGroups=yes
 ProtectHome=read-only
 ProtectHostname=yes
 ProtectKernelLogs=yes
@@ -48,6 +50,10 @@ pub fn pod(setup: &Setup, image: &str, inputs: &str, mounts: &[Mount]) -> String
     let probe_port = probe.port();
 
     let requests = requests(setup.requests);
+    let [labels, annotations] = [&setup.options.labels, &setup.options.annotations].map(|pairs| {
+        let added = pairs.iter().filter(|(key, _)| !OWN_KEYS.contains(&key.as_str()));
+        added.map(|(key, value)| format!("    {}: {}\n", yaml(key), yaml(value))).collect::<String>()
+    });
 
     let mut volume_mounts = String::new();
     let mut volumes = String::new();
@@ -73,9 +79,9 @@ metadata:
   labels:
     app.kubernetes.io/name: leasegate
     app.kubernetes.io/component: {client}
-  annotations:
+{labels}  annotations:
     leasegate/inputs: "{inputs}"
-spec:
+{annotations}spec:
   hostNetwork: true
   dnsPolicy: Default
   enableServiceLinks: false
@@ -91,11 +97,12 @@ spec:
 {arguments}      # No limits: a throttled or killed proxy delays renewals.
       resources:
         requests: {{{requests}}}
-      # A request through the proxy's own listener. It asks no API server, so an outage restarts nothing.
+      # A request through the proxy's own listener. It asks no API server, so an outage restarts nothing. The watchdog
+      # ends a hang within seconds, so this is only for when that is gone, and waits out a busy node.
       livenessProbe:
         httpGet: {{host: {probe_host}, port: {probe_port}, path: /livez}}
-        periodSeconds: 3
-        timeoutSeconds: 3
+        periodSeconds: 30
+        timeoutSeconds: 20
         failureThreshold: 3
         # One that hangs has nothing to finish.
         terminationGracePeriodSeconds: 1
@@ -126,7 +133,7 @@ fn confinement(runs_plugin: bool) -> String {
 
 pub fn proxy_unit(setup: &Setup, runs_plugin: bool) -> String {
     let client = setup.client;
-    let binary = setup.client.binary();
+    let binary = setup.binary();
     let dir = setup.state_dir.display();
     let arguments: Vec<_> = run_arguments(setup).iter().map(|argument| unit_word(argument)).collect();
     format!(
@@ -145,6 +152,7 @@ TimeoutStopSec=12
 OOMScoreAdjust=-999
 {confinement}
 CapabilityBoundingSet=
+ProtectControlGroups=yes
 ProtectProc=invisible
 ReadWritePaths={dir}
 ReadOnlyPaths={dir}/{KUBECONFIG} {dir}/{SERVING}
@@ -178,12 +186,15 @@ RestartPreventExitStatus={EXIT_NO_SETUP}
 OOMScoreAdjust=-999
 {confinement}
 CapabilityBoundingSet=CAP_DAC_READ_SEARCH
+ProtectControlGroups={protects_cgroups}
 RuntimeDirectory={runtime}
 RuntimeDirectoryPreserve=yes
 ReadWritePaths={writable}
 ",
-        binary = client.binary().display(),
+        binary = setup.binary().display(),
         confinement = confinement(runs_plugin),
+        // It raises the CPU weight of the proxy's pod.
+        protects_cgroups = if setup.is_pod() { "no" } else { "yes" },
         runtime = RUN_DIR.trim_start_matches("/run/"),
         writable = writable.join(" "),
     )
@@ -208,7 +219,7 @@ EnvironmentFile=-{file}
 ",
             which = if client == Client::Kubelet { String::new() } else { format!(" --for={client}") },
             file = client.environment_file().display(),
-            binary = client.binary().display(),
+            binary = setup.binary().display(),
         );
     }
     text
@@ -231,6 +242,7 @@ fn run_arguments(setup: &Setup) -> Vec<String> {
     arguments.push(format!("--metrics-listen={}", setup.metrics_listen));
     arguments.extend(setup.relay_listen.map(|address| format!("--relay-listen={address}")));
     arguments.push("--guarded".into());
+    arguments.extend(setup.options.log.iter().map(|filter| format!("--log={filter}")));
     arguments.extend(setup.client_version.iter().map(|version| format!("--client-version={version}")));
     arguments.extend(setup.backends.iter().map(|backend| format!("--backend={backend}")));
     arguments

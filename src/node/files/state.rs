@@ -7,19 +7,23 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::OFlags;
+use rustix::fs::{Mode, OFlags};
 
 use crate::k8s::credentials::{Credentials, serving};
-use crate::k8s::host_files::{HOSTS, RESOLV_CONF};
+use crate::k8s::host_files::{HOSTS, NSSWITCH_CONF, RESOLV_CONF, RESOLVED};
 use crate::node::host::Host;
 use crate::node::setup::Setup;
 use crate::upstream::{BACKENDS, discovery};
 
 pub use crate::k8s::credentials::serving::{KEY_FILE as SERVING, KUBECONFIG};
+
+/// What the pod needs in order to look up names as the host does.
+pub const NAME_FILES: [&str; 4] = [HOSTS, RESOLV_CONF, NSSWITCH_CONF, RESOLVED];
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
@@ -100,18 +104,37 @@ pub fn forget_key(host: &Host, setup: &Setup) -> Result<bool> {
     Ok(true)
 }
 
-/// Copies /etc/hosts and /etc/resolv.conf for the pod. A copy that cannot be brought up to date is removed, so that the
-/// pod reads its own file.
-pub fn copy_host_files(host: &Host, setup: &Setup) {
-    for name in [HOSTS, RESOLV_CONF] {
+/// Writes the [`NAME_FILES`]. A copy that cannot be brought up to date is removed, so that the pod reads its own file.
+pub fn copy_host_files(host: &Host, setup: &Setup, resolved: &str) {
+    for name in NAME_FILES {
         let copy = host.path(&setup.state_dir).join(name);
-        let original = crate::base::disk::read(&host.path(Path::new("/etc").join(name))).unwrap_or_default();
+        let original = match name {
+            RESOLVED => resolved.into(),
+            _ => crate::base::disk::read(&host.path(Path::new("/etc").join(name))).unwrap_or_default(),
+        };
         if !read(host, setup, name).is_ok_and(|found| found == original)
             && crate::base::disk::replace(&copy, &original, 0o600).is_err()
         {
             _ = fs::remove_file(copy);
         }
     }
+}
+
+/// Lets any user read the journal who can reach it, as only a pod that mounts it can. Returns its path, if there is one.
+pub fn share_journal(host: &Host, state_dir: &Path) -> Option<PathBuf> {
+    let journal = state_dir.join("journal");
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    fs::set_permissions(host.path(state_dir), fs::Permissions::from_mode(0o700)).ok()?;
+    let dir = rustix::fs::open(host.path(state_dir).join("journal"), flags | OFlags::DIRECTORY, Mode::empty()).ok()?;
+    rustix::fs::fchmod(&dir, Mode::from(0o755)).ok()?;
+    for entry in fs::read_dir(format!("/proc/self/fd/{}", dir.as_raw_fd())).ok()?.flatten() {
+        if let Ok(file) = rustix::fs::openat(&dir, entry.file_name(), flags, Mode::empty())
+            && entry.file_name().as_encoded_bytes().ends_with(b".jsonl")
+        {
+            _ = rustix::fs::fchmod(file, Mode::from(0o644));
+        }
+    }
+    Some(journal)
 }
 
 /// The API servers that the proxy remembers. The pod wrote the list, so each server's certificate must be verified.

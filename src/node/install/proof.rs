@@ -1,9 +1,8 @@
 //! Looks in the journal for proof that the client works through the proxy.
 
-use std::fs;
 use std::io::{Read, Seek, SeekFrom};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use jiff::Timestamp;
 
 use crate::node::client::Client;
@@ -13,8 +12,9 @@ use crate::telemetry::record::{Event, Record};
 
 pub fn lease_request_passed(setup: &Setup, since: Timestamp) -> Result<()> {
     let mut tail = Vec::new();
+    ensure!(!setup.state_dir.join("journal").is_symlink(), "its journal is a link: remove that");
     if let Some(newest) = journal::files(&setup.state_dir, journal::Series::Client)?.last() {
-        let mut file = fs::File::open(newest)?;
+        let mut file = journal::open_for_reading(newest)?;
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(1 << 16)))?;
         file.take(1 << 17).read_to_end(&mut tail)?;
     }

@@ -17,9 +17,12 @@ use crate::node::setup::Setup;
 use crate::node::status::ask_watchdog;
 use crate::telemetry::control;
 use crate::telemetry::route::{Route, WatchdogView};
+use crate::telemetry::status::Status;
 
 /// A kubelet that cannot renew through the proxy must be off it again before its node turns NotReady.
 const KUBELET_RENEWAL_TIMEOUT: Duration = Duration::from_secs(20);
+/// For a watchdog to hand over the port at an idle moment. One whose proxy has often died would take minutes.
+const HANDOVER_WAIT: Duration = Duration::from_secs(25);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Services<'a> {
@@ -56,12 +59,7 @@ impl Services<'_> {
         if !host.is_live() {
             return Ok(());
         }
-        let began = Instant::now();
-        if !setup.is_pod() && (replaced || control::status(&setup.state_dir).await.is_err()) {
-            self.reload_if_needed(&setup.client.proxy_unit()).await?;
-            host.systemctl(&["restart", &setup.client.proxy_unit()]).await?;
-        }
-        print_step(format!("waiting for the proxy on {}", setup.listen));
+        let began = self.launch_proxy(replaced).await?;
         let started = async {
             if host.has(setup.client.stale_file()) {
                 // The client trusts the earlier proxy but not the new one, so it is restarted as soon as the earlier
@@ -71,8 +69,36 @@ impl Services<'_> {
             }
             until(timeout, async || self.proxy_serves(replaced.then_some(began)).await).await
         };
-        let failed = || format!("the proxy did not start in {} s (see {})", timeout.as_secs(), setup.log_hint());
-        started.await.with_context(failed)
+        started.await.with_context(|| self.did_not_start())
+    }
+
+    /// Waits for a proxy that has the port, or that will take it the moment that the watchdog is restarted.
+    pub async fn relieve_relay(&self, replaced: bool) -> Result<()> {
+        let began = self.launch_proxy(replaced).await?;
+        let works = async || {
+            let status = self.proxy_status(replaced.then_some(began)).await?;
+            ensure!(status.active.is_some(), "it has found no API server");
+            Ok(())
+        };
+        until(self.timeout, works).await.with_context(|| self.did_not_start())?;
+        _ = until(HANDOVER_WAIT, async || self.proxy_serves(None).await).await;
+        works().await.with_context(|| self.did_not_start())
+    }
+
+    /// Returns when that was begun. The kubelet starts a pod by itself.
+    async fn launch_proxy(&self, replaced: bool) -> Result<Instant> {
+        let Self { host, setup, .. } = *self;
+        let began = Instant::now();
+        if !setup.is_pod() && (replaced || control::status(&setup.state_dir).await.is_err()) {
+            self.reload_if_needed(&setup.client.proxy_unit()).await?;
+            host.systemctl(&["restart", &setup.client.proxy_unit()]).await?;
+        }
+        print_step(format!("waiting for the proxy on {}", setup.listen));
+        Ok(began)
+    }
+
+    fn did_not_start(&self) -> String {
+        format!("the proxy did not start in {} s (see {})", self.timeout.as_secs(), self.setup.log_hint())
     }
 
     /// Puts the client on the proxy unless it is there, and waits for proof that this works.
@@ -105,7 +131,7 @@ impl Services<'_> {
     }
 
     pub async fn is_relayed(&self) -> bool {
-        self.view().await.is_ok_and(|view| view.tally.route == Some(Route::Relayed))
+        self.host.is_live() && self.view().await.is_ok_and(|view| view.tally.route == Some(Route::Relayed))
     }
 
     /// On a busy host a reload takes enough CPU from the kubelet to fail a renewal, so none is made needlessly.
@@ -139,11 +165,15 @@ impl Services<'_> {
         self.proxy_serves(Some(began)).await
     }
 
-    async fn proxy_serves(&self, started_after: Option<Instant>) -> Result<()> {
-        let setup = self.setup;
-        let status = tokio::time::timeout(STATUS_TIMEOUT, control::status(&setup.state_dir)).await??;
+    async fn proxy_status(&self, started_after: Option<Instant>) -> Result<Status> {
+        let status = tokio::time::timeout(STATUS_TIMEOUT, control::status(&self.setup.state_dir)).await??;
         let is_new = started_after.is_none_or(|at| status.uptime_seconds <= at.elapsed().as_secs_f64());
         ensure!(is_new, "the earlier proxy is still running");
+        Ok(status)
+    }
+
+    async fn proxy_serves(&self, started_after: Option<Instant>) -> Result<()> {
+        let status = self.proxy_status(started_after).await?;
         let view = self.view().await?;
         let reason = if view.tally.route == Some(Route::Direct) { "it has not proved itself" } else { &view.reason };
         ensure!(view.proxy_serves && !status.waiting_for_port, "{reason}");

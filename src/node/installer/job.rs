@@ -8,18 +8,18 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::{Parser, ValueEnum};
 use tokio::process::Command;
 
+use super::control_plane::LocalControlPlane;
 use super::job_runner::{EARLIER_PROGRAM, JobRunner};
 use super::record::ChartRecord;
-use super::spec::{InstallerTask, SETTINGS_DIR, SETTINGS_PREFIX};
-use crate::node::client::Client;
+use super::spec::{InstallerTask, OPTIONS_FLAG, SETTINGS_DIR, SETTINGS_PREFIX};
+use crate::node::client::{COMMAND_LINKS, Client};
 use crate::node::detect::flags::{HostFlags, ProxyFlags};
 use crate::node::files::image;
 use crate::node::host::{self, Host, print_step};
 use crate::node::install::{self, InstallOutcome, InstallProgress, InstallRequest};
-use crate::node::setup::{RelayFlag, Setup};
+use crate::node::setup::{ProxyOptions, RelayFlag, Setup};
 use crate::node::uninstall;
 
-const INSTALL_TIMEOUT: Duration = Duration::from_secs(90);
 /// A check that fails has changed nothing, and one bad moment of the API should not stop a fleet.
 const CHECK_ATTEMPTS: u32 = 3;
 const CHECK_RETRY_DELAY: Duration = Duration::from_secs(5);
@@ -36,7 +36,9 @@ struct InstallFlags {
 pub async fn run(host: &Host) -> Result<()> {
     let runner = JobRunner(host);
     let task = runner.take()?;
+    let control_plane = LocalControlPlane::find(host, task.host_ip).await;
     let done = apply(host, &task).await;
+    let done = done.and(control_plane.wait_until_back(task.timeout).await);
     remove_unused_settings(host);
     runner.finish(&task.outcome(done.as_ref().err().map(|error| format!("{error:#}")))).await?;
     done
@@ -48,7 +50,7 @@ async fn apply(host: &Host, task: &InstallerTask) -> Result<()> {
     // The kubelet goes last: just after its restart it is slow to act on a changed manifest.
     let clients = Client::value_variants().iter().rev().copied();
     for client in clients.clone().filter(|client| !spec.clients.contains(client)) {
-        if spec.clients.is_empty() || record.installs.contains_key(&client) {
+        if spec.remove_all || record.installs.contains_key(&client) {
             if let Some(callers) = uninstall::other_clients(host, client).await.filter(|_| !spec.strand_callers) {
                 bail!("{callers} Nothing was changed; removal.strandCallers overrides this.");
             }
@@ -66,9 +68,9 @@ async fn apply(host: &Host, task: &InstallerTask) -> Result<()> {
         record.store(host)?;
         let (outcome, installed) = match Setup::load(host, client)? {
             Some(earlier) if earlier.is_pod() == spec.systemd && !host.is_microk8s() => {
-                change_kind(host, &earlier, task.flags(client)).await
+                change_kind(host, &earlier, task.flags(client), task.timeout).await
             }
-            _ => install(host, &task.flags(client)).await,
+            _ => install(host, &task.flags(client), task.timeout).await,
         };
         match (outcome, before) {
             (InstallOutcome::Installed, _) => {
@@ -85,7 +87,18 @@ async fn apply(host: &Host, task: &InstallerTask) -> Result<()> {
         record.store(host)?;
         installed?;
     }
+    link_command(host);
     ChartRecord { revision: task.revision.clone(), ..record }.store(host)
+}
+
+/// Puts `leasegate` on the search path, unless the host has one there. `uninstall` removes the link with its target.
+fn link_command(host: &Host) {
+    let links = COMMAND_LINKS.map(Path::new);
+    let setup = Client::value_variants().iter().find_map(|&client| Setup::load(host, client).ok().flatten());
+    let has_command = links.iter().chain([&Path::new("/usr/bin/leasegate")]).any(|file| host.has(file));
+    if let Some(setup) = setup.filter(|_| !has_command) {
+        _ = links.iter().any(|link| host.link(link, &setup.binary()).is_ok());
+    }
 }
 
 async fn remove(host: &Host, client: Client) -> Result<()> {
@@ -93,7 +106,7 @@ async fn remove(host: &Host, client: Client) -> Result<()> {
     if uninstall::has_installed_files(host, client) { uninstall::remove(host, client).await } else { Ok(()) }
 }
 
-async fn install(host: &Host, flags: &[String]) -> (InstallOutcome, Result<()>) {
+async fn install(host: &Host, flags: &[String], timeout: Duration) -> (InstallOutcome, Result<()>) {
     let InstallFlags { proxy, host_flags } = match InstallFlags::try_parse_from(flags) {
         Ok(flags) => flags,
         Err(error) => {
@@ -103,8 +116,7 @@ async fn install(host: &Host, flags: &[String]) -> (InstallOutcome, Result<()>) 
     let mut checks = 1;
     loop {
         let mut progress = InstallProgress::default();
-        let request =
-            InstallRequest { host, proxy: &proxy, host_flags: &host_flags, dry_run: false, timeout: INSTALL_TIMEOUT };
+        let request = InstallRequest { host, proxy: &proxy, host_flags: &host_flags, dry_run: false, timeout };
         let result = install::run(request, &mut progress).await;
         if progress.outcome != InstallOutcome::Refused || checks == CHECK_ATTEMPTS {
             return (progress.outcome, result);
@@ -116,19 +128,25 @@ async fn install(host: &Host, flags: &[String]) -> (InstallOutcome, Result<()>) 
 
 /// Changes the proxy from a pod to a unit, or back, by an uninstall and an install. If that fails, the earlier binary
 /// is installed again.
-async fn change_kind(host: &Host, earlier: &Setup, flags: Vec<String>) -> (InstallOutcome, Result<()>) {
+async fn change_kind(
+    host: &Host,
+    earlier: &Setup,
+    flags: Vec<String>,
+    timeout: Duration,
+) -> (InstallOutcome, Result<()>) {
+    let earlier_program = host.program_dir().join(EARLIER_PROGRAM);
     let removed = async {
-        let program = host.read(&earlier.client.binary())?.context("the installed program is gone")?;
-        host.write(Path::new(EARLIER_PROGRAM), &program, 0o755)?;
+        let program = host.read(&earlier.binary())?.context("the installed program is gone")?;
+        host.write(&earlier_program, &program, 0o755)?;
         remove(host, earlier.client).await
     };
     if let Err(error) = removed.await {
         return (InstallOutcome::Stuck, Err(error));
     }
-    let (outcome, installed) = install(host, &[flags, operators_flags(earlier)].concat()).await;
+    let (outcome, installed) = install(host, &[flags, operators_flags(earlier)].concat(), timeout).await;
     let Err(error) = installed else { return (outcome, Ok(())) };
     print_step(format!("putting the earlier install back: {error:#}"));
-    let mut command = Command::new(EARLIER_PROGRAM);
+    let mut command = Command::new(earlier_program);
     command.arg("install").args(operators_flags(earlier)).args(charts_flags(earlier));
     match host::run(&mut command, Stdio::null()).await {
         Ok(_) => (InstallOutcome::Undone, Err(anyhow!("{error:#}\nThe earlier install was then put back."))),
@@ -157,6 +175,8 @@ fn charts_flags(setup: &Setup) -> Vec<String> {
     flags.push(socket.map_or("--systemd".into(), |socket| format!("--containerd-socket={}", socket.display())));
     flags.extend(setup.config.iter().map(|file| format!("--config={}", file.display())));
     flags.extend(setup.backends.iter().map(|backend| format!("--backend={backend}")));
+    let options = Some(&setup.options).filter(|options| **options != ProxyOptions::default());
+    flags.extend(options.map(|options| format!("{OPTIONS_FLAG}={}", serde_json::json!(options))));
     flags.extend(setup.relay_flag.map(|flag| match flag {
         RelayFlag::Off => "--relay-listen=off".into(),
         RelayFlag::At(address) => format!("--relay-listen={address}"),

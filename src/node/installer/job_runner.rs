@@ -5,14 +5,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::spec::{InstallerTask, JobOutcome};
-use crate::node::client::{RUN_DIR, unit_file};
+use crate::node::client::{PROGRAM_DIRS, RUN_DIR, unit_file};
 use crate::node::files::image;
 use crate::node::host::Host;
 
 const UNIT: &str = "leasegate-installer.service";
-const PROGRAM: &str = "/opt/leasegate/installer/leasegate";
-/// A copy of the program that is being replaced.
-pub const EARLIER_PROGRAM: &str = "/opt/leasegate/installer/earlier";
+/// Below one of [`PROGRAM_DIRS`].
+const PROGRAM: &str = "installer/leasegate";
+/// Likewise, a copy of the program that is being replaced.
+pub const EARLIER_PROGRAM: &str = "installer/earlier";
+/// A job for three clients can wait so often, if each is undone.
+const MOST_WAITS: u32 = 20;
 const PENDING_TASK: &str = "task.json";
 const STARTED_TASK: &str = "task-taken.json";
 const OUTCOME: &str = "task-outcome.json";
@@ -33,6 +36,8 @@ fn file(name: &str) -> PathBuf {
 impl JobRunner<'_> {
     pub async fn start(&self, task: &InstallerTask) -> Result<()> {
         let Self(host) = self;
+        let program = host.program_dir().join(PROGRAM);
+        let limit = (task.timeout * MOST_WAITS).as_secs().max(900);
         // SIGTERM makes an install undo itself, which takes time. Nothing enables the unit, so no boot starts it.
         let unit = format!(
             "# Written by leasegate's installer pod for one job, and removed after it.
@@ -40,13 +45,14 @@ impl JobRunner<'_> {
 Description=leasegate install or removal, for the Helm chart
 
 [Service]
-ExecStart={PROGRAM} installer-job
+ExecStart={} installer-job
 KillMode=mixed
-RuntimeMaxSec=900
+RuntimeMaxSec={limit}
 TimeoutStopSec=300
-"
+",
+            program.display()
         );
-        host.write(Path::new(PROGRAM), &image::own_binary()?, 0o755)?;
+        host.write(&program, &image::own_binary()?, 0o755)?;
         host.write(&unit_file(UNIT), unit.as_bytes(), 0o644)?;
         host.write(&file(PENDING_TASK), &serde_json::to_vec(task)?, 0o600)?;
         host.systemctl(&["daemon-reload"]).await?;
@@ -97,11 +103,14 @@ TimeoutStopSec=300
 
     async fn remove_unit(&self) -> Result<()> {
         let Self(host) = self;
-        host.remove(Path::new(PROGRAM))?;
-        host.remove(Path::new(EARLIER_PROGRAM))?;
-        for dir in Path::new(PROGRAM).ancestors().skip(1).take(2) {
-            // Fails, as it should, while anything else is in there.
-            _ = std::fs::remove_dir(host.path(dir));
+        let programs =
+            PROGRAM_DIRS.iter().flat_map(|dir| [PROGRAM, EARLIER_PROGRAM].map(|file| Path::new(dir).join(file)));
+        for program in programs.filter(|program| host.has(program)) {
+            host.remove(&program)?;
+            for dir in program.ancestors().skip(1).take(2) {
+                // Fails, as it should, while anything else is in there.
+                _ = std::fs::remove_dir(host.path(dir));
+            }
         }
         if host.remove(&unit_file(UNIT))? {
             host.systemctl(&["daemon-reload"]).await?;

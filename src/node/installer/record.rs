@@ -40,15 +40,20 @@ impl ChartRecord {
         }
     }
 
+    /// Whether neither the chart nor anybody else has installed anything.
+    pub fn is_untouched(host: &Host) -> bool {
+        let has_files = Client::value_variants().iter().any(|&client| uninstall::has_installed_files(host, client));
+        !has_files && Self::load(host).installs.is_empty()
+    }
+
     /// Whether the node needs no job. If it matches a new revision already, that revision is stored.
     ///
     /// A client that an operator has uninstalled by hand, or that was sent direct, is left so until the next revision.
     pub fn is_up_to_date(host: &Host, task: &InstallerTask, program: &str) -> Result<bool> {
         let clients = &task.spec.clients;
         let record = Self::load(host);
-        if clients.is_empty() {
-            let is_clean = !Client::value_variants().iter().any(|&client| uninstall::has_installed_files(host, client));
-            return Ok(is_clean && record.installs.is_empty());
+        if task.spec.remove_all {
+            return Ok(Self::is_untouched(host));
         }
         if record.installs
             != clients.iter().map(|&client| (client, task.install_fingerprint(client, program))).collect()
@@ -78,7 +83,13 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let host = Host::new(Some(dir.path())).unwrap();
         let spec = ChartSpec { clients: vec![Client::Kubelet], ..ChartSpec::default() };
-        let task = InstallerTask { spec, rollout: "a".into(), revision: "1".into(), host_ip: [127, 0, 0, 1].into() };
+        let task = InstallerTask {
+            spec,
+            rollout: "a".into(),
+            revision: "1".into(),
+            host_ip: [127, 0, 0, 1].into(),
+            timeout: Default::default(),
+        };
         let is_up_to_date = |change: fn(&mut InstallerTask), program| {
             let mut task = task.clone();
             change(&mut task);

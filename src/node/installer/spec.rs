@@ -2,27 +2,33 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::node::client::Client;
 use crate::node::files::image::fingerprint;
+use crate::node::setup::ProxyOptions;
 
 pub const SETTINGS_DIR: &str = "/etc/leasegate";
+pub const OPTIONS_FLAG: &str = "--proxy-options";
 pub const SETTINGS_PREFIX: &str = "chart-settings-";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ChartSpec {
-    /// The clients to protect. With none, leasegate is removed from the node.
+    /// The clients to protect. The proxies that the chart has installed for others are removed.
     pub clients: Vec<Client>,
+    /// So are those that were installed by hand.
+    pub remove_all: bool,
     pub systemd: bool,
     pub settings: Map<String, Value>,
     pub backends: Vec<String>,
     /// The `--relay-listen` of the kubelet's proxy.
     pub relay_listen: Option<String>,
     pub open_metrics: bool,
+    pub proxy: ProxyOptions,
     /// Remove leasegate even while other clients use the relay's port.
     pub strand_callers: bool,
 }
@@ -37,6 +43,9 @@ pub struct InstallerTask {
     /// The hash of its pod template.
     pub revision: String,
     pub host_ip: IpAddr,
+    /// The `--timeout` of each install.
+    #[serde(default)]
+    pub timeout: Duration,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -66,6 +75,7 @@ impl InstallerTask {
             format!("--for={client}"),
             format!("--config={}", self.settings_file().0.display()),
             format!("--metrics-listen={metrics}"),
+            format!("{OPTIONS_FLAG}={}", serde_json::json!(spec.proxy)),
         ];
         flags.extend(spec.systemd.then(|| "--systemd".into()));
         flags.extend(spec.backends.is_empty().then(|| "--no-backends".into()));
@@ -77,7 +87,10 @@ impl InstallerTask {
 
     /// A hash of all that decides the install for `client`: its flags, and `program`, the binary's own hash.
     pub fn install_fingerprint(&self, client: Client, program: &str) -> String {
-        fingerprint(format!("{program} {:?}", self.flags(client)).as_bytes())
+        let mut flags = self.flags(client);
+        // A record that is older than the options stays valid while there are none.
+        flags.retain(|flag| !flag.starts_with(OPTIONS_FLAG) || self.spec.proxy != ProxyOptions::default());
+        fingerprint(format!("{program} {flags:?}").as_bytes())
     }
 
     pub fn outcome(&self, failure: Option<String>) -> JobOutcome {

@@ -19,6 +19,12 @@ use crate::k8s::objects;
 const PROVEN: &str = "leasegate/proven";
 /// On the rollout's Lease: a [`RolloutStop`].
 const STOPPED: &str = "leasegate/stopped";
+/// On the rollout's Lease: the failures that have not stopped it, each like a [`RolloutStop`].
+const FAILED: &str = "leasegate/failed";
+/// On the rollout's Lease: the last release that has been installed on some node, unless it then stopped.
+const GOOD: &str = "leasegate/good-release";
+/// Every rollout takes this one's only turn on a control-plane host.
+const CONTROL_PLANE: &str = "leasegate-control-plane";
 /// On a turn's Lease: a revision, a space, and how many of its holders in a row have vanished.
 const ABANDONED: &str = "leasegate/abandoned";
 /// This many abandoned turns in a row stop the rollout: the install may be what kills the nodes.
@@ -31,8 +37,13 @@ pub struct Turns {
     pub leases: Api<Lease>,
     pub rollout: String,
     pub revision: String,
+    /// A hash of the image and the values for a node. Unlike the revision, the chart knows it.
+    pub release: String,
     pub node: String,
+    pub is_control_plane: bool,
     pub count: usize,
+    /// How many nodes may fail once one has succeeded.
+    pub max_failed: usize,
     /// Another node may take a turn whose holder has not renewed it for this long.
     pub timeout: Duration,
 }
@@ -41,6 +52,15 @@ pub struct Turns {
 pub enum TurnWait {
     Busy,
     Stopped(RolloutStop),
+}
+
+impl std::fmt::Display for TurnWait {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Busy => f.write_str("waiting for a turn"),
+            Self::Stopped(stop) => f.write_str(&stop.lines().join(" ")),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,12 +76,20 @@ impl RolloutStop {
         serde_json::from_str(annotations.get(STOPPED)?).ok()
     }
 
+    pub fn tolerated(annotations: &std::collections::BTreeMap<String, String>) -> Vec<Self> {
+        annotations.get(FAILED).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    pub fn reason_in_one_line(&self) -> String {
+        plain(self.reason.replace(".\n", ". ").replace('\n', ". ").trim_end_matches('.'))
+    }
+
     /// The message for a terminal, with the text that came from the node escaped.
     pub fn lines(&self) -> [String; 3] {
-        let Self { rollout, node, reason, .. } = self;
+        let Self { rollout, node, .. } = self;
         [
             format!("The rollout has stopped at {node}."),
-            format!("Reason: {}.", reason.replace(".\n", ". ").replace('\n', ". ").trim_end_matches('.')),
+            format!("Reason: {}.", self.reason_in_one_line()),
             format!(
                 "Fix: change the values or roll back, or mend the node and run `kubectl -n kube-system rollout \
                  restart daemonset/{rollout}`."
@@ -77,15 +105,20 @@ impl Turns {
         if let Some(stop) = self.stop_on(&rollout) {
             return Ok(Err(TurnWait::Stopped(stop)));
         }
-        let open = if rollout.annotations().get(PROVEN) == Some(&self.revision) { self.count } else { 1 };
+        let open = if rollout.annotations().get(PROVEN) == Some(&self.revision) { self.turns() } else { 1 };
         let first = fastrand::usize(..open);
         for turn in (first..).take(open.min(TURNS_TRIED)).map(|turn| turn % open) {
             let Some(abandoned) = self.edit(&self.turn_name(turn), |lease, now| self.claim(lease, now)).await? else {
                 continue;
             };
-            if abandoned >= MOST_ABANDONED {
-                let reason = format!("the {abandoned} nodes before it each went silent in their turn");
-                self.finish(None, &self.revision, Some(&reason)).await?;
+            let reason = match abandoned {
+                // With that one down, the next could take the cluster's quorum.
+                1.. if self.is_control_plane => Some("the control-plane host before it went silent in its turn".into()),
+                MOST_ABANDONED.. => Some(format!("the {abandoned} nodes before it each went silent in their turn")),
+                _ => None,
+            };
+            if let Some(reason) = reason {
+                self.record(&self.revision, Some(&reason), 0).await?;
             }
             // A node that fails writes the stop before it gives up its turn.
             let Some(stop) = self.stop_on(&self.read(&self.rollout_name()).await?.0) else { return Ok(Ok(turn)) };
@@ -95,8 +128,14 @@ impl Turns {
         Ok(Err(TurnWait::Busy))
     }
 
+    /// Whether another rollout's `release` has worked on some node, and has not stopped since.
+    pub async fn is_good(&self, rollout: &str, release: &str) -> Result<bool> {
+        let (lease, _) = self.read(&format!("{rollout}-rollout")).await?;
+        Ok(lease.annotations().get(GOOD).is_some_and(|good| good == release))
+    }
+
     pub async fn find_own(&self) -> Result<Option<usize>> {
-        for turn in 0..self.count {
+        for turn in 0..self.turns() {
             if self.holds(&self.read(&self.turn_name(turn)).await?.0) {
                 return Ok(Some(turn));
             }
@@ -114,29 +153,52 @@ impl Turns {
     }
 
     pub async fn finish(&self, turn: Option<usize>, revision: &str, failure: Option<&str>) -> Result<()> {
-        let (key, value) = match failure {
-            Some(reason) => {
-                let reason = reason.chars().take(LONGEST_REASON).collect();
-                let rollout = self.rollout.clone();
-                let node = self.node.clone();
-                (STOPPED, serde_json::to_string(&RolloutStop { rollout, revision: revision.into(), node, reason })?)
-            }
-            None => (PROVEN, revision.into()),
-        };
-        let annotate = |lease: &mut Lease, _| {
-            // A late failure of an earlier revision must not overwrite the stop of this one.
-            let is_late = failure.is_some() && self.stop_on(lease).is_some();
-            if is_late {
-                return None;
-            }
-            let previous = lease.annotations_mut().insert(key.into(), value.clone());
-            (previous.as_ref() != Some(&value)).then_some(())
-        };
-        self.edit(&self.rollout_name(), annotate).await?;
+        self.record(revision, failure, if self.is_control_plane { 0 } else { self.max_failed }).await?;
+        self.give_back(turn).await
+    }
+
+    pub async fn give_back(&self, turn: Option<usize>) -> Result<()> {
         match turn {
             Some(turn) => self.release(turn).await,
             None => Ok(()),
         }
+    }
+
+    async fn record(&self, revision: &str, failure: Option<&str>, max_failed: usize) -> Result<()> {
+        let failure = failure.map(|reason| RolloutStop {
+            rollout: self.rollout.clone(),
+            revision: revision.into(),
+            node: self.node.clone(),
+            reason: reason.chars().take(LONGEST_REASON).collect(),
+        });
+        let annotate = |lease: &mut Lease, _| {
+            let before = lease.annotations().clone();
+            let is_stopped = self.stop_on(lease).is_some();
+            let is_proven = |revision: &str| before.get(PROVEN).is_some_and(|proven| proven == revision);
+            // A late word on an earlier revision must not overwrite what is known of this one.
+            if (is_stopped && failure.is_some()) || (revision != self.revision && is_proven(&self.revision)) {
+                return None;
+            }
+            let mut failed = RolloutStop::tolerated(&before);
+            failed.retain(|earlier| earlier.revision == revision && earlier.node != self.node);
+            let annotations = lease.annotations_mut();
+            match &failure {
+                None => {
+                    annotations.insert(PROVEN.into(), revision.into());
+                    annotations.extend(
+                        (revision == self.revision && !is_stopped).then(|| (GOOD.into(), self.release.clone())),
+                    );
+                }
+                Some(failure) if is_proven(revision) && failed.len() < max_failed => failed.push(failure.clone()),
+                Some(failure) => {
+                    annotations.insert(STOPPED.into(), serde_json::to_string(failure).ok()?);
+                    annotations.retain(|key, value| key != GOOD || *value != self.release || revision != self.revision);
+                }
+            }
+            annotations.insert(FAILED.into(), serde_json::to_string(&failed).ok()?);
+            (*annotations != before).then_some(())
+        };
+        self.edit(&self.rollout_name(), annotate).await.map(drop)
     }
 
     async fn release(&self, turn: usize) -> Result<()> {
@@ -205,7 +267,11 @@ impl Turns {
     }
 
     fn turn_name(&self, turn: usize) -> String {
-        format!("{}-turn-{turn}", self.rollout)
+        format!("{}-turn-{turn}", if self.is_control_plane { CONTROL_PLANE } else { &self.rollout })
+    }
+
+    fn turns(&self) -> usize {
+        if self.is_control_plane { 1 } else { self.count }
     }
 }
 

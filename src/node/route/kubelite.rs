@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::node::client::Client;
-use crate::node::detect::kubelet::last_flag;
 use crate::node::detect::microk8s::{self, KubeliteArgs};
+use crate::node::detect::service::last_flag;
 use crate::node::files::state::KUBECONFIG;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
@@ -21,6 +21,11 @@ pub fn attach(host: &Host, setup: &Setup) -> Result<()> {
     let named = Path::new(last_flag(&arguments, "--kubeconfig").unwrap_or_default());
     host.link(&microk8s::link(named), &setup.state_dir.join(KUBECONFIG))?;
     rewrite(host, &args, &edited)
+}
+
+/// The one that the client's arguments name.
+pub fn kubeconfig(host: &Host, client: Client) -> Option<String> {
+    last_flag(&KubeliteArgs::read(host, client).ok()?.arguments(), "--kubeconfig").map(String::from)
 }
 
 pub fn detach(host: &Host, client: Client) -> Result<()> {

@@ -87,7 +87,7 @@ async fn post(shared: &WatchdogState, condition: &NodeCondition) -> Result<()> {
     let host = shared.host.clone();
     let own = credentials.clone();
     let name = offload(move || node_name(&host, &own)).await;
-    let mut servers = shared.servers.lock().for_relay(&shared.setup.load());
+    let mut servers = shared.servers.lock().for_relay(&shared.setup.load(), true);
     servers.sort_by_key(|server| Some(server.to_string()) != condition.api_server);
     NodeObject { name, credentials, servers }.post(Some(condition)).await
 }

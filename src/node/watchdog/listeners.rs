@@ -8,22 +8,17 @@ use std::time::Duration;
 use anyhow::ensure;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::machine::PortState;
+use super::relay_dial::RelayDialler;
 use super::state::WatchdogState;
-use crate::base::network::System;
 use crate::base::port;
-use crate::base::splice::{self, Splice, Traffic};
+use crate::base::splice::{Splice, Traffic};
 use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::metrics;
 
-/// How long the first server is dialled alone. Only the kubeconfig's server surely has the client's name for it in its
-/// certificate.
-const HEAD_START: Duration = Duration::from_secs(1);
-/// How long a connection waits for the first lookup of the kubeconfig's server.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection that is never idle is closed after this long, so that the client moves to the proxy.
 const IDLE_WAIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 2048;
@@ -43,21 +38,25 @@ type ListenerTask = AbortOnDropHandle<()>;
 
 #[derive(Clone)]
 struct HostRelay {
-    shared: Arc<WatchdogState>,
+    dialler: RelayDialler,
     connections: TaskTracker,
     closing: watch::Sender<bool>,
 }
 
 impl RelayListeners {
     pub fn new(shared: Arc<WatchdogState>) -> Self {
-        let relay = HostRelay { shared, connections: TaskTracker::new(), closing: watch::Sender::new(false) };
-        let others = HostRelay { connections: TaskTracker::new(), ..relay.clone() };
+        let closing = watch::Sender::new(false);
+        let [relay, others] = [true, false].map(|is_for_client| HostRelay {
+            dialler: RelayDialler { shared: shared.clone(), is_for_client },
+            connections: TaskTracker::new(),
+            closing: closing.clone(),
+        });
         Self { relay, others, callers: None, other_callers: None, metrics: None }
     }
 
     /// Takes whichever of the ports is free.
     pub fn hold(&mut self) -> PortState {
-        let shared = &self.relay.shared;
+        let shared = &self.relay.dialler.shared;
         let setup = shared.setup.load();
         let port = match self.callers.is_none().then(|| listen(setup.listen)) {
             None => PortState::Ours,
@@ -130,32 +129,22 @@ impl HostRelay {
         let splice = Splice::new(&traffic);
         let forward = async {
             _ = caller.set_nodelay(true);
-            let servers = timeout(LOOKUP_TIMEOUT, self.servers()).await.unwrap_or_default();
-            if let Some((_, server)) = splice::dial(&System, &servers, HEAD_START).await {
+            if let Some(server) = self.dialler.dial().await {
                 splice.carry(caller, server).await;
             }
         };
         let mut closing = self.closing.subscribe();
+        let mut fails = self.dialler.shared.relay_fails.subscribe();
         // The proxy may fail again during the wait for an idle moment, and the connection then stays.
         let close_when_idle = async {
             while closing.wait_for(|closing| *closing).await.is_ok() {
-                splice.lull(IDLE_WAIT_LIMIT).await;
+                tokio::select! { () = splice.lull(IDLE_WAIT_LIMIT) => {}, _ = fails.wait_for(|fails| *fails) => {} }
                 if *closing.borrow() {
                     return;
                 }
             }
         };
         tokio::select! { () = forward => {}, () = close_when_idle => {} }
-    }
-
-    async fn servers(&self) -> Vec<SocketAddr> {
-        loop {
-            let servers = self.shared.servers.lock().for_relay(&self.shared.setup.load());
-            if !servers.is_empty() {
-                return servers;
-            }
-            sleep(ACCEPT_PAUSE).await;
-        }
     }
 }
 

@@ -37,6 +37,8 @@ pub struct WatchdogInput {
     pub port: PortState,
     /// Open connections through the relay.
     pub relayed: usize,
+    /// The client's renewals do not pass through the relay.
+    pub relay_fails: bool,
     pub client: ClientState,
 }
 
@@ -217,9 +219,9 @@ impl WatchdogMachine {
         }
         self.had_port = has_port;
         let waited = self.waiting.update(now, candidate.filter(|_| input.port != PortState::Taken));
-        // With nobody on the relay, there is nothing to lose by trying.
-        let hold_down =
-            if has_port && input.client == ClientState::UsesPort { self.hold_down() } else { Duration::ZERO };
+        // Unless the relay serves somebody well, there is nothing to lose by trying.
+        let relay_works = has_port && input.client == ClientState::UsesPort && !input.relay_fails;
+        let hold_down = if relay_works { self.hold_down() } else { Duration::ZERO };
         let is_open = |offered: Option<Duration>| offered.is_some_and(|at| now - at < HANDOVER_TIMEOUT);
         if waited >= Some(hold_down) && !is_open(self.offered) {
             self.offered = Some(now);

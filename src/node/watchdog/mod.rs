@@ -5,13 +5,17 @@
 //! through the shared [`state`]. Whatever may wait for a disk does so on another thread, so the relay never does.
 
 mod condition_reporter;
+mod cpu_weight;
+mod kubelet_flags;
 mod listeners;
 mod machine;
 mod pollers;
 mod probe;
+mod relay_dial;
 mod repair;
 mod route_log;
 mod state;
+mod test_requests;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -60,7 +64,9 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     tasks.spawn("name lookups", pollers::poll_names(shared.clone()));
     tasks.spawn("the remembered servers", pollers::poll_remembered(shared.clone()));
     tasks.spawn("probing the proxy", probe::probe_proxy(shared.clone()));
-    tasks.spawn("test requests", probe::send_test_requests(shared.clone()));
+    tasks.spawn("test requests", test_requests::send_test_requests(shared.clone()));
+    tasks.spawn("the relayed Lease", test_requests::watch_relayed_lease(shared.clone()));
+    tasks.spawn("the CPU weight", cpu_weight::keep_raised(shared.clone()));
     tasks.spawn("repairs", repair::reconcile(shared.clone()));
     tasks.spawn("copying /etc/hosts", repair::copy_host_files(shared.clone()));
     tasks.spawn("the journal", writer);
@@ -68,6 +74,9 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     tasks.spawn("keeping the binary cached", crate::base::disk::keep_binary_cached());
     if client == Client::Kubelet {
         tasks.spawn("the Node's condition", condition_reporter::report_condition(shared.clone()));
+    }
+    if client == Client::Kubelet && !host.is_microk8s() {
+        tasks.spawn("the kubelet's flags", kubelet_flags::verify(shared.clone()));
     }
     let driver = WatchdogDriver {
         listeners: RelayListeners::new(shared.clone()),
@@ -115,6 +124,7 @@ impl WatchdogDriver {
                 port: if wants_ports { self.listeners.hold() } else { PortState::Taken },
                 proxy: self.shared.probes.lock().proxy(),
                 relayed: self.listeners.connections(),
+                relay_fails: *self.shared.relay_fails.borrow(),
                 client: self.shared.client.lock().clone(),
             };
             let actions = self.machine.step(now, &input);

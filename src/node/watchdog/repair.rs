@@ -64,7 +64,7 @@ async fn return_to_proxy(host: &Host, setup: &Setup) -> Result<()> {
     let is_settled = match client {
         _ if host.starts_by_unit(client) => true,
         _ => route::manifest(host, client)?.is_some_and(|manifest| {
-            setup.kubeconfig.as_os_str() == manifest.mounted.as_str()
+            setup.named_by_client().as_os_str() == manifest.mounted.as_str()
                 && manifest.age(host).is_ok_and(|age| age >= MANIFEST_SETTLE_TIME)
         }),
     };
@@ -83,13 +83,16 @@ async fn return_to_proxy(host: &Host, setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-/// A pod has copies of /etc/hosts and /etc/resolv.conf that no later edit reaches, so it is given newer ones.
+/// A pod has copies of /etc/hosts and its like that no later edit reaches, so it is given newer ones.
 pub async fn copy_host_files(shared: Arc<WatchdogState>) {
     loop {
         let host = shared.host.clone();
         let setup = shared.setup.load_full();
         if setup.is_pod() {
-            offload(move || state::copy_host_files(&host, &setup)).await;
+            let name = shared.credentials().map(|credentials| credentials.server.host.clone()).unwrap_or_default();
+            let entries = shared.servers.lock().entries.clone();
+            let resolved: String = entries.iter().map(|address| format!("{} {name}\n", address.ip())).collect();
+            offload(move || state::copy_host_files(&host, &setup, &resolved)).await;
         }
         sleep(2 * POLL_INTERVAL).await;
     }
@@ -185,7 +188,7 @@ async fn restore(host: &Host, mut setup: Setup) -> Result<()> {
     plan.setup_file.put(host)?;
     load_image(&plan.setup).await?;
     if plan.setup.is_pod() {
-        plan.proxy.put(host)?;
+        report.put_proxy(host, &plan).await?;
     }
     Ok(())
 }

@@ -1,12 +1,13 @@
 //! The state that the watchdog's tasks share. Any of them may be stuck on a disk or a peer, so none waits for another.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::machine::{ClientState, ObservedProxy, ProxyHealth};
@@ -24,7 +25,7 @@ const DETOUR_LIFETIME: Duration = Duration::from_secs(120);
 pub struct WatchdogState {
     pub host: Host,
     pub setup: ArcSwap<Setup>,
-    /// The client's credentials, for probes and the Node's condition. The relay needs none.
+    /// The client's credentials, for probes and the Node's condition. The relay uses only their CA.
     pub reloader: ArcSwapOption<Reloader>,
     pub client: Mutex<ClientState>,
     pub probes: Mutex<ProxyProbeResults>,
@@ -32,6 +33,10 @@ pub struct WatchdogState {
     /// Prompts a lookup of the kubeconfig's server.
     pub servers_wanted: Notify,
     pub view: Mutex<WatchdogView>,
+    /// The client is relayed and its Lease is overdue, as read through a proxy that works.
+    pub relay_fails: watch::Sender<bool>,
+    /// When the relay last tested the kubeconfig's server, and whether that worked.
+    pub entry_test: tokio::sync::Mutex<Option<(Instant, bool)>>,
 }
 
 #[derive(Default)]
@@ -39,6 +44,7 @@ pub struct ProxyProbeResults {
     /// The proxy's state by its answers on the probe socket alone.
     pub proxy: ObservedProxy,
     pub troubled: bool,
+    pub hears_nobody: bool,
     /// The pid of the last proxy through which a test request was sent, and the outcome.
     pub test_result: Option<(i32, ProxyHealth)>,
 }
@@ -50,6 +56,8 @@ pub struct RelayServers {
     pub remembered: Vec<SocketAddr>,
     /// The server that the proxy had failed over to from the kubeconfig's, and when it last said so.
     pub detour: Option<(SocketAddr, Instant)>,
+    /// Whether the client, or else the node's other clients, could verify a server, and when that was found.
+    pub verified: HashMap<(SocketAddr, bool), (Instant, bool)>,
 }
 
 impl WatchdogState {
@@ -63,6 +71,8 @@ impl WatchdogState {
             servers: Mutex::default(),
             servers_wanted: Notify::new(),
             view: Mutex::default(),
+            relay_fails: watch::Sender::new(false),
+            entry_test: tokio::sync::Mutex::default(),
         }
     }
 
@@ -90,9 +100,13 @@ impl ProxyProbeResults {
 }
 
 impl RelayServers {
+    pub fn detour(&self) -> Option<SocketAddr> {
+        self.detour.filter(|(_, at)| at.elapsed() < DETOUR_LIFETIME).map(|(address, _)| address)
+    }
+
     /// In the order in which the relay dials them.
-    pub fn for_relay(&self, setup: &Setup) -> Vec<SocketAddr> {
-        let detour = self.detour.filter(|(_, at)| at.elapsed() < DETOUR_LIFETIME).map(|(address, _)| address);
+    pub fn for_relay(&self, setup: &Setup, takes_detour: bool) -> Vec<SocketAddr> {
+        let detour = self.detour().filter(|_| takes_detour);
         let mut servers = Vec::new();
         for address in detour.iter().chain(&self.entries).chain(&self.remembered) {
             // The relay knows no versions, and an older server would have a controller delete what it cannot see.
@@ -120,13 +134,15 @@ mod tests {
             entries: vec![at(1)],
             remembered: vec![at(3), at(2), at(1), at(7443)],
             detour: Some((at(2), Instant::now())),
+            ..RelayServers::default()
         };
         let mut setup: Setup =
             serde_json::from_str(include_str!("../../../tests/node/version-1/kubelet.json")).unwrap();
-        assert_eq!(servers.for_relay(&setup), [2, 1, 3].map(at));
+        assert_eq!(servers.for_relay(&setup, true), [2, 1, 3].map(at));
+        assert_eq!(servers.for_relay(&setup, false), [1, 3, 2].map(at));
         tokio::time::advance(DETOUR_LIFETIME).await;
-        assert_eq!(servers.for_relay(&setup), [1, 3, 2].map(at));
+        assert_eq!(servers.for_relay(&setup, true), [1, 3, 2].map(at));
         setup.client = Client::ControllerManager;
-        assert_eq!(servers.for_relay(&setup), [at(1)]);
+        assert_eq!(servers.for_relay(&setup, true), [at(1)]);
     }
 }

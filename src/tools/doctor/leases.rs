@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
 
 use super::facts::{self, Facts};
-use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
+use crate::policy::drain::{NAMESPACE, is_control_plane};
 use crate::policy::suspicion;
 
 const NODE_LEASES: &str = "kube-node-lease";
@@ -47,7 +47,7 @@ pub fn to_facts(first: &LeaseSnapshot, second: &LeaseSnapshot, now: Timestamp) -
     for node in &second.nodes {
         facts.nodes.push(facts::NodeFacts {
             name: node.name_any(),
-            control_plane: node.labels().contains_key(CONTROL_PLANE),
+            control_plane: is_control_plane(node.labels()),
             ready: ready(node).map(|condition| condition.status.clone()),
             was_unknown: unknown.contains(&node.name_any()),
             message: ready(node).and_then(|condition| condition.message.clone()),

@@ -15,7 +15,7 @@ use super::api;
 use super::facts::ServerFacts;
 use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::Credentials;
-use crate::policy::drain::CONTROL_PLANE;
+use crate::policy::drain::{CONTROL_PLANE_LABELS, is_control_plane};
 use crate::policy::server_list;
 
 const SLICES: &str =
@@ -42,11 +42,15 @@ impl ServerInventory {
             sleep(delay).await;
             let left = || deadline.saturating_duration_since(Instant::now());
             let client = api::connect(credentials, address, left()).await?;
-            let nodes = format!("/api/v1/nodes?labelSelector={CONTROL_PLANE}");
-            let (slices, nodes) = join(list(&client, SLICES, left()), list(&client, &nodes, left())).await;
+            let paths = CONTROL_PLANE_LABELS.map(|label| format!("/api/v1/nodes?labelSelector={label}"));
+            let nodes = futures_util::future::join_all(paths.iter().map(|path| list(&client, path, left())));
+            let (slices, nodes) = join(list(&client, SLICES, left()), nodes).await;
             let listed = server_list::parse(&slices?).ok_or(ApiError::Malformed)?;
-            let nodes = nodes.ok().and_then(|body| serde_json::from_slice::<ObjectList<Node>>(&body).ok());
-            Ok::<_, ApiError>(Self::of(listed, &nodes.map(|list| list.items).unwrap_or_default()))
+            let lists = nodes.iter().flatten().filter_map(|body| serde_json::from_slice::<ObjectList<Node>>(body).ok());
+            let mut nodes: Vec<_> = lists.flat_map(|list| list.items).collect();
+            nodes.sort_by_key(ResourceExt::name_any);
+            nodes.dedup_by_key(|node| node.name_any());
+            Ok::<_, ApiError>(Self::of(listed, &nodes))
         };
         let delays = (0..limit.as_secs()).map(Duration::from_secs);
         let attempts: Vec<_> =
@@ -64,10 +68,7 @@ impl ServerInventory {
             addresses.sort_by_key(|address| address.type_ != "InternalIP");
             (node.name_any(), addresses.iter().filter_map(|address| address.address.parse().ok()).collect())
         };
-        Self {
-            listed,
-            hosts: nodes.iter().filter(|node| node.labels().contains_key(CONTROL_PLANE)).map(host).collect(),
-        }
+        Self { listed, hosts: nodes.iter().filter(|node| is_control_plane(node.labels())).map(host).collect() }
     }
 
     /// The servers to examine, given the kubeconfig's addresses and those from the command line.

@@ -130,7 +130,8 @@ async fn fetch_report(pods: &Api<Pod>, node: &InventoryNode, window: Window) -> 
     command.extend(window.since.map(|since| format!("--since={since}")));
     command.extend(window.until.map(|until| format!("--until={until}")));
 
-    let streams = AttachParams::default().max_stdout_buf_size(64 << 10);
+    let streams = AttachParams { container: report_pod.container.clone(), ..AttachParams::default() }
+        .max_stdout_buf_size(64 << 10);
     let mut process = pods.exec(&report_pod.pod, command, &streams).await.map_err(without_url)?;
     let (report, stderr) =
         tokio::try_join!(read(process.stdout(), MAX_REPORT_BYTES), read(process.stderr(), 64 << 10))?;

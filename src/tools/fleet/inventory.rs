@@ -14,7 +14,7 @@ use crate::base::terminal::span;
 use crate::node::condition;
 use crate::node::installer::turns::RolloutStop;
 use crate::node::status::Protection;
-use crate::policy::drain::{CONTROL_PLANE, NAMESPACE};
+use crate::policy::drain::{NAMESPACE, is_control_plane};
 
 /// A kubelet with an older Lease has gone silent. No node controller waits this long by default.
 const MAX_LEASE_AGE: SignedDuration = SignedDuration::from_secs(60);
@@ -43,6 +43,8 @@ pub struct InventoryNode {
 /// A pod in which `leasegate report` can read the node's journal.
 pub struct ReportPod {
     pub pod: String,
+    /// `None` for its main one.
+    pub container: Option<String>,
     /// Tells `report` where the journal is.
     pub flag: String,
 }
@@ -87,13 +89,23 @@ impl Inventory {
 
         let mut stopped_rollouts = Vec::new();
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
-        let visit =
-            |lease: ListedLease, _| stopped_rollouts.extend(RolloutStop::from_annotations(&lease.metadata.annotations));
+        let mut failures = Vec::new();
+        let visit = |lease: ListedLease, _| {
+            stopped_rollouts.extend(RolloutStop::from_annotations(&lease.metadata.annotations));
+            failures.extend(RolloutStop::tolerated(&lease.metadata.annotations));
+        };
         if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), visit).await {
             notes.push(format!("Whether a rollout has stopped is not known: {error:#}."));
         }
         // A rollout that has been rolled back or restarted has no pods left.
         stopped_rollouts.retain(|stop| revisions.contains(&stop.revision));
+        for failure in failures.iter().filter(|failure| revisions.contains(&failure.revision)) {
+            notes.push(format!(
+                "The rollout has failed on {}: {}.",
+                truncate(&failure.node, 253),
+                failure.reason_in_one_line()
+            ));
+        }
 
         let mut nodes = Vec::new();
         let visit = |node: ListedNode, now| {
@@ -117,15 +129,21 @@ impl NodePods {
         let Some(container) = pod.spec.containers.first() else { return };
         let status = pod.status.container_statuses.first();
         let runs = status.is_some_and(|status| status.state.running.is_some());
-        let report_pod = |flag: &str| ReportPod { pod: pod.metadata.name.clone(), flag: flag.into() };
+        let report_pod = |flag: &str| ReportPod { pod: pod.metadata.name.clone(), container: None, flag: flag.into() };
         if label("name") == Some(INSTALLER) {
-            self.unready = (!status.is_some_and(|status| status.ready)).then(|| match runs {
-                true => format!("the chart's pod is not ready; `kubectl -n {NAMESPACE} logs` says what it waits for"),
-                false => "the chart's pod does not run".into(),
+            let mut steps = pod.status.init_container_statuses.iter();
+            let step = steps.find(|step| step.state.running.is_some()).map(|step| step.name.as_str());
+            self.unready = (!status.is_some_and(|status| status.ready)).then(|| match step {
+                Some(step) => format!(
+                    "the chart's pod is at its step `{step}`; `kubectl -n {NAMESPACE} logs -c {step}` says more"
+                ),
+                None if runs => format!("the chart's pod is not ready; `kubectl -n {NAMESPACE} logs` says why"),
+                None => "the chart's pod does not run".into(),
             });
             // The installer's pod is preferred: it outlives the proxy, and is there when the proxy is a unit too.
-            if runs {
-                self.report_pod = Some(report_pod("--root=/host"));
+            let container = step.filter(|step| *step == "wait").map(String::from);
+            if (runs || container.is_some()) && label("component") != Some("fallback") {
+                self.report_pod = Some(ReportPod { container, ..report_pod("--root=/host") });
             }
         } else if label("component") == Some("kubelet") {
             self.proxy = container.image.rsplit_once(':').map(|(_, tag)| truncate(tag, 80));
@@ -175,7 +193,7 @@ fn assess_node(node: ListedNode, renewal: Option<RenewalTimes>, now: Timestamp, 
         version: reported.and(annotation(condition::VERSION)).or(pods.proxy),
         since: reported.filter(|_| state != Protection::Unknown).and_then(|reported| reported.last_transition_time),
         api_server: annotation(condition::API_SERVER).filter(|_| state == Protection::Protected),
-        worker: !labels.contains_key(CONTROL_PLANE) && labels.get("kubernetes.io/os").is_none_or(|os| os == "linux"),
+        worker: !is_control_plane(labels) && labels.get("kubernetes.io/os").is_none_or(|os| os == "linux"),
         name: node.metadata.name,
         report_pod: pods.report_pod,
         state,

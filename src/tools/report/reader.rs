@@ -100,7 +100,7 @@ impl<'a> JournalReader<'a> {
                 }
             }
             let Some(path) = self.files.next() else { return Ok(false) };
-            self.open = match File::open(path) {
+            self.open = match crate::telemetry::journal::open_for_reading(path) {
                 // A running proxy has rotated it away.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => None,
                 file => Some((path, BufReader::with_capacity(1 << 16, file.with_context(|| unreadable(path))?))),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::operator::{Image, Operator};
-use crate::lab::{Lab, Release, secs, wait_until};
+use crate::lab::{Lab, REGISTRY, Registry, Release, secs, wait_until};
 use crate::node::machine::{KUBELET, Machine};
 use crate::node::readiness::ReadinessLog;
 use crate::node::renewals::LONGEST_GAP;
@@ -21,20 +21,15 @@ pub struct Fleet<'a> {
 }
 
 impl<'a> Fleet<'a> {
-    /// Starts workers that are Ready on the direct connection. The lab has no registry, so each is handed the `images`.
+    /// Starts workers that are Ready on the direct connection. The `images` are in a registry.
     pub fn start(lab: &'a Lab, workers: usize, images: &[Image]) -> Self {
         let operator = Operator::new(lab);
         operator.start_controllers();
-        let archives: Vec<_> = images.iter().map(|image| image.build(lab)).collect();
-        let start_worker = |number| {
-            let machine = Machine::new(lab, &lab.host(&format!("worker-{number}")));
-            machine.run(&["mount", "--make-rshared", "/"]);
-            for archive in &archives {
-                machine.run(&["ctr", "-n", "k8s.io", "images", "import", archive]);
-            }
-            machine.boot(lab);
-            machine
-        };
+        let registry = Registry::start(lab);
+        for image in images {
+            image.push(lab, &registry);
+        }
+        let start_worker = |number| Self::start_worker(lab, &format!("worker-{number}"));
         let machines = std::thread::scope(|scope| {
             let threads: Vec<_> = (1..=workers).map(|number| scope.spawn(move || start_worker(number))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -42,8 +37,22 @@ impl<'a> Fleet<'a> {
         Fleet { operator, machines, lab }
     }
 
+    pub fn start_worker(lab: &Lab, name: &str) -> Machine {
+        let machine = Machine::new(lab, &lab.host(name));
+        machine.run(&["mount", "--make-rshared", "/"]);
+        machine.boot(lab);
+        machine
+    }
+
+    /// The usual values, and then `more`.
+    pub fn values(more: &str) -> String {
+        format!(
+            "--set image.repository={REGISTRY}/leasegate,image.tag=good,metrics.open=true,rollout.installTimeout=60,{more}"
+        )
+    }
+
     pub fn begin_install(&self) {
-        self.operator.helm("install leasegate CHART --set image.tag=good,image.pullPolicy=Never,metrics.open=true");
+        self.operator.helm(&format!("install leasegate CHART {}", Self::values("state=installed")));
     }
 
     pub fn install(&self) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::lab::{Lab, binary, secs, wait_until, words};
+use crate::lab::{Lab, Registry, binary, secs, wait_until, words};
 use crate::node::machine::BREAK_BINARY;
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
@@ -23,8 +23,7 @@ pub enum Image {
 }
 
 impl Image {
-    /// Returns the archive's path.
-    pub fn build(self, lab: &Lab) -> String {
+    pub fn push(self, lab: &Lab, registry: &Registry) {
         let (tag, filter) = match self {
             Image::Good => ("good", "cat".to_owned()),
             Image::Newer => ("newer", format!("LC_ALL=C sed s/{}/{NEWER_PREFIX}/g", &BUILD[..NEWER_PREFIX.len()])),
@@ -36,7 +35,8 @@ impl Image {
             "cd /run; strip -o stripped {leasegate}; {filter} stripped >{tag}
              {leasegate} image --binary {tag} --name localhost/leasegate:{tag} -o {archive}; rm stripped {tag}"
         ));
-        archive
+        registry.push(&archive, &format!("leasegate:{tag}"));
+        std::fs::remove_file(archive).unwrap();
     }
 }
 

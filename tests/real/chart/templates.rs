@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::operator::CHART;
 use crate::lab::{Lab, words};
 
-const EVERYTHING: &str = "coordinator.enabled=true,controlPlane.scheduler=true,controlPlane.controllerManager=true,\
+const EVERYTHING: &str = "controlPlane.scheduler=true,controlPlane.controllerManager=true,\
                           metrics.dashboard.enabled=true,nodes.selector.cohort=gated,image.pullSecrets={a}";
 
 fn helm(line: &str) -> Output {
@@ -39,7 +39,7 @@ fn a_real_server_takes_the_plain_manifests_and_gives_the_installers_only_their_l
     let default_rights: Vec<_> = default_rights.lines().map(words).collect();
     let installers = rights("leasegate-installer");
     let granted: Vec<_> = installers.lines().map(words).filter(|line| !default_rights.contains(line)).collect();
-    assert_eq!(granted.len(), 8, "{granted:?}");
+    assert_eq!(granted.len(), 11, "{granted:?}");
     for line in granted {
         let is_own_lease = line[0] == "leases.coordination.k8s.io" && line[2].starts_with("[leasegate-");
         assert!(is_own_lease && line[3..] == ["[get", "update]"], "{line:?}");
@@ -67,13 +67,44 @@ fn the_monitor_names_ports_that_the_pods_have_and_the_rules_are_the_shipped_ones
 #[test]
 fn a_selector_chooses_the_cohort_and_a_mistyped_value_is_refused_by_name() {
     let sets = objects("nodes.selector.cohort=gated", "DaemonSet");
-    let affinity = &sets[0]["spec"]["template"]["spec"]["affinity"]["nodeAffinity"];
+    let workers = sets.iter().find(|set| set["metadata"]["name"] == "leasegate-installer").unwrap();
+    let affinity = &workers["spec"]["template"]["spec"]["affinity"]["nodeAffinity"];
     let terms = &affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"][0]["matchExpressions"];
     assert!(terms.as_array().unwrap().contains(&json!({"key": "cohort", "operator": "In", "values": ["gated"]})));
-    for (value, name) in
-        [("runAs=vm", "runAs"), ("rollout.turns=0", "turns"), ("state=gone", "state"), ("runas=pod", "runas")]
-    {
+    for (value, name) in [
+        ("runAs=vm", "runAs"),
+        ("rollout.turns=0", "turns"),
+        ("state=gone", "state"),
+        ("runas=pod", "runas"),
+        ("settings.drain_spraed=1s", "drain_spraed"),
+        ("proxy.resources.limits.cpu=1", "limits"),
+    ] {
         let output = helm(&format!("template --set {value}"));
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(name), "{value}");
     }
+}
+
+#[test]
+fn every_pod_takes_the_usual_values() {
+    let common = |pod: &str| {
+        format!(
+            "{pod}.podLabels.team=a,{pod}.podAnnotations.note=b,{pod}.logLevel=debug,{pod}.resources.requests.cpu=7m"
+        )
+    };
+    let values = [common("installer"), common("coordinator"), common("proxy")].join(",")
+        + ",installer.priorityClassName=high,coordinator.priorityClassName=high,coordinator.nodeSelector.pool=c,\
+           coordinator.tolerations[0].operator=Exists,settings.drain-spread=1s";
+    let coordinator = objects(&values, "Deployment").remove(0);
+    let sets = objects(&values, "DaemonSet");
+    for owner in sets.iter().chain([&coordinator]) {
+        let pod = &owner["spec"]["template"];
+        let container = &pod["spec"]["containers"][0];
+        assert!(pod["metadata"]["labels"]["team"] == "a" && pod["metadata"]["annotations"]["note"] == "b", "{pod:#}");
+        assert!(pod["spec"]["priorityClassName"] == "high" && pod["spec"]["tolerations"][0]["operator"] == "Exists");
+        assert!(container["resources"]["requests"]["cpu"] == "7m" && container.to_string().contains("leasegate=debug"));
+    }
+    assert_eq!(
+        coordinator["spec"]["template"]["spec"]["nodeSelector"],
+        json!({"kubernetes.io/os": "linux", "pool": "c"})
+    );
 }

@@ -1,14 +1,39 @@
 //! A node that has no room for the static pod.
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::machine::{KUBELET, Machine};
-use super::workers::all_stay_ready;
+use super::workers::{all_stay_ready, stays_ready};
 use crate::lab::{BUSYBOX, Lab, binary, secs, wait_until};
 
 #[test]
 fn an_install_on_a_full_node_evicts_no_workload() {
     all_stay_ready(&[("full", all_is_requested), ("crowded", no_place_is_left)]);
+}
+
+#[test]
+fn an_install_evicts_no_pod_that_came_after_its_check() {
+    stays_ready(|lab, machine| {
+        // The image is loaded between the check and the manifest.
+        let wait = "case \"$*\" in *import*) touch /run/checked; until [ -e /run/filled ]; do sleep 0.1; done ;; esac";
+        machine.write(
+            "/run/slow/ctr",
+            format!("#!/bin/sh\n{wait}\nexec {} \"$@\"\n", machine.sh("command -v ctr").trim()),
+        );
+        let since = Timestamp::now();
+        let install =
+            machine.spawn("install", &["sh", "-c", &format!("PATH=/run/slow:$PATH exec {} install", binary())]);
+        wait_until("the check", secs(60), || machine.path("/run/checked").exists());
+        let all = lab.api().get("/api/v1/nodes/worker").json()["status"]["allocatable"].take();
+        let assert_still_runs = start_workload(lab, "worker", json!({"cpu": all["cpu"]}));
+        machine.write("/run/filled", "");
+        assert!(install.wait(secs(150)).success(), "{}", install.log());
+        assert_still_runs();
+        // So the server took the reservation, and the kubelet has cleared it away.
+        let is_cleared = |uri: &str| uri.ends_with("/pods/leasegate-reserved-worker");
+        assert!(lab.requests(since).iter().any(|request| request.verb == "delete" && is_cleared(&request.uri)));
+    });
 }
 
 /// Returns an assertion that the workload still runs, and has never restarted.

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::renewals::wait_for_first_lists;
 use super::systemd::Systemd;
-use crate::lab::{Host, Lab, Node, Proxy, binary, children_of, secs, wait_for, wait_until};
+use crate::lab::{FLOATING, Host, Lab, Node, Proxy, Server, binary, children_of, secs, wait_for, wait_until};
 
 pub const KUBELET: &str = "kubelet.service";
 pub const WATCHDOG: &str = "leasegate-watchdog.service";
@@ -80,6 +80,16 @@ impl Machine {
 
     pub fn allow_containers(&self) {
         self.run(&["rm", "/run/refused"]);
+    }
+
+    /// Keeps the floating address on one server, as a balancer that checks only the port would.
+    pub fn pin_floating_address(&self, server: &Server) {
+        self.nft(&format!(
+            "add chain ip routes stuck {{ type nat hook output priority -110; }}; \
+             add rule ip routes stuck ip daddr {} dnat to {}",
+            FLOATING.ip(),
+            server.ip
+        ));
     }
 
     /// A count of healthy backends would not do: the floating address is a second name for one of the servers.

@@ -3,7 +3,6 @@
 use std::net::TcpListener;
 use std::thread::sleep;
 
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::machine::{KUBELET, Machine, WATCHDOG};
@@ -49,11 +48,12 @@ fn assert_is_relayed(machine: &Machine) {
     assert_eq!(status.status.code(), Some(3));
 
     call_as_another_client(machine);
-    wait_until("uninstall to warn of another client", secs(60), || {
+    wait_until("uninstall to refuse for another client", secs(60), || {
         // A new connection each time, because an API server closes one that never begins its handshake.
         let _connection = machine.connect(([127, 0, 0, 1], 7449).into()).unwrap();
         sleep(secs(2));
-        machine.leasegate(&["uninstall", "--dry-run"]).contains("7449 has 1 open")
+        let refused = machine.output(&[binary(), "uninstall", "--dry-run"]);
+        !refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains("7449 has 1 open")
     });
     let metrics = machine.metrics();
     assert!(metrics.contains("leasegate_route{"), "{metrics}");
@@ -107,13 +107,24 @@ fn new_key_under_a_running_kubelet(lab: &Lab, machine: &Machine) {
     assert_eq!(machine.kubelet_pid(), kubelet);
 }
 
-/// The old container refuses the new key, so the kubelet has no route until the relay takes the port.
+/// The old container refuses the new key, so the kubelet must not start until the relay has the port.
 fn new_key_and_a_new_kubelet(lab: &Lab, machine: &Machine) {
     install_as_under_kops(lab, machine);
     let old = machine.proxy_pid().unwrap();
-    machine.offline_start.set(Timestamp::now()).unwrap();
+    // A slow watchdog makes the moment long enough for a kubelet to start in it.
+    let watchdog = machine.systemd.process(WATCHDOG).unwrap();
+    watchdog.signal(Signal::STOP);
     replace_key(lab, machine);
-    machine.run(&["systemctl", "restart", KUBELET]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            sleep(secs(4));
+            watchdog.signal(Signal::CONT);
+        });
+        machine.run(&["systemctl", "restart", KUBELET]);
+        let node =
+            format!("kubectl --kubeconfig /var/lib/leasegate/kubeconfig get --raw /api/v1/nodes/{}", machine.name);
+        machine.run(&words(&node));
+    });
     wait_for_new_container(machine, old);
     assert!(machine.kubelet_is_proxied());
 }
@@ -124,7 +135,8 @@ fn install_as_under_kops(lab: &Lab, machine: &Machine) {
     machine.sh(&format!(
         "sed -i 's|={KUBELET_CONF}|={KOPS_KUBECONFIG}|' /etc/systemd/system/kubelet.service.d/10-kubeadm.conf
          sed -i 's/^rotateCertificates:.*//' /var/lib/kubelet/config.yaml
-         rm /var/lib/kubelet/pki/kubelet-client-*"
+         rm /var/lib/kubelet/pki/kubelet-client-*
+         systemctl daemon-reload; systemctl restart kubelet.service"
     ));
     machine.install(lab);
 }

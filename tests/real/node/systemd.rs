@@ -1,14 +1,14 @@
 //! Stands in for systemd on one host. It runs the units' own command lines, and shares no code with leasegate.
 //!
 //! Like systemd, it sees changed units only after `daemon-reload`, and reads environment files anew for each command.
-//! It knows nothing of sandboxing, and of quoting only what these units use.
+//! It knows nothing of sandboxing, and of quoting and specifiers only what these units use.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::lab::{Background, Host, Process, Signal, secs};
+use crate::lab::{Background, Host, Process, Signal, secs, wait_for};
 
 const UNIT_DIR: &str = "/etc/systemd/system";
 
@@ -38,6 +38,7 @@ impl Systemd {
     pub fn start(host: &Host) -> Systemd {
         host.write("/usr/local/sbin/systemctl", include_str!("systemctl.sh"));
         fs::create_dir(host.path("/run/systemctl")).unwrap();
+        fs::create_dir_all(host.path("/run/systemd/system")).unwrap();
         let mut manager = Manager {
             host: host.clone(),
             units: BTreeMap::new(),
@@ -51,7 +52,7 @@ impl Systemd {
         let _serving = Background::every(Duration::from_millis(50), move || {
             let mut manager = served.lock().unwrap();
             manager.supervise();
-            manager.answer_calls();
+            manager.answer_calls(|_| true);
         });
         Systemd { manager, _serving }
     }
@@ -73,11 +74,21 @@ impl Systemd {
 }
 
 impl Manager {
-    fn answer_calls(&mut self) {
+    fn answer_calls(&mut self, is_wanted: fn(&str) -> bool) {
         let calls = fs::read_dir(self.host.path("/run/systemctl")).unwrap().flatten().map(|entry| entry.path());
         for call in calls.filter(|path| path.extension().is_some_and(|kind| kind == "request")) {
-            let request = fs::read_to_string(&call).unwrap();
-            let (status, text) = self.execute(&request.split_whitespace().collect::<Vec<_>>());
+            // One that came during a start has been answered by now.
+            let Ok(request) = fs::read_to_string(&call) else { continue };
+            if !is_wanted(&request) {
+                continue;
+            }
+            let (status, text) = match request.split_whitespace().collect::<Vec<_>>()[..] {
+                ["show", "--property=ExecStart,MainPID", unit] => (0, self.show_process(unit)),
+                ref request => {
+                    let (status, text) = self.execute(request);
+                    (status, text.to_owned())
+                }
+            };
             fs::write(&call, format!("{status}\n{text}\n")).unwrap();
             fs::rename(&call, call.with_extension("reply")).unwrap();
         }
@@ -110,6 +121,17 @@ impl Manager {
             Some(State::Active(_) | State::Failed) => "failed",
             None => "inactive",
         }
+    }
+
+    fn show_process(&self, unit: &str) -> String {
+        let Some(line) = self.units.get(unit).map(|unit| unit.all("ExecStart")[0]) else { return "MainPID=0".into() };
+        let status = match self.states.get(unit) {
+            Some(State::Active(process)) => fs::read_to_string(format!("/proc/{}/status", process.pid)).ok(),
+            _ => None,
+        };
+        let pids = status.iter().flat_map(|status| status.lines()).find(|line| line.starts_with("NSpid:"));
+        let pid = pids.and_then(|pids| pids.split_whitespace().last()).unwrap_or("0");
+        format!("MainPID={pid}\nExecStart={{ path=/ ; argv[]={line} ; ignore_errors=no ; status=0/0 }}")
     }
 
     fn load_state(&self, unit: &str) -> &'static str {
@@ -153,7 +175,11 @@ impl Manager {
             self.start(wanted);
         }
         for line in unit.all("ExecStartPre") {
-            let status = self.spawn(name, &unit, line.trim_start_matches('-')).wait(secs(90));
+            let process = self.spawn(name, &unit, line.trim_start_matches('-'));
+            let status = wait_for(line, secs(90), || {
+                self.answer_calls(|request| request.starts_with("show"));
+                process.exit_status()
+            });
             assert!(status.success() || line.starts_with('-'), "{line} failed");
         }
         let process = self.spawn(name, &unit, unit.all("ExecStart")[0]);
@@ -164,7 +190,8 @@ impl Manager {
     fn spawn(&self, name: &str, unit: &Unit, line: &str) -> Process {
         let mut variables: BTreeMap<_, _> = unit.all("Environment").into_iter().filter_map(setting).collect();
         for file in unit.all("EnvironmentFile") {
-            variables.extend(self.text(file.trim_start_matches('-')).lines().filter_map(setting));
+            let file = file.trim_start_matches('-').replace("%p", name.trim_end_matches(".service"));
+            variables.extend(self.text(&file).lines().filter_map(setting));
         }
         let mut argv = vec!["env".to_owned()];
         argv.extend(variables.iter().map(|(name, value)| format!("{name}={value}")));

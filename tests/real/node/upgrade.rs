@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::machine::{BREAK_BINARY, Machine, WATCHDOG};
 use super::renewals::{LONGEST_GAP, assert_undisturbed};
 use super::workers::{all_stay_ready, stays_ready};
-use crate::lab::{FLOATING, Fault, Lab, binary, secs, wait_until, words};
+use crate::lab::{FLOATING, Fault, Lab, Signal, binary, secs, signal, wait_until, words};
 
 #[test]
 fn installing_again_replaces_only_what_differs_and_restarts_no_kubelet() {
@@ -58,12 +58,38 @@ fn a_version_that_cannot_start_is_rolled_back_and_restarts_no_kubelet() {
             assert!(error.contains("did not start") && error.contains("the kubelet is behind it"), "{error}");
         });
         assert_eq!(state(), before);
-        let started = |pid: u32| Stat::from_file(format!("/proc/{pid}/stat")).unwrap().starttime;
         let proxy = machine.proxy_pid().unwrap();
         let watchdog = machine.systemd.process(WATCHDOG).unwrap().pid;
         assert!(started(proxy) < started(watchdog), "the relay was restarted while it was the only route");
         assert_eq!(machine.state(), "protected");
     });
+}
+
+#[test]
+fn an_install_under_the_relay_leaves_the_port_open_whether_or_not_its_proxy_works() {
+    stays_ready(|lab, machine| {
+        machine.sh(&format!("{BREAK_BINARY} {} >/run/bad; chmod +x /run/bad", binary()));
+        machine.sh(&format!("cp {} /run/newer; echo >>/run/newer", binary()));
+        machine.install(lab);
+        machine.refuse_containers("--state-dir");
+        signal(machine.proxy_pid().unwrap(), Signal::KILL);
+        machine.wait_for_state("relayed");
+        let watchdog = machine.systemd.process(WATCHDOG).unwrap();
+
+        assert_undisturbed(lab, &machine.name, "two installs under the relay", LONGEST_GAP, || {
+            let error = machine.error_of(&["/run/bad", "install", "--timeout=8s"]);
+            assert!(error.contains("the kubelet is relayed") && watchdog.is_running(), "{error}");
+            machine.allow_containers();
+            machine.run(&["/run/newer", "install"]);
+        });
+        let watchdog = machine.systemd.process(WATCHDOG).unwrap().pid;
+        assert!(started(machine.proxy_pid().unwrap()) < started(watchdog), "the relay went before a proxy had come");
+        assert_eq!(machine.state(), "protected");
+    });
+}
+
+fn started(pid: u32) -> u64 {
+    Stat::from_file(format!("/proc/{pid}/stat")).unwrap().starttime
 }
 
 #[test]
@@ -74,13 +100,7 @@ fn with_the_floating_address_on_a_server_that_has_lost_etcd_check_and_an_upgrade
     machine.wait_for_healthy_servers(&lab);
     let sick = lab.floating_server();
     lab.strike(Fault::StorageLoss, std::slice::from_ref(&sick));
-    // Pins the floating address to that server, as a balancer that checks only the port would.
-    machine.nft(&format!(
-        "add chain ip routes stuck {{ type nat hook output priority -110; }}; \
-         add rule ip routes stuck ip daddr {} dnat to {}",
-        FLOATING.ip(),
-        sick.ip
-    ));
+    machine.pin_floating_address(&sick);
     wait_until("the proxy to give up on it", secs(120), || {
         let status = machine.proxy.status();
         let mut backends = status["backends"].as_array().unwrap().iter();

@@ -3,21 +3,22 @@
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::guest::{Guest, NAME};
-use super::kubeadm;
-use crate::chart::operator::Operator;
-use crate::lab::{Lab, secs, wait_until};
+use super::guest::{NAME, build_dir};
+use super::worker::{RunAs, Worker};
+use crate::chart::operator::{Image, Operator};
+use crate::lab::{Lab, REGISTRY, Registry, secs, wait_until};
+use crate::node::renewals::wait_for_first_lists;
 
 #[test]
 #[ignore = "needs the virtual machine"]
-fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
+fn the_previous_releases_chart_is_upgraded_with_no_restart_then_made_a_unit_and_removed() {
     let lab = Lab::start(1);
-    let join = kubeadm::prepare(&lab);
+    let worker = Worker::join(&lab, RunAs::Pod);
+    let guest = &worker.guest;
     let operator = Operator::new(&lab);
-    let guest = Guest::start(&lab);
     operator.start_controllers();
-    guest.sh(&format!("leasegate image --output - | ctr -n k8s.io images import -; {join}"));
-    lab.wait_until_ready(NAME);
+    let registry = Registry::start(&lab);
+    Image::Good.push(&lab, &registry);
 
     let roll = |line: &str, set: &str, state: &str| {
         let since = Timestamp::now();
@@ -29,15 +30,35 @@ fn the_installer_makes_a_pod_then_a_unit_and_removes_it() {
         operator.wait_for_nodes(state, |node| node["state"] == state);
         eprintln!("chart, {line}: longest gap {:.1?}", lab.leases.longest_gap(NAME, since));
     };
-    roll("install leasegate CHART", "leasegate-installer", "protected");
-    guest.sh("test -e /etc/kubernetes/manifests/leasegate.yaml");
+    // The previous release cannot start its pod from an image that this kubelet has pulled, so that one is loaded by hand.
+    guest.sh(&format!(
+        "/lab/previous image --name {REGISTRY}/leasegate:previous --output - | ctr -n k8s.io images import -"
+    ));
+    let image = format!("--set image.repository={REGISTRY}/leasegate,image.tag");
+    let since = Timestamp::now();
+    roll(
+        &format!("install leasegate {}/previous-chart {image}=previous", build_dir()),
+        "leasegate-installer",
+        "protected",
+    );
+    wait_for_first_lists(&lab, NAME, since);
+    let journal = || guest.sh("cat /var/lib/leasegate/journal/client-*");
+    let old_journal = journal();
 
-    roll("upgrade leasegate CHART --set runAs=unit", "leasegate-installer", "protected");
+    worker.assert_undisturbed("helm upgrade from the previous release", || {
+        roll(&format!("upgrade leasegate CHART {image}=good"), "leasegate-installer", "protected");
+    });
+    operator.wait_for_image(Image::Good);
+    assert!(journal().starts_with(&old_journal));
+    guest.sh("test -e /etc/kubernetes/manifests/leasegate.yaml; ! pgrep -f '[i]nstaller (inspect|change|--root)'");
+    worker.assert_units_are_confined();
+
+    roll("upgrade leasegate CHART --reuse-values --set runAs=unit", "leasegate-installer", "protected");
     guest.sh("systemctl is-active leasegate; test ! -e /etc/kubernetes/manifests/leasegate.yaml");
     let report = operator.json("report --fleet");
     assert!(report["unanswered"] == json!([]) && report["renewals"].as_u64() > Some(0), "{report:#}");
 
-    roll("upgrade leasegate CHART --set state=removed", "leasegate-remover", "absent");
+    roll("upgrade leasegate CHART --reuse-values --set state=removed", "leasegate-remover", "absent");
     assert_eq!(
         guest.sh("find /etc /opt -path '*leasegate*'; systemctl --failed --no-legend | grep leasegate || true"),
         ""

@@ -36,7 +36,10 @@ fn nodes<const N: usize>(server: &kube::Client, revision: &str, count: usize) ->
         rollout: "r".into(),
         revision: revision.into(),
         node: format!("node-{number}"),
+        release: format!("release-{revision}"),
+        is_control_plane: false,
         count,
+        max_failed: 1,
         timeout: TIMEOUT,
     })
 }
@@ -87,4 +90,33 @@ async fn a_turn_lasts_while_it_is_kept_and_passes_on_when_its_node_dies_but_not_
     }
     sleep(TIMEOUT).await;
     assert!(matches!(take(&d).await, Err(TurnWait::Stopped(stop)) if stop.reason.contains("3 nodes")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn once_a_node_has_succeeded_a_few_may_fail_and_one_more_stops_the_release() {
+    let [a, b, c, d] = nodes(&server(), "1", 2);
+    assert!(!d.is_good("r", "release-1").await.unwrap());
+    a.finish(take(&a).await.ok(), "1", None).await.unwrap();
+    // The same node counts once, however often it tries.
+    for _ in 0..2 {
+        b.finish(Some(take(&b).await.unwrap()), "1", Some("slow")).await.unwrap();
+    }
+    assert!(d.is_good("r", "release-1").await.unwrap());
+    c.finish(Some(take(&c).await.unwrap()), "1", Some("slow too")).await.unwrap();
+    assert!(matches!(take(&d).await, Err(TurnWait::Stopped(stop)) if stop.node == "node-2"));
+    assert!(!d.is_good("r", "release-1").await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn control_plane_hosts_go_one_at_a_time_whatever_their_rollout_and_none_after_one_that_died() {
+    let [worker, mut a, mut b, mut c] = nodes(&server(), "1", 5);
+    worker.finish(take(&worker).await.ok(), "1", None).await.unwrap();
+    for host in [&mut a, &mut b, &mut c] {
+        host.is_control_plane = true;
+    }
+    c.rollout = "other".into();
+    assert_eq!([take(&a).await, take(&b).await, take(&c).await], [Ok(0), Err(TurnWait::Busy), Err(TurnWait::Busy)]);
+    assert!(take(&worker).await.is_ok());
+    sleep(2 * TIMEOUT).await;
+    assert!(matches!(take(&b).await, Err(TurnWait::Stopped(stop)) if stop.reason.contains("went silent")));
 }

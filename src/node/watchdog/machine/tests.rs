@@ -26,6 +26,7 @@ impl FakeHost {
                 proxy: ObservedProxy::Absent,
                 port: PortState::Free,
                 relayed: 0,
+                relay_fails: false,
                 client: ClientState::UsesPort,
             },
             actions: WatchdogActions { wants_ports: true, ..WatchdogActions::default() },
@@ -238,4 +239,22 @@ fn a_client_that_has_joined_is_brought_back_once_the_proxy_has_served_for_a_whil
     host.input.client = ClientState::Direct { reason: "it was sent".into(), may_return: false };
     host.wait(600);
     assert_eq!(host.route_changes.len(), 1);
+}
+
+#[test]
+fn a_proxy_that_has_died_often_gets_the_port_at_once_when_the_relay_fails() {
+    let mut host = FakeHost::protected();
+    for _ in 0..5 {
+        host.input.proxy = ObservedProxy::Absent;
+        host.until(Route::Relayed);
+        host.start(ProxyHealth::Healthy);
+        host.until(Route::Protected);
+    }
+    host.input.proxy = ObservedProxy::Absent;
+    host.until(Route::Relayed);
+    host.start(ProxyHealth::Healthy);
+    host.wait(60);
+    assert_eq!(host.actions.route, Some(Route::Relayed));
+    host.input.relay_fails = true;
+    assert!(host.until(Route::Protected) < 1.0);
 }

@@ -166,11 +166,13 @@ pub struct ListedContainer {
 #[serde(default, rename_all = "camelCase")]
 pub struct ListedPodStatus {
     pub container_statuses: Vec<ListedContainerStatus>,
+    pub init_container_statuses: Vec<ListedContainerStatus>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct ListedContainerStatus {
+    pub name: String,
     pub ready: bool,
     pub state: ListedContainerState,
 }

@@ -1,0 +1,56 @@
+//! The watchdog's relay while an API server has failed.
+
+use jiff::Timestamp;
+
+use super::machine::{KUBELET, Machine};
+use super::renewals::{LONGEST_GAP_WITH_HANG, assert_renews_through};
+use crate::lab::{FLOATING, Fault, KUBELET_CONF, Lab, Signal, secs, wait_until, words};
+
+const PROXY: &str = "leasegate.service";
+
+#[test]
+fn a_proxy_that_has_died_again_and_again_gets_the_port_when_the_relays_server_loses_etcd() {
+    let lab = Lab::start(2);
+    let machine = Machine::joined(&lab, "worker");
+    let sick = lab.floating_server();
+    machine.pin_floating_address(&sick);
+    machine.leasegate(&["install", "--systemd"]);
+    machine.wait_for_healthy_servers(&lab);
+    for hold_down in [10, 20, 40, 80] {
+        machine.wait_for_state("protected");
+        machine.systemd.process(PROXY).unwrap().signal(Signal::KILL);
+        let reason = format!("once it has worked for {hold_down} s");
+        wait_until(&reason, secs(30), || machine.leasegate(&["status"]).contains(&reason));
+    }
+
+    assert_renews_through(&lab, "worker", "a storage loss under the relay", LONGEST_GAP_WITH_HANG, || {
+        lab.strike(Fault::StorageLoss, std::slice::from_ref(&sick));
+        machine.wait_for_state("protected");
+    });
+}
+
+#[test]
+fn a_kubelet_that_names_one_servers_address_is_relayed_to_no_other() {
+    let lab = Lab::start(2);
+    let own = lab.servers()[0].clone();
+    let machine = Machine::new(&lab, &lab.host("worker"));
+    machine.write(KUBELET_CONF, machine.read(KUBELET_CONF).replace(&FLOATING.to_string(), &own.address().to_string()));
+    machine.boot(&lab);
+    machine.leasegate(&["install", "--systemd"]);
+    machine.wait_for_healthy_servers(&lab);
+
+    lab.strike(Fault::StorageLoss, std::slice::from_ref(&own));
+    wait_until("the proxy to leave it", secs(60), || machine.proxy.backend(&own)["state"] == "failed");
+    lab.leases.wait_for_renewals("worker", 1);
+    machine.run(&["systemctl", "stop", PROXY]);
+    machine.wait_for_state("relayed");
+    // Every server holds the name that the node's other clients verify.
+    let server = "--server https://127.0.0.1:7449 --tls-server-name kubernetes --request-timeout 10s";
+    machine.run(&words(&format!("kubectl --kubeconfig {KUBELET_CONF} {server} get node worker")));
+
+    lab.heal();
+    let healed = Timestamp::now();
+    lab.leases.wait_for_renewals("worker", 1);
+    assert!(healed.duration_until(Timestamp::now()).unsigned_abs() < LONGEST_GAP_WITH_HANG);
+    assert!(!machine.systemd.process(KUBELET).unwrap().log().contains("x509: certificate is valid for"));
+}
