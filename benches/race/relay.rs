@@ -23,7 +23,7 @@ const SETTLED: Duration = secs(36);
 pub struct Row {
     pub relay: f64,
     /// Through the relay, on a connection that is only seconds old.
-    pub young: Option<f64>,
+    pub young: f64,
     pub proxy: f64,
     /// In the order of [`PEERS`], so nginx is first.
     pub peers: [f64; 3],
@@ -40,14 +40,14 @@ pub struct Figures {
 
 impl Row {
     fn of(relay: f64, of_kind: impl Fn(usize) -> f64) -> Row {
-        Row { relay, young: None, proxy: of_kind(LEASEGATE), peers: PEERS.map(|kind| of_kind(kind as usize)) }
+        Row { relay, young: relay, proxy: of_kind(LEASEGATE), peers: PEERS.map(|kind| of_kind(kind as usize)) }
     }
 
     fn median(rows: &[Row]) -> Row {
         let of = |figure: &dyn Fn(&Row) -> f64| median(rows.iter().map(figure));
         Row {
             relay: of(&|measured| measured.relay),
-            young: rows[0].young.map(|_| of(&|measured| measured.young.unwrap())),
+            young: of(&|measured| measured.young),
             proxy: of(&|measured| measured.proxy),
             peers: [0, 1, 2].map(|n| of(&|measured| measured.peers[n])),
         }
@@ -102,7 +102,7 @@ fn round(race_lab: &RaceLab, fault: Fault, relists: &mut usize) -> Option<Row> {
     assert!(settled.watches_ended > 0, "the fault missed the relay");
     *relists += settled.relists + young.relists;
     let row = Row::of(settled.worst_silence, |kind| lineup.contenders[kind].client.experience().worst_silence);
-    let row = Row { young: Some(young.worst_silence), ..row };
+    let row = Row { young: young.worst_silence, ..row };
     eprintln!("relay, {fault}: deaf {:.2} s; the proxy {:.2} s; the peers {:.2?}", row.relay, row.proxy, row.peers);
     drop(lineup);
     lab.heal();
@@ -130,7 +130,7 @@ fn cpu_per_mib(race_lab: &RaceLab) -> Row {
 pub fn as_table() -> String {
     let figures = load::<Figures>("relay");
     let row = |name: &str, row: Option<Row>| {
-        let cells = [row.map(|it| it.relay), row.and_then(|it| it.young), row.map(|it| it.proxy)];
+        let cells = [row.map(|it| it.relay), row.map(|it| it.young), row.map(|it| it.proxy)];
         numbers(name, 2, cells.into_iter().chain((0..PEERS.len()).map(|n| row.map(|measured| measured.peers[n]))))
     };
     let silence = FAULTS.iter().enumerate().map(|(n, fault)| {
