@@ -124,6 +124,7 @@ impl Services<'_> {
         let passed = async || {
             proof::lease_request_passed(setup, since)?;
             ensure!(route::is_proxied(host, client), "the {client} has gone direct meanwhile");
+            ensure!(self.view().await?.tally.route == Some(Route::Protected), "the watchdog has yet to see it there");
             self.proxy_serves(None).await
         };
         let passed = until(timeout, passed).await;

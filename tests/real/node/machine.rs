@@ -36,7 +36,6 @@ impl Machine {
         node.write("/etc/systemd/system/kubelet.service", unit);
         node.write("/etc/systemd/system/kubelet.service.d/10-kubeadm.conf", include_str!("../../node/kubeadm.conf"));
         node.start_containerd();
-        node.write("/usr/local/sbin/crun-without-cgroups", include_str!("runtime.sh"));
         Machine {
             systemd: Systemd::start(&node),
             proxy: Proxy::at(&node, "/var/lib/leasegate"),

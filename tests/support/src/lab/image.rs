@@ -17,7 +17,7 @@ cat >config.json <<END
  "rootfs": {"type": "layers", "diff_ids": ["sha256:$(sha256sum <layer.tar | cut -c1-64)"]}}
 END
 echo "[{\"Config\": \"config.json\", \"RepoTags\": [\"$1\"], \"Layers\": [\"layer.tar\"]}]" >manifest.json
-tar -c manifest.json config.json layer.tar | ctr -n k8s.io images import -
+tar -c manifest.json config.json layer.tar | ctr -n k8s.io images import --no-unpack -
 "#;
 
 pub fn load_busybox(host: &Host) {

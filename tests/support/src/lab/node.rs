@@ -33,6 +33,9 @@ sandbox_image = "SANDBOX"
 restrict_oom_score_adj = true
 disable_apparmor = true
 disable_cgroup = true
+[[plugins."io.containerd.transfer.v1.local".unpack_config]]
+platform = "linux"
+snapshotter = "native"
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = "/etc/containerd/certs.d"
 [plugins."io.containerd.grpc.v1.cri".cni]
@@ -109,10 +112,7 @@ impl Node {
     pub fn start_containerd(&self) -> &Process {
         self.containerd.get_or_init(|| {
             self.write("/etc/containerd/config.toml", CONTAINERD_CONFIG.replace("SANDBOX", BUSYBOX));
-            self.write(
-                "/usr/local/sbin/crun-without-cgroups",
-                "#!/bin/sh\nexec crun --cgroup-manager=disabled \"$@\"\n",
-            );
+            self.write("/usr/local/sbin/crun-without-cgroups", include_str!("runtime.sh"));
             let (file, content) = Registry::hosts_file();
             self.write(&file, content);
             let network = r#"{"cniVersion": "0.3.1", "name": "lab", "plugins": [{"type": "loopback"}]}"#;
