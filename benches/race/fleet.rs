@@ -75,7 +75,7 @@ pub fn measure(lab: &Lab) {
     let kubeconfig = |name| lab.kubeconfig(&format!("system:node:{name}"), "system:nodes", FLOATING);
     let kubeconfigs: Vec<_> = names.iter().map(kubeconfig).collect();
 
-    let clients = start_clients(&host, &names, &kubeconfigs);
+    let clients = start_clients(&host, &names, &kubeconfigs, KUBELET_PACE);
     let (direct_cpu, _) = servers_cpu(lab);
     drop(clients);
 
@@ -84,7 +84,8 @@ pub fn measure(lab: &Lab) {
         proxy.wait_for_healthy(3);
         proxy
     });
-    let clients = start_clients(&host, &names, &proxies.iter().map(Proxy::kubeconfig).collect::<Vec<_>>());
+    let clients =
+        start_clients(&host, &names, &proxies.iter().map(Proxy::kubeconfig).collect::<Vec<_>>(), KUBELET_PACE);
     let (proxied_cpu, quiet) = servers_cpu(lab);
     let cost = Cost {
         millicores: (proxied_cpu - direct_cpu) / names.len() as f64 * 1e3,
@@ -171,15 +172,15 @@ pub fn for_each_node<T: Send>(
 }
 
 /// Their renewals are spread over the period, as a real fleet's are.
-pub fn start_clients(host: &Host, names: &[String], kubeconfigs: &[String]) -> Vec<Client> {
+pub fn start_clients(host: &Host, names: &[String], kubeconfigs: &[String], pace: Duration) -> Vec<Client> {
     let mut clients = for_each_node(names, kubeconfigs, |name, kubeconfig| {
         let mut client = Client::start(host, name, &["--kubeconfig", kubeconfig]);
         client.keep_watching(KUBELET_WATCHES);
         client
     });
     for client in &mut clients {
-        client.keep_renewing(KUBELET_PACE);
-        sleep(KUBELET_PACE / NODES as u32);
+        client.keep_renewing(pace);
+        sleep(pace / NODES as u32);
     }
     clients
 }

@@ -21,6 +21,7 @@ mod plot;
 mod relay;
 mod results;
 mod rounds;
+mod sidecar;
 mod stalled;
 mod tables;
 mod targets;
@@ -50,7 +51,8 @@ const COSTS: [Part; 4] = [
 #[derive(Parser)]
 struct Args {
     /// `faults`, one fault by name, `none`, `pace`, `relay`, `idle`, `overhead`, `links`, `stalled`, `fleet`,
-    /// `overload`, `overload-balancer`, or `page` to measure nothing. By default, everything. The page keeps the other parts' last figures.
+    /// `overload`, `overload-balancer`, `overload-sidecars`, `sidecar`, or `page` to measure nothing. By default,
+    /// everything. The page keeps the other parts' last figures.
     parts: Vec<String>,
     /// How often each fault but quorum-loss is repeated [default: 3, or 1 in a trial]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
@@ -74,7 +76,11 @@ fn main() -> ExitCode {
     }
     let mut known: Vec<_> = faults::scenarios().map(faults::name).collect();
     known.extend(
-        COSTS.map(|(name, _)| name).iter().chain(&["faults", "pace", "relay", "fleet", "page"]).map(|n| n.to_string()),
+        COSTS
+            .map(|(name, _)| name)
+            .iter()
+            .chain(&["faults", "pace", "relay", "fleet", "sidecar", "page"])
+            .map(|n| n.to_string()),
     );
     known.extend(overload::PARTS.map(String::from));
     if let Some(unknown) = args.parts.iter().find(|part| !known.contains(part)) {
@@ -127,9 +133,14 @@ fn measure(args: &Args) -> Vec<String> {
             .run("fleet", |race_lab| fleet::measure(&race_lab.lab));
     }
     let behind_a_balancer = || Layout::of(3).flags(&["--advertise-address=10.77.2.1"]);
-    let layouts: [fn() -> Layout<'static>; 2] = [|| Layout::of(3), behind_a_balancer];
+    let layouts: [fn() -> Layout<'static>; 3] = [|| Layout::of(3), behind_a_balancer, || Layout::of(3)];
     for (part, layout) in overload::PARTS.into_iter().zip(layouts).filter(|(part, _)| wanted(part)) {
         LazyLab::new(layout, &mut failed).run(part, |race_lab| overload::measure(&race_lab.lab, part));
+    }
+    if wanted("sidecar") {
+        results::forget("sidecar");
+        let measured = thread::Builder::new().name("race-sidecar".into()).spawn(sidecar::measure).unwrap().join();
+        failed.extend(measured.err().map(|_| "sidecar".into()));
     }
     failed
 }

@@ -1,4 +1,5 @@
-//! Real servers that are short of CPU, under ninety nodes: a freeze must not leave them overloaded once it ends.
+//! Real servers that are short of CPU, under ninety nodes or a hundred operators: a freeze must not leave them
+//! overloaded once it ends.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -6,13 +7,16 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::fleet::{for_each_node, start_clients};
-use crate::lab::{Client, CpuLimit, FLOATING, Lab, Proxy, Signal, secs};
+use crate::idle::KUBELET_PACE;
+use crate::lab::{Client, CpuLimit, FLOATING, Lab, Proxy, Signal, secs, words};
 use crate::markdown::{row, table};
 use crate::results::{self, load};
 use crate::{meter, trial};
 
-pub const PARTS: [&str; 2] = ["overload", "overload-balancer"];
+pub const PARTS: [&str; 3] = ["overload", "overload-balancer", "overload-sidecars"];
 const NODES: usize = 90;
+const OPERATORS: usize = 100;
+const LEADER_PACE: Duration = secs(2);
 const READ_PAUSE: Duration = secs(2);
 const FREEZE: Duration = secs(15);
 /// The servers have recovered once nine reads in ten take less than this, for [`STEADY`].
@@ -39,18 +43,22 @@ pub struct Aftermath {
     pub late_nodes: usize,
 }
 
-/// `part` is one of [`PARTS`]. Behind a balancer only the busiest servers are tried.
+/// `part` is one of [`PARTS`]. Only the first tries servers that are less than 70 % busy.
 pub fn measure(lab: &Lab, part: &str) {
     let busy: &[f64] = if part == PARTS[0] { trial::or(&[0.33, 0.5, 0.7], &[0.5]) } else { &[0.7] };
     let cases: Vec<_> = busy.iter().flat_map(|busy| [(*busy, false), (*busy, true)]).collect();
     lab.kubectl(&["annotate", "service", "kubernetes", "touched=true"]);
     let host = lab.host("fleet");
     lab.balance(&host);
-    let names: Vec<_> = (0..trial::or(NODES, 9)).map(|number| format!("node-{number}")).collect();
+    let has_sidecars = part == PARTS[2];
+    let count = trial::or(if has_sidecars { OPERATORS } else { NODES }, 9);
+    let names: Vec<_> = (0..count).map(|number| format!("node-{number}")).collect();
     let kubeconfig = |name| lab.kubeconfig(&format!("system:node:{name}"), "system:nodes", FLOATING);
-    let kubeconfigs: Vec<_> = names.iter().map(kubeconfig).collect();
+    let kubeconfigs: Vec<_> =
+        if has_sidecars { vec![operators_kubeconfig(lab); count] } else { names.iter().map(kubeconfig).collect() };
     let start_fleet = |kubeconfigs: &[String]| {
-        let mut clients = start_clients(&host, &names, kubeconfigs);
+        let mut clients =
+            start_clients(&host, &names, kubeconfigs, if has_sidecars { LEADER_PACE } else { KUBELET_PACE });
         for client in &mut clients {
             client.keep_reading(READ_PAUSE);
             sleep(READ_PAUSE / NODES as u32);
@@ -87,13 +95,22 @@ pub fn measure(lab: &Lab, part: &str) {
 
     let proxies = for_each_node(&names, &kubeconfigs, |name, kubeconfig| {
         let proxy = Proxy::start(&host, name, &["--kubeconfig", kubeconfig, "--listen", "127.0.0.1:0"]);
-        proxy.wait_for_healthy(if part == PARTS[0] { servers.len() } else { 1 });
+        proxy.wait_for_healthy(if part == PARTS[1] { 1 } else { servers.len() });
         proxy
     });
     let clients = start_fleet(&proxies.iter().map(Proxy::kubeconfig).collect::<Vec<_>>());
     let proxied = run_cases(&clients, usual_cores, trial::or(REFILL, Duration::ZERO));
     let case = |((busy, freezes_etcd), (direct, proxied))| Case { busy, freezes_etcd, direct, proxied };
     results::save(part, &cases.into_iter().zip(direct.into_iter().zip(proxied)).map(case).collect::<Vec<_>>());
+}
+
+/// A service account's token, with the rights that the chart gives every sidecar and those of [`Client`]'s own work.
+fn operators_kubeconfig(lab: &Lab) -> String {
+    lab.apply(include_str!("../../deploy/coordinator/readers.yaml"));
+    lab.kubectl(&words("create clusterrole operator --verb=get,list,watch,create,update --resource=leases,services"));
+    lab.kubectl(&words("create clusterrolebinding operator --clusterrole=operator --serviceaccount=default:default"));
+    let token = lab.kubectl(&words("create token default"));
+    lab.file("operator.conf", &lab.pki().kubeconfig_with(&[("token", token.trim())], FLOATING))
 }
 
 fn cores_of_one_server(lab: &Lab) -> f64 {
@@ -135,9 +152,9 @@ pub fn worst_of(figure: fn(&Case) -> f64) -> Option<f64> {
     PARTS.into_iter().filter_map(load::<Vec<Case>>).flatten().map(|case| figure(&case)).reduce(f64::max)
 }
 
-pub fn as_table() -> String {
+pub fn as_table(parts: &[&str]) -> String {
     let of_part = |part: &str| {
-        let lists = if part == PARTS[0] { "Each server" } else { "Only a balancer" };
+        let lists = if part == PARTS[1] { "Only a balancer" } else { "Each server" };
         let Some(cases) = load::<Vec<Case>>(part) else { return vec![row(lists, [const { None }; 6])] };
         let of_case = |Case { busy, freezes_etcd, direct, proxied }: Case| {
             let frozen = if freezes_etcd { "etcd" } else { "One server" };
@@ -146,6 +163,6 @@ pub fn as_table() -> String {
         };
         cases.into_iter().map(of_case).collect()
     };
-    let heading = "The cluster lists|Busy|Frozen|Recovery, s|Directly, s|Late nodes|Directly";
-    table(heading, PARTS.into_iter().flat_map(of_part))
+    let heading = "The cluster lists|Busy|Frozen|Recovery, s|Directly, s|Late clients|Directly";
+    table(heading, parts.iter().copied().flat_map(of_part))
 }

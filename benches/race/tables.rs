@@ -28,7 +28,9 @@ pub fn all() -> Vec<(&'static str, String)> {
         ("servers", servers()),
         ("fleet", fleet_power_off()),
         ("surplus", surplus()),
-        ("overload", crate::overload::as_table()),
+        ("overload", crate::overload::as_table(&crate::overload::PARTS[..2])),
+        ("sidecar", crate::sidecar::as_table()),
+        ("sidecars", crate::overload::as_table(&crate::overload::PARTS[2..])),
     ]
 }
 

@@ -13,6 +13,7 @@ use crate::pace::{self, Pace};
 use crate::relay::{self, Row};
 use crate::results::{load, worst};
 use crate::rounds::{DELAY, Measure, Rounds, SILENCE};
+use crate::sidecar;
 use crate::stalled::Stalled;
 
 /// The faults of one server that close no connection.
@@ -62,6 +63,7 @@ fn all() -> impl Iterator<Item = Target> {
         on_the_node(),
         on_the_servers(),
         under_overload(),
+        of_the_sidecar(),
     ]
     .into_iter()
     .flatten()
@@ -226,4 +228,14 @@ fn under_overload() -> Vec<Target> {
 
 fn idle(kind: usize) -> Option<Idle> {
     Some(load::<Vec<Idle>>("idle")?.swap_remove(kind))
+}
+
+fn of_the_sidecar() -> Vec<Target> {
+    vec![
+        target("A sidecar at rest, MiB", 16.0, || sidecar::figure(|costs| costs.memory)),
+        target("What it adds to a pod's start, s", 1.0, || sidecar::figure(|costs| costs.start[0] - costs.start[1])),
+        target("What the webhook adds to a pod's creation, ms", 10.0, || {
+            sidecar::figure(|costs| costs.creation[0] - costs.creation[1])
+        }),
+    ]
 }

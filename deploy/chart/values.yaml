@@ -75,6 +75,9 @@ controlPlane:
 coordinator:
   enabled: true
   replicas: 2
+  # Adds the sidecar to new pods that have the label leasegate/inject=true, or whose namespace has. It is not called for
+  # any other pod. It needs Kubernetes 1.30 or later.
+  injectSidecars: true
   # If empty, requests of 10m and 32Mi, and a limit of 128Mi.
   resources: {}
   nodeSelector: {}
@@ -96,6 +99,8 @@ metrics:
   prometheusRule:
     enabled: false
     labels: {}
+    # Where your operators read docs/runbook.md. Each alert links to its place there.
+    runbookUrl: ""
   # A ConfigMap for Grafana's sidecar.
   dashboard:
     enabled: false

@@ -42,10 +42,12 @@ spec:
         - name: coordinator
           image: leasegate
           # Both address families, whichever the pod has. The delay keeps it answering until the Service has dropped it.
-          args: [coordinator, "--listen=[::]:9443", "--shutdown-delay=5s"]
+          args: [coordinator, "--listen=[::]:9443", "--metrics-listen=[::]:9444", "--shutdown-delay=5s"]
           ports:
             - name: webhook
               containerPort: 9443
+            - name: metrics-coord
+              containerPort: 9444
           # Takes a hung replica out of the Service. There is no liveness probe: it would also kill a replica that
           # only waits for an API server.
           readinessProbe:

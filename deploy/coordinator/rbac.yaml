@@ -54,6 +54,10 @@ rules:
     resources: [endpointslices]
     resourceNames: [leasegate-lookout]
     verbs: [list]
+  # An Event for each drain.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
   # No `create`: whoever may create a Secret here can obtain any service account's token.
   - apiGroups: [""]
     resources: [secrets]
@@ -85,6 +89,10 @@ rules:
     resources: [endpoints]
     resourceNames: [kubernetes]
     verbs: [get]
+  # The Events about a Node are in this namespace.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

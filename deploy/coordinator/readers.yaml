@@ -1,4 +1,5 @@
-# Lets the proxies read drains and suspicions. This file alone is enough for `leasegate drain --kubeconfig`.
+# Lets the proxies read drains and suspicions, and the sidecars the list of API servers too. This file alone is enough
+# for `leasegate drain --fleet` and for `leasegate inject`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -29,3 +30,36 @@ subjects:
   - apiGroup: rbac.authorization.k8s.io
     kind: User
     name: system:kube-scheduler
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:serviceaccounts
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: leasegate-servers-reader
+  namespace: default
+rules:
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [list]
+  # For a cluster whose API servers do not keep that slice themselves.
+  - apiGroups: [""]
+    resources: [endpoints]
+    resourceNames: [kubernetes]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: leasegate-servers-reader
+  namespace: default
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: leasegate-servers-reader
+subjects:
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:serviceaccounts

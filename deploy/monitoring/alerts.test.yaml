@@ -26,6 +26,7 @@ tests:
             exp_annotations:
               summary: 3 nodes have stopped renewing their Leases
               description: "Run `leasegate report --since 1h` on one of them."
+              runbook_url: "docs/runbook.md#leasegateleasesstalled"
 
   - name: two stalled nodes of twenty-one do not page
     interval: 15s
@@ -97,6 +98,7 @@ tests:
             exp_annotations:
               summary: 2 proxies cannot be scraped
               description: "Neither the proxy nor its host's watchdog answers. Run `leasegate status` on one."
+              runbook_url: "docs/runbook.md#leasegateproxiesdown"
       - alertname: LeasegateBypassed
         eval_time: 16m
         exp_alerts:
@@ -104,6 +106,7 @@ tests:
             exp_annotations:
               summary: 1 kubelets do not use their proxy
               description: "They are not protected. Run `leasegate status` on one."
+              runbook_url: "docs/runbook.md#leasegatebypassed"
 
   - name: a replaced server is no trouble while two others work
     interval: 1m
@@ -135,6 +138,7 @@ tests:
             exp_annotations:
               summary: 2 nodes have no second API server to turn to
               description: "Run `leasegate status` on one."
+              runbook_url: "docs/runbook.md#leasegatenosparebackend"
 
   - name: slow leases warn
     interval: 1m
@@ -159,6 +163,7 @@ tests:
             exp_annotations:
               summary: One lease request in ten takes over a second
               description: "Hedging does not help, so all API servers are slow. Look at etcd."
+              runbook_url: "docs/runbook.md#leasegateleasesslow"
 
   - name: a token user has no certificate to expire
     interval: 1m
@@ -177,6 +182,7 @@ tests:
             exp_annotations:
               summary: 1 client certificates expire within three days
               description: "Look for certificate requests that nobody has approved."
+              runbook_url: "docs/runbook.md#leasegatecertificatesexpiring"
 
   - name: the proxy's own trouble warns while it is recent
     interval: 1m
@@ -197,6 +203,7 @@ tests:
             exp_annotations:
               summary: 1 proxies could not reload their config
               description: "They keep the last good one. `leasegate status` names the cause."
+              runbook_url: "docs/runbook.md#leasegatereloadfailed"
       - alertname: LeasegateRestarting
         eval_time: 20m
         exp_alerts:
@@ -204,6 +211,7 @@ tests:
             exp_annotations:
               summary: 1 proxies keep restarting
               description: "Read the log of one."
+              runbook_url: "docs/runbook.md#leasegaterestarting"
       - alertname: LeasegateJournalLosingRecords
         eval_time: 20m
         exp_alerts:
@@ -211,6 +219,7 @@ tests:
             exp_annotations:
               summary: 1 proxies cannot write their journal
               description: "Check the disk of the state directory."
+              runbook_url: "docs/runbook.md#leasegatejournallosingrecords"
       - {alertname: LeasegateReloadFailed, eval_time: 80m, exp_alerts: []}
       - {alertname: LeasegateRestarting, eval_time: 80m, exp_alerts: []}
       - {alertname: LeasegateJournalLosingRecords, eval_time: 80m, exp_alerts: []}
@@ -239,3 +248,30 @@ tests:
             exp_annotations:
               summary: 3 kubelets are relayed or direct
               description: "They are not protected. Run `leasegate status` on one."
+              runbook_url: "docs/runbook.md#leasegateunprotected"
+
+  - name: a failed server is one alert, unless it is drained or another replica reaches it
+    interval: 15s
+    input_series:
+      - series: 'leasegate_coordinator_server_healthy{cluster="a", instance="1", server="192.0.2.1:6443"}'
+        values: 1x4 0x20
+      - series: 'leasegate_coordinator_server_healthy{cluster="a", instance="2", server="192.0.2.1:6443"}'
+        values: 1x4 0x20
+      - series: 'leasegate_coordinator_server_healthy{cluster="a", instance="1", server="192.0.2.2:6443"}'
+        values: 0x24
+      - series: 'leasegate_coordinator_server_drained{cluster="a", instance="1", server="192.0.2.2:6443"}'
+        values: 1x24
+      - series: 'leasegate_coordinator_server_healthy{cluster="a", instance="1", server="192.0.2.3:6443"}'
+        values: 0x24
+      - series: 'leasegate_coordinator_server_healthy{cluster="a", instance="2", server="192.0.2.3:6443"}'
+        values: 1x24
+    alert_rule_test:
+      - {alertname: LeasegateServerFailed, eval_time: 3m, exp_alerts: []}
+      - alertname: LeasegateServerFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {cluster: a, server: "192.0.2.1:6443", severity: warning}
+            exp_annotations:
+              summary: The API server 192.0.2.1:6443 has failed
+              description: "Run `leasegate doctor`."
+              runbook_url: "docs/runbook.md#leasegateserverfailed"

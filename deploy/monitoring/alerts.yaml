@@ -18,6 +18,19 @@ groups:
         annotations:
           summary: "{{ $value }} nodes have stopped renewing their Leases"
           description: "Run `leasegate report --since 1h` on one of them."
+          runbook_url: "docs/runbook.md#leasegateleasesstalled"
+
+      # The proxies hide such a server from the nodes, so nothing else may tell. One replica that reaches it is enough.
+      - alert: LeasegateServerFailed
+        expr: |
+          max by (cluster, server) (leasegate_coordinator_server_healthy) == 0
+            unless on (cluster, server) leasegate_coordinator_server_drained == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The API server {{ $labels.server }} has failed"
+          description: "Run `leasegate doctor`."
+          runbook_url: "docs/runbook.md#leasegateserverfailed"
 
       - alert: LeasegateProxiesDown
         expr: |
@@ -27,6 +40,7 @@ groups:
         annotations:
           summary: "{{ $value }} proxies cannot be scraped"
           description: "Neither the proxy nor its host's watchdog answers. Run `leasegate status` on one."
+          runbook_url: "docs/runbook.md#leasegateproxiesdown"
 
       - alert: LeasegateUnprotected
         expr: |
@@ -36,6 +50,7 @@ groups:
         annotations:
           summary: "{{ $value }} kubelets are relayed or direct"
           description: "They are not protected. Run `leasegate status` on one."
+          runbook_url: "docs/runbook.md#leasegateunprotected"
 
       - alert: LeasegateBypassed
         expr: |
@@ -48,6 +63,7 @@ groups:
         annotations:
           summary: "{{ $value }} kubelets do not use their proxy"
           description: "They are not protected. Run `leasegate status` on one."
+          runbook_url: "docs/runbook.md#leasegatebypassed"
 
       # Remove this rule for a cluster with one API server, or with only a load balancer in sight.
       - alert: LeasegateNoSpareBackend
@@ -63,6 +79,7 @@ groups:
         annotations:
           summary: "{{ $value }} nodes have no second API server to turn to"
           description: "Run `leasegate status` on one."
+          runbook_url: "docs/runbook.md#leasegatenosparebackend"
 
       - alert: LeasegateLeasesSlow
         expr: |
@@ -72,6 +89,7 @@ groups:
         annotations:
           summary: "One lease request in ten takes over a second"
           description: "Hedging does not help, so all API servers are slow. Look at etcd."
+          runbook_url: "docs/runbook.md#leasegateleasesslow"
 
       # Lower the threshold if certificates are issued for under a month.
       - alert: LeasegateCertificatesExpiring
@@ -84,6 +102,7 @@ groups:
         annotations:
           summary: "{{ $value }} client certificates expire within three days"
           description: "Look for certificate requests that nobody has approved."
+          runbook_url: "docs/runbook.md#leasegatecertificatesexpiring"
 
       - alert: LeasegateReloadFailed
         expr: |
@@ -92,6 +111,7 @@ groups:
         annotations:
           summary: "{{ $value }} proxies could not reload their {{ $labels.what }}"
           description: "They keep the last good one. `leasegate status` names the cause."
+          runbook_url: "docs/runbook.md#leasegatereloadfailed"
 
       - alert: LeasegateRestarting
         expr: |
@@ -100,6 +120,7 @@ groups:
         annotations:
           summary: "{{ $value }} proxies keep restarting"
           description: "Read the log of one."
+          runbook_url: "docs/runbook.md#leasegaterestarting"
 
       - alert: LeasegateJournalLosingRecords
         expr: |
@@ -109,3 +130,4 @@ groups:
         annotations:
           summary: "{{ $value }} proxies cannot write their journal"
           description: "Check the disk of the state directory."
+          runbook_url: "docs/runbook.md#leasegatejournallosingrecords"

@@ -25,3 +25,15 @@ scrape_configs:
         target_label: __address__
       - source_labels: [__meta_kubernetes_pod_node_name]
         target_label: node
+  - job_name: leasegate-coordinator
+    scrape_interval: 15s
+    kubernetes_sd_configs:
+      - role: pod
+        namespaces: {names: [kube-system]}
+        selectors:
+          - role: pod
+            label: app.kubernetes.io/name=leasegate-coordinator
+    relabel_configs:
+      - source_labels: [__meta_kubernetes_pod_container_port_name]
+        regex: metrics-coord
+        action: keep

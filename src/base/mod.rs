@@ -12,6 +12,8 @@ pub mod port;
 pub mod probe_socket;
 pub mod signals;
 pub mod splice;
+pub mod staged_network;
+pub mod staging;
 pub mod tasks;
 pub mod terminal;
 pub mod version;

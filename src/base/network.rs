@@ -10,6 +10,8 @@ use jiff::Timestamp;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
+use super::staging::Stage;
+
 /// Tunnels have no pings, so only TCP can notice that their server is gone.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 /// With no more than this waiting in the kernel, a ping does not queue behind an upload on a slow link, and a write
@@ -28,6 +30,10 @@ pub trait Network: Send + Sync + 'static {
     /// Whether its TCP is a real one, which gains from repeated acknowledgements.
     fn has_kernel_tcp(&self) -> bool {
         false
+    }
+    /// Where a drill stages its fault, if one can.
+    fn stage(&self) -> Option<&Stage> {
+        None
     }
 }
 

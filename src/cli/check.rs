@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use serde_json::json;
 
-use super::output::print_json;
+use super::output::{Format, print_json};
 use crate::node::detect::flags::ProxyFlags;
 use crate::node::detect::kubelet::Kubelet;
 use crate::node::host::{Host, print_step};
@@ -23,12 +23,11 @@ pub struct CheckArgs {
     /// Check for `install --systemd`, which needs no room for a pod
     #[arg(long)]
     systemd: bool,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
 }
 
-pub async fn run(CheckArgs { proxy, systemd, json }: CheckArgs) -> anyhow::Result<ExitCode> {
+pub async fn run(CheckArgs { proxy, systemd, format }: CheckArgs) -> anyhow::Result<ExitCode> {
     let host = Host::new(None)?;
     let installed = Setup::load(&host, proxy.client).ok().flatten();
     let setup = proxy.setup_for_check(&host, installed.as_ref(), systemd)?;
@@ -40,7 +39,7 @@ pub async fn run(CheckArgs { proxy, systemd, json }: CheckArgs) -> anyhow::Resul
         report.check_places(&host, &setup);
     }
     let passed = report.rows.all_passed();
-    if json {
+    if format.is_json() {
         print_json(&json!({"version": 1, "passed": passed, "checks": report.rows, "standing": report.client_status}))?;
     } else {
         print_step(report.rows.table());

@@ -1,27 +1,22 @@
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
-use indicatif::{ProgressBar, ProgressStyle};
-
+use super::cluster::ClusterFlags;
 use super::defaults::STATE_DIR;
 use super::output::Output;
+use super::progress;
 use crate::base::signals::StopSignal;
-use crate::k8s::credentials::{Credentials, Source};
 use crate::policy::classify::LeaseName;
 use crate::telemetry::control;
 use crate::tools::compare::fleet::Fleet;
-use crate::tools::compare::heartbeat::{self, Heartbeat, Writes};
-use crate::tools::compare::{Comparison, Measurement, Mode, Winner};
-use crate::upstream::client;
+use crate::tools::compare::node::{self, NodeOptions};
+use crate::tools::compare::{Comparison, Measurement, Mode, Winner, heartbeat};
 
-const REDRAW: Duration = Duration::from_millis(250);
-/// In a pipe, a line every 10 s.
-const REDRAWS_A_LINE: u64 = 40;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Measure the proxy against a direct connection
 ///
@@ -32,7 +27,7 @@ const REDRAWS_A_LINE: u64 = 40;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   leasegate compare --for 5m --html compare.html --gate
-  leasegate compare --fleet --kubeconfig admin.conf --direct '!leasegate' --proxied leasegate
+  leasegate compare --fleet --direct '!leasegate' --proxied leasegate
 
 Exit status with --gate:
   0 the proxy did better, or no differently    3 it did worse    4 too few samples")]
@@ -43,7 +38,7 @@ pub struct CompareArgs {
     /// How long to measure, such as `5m` [default: until Ctrl-C]
     #[arg(long = "for", value_name = "TIME", value_parser = parse_time)]
     duration: Option<Duration>,
-    /// With --fleet, an administrator's. On a node, the client's own [default: the one that the proxy serves]
+    /// With --fleet, an administrator's [default: as for kubectl]. On a node, the client's own [default: the one that the proxy serves]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// Count gaps longer than this: the controller manager's --node-monitor-grace-period
@@ -63,13 +58,16 @@ pub struct CompareArgs {
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_lease)]
     #[arg(conflicts_with = "fleet", help_heading = "On a node")]
     lease: Option<LeaseName>,
-    /// Where the kubelet rotates its certificate, if `run` had to be told
+    /// Where the kubelet rotates its certificate [default: where the proxy looks]
     #[arg(long, value_name = "DIR", conflicts_with = "fleet", help_heading = "On a node")]
     cert_dir: Option<PathBuf>,
 
     /// Compare two cohorts of nodes by their real renewals
-    #[arg(long, requires_all = ["kubeconfig", "direct", "proxied"], help_heading = "Across a fleet")]
+    #[arg(long, requires_all = ["direct", "proxied"], help_heading = "Across a fleet")]
     fleet: bool,
+    /// The kubeconfig's context to use [default: its current one]
+    #[arg(long, value_name = "NAME", requires = "fleet", help_heading = "Across a fleet")]
+    context: Option<String>,
     /// A label selector for the nodes that connect directly
     #[arg(long, value_name = "SELECTOR", requires = "fleet", help_heading = "Across a fleet")]
     direct: Option<String>,
@@ -80,13 +78,10 @@ pub struct CompareArgs {
 
 pub async fn run(args: CompareArgs) -> anyhow::Result<ExitCode> {
     args.output.check()?;
-    let measurement = match (&args.kubeconfig, &args.direct, &args.proxied) {
-        (Some(kubeconfig), Some(direct), Some(proxied)) => {
-            on_fleet(&args, Source::file(kubeconfig), [direct, proxied]).await?
-        }
+    let comparison = match (&args.direct, &args.proxied) {
+        (Some(direct), Some(proxied)) => on_fleet(&args, [direct, proxied]).await?.conclude(),
         _ => on_node(&args).await?,
     };
-    let comparison = measurement.conclude();
     args.output.write(&comparison, Comparison::html)?;
     Ok(match comparison.verdict {
         Winner::ProxiedWorse if args.gate => 3.into(),
@@ -95,36 +90,33 @@ pub async fn run(args: CompareArgs) -> anyhow::Result<ExitCode> {
     })
 }
 
-async fn on_node(args: &CompareArgs) -> anyhow::Result<Measurement> {
+async fn on_node(args: &CompareArgs) -> anyhow::Result<Comparison> {
     let status = control::status(&args.state_dir).await?;
-    let source = |path| Source::Kubeconfig { path, cert_dir: args.cert_dir.clone(), root: None };
-    let own = args.kubeconfig.clone().or(status.kubeconfig).map_or_else(Source::in_cluster, source);
-    let credentials = Credentials::load(&own).await?;
-    if let Some(problem) = &credentials.problem {
-        anyhow::bail!("cannot act as the proxy's client: {problem}");
-    }
-    let proxied = source(args.state_dir.join("kubeconfig"));
-    Credentials::load(&proxied).await?;
-
-    let renewed = status.last_renewal.map(|renewal| LeaseName { namespace: renewal.namespace, name: renewal.name });
-    let nodes = credentials.node.clone().map(|name| LeaseName { namespace: "kube-node-lease".into(), name });
-    let lease = args.lease.clone().or(renewed).or(nodes);
-    let lease = lease.context("the proxy's client has renewed no Lease yet; name one with --lease NAMESPACE/NAME")?;
-    let [mut direct, mut proxied] = [own, proxied].map(|source| Heartbeat::new(source, lease.clone(), Writes::DryRun));
-    // If one side is refused, the comparison shows it. If both are, the credentials or the Lease are wrong.
-    if let (Err(error), Err(_)) = tokio::join!(direct.prepare(), proxied.prepare()) {
-        return Err(error);
-    }
+    let options =
+        NodeOptions { kubeconfig: args.kubeconfig.clone(), cert_dir: args.cert_dir.clone(), lease: args.lease.clone() };
+    let (mut heartbeats, lease) = node::heartbeats(&args.state_dir, &status, options).await?;
+    node::prepare(&mut heartbeats).await?;
 
     let scope = format!("Reads and dry runs of the Lease {}/{}", lease.namespace, lease.name);
     let measurement = RefCell::new(Measurement::new(Mode::Node, scope, args.grace.as_secs_f64()));
     let progress = || measurement.borrow().progress(measurement.borrow().now());
-    measure(args.duration, heartbeat::interleave(&measurement, [direct, proxied], args.interval), progress).await?;
-    Ok(measurement.into_inner())
+    let stage = heartbeats[0].stage.clone();
+    let had_drill = Cell::new(false);
+    let work = async {
+        tokio::select! {
+            never = heartbeat::interleave(&measurement, heartbeats, args.interval) => never,
+            never = node::follow_drills(&args.state_dir, &stage, || had_drill.set(true)) => never,
+        }
+    };
+    measure(args.duration, work, progress).await?;
+    let mut comparison = measurement.into_inner().conclude();
+    comparison.notes.extend(had_drill.get().then(|| "A drill staged a fault in this time.".into()));
+    Ok(comparison)
 }
 
-async fn on_fleet(args: &CompareArgs, admin: Source, [direct, proxied]: [&String; 2]) -> anyhow::Result<Measurement> {
-    let fleet = Fleet::find(client::connect(admin).await?, [direct.clone(), proxied.clone()]).await?;
+async fn on_fleet(args: &CompareArgs, [direct, proxied]: [&String; 2]) -> anyhow::Result<Measurement> {
+    let cluster = ClusterFlags { kubeconfig: args.kubeconfig.clone(), context: args.context.clone() };
+    let fleet = Fleet::find(cluster.connect().await?, [direct.clone(), proxied.clone()]).await?;
     let scope = format!("Nodes that match `{direct}` (direct) and `{proxied}` (proxied)");
     let measurement = RefCell::new(Measurement::new(Mode::Fleet, scope, args.grace.as_secs_f64()));
     measure(args.duration, fleet.observe(&measurement), || measurement.borrow().progress(fleet.confirmed())).await?;
@@ -144,25 +136,12 @@ async fn measure(
         .map_or("until Ctrl-C".into(), |time| format!("for {}, or until Ctrl-C", humantime::format_duration(time)));
     // Progress that nobody reads must not end the measurement.
     let _ = writeln!(std::io::stderr(), "Measuring {until}.");
-    let bar = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{spinner} {msg}")?);
-    let show = async {
-        for redraw in 1.. {
-            tokio::time::sleep(REDRAW).await;
-            if !bar.is_hidden() {
-                bar.set_message(progress());
-                bar.tick();
-            } else if redraw % REDRAWS_A_LINE == 0 {
-                let _ = writeln!(std::io::stderr(), "{}", progress());
-            }
-        }
-    };
     tokio::select! {
         never = work => match never {},
-        () = show => {}
+        never = progress::show(PROGRESS_INTERVAL, progress) => match never {},
         () = stop.requested() => {}
         () = tokio::time::sleep(duration.unwrap_or(Duration::MAX)) => {}
     }
-    bar.finish_and_clear();
     Ok(())
 }
 

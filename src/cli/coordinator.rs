@@ -7,8 +7,9 @@ use anyhow::Context;
 use tokio::net::TcpListener;
 
 use crate::base::signals::StopSignal;
-use crate::coordinator::{self, Lookout, WebhookUrl};
+use crate::coordinator::{self, CoordinatorOptions, Lookout, WebhookUrl};
 use crate::k8s::credentials::{Reloader, Source};
+use crate::policy::injection::SidecarImage;
 use crate::upstream::client;
 
 /// Drain an API server on every node when its Node is cordoned
@@ -20,6 +21,9 @@ use crate::upstream::client;
 /// It also keeps a lookout: it checks each API server's storage and watch cache several times a second, and tells
 /// the proxies to check one that fails while another works.
 ///
+/// With --sidecar-image, it adds the sidecar to new pods that have the label leasegate/inject=true, or whose
+/// namespace has.
+///
 /// `kubectl apply -k deploy/coordinator` runs it in the cluster, and lets the nodes read the drains.
 #[derive(clap::Args)]
 pub struct CoordinatorArgs {
@@ -29,6 +33,15 @@ pub struct CoordinatorArgs {
     /// Where to serve the webhook, and /healthz, over TLS
     #[arg(long, value_name = "ADDR", default_value = "0.0.0.0:9443")]
     listen: SocketAddr,
+    /// Where to serve /metrics, in plain HTTP
+    #[arg(long, value_name = "ADDR")]
+    metrics_listen: Option<SocketAddr>,
+    /// Add a sidecar with this image to labelled pods
+    #[arg(long, value_name = "IMAGE", value_parser = super::inject::image_name)]
+    sidecar_image: Option<String>,
+    /// That image is private: leave alone a pod that lacks this among its imagePullSecrets. May be repeated
+    #[arg(long, value_name = "NAME", requires = "sidecar_image")]
+    sidecar_pull_secret: Vec<String>,
     /// Where the API servers reach it when it runs outside the cluster, such as https://192.0.2.7:9443
     /// [default: the Service kube-system/leasegate-coordinator]
     #[arg(long)]
@@ -46,8 +59,11 @@ pub struct CoordinatorArgs {
 
 pub async fn run(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
     let mut stop = StopSignal::listen()?;
-    let listener = TcpListener::bind(args.listen).await;
-    let listener = listener.with_context(|| format!("cannot listen on {}; choose another --listen", args.listen))?;
+    let listener = listen(args.listen, "--listen").await?;
+    let metrics_listener = match args.metrics_listen {
+        Some(address) => Some(listen(address, "--metrics-listen").await?),
+        None => None,
+    };
     let (client, lookout) = tokio::select! {
         connected = connect(args.kubeconfig, !args.no_lookout) => connected?,
         () = stop.requested() => return Ok(ExitCode::SUCCESS),
@@ -60,8 +76,19 @@ pub async fn run(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
             tokio::time::timeout(args.shutdown_delay, stop.requested()).await.ok();
         }
     };
-    coordinator::run(client, lookout, listener, args.url, args.certificate_lifetime, stopping).await;
-    Ok(ExitCode::SUCCESS)
+    let options = CoordinatorOptions {
+        lookout,
+        listener,
+        metrics_listener,
+        url: args.url,
+        certificate_lifetime: args.certificate_lifetime,
+        sidecar: args.sidecar_image.map(|name| SidecarImage { name, pull_secrets: args.sidecar_pull_secret }),
+    };
+    coordinator::run(client, options, stopping).await.map(|()| ExitCode::SUCCESS)
+}
+
+async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another {flag}"))
 }
 
 async fn connect(kubeconfig: Option<PathBuf>, with_lookout: bool) -> anyhow::Result<(kube::Client, Option<Lookout>)> {

@@ -24,7 +24,7 @@ pub async fn run(args: DemoArgs) -> anyhow::Result<ExitCode> {
     let mut stop = StopSignal::listen()?;
     let dir = tempfile::tempdir().context("cannot make a temporary directory; set TMPDIR to one that is writable")?;
     let comparison = tokio::select! {
-        comparison = demo::run(dir.path(), args.output.json) => comparison?,
+        comparison = demo::run(dir.path(), args.output.format.is_json()) => comparison?,
         () = stop.requested() => return Ok(ExitCode::from(130)),
     };
     args.output.write(&comparison, Comparison::html)?;

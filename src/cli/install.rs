@@ -8,7 +8,6 @@ use crate::node::detect::flags::{HostFlags, ProxyFlags};
 use crate::node::host::{self, Host};
 use crate::node::install::{self, InstallProgress, InstallRequest};
 use crate::node::setup::Setup;
-use crate::node::status::ClientStatus;
 use crate::telemetry::control;
 
 /// Put this host's kubelet, controller manager or scheduler behind the proxy, or upgrade the proxy
@@ -33,14 +32,14 @@ pub struct InstallArgs {
     /// How long to wait for the proxy, and then for its client. A kubelet gets at most 20s, so its node stays Ready
     #[arg(long, default_value = "90s", value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Duration,
-    /// Print the outcome as JSON, and the steps to standard error
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: super::output::Format,
 }
 
 pub async fn run(
-    InstallArgs { proxy, host_flags, dry_run, root, timeout, json }: InstallArgs,
+    InstallArgs { proxy, host_flags, dry_run, root, timeout, format }: InstallArgs,
 ) -> anyhow::Result<ExitCode> {
+    let json = format.is_json();
     let host = Host::new(root.as_deref())?;
     let mut progress = InstallProgress::default();
     if json {
@@ -50,9 +49,9 @@ pub async fn run(
     let result = install::run(request, &mut progress).await;
     if json {
         let status = match Setup::load(&host, proxy.client).ok().flatten().filter(|_| host.is_live()) {
-            Some(setup) => {
-                Some(ClientStatus::for_install(&host, &setup, control::status(&setup.state_dir).await.is_ok()).await)
-            }
+            Some(setup) => Some(
+                crate::node::status::for_install(&host, &setup, control::status(&setup.state_dir).await.is_ok()).await,
+            ),
             None => None,
         };
         let error = result.as_ref().err().map(|error| format!("{error:#}"));

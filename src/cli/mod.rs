@@ -1,6 +1,7 @@
 //! The command line. Each command has a file with its arguments and a `run`.
 
 mod check;
+mod cluster;
 mod compare;
 mod completions;
 mod config;
@@ -9,16 +10,22 @@ mod defaults;
 mod demo;
 mod doctor;
 mod drain;
+mod drill;
 mod image;
+mod inject;
 mod install;
 mod installer;
 mod limits;
 mod man;
 mod output;
+mod progress;
+mod removal_check;
 mod report;
 mod run;
+mod sidecar;
 mod status;
 mod uninstall;
+mod version;
 mod watchdog;
 
 use std::io::{IsTerminal, Write};
@@ -52,6 +59,7 @@ enum Command {
     Status(status::StatusArgs),
     Report(report::ReportArgs),
     Compare(compare::CompareArgs),
+    Drill(drill::DrillArgs),
     Drain(drain::DrainArgs),
     Undrain(drain::UndrainArgs),
     Check(check::CheckArgs),
@@ -60,23 +68,31 @@ enum Command {
     Uninstall(uninstall::UninstallArgs),
     Image(image::ImageArgs),
     Coordinator(coordinator::CoordinatorArgs),
+    Inject(inject::InjectArgs),
     Config(config::ConfigArgs),
+    Version(version::VersionArgs),
     Completions(completions::CompletionsArgs),
     Man(man::ManArgs),
+    #[command(hide = true)]
+    Sidecar(sidecar::SidecarArgs),
     #[command(hide = true)]
     Watchdog(watchdog::WatchdogArgs),
     #[command(hide = true)]
     Installer(installer::InstallerArgs),
     #[command(hide = true)]
     InstallerJob(installer::JobArgs),
+    #[command(hide = true)]
+    RemovalCheck(removal_check::RemovalCheckArgs),
 }
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     // A daemon drops log lines rather than block on their reader. Any other command waits, and loses none.
-    let unattended =
-        matches!(cli.command, Command::Run(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_));
+    let unattended = matches!(
+        cli.command,
+        Command::Run(_) | Command::Sidecar(_) | Command::Coordinator(_) | Command::Watchdog(_) | Command::Installer(_)
+    );
     let Ok(_log_guard) = unattended.then(log::start).transpose() else {
         eprintln!("leasegate: cannot start a thread; raise the limit on processes");
         return ExitCode::FAILURE;
@@ -108,6 +124,10 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Report(args) => report::run(args).await,
             Command::Compare(args) => compare::run(args).await,
+            Command::Drill(args) => drill::run(args).await,
+            Command::Inject(args) => inject::run(&args),
+            Command::Sidecar(args) => sidecar::run(args).await,
+            Command::Version(args) => version::run(&args),
             Command::Drain(args) => drain::run(args).await,
             Command::Undrain(args) => drain::undrain(args).await,
             Command::Check(args) => check::run(args).await,
@@ -121,6 +141,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Man(args) => man::run(args, Cli::command()).await,
             Command::Watchdog(args) => watchdog::run(args).await,
             Command::Installer(args) => installer::run(args).await,
+            Command::RemovalCheck(args) => removal_check::run(args).await,
             Command::InstallerJob(args) => installer::run_job(args).await,
         }
     });

@@ -7,10 +7,31 @@ use std::path::PathBuf;
 use anyhow::Context;
 
 #[derive(clap::Args)]
-pub struct Output {
+pub struct Format {
     /// Print JSON instead of text
     #[arg(long)]
-    pub json: bool,
+    json: bool,
+    /// `-o json` is the same as --json
+    #[arg(short, long, value_name = "FORMAT", conflicts_with = "json")]
+    output: Option<FormatName>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum FormatName {
+    Text,
+    Json,
+}
+
+impl Format {
+    pub fn is_json(&self) -> bool {
+        self.json || self.output == Some(FormatName::Json)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Output {
+    #[command(flatten)]
+    pub format: Format,
     /// Also write a self-contained page with a plot
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -31,7 +52,8 @@ impl Output {
 
     /// Prints the result and writes its page. Each is tried even if the other fails.
     pub fn write<T: Display + serde::Serialize>(&self, result: &T, html: fn(&T) -> String) -> anyhow::Result<()> {
-        let text = if self.json { serde_json::to_string_pretty(result)? + "\n" } else { result.to_string() };
+        let text =
+            if self.format.is_json() { serde_json::to_string_pretty(result)? + "\n" } else { result.to_string() };
         let printed = std::io::stdout().write_all(text.as_bytes());
         if let Some(path) = &self.html {
             std::fs::write(path, html(result)).with_context(|| format!("cannot write {}", path.display()))?;

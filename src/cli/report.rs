@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::cluster::ClusterFlags;
 use super::defaults::STATE_DIR;
 use super::limits::raise_descriptor_limit;
-pub(super) use super::output::Output;
-use crate::k8s::credentials::Source;
+use super::output::Output;
 use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::setup;
@@ -15,7 +15,6 @@ use crate::tools::fleet::collect::{CollectOptions, CollectedReports};
 use crate::tools::fleet::inventory::Inventory;
 use crate::tools::fleet::report::FleetReport;
 use crate::tools::report::{Report, Window};
-use crate::upstream::client;
 
 /// Say from the journal what happened to the Lease
 ///
@@ -28,7 +27,7 @@ use crate::upstream::client;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   leasegate report --state-dir /var/lib/leasegate --since 2h --html report.html
-  leasegate report --fleet --kubeconfig admin.conf --since 12h --html fleet.html
+  leasegate report --fleet --since 12h --html fleet.html
   leasegate report --fleet --state-dir copies/*")]
 pub struct ReportArgs {
     /// The proxy's state directory. With --fleet, any number of copies [default: /var/lib/leasegate]
@@ -49,19 +48,18 @@ pub struct ReportArgs {
     /// Merge the reports of many nodes
     #[arg(long, help_heading = "Across a fleet")]
     fleet: bool,
-    /// An administrator's kubeconfig
-    #[arg(long, value_name = "ADMIN", requires = "fleet", help_heading = "Across a fleet")]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Across a fleet")]
+    cluster: ClusterFlags,
     /// Only the nodes that match this label selector
-    #[arg(long, short = 'l', requires = "kubeconfig", help_heading = "Across a fleet")]
+    #[arg(long, short = 'l', requires = "fleet", help_heading = "Across a fleet")]
     selector: Option<String>,
     /// How many nodes to ask at once
     #[arg(long, value_name = "N", default_value = "100", value_parser = clap::value_parser!(u16).range(1..=1000))]
-    #[arg(requires = "kubeconfig", help_heading = "Across a fleet")]
+    #[arg(requires = "fleet", help_heading = "Across a fleet")]
     concurrency: u16,
     /// How long to wait for each node
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = humantime::parse_duration)]
-    #[arg(requires = "kubeconfig", help_heading = "Across a fleet")]
+    #[arg(requires = "fleet", help_heading = "Across a fleet")]
     timeout: Duration,
 }
 
@@ -74,6 +72,7 @@ pub async fn run(args: ReportArgs) -> anyhow::Result<ExitCode> {
         args.output.write(&on_fleet(&args, window).await?, FleetReport::html)?;
         return Ok(ExitCode::SUCCESS);
     }
+    anyhow::ensure!(!args.cluster.is_given(), "--kubeconfig and --context need --fleet");
     let dir = match (&args.state_dir[..], &args.root) {
         ([], None) => STATE_DIR.into(),
         ([], Some(root)) => Host::new(Some(root)).map(|host| host.path(setup::state_dir(&host, Client::Kubelet)))?,
@@ -85,13 +84,11 @@ pub async fn run(args: ReportArgs) -> anyhow::Result<ExitCode> {
 }
 
 async fn on_fleet(args: &ReportArgs, window: Window) -> anyhow::Result<FleetReport> {
-    let has_source = args.kubeconfig.is_some() || !args.state_dir.is_empty();
-    anyhow::ensure!(has_source, "--fleet needs an administrator's --kubeconfig, or copied directories as --state-dir");
     args.output.check()?;
     let mut collected = CollectedReports::default();
-    if let Some(admin) = &args.kubeconfig {
+    if args.cluster.is_given() || args.state_dir.is_empty() {
         raise_descriptor_limit();
-        let client = client::connect(Source::file(admin)).await?;
+        let client = args.cluster.connect().await?;
         let inventory = Inventory::read(&client, args.selector.as_deref()).await?;
         let options = CollectOptions { window, concurrency: args.concurrency.into(), timeout: args.timeout };
         collected.fetch_all(client, inventory, &options).await?;

@@ -26,47 +26,49 @@ use crate::proxy::{Options, Proxy, Sockets};
 pub struct RunArgs {
     /// The client's own kubeconfig. It is never written
     #[arg(long, value_name = "FILE", required_unless_present = "in_cluster", conflicts_with = "in_cluster")]
-    kubeconfig: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
     /// Serve this pod's service account, as a sidecar
     #[arg(long)]
-    in_cluster: bool,
+    pub in_cluster: bool,
     /// Holds the client's new kubeconfig, the journal and the remembered backends
     #[arg(long, value_name = "DIR")]
-    state_dir: PathBuf,
+    pub state_dir: PathBuf,
     /// Where the client connects. Port 0 takes a free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7443")]
-    listen: SocketAddr,
+    pub listen: SocketAddr,
     /// An API server, in addition to those that are discovered. May be repeated
     #[arg(long = "backend", value_name = "HOST:PORT", value_delimiter = ',')]
-    backends: Vec<HostPort>,
+    pub backends: Vec<HostPort>,
     /// The client's version of Kubernetes, such as 1.34. Older API servers are passed over [default: from the
     /// User-Agent of a kubelet, controller manager or scheduler; otherwise none]
     #[arg(long, value_name = "VERSION")]
-    client_version: Option<Minor>,
+    pub client_version: Option<Minor>,
     /// Where to serve /metrics and /livez, in plain HTTP
     #[arg(long, value_name = "ADDR")]
-    metrics_listen: Option<SocketAddr>,
+    pub metrics_listen: Option<SocketAddr>,
     /// Also pass TCP on from here, unopened, to the best API server: for kube-proxy and the node's other clients
     #[arg(long, value_name = "ADDR")]
-    relay_listen: Option<SocketAddr>,
+    pub relay_listen: Option<SocketAddr>,
     /// Settings in YAML or JSON, applied again whenever they change. `leasegate config` prints the defaults
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// The kubelet's certificate directory [default: where the kubeconfig points, else /var/lib/kubelet/pki]
     #[arg(long, value_name = "DIR", conflicts_with = "in_cluster")]
-    cert_dir: Option<PathBuf>,
+    pub cert_dir: Option<PathBuf>,
     /// With --in-cluster: where the service account is mounted
     #[arg(long, value_name = "DIR", default_value = SERVICE_ACCOUNT_DIR, conflicts_with = "kubeconfig")]
-    service_account_dir: PathBuf,
+    pub service_account_dir: PathBuf,
     /// With --in-cluster: also write the kubeconfig here, readable by any user. It holds no secret
     #[arg(long, value_name = "FILE", conflicts_with = "kubeconfig")]
-    export_kubeconfig: Option<PathBuf>,
+    pub export_kubeconfig: Option<PathBuf>,
+    #[arg(skip)]
+    pub export_account: Option<PathBuf>,
     /// The host's watchdog may hold this proxy's ports, so wait for them. `install` passes this
     #[arg(long, hide = true, requires = "metrics_listen")]
-    guarded: bool,
+    pub guarded: bool,
     /// Marks the serving process, and counts the restarts before it
     #[arg(long, hide = true)]
-    serving: Option<u64>,
+    pub serving: Option<u64>,
 }
 
 pub async fn run(args: RunArgs) -> anyhow::Result<ExitCode> {
@@ -128,6 +130,7 @@ async fn serve(args: RunArgs, restarts: u64) -> anyhow::Result<ExitCode> {
         client_version: args.client_version,
         config: args.config,
         export: args.export_kubeconfig,
+        export_account: args.export_account,
         restarts,
         handover: lifeline.handover.clone(),
     };

@@ -1,53 +1,65 @@
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::ValueEnum;
 use serde::Serialize;
 
+use super::cluster::ClusterFlags;
 use super::defaults::STATE_DIR;
-use super::output::print_json;
+use super::output::{Format, print_json};
 use crate::base::terminal::{count, plain, span, table};
-use crate::k8s::credentials::Source;
-use crate::node::client::Client;
+use crate::node::client::{Client, UNIT_DIR};
 use crate::node::host::{Host, absolute};
 use crate::node::setup::Setup;
-use crate::node::status::{ClientStatus, Protection};
+use crate::node::status::{for_install, for_uninstalled, from_proxy};
 use crate::policy::load::BudgetState;
+use crate::telemetry::admin;
 use crate::telemetry::control::{self, UnsupportedRelease};
+use crate::telemetry::standing::{ClientStatus, Protection};
 use crate::telemetry::status::{BudgetStatus, Status};
 use crate::tools::fleet::coverage::Coverage;
-use crate::tools::fleet::inventory::Inventory;
-use crate::upstream::client;
+use crate::tools::fleet::inventory::{Inventory, InventoryNode};
+use crate::tools::fleet::node_status;
+
+/// For a fleet whose workers are all protected, and whose rollout is in trouble.
+const EXIT_ROLLOUT: u8 = 7;
 
 /// Show how this node stands, which API server its proxy uses, why not the others, and when the Lease was last renewed
 ///
 /// The first line begins with `protected`, `relayed`, `direct`, `not installed` or `unknown`. The exit status is 0 if a
 /// proxy answers, and 1 if none does.
 ///
-/// With --fleet, it shows how every node of a cluster stands, by what each says on its Node object.
+/// With --node, it shows the same of another node. With --fleet, it shows how every node of a cluster stands, by what each says on its Node object.
 #[derive(clap::Args)]
 pub struct StatusArgs {
     /// The proxy's state directory
     #[arg(long, value_name = "DIR", default_value = STATE_DIR, conflicts_with = "fleet")]
     state_dir: PathBuf,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
     /// Exit with 0 if protected, 3 if relayed, 4 if direct, 5 if not installed and 6 if unknown. With this, --json
-    /// prints the state even when no proxy answers. With --fleet, the highest of any worker counts
+    /// prints the state even when no proxy answers. With --fleet, the highest of any worker counts, and 7 means that all
+    /// are protected but a rollout has stopped or an image cannot be pulled
     #[arg(long)]
     exit_code: bool,
-    /// Show coverage, versions, the nodes that are not protected, and the API servers in use
-    #[arg(long, requires = "kubeconfig", help_heading = "Across a fleet")]
+    /// For --node: ask on the metrics port, from a pod that cannot reach the state directory
+    #[arg(long, hide = true)]
+    from_port: Option<SocketAddr>,
+    /// Show coverage, versions, the nodes that are not protected, the API servers in use, and the drains
+    #[arg(long, help_heading = "Across a fleet")]
     fleet: bool,
-    /// An administrator's kubeconfig
-    #[arg(long, value_name = "ADMIN", requires = "fleet", help_heading = "Across a fleet")]
-    kubeconfig: Option<PathBuf>,
+    /// Show what this command would on that Node
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["fleet", "state_dir"], help_heading = "Across a fleet")]
+    node: Option<String>,
     /// Only the nodes that match this label selector
     #[arg(long, short = 'l', requires = "fleet", help_heading = "Across a fleet")]
     selector: Option<String>,
+    #[command(flatten, next_help_heading = "Across a fleet")]
+    cluster: ClusterFlags,
 }
 
 #[derive(Serialize)]
@@ -59,12 +71,25 @@ struct StatusDocument<'a> {
 }
 
 pub async fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
-    if let Some(admin) = &args.kubeconfig {
-        return on_fleet(&args, admin).await;
+    let away = |(standing, status): (_, Option<Status>)| (standing, status.context("no proxy answers there"));
+    let (client_status, mut status) = match (&args.node, args.from_port) {
+        _ if args.fleet => return on_fleet(&args).await,
+        (Some(node), _) => {
+            let client = args.cluster.connect().await?;
+            let pods = InventoryNode::pods_of(&client, node).await?;
+            away(node_status::fetch(&client, &pods).await.with_context(|| format!("cannot ask {node}"))?)
+        }
+        _ if args.cluster.is_given() => anyhow::bail!("--kubeconfig and --context need --fleet or --node"),
+        (None, Some(port)) => away(from_port(port).await),
+        (None, None) => {
+            let status = control::status(&args.state_dir).await;
+            (client_status(&args.state_dir, &status).await?, status)
+        }
+    };
+    if let Ok(status) = &mut status {
+        status.installed = None;
     }
-    let status = control::status(&args.state_dir).await;
-    let client_status = client_status(&args.state_dir, &status).await?;
-    match (&status, args.json) {
+    match (&status, args.format.is_json()) {
         (Err(_), true) if !args.exit_code => {}
         (_, true) => print_json(&StatusDocument { client_status: &client_status, status: status.as_ref().ok() })?,
         (Ok(status), false) => writeln!(std::io::stdout(), "{client_status}\n\n{}", render(status))?,
@@ -73,7 +98,7 @@ pub async fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
     match status {
         _ if args.exit_code => Ok(exit_code(client_status.state)),
         Ok(_) => Ok(ExitCode::SUCCESS),
-        Err(error) if client_status.state == Protection::Unknown => Err(error),
+        Err(error) if client_status.state == Protection::Unknown || args.node.is_some() => Err(error),
         Err(_) => {
             let why = client_status.reason.unwrap_or(client_status.summary);
             anyhow::bail!(
@@ -84,14 +109,26 @@ pub async fn run(args: StatusArgs) -> anyhow::Result<ExitCode> {
     }
 }
 
-async fn on_fleet(args: &StatusArgs, admin: &Path) -> anyhow::Result<ExitCode> {
-    let client = client::connect(Source::file(admin)).await?;
-    let coverage = Coverage::of(Inventory::read(&client, args.selector.as_deref()).await?);
-    match args.json {
+async fn on_fleet(args: &StatusArgs) -> anyhow::Result<ExitCode> {
+    let coverage = Coverage::of(Inventory::read(&args.cluster.connect().await?, args.selector.as_deref()).await?);
+    match args.format.is_json() {
         true => print_json(&coverage)?,
         false => write!(std::io::stdout(), "{coverage}")?,
     }
-    Ok(if args.exit_code { exit_code(coverage.worst()) } else { ExitCode::SUCCESS })
+    Ok(match coverage.worst() {
+        _ if !args.exit_code => ExitCode::SUCCESS,
+        Protection::Protected if coverage.has_problems() => EXIT_ROLLOUT.into(),
+        worst => exit_code(worst),
+    })
+}
+
+/// The proxy has that port, or else the watchdog, which says only how the client stands.
+async fn from_port(port: SocketAddr) -> (ClientStatus, Option<Status>) {
+    let page = admin::fetch(port, "/status").await.unwrap_or_default();
+    let status = serde_json::from_str::<Status>(&page).ok();
+    let standing = status.as_ref().and_then(from_proxy).or_else(|| serde_json::from_str(&page).ok());
+    let silent = || ClientStatus::unknown(&format!("neither a proxy nor a watchdog of this release answers on {port}"));
+    (standing.unwrap_or_else(silent), status)
 }
 
 fn exit_code(state: Protection) -> ExitCode {
@@ -111,6 +148,10 @@ async fn client_status(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::R
         return Ok(unknown.because(None, UnsupportedRelease::FIX));
     }
     let host = Host::new(None)?;
+    // In the proxy's pod, some of the host's files are in sight and the others only seem to be missing.
+    if let Some(standing) = status.as_ref().ok().and_then(from_proxy).filter(|_| !host.has(UNIT_DIR)) {
+        return Ok(standing);
+    }
     let cause = status.as_ref().err().and_then(|error| error.downcast_ref::<io::Error>()).map(io::Error::kind);
     if cause == Some(io::ErrorKind::PermissionDenied) {
         return Ok(
@@ -120,11 +161,11 @@ async fn client_status(dir: &Path, status: &anyhow::Result<Status>) -> anyhow::R
     let wanted = absolute(dir).unwrap_or(dir.into());
     let mut setups = Client::value_variants().iter().filter_map(|&client| Setup::load(&host, client).ok().flatten());
     Ok(match setups.find(|setup| setup.state_dir == wanted) {
-        Some(setup) => ClientStatus::for_install(&host, &setup, status.is_ok()).await,
+        Some(setup) => for_install(&host, &setup, status.is_ok()).await,
         None if cause == Some(io::ErrorKind::TimedOut) => {
             ClientStatus::unknown("the proxy, or its disk, does not answer")
         }
-        None => ClientStatus::for_uninstalled(status.as_ref().ok(), || host.has(dir.join("journal"))),
+        None => for_uninstalled(status.as_ref().ok(), || host.has(dir.join("journal"))),
     })
 }
 

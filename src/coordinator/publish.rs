@@ -14,12 +14,13 @@ use crate::policy::listing::UnknownVersion;
 const OPERATOR: &str = "operator";
 
 /// Drains `address` on every node for `lasts`, in place of any earlier drain of it by an operator.
-pub async fn drain(client: &Client, address: &str, lasts: Duration) -> anyhow::Result<()> {
+pub async fn drain(client: &Client, address: &str, lasts: Duration) -> anyhow::Result<Drain> {
     edit(client, async |drains, now| {
         let until = now.checked_add(lasts).context("that drain is too long")?;
         drains.retain(|drain| !is_operators(drain, address));
-        drains.push(Drain { address: address.into(), source: OPERATOR.into(), node: None, since: now, until });
-        Ok(())
+        let drain = Drain { address: address.into(), source: OPERATOR.into(), node: None, since: now, until };
+        drains.push(drain.clone());
+        Ok(drain)
     })
     .await
 }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use anyhow::anyhow;
 use futures_util::StreamExt;
@@ -13,9 +14,9 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
 
 use super::cordons::{self, ControlPlaneHost};
-use super::publish;
+use super::{events, publish};
 use crate::k8s::objects;
-use crate::policy::drain::CONTROL_PLANE_LABELS;
+use crate::policy::drain::{CONTROL_PLANE_LABELS, Drain};
 
 pub struct Reconciler {
     client: Client,
@@ -23,6 +24,10 @@ pub struct Reconciler {
     watches: [RefCell<NodeWatch>; 2],
     /// Notified whenever the set of cordoned control-plane Nodes may have changed.
     pub changed: Notify,
+    /// As of the last round.
+    pub last: RefCell<(Vec<Drain>, Vec<ControlPlaneHost>)>,
+    /// The names of the current drains' Events, once they are posted.
+    posted: RefCell<BTreeSet<String>>,
 }
 
 #[derive(Default)]
@@ -35,14 +40,20 @@ struct NodeWatch {
 
 impl Reconciler {
     pub fn new(client: Client) -> Self {
-        Self { client, watches: Default::default(), changed: Notify::new() }
+        Self {
+            client,
+            watches: Default::default(),
+            changed: Notify::new(),
+            last: RefCell::default(),
+            posted: RefCell::default(),
+        }
     }
 
     /// Makes the drains agree with the cordons. The watch only says which Nodes to read: acting on a stale one would
     /// undo the webhook's work, and a list would make etcd send every Node of the cluster, whatever its selector.
     pub async fn reconcile(&self) -> anyhow::Result<()> {
         let api = Api::<Node>::all(self.client.clone());
-        publish::edit(&self.client, async |drains, now| {
+        let (drains, hosts) = publish::edit(&self.client, async |drains, now| {
             let drained = drains.iter().filter_map(|drain| drain.node.clone()).filter(|name| is_node_name(name));
             let mut names: BTreeSet<_> = drained.collect();
             for watch in &self.watches {
@@ -55,11 +66,25 @@ impl Reconciler {
                 );
             }
             cordons::reconcile(drains, &hosts, now);
-            Ok(())
+            Ok((drains.clone(), hosts))
         })
         .await?;
+        self.last.replace((drains.clone(), hosts.clone()));
+        self.post_events(&drains, &hosts).await;
         let error = self.watches.iter().find_map(|watch| watch.borrow().error.clone());
         error.map_or(Ok(()), |why| Err(anyhow!("cannot watch the Nodes: {why}")))
+    }
+
+    /// One try each: a drain works without its Event.
+    async fn post_events(&self, drains: &[Drain], hosts: &[ControlPlaneHost]) {
+        let mut posted = self.posted.replace(drains.iter().map(events::name).collect());
+        for drain in drains.iter().filter(|drain| posted.insert(events::name(drain))) {
+            let ip = drain.address.parse().map(|address: SocketAddr| address.ip()).or(drain.address.parse());
+            let host = hosts.iter().find(|host| ip.as_ref().is_ok_and(|ip| host.addresses.contains(ip)));
+            if let Err(error) = events::post(&self.client, drain, host.map(|host| host.name.as_str())).await {
+                tracing::warn!("{}", crate::base::terminal::plain(&format!("{error:#}")));
+            }
+        }
     }
 
     /// Watches the control-plane Nodes, from the servers' caches. Never returns.

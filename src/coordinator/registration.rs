@@ -20,8 +20,10 @@ use super::identity::WebhookIdentity;
 use crate::k8s::objects;
 use crate::policy::drain::{CONTROL_PLANE_LABELS, NAMESPACE};
 
-/// The name of the Secret, the Service and the ValidatingWebhookConfiguration.
-const NAME: &str = "leasegate-coordinator";
+/// Begins the path of the webhook for pods.
+pub const PODS_PATH: &str = "/pods";
+/// The name of the Secret, the Service and both webhook configurations.
+pub const NAME: &str = "leasegate-coordinator";
 const KEY: &str = "identity.json";
 /// The most that a hung coordinator adds to a cordon.
 const TIMEOUT_SECONDS: i32 = 5;
@@ -31,6 +33,24 @@ const TIMEOUT_SECONDS: i32 = 5;
 pub struct WebhookCredentials {
     pub tls: Arc<ServerConfig>,
     pub token: String,
+    pub bundle: String,
+}
+
+impl WebhookCredentials {
+    /// How an API server reaches the webhook whose path begins with `prefix`.
+    pub fn client_config(&self, url: Option<&WebhookUrl>, prefix: &str) -> WebhookClientConfig {
+        let path = format!("{prefix}/{}", self.token);
+        WebhookClientConfig {
+            ca_bundle: Some(ByteString(self.bundle.clone().into_bytes())),
+            url: url.map(|url| format!("{}{path}", url.base)),
+            service: url.is_none().then(|| ServiceReference {
+                namespace: NAMESPACE.into(),
+                name: NAME.into(),
+                path: Some(path),
+                port: Some(443),
+            }),
+        }
+    }
 }
 
 /// Where the API servers reach a coordinator that runs outside the cluster.
@@ -83,12 +103,13 @@ pub async fn refresh(
             }
             tracing::info!("stored a new serving certificate for {host}");
         }
-        credentials.send_replace(Some(WebhookCredentials {
+        let current = WebhookCredentials {
             tls: identity.server_config(&host, now)?,
             token: identity.token.clone(),
-        }));
-
-        let wanted = webhook(url, &identity);
+            bundle: identity.bundle(),
+        };
+        let wanted = webhook(current.client_config(url, ""));
+        credentials.send_replace(Some(current));
         if registered
             .iter()
             .flat_map(|all| all.webhooks.iter().flatten())
@@ -113,8 +134,7 @@ fn is_up_to_date(present: &ValidatingWebhook, wanted: &ValidatingWebhook) -> boo
 }
 
 /// `deploy/coordinator/policy.yaml` repeats these values, and lets the coordinator write no others.
-fn webhook(url: Option<&WebhookUrl>, identity: &WebhookIdentity) -> ValidatingWebhook {
-    let path = format!("/{}", identity.token);
+fn webhook(client_config: WebhookClientConfig) -> ValidatingWebhook {
     let cordoned = |node| format!("(has({node}.spec) && has({node}.spec.unschedulable) && {node}.spec.unschedulable)");
     let has_role = CONTROL_PLANE_LABELS.map(|label| format!("'{label}' in object.metadata.labels")).join(" || ");
     let conditions = [
@@ -124,16 +144,7 @@ fn webhook(url: Option<&WebhookUrl>, identity: &WebhookIdentity) -> ValidatingWe
     ValidatingWebhook {
         name: "cordon.coordinator.leasegate".into(),
         admission_review_versions: vec!["v1".into()],
-        client_config: WebhookClientConfig {
-            ca_bundle: Some(ByteString(identity.bundle().into_bytes())),
-            url: url.map(|url| format!("{}{path}", url.base)),
-            service: url.is_none().then(|| ServiceReference {
-                namespace: NAMESPACE.into(),
-                name: NAME.into(),
-                path: Some(path),
-                port: Some(443),
-            }),
-        },
+        client_config,
         rules: Some(vec![RuleWithOperations {
             api_groups: Some(vec![String::new()]),
             api_versions: Some(vec!["v1".into()]),

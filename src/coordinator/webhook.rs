@@ -1,4 +1,4 @@
-//! The admission webhook. It allows every change, but delays a cordon until the proxies have had its drain.
+//! Serves the admission webhooks. It allows every change, but delays a cordon until the proxies have had its drain.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -13,14 +13,17 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Node;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
-use kube::{Api, Client};
+use kube::{Api, Client, Resource};
+use prometheus::HistogramVec;
+use serde::de::DeserializeOwned;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::cordons::{self, ControlPlaneHost};
+use super::injector::Injector;
 use super::publish;
-use super::registration::WebhookCredentials;
+use super::registration::{PODS_PATH, WebhookCredentials};
 use crate::k8s::objects;
 
 /// A review holds two copies of a Node.
@@ -38,13 +41,20 @@ const REPEAT_WINDOW: Duration = Duration::from_secs(3);
 pub struct Webhook {
     client: Client,
     credentials: watch::Receiver<Option<WebhookCredentials>>,
+    injector: Option<Injector>,
+    durations: HistogramVec,
     /// When a slow review ended, by Node and by whether it was a cordon.
     slow_reviews: RefCell<HashMap<(String, bool), Instant>>,
 }
 
 impl Webhook {
-    pub fn new(client: Client, credentials: watch::Receiver<Option<WebhookCredentials>>) -> Self {
-        Self { client, credentials, slow_reviews: RefCell::default() }
+    pub fn new(
+        client: Client,
+        credentials: watch::Receiver<Option<WebhookCredentials>>,
+        injector: Option<Injector>,
+        durations: HistogramVec,
+    ) -> Self {
+        Self { client, credentials, injector, durations, slow_reviews: RefCell::default() }
     }
 
     /// Serves until `stop`, then finishes the reviews that it holds.
@@ -71,7 +81,7 @@ impl Webhook {
     }
 
     async fn connection(&self, stream: TcpStream) -> anyhow::Result<()> {
-        let Some(WebhookCredentials { tls, token }) = self.credentials.borrow().clone() else { return Ok(()) };
+        let Some(WebhookCredentials { tls, token, .. }) = self.credentials.borrow().clone() else { return Ok(()) };
         stream.set_nodelay(true)?;
         let stream = tokio_rustls::TlsAcceptor::from(tls).accept(stream).await?;
         let service = hyper::service::service_fn(|request| async {
@@ -95,22 +105,28 @@ impl Webhook {
         if request.uri().path() == "/healthz" {
             return Ok(b"{}".into());
         }
-        let given = request.uri().path().rsplit('/').next().unwrap_or_default();
+        let (prefix, given) = request.uri().path().rsplit_once('/').unwrap_or_default();
+        let is_pod = prefix.ends_with(PODS_PATH);
         let genuine = aws_lc_rs::constant_time::verify_slices_are_equal(given.as_bytes(), token.as_bytes()).is_ok();
         if !genuine || request.method() != Method::POST {
             return Err(StatusCode::NOT_FOUND);
         }
-        let body =
-            Limited::new(request.into_body(), MAX_BODY).collect().await.or(Err(StatusCode::PAYLOAD_TOO_LARGE))?;
-        let review: AdmissionReview<Node> =
-            serde_json::from_slice(&body.to_bytes()).or(Err(StatusCode::BAD_REQUEST))?;
-        let review: AdmissionRequest<Node> = review.try_into().or(Err(StatusCode::BAD_REQUEST))?;
-        let mut response = AdmissionResponse::from(&review);
-        if let Err(error) = self.review(&review).await {
+        let _timer = self.durations.with_label_values(&[if is_pod { "inject" } else { "cordon" }]).start_timer();
+        let response = match &self.injector {
+            _ if !is_pod => self.answer_cordon(&read_review(request).await?).await,
+            Some(injector) => injector.review(&read_review(request).await?).await,
+            None => return Err(StatusCode::NOT_FOUND),
+        };
+        serde_json::to_vec(&response.into_review()).or(Err(StatusCode::INTERNAL_SERVER_ERROR))
+    }
+
+    async fn answer_cordon(&self, review: &AdmissionRequest<Node>) -> AdmissionResponse {
+        let mut response = AdmissionResponse::from(review);
+        if let Err(error) = self.review(review).await {
             tracing::warn!(node = ?review.name, "let a change through without updating the drains: {error:#}");
             response.warnings = Some(vec!["leasegate could not update its drains; see the coordinator's log".into()]);
         }
-        serde_json::to_vec(&response.into_review()).or(Err(StatusCode::INTERNAL_SERVER_ERROR))
+        response
     }
 
     async fn review(&self, review: &AdmissionRequest<Node>) -> anyhow::Result<()> {
@@ -159,4 +175,12 @@ impl Webhook {
         tracing::info!(node = name, addresses = ?host.addresses, ?hold, "{what}");
         Ok(Instant::now() + hold)
     }
+}
+
+async fn read_review<K: Resource + DeserializeOwned>(
+    request: Request<Incoming>,
+) -> Result<AdmissionRequest<K>, StatusCode> {
+    let body = Limited::new(request.into_body(), MAX_BODY).collect().await.or(Err(StatusCode::PAYLOAD_TOO_LARGE))?;
+    let review: AdmissionReview<K> = serde_json::from_slice(&body.to_bytes()).or(Err(StatusCode::BAD_REQUEST))?;
+    review.try_into().or(Err(StatusCode::BAD_REQUEST))
 }

@@ -22,6 +22,13 @@ pub enum BackendState {
     Failed,
 }
 
+impl Cause {
+    /// Whether it is only that an answer did not come in time.
+    pub fn is_silence(self) -> bool {
+        matches!(self, Self::Silent | Self::Hung | Self::Stalled | Self::Unfinished)
+    }
+}
+
 impl BackendState {
     pub const ALL: [Self; 9] = [
         Self::Healthy,

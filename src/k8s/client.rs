@@ -36,7 +36,7 @@ pub struct ApiClient {
 pub enum ApiError {
     /// The server answered with an error status. `message` is its own sentence, or else the status line.
     #[error("{message}")]
-    Refused { status: StatusCode, message: String },
+    Refused { status: StatusCode, message: String, retry_after: Option<Duration> },
     #[error("no answer in {}", span(*.0))]
     TimedOut(Duration),
     #[error(transparent)]
@@ -50,6 +50,16 @@ pub enum ApiError {
 /// Puts a time limit on one call, or on several together.
 pub async fn within<T, E: From<ApiError>>(limit: Duration, calls: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     tokio::time::timeout(limit, calls).await.map_err(|_| ApiError::TimedOut(limit))?
+}
+
+/// Repeats `call` for as long as the server says that it is full, at the pace that it asks for. It has no time limit.
+pub async fn patiently<T, F: Future<Output = Result<T, ApiError>>>(call: impl Fn() -> F) -> Result<T, ApiError> {
+    loop {
+        match call().await {
+            Err(error) if let Some(pause) = error.throttled_for() => tokio::time::sleep(pause).await,
+            result => return result,
+        }
+    }
 }
 
 impl ApiClient {
@@ -149,7 +159,16 @@ impl ApiError {
     /// The error that an unsuccessful answer stands for.
     pub fn refused(response: &Response<Bytes>) -> Self {
         let status = response.status();
-        Self::Refused { status, message: status_message(response.body()).unwrap_or_else(|| status.to_string()) }
+        let message = status_message(response.body()).unwrap_or_else(|| status.to_string());
+        let seconds =
+            response.headers().get(http::header::RETRY_AFTER).and_then(|text| text.to_str().ok()?.parse().ok());
+        Self::Refused { status, message, retry_after: seconds.map(|seconds: u16| Duration::from_secs(seconds.into())) }
+    }
+
+    /// How long to wait, if the answer was 429.
+    pub fn throttled_for(&self) -> Option<Duration> {
+        let Self::Refused { status: StatusCode::TOO_MANY_REQUESTS, retry_after, .. } = self else { return None };
+        Some(retry_after.unwrap_or_default().max(Duration::from_secs(1)))
     }
 
     /// `None` unless the server answered.
@@ -171,12 +190,12 @@ impl ApiError {
 
     /// Words a refusal by its path and status code alone, for a line that has no room for the server's sentence.
     pub fn briefly(self, path: &str) -> Self {
-        let Self::Refused { status, .. } = self else { return self };
-        Self::Refused { status, message: format!("the server answers {path} with {}", status.as_u16()) }
+        let Self::Refused { status, retry_after, .. } = self else { return self };
+        Self::Refused { status, message: format!("the server answers {path} with {}", status.as_u16()), retry_after }
     }
 
     /// Takes the cause out of kube's wrapper, which would put "ServiceError" before it.
-    fn unwrapped(error: BoxError) -> Self {
+    pub(super) fn unwrapped(error: BoxError) -> Self {
         let cause = match error.downcast::<kube::Error>().map(|error| *error) {
             Ok(kube::Error::Service(cause)) | Err(cause) => cause,
             Ok(other) => other.into(),

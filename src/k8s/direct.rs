@@ -11,7 +11,7 @@ use tokio::time::{sleep_until, timeout};
 use super::credentials::Credentials;
 use super::transport::{ConnHandle, Connection, DialTarget, Dialler, Download, Failure, Head, Payload};
 use crate::base::config::Live;
-use crate::base::network::System;
+use crate::base::network::{Network, System};
 use crate::health::member::Member;
 use crate::policy::classify::Lane;
 
@@ -26,8 +26,16 @@ pub struct Direct {
 
 impl Direct {
     pub async fn open(credentials: Arc<Credentials>, address: SocketAddr) -> Result<Self, Failure> {
+        Self::open_on(Arc::new(System), credentials, address).await
+    }
+
+    pub async fn open_on(
+        network: Arc<dyn Network>,
+        credentials: Arc<Credentials>,
+        address: SocketAddr,
+    ) -> Result<Self, Failure> {
         let target = DialTarget::new(address, &Member::default(), &credentials)?;
-        let dialler = Dialler::new(Arc::new(System), Live::default());
+        let dialler = Dialler::new(network, Live::default());
         let (connection, round_trip) = dialler.dial(target, Lane::Main, true, &credentials, None).await?;
         if round_trip.is_some() {
             let conn = connection.conn.clone();

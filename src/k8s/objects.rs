@@ -105,10 +105,10 @@ pub async fn apply<K: NamedObject>(
 /// Words the failure of one of kube's typed calls by the API server's own sentence, without kube's dump of the whole
 /// `Status`.
 pub fn explain(error: kube::Error) -> anyhow::Error {
-    let kube::Error::Api(refusal) = error else { return error.into() };
+    let kube::Error::Api(refusal) = error else { return ApiError::unwrapped(error.into()).into() };
     let status = StatusCode::from_u16(refusal.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let message = if refusal.message.is_empty() { "the server gives no reason".into() } else { refusal.message };
-    ApiError::Refused { status, message }.into()
+    ApiError::Refused { status, message, retry_after: None }.into()
 }
 
 /// Whether the cause is a 403, which a grant of rights would mend.

@@ -29,6 +29,18 @@ impl From<&ServerUrl> for HostPort {
     }
 }
 
+impl From<SocketAddr> for HostPort {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl serde::Serialize for HostPort {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
 impl FromStr for HostPort {
     type Err = String;
 
@@ -36,7 +48,7 @@ impl FromStr for HostPort {
         let text = text.trim();
         let bare = text.strip_prefix("https://").unwrap_or(text).trim_end_matches('/');
         if let Ok(address) = bare.parse::<SocketAddr>() {
-            return Ok(Self { host: address.ip().to_string(), port: address.port() });
+            return Ok(address.into());
         }
         let is_name =
             |host: &str| !host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_".contains(&b));

@@ -15,11 +15,11 @@ use super::detect::kubelet::node_name;
 use super::files::state;
 use super::host::Host;
 use super::setup::Setup;
-use super::status::Protection;
 use crate::k8s::client::{ApiClient, success_body, within};
 use crate::k8s::credentials::Credentials;
 use crate::k8s::resolve;
 use crate::telemetry::journal;
+use crate::telemetry::standing::Protection;
 
 pub const CONDITION: &str = "LeasegateProtected";
 pub const VERSION: &str = "leasegate/version";

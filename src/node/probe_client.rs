@@ -48,7 +48,7 @@ impl ProbeSocketClient {
     pub async fn probe(&mut self, counters: Option<&WatchdogCounters>) -> Result<ProbeAnswer> {
         let mut request = Request::get(probe_socket::PATH);
         if let Some(counters) = counters {
-            request = request.header(probe_socket::TALLY, serde_json::to_string(counters)?);
+            request = request.header(probe_socket::TALLY, serde_json::to_vec(counters)?);
         }
         Ok(serde_json::from_slice(self.get(request).await?.body())?)
     }

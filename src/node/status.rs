@@ -1,49 +1,14 @@
-//! Whether a client is protected, and if not, the reason and the fix that `status`, `check` and `install` print.
-
-use std::fmt;
-
-use serde::Serialize;
+//! Works out from the host whether a client is protected.
 
 use super::client::Client;
 use super::files::state;
 use super::host::Host;
 use super::route;
 use super::setup::{REINSTALL, Setup};
-use crate::base::terminal::plain;
 use crate::telemetry::control::{self, ControlCommand};
 use crate::telemetry::route::{Route, WatchdogView};
+use crate::telemetry::standing::{ClientStatus, Protection};
 use crate::telemetry::status::Status;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Protection {
-    Protected,
-    Relayed,
-    /// Installed, but bypassed.
-    Direct,
-    Absent,
-    Unknown,
-}
-
-impl Protection {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Protected => "protected",
-            Self::Relayed => "relayed",
-            Self::Direct => "direct",
-            Self::Absent => "not installed",
-            Self::Unknown => "unknown",
-        }
-    }
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct ClientStatus {
-    pub state: Protection,
-    pub summary: String,
-    pub reason: Option<String>,
-    pub fix: Option<String>,
-}
 
 /// Why an installed client does not use the proxy's kubeconfig.
 #[derive(Clone, Debug, PartialEq)]
@@ -96,108 +61,101 @@ pub async fn ask_watchdog(client: Client) -> Option<WatchdogView> {
     control::ask(&client.watchdog_dir(), &ControlCommand::Status).await.ok()
 }
 
-impl ClientStatus {
-    pub async fn for_install(host: &Host, setup: &Setup, proxy_answers: bool) -> Self {
-        let client = setup.client;
-        if !setup.guarded {
-            let reason = "the installed release has no relay, and this one can neither ask it nor upgrade it";
-            return Self::unknown(&format!("an earlier release installed the {client}'s proxy"))
-                .because(Some(reason.into()), REINSTALL);
-        }
-        if let Some(bypass) = Bypass::find(host, setup) {
-            return Self::bypassed(setup, &bypass);
-        }
-        if host.starts_by_unit(client) && host.is_stopped(host.kubelet_unit()).await {
-            return Self::unknown(&format!("the {client} is stopped"))
-                .because(None, &format!("run `systemctl start {}`", host.kubelet_unit()));
-        }
-        let mut status = Self::from_watchdog(setup, ask_watchdog(client).await, proxy_answers);
-        if let Err(error) = state::require(host, setup) {
-            let fix = format!("run {}", install_command(client));
-            status = status.because(Some(format!("the state directory has been wiped ({error:#})")), &fix);
-        }
-        status
+pub async fn for_install(host: &Host, setup: &Setup, proxy_answers: bool) -> ClientStatus {
+    let client = setup.client;
+    if !setup.guarded {
+        let reason = "the installed release has no relay, and this one can neither ask it nor upgrade it";
+        return ClientStatus::unknown(&format!("an earlier release installed the {client}'s proxy"))
+            .because(Some(reason.into()), REINSTALL);
     }
-
-    fn bypassed(setup: &Setup, bypass: &Bypass) -> Self {
-        let summary = format!("the {} does not use the proxy", setup.client);
-        Self::new(Protection::Direct, summary).because(Some(bypass.reason(setup)), &bypass.fix(setup.client))
+    if let Some(bypass) = Bypass::find(host, setup) {
+        return bypassed(setup, &bypass);
     }
-
-    fn from_watchdog(setup: &Setup, view: Option<WatchdogView>, proxy_answers: bool) -> Self {
-        let client = setup.client;
-        let unit = setup.client.watchdog_unit();
-        let protected = Self::new(Protection::Protected, format!("the {client} goes through the proxy"));
-        let unserved = Self::unknown(&format!("nothing is known to serve the {client} on {}", setup.listen));
-        let read_log = format!("if this lasts, read {}, then run {}", setup.log_hint(), install_command(client));
-        let start = format!("run `systemctl start {unit}`");
-        match view.map(|view| (view.tally.route, view.reason)) {
-            Some((Some(Route::Protected), _)) => protected,
-            Some((Some(Route::Relayed), reason)) => {
-                let summary = format!("the {client} reaches the API through the host's relay, unprotected");
-                Self::new(Protection::Relayed, summary).because(Some(reason), &read_log)
-            }
-            Some((_, reason)) => unserved.because(Some(reason), &read_log),
-            None if !proxy_answers => unserved.because(Some(format!("the proxy and {unit} are stopped")), &start),
-            None => protected.because(Some(format!("{unit} is stopped, so there is no relay")), &start),
-        }
+    if host.starts_by_unit(client) && host.is_stopped(host.kubelet_unit()).await {
+        return ClientStatus::unknown(&format!("the {client} is stopped"))
+            .because(None, &format!("run `systemctl start {}`", host.kubelet_unit()));
     }
-
-    /// The status for a state directory that no install uses, such as that of a proxy which was started by hand.
-    pub fn for_uninstalled(status: Option<&Status>, has_journal: impl FnOnce() -> bool) -> Self {
-        let absent = Self::new(Protection::Absent, "no proxy is installed for this state directory".into());
-        let Some(status) = status else {
-            return match has_journal() {
-                true => absent.because(
-                    Some("a proxy ran here, and has been stopped or uninstalled".into()),
-                    "start `leasegate run` again, or run `leasegate install`",
-                ),
-                false => absent.because(
-                    Some("no proxy has ever run here".into()),
-                    "run `leasegate install`, or name the right --state-dir",
-                ),
-            };
-        };
-        let client = &status.client;
-        let fix = "start it with the kubeconfig in the state directory";
-        match status {
-            Status { bypassed: true, .. } => Self::new(Protection::Direct, format!("{client} does not use the proxy"))
-                .because(Some("it has stopped, or runs with another kubeconfig".into()), fix),
-            Status { renewals: 0, .. } => {
-                Self::unknown(&format!("the proxy runs, and {client} has not renewed a Lease through it yet"))
-            }
-            _ => Self::new(Protection::Protected, format!("{client} goes through the proxy")),
-        }
-    }
-
-    pub fn unknown(summary: &str) -> Self {
-        Self::new(Protection::Unknown, summary.into())
-    }
-
-    fn new(state: Protection, summary: String) -> Self {
-        Self { state, summary, reason: None, fix: None }
-    }
-
-    pub fn because(self, reason: Option<String>, fix: &str) -> Self {
-        Self { reason: reason.filter(|reason| !reason.is_empty()), fix: Some(fix.into()), ..self }
-    }
-
-    /// The summary, the reason and the fix, for a table's cell or an error.
-    pub fn in_one_line(&self) -> String {
-        let parts = [Some(&self.summary), self.reason.as_ref(), self.fix.as_ref()];
-        parts.into_iter().flatten().map(String::as_str).collect::<Vec<_>>().join("; ")
-    }
+    from_watchdog(setup, ask_watchdog(client).await, proxy_answers, wiped(host, setup))
 }
 
-impl fmt::Display for ClientStatus {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.state.label(), plain(&self.summary))?;
-        for (label, text) in [("Reason", &self.reason), ("Fix", &self.fix)] {
-            if let Some(text) = text {
-                write!(f, "\n{label}: {}", plain(text))?;
-            }
+/// What is missing from the state directory, if anything is.
+pub fn wiped(host: &Host, setup: &Setup) -> Option<String> {
+    state::require(host, setup).err().map(|error| format!("the state directory has been wiped ({error:#})"))
+}
+
+/// For a reader that cannot see the host, as in the proxy's pod.
+pub fn from_proxy(status: &Status) -> Option<ClientStatus> {
+    let without_watchdog = || match status.waiting_for_port {
+        true => ClientStatus::unknown("the proxy waits for its port, and the host's watchdog has not said why"),
+        false => for_uninstalled(Some(status), || true).because(
+            Some("the watchdog is stopped, so there is no relay".into()),
+            "run `leasegate status` on the host",
+        ),
+    };
+    Some(status.installed.as_ref()?.standing.clone().unwrap_or_else(without_watchdog))
+}
+
+pub fn bypassed(setup: &Setup, bypass: &Bypass) -> ClientStatus {
+    let summary = format!("the {} does not use the proxy", setup.client);
+    ClientStatus::new(Protection::Direct, summary).because(Some(bypass.reason(setup)), &bypass.fix(setup.client))
+}
+
+pub fn from_watchdog(
+    setup: &Setup,
+    view: Option<WatchdogView>,
+    proxy_answers: bool,
+    wiped: Option<String>,
+) -> ClientStatus {
+    let client = setup.client;
+    let unit = setup.client.watchdog_unit();
+    let protected = ClientStatus::new(Protection::Protected, format!("the {client} goes through the proxy"));
+    let unserved = ClientStatus::unknown(&format!("nothing is known to serve the {client} on {}", setup.listen));
+    let read_log = format!("if this lasts, read {}, then run {}", setup.log_hint(), install_command(client));
+    let start = format!("run `systemctl start {unit}`");
+    let status = match view.map(|view| (view.tally.route, view.reason)) {
+        Some((Some(Route::Protected), _)) => protected,
+        Some((Some(Route::Relayed), reason)) => {
+            let summary = format!("the {client} reaches the API through the host's relay, unprotected");
+            ClientStatus::new(Protection::Relayed, summary).because(Some(reason), &read_log)
         }
-        Ok(())
+        Some((_, reason)) => unserved.because(Some(reason), &read_log),
+        None if !proxy_answers => unserved.because(Some(format!("the proxy and {unit} are stopped")), &start),
+        None => protected.because(Some(format!("{unit} is stopped, so there is no relay")), &start),
+    };
+    if wiped.is_some() { status.because(wiped, &format!("run {}", install_command(client))) } else { status }
+}
+
+/// The status for a state directory that no install uses, such as that of a proxy which was started by hand.
+pub fn for_uninstalled(status: Option<&Status>, has_journal: impl FnOnce() -> bool) -> ClientStatus {
+    let absent = ClientStatus::new(Protection::Absent, "no proxy is installed for this state directory".into());
+    let Some(status) = status else {
+        return match has_journal() {
+            true => absent.because(
+                Some("a proxy ran here, and has been stopped or uninstalled".into()),
+                "start `leasegate run` again, or run `leasegate install`",
+            ),
+            false => absent.because(
+                Some("no proxy has ever run here".into()),
+                "run `leasegate install`, or name the right --state-dir",
+            ),
+        };
+    };
+    let client = &status.client;
+    let fix = "start it with the kubeconfig in the state directory";
+    match status {
+        Status { bypassed: true, kubeconfig: None, .. } => ClientStatus::new(
+            Protection::Direct,
+            format!("{client} does not use the sidecar"),
+        )
+        .because(Some("it has stopped, or dials the API by an address of its own".into()), "see the warning below"),
+        Status { bypassed: true, .. } => {
+            ClientStatus::new(Protection::Direct, format!("{client} does not use the proxy"))
+                .because(Some("it has stopped, or runs with another kubeconfig".into()), fix)
+        }
+        Status { renewals: 0, .. } => {
+            ClientStatus::unknown(&format!("the proxy runs, and {client} has not renewed a Lease through it yet"))
+        }
+        _ => ClientStatus::new(Protection::Protected, format!("{client} goes through the proxy")),
     }
 }
 
@@ -222,7 +180,7 @@ mod tests {
         host.write(&setup.kubeconfig, b"", 0o600).unwrap();
         host.write(&Client::Kubelet.environment_file(), b"", 0o600).unwrap();
         for proxy_answers in [true, false] {
-            let status = ClientStatus::for_install(&host, &setup, proxy_answers).await;
+            let status = for_install(&host, &setup, proxy_answers).await;
             assert_eq!(status.state, Protection::Unknown);
             assert_eq!(status.summary, "an earlier release installed the kubelet's proxy");
             assert_eq!(status.fix.unwrap(), "run `leasegate uninstall`, then `leasegate install`");

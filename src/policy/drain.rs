@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 
 use super::listing;
 
-/// The label of the Nodes that run API servers.
 /// A Node with either label is a control-plane host. MicroK8s sets only the second.
 pub const CONTROL_PLANE_LABELS: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node.kubernetes.io/microk8s-controlplane"];
@@ -73,7 +72,7 @@ impl Drain {
     pub fn reason(&self) -> String {
         let short = |text: &str| text.chars().take(253).collect::<String>();
         match &self.node {
-            Some(node) => format!("its Node {} is cordoned", short(node)),
+            Some(node) => format!("drained by the coordinator, as its Node {} is cordoned", short(node)),
             None => format!("drained by the {} until {:.0}", short(&self.source), self.until),
         }
     }

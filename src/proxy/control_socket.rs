@@ -1,12 +1,14 @@
-//! Serves the socket in the state directory through which `status`, `drain` and `undrain` reach the proxy.
+//! Serves the socket in the state directory through which `status`, `drain`, `undrain` and `drill` reach the proxy.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::anyhow;
 use tokio::net::UnixListener;
 use tokio::time::sleep;
 
 use super::accept::ACCEPT_PAUSE;
+use super::drill;
 use super::monitoring::Monitoring;
 use super::state::ProxyState;
 use crate::telemetry::control::{self, ControlCommand};
@@ -60,11 +62,20 @@ async fn wait_until_deleted(state: &ProxyState) {
     }
 }
 
-fn execute(state: &ProxyState, monitoring: &Monitoring, command: ControlCommand) -> anyhow::Result<serde_json::Value> {
+fn execute(
+    state: &Arc<ProxyState>,
+    monitoring: &Monitoring,
+    command: ControlCommand,
+) -> anyhow::Result<serde_json::Value> {
     let parse = |address: String| address.parse().map_err(|error: String| anyhow!(error));
     Ok(match command {
         ControlCommand::Status => serde_json::to_value(monitoring.status())?,
         ControlCommand::Drain { address, lasts } => state.backends.drains.drain(&parse(address)?, lasts)?.into(),
         ControlCommand::Undrain { address } => state.backends.drains.undrain(&parse(address)?)?.into(),
+        ControlCommand::Drill { backend, fault, lasts } => drill::begin(state, backend, fault, lasts)?.into(),
+        ControlCommand::EndDrill => {
+            state.drill_is_cancelled.store(true, Relaxed);
+            serde_json::Value::Null
+        }
     })
 }

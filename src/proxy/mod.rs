@@ -2,9 +2,12 @@
 //! metrics.
 
 mod accept;
+pub mod account_copy;
 mod admission;
+mod bypass;
 mod caller;
 mod control_socket;
+mod drill;
 mod errors;
 mod lease;
 mod listener;
@@ -14,8 +17,10 @@ mod options;
 mod relay_port;
 mod reload;
 mod request;
+mod restarts;
 mod settings;
 mod socket;
+mod starvation;
 mod state;
 pub mod supervisor;
 mod tunnel;
@@ -25,6 +30,7 @@ use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -40,7 +46,8 @@ use self::settings::Settings;
 use self::state::ProxyState;
 use crate::base::disk::offload;
 use crate::base::handover::Handover;
-use crate::base::network::System;
+use crate::base::staged_network::StagedNetwork;
+use crate::base::staging::Stage;
 use crate::k8s::credentials::serving::ServingCertificate;
 use crate::k8s::credentials::{Acceptor, Reloader, Source};
 use crate::k8s::resolve::HostPort;
@@ -79,11 +86,12 @@ impl Proxy {
             Event::Start { version: crate::base::version::RELEASE.into(), client: credentials.client.clone() },
             Duration::ZERO,
         );
-        let observer = observer::new(journal.clone(), metrics.clone());
+        let stage = Stage::default();
+        let observer = observer::new(journal.clone(), metrics.clone(), stage.clone());
         let backends = Backends::start(UpstreamOptions {
             reloader,
             config,
-            network: Arc::new(System),
+            network: Arc::new(StagedNetwork(stage.clone())),
             configured: options.backends.clone(),
             client_version: options.client_version,
             store: Some(StateStore::open(&options.dir, handover.clone()).await),
@@ -94,6 +102,10 @@ impl Proxy {
         let state = Arc::new(ProxyState {
             has_port: AtomicBool::new(!options.guarded),
             watchdog_counters: Mutex::default(),
+            restarts: options.restarts.into(),
+            stage,
+            drill: Mutex::default(),
+            drill_is_cancelled: AtomicBool::new(false),
             options,
             settings,
             serving,
@@ -105,12 +117,17 @@ impl Proxy {
             started: (Instant::now(), jiff::Timestamp::now()),
             connections: TaskTracker::new(),
             kubeconfig_rewritten: AtomicBool::new(false),
+            direct_connection: Mutex::default(),
             hung_files: Mutex::default(),
         });
 
         let relay = Arc::new(RelayPort::new(state.clone()));
         let monitoring = Arc::new(Monitoring { state: state.clone(), relay: relay.clone() });
         let tasks = &state.backends.tasks;
+        if let (Source::InCluster { dir }, Some(copy)) = (&state.options.source, &state.options.export_account) {
+            tasks.spawn("copying the service account", account_copy::follow(state.clone(), dir.clone(), copy.clone()));
+            tasks.spawn("noticing a bypass", bypass::look_out(state.clone()));
+        }
         if is_first {
             reload::write_first_kubeconfigs(&state).await?;
         }
@@ -120,6 +137,11 @@ impl Proxy {
             tasks.spawn("reloading the settings", reload::follow_config(state.clone(), path));
         }
         tasks.spawn("the journal", state.journal.clone().watch());
+        tasks.spawn("noticing starvation", starvation::record(state.journal.clone()));
+        let counted = state.clone();
+        tokio::spawn(offload(move || {
+            counted.restarts.store(restarts::count(&counted.options.dir, counted.options.restarts), Relaxed);
+        }));
         tasks.spawn("keeping the binary cached", crate::base::disk::keep_binary_cached());
         state.backends.settled(FIRST_CHECKS_WAIT).await;
         if let Some(door) = sockets.door {
@@ -188,6 +210,7 @@ pub async fn embed(kubeconfig: &Path, dir: &Path, backends: Vec<HostPort>) -> an
         client_version: None,
         config: None,
         export: None,
+        export_account: None,
         restarts: 0,
         handover,
     };

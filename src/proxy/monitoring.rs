@@ -16,7 +16,7 @@ use crate::k8s::credentials::Source;
 use crate::k8s::ping::ping;
 use crate::telemetry::admin::{self, AdminPages};
 use crate::telemetry::metrics::Readings;
-use crate::telemetry::status::{BackendStatus, BudgetStatus, Renewal, Status};
+use crate::telemetry::status::{BackendStatus, BudgetStatus, InstalledStatus, Renewal, Status};
 
 const LIVENESS_LIMIT: Duration = Duration::from_secs(3);
 
@@ -28,6 +28,10 @@ pub struct Monitoring {
 impl AdminPages for Arc<Monitoring> {
     fn metrics(&self) -> anyhow::Result<String> {
         self.scrape()
+    }
+
+    fn status(&self) -> Option<String> {
+        serde_json::to_string(&Monitoring::status(self)).ok().filter(|_| self.state.options.guarded)
     }
 
     async fn livez(&self) -> anyhow::Result<()> {
@@ -82,6 +86,7 @@ impl Monitoring {
             let assessment = backend.assessment();
             let active = place == 0;
             let reason = match (assessment.state, active) {
+                _ if self.state.stage.server() == Some(backend.address) => "a drill stages a fault for it".into(),
                 _ if let Some(why) = assessment.passed_over.filter(|_| assessment.works) => {
                     format!("passed over: {why}")
                 }
@@ -116,9 +121,13 @@ impl Monitoring {
                 Source::Kubeconfig { path, .. } => std::path::absolute(path).ok(),
                 Source::InCluster { .. } => None,
             },
+            cert_dir: match &self.state.options.source {
+                Source::Kubeconfig { cert_dir, .. } => cert_dir.clone(),
+                Source::InCluster { .. } => None,
+            },
             listen: self.state.serving.address,
             uptime_seconds: self.state.started.0.elapsed().as_secs_f64(),
-            restarts: self.state.options.restarts,
+            restarts: self.state.restarts.load(Relaxed),
             active: backends.first().map(|backend| backend.address.clone()),
             backends,
             load_budget: Some(BudgetStatus { state, left: left as u64, size }),
@@ -133,6 +142,10 @@ impl Monitoring {
             waiting_for_port: !self.state.has_port.load(Relaxed),
             bypassed: self.bypass().is_some(),
             relay: self.relay.status(),
+            drill: self.state.drill.lock().clone(),
+            installed: self.state.options.guarded.then(|| InstalledStatus {
+                standing: self.state.recent_watchdog_counters().and_then(|counters| counters.standing),
+            }),
             warnings: self.warnings(),
         }
     }
@@ -161,6 +174,14 @@ impl Monitoring {
 
     /// Why the client seems to have stopped using the proxy.
     fn bypass(&self) -> Option<String> {
+        if self.state.options.export_account.is_some() {
+            return self.state.direct_connection.lock().map(|server| {
+                format!(
+                    "the client is bypassing the proxy: a container of this pod is connected to {server} itself; have \
+                     it dial KUBERNETES_SERVICE_HOST, and not a name or a kubeconfig of its own"
+                )
+            });
+        }
         let path = self.state.kubeconfig();
         let after = self.state.settings.live.load().bypass_after;
         let (renewals, last_request) = {

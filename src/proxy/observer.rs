@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::base::staging::Stage;
 use crate::health::state::BackendState;
 use crate::telemetry::journal::Journal;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::record::Event;
 use crate::upstream::{BackendEvent, Observer};
 
-pub fn new(journal: Journal, metrics: Arc<Metrics>) -> Observer {
+pub fn new(journal: Journal, metrics: Arc<Metrics>, stage: Stage) -> Observer {
     Box::new(move |backend_event| match backend_event {
         BackendEvent::Changed { before, now } => {
             let backend = now.address;
             let state = now.state.name();
             let reason = crate::base::terminal::plain(&now.reason);
+            let reason = if stage.server() == Some(backend) { format!("staged by a drill: {reason}") } else { reason };
             let was_troubled = before.is_some_and(|before| before.cause.is_some() || before.is_leaving());
             match now.state {
                 BackendState::Failed => tracing::warn!("{backend} has failed: {reason}"),

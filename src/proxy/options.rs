@@ -23,6 +23,8 @@ pub struct Options {
     pub config: Option<PathBuf>,
     /// A second copy of the client's kubeconfig, for another user to read.
     pub export: Option<PathBuf>,
+    /// Makes it an injected sidecar, which keeps a copy of the service account here.
+    pub export_account: Option<PathBuf>,
     pub restarts: u64,
     pub handover: Handover,
 }

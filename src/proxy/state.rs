@@ -1,9 +1,10 @@
 //! What the tasks of one serving process share.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,11 +15,13 @@ use super::admission::{Admission, ConnectionPermit, descriptor_share};
 use super::lease::Leases;
 use super::options::Options;
 use super::settings::Settings;
+use crate::base::staging::Stage;
 use crate::k8s::budget::Trust;
 use crate::k8s::credentials::serving::{KUBECONFIG, ServingCertificate};
 use crate::telemetry::journal::Journal;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::route::WatchdogCounters;
+use crate::telemetry::status::DrillStatus;
 use crate::upstream::Backends;
 
 /// A watchdog that has been silent for this long is gone, and its last counters no longer hold.
@@ -34,10 +37,17 @@ pub struct ProxyState {
     pub admission: Admission,
     pub leases: Leases,
     pub started: (Instant, jiff::Timestamp),
+    pub restarts: AtomicU64,
+    pub stage: Stage,
+    /// The drill that is running, or else the last one.
+    pub drill: Mutex<Option<DrillStatus>>,
+    pub drill_is_cancelled: AtomicBool,
     /// Callers' connections, which a shutdown waits for.
     pub connections: TaskTracker,
     /// The kubeconfig that we wrote for the client now names another server.
     pub kubeconfig_rewritten: AtomicBool,
+    /// The API server to which another container of a sidecar's pod has lately been connected.
+    pub direct_connection: Mutex<Option<SocketAddr>>,
     /// The listener is bound to the client's port.
     pub has_port: AtomicBool,
     /// The counters that the watchdog last reported, and when.

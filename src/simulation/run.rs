@@ -22,7 +22,7 @@ pub const TRACE: &str = "SIMULATION_TRACE";
 const SAMPLE: Duration = secs(5);
 
 /// What a run's script may use.
-pub struct Stage<'a> {
+pub struct ScriptContext<'a> {
     pub world: &'a Arc<World>,
     pub pki: &'a Pki,
     pub proxy: &'a Arc<ProxiedClient>,
@@ -34,7 +34,7 @@ pub fn run(scenario: &Scenario) -> History {
 }
 
 /// Runs `script` beside the two kubelets, and to its end even if the scenario is shorter.
-pub fn run_with(scenario: &Scenario, script: impl AsyncFnOnce(Stage)) -> History {
+pub fn run_with(scenario: &Scenario, script: impl AsyncFnOnce(ScriptContext)) -> History {
     // The node's name decides which server it prefers.
     let node = format!("node-{}", scenario.seed);
     let pki = Pki::new(&node);
@@ -58,7 +58,12 @@ pub fn start_world(scenario: &Scenario, pki: &Pki) -> Arc<World> {
     world
 }
 
-async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>, script: impl AsyncFnOnce(Stage)) -> History {
+async fn play(
+    scenario: &Scenario,
+    pki: &Pki,
+    reloader: Arc<Reloader>,
+    script: impl AsyncFnOnce(ScriptContext),
+) -> History {
     let world = start_world(scenario, pki);
     if scenario.lists_only_balancer {
         tokio::spawn(inject::balance(world.clone()));
@@ -82,7 +87,7 @@ async fn play(scenario: &Scenario, pki: &Pki, reloader: Arc<Reloader>, script: i
     if let Some(same) = scenario.same_server {
         tokio::spawn(luck::follow(world.clone(), direct.clone(), same));
     }
-    script(Stage { world: &world, pki, proxy: &proxy, direct: &direct }).await;
+    script(ScriptContext { world: &world, pki, proxy: &proxy, direct: &direct }).await;
     while world.clock.now() < scenario.length {
         sleep(SAMPLE.min(scenario.length - world.clock.now())).await;
         world.history.lock().connections.push((world.clock.now(), world.net.open_connections(NodeKind::Proxied)));

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::{File, Permissions};
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ use tokio::time::timeout;
 
 use super::status::Status;
 use crate::base::disk::offload;
+use crate::base::staging::StagedFault;
 
 const SOCKET: &str = "control.sock";
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,8 +30,20 @@ const LINE_LIMIT: u64 = 1 << 20;
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum ControlCommand {
     Status,
-    Drain { address: String, lasts: Duration },
-    Undrain { address: String },
+    Drain {
+        address: String,
+        lasts: Duration,
+    },
+    Undrain {
+        address: String,
+    },
+    /// Stages `fault` for `backend`, which must be the one in use.
+    Drill {
+        backend: SocketAddr,
+        fault: StagedFault,
+        lasts: Duration,
+    },
+    EndDrill,
 }
 
 /// A proxy answered, but in a form that this release does not read.

@@ -9,7 +9,8 @@ use super::status::Status;
 use crate::k8s::budget::Usage;
 use crate::policy::skew::PassedOver;
 
-const BUCKETS: [f64; 15] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0];
+pub const BUCKETS: [f64; 15] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0];
 const METHODS: [&str; 5] = ["GET", "PUT", "POST", "PATCH", "DELETE"];
 
 pub struct Metrics {
@@ -145,13 +146,14 @@ impl Metrics {
             ("start_time_seconds", "When the serving process started.", unix(Some(readings.started))),
             ("tasks", "Tasks in the serving process. Steady growth is a leak.", readings.tasks as f64),
             ("client_bypassing", "1 if the client has stopped using the proxy.", f64::from(status.bypassed)),
+            ("drill", "1 while a drill stages a fault.", f64::from(status.drill.as_ref().is_some_and(|it| it.running))),
         ] {
             gauges(name, help, &[])?.with_label_values::<&str>(&[]).set(value);
         }
         for (name, help, value) in [
             ("journal_dropped_records_total", "Records that could not be written.", status.dropped_records),
             ("log_dropped_lines_total", "Lines that standard error did not take.", status.dropped_log_lines),
-            ("restarts_total", "Restarts of the serving process.", status.restarts),
+            ("restarts_total", "Restarts of the serving process, or of the whole proxy.", status.restarts),
             ("own_requests_total", "Probes, canaries and discovery.", readings.own_requests),
         ] {
             counters(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(value);
@@ -208,7 +210,7 @@ pub fn watchdog_page(tally: &WatchdogCounters) -> prometheus::Result<String> {
     TextEncoder::new().encode_to_string(&registry.gather())
 }
 
-fn register_build(registry: &Registry) -> prometheus::Result<()> {
+pub fn register_build(registry: &Registry) -> prometheus::Result<()> {
     let build = GaugeVec::new(opts("build_info", "The running version."), &["version", "build"])?;
     build.with_label_values(&[crate::base::version::RELEASE, crate::base::version::BUILD]).set(1.0);
     registry.register(Box::new(build))
@@ -226,6 +228,6 @@ fn register_routes(registry: &Registry, watchdog: &WatchdogCounters) -> promethe
     registry.register(Box::new(spent))
 }
 
-fn opts(name: &str, help: &str) -> Opts {
+pub fn opts(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("leasegate")
 }

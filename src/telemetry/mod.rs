@@ -9,4 +9,5 @@ pub mod metrics;
 pub mod record;
 pub mod route;
 mod segments;
+pub mod standing;
 pub mod status;

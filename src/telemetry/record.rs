@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use super::route::Route;
+pub use crate::base::staging::StagedFault;
 pub use crate::health::state::{BackendState, Cause};
 pub use crate::policy::load::BudgetState;
 
@@ -59,6 +60,26 @@ pub enum Event {
     Route {
         route: Route,
         reason: String,
+    },
+    /// The watchdog read the Lease, whose last renewal was this old. It does so while the client is not protected.
+    LeaseSeen {
+        age_ms: u64,
+    },
+    /// From here the proxy was kept waiting for a CPU for `waited_ms` out of `of_ms`.
+    Starved {
+        waited_ms: u64,
+        of_ms: u64,
+    },
+    /// A drill stages `fault` for `backend`, for at most `seconds`.
+    Drill {
+        backend: String,
+        fault: StagedFault,
+        seconds: f64,
+    },
+    /// `trouble` is set if something real ended it early.
+    DrillEnd {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        trouble: Option<String>,
     },
     /// A kind from a later release.
     #[serde(other)]

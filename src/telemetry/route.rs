@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::standing::ClientStatus;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
@@ -37,6 +39,9 @@ pub struct WatchdogCounters {
     pub route: Option<Route>,
     /// The time spent on each route.
     pub seconds: BTreeMap<Route, f64>,
+    /// What `status` says on the host, for a reader in a pod.
+    #[serde(default)]
+    pub standing: Option<ClientStatus>,
 }
 
 /// What the watchdog answers on its control socket.

@@ -3,6 +3,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::standing::ClientStatus;
+use crate::base::staging::StagedFault;
 use crate::health::state::{BackendState, Cause};
 use crate::policy::load::BudgetState;
 
@@ -17,9 +19,12 @@ pub struct Status {
     pub client_version: Option<String>,
     /// The client's own kubeconfig; `None` for a sidecar.
     pub kubeconfig: Option<std::path::PathBuf>,
+    /// Its `--cert-dir`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cert_dir: Option<std::path::PathBuf>,
     pub listen: std::net::SocketAddr,
     pub uptime_seconds: f64,
-    /// How often the serving process has been restarted.
+    /// How often this build has been restarted since the host booted: the serving process, or the whole container.
     pub restarts: u64,
     pub active: Option<String>,
     /// Best first.
@@ -40,8 +45,29 @@ pub struct Status {
     pub bypassed: bool,
     /// `None` without `--relay-listen`.
     pub relay: Option<RelayStatus>,
+    /// The drill that is running, or else the last one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drill: Option<DrillStatus>,
+    /// Set if `install` made this proxy. It is for a reader that cannot see the host, and is not printed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installed: Option<InstalledStatus>,
     /// Each names something that needs an operator.
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DrillStatus {
+    pub backend: std::net::SocketAddr,
+    pub fault: StagedFault,
+    pub running: bool,
+    /// The real trouble that ended it early.
+    pub trouble: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InstalledStatus {
+    /// What the watchdog last said. `None` while it is silent.
+    pub standing: Option<ClientStatus>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -55,7 +55,7 @@ impl AdminRig {
 #[tokio::test]
 async fn lost_storage_and_a_stall_are_published_beside_the_drains_and_withdrawn() {
     let rig = AdminRig::new(3).await;
-    assert!(rig.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await.status.success());
+    assert!(rig.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig --force").await.status.success());
     let drains = rig.published("drains.json");
     let _replicas = [rig.coordinator(&[]), rig.coordinator(&[])];
     rig.cache_checks(4).await;
@@ -113,7 +113,7 @@ async fn documents_of_a_later_version_are_never_overwritten() {
     let later = r#"{"version":2}"#;
     let data = json!({"drains.json": later, "suspicions.json": later});
     rig.cluster.put(DRAINS, json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data}));
-    let refused = rig.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig").await;
+    let refused = rig.run("drain 192.0.2.1:6443 --kubeconfig kubeconfig --force").await;
     assert!(String::from_utf8_lossy(&refused.stderr).contains("`version` 2"), "{refused:?}");
 
     let _coordinator = rig.coordinator(&[]);

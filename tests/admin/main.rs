@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod drain;
+mod kubeconfigs;
 mod lookout;
 
 use std::process::Output;
@@ -24,8 +26,14 @@ impl AdminRig {
     }
 
     async fn run(&self, line: &str) -> Output {
+        self.run_with(&[], line).await
+    }
+
+    async fn run_with(&self, variables: &[(&str, &str)], line: &str) -> Output {
         let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_leasegate"));
         command.args(line.split(' ')).current_dir(&self.dir).env_clear().kill_on_drop(true);
+        // With no HOME, the user's own kubeconfig would be found through the password file.
+        command.env("HOME", self.dir.path()).envs(variables.iter().copied());
         tokio::time::timeout(Duration::from_secs(60), command.output()).await.expect(line).unwrap()
     }
 

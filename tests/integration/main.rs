@@ -13,6 +13,7 @@ mod drains;
 mod handover;
 mod hedging;
 mod identity;
+mod injected;
 mod journal;
 mod layouts;
 mod limits;

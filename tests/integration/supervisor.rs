@@ -104,7 +104,7 @@ async fn an_installed_proxy_serves_from_a_full_disk() {
     rig.active().await.fail(MockFault::Terminated);
     rig.renew(&client).await;
     let status = rig.until_status("the loss is counted", |status| status["dropped_records"].as_u64() > Some(0)).await;
-    assert_eq!(status["restarts"], 0);
+    assert_eq!(status["restarts"], 1, "only the test has restarted it");
     assert_mentions(&status["warnings"].to_string(), &["journal"]);
 }
 

@@ -4,6 +4,7 @@ mod control_plane;
 mod failures;
 pub mod fleet;
 pub mod operator;
+mod remote;
 mod templates;
 
 use std::collections::BTreeSet;

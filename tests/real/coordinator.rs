@@ -46,6 +46,30 @@ fn an_operator_drains_for_the_whole_cluster() {
 }
 
 #[test]
+fn each_drain_has_one_event_and_the_metrics_tell_a_failed_server_from_a_drained_one() {
+    let cluster = Coordinated::new();
+    let lab = &cluster.lab;
+    let _replicas = cluster.start_in_cluster();
+    let servers = lab.servers();
+    lab.desk.run(&[binary(), "drain", "cp-2", "--kubeconfig", &lab.admin_kubeconfig()]);
+    cluster.set_cordon("cp-1", true);
+    lab.strike(Fault::StorageLoss, &servers[2..]);
+    let series = |name: &str, server: usize, value: u8| {
+        format!("leasegate_coordinator_server_{name}{{server=\"{}\"}} {value}", servers[server].address())
+    };
+    let expected = [series("healthy", 0, 1), series("drained", 1, 1), series("healthy", 2, 0), series("drained", 2, 0)];
+    wait_until("the metrics", secs(60), || {
+        [0, 1]
+            .map(|replica| cluster.metrics(replica))
+            .iter()
+            .all(|page| expected.iter().all(|line| page.contains(line)))
+    });
+    let events = lab.kubectl(&words("get events -A --no-headers --field-selector=reason=LeasegateDrained"));
+    assert!(events.lines().count() == 2 && events.contains("node/cp-1") && events.contains("node/cp-2"), "{events}");
+    assert!(lab.kubectl(&["describe", "node", "cp-2"]).contains("drained by the operator"));
+}
+
+#[test]
 fn only_a_control_plane_cordon_reaches_the_webhook() {
     let cluster = Coordinated::new();
     let _replicas = cluster.start_in_cluster();

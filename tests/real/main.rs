@@ -12,6 +12,7 @@ mod doctor;
 mod evidence;
 mod failover;
 mod identity;
+mod injection;
 mod network;
 mod node;
 mod others;

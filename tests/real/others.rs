@@ -3,22 +3,12 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, binary, secs, wait_until, words};
+use crate::lab::{Fault, Host, KUBELET_CONF, Lab, binary, secs, wait_until, words};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
 
 fn shipped(name: &str) -> Value {
     serde_saphyr::from_str(&std::fs::read_to_string(format!("{DEPLOY}/{name}")).unwrap()).unwrap()
-}
-
-/// `environment` is an `env` command that sets a pod's variables. With no kubeconfig, kube-proxy finds the cluster by
-/// those, as a network agent does.
-fn start_kube_proxy(host: &Host, environment: &str, flags: &str) -> Process {
-    let line = format!(
-        "{environment} kube-proxy --proxy-mode=iptables --conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 \
-         --conntrack-tcp-timeout-close-wait=0 --iptables-localhost-nodeports=false --oom-score-adj=0 {flags}"
-    );
-    host.spawn("kube-proxy", &words(&line))
 }
 
 fn make_service(lab: &Lab, name: &str) {
@@ -63,16 +53,15 @@ fn a_service_made_just_after_a_fault_gets_its_rules_through_the_relay_and_not_di
     let account = |host: &Host| lab.pod_environment(host, "kube-system", "kube-proxy");
     nodes[0]
         .write("/run/kubeconfig.conf", shipped("relay/kube-proxy.yaml")["data"]["kubeconfig.conf"].as_str().unwrap());
-    start_kube_proxy(&nodes[0], &account(&nodes[0]), "--kubeconfig=/run/kubeconfig.conf");
-    start_kube_proxy(&direct, &account(&direct), "");
+    nodes[0].start_kube_proxy(&account(&nodes[0]), "--kubeconfig=/run/kubeconfig.conf");
+    direct.start_kube_proxy(&account(&direct), "");
     let cilium = shipped("relay/cilium.yaml")["spec"]["template"]["spec"].take();
     let alias = &cilium["hostAliases"][0];
     let variables = &cilium["containers"][0]["env"];
     nodes[1].sh(&format!("echo {} {} >>/etc/hosts", alias["ip"], alias["hostnames"][0]));
     let set =
         |variable: &Value| format!(" {}={}", variable["name"].as_str().unwrap(), variable["value"].as_str().unwrap());
-    start_kube_proxy(
-        &nodes[1],
+    nodes[1].start_kube_proxy(
         &(account(&nodes[1]) + &variables.as_array().unwrap().iter().map(set).collect::<String>()),
         "",
     );

@@ -1,4 +1,4 @@
-//! A real client-go leader with nothing but a pod's token, behind the sidecar.
+//! A real client-go leader with nothing but a pod's token, behind `run --in-cluster`, with no coordinator.
 
 use jiff::Timestamp;
 
@@ -8,26 +8,12 @@ const EXPORTED: &str = "/run/kubeconfig";
 
 #[test]
 fn a_leader_keeps_its_lease_through_a_watch_stall() {
-    keeps_its_lease_through(Fault::WatchStall);
-}
-
-#[test]
-fn a_leader_keeps_its_lease_through_a_storage_loss() {
-    keeps_its_lease_through(Fault::StorageLoss);
-}
-
-#[test]
-fn a_leader_keeps_its_lease_through_a_power_off() {
-    keeps_its_lease_through(Fault::PowerOff);
-}
-
-fn keeps_its_lease_through(fault: Fault) {
-    let lab = if fault == Fault::WatchStall { Lab::with_relays(2) } else { Lab::start(2) };
-    lab.kubectl(&["apply", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/sidecar/rbac.yaml")]);
+    let lab = Lab::with_relays(2);
+    lab.apply(include_str!("../../deploy/coordinator/readers.yaml"));
     let operator = Operator::start(&lab, "default", "operator");
     operator.sidecar.wait_for_healthy(2);
     let victim = operator.sidecar.active(&lab);
-    operator.survives(&lab, fault, &victim);
+    operator.survives(&lab, Fault::WatchStall, &victim);
     wait_until("the sidecar to leave the victim", secs(30), || operator.sidecar.active(&lab).ip != victim.ip);
 }
 

@@ -53,7 +53,10 @@ async fn what_many_nodes_saw_is_one_incident_and_few_are_asked_at_once() {
     let incidents = found["incidents"].as_array().unwrap();
     let outline: Vec<_> = incidents.iter().map(|incident| json!([incident["verdict"], incident["nodes"]])).collect();
     assert_eq!(json!(outline), json!([["backend_failed", 24], ["all_slow", 24], ["client_silent", 1]]));
-    assert_eq!(incidents[0]["servers"], json!([{"address": "192.0.2.11:6443", "nodes": 24, "cause": "hung"}]));
+    assert_eq!(
+        incidents[0]["servers"],
+        json!([{"address": "192.0.2.11:6443", "nodes": 24, "cause": "hung", "failed_seconds": 900.0, "recovered": true, "drained_by": null}])
+    );
     assert_eq!(incidents[0]["worst_nodes"][0], json!({"name": "worker-23", "gap_seconds": 33.0}));
     assert_eq!(incidents[1]["servers"], json!([]));
     assert!([text, page].iter().all(|form| form.contains("24 nodes saw it")));

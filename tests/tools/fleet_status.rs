@@ -73,13 +73,40 @@ async fn only_a_node_with_a_fresh_condition_counts_as_protected() {
 }
 
 #[tokio::test]
-async fn every_page_is_read_and_a_bare_control_plane_host_is_not_missed() {
+async fn every_page_is_read_through_a_429_and_a_410_and_a_bare_control_plane_host_is_not_missed() {
     let mut host = Member::new("cp", Answer::Hangs);
     never_installed(&mut host);
     host.node["metadata"]["labels"]["node-role.kubernetes.io/control-plane"] = json!("");
     let workers = (0..1001).map(|number| Member::new(&format!("worker-{number}"), Answer::Hangs));
     let file = tempfile::NamedTempFile::new().unwrap();
-    Crowd::start(workers.chain([host]), ms(0), file.path()).await;
+    let crowd = Crowd::start(workers.chain([host]), ms(0), file.path()).await;
+    crowd.page_refusals.lock().unwrap().extend([410, 429, 429]);
+    let began = std::time::Instant::now();
     let text = leasegate(&["status", "--fleet", "--exit-code", "--kubeconfig", file.path().to_str().unwrap()]).await;
     assert!(text.success && text.stdout.starts_with("1001 of 1001 Linux workers"), "{}{}", text.stdout, text.stderr);
+    assert!(began.elapsed() >= ms(2000), "it did not wait for as long as it was told to");
+}
+
+#[tokio::test]
+async fn an_image_that_cannot_be_pulled_is_named_and_fails_a_fleet_that_is_protected() {
+    let mut member = Member::new("worker", Answer::Hangs);
+    let waiting =
+        json!({"name": "inspect", "image": "leasegate:2", "state": {"waiting": {"reason": "ImagePullBackOff"}}});
+    member.pod["status"] = json!({"initContainerStatuses": [waiting]});
+    member.pod["spec"]["initContainers"] = json!([{"name": "inspect", "image": "leasegate:2"}]);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    Crowd::start([member], ms(0), file.path()).await;
+    let text = leasegate(&["status", "--fleet", "--exit-code", "--kubeconfig", file.path().to_str().unwrap()]).await;
+    assert_mentions(&text.stdout, &["1 of 1", "leasegate:2 cannot be pulled on worker"]);
+    assert_eq!(text.code, Some(7));
+}
+
+#[tokio::test]
+async fn one_nodes_own_table_is_fetched_and_a_node_that_does_not_exist_is_refused() {
+    let (rig, _) = Rig::running(2, &[]).await;
+    let own = rig.ask(&["status", "-o", "json"]).await.stdout;
+    Crowd::start([Member::new("worker", Answer::Prints(own.into()))], ms(0), &rig.path("admin.conf")).await;
+    let ask = async |node| leasegate(&["status", "--node", node, "--kubeconfig", &rig.name("admin.conf")]).await;
+    assert_mentions(&ask("worker").await.stdout, &["BACKEND", &rig.cluster.servers[1].address().to_string()]);
+    assert_mentions(&ask("wroker").await.stderr, &["no Node named wroker"]);
 }

@@ -6,12 +6,14 @@ use support::{crowd, harness, sample};
 
 mod compare;
 mod demo;
+mod drill;
 mod fleet_compare;
 mod fleet_report;
 mod fleet_status;
 mod manual;
 mod monitoring;
 mod report;
+mod report_causes;
 
 use std::fs::{self, File};
 use std::process::Stdio;

@@ -9,7 +9,8 @@ async fn the_version_the_status_and_the_metric_name_the_build() {
     rig.start_and_settle().await;
     let version = leasegate(&["--version"]).await.stdout;
     let status = rig.ask(&["status"]).await.stdout;
-    for text in [version, status, rig.scrape("GET", "/metrics").await] {
+    let command = leasegate(&["version", "-o", "json"]).await.stdout;
+    for text in [version, command, status, rig.scrape("GET", "/metrics").await] {
         assert!(text.contains(env!("LEASEGATE_BUILD")), "{text}");
     }
 }

@@ -12,8 +12,10 @@ const SHIPPED: [(&str, &str); 4] = [
 ];
 
 fn metric_names(text: &str) -> BTreeSet<&str> {
+    // Those have a test of their own.
+    let is_the_coordinators = |word: &str| word.starts_with("leasegate_coordinator_");
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    words.filter(|word| word.starts_with("leasegate_") && !word.ends_with('_')).collect()
+    words.filter(|word| word.starts_with("leasegate_") && !word.ends_with('_') && !is_the_coordinators(word)).collect()
 }
 
 #[tokio::test]
@@ -42,8 +44,10 @@ fn every_alert_is_tested_and_fires_once_for_a_cluster_and_only_one_pages() {
         let name = rule["alert"].as_str().unwrap();
         let expression = rule["expr"].as_str().unwrap();
         let outermost = expression.split_once(" by (").unwrap().1.split(')').next().unwrap();
-        assert!(["cluster", "cluster, le", "cluster, what"].contains(&outermost), "{name}");
+        assert!(["cluster", "cluster, le", "cluster, server", "cluster, what"].contains(&outermost), "{name}");
         assert!(SHIPPED[1].1.contains(&format!("- alertname: {name}\n")), "{name} is never seen to fire");
+        assert_eq!(rule["annotations"]["runbook_url"], format!("docs/runbook.md#{}", name.to_lowercase()));
+        assert!(include_str!("../../docs/runbook.md").contains(&format!("\n### {name}\n")), "{name} has no section");
     }
     assert_eq!(rules.iter().filter(|rule| rule["labels"]["severity"] == "critical").count(), 1);
 }

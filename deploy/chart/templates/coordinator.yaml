@@ -1,9 +1,16 @@
 {{- if and .Values.coordinator.enabled (eq .Values.state "installed") }}
 {{- $values := .Values.coordinator }}
 {{ .Files.Get "files/coordinator/rbac.yaml" }}
-{{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+{{- $hasPolicies := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+{{- if $hasPolicies }}
 ---
 {{ .Files.Get "files/coordinator/policy.yaml" }}
+{{- end }}
+{{- /* With no policy to confine it, the right to write a mutating webhook is the right to change any object. */}}
+{{- $injects := and $hasPolicies (dig "injectSidecars" true $values) }}
+{{- if $injects }}
+---
+{{ .Files.Get "files/coordinator/injection.yaml" }}
 {{- end }}
 {{- /* `leasegate drain` or an earlier coordinator may have made these. Helm would refuse them, and they work as they are. */}}
 {{- range .Files.Get "files/coordinator/state.yaml" | replace "\r" "" | splitList "\n---\n" }}
@@ -32,6 +39,11 @@
 {{- end }}
 {{- $_ := set $container "image" (include "leasegate.image" $) }}
 {{- $_ := set $container "imagePullPolicy" $.Values.image.pullPolicy }}
+{{- if $injects }}
+{{- $args := append $container.args (printf "--sidecar-image=%s" $container.image) }}
+{{- range $.Values.image.pullSecrets }}{{ $args = append $args (printf "--sidecar-pull-secret=%s" .) }}{{ end }}
+{{- $_ := set $container "args" $args }}
+{{- end }}
 {{- with $values.resources }}{{ $_ := set $container "resources" . }}{{ end }}
 {{- with $values.logLevel }}
 {{- $_ := set $container "env" (list (dict "name" "LEASEGATE_LOG" "value" (include "leasegate.logFilter" .))) }}

@@ -122,7 +122,11 @@ spec:
             - {name: host, mountPath: /host, mountPropagation: HostToContainer}
             {{- else }}
             # For `leasegate report --fleet`.
-            - {name: journal, mountPath: /host/var/lib/leasegate/journal, readOnly: true}
+            {{- range $order.clients }}
+            - name: journal-{{ . }}
+              mountPath: /host/var/lib/leasegate{{ if ne . "kubelet" }}-{{ . }}{{ end }}/journal
+              readOnly: true
+            {{- end }}
             {{- end }}
         {{- end }}
           {{- if not .standsInFor }}
@@ -143,8 +147,10 @@ spec:
       volumes:
         - {name: shared, emptyDir: {}}
         - {name: host, hostPath: {path: /, type: Directory}}
+        {{- range $order.clients }}
         # A link, which `inspect` makes.
-        - {name: journal, hostPath: {path: /run/leasegate/chart-journal}}
+        - {name: journal-{{ . }}, hostPath: {path: /run/leasegate/chart-journal-{{ . }} }}
+        {{- end }}
         - name: token
           projected:
             sources:

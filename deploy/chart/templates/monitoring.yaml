@@ -11,10 +11,10 @@ metadata:
 spec:
   # The installers' pods have their nodes' addresses, whether a proxy is a pod or a unit.
   selector:
-    matchLabels:
-      app.kubernetes.io/name: leasegate-installer
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [leasegate-installer, leasegate-coordinator]}
   podMetricsEndpoints:
-    {{- range $port, $job := dict "metrics" "leasegate" "metrics-manager" "leasegate-controller-manager" "metrics-sched" "leasegate-scheduler" }}
+    {{- range $port, $job := dict "metrics" "leasegate" "metrics-manager" "leasegate-controller-manager" "metrics-sched" "leasegate-scheduler" "metrics-coord" "leasegate-coordinator" }}
     - port: {{ $port }}
       interval: 15s
       # The rules and the dashboard select on these labels.
@@ -33,7 +33,7 @@ metadata:
   name: leasegate
   namespace: kube-system
   labels: {{- toYaml .prometheusRule.labels | nindent 4 }}
-spec: {{- $.Files.Get "files/monitoring/alerts.yaml" | nindent 2 }}
+spec: {{- $.Files.Get "files/monitoring/alerts.yaml" | replace "docs/runbook.md" (.prometheusRule.runbookUrl | default "docs/runbook.md") | nindent 2 }}
 {{- end }}
 {{- if .dashboard.enabled }}
 ---

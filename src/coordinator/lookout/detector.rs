@@ -197,6 +197,16 @@ impl Detector {
         passing.map(|(address, _)| *address).collect()
     }
 
+    /// Each server, and whether it passes. A lone one is not checked: it passes while the list can be read from it.
+    pub fn health(&self, now: Instant) -> BTreeMap<SocketAddr, bool> {
+        let passing = self.passing(now);
+        let passes = |address, server: &WatchedServer| match self.servers.len() {
+            1 => now - server.listed < FORGET_UNLISTED_AFTER / 2,
+            _ => passing.contains(address) && server.resources.iter().all(|resource| !resource.suspected),
+        };
+        self.servers.iter().map(|(address, server)| (*address, passes(address, server))).collect()
+    }
+
     pub fn handle_event(&mut self, event: LookoutEvent, now: Instant) -> Vec<LookoutAction> {
         match event {
             LookoutEvent::Tick => {

@@ -8,7 +8,7 @@ mod probe_lease;
 mod publish;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,6 +61,10 @@ impl Lookout {
         self.update_servers(&servers);
         publish::withdraw(&self.cluster, |address| self.detector.borrow().is_cleared(address)).await?;
         publish::report(&self.cluster, || self.detector.borrow().passing(Instant::now())).await
+    }
+
+    pub fn health(&self) -> BTreeMap<SocketAddr, bool> {
+        self.detector.borrow().health(Instant::now())
     }
 
     fn update_servers(&self, servers: &[SocketAddr]) {

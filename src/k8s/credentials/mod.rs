@@ -14,9 +14,9 @@ mod token;
 mod upstream;
 
 pub use self::callers::Acceptor;
-pub use self::certificate::public_key;
+pub use self::certificate::{CertificatePair, public_key};
 pub use self::kubeconfig::ServerUrl;
 pub use self::loaded::{Credentials, SERVICE_ACCOUNT_DIR, Source};
 pub use self::reloader::Reloader;
 pub use self::time::TrustedTime;
-pub use self::upstream::{Handshake, Upstream};
+pub use self::upstream::{Handshake, SERVICE_NAME, Upstream};

@@ -17,7 +17,7 @@ use super::kubeconfig::Kubeconfig;
 use super::time::TrustedTime;
 
 /// Every API server's certificate has this name, whereas it may lack the address at which the server is dialled.
-const SERVICE_NAME: &str = "kubernetes.default.svc";
+pub const SERVICE_NAME: &str = "kubernetes.default.svc";
 
 /// Replaced when the CA or the client's certificate changes, which retires the connections made with it.
 pub struct Upstream {

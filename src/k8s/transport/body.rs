@@ -12,6 +12,7 @@ use hyper::body::Incoming;
 
 use super::upload::Replay;
 use super::{Failure, Slot, Upload};
+use crate::base::staging::StageGate;
 use crate::k8s::budget::{Account, RecvBody};
 
 /// Above the largest object that etcd stores, in any encoding.
@@ -64,6 +65,8 @@ pub(super) async fn upload(mut body: Replay, mut stream: h2::SendStream<Bytes>) 
 pub struct Download {
     source: DownloadSource,
     _slot: Option<Slot>,
+    /// By which a drill silences a watch.
+    gate: Option<Box<StageGate>>,
 }
 
 enum DownloadSource {
@@ -80,11 +83,15 @@ impl Download {
             Some(account) => DownloadSource::Budgeted(RecvBody::new(stream, account)),
             None => DownloadSource::Http2(stream),
         };
-        Self { source, _slot: Some(slot) }
+        Self { source, _slot: Some(slot), gate: None }
     }
 
     pub(super) fn http1(body: Incoming, slot: Slot) -> Self {
-        Self { source: DownloadSource::Http1(body), _slot: Some(slot) }
+        Self { source: DownloadSource::Http1(body), _slot: Some(slot), gate: None }
+    }
+
+    pub(super) fn behind(self, gate: Option<StageGate>) -> Self {
+        Self { gate: gate.map(Box::new), ..self }
     }
 
     /// Reads a response that is known to be small to its end.
@@ -98,7 +105,7 @@ impl Download {
 
 impl From<Bytes> for Download {
     fn from(bytes: Bytes) -> Self {
-        Self { source: DownloadSource::Whole(bytes), _slot: None }
+        Self { source: DownloadSource::Whole(bytes), _slot: None, gate: None }
     }
 }
 
@@ -107,6 +114,9 @@ impl Body for Download {
     type Error = Failure;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        if let Some(gate) = &mut self.gate {
+            ready!(gate.poll_open(cx));
+        }
         Poll::Ready(match &mut self.source {
             DownloadSource::Whole(bytes) => (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))),
             DownloadSource::Http1(body) => {

@@ -10,6 +10,7 @@ use http_body_util::{Either, Full};
 use super::DialTarget;
 use super::handle::ConnHandle;
 use super::upload::Replay;
+use crate::base::staging::Stage;
 use crate::k8s::budget::Account;
 use crate::k8s::credentials::Upstream;
 
@@ -23,6 +24,7 @@ pub struct Connection {
     pub(super) upstream: Arc<Upstream>,
     /// What arrives on it counts against this.
     pub(super) account: Option<Arc<Account>>,
+    pub(super) stage: Option<Stage>,
 }
 
 pub(super) enum HttpSender {

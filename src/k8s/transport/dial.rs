@@ -83,7 +83,8 @@ impl Dialler {
             .await
             .map_err(|_| Failure::unanswered_dial(config.connect_timeout))?;
         let (sender, round_trip) = opened.map_err(|error| Failure::connecting(&error))?;
-        Ok((Arc::new(Connection { sender, conn, target, upstream, account }), round_trip))
+        let stage = self.network.stage().cloned();
+        Ok((Arc::new(Connection { sender, conn, target, upstream, account, stage }), round_trip))
     }
 
     async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Io>> {

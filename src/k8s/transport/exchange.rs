@@ -8,10 +8,21 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::connection::HttpSender;
 use super::{Download, Failure, Head, Payload, Slot, body, strip_hop_by_hop};
+use crate::base::staging::StagedFault;
 use crate::health::state::Blame;
 
 impl Slot {
     pub async fn send(self, head: &Head, payload: &mut Payload) -> Result<Response<Download>, Failure> {
+        let Some(stage) = self.0.stage.clone() else { return self.exchange(head, payload).await };
+        let server = self.0.target.address;
+        if stage.server().is_some() && head.needs_storage() {
+            stage.gate(server, StagedFault::StorageLoss).open().await;
+        }
+        let gate = head.is_watch().then(|| stage.gate(server, StagedFault::StorageLoss));
+        Ok(self.exchange(head, payload).await?.map(|body| body.behind(gate)))
+    }
+
+    async fn exchange(self, head: &Head, payload: &mut Payload) -> Result<Response<Download>, Failure> {
         let connection = self.0.clone();
         let closed = |error: &dyn std::fmt::Display| {
             connection.conn.retired.store(true, Relaxed);

@@ -76,6 +76,22 @@ impl Head {
         Ok(Self { method: Method::GET, path: self.path.path().parse().map_err(Failure::unaddressable)?, headers })
     }
 
+    pub(super) fn is_watch(&self) -> bool {
+        self.has_parameter(&["watch=true", "watch=1"])
+    }
+
+    /// Whether a server that has lost its etcd would leave it waiting.
+    pub(super) fn needs_storage(&self) -> bool {
+        let is_from_memory = matches!(self.path.path(), "/version" | "/api" | "/apis")
+            || self.is_watch()
+            || self.has_parameter(&["resourceVersion=0"]);
+        self.method != Method::GET || !is_from_memory
+    }
+
+    fn has_parameter(&self, any_of: &[&str]) -> bool {
+        self.path.query().is_some_and(|query| query.split('&').any(|pair| any_of.contains(&pair)))
+    }
+
     pub(super) fn to(&self, target: &DialTarget, http2: bool) -> Result<Request<()>, Failure> {
         let path = match target.prefix.as_str() {
             "" => self.path.clone(),

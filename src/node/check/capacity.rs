@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
-use super::quantity::{held_by, thousandths};
 use super::rows::{CheckVerdict, Rows};
 use crate::k8s::client::{ApiClient, within};
 use crate::k8s::credentials::{Credentials, Source};
@@ -15,6 +14,7 @@ use crate::node::client::Client;
 use crate::node::detect::kubelet::{Kubelet, node_name};
 use crate::node::host::Host;
 use crate::node::setup::{ResourceRequests, Setup};
+use crate::policy::quantity::{held_by, thousandths};
 
 const SUBJECT: &str = "room for the pod";
 pub const SERVER_TIMEOUT: Duration = Duration::from_secs(15);

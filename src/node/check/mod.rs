@@ -2,7 +2,6 @@
 
 mod capacity;
 mod places;
-mod quantity;
 mod reservation;
 mod rows;
 mod servers;
@@ -22,10 +21,10 @@ use super::files::plan::Plan;
 use super::files::{containerd, state};
 use super::host::Host;
 use super::setup::{ResourceRequests, Setup};
-use super::status::{ClientStatus, Protection};
 use crate::k8s::credentials::Credentials;
 use crate::policy::skew::{Minor, Needs};
 use crate::telemetry::control;
+use crate::telemetry::standing::{ClientStatus, Protection};
 
 pub struct CheckReport {
     pub rows: Rows,
@@ -112,7 +111,7 @@ async fn remembered(host: &Host, setup: &Setup, installed: Option<&Setup>) -> BT
 
 async fn check_install(rows: &mut Rows, host: &Host, installed: &Setup) -> ClientStatus {
     let client_status =
-        ClientStatus::for_install(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
+        crate::node::status::for_install(host, installed, control::status(&installed.state_dir).await.is_ok()).await;
     let verdict = match client_status.state {
         Protection::Protected if client_status.fix.is_none() => CheckVerdict::Ok,
         Protection::Protected | Protection::Relayed => CheckVerdict::Warning,

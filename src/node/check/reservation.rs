@@ -12,13 +12,13 @@ use http::{Request, header};
 use serde_json::{Value, json};
 
 use super::capacity::{self, Capacity, NodeApi, SERVER_TIMEOUT};
-use super::quantity::held_by;
 use super::rows::CheckVerdict;
 use crate::k8s::client::within;
 use crate::k8s::credentials::Credentials;
 use crate::node::files::plan::Plan;
 use crate::node::host::Host;
 use crate::node::setup::{ResourceRequests, Setup};
+use crate::policy::quantity::held_by;
 
 /// For a binding that the scheduler had decided on before it saw the reservation.
 const SCHEDULER_DELAY: Duration = Duration::from_millis(200);

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::time::sleep;
 
 use super::progress::NodeProgress;
@@ -15,7 +14,6 @@ use crate::node::client::Client;
 use crate::telemetry::admin::{self, AdminPages};
 
 const BIND_RETRY: Duration = Duration::from_secs(1);
-const LARGEST_PAGE: u64 = 1 << 20;
 const PROTECTED: &str = r#"leasegate_route{route="protected"} 1"#;
 
 /// Ready while the node is as the chart says, and each of its clients is protected.
@@ -62,18 +60,10 @@ impl AdminPages for Readiness {
             NodeProgress::Failed(reason) => bail!("{reason}"),
         }
         for &client in self.clients.iter() {
-            let page =
-                metrics_of(client).await.with_context(|| format!("the {client}'s metrics port does not answer"))?;
+            let page = admin::fetch(client.default_addresses().1, "/metrics").await;
+            let page = page.with_context(|| format!("the {client}'s metrics port does not answer"))?;
             ensure!(page.lines().any(|line| line == PROTECTED), "the {client} is not protected");
         }
         Ok(())
     }
-}
-
-async fn metrics_of(client: Client) -> Result<String> {
-    let mut stream = TcpStream::connect(client.default_addresses().1).await?;
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await?;
-    let mut page = String::new();
-    stream.take(LARGEST_PAGE).read_to_string(&mut page).await?;
-    Ok(page)
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 use tokio::time::{Instant, sleep};
 
 use super::control_plane;
@@ -29,7 +30,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// On a Node where the chart has installed anything. The chart's DaemonSets select by it.
 const LABEL: &str = "leasegate/installed";
 const LABEL_TIMEOUT: Duration = Duration::from_secs(30);
-/// In [`RUN_DIR`]: the link by which the pod mounts the journal, wherever that is.
+/// In [`RUN_DIR`]: begins the name of the link by which the pod mounts each client's journal, wherever that is.
 const JOURNAL_LINK: &str = "chart-journal";
 
 pub struct Installer<Connect> {
@@ -191,6 +192,9 @@ async fn label(host: &Host) -> Result<()> {
 fn link_journal(host: &Host) -> Result<()> {
     let empty = Path::new(RUN_DIR).join("no-journal");
     host.make_dir(&empty)?;
-    let journal = state::share_journal(host, &setup::state_dir(host, Client::Kubelet));
-    host.link(&Path::new(RUN_DIR).join(JOURNAL_LINK), &journal.unwrap_or(empty))
+    for &client in Client::value_variants() {
+        let journal = state::share_journal(host, &setup::state_dir(host, client));
+        host.link(&Path::new(RUN_DIR).join(format!("{JOURNAL_LINK}-{client}")), journal.as_ref().unwrap_or(&empty))?;
+    }
+    Ok(())
 }

@@ -15,9 +15,9 @@ use crate::base::version;
 use crate::node::client::Client;
 use crate::node::condition::{HEARTBEAT, NodeCondition, NodeObject};
 use crate::node::detect::kubelet::node_name;
-use crate::node::status::Protection;
 use crate::telemetry::control;
 use crate::telemetry::route::Route;
+use crate::telemetry::standing::Protection;
 use crate::telemetry::status::Status;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,6 +28,8 @@ const STATE_DEBOUNCE: Duration = Duration::from_secs(2);
 /// A change of server or message waits this long, and up to twice as long again: when a server fails, its nodes all
 /// move at once.
 const DETAIL_DEBOUNCE: Duration = Duration::from_secs(30);
+/// Why a node is not protected is what an operator acts on, so its first few changes are written as a new state is.
+const PROMPT_REWRITES: u32 = 3;
 const LONGEST_RETRY: Duration = Duration::from_secs(120);
 /// systemd waits for the last report when it stops the watchdog, so this is short.
 const STOP_REPORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -99,6 +101,8 @@ struct ConditionSchedule {
     posted: Option<(NodeCondition, Instant)>,
     /// A condition that differs from the one written, and when it will have lasted long enough to be written.
     waiting: Option<(NodeCondition, Instant)>,
+    /// How often the message has changed since the state did, or since a heartbeat found it steady.
+    rewrites: u32,
     failures: u32,
     retry: Option<Instant>,
 }
@@ -111,7 +115,9 @@ impl ConditionSchedule {
         if posted.is_some_and(|(posted, _)| posted == condition) {
             self.waiting = None;
         } else if !self.waiting.as_ref().is_some_and(|(waiting, _)| is_like(waiting)) {
-            let wait = if is_new_state { STATE_DEBOUNCE } else { DETAIL_DEBOUNCE.mul_f64(1.0 + 2.0 * fastrand::f64()) };
+            let is_prompt =
+                is_new_state || (condition.state != Protection::Protected && self.rewrites < PROMPT_REWRITES);
+            let wait = if is_prompt { STATE_DEBOUNCE } else { DETAIL_DEBOUNCE.mul_f64(1.0 + 2.0 * fastrand::f64()) };
             self.waiting = Some((condition.clone(), now + wait));
         }
         let is_reached = |entry: Option<&(NodeCondition, Instant)>| entry.is_some_and(|(_, due)| now >= *due);
@@ -121,7 +127,10 @@ impl ConditionSchedule {
     fn record_attempt(&mut self, posted: Option<NodeCondition>, now: Instant) {
         if let Some(condition) = posted {
             let heartbeat = now + HEARTBEAT.mul_f64(1.0 - fastrand::f64() / 10.0);
-            *self = Self { posted: Some((condition, heartbeat)), ..Self::default() };
+            let is_rewrite =
+                self.posted.as_ref().is_some_and(|(old, _)| old.state == condition.state && *old != condition);
+            let rewrites = if is_rewrite { self.rewrites + 1 } else { 0 };
+            *self = Self { posted: Some((condition, heartbeat)), rewrites, ..Self::default() };
         } else {
             self.failures += 1;
             self.retry = Some(now + backoff(STATE_DEBOUNCE, self.failures, LONGEST_RETRY));
@@ -173,6 +182,14 @@ mod tests {
             ..on(Route::Protected)
         });
         assert!((80..=140).contains(&moved[1]), "{moved:?}");
+    }
+
+    #[test]
+    fn a_relayed_nodes_reason_is_written_promptly_but_a_crash_loop_is_not() {
+        let relayed = |reason: &str| condition(Route::Relayed, reason, None);
+        assert_eq!(writes(true, |second| relayed(if second < 20 { "not running" } else { "waits" }))[1], 22);
+        let looping = writes(true, |second| relayed(&(second / 4).to_string()));
+        assert!(looping.len() < 80, "{looping:?}");
     }
 
     #[test]

@@ -153,6 +153,10 @@ impl AdminPages for Arc<WatchdogState> {
         Ok(metrics::watchdog_page(&self.view.lock().tally)?)
     }
 
+    fn status(&self) -> Option<String> {
+        serde_json::to_string(self.view.lock().tally.standing.as_ref()?).ok()
+    }
+
     /// The kubelet's liveness probe lands here while the proxy waits for its ports, and must not end that wait.
     async fn livez(&self) -> anyhow::Result<()> {
         ensure!(self.view.lock().proxy_runs, "the proxy is not running");

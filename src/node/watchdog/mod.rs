@@ -7,6 +7,7 @@
 mod condition_reporter;
 mod cpu_weight;
 mod kubelet_flags;
+mod lease_observer;
 mod listeners;
 mod machine;
 mod pollers;
@@ -29,10 +30,11 @@ use tokio::time::{Instant, sleep};
 use self::listeners::RelayListeners;
 use self::machine::{ObservedProxy, PortState, ProxyTermination, WatchdogActions, WatchdogInput, WatchdogMachine};
 use self::route_log::RouteLog;
-use self::state::WatchdogState;
+use self::state::{HostFindings, WatchdogState};
 use super::client::{Client, EXIT_NO_SETUP};
 use super::host::Host;
 use super::setup::Setup;
+use super::status;
 use crate::base::disk::offload;
 use crate::base::signals::StopSignal;
 use crate::base::tasks::Tasks;
@@ -65,7 +67,7 @@ pub async fn run(host: &Host, client: Client) -> Result<ExitCode> {
     tasks.spawn("the remembered servers", pollers::poll_remembered(shared.clone()));
     tasks.spawn("probing the proxy", probe::probe_proxy(shared.clone()));
     tasks.spawn("test requests", test_requests::send_test_requests(shared.clone()));
-    tasks.spawn("the relayed Lease", test_requests::watch_relayed_lease(shared.clone()));
+    tasks.spawn("observing the Lease", lease_observer::observe_lease(shared.clone(), route_log.journal.clone()));
     tasks.spawn("the CPU weight", cpu_weight::keep_raised(shared.clone()));
     tasks.spawn("repairs", repair::reconcile(shared.clone()));
     tasks.spawn("copying /etc/hosts", repair::copy_host_files(shared.clone()));
@@ -166,6 +168,12 @@ impl WatchdogDriver {
         view.others = self.listeners.other_connections();
         let Some(route) = actions.route else { return };
         view.tally.route = Some(route);
+        let HostFindings { bypass, wiped } = self.shared.findings.lock().clone();
+        let setup = self.shared.setup.load();
+        view.tally.standing = Some(match bypass {
+            Some(bypass) => status::bypassed(&setup, &bypass),
+            None => status::from_watchdog(&setup, Some(view.clone()), true, wiped),
+        });
         if self.route_log.record(route, &actions.reason) {
             let client = self.shared.setup.load().client;
             let reason = plain(&actions.reason);

@@ -15,7 +15,7 @@ use crate::node::client::Client;
 use crate::node::files::state;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
-use crate::node::status::Bypass;
+use crate::node::status::{self, Bypass};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const SERVERS_INTERVAL: Duration = Duration::from_secs(5);
@@ -40,16 +40,19 @@ pub async fn poll_client(shared: Arc<WatchdogState>) {
 async fn read_client_state(shared: &WatchdogState) -> (ClientState, Arc<Setup>) {
     let host = shared.host.clone();
     let known = shared.setup.load_full();
-    offload(move || {
+    let (bypass, client, setup) = offload(move || {
         // If the setup cannot be read, the last one that could is used.
         let setup = Setup::load(&host, known.client).ok().flatten().map_or(known, Arc::new);
-        (client_state(&host, &setup), setup)
+        let bypass = Bypass::find(&host, &setup);
+        (bypass.clone(), client_state(&host, &setup, bypass), setup)
     })
-    .await
+    .await;
+    shared.findings.lock().bypass = bypass;
+    (client, setup)
 }
 
-fn client_state(host: &Host, setup: &Setup) -> ClientState {
-    match Bypass::find(host, setup) {
+fn client_state(host: &Host, setup: &Setup, bypass: Option<Bypass>) -> ClientState {
+    match bypass {
         None if !host.has(setup.client.stale_file()) => ClientState::UsesPort,
         None | Some(Bypass::StartedDirect | Bypass::DropInRemoved) if host.is_being_changed() => ClientState::Changing,
         None => ClientState::NeedsRestart,
@@ -102,7 +105,9 @@ pub async fn poll_remembered(shared: Arc<WatchdogState>) {
     loop {
         let host = shared.host.clone();
         let setup = shared.setup.load_full();
-        let remembered = offload(move || state::remembered(&host, &setup)).await;
+        let (remembered, wiped) =
+            offload(move || (state::remembered(&host, &setup), status::wiped(&host, &setup))).await;
+        shared.findings.lock().wiped = wiped;
         if !remembered.is_empty() {
             shared.servers.lock().remembered = remembered;
         }

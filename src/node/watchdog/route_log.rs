@@ -1,4 +1,4 @@
-//! The watchdog's series of the journal: which route the client took, and when.
+//! The watchdog's series of the journal: which route the client took, and the renewals that no proxy saw.
 
 use std::fs::DirBuilder;
 use std::io;
@@ -19,12 +19,22 @@ use crate::telemetry::route::Route;
 /// An unprotected route is recorded as often as a proxy writes, so that a reader can tell when the watchdog stopped.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(15);
 /// Enough for a week with no proxy at all.
-const MAX_BYTES: u64 = 8 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 /// Records that may wait for a disk that hangs.
 const QUEUE_LENGTH: usize = 1024;
 
+#[derive(Clone)]
+pub struct HostJournal(mpsc::Sender<Record>);
+
+impl HostJournal {
+    /// Records an event that began `age` ago.
+    pub fn write(&self, event: Event, age: Duration) {
+        _ = self.0.try_send(journal::stamp(event, age));
+    }
+}
+
 pub struct RouteLog {
-    queue: mpsc::Sender<Record>,
+    pub journal: HostJournal,
     last: Option<(Route, Instant)>,
 }
 
@@ -45,7 +55,7 @@ impl RouteLog {
                 failing = error.is_some();
             }
         };
-        (Self { queue, last: None }, writer)
+        (Self { journal: HostJournal(queue), last: None }, writer)
     }
 
     /// Returns whether the route has changed.
@@ -53,7 +63,7 @@ impl RouteLog {
         let changed = self.last.is_none_or(|(last, _)| last != route);
         if changed || (route != Route::Protected && self.last.is_some_and(|(_, at)| at.elapsed() >= REPEAT_INTERVAL)) {
             self.last = Some((route, Instant::now()));
-            _ = self.queue.try_send(journal::stamp(Event::Route { route, reason: reason.into() }, Duration::ZERO));
+            self.journal.write(Event::Route { route, reason: reason.into() }, Duration::ZERO);
         }
         changed
     }

@@ -16,6 +16,7 @@ use crate::k8s::credentials::{Credentials, Reloader};
 use crate::node::client::Client;
 use crate::node::host::Host;
 use crate::node::setup::Setup;
+use crate::node::status::Bypass;
 use crate::telemetry::route::WatchdogView;
 
 /// How long the relay prefers the server that the proxy had failed over to. It is long enough for an upgrade. After
@@ -28,6 +29,7 @@ pub struct WatchdogState {
     /// The client's credentials, for probes and the Node's condition. The relay uses only their CA.
     pub reloader: ArcSwapOption<Reloader>,
     pub client: Mutex<ClientState>,
+    pub findings: Mutex<HostFindings>,
     pub probes: Mutex<ProxyProbeResults>,
     pub servers: Mutex<RelayServers>,
     /// Prompts a lookup of the kubeconfig's server.
@@ -37,6 +39,13 @@ pub struct WatchdogState {
     pub relay_fails: watch::Sender<bool>,
     /// When the relay last tested the kubeconfig's server, and whether that worked.
     pub entry_test: tokio::sync::Mutex<Option<(Instant, bool)>>,
+}
+
+/// What `status` would find in the host's files.
+#[derive(Clone, Default)]
+pub struct HostFindings {
+    pub bypass: Option<Bypass>,
+    pub wiped: Option<String>,
 }
 
 #[derive(Default)]
@@ -67,6 +76,7 @@ impl WatchdogState {
             setup: ArcSwap::from_pointee(setup),
             reloader: ArcSwapOption::empty(),
             client: Mutex::new(ClientState::Changing),
+            findings: Mutex::default(),
             probes: Mutex::default(),
             servers: Mutex::default(),
             servers_wanted: Notify::new(),

@@ -1,4 +1,4 @@
-//! Reads the client's Lease through the proxy: to see whether the proxy works, and whether the relay does.
+//! Reads the client's Lease through the proxy, to see whether the proxy works.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,8 +6,6 @@ use std::time::Duration;
 use anyhow::Result;
 use bytes::Bytes;
 use http::{Request, Response};
-use jiff::Timestamp;
-use k8s_openapi::api::coordination::v1::Lease;
 use tokio::time::error::Elapsed;
 use tokio::time::{sleep, timeout};
 
@@ -18,13 +16,10 @@ use crate::k8s::credentials::Credentials;
 use crate::k8s::direct::Direct;
 use crate::node::client::Client;
 use crate::node::probe_client::{PROBE_TIMEOUT, ProbeSocketClient};
-use crate::telemetry::route::Route;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Between test requests through a proxy that reports trouble, which in an outage is every proxy of the fleet.
 const TEST_REQUEST_INTERVAL: Duration = Duration::from_secs(5);
-/// A kubelet renews after a quarter of its Lease's duration, and a leader sooner.
-const OVERDUE_SHARE: f64 = 0.3;
 
 /// Sends a real request through a proxy that wants the port, or that says it is in trouble.
 pub async fn send_test_requests(shared: Arc<WatchdogState>) {
@@ -91,38 +86,13 @@ pub async fn works_directly(shared: &WatchdogState, limit: Duration) -> bool {
     matches!(timeout(limit, read).await, Ok(Ok(answer)) if matches!(answer.status().as_u16(), 200 | 404))
 }
 
-/// While a healthy proxy waits for the port, finds out whether renewals pass through the relay. That takes one read for
-/// each renewal.
-pub async fn watch_relayed_lease(shared: Arc<WatchdogState>) {
-    loop {
-        let is_relayed = shared.view.lock().tally.route == Some(Route::Relayed);
-        let proxy = shared.probes.lock().proxy();
-        let waits = matches!(proxy, ObservedProxy::Running(proxy) if proxy.health == ProxyHealth::Healthy);
-        let Some(credentials) = shared.credentials().filter(|_| is_relayed && waits) else {
-            shared.relay_fails.send_replace(false);
-            sleep(POLL_INTERVAL).await;
-            continue;
-        };
-        let answer = read_through_proxy(&shared, &credentials).await;
-        let left = answer.ok().and_then(|answer| time_until_overdue(answer.body(), Timestamp::now()));
-        shared.relay_fails.send_replace(left == Some(Duration::ZERO));
-        sleep(left.filter(|left| !left.is_zero()).unwrap_or(TEST_REQUEST_INTERVAL).max(POLL_INTERVAL)).await;
-    }
-}
-
-fn time_until_overdue(lease: &[u8], now: Timestamp) -> Option<Duration> {
-    let spec = serde_json::from_slice::<Lease>(lease).ok()?.spec?;
-    let allowed = Duration::from_secs(spec.lease_duration_seconds?.try_into().ok()?).mul_f64(OVERDUE_SHARE);
-    Some(allowed.saturating_sub(now.duration_since(spec.renew_time?.0).try_into().unwrap_or_default()))
-}
-
-async fn read_through_proxy(shared: &WatchdogState, credentials: &Credentials) -> Result<Response<Bytes>> {
+pub async fn read_through_proxy(shared: &WatchdogState, credentials: &Credentials) -> Result<Response<Bytes>> {
     let setup = shared.setup.load_full();
     let request = Request::get(lease_path(setup.client, credentials));
     ProbeSocketClient::connect(&setup, Some(credentials)).await?.get(request).await
 }
 
-fn lease_path(client: Client, credentials: &Credentials) -> String {
+pub fn lease_path(client: Client, credentials: &Credentials) -> String {
     let lease = |namespace, name: &str| format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}");
     match (client, &credentials.node) {
         (Client::Kubelet, Some(node)) => lease("kube-node-lease", node),
@@ -160,12 +130,5 @@ mod tests {
             let shown = format!("{answer:?}");
             assert_eq!(evidence(answer, hears_nobody).is_some(), counts, "{shown}");
         }
-    }
-
-    #[test]
-    fn a_kubelets_lease_is_overdue_two_seconds_after_its_renewal_was_due() {
-        let lease = json!({"spec": {"leaseDurationSeconds": 40, "renewTime": "1970-01-01T00:01:40.000000Z"}});
-        let left = |second| time_until_overdue(lease.to_string().as_bytes(), Timestamp::from_second(second).unwrap());
-        assert_eq!([0, 103, 112, 999].map(|second| left(second).unwrap().as_secs()), [12, 9, 0, 0]);
     }
 }

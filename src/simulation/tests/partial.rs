@@ -19,14 +19,14 @@ use crate::simulation::fault::FaultTarget::{InUse, Index, Next};
 use crate::simulation::fault::SimFault;
 use crate::simulation::history::{CallerKind, Work};
 use crate::simulation::net::address;
-use crate::simulation::run::{Stage, run, run_with};
+use crate::simulation::run::{ScriptContext, run, run_with};
 use crate::simulation::scenario::{Load, Pace, Scenario, WARM};
 use crate::simulation::state::ServerFault::*;
 
 const QUIET: Pace = Pace { event: secs(1), ..Pace::KUBELET };
 const CACHED_PODS: &str = "/api/v1/pods?resourceVersion=0";
 
-impl Stage<'_> {
+impl ScriptContext<'_> {
     /// A client whose requests no invariant looks at.
     pub(super) fn client(&self, transport: Arc<dyn Transport>) -> RestClient {
         RestClient { world: self.world.clone(), caller: CallerKind::Direct, transport }

@@ -5,22 +5,28 @@
 
 use std::cell::RefCell;
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::BodyExt;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::measurement::Measurement;
 use super::side::ComparedSide;
+use crate::base::staged_network::StagedNetwork;
+use crate::base::staging::Stage;
 use crate::k8s::client::{ApiClient, ApiError, status_message, within};
 use crate::k8s::credentials::{Credentials, Source};
+use crate::k8s::direct::Direct;
 use crate::k8s::resolve;
 use crate::policy::classify::LeaseName;
 
@@ -41,6 +47,10 @@ pub struct Heartbeat {
     source: Source,
     lease: LeaseName,
     writes: Writes,
+    /// Where a drill stages its fault for this side.
+    pub stage: Stage,
+    /// Takes the first connection, in place of whichever server the kubeconfig's address leads to.
+    pub first_server: Option<SocketAddr>,
     connection: Option<KubeletConnection>,
     /// The Lease as last read. Without it, the next call is a GET.
     cached: Option<Value>,
@@ -52,22 +62,70 @@ struct KubeletConnection {
     _watch: AbortOnDropHandle<()>,
 }
 
-/// Runs the direct and the proxied heartbeat, half a period apart, until it is dropped.
+/// One call. Times are seconds from the start of the measurement.
+#[derive(Serialize, Deserialize)]
+pub struct HeartbeatCall {
+    pub side: ComparedSide,
+    pub began: f64,
+    pub ended: f64,
+    pub error: Option<String>,
+}
+
+/// Runs the direct and the proxied heartbeat into `measurement`, until it is dropped.
 pub async fn interleave(
     measurement: &RefCell<Measurement>,
-    [direct, proxied]: [Heartbeat; 2],
+    heartbeats: [Heartbeat; 2],
     period: Duration,
 ) -> Infallible {
+    let names = heartbeats.each_ref().map(|heartbeat| heartbeat.lease.name.clone());
+    let start = measurement.borrow().now();
+    for side in ComparedSide::BOTH {
+        measurement.borrow_mut().tally(side).renew(&names[side as usize], start);
+    }
+    let record = |call: HeartbeatCall| call.add_to(&mut measurement.borrow_mut(), &names[call.side as usize]);
+    run_both(heartbeats, period, || measurement.borrow().now(), record).await
+}
+
+/// Runs them half a period apart, until it is dropped.
+pub async fn run_both(
+    [direct, proxied]: [Heartbeat; 2],
+    period: Duration,
+    clock: impl Fn() -> f64,
+    record: impl Fn(HeartbeatCall),
+) -> Infallible {
+    let run = async |mut heartbeat: Heartbeat, side, first| {
+        let mut ticks = interval_at(first, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        loop {
+            ticks.tick().await;
+            let began = clock();
+            let error = heartbeat.call().await.err().map(|error| format!("{error:#}"));
+            record(HeartbeatCall { side, began, ended: clock(), error });
+        }
+    };
     let now = Instant::now();
     tokio::select! {
-        never = direct.run(measurement, ComparedSide::Direct, now, period) => never,
-        never = proxied.run(measurement, ComparedSide::Proxied, now + period / 2, period) => never,
+        never = run(direct, ComparedSide::Direct, now) => never,
+        never = run(proxied, ComparedSide::Proxied, now + period / 2) => never,
+    }
+}
+
+impl HeartbeatCall {
+    pub fn add_to(&self, measurement: &mut Measurement, name: &str) {
+        let tally = measurement.tally(self.side);
+        match &self.error {
+            None => {
+                tally.sample(self.began, self.ended - self.began);
+                tally.renew(name, self.ended);
+            }
+            Some(error) => tally.fail(self.began, self.ended - self.began, 1, error.clone()),
+        }
     }
 }
 
 impl Heartbeat {
     pub fn new(source: Source, lease: LeaseName, writes: Writes) -> Self {
-        Self { source, lease, writes, connection: None, cached: None }
+        Self { source, lease, writes, stage: Stage::default(), first_server: None, connection: None, cached: None }
     }
 
     /// Connects, so that the first sample has no handshake in it. An outage is for the measurement to show; only
@@ -81,35 +139,6 @@ impl Heartbeat {
             refusal(&reply)
         );
         Ok(())
-    }
-
-    async fn run(
-        mut self,
-        measurement: &RefCell<Measurement>,
-        side: ComparedSide,
-        first: Instant,
-        period: Duration,
-    ) -> Infallible {
-        let now = || measurement.borrow().now();
-        let start = now();
-        measurement.borrow_mut().tally(side).renew(&self.lease.name, start);
-        let mut ticks = interval_at(first, period);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-        loop {
-            ticks.tick().await;
-            let began = now();
-            let result = self.call().await;
-            let ended = now();
-            let mut measurement = measurement.borrow_mut();
-            let tally = measurement.tally(side);
-            match result {
-                Ok(()) => {
-                    tally.sample(began, ended - began);
-                    tally.renew(&self.lease.name, ended);
-                }
-                Err(error) => tally.fail(began, ended - began, 1, format!("{error:#}")),
-            }
-        }
     }
 
     async fn call(&mut self) -> anyhow::Result<()> {
@@ -149,7 +178,8 @@ impl Heartbeat {
                 Err(_) => self.connection = None,
             }
         }
-        let client = self.connection.insert(KubeletConnection::open(&self.source).await?).client.clone();
+        let opened = KubeletConnection::open(&self.source, &self.stage, self.first_server.take()).await?;
+        let client = self.connection.insert(opened).client.clone();
         Ok(self.send(&client).await?)
     }
 
@@ -173,15 +203,19 @@ impl Heartbeat {
 }
 
 impl KubeletConnection {
-    async fn open(source: &Source) -> anyhow::Result<Self> {
+    async fn open(source: &Source, stage: &Stage, server: Option<SocketAddr>) -> anyhow::Result<Self> {
         let credentials = Credentials::load(source).await?;
-        let addresses = resolve::lookup(&credentials.server.host, credentials.server.port).await?;
+        let addresses = match server {
+            Some(server) => vec![server],
+            None => resolve::lookup(&credentials.server.host, credentials.server.port).await?,
+        };
         let share = (CALL_TIMEOUT / addresses.len().max(1) as u32).max(MIN_DIAL_TIMEOUT);
         let mut last_error = anyhow::anyhow!("{} has no address", credentials.server.host);
         for address in addresses {
-            last_error = match within(share, ApiClient::connect(credentials.clone(), address)).await {
-                Ok(client) => {
-                    let client = client.with_body_limit(MAX_LEASE_BYTES);
+            let open = Direct::open_on(Arc::new(StagedNetwork(stage.clone())), credentials.clone(), address);
+            last_error = match within(share, open.err_into()).await {
+                Ok(direct) => {
+                    let client = ApiClient::from(direct).with_body_limit(MAX_LEASE_BYTES);
                     let watching = Arc::new(AtomicBool::new(true));
                     let watch = tokio::spawn(hold_watch(client.clone(), credentials.node.clone(), watching.clone()));
                     return Ok(Self { client, watching, _watch: AbortOnDropHandle::new(watch) });

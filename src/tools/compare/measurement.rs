@@ -59,9 +59,16 @@ impl Measurement {
         format!("{:.0} s | direct: {direct} | proxied: {proxied}{blind}", self.now())
     }
 
-    pub fn conclude(mut self) -> Comparison {
-        self.pause();
-        let duration = self.now();
+    pub fn conclude(self) -> Comparison {
+        let now = self.now();
+        self.conclude_at(now)
+    }
+
+    /// For one whose samples were timed by another host's clock.
+    pub fn conclude_at(mut self, duration: f64) -> Comparison {
+        for tally in &mut self.tallies {
+            tally.end_all_gaps(duration);
+        }
         let blind = self.blind.iter().fold(0.0, |sum, spell| sum + spell);
         let [direct, proxied] = &self.tallies;
         let difference = verdict::difference(self.mode, direct, proxied);

@@ -7,6 +7,7 @@ mod comparison;
 pub mod fleet;
 pub mod heartbeat;
 mod measurement;
+pub mod node;
 mod render;
 mod side;
 mod tally;

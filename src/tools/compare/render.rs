@@ -26,6 +26,10 @@ impl Display for Comparison {
 
 impl Comparison {
     pub fn html(&self) -> String {
+        self.page("leasegate compare")
+    }
+
+    pub fn page(&self, title: &str) -> String {
         let body = html! {
             h2 { @if self.mode == Mode::Node { "Latency of lease calls" } @else { "Time between renewals" } }
             (self.chart)
@@ -39,7 +43,7 @@ impl Comparison {
             Winner::NoDifference | Winner::TooFewSamples => None,
         };
         let scope = format!("{}, for {} from {}", self.scope, seconds(self.duration_seconds), date(self.start));
-        page("leasegate compare", &scope, (&self.summary, good), body, &self.notes)
+        page(title, &scope, (&self.summary, good), body, &self.notes)
     }
 
     fn table(&self) -> (Vec<&'static str>, Vec<Vec<String>>) {

@@ -1,6 +1,6 @@
 //! The two sides of a comparison, and what is sampled on each.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -11,7 +11,8 @@ pub enum Mode {
     Fleet,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ComparedSide {
     Direct,
     Proxied,

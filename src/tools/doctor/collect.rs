@@ -1,8 +1,6 @@
 //! Gathers the facts, on a schedule that no server can hold up.
 
 use std::cell::RefCell;
-use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{FutureExt, join_all};
@@ -19,9 +17,11 @@ use super::facts::{Facts, ServerFacts};
 use super::leases::{self, LeaseSnapshot};
 use super::pauses::PauseMonitor;
 use super::probe::{self, CacheCanary};
-use super::servers::ServerInventory;
+use super::{servers, workloads};
 use crate::k8s::client::{ApiClient, ApiError};
-use crate::k8s::credentials::Credentials;
+use crate::k8s::resolve::HostPort;
+use crate::tools::cluster::{ClusterAccess, ServerRole};
+use crate::tools::drain::notices::{self, Notices};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/leases";
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(7);
@@ -37,30 +37,36 @@ const READ_UNTIL: Duration = Duration::from_secs(15);
 /// The Nodes are the one large read, so it starts this much before the watching ends.
 const NODES_EARLY: Duration = Duration::from_secs(3);
 
-pub async fn collect_facts(credentials: &Arc<Credentials>, entries: &[SocketAddr], given: &[SocketAddr]) -> Facts {
+pub async fn collect_facts(access: &ClusterAccess, entries: &[HostPort], given: &[HostPort]) -> Facts {
     let pauses = RefCell::new(PauseMonitor::new());
-    let mut facts = gather(credentials, entries, given, &pauses).await;
+    let mut facts = gather(access, entries, given, &pauses).await;
     for server in &mut facts.servers {
-        server.storage_pause = pauses.borrow().longest(server.address);
+        server.storage_pause = pauses.borrow().longest(&server.address);
     }
     facts
 }
 
 async fn gather(
-    credentials: &Arc<Credentials>,
-    entries: &[SocketAddr],
-    given: &[SocketAddr],
+    access: &ClusterAccess,
+    entries: &[HostPort],
+    given: &[HostPort],
     pauses: &RefCell<PauseMonitor>,
 ) -> Facts {
     let start = Instant::now();
-    let inventory = ServerInventory::find(credentials, &[entries, given].concat(), DISCOVERY_TIMEOUT).await;
+    let inventory = servers::find(access, entries, given, DISCOVERY_TIMEOUT).await;
     let mut unread = Vec::new();
-    let mut servers =
-        record_if_unread(&mut unread, "the list of API servers", inventory).unwrap_or_default().servers(entries, given);
+    let inventory = record_if_unread(&mut unread, "the list of API servers", inventory).unwrap_or_default();
+    let mut servers = servers::to_examine(&inventory, entries, given);
 
     let (connected, connections) = watch::channel(Vec::new());
     let examinations = servers.iter_mut().map(async |server| {
-        let client = match api::connect(credentials, server.address, CONNECT_TIMEOUT).await {
+        let role = if entries.contains(&server.address) { ServerRole::Entry } else { ServerRole::ApiServer };
+        if !access.verifies && role == ServerRole::ApiServer && !given.contains(&server.address) {
+            server.unreachable =
+                Some("the kubeconfig verifies no server, so its credentials go only to its own".into());
+            return None;
+        }
+        let client = match api::connect(access, &server.address, role, CONNECT_TIMEOUT).await {
             Ok(client) => client,
             Err(error) => {
                 server.unreachable = Some(error.to_string());
@@ -68,7 +74,7 @@ async fn gather(
             }
         };
         connected.send_modify(|all| all.push(client.clone()));
-        pauses.borrow_mut().follow(server.address, client.clone());
+        pauses.borrow_mut().follow(server.address.clone(), client.clone());
         let clock = probe::examine(server, &client, start + PROBE_UNTIL).await;
         Some((client, clock))
     });
@@ -84,7 +90,10 @@ async fn gather(
 
     let end = (first.at + WATCH_FOR).min(start + WATCH_UNTIL);
     let deadline = start + READ_UNTIL;
-    let (nodes, leases) = tokio::join!(
+    let leaders = leases::to_facts(&first, &first, Timestamp::now()).leaders;
+    let (notices, workloads, nodes, leases) = tokio::join!(
+        api::get_from_any(&sources, notices::PATH, Duration::from_secs(1), end),
+        workloads::find(&sources, &leaders, end),
         sleep_until(end - NODES_EARLY).then(|()| read_nodes(&sources, deadline)),
         sleep_until(end).then(|()| read_leases(&sources, deadline)),
     );
@@ -93,6 +102,8 @@ async fn gather(
     };
     let second =
         LeaseSnapshot { leases, nodes: record_if_unread(&mut unread, "the Nodes", nodes).unwrap_or_default(), at };
+    let notices = record_if_unread(&mut unread, "the drains", notices).unwrap_or_default();
+    let workloads = record_if_unread(&mut unread, "the leaders' pods", workloads).unwrap_or_default();
     // By the slowest clock, no Lease looks older than it is, whichever server stamped it.
     let clocks = examined.iter().flatten().filter_map(|(_, clock)| *clock);
     let now = clocks
@@ -102,7 +113,7 @@ async fn gather(
 
     examine_caches(working.into_iter().map(|(_, server, client)| (server, client)), &second.leases, &second.nodes)
         .await;
-    Facts { servers, unread, ..leases::to_facts(&first, &second, now) }
+    Facts { servers, unread, workloads, notices: Notices::of(&notices, now), ..leases::to_facts(&first, &second, now) }
 }
 
 /// Asks the servers that connect promptly, so that those that hang do not put off the start of the watching.

@@ -1,8 +1,9 @@
 //! What the doctor saw, before any judgement. These are also the rows of `doctor --json`.
 
-use std::net::SocketAddr;
-
 use serde::Serialize;
+
+use crate::k8s::resolve::HostPort;
+use crate::tools::drain::notices::Notices;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Facts {
@@ -13,6 +14,9 @@ pub struct Facts {
     pub server_leases: Vec<LeaseFacts>,
     pub nodes: Vec<NodeFacts>,
     pub leaders: Vec<LeaseFacts>,
+    pub workloads: Vec<WorkloadFacts>,
+    #[serde(flatten)]
+    pub notices: Notices,
     /// What could not be read from any server, and why.
     #[serde(skip)]
     pub unread: Vec<(&'static str, String)>,
@@ -20,7 +24,7 @@ pub struct Facts {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct ServerFacts {
-    pub address: SocketAddr,
+    pub address: HostPort,
     /// Its control-plane Node.
     pub node: Option<String>,
     /// This is only the kubeconfig's address, such as a load balancer, and no server of its own.
@@ -28,6 +32,8 @@ pub struct ServerFacts {
     pub unreachable: Option<String>,
     /// Why it refuses the credentials.
     pub denied: Option<String>,
+    /// It answered every read from etcd with 429.
+    pub throttled: bool,
     pub version: Option<String>,
     /// `None` if `/readyz` gave no verdict.
     pub ready: Option<bool>,
@@ -88,14 +94,30 @@ pub struct LeaseFacts {
     pub changed_hands: bool,
 }
 
+/// A workload whose pods elect a leader.
+#[derive(Clone, Debug, Serialize)]
+pub struct WorkloadFacts {
+    pub namespace: String,
+    /// Such as `deployment/capi-controller-manager`.
+    pub name: String,
+    /// As `NAMESPACE/NAME`.
+    pub lease: String,
+    pub leader_changes: i32,
+    /// The pod that leads has the sidecar.
+    pub protected: bool,
+    /// What would protect it.
+    pub advice: Option<String>,
+}
+
 impl ServerFacts {
-    pub fn new(address: SocketAddr) -> Self {
+    pub fn new(address: HostPort) -> Self {
         Self {
             address,
             node: None,
             entry: false,
             unreachable: None,
             denied: None,
+            throttled: false,
             version: None,
             ready: None,
             failing_checks: Vec::new(),

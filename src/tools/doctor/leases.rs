@@ -10,7 +10,6 @@ use kube::ResourceExt;
 
 use super::facts::{self, Facts};
 use crate::policy::drain::{NAMESPACE, is_control_plane};
-use crate::policy::suspicion;
 
 const NODE_LEASES: &str = "kube-node-lease";
 const SERVER_LABEL: &str = "apiserver.kubernetes.io/identity";
@@ -37,8 +36,8 @@ pub fn to_facts(first: &LeaseSnapshot, second: &LeaseSnapshot, now: Timestamp) -
             None if row.namespace == NODE_LEASES => {
                 of_nodes.insert(row.name.clone(), row);
             }
-            // The lookout's Lease, which elects no leader.
-            None if row.namespace == NAMESPACE && row.name == suspicion::LEASE => {}
+            // The lookout's Lease and the chart's, which elect no leader.
+            None if row.namespace == NAMESPACE && row.name.starts_with("leasegate-") => {}
             None => facts.leaders.push(row),
         }
     }

@@ -9,16 +9,16 @@ mod pauses;
 mod probe;
 pub mod render;
 mod servers;
+mod workloads;
 
-use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
 pub use findings::Severity;
 
-use crate::k8s::credentials::Credentials;
+use crate::k8s::resolve::HostPort;
+use crate::tools::cluster::ClusterAccess;
 
 /// The JSON of `leasegate doctor --json`.
 #[derive(Serialize)]
@@ -32,13 +32,8 @@ pub struct Examination {
 }
 
 /// `entries` are the addresses of the kubeconfig's server, and `given` are further API servers.
-pub async fn examine(
-    credentials: &Arc<Credentials>,
-    entries: &[SocketAddr],
-    given: &[SocketAddr],
-    grace: Duration,
-) -> Examination {
-    let facts = collect::collect_facts(credentials, entries, given).await;
+pub async fn examine(access: &ClusterAccess, entries: &[HostPort], given: &[HostPort], grace: Duration) -> Examination {
+    let facts = collect::collect_facts(access, entries, given).await;
     let findings = findings::diagnose(&facts, grace);
     let severity = findings.iter().map(|finding| finding.severity).max().unwrap_or(Severity::Ok);
     Examination { version: 1, severity, findings, facts }

@@ -1,6 +1,5 @@
 //! Reads from each server's etcd all through the examination, to catch a time when none of them could.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -10,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::facts::Pause;
 use super::probe::read_storage;
 use crate::k8s::client::{ApiClient, within};
+use crate::k8s::resolve::HostPort;
 use crate::policy::probe::ServerProbe;
 
 const READ_INTERVAL: Duration = Duration::from_millis(150);
@@ -21,7 +21,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct PauseMonitor {
     start: Instant,
     readers: JoinSet<()>,
-    logs: Vec<(SocketAddr, watch::Receiver<PauseLog>)>,
+    logs: Vec<(HostPort, watch::Receiver<PauseLog>)>,
 }
 
 #[derive(Default)]
@@ -36,14 +36,14 @@ impl PauseMonitor {
         Self { start: Instant::now(), readers: JoinSet::new(), logs: Vec::new() }
     }
 
-    pub fn follow(&mut self, address: SocketAddr, client: ApiClient) {
+    pub fn follow(&mut self, address: HostPort, client: ApiClient) {
         let (log, reader) = watch::channel(PauseLog::default());
         self.logs.push((address, reader));
         self.readers.spawn(keep_reading(client, log, self.start));
     }
 
-    pub fn longest(&self, address: SocketAddr) -> Option<Pause> {
-        let (_, log) = self.logs.iter().find(|(known, _)| *known == address)?;
+    pub fn longest(&self, address: &HostPort) -> Option<Pause> {
+        let (_, log) = self.logs.iter().find(|(known, _)| known == address)?;
         log.borrow().longest_so_far(self.start, false)
     }
 }
@@ -72,6 +72,11 @@ async fn keep_reading(client: ApiClient, log: watch::Sender<PauseLog>, start: In
             Err(error) if error.is_denial() => {
                 log.send_modify(|log| log.waiting = None);
                 return;
+            }
+            // A full server says nothing of etcd.
+            Err(error) if let Some(pause) = error.throttled_for() => {
+                log.send_modify(|log| log.waiting = None);
+                sleep(pause).await;
             }
             Err(_) => {}
             Ok(()) => {

@@ -10,7 +10,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::Resource;
 use kube::core::ObjectList;
 use serde::de::IgnoredAny;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::facts::ServerFacts;
 use super::leases;
@@ -58,6 +58,7 @@ pub async fn examine(server: &mut ServerFacts, client: &ApiClient, deadline: Ins
     }
     match storage {
         Ok(latency) => server.storage_ms = Some(latency.as_secs_f64() * 1e3),
+        Err(error) if error.throttled_for().is_some() => server.throttled = true,
         Err(error) if error.is_denial() => server.denied = Some(error.to_string()),
         Err(error) if version.is_err() && readyz.is_err() => server.unreachable = Some(error.to_string()),
         Err(error) => server.storage_error = Some(error.to_string()),
@@ -110,7 +111,12 @@ async fn time_storage(client: &ApiClient, deadline: Instant) -> Result<Duration,
         read_storage(client, limit).await.map(|()| began.elapsed())
     };
     let left = || deadline.saturating_duration_since(Instant::now());
-    let mut fastest = read(left().max(PROBE_TIMEOUT)).await?;
+    let mut fastest = loop {
+        match read(left().max(PROBE_TIMEOUT)).await {
+            Err(error) if let Some(pause) = error.throttled_for().filter(|pause| *pause < left()) => sleep(pause).await,
+            result => break result?,
+        }
+    };
     for _ in 0..2 {
         fastest = read(left()).await.unwrap_or(fastest).min(fastest);
     }
@@ -128,7 +134,6 @@ fn require_pass(outcome: ProbeOutcome, response: &Response<Bytes>) -> Result<(),
         // Something that is no API server may answer 200 to any path.
         ProbeOutcome::Passed if response.status().is_success() => parse_json::<IgnoredAny>(response.body()).map(drop),
         ProbeOutcome::Passed => Ok(()),
-        // A throttled read counts as failed, like every other refusal.
         _ => Err(ApiError::refused(response)),
     }
 }

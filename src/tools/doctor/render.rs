@@ -1,7 +1,7 @@
 //! The examination as tables, with the findings last, where a long list of nodes cannot push them off the screen.
 
 use super::Examination;
-use super::facts::{LeaseFacts, NodeFacts, ServerFacts};
+use super::facts::{LeaseFacts, NodeFacts, ServerFacts, WorkloadFacts};
 use super::findings::{DoctorFinding, Severity, seconds};
 use crate::base::terminal::{plain, table};
 
@@ -21,6 +21,10 @@ pub fn text(examination: &Examination) -> String {
             facts.leaders.iter().map(leader),
         ));
     }
+    if !facts.workloads.is_empty() {
+        parts.push(workloads(&facts.workloads));
+    }
+    parts.extend(facts.notices.table());
     parts.push(findings(&examination.findings));
     parts.join("\n\n")
 }
@@ -34,6 +38,7 @@ fn server(server: &ServerFacts) -> [String; 6] {
         None => "-".into(),
     };
     let failure = server.denied.as_ref().map(|_| "denied").or(server.storage_error.as_ref().map(|_| "lost"));
+    let failure = failure.or(server.throttled.then_some("429"));
     let lag = server.cache_lag_ms.map(|ms| seconds(ms / 1e3));
     [
         server.address.to_string(),
@@ -66,6 +71,20 @@ fn leader(lease: &LeaseFacts) -> [String; 6] {
         or_dash(lease.held_seconds.map(age)),
         lease.transitions.to_string(),
     ]
+}
+
+fn workloads(workloads: &[WorkloadFacts]) -> String {
+    let name = |workload: &WorkloadFacts| format!("{}/{}", workload.namespace, workload.name);
+    let rows = workloads.iter().map(|workload| {
+        let protected = if workload.protected { "yes" } else { "no" }.into();
+        [name(workload), workload.lease.clone(), protected, workload.leader_changes.to_string()]
+    });
+    let mut lines = vec![table(&["WORKLOAD", "LEADER OF", "PROTECTED", "CHANGES"], rows)];
+    let advice =
+        |workload: &WorkloadFacts| Some(plain(&format!("  {}: {}", name(workload), workload.advice.as_ref()?)));
+    lines.extend(workloads.iter().filter_map(advice));
+    lines.dedup();
+    lines.join("\n")
 }
 
 fn findings(findings: &[DoctorFinding]) -> String {

@@ -6,8 +6,9 @@ use std::ops::RangeInclusive;
 
 use maud::{Markup, html};
 
+use super::merge::LATE_GAP;
 use super::node_report::{NodeIncident, NodeReport, unix_seconds};
-use super::report::{FleetReport, LATE_GAP};
+use super::report::FleetReport;
 use super::truncate;
 use crate::tools::report::IncidentKind;
 use crate::tools::report::draw::axes::{Axes, WIDTH};
@@ -37,8 +38,9 @@ enum Heat {
 
 type HeatRow = [Heat; COLUMNS];
 
-const SERVER_LEGEND: [(Heat, &str); 3] = [
+const SERVER_LEGEND: [(Heat, &str); 4] = [
     (Heat::Fine, "no node saw it fail"),
+    (Heat::Unprotected, "drained, and then stopped"),
     (Heat::Late, "failed for under a tenth of the nodes"),
     (Heat::Lost, "failed for more"),
 ];
@@ -54,9 +56,10 @@ const NODE_LEGEND: [(Heat, &str); 6] = [
 impl Heat {
     fn of(incident: &NodeIncident) -> Self {
         match incident.verdict {
-            IncidentKind::Relayed | IncidentKind::Direct => Self::Unprotected,
             _ if incident.gap > NODE_GRACE_PERIOD => Self::Lost,
             _ if incident.gap > LATE_GAP => Self::Late,
+            IncidentKind::Relayed | IncidentKind::Direct => Self::Unprotected,
+            IncidentKind::BackendDrained => Self::Fine,
             _ => Self::Touched,
         }
     }
@@ -89,7 +92,7 @@ impl<'a> FleetCharts<'a> {
     }
 
     pub fn servers(&self) -> Markup {
-        let mut known = BTreeMap::<&str, (usize, Vec<(f64, f64)>)>::new();
+        let mut known = BTreeMap::<&str, (usize, Vec<&NodeIncident>)>::new();
         for node in &self.report.nodes {
             for server in &node.servers {
                 known.entry(server).or_default().0 += 1;
@@ -97,7 +100,7 @@ impl<'a> FleetCharts<'a> {
             for (server, incident) in
                 node.incidents.iter().filter_map(|incident| Some((node.server_of(incident)?, incident)))
             {
-                known.entry(server).or_default().1.push((incident.start, incident.start + f64::from(incident.down)));
+                known.entry(server).or_default().1.push(incident);
             }
         }
         let mut known = Vec::from_iter(known);
@@ -105,13 +108,18 @@ impl<'a> FleetCharts<'a> {
         known.truncate(SERVERS);
         known.sort_by_key(|(server, _)| *server);
         let rows = known.into_iter().map(|(server, (_, failures))| {
-            let mut counts = [0; COLUMNS];
-            for (from, to) in failures {
-                for count in &mut counts[self.columns(from, to)] {
-                    *count += 1;
+            let mut counts = [(0, false); COLUMNS];
+            for failure in failures {
+                let is_planned = failure.verdict == IncidentKind::BackendDrained;
+                for (count, drained) in
+                    &mut counts[self.columns(failure.start, failure.start + f64::from(failure.down))]
+                {
+                    *count += usize::from(!is_planned);
+                    *drained |= is_planned;
                 }
             }
-            let heat = |count: usize| match count {
+            let heat = |(count, drained): (usize, bool)| match count {
+                0 if drained => Heat::Unprotected,
                 0 => Heat::Fine,
                 few if few * 10 < self.report.nodes.len() => Heat::Late,
                 _ => Heat::Lost,

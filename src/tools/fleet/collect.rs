@@ -6,27 +6,22 @@ use std::path::Path;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
-use kube::api::AttachParams;
 use serde::Serialize;
-use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout};
 
-use super::inventory::{Inventory, InventoryNode};
+use super::inventory::Inventory;
+use super::leader_report::LeaderReport;
 use super::node_report::NodeReport;
 use super::truncate;
-use crate::k8s::objects::explain;
-use crate::node::status::Protection;
-use crate::policy::drain::NAMESPACE;
+use crate::node::client::Client;
+use crate::telemetry::standing::Protection;
+use crate::tools::cluster::exec::ExecTarget;
 use crate::tools::report::{Report, Window};
 
-/// A report with the most incidents that one can hold is about half of this.
-const MAX_REPORT_BYTES: u64 = 2 << 20;
 const MAX_REASON_CHARS: usize = 300;
 /// The time between lines of progress, where there is no terminal.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
@@ -34,6 +29,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct CollectedReports {
     pub reports: Vec<NodeReport>,
+    pub leaders: Vec<LeaderReport>,
     pub unanswered: Vec<UnansweredNode>,
     /// Nodes with no leasegate, which were not asked.
     pub absent: usize,
@@ -59,29 +55,34 @@ impl CollectedReports {
         inventory: Inventory,
         options: &CollectOptions,
     ) -> Result<()> {
-        let (absent, installed): (Vec<_>, Vec<_>) =
-            inventory.nodes.iter().partition(|node| node.state == Protection::Absent);
-        self.absent = absent.len();
+        self.absent = inventory.nodes.iter().filter(|node| node.state == Protection::Absent).count();
+        let sources = sources(&inventory);
         self.notes = inventory.notes;
-        let total = installed.len();
+        let total = sources.len();
         let bar =
-            ProgressBar::new(total as u64).with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} nodes")?);
-        let pods = Api::namespaced(client, NAMESPACE);
-        let answers = stream::iter(installed).map(|node| {
-            let answer = timeout(options.timeout, fetch_report(&pods, node, options.window));
-            async move {
-                let late = || anyhow!("no answer in {}", humantime::format_duration(options.timeout));
-                (node, answer.await.unwrap_or_else(|_| Err(late())))
-            }
-        });
+            ProgressBar::new(total as u64).with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} journals")?);
+        let answers = stream::iter(&sources).map(async |source| (source, fetch_report(&client, source, options).await));
         let mut answers = pin!(answers.buffer_unordered(options.concurrency));
         let mut shown = Instant::now();
-        while let Some((node, answer)) = answers.next().await {
-            self.add(&node.name, answer);
+        while let Some((source, json)) = answers.next().await {
+            let name = &source.name;
+            let added = json.and_then(|json| {
+                match source.is_leader {
+                    true => self.leaders.extend(LeaderReport::parse(&json, name)?),
+                    false => {
+                        self.reports
+                            .push(NodeReport::parse(&json, options.window, Some(Timestamp::now()), |_| name.clone())?)
+                    }
+                }
+                Ok(())
+            });
+            if let Err(error) = added {
+                self.add(name, Err(error));
+            }
             bar.inc(1);
             if bar.is_hidden() && (shown.elapsed() >= PROGRESS_INTERVAL || bar.position() == total as u64) {
                 shown = Instant::now();
-                _ = writeln!(std::io::stderr(), "Asked {} of {total} nodes.", bar.position());
+                _ = writeln!(std::io::stderr(), "Asked for {} of {total} journals.", bar.position());
             }
         }
         bar.finish_and_clear();
@@ -120,39 +121,47 @@ impl CollectedReports {
     }
 }
 
-async fn fetch_report(pods: &Api<Pod>, node: &InventoryNode, window: Window) -> Result<NodeReport> {
+/// One journal in the cluster.
+struct JournalSource {
+    name: String,
+    /// It is a controller's or a sidecar's, and no kubelet's.
+    is_leader: bool,
+    target: Result<ExecTarget, &'static str>,
+}
+
+fn sources(inventory: &Inventory) -> Vec<JournalSource> {
+    let mut sources = Vec::new();
     // A silent node would hold one of the concurrent slots until its timeout.
-    ensure!(!node.is_silent, "its kubelet has gone silent");
-    let report_pod = node.report_pod.as_ref();
-    let report_pod =
-        report_pod.context("neither a proxy's pod nor the chart's runs there; copy its state directory")?;
-    let mut command = ["/leasegate", "report", "--json", &report_pod.flag].map(String::from).to_vec();
-    command.extend(window.since.map(|since| format!("--since={since}")));
-    command.extend(window.until.map(|until| format!("--until={until}")));
-
-    let streams = AttachParams { container: report_pod.container.clone(), ..AttachParams::default() }
-        .max_stdout_buf_size(64 << 10);
-    let mut process = pods.exec(&report_pod.pod, command, &streams).await.map_err(without_url)?;
-    let (report, stderr) =
-        tokio::try_join!(read(process.stdout(), MAX_REPORT_BYTES), read(process.stderr(), 64 << 10))?;
-    if report.is_empty() {
-        let status = process.take_status().context("no status")?.await.and_then(|status| status.message);
-        let stderr = Some(String::from_utf8_lossy(&stderr).trim().to_owned()).filter(|text| !text.is_empty());
-        return Err(anyhow!(stderr.or(status).unwrap_or("its answer was empty".into())));
+    let reachable = |node: &str, target: Option<ExecTarget>, missing| {
+        let found = inventory.nodes.binary_search_by(|known| known.name.as_str().cmp(node)).ok();
+        let is_silent = found.is_some_and(|index| inventory.nodes[index].is_silent);
+        if is_silent { Err("its kubelet has gone silent") } else { target.ok_or(missing) }
+    };
+    for node in &inventory.nodes {
+        if node.state != Protection::Absent {
+            let missing = "neither a proxy's pod nor the chart's runs there; copy its state directory";
+            let target = reachable(&node.name, node.pods.for_report(Client::Kubelet), missing);
+            sources.push(JournalSource { name: node.name.clone(), is_leader: false, target });
+        }
+        for client in [Client::ControllerManager, Client::Scheduler] {
+            if let Some(target) = node.pods.for_report(client) {
+                let name = format!("kube-{client} on {}", node.name);
+                sources.push(JournalSource { name, is_leader: true, target: reachable(&node.name, Some(target), "") });
+            }
+        }
     }
-    NodeReport::parse(&report, window, Some(Timestamp::now()), |_| node.name.clone())
+    for sidecar in &inventory.sidecars {
+        let target = reachable(&sidecar.node, sidecar.target.clone(), "its sidecar does not run");
+        sources.push(JournalSource { name: sidecar.name.clone(), is_leader: true, target });
+    }
+    sources
 }
 
-/// When a server cannot reach a kubelet, it quotes the whole URL before the cause.
-fn without_url(error: kube::Error) -> anyhow::Error {
-    let text = format!("{:#}", explain(error));
-    let cause = text.split_once(" \"https://").and_then(|(_, rest)| rest.split_once("\": "));
-    anyhow!(cause.map_or(text.clone(), |(_, cause)| format!("the API server cannot reach its kubelet: {cause}")))
-}
-
-async fn read(stream: Option<impl AsyncRead + Unpin>, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    stream.context("no stream")?.take(limit + 1).read_to_end(&mut bytes).await?;
-    ensure!(bytes.len() as u64 <= limit, "its answer is over {} KiB; narrow it with --since", limit >> 10);
-    Ok(bytes)
+async fn fetch_report(client: &kube::Client, source: &JournalSource, options: &CollectOptions) -> Result<Vec<u8>> {
+    let target = source.target.as_ref().map_err(|why| anyhow!(*why))?;
+    let mut arguments = ["report", "--json"].map(String::from).to_vec();
+    arguments.extend(options.window.since.map(|since| format!("--since={since}")));
+    arguments.extend(options.window.until.map(|until| format!("--until={until}")));
+    let answer = timeout(options.timeout, target.output(client, &arguments)).await;
+    answer.map_err(|_| anyhow!("no answer in {}", humantime::format_duration(options.timeout)))?
 }

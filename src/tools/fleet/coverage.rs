@@ -9,7 +9,8 @@ use super::inventory::{Inventory, InventoryNode};
 use super::list_names;
 use crate::base::terminal::{count, plain, table};
 use crate::node::installer::turns::RolloutStop;
-use crate::node::status::Protection;
+use crate::telemetry::standing::Protection;
+use crate::tools::drain::notices::Notices;
 
 /// Limits the lists of reasons, versions and servers, since every node could report a different one.
 const MAX_ROWS: usize = 20;
@@ -24,7 +25,12 @@ pub struct Coverage {
     states: BTreeMap<Protection, usize>,
     versions: BTreeMap<String, usize>,
     api_servers: BTreeMap<String, usize>,
+    /// The pods that have a sidecar, by its image.
+    sidecars: BTreeMap<String, usize>,
     stopped_rollouts: Vec<RolloutStop>,
+    problems: Vec<String>,
+    #[serde(flatten)]
+    notices: Notices,
     notes: Vec<String>,
     nodes: Vec<InventoryNode>,
 }
@@ -38,7 +44,7 @@ fn count_by_key<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
 }
 
 impl Coverage {
-    pub fn of(Inventory { nodes, stopped_rollouts, notes }: Inventory) -> Self {
+    pub fn of(Inventory { nodes, sidecars, stopped_rollouts, problems, notices, notes }: Inventory) -> Self {
         let workers = nodes.iter().filter(|node| node.worker);
         Self {
             version: 1,
@@ -47,10 +53,17 @@ impl Coverage {
             states: count_by_key(nodes.iter().map(|node| node.state)),
             versions: count_by_key(nodes.iter().filter_map(|node| node.version.clone())),
             api_servers: count_by_key(nodes.iter().filter_map(|node| node.api_server.clone())),
+            sidecars: count_by_key(sidecars.into_iter().map(|sidecar| sidecar.image)),
             stopped_rollouts,
+            problems,
+            notices,
             notes,
             nodes,
         }
+    }
+
+    pub fn has_problems(&self) -> bool {
+        !self.stopped_rollouts.is_empty() || !self.problems.is_empty()
     }
 
     pub fn worst(&self) -> Protection {
@@ -72,17 +85,30 @@ impl Display for Coverage {
             let protected = others.clone().filter(|node| node.state == Protection::Protected).count();
             write!(f, " Control-plane and other nodes: {protected} of {}.", others.count())?;
         }
+        if !self.sidecars.is_empty() {
+            write!(f, " Sidecars: {}.", self.sidecars.values().sum::<usize>())?;
+        }
         writeln!(f)?;
+        for problem in &self.problems {
+            writeln!(f, "\n{}", plain(problem))?;
+        }
         for stop in &self.stopped_rollouts {
             writeln!(f, "\n{}", stop.lines().join("\n  "))?;
         }
-        for (heading, counts) in [("VERSION", &self.versions), ("API SERVER IN USE", &self.api_servers)] {
+        for (heading, counts) in [
+            (["VERSION", "NODES"], &self.versions),
+            (["SIDECAR", "PODS"], &self.sidecars),
+            (["API SERVER IN USE", "NODES"], &self.api_servers),
+        ] {
             let mut rows: Vec<_> = counts.iter().collect();
             rows.sort_by_key(|(_, nodes)| std::cmp::Reverse(**nodes));
             let rows = rows.into_iter().take(MAX_ROWS).map(|(key, nodes)| [key.clone(), nodes.to_string()]);
             if !counts.is_empty() {
-                writeln!(f, "\n{}", table(&[heading, "NODES"], rows))?;
+                writeln!(f, "\n{}", table(&heading, rows))?;
             }
+        }
+        if let Some(notices) = self.notices.table() {
+            writeln!(f, "\n{notices}")?;
         }
 
         let mut groups = BTreeMap::<_, Vec<&str>>::new();

@@ -4,6 +4,7 @@ use maud::html;
 
 use super::charts::FleetCharts;
 use super::report::FleetReport;
+use crate::tools::report::date;
 use crate::tools::report::draw::{self, page};
 
 impl FleetReport {
@@ -26,16 +27,29 @@ impl FleetReport {
                     p.advice { (incident.advice) }
                 }
             }
+            @if !self.leaders.is_empty() { h2 { "Controllers and operators" } }
+            @for leader in &self.leaders {
+                article {
+                    h3 { (leader.name) }
+                    p { (leader.summary) }
+                    @for incident in &leader.incidents {
+                        p { time datetime=(incident.start) { (date(incident.start)) } " " b { (incident.summary) } }
+                        ul { @for line in &incident.evidence { li { (line) } } }
+                        p.advice { (incident.advice) }
+                    }
+                }
+            }
             @if self.late_nodes > 0 {
                 h2 { "Time between renewals" }
                 (draw::table(self.worst_table()))
             }
             @if !self.unanswered.is_empty() {
-                h2 { "Nodes that did not answer" }
+                h2 { "Journals that could not be read" }
                 ul { @for node in &self.unanswered { li { b { (node.name) } ": " (node.reason) } } }
             }
         };
-        let good = (!self.worst_nodes.is_empty()).then_some(self.late_nodes == 0);
+        let is_known = self.late_nodes > 0 || (!self.worst_nodes.is_empty() && self.unobserved_nodes == 0);
+        let good = is_known.then_some(self.late_nodes == 0);
         page("leasegate fleet report", &self.scope(), (&self.summary, good), body, &self.notes)
     }
 }

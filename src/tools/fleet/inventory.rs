@@ -1,25 +1,30 @@
 //! Whether each node is protected, by the condition on its Node object, unless that is stale.
 
 mod objects;
+mod pods;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
-use self::objects::{ListedLease, ListedNode, ListedPod, RenewalTimes, list};
-use super::truncate;
+use self::objects::{ListedLease, ListedNode, ListedPod, RenewalTimes};
+use self::pods::{INSTALLER, PROXY};
+pub use self::pods::{InstallerPod, NodePods, SidecarPod};
+use super::{list_names, truncate};
 use crate::base::terminal::span;
+use crate::k8s::client::ApiClient;
 use crate::node::condition;
 use crate::node::installer::turns::RolloutStop;
-use crate::node::status::Protection;
 use crate::policy::drain::{NAMESPACE, is_control_plane};
+use crate::policy::injection::INJECTED_LABEL;
+use crate::telemetry::standing::Protection;
+use crate::tools::cluster::list::{cannot_list, list};
+use crate::tools::drain::notices::{self, Notices};
 
 /// A kubelet with an older Lease has gone silent. No node controller waits this long by default.
 const MAX_LEASE_AGE: SignedDuration = SignedDuration::from_secs(60);
-const PROXY: &str = "leasegate";
-const INSTALLER: &str = "leasegate-installer";
 
 #[derive(Serialize)]
 pub struct InventoryNode {
@@ -37,75 +42,92 @@ pub struct InventoryNode {
     #[serde(skip)]
     pub is_silent: bool,
     #[serde(skip)]
-    pub report_pod: Option<ReportPod>,
-}
-
-/// A pod in which `leasegate report` can read the node's journal.
-pub struct ReportPod {
-    pub pod: String,
-    /// `None` for its main one.
-    pub container: Option<String>,
-    /// Tells `report` where the journal is.
-    pub flag: String,
+    pub pods: NodePods,
 }
 
 pub struct Inventory {
     pub nodes: Vec<InventoryNode>,
+    /// Those on the `nodes`.
+    pub sidecars: Vec<SidecarPod>,
     pub stopped_rollouts: Vec<RolloutStop>,
+    /// Whatever else keeps leasegate from being as it was told to be.
+    pub problems: Vec<String>,
+    pub notices: Notices,
     pub notes: Vec<String>,
 }
 
-/// What leasegate's pods on one node show.
-#[derive(Default)]
-struct NodePods {
-    report_pod: Option<ReportPod>,
-    /// The tag of the static pod's image.
-    proxy: Option<String>,
-    /// What the chart's pod is doing, while it is not ready.
-    unready: Option<String>,
+impl InventoryNode {
+    /// Reads one node alone, and nothing of how it stands.
+    pub async fn pods_of(client: &kube::Client, name: &str) -> Result<NodePods> {
+        let is_name =
+            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
+        let mut exists = false;
+        if is_name {
+            let named = format!("metadata.name={name}");
+            let visit = |node: ListedNode, _| exists |= node.metadata.name == name;
+            let listed = list(client, "/api/v1/nodes", &[("fieldSelector", &named)], visit).await;
+            listed.map_err(|error| cannot_list("the nodes", error))?;
+        }
+        ensure!(exists, "there is no Node named {name}; see `kubectl get nodes`");
+        let mut pods = NodePods::default();
+        let visit = |pod: ListedPod| {
+            if pod.spec.node_name == name {
+                pods.add(&pod);
+            }
+        };
+        list_own_pods(client, &format!("spec.nodeName={name}"), visit).await?;
+        Ok(pods)
+    }
 }
 
 impl Inventory {
     pub async fn read(client: &kube::Client, selector: Option<&str>) -> Result<Self> {
         let mut notes = Vec::new();
         let mut leases = HashMap::new();
+        let mut now = Timestamp::now();
         let path = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-        let visit = |lease: ListedLease, now| {
-            leases.insert(lease.metadata.name.clone(), (lease.renewal(), now));
+        let visit = |lease: ListedLease, listed| {
+            now = listed;
+            leases.insert(lease.metadata.name.clone(), (lease.renewal(), listed));
         };
-        let listed = list(client, path, None, visit).await;
-        listed.context("cannot list the nodes' Leases; --fleet needs an administrator's kubeconfig")?;
+        list(client, path, &[], visit).await.map_err(|error| cannot_list("the nodes' Leases", error))?;
 
         let mut pods = HashMap::<String, NodePods>::new();
         let mut revisions = BTreeSet::new();
-        let ours = format!("app.kubernetes.io/name in ({PROXY},{INSTALLER})");
-        let visit = |pod: ListedPod, _| {
+        let mut unpullable = BTreeMap::<String, BTreeSet<String>>::new();
+        let mut note_image = |pod: &ListedPod| {
+            if let Some(image) = pod.unpullable_image() {
+                unpullable.entry(truncate(image, 300)).or_default().insert(pod.spec.node_name.clone());
+            }
+        };
+        let visit = |pod: ListedPod| {
+            note_image(&pod);
             revisions.extend(pod.metadata.labels.get("controller-revision-hash").cloned());
             pods.entry(pod.spec.node_name.clone()).or_default().add(&pod);
         };
-        if let Err(error) = list(client, &format!("/api/v1/namespaces/{NAMESPACE}/pods"), Some(&ours), visit).await {
-            notes.push(format!("The pods in {NAMESPACE} cannot be listed: {error:#}."));
+        let mut problems = Vec::new();
+        if let Err(error) = list_own_pods(client, "", visit).await {
+            problems.push(format!("Whether the pods run is not known: {error:#}."));
         }
-
-        let mut stopped_rollouts = Vec::new();
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
-        let mut failures = Vec::new();
-        let visit = |lease: ListedLease, _| {
-            stopped_rollouts.extend(RolloutStop::from_annotations(&lease.metadata.annotations));
-            failures.extend(RolloutStop::tolerated(&lease.metadata.annotations));
+        let mut sidecars = Vec::new();
+        let visit = |pod: ListedPod, _| {
+            let Some(sidecar) = SidecarPod::of(&pod) else { return };
+            if pod.unpullable_image() == Some(&sidecar.image) {
+                note_image(&pod);
+            }
+            sidecars.push(sidecar);
         };
-        if let Err(error) = list(client, &path, Some(&format!("app.kubernetes.io/name={INSTALLER}")), visit).await {
-            notes.push(format!("Whether a rollout has stopped is not known: {error:#}."));
+        if let Err(error) = list(client, "/api/v1/pods", &[("labelSelector", INJECTED_LABEL)], visit).await {
+            notes.push(format!("The sidecars cannot be counted: {error:#}."));
         }
-        // A rollout that has been rolled back or restarted has no pods left.
-        stopped_rollouts.retain(|stop| revisions.contains(&stop.revision));
-        for failure in failures.iter().filter(|failure| revisions.contains(&failure.revision)) {
-            notes.push(format!(
-                "The rollout has failed on {}: {}.",
-                truncate(&failure.node, 253),
-                failure.reason_in_one_line()
-            ));
-        }
+        let (stopped_rollouts, failures) = read_rollouts(client, &revisions).await.unwrap_or_else(|error| {
+            (Vec::new(), vec![format!("Whether a rollout has stopped is not known: {error:#}.")])
+        });
+        problems.extend(failures);
+        let notices = ApiClient::from(client.clone()).get_json(notices::PATH).await.unwrap_or_else(|error| {
+            notes.push(format!("The drains cannot be read: {error}."));
+            serde_json::Value::Null
+        });
 
         let mut nodes = Vec::new();
         let visit = |node: ListedNode, now| {
@@ -113,46 +135,48 @@ impl Inventory {
             let pods = pods.remove(&node.metadata.name).unwrap_or_default();
             nodes.push(assess_node(node, renewal, listed, pods));
         };
-        let listed = list(client, "/api/v1/nodes", selector, visit).await;
-        listed.context("cannot list the nodes; check the selector, and use an administrator's kubeconfig")?;
+        let listed = list(client, "/api/v1/nodes", &[("labelSelector", selector.unwrap_or_default())], visit).await;
+        listed.map_err(|error| cannot_list("the nodes", error))?;
         if let Some(selector) = selector {
             ensure!(!nodes.is_empty(), "no node matches `{selector}`; see `kubectl get nodes --show-labels`");
         }
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Self { nodes, stopped_rollouts, notes })
+        let is_chosen = |name: &String| nodes.binary_search_by(|node| node.name.cmp(name)).is_ok();
+        sidecars.retain(|sidecar| is_chosen(&sidecar.node));
+        for (image, on) in unpullable.iter().filter(|(_, on)| on.iter().any(is_chosen)) {
+            let on = list_names(on.iter().filter(|name| is_chosen(name)).map(String::as_str));
+            problems
+                .push(format!("The image {image} cannot be pulled on {on}. Check its name and `image.pullSecrets`."));
+        }
+        Ok(Self { nodes, sidecars, stopped_rollouts, problems, notices: Notices::of(&notices, now), notes })
     }
 }
 
-impl NodePods {
-    fn add(&mut self, pod: &ListedPod) {
-        let label = |key: &str| pod.metadata.labels.get(&format!("app.kubernetes.io/{key}")).map(String::as_str);
-        let Some(container) = pod.spec.containers.first() else { return };
-        let status = pod.status.container_statuses.first();
-        let runs = status.is_some_and(|status| status.state.running.is_some());
-        let report_pod = |flag: &str| ReportPod { pod: pod.metadata.name.clone(), container: None, flag: flag.into() };
-        if label("name") == Some(INSTALLER) {
-            let mut steps = pod.status.init_container_statuses.iter();
-            let step = steps.find(|step| step.state.running.is_some()).map(|step| step.name.as_str());
-            self.unready = (!status.is_some_and(|status| status.ready)).then(|| match step {
-                Some(step) => format!(
-                    "the chart's pod is at its step `{step}`; `kubectl -n {NAMESPACE} logs -c {step}` says more"
-                ),
-                None if runs => format!("the chart's pod is not ready; `kubectl -n {NAMESPACE} logs` says why"),
-                None => "the chart's pod does not run".into(),
-            });
-            // The installer's pod is preferred: it outlives the proxy, and is there when the proxy is a unit too.
-            let container = step.filter(|step| *step == "wait").map(String::from);
-            if (runs || container.is_some()) && label("component") != Some("fallback") {
-                self.report_pod = Some(ReportPod { container, ..report_pod("--root=/host") });
-            }
-        } else if label("component") == Some("kubelet") {
-            self.proxy = container.image.rsplit_once(':').map(|(_, tag)| truncate(tag, 80));
-            let dir = container.args.iter().find(|argument| argument.starts_with("--state-dir=")).filter(|_| runs);
-            if self.report_pod.is_none() {
-                self.report_pod = dir.map(|flag| report_pod(flag));
-            }
-        }
+async fn list_own_pods(client: &kube::Client, fields: &str, mut visit: impl FnMut(ListedPod)) -> Result<()> {
+    let ours = format!("app.kubernetes.io/name in ({PROXY},{INSTALLER},leasegate-coordinator)");
+    let path = format!("/api/v1/namespaces/{NAMESPACE}/pods");
+    let listed = list(client, &path, &[("labelSelector", &ours), ("fieldSelector", fields)], |pod, _| visit(pod)).await;
+    listed.map_err(|error| cannot_list(&format!("the pods in {NAMESPACE}"), error))
+}
+
+/// The rollouts that have stopped, and a sentence for each node that has failed without stopping one. A rollout that has
+/// been rolled back or restarted is of none of the pods' `revisions`.
+async fn read_rollouts(client: &kube::Client, revisions: &BTreeSet<String>) -> Result<(Vec<RolloutStop>, Vec<String>)> {
+    let mut stopped = Vec::new();
+    let mut tolerated = Vec::new();
+    let visit = |lease: ListedLease, _| {
+        stopped.extend(RolloutStop::from_annotations(&lease.metadata.annotations));
+        tolerated.extend(RolloutStop::tolerated(&lease.metadata.annotations));
+    };
+    let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
+    list(client, &path, &[("labelSelector", &format!("app.kubernetes.io/name={INSTALLER}"))], visit).await?;
+    for stops in [&mut stopped, &mut tolerated] {
+        stops.retain(|stop| revisions.contains(&stop.revision));
     }
+    let describe = |failure: &RolloutStop| {
+        format!("The rollout has failed on {}: {}.", truncate(&failure.node, 253), failure.reason_in_one_line())
+    };
+    Ok((stopped, tolerated.iter().map(describe).collect()))
 }
 
 /// `now` is the API server's time when it listed the Lease.
@@ -164,10 +188,10 @@ fn assess_node(node: ListedNode, renewal: Option<RenewalTimes>, now: Timestamp, 
     let unknown = |reason: &str| (Protection::Unknown, Some(reason.to_owned()));
     let reported = condition(condition::CONDITION);
     let (state, reason) = match reported {
-        None if pods.proxy.is_some() => {
+        None if pods.proxy_tag.is_some() => {
             unknown("it has a proxy's pod but says nothing: it is being installed or removed")
         }
-        None => (Protection::Absent, pods.unready),
+        None => (Protection::Absent, pods.unready.clone()),
         Some(_) if is_silent => unknown("its kubelet has gone silent"),
         Some(_)
             if annotation(condition::BOOT).is_some_and(|boot| !node.status.node_info.boot_id.starts_with(&boot)) =>
@@ -190,12 +214,12 @@ fn assess_node(node: ListedNode, renewal: Option<RenewalTimes>, now: Timestamp, 
     };
     let labels = &node.metadata.labels;
     InventoryNode {
-        version: reported.and(annotation(condition::VERSION)).or(pods.proxy),
+        version: reported.and(annotation(condition::VERSION)).or(pods.proxy_tag.clone()),
         since: reported.filter(|_| state != Protection::Unknown).and_then(|reported| reported.last_transition_time),
         api_server: annotation(condition::API_SERVER).filter(|_| state == Protection::Protected),
         worker: !is_control_plane(labels) && labels.get("kubernetes.io/os").is_none_or(|os| os == "linux"),
         name: node.metadata.name,
-        report_pod: pods.report_pod,
+        pods,
         state,
         reason,
         is_silent,

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::node_report::{NodeIncident, NodeReport, timestamp};
 use crate::base::terminal::count;
 use crate::telemetry::record::Cause;
-use crate::tools::report::{IncidentKind, describe_cause, rounded};
+use crate::tools::report::{Drainer, IncidentKind, describe_cause, rounded, seconds};
 
 /// A node that does not use a server learns this much later that it has failed. It covers clocks that differ, too.
 const DETECTION_LAG: f64 = 90.0;
@@ -21,6 +21,9 @@ const SIMULTANEOUS: f64 = 15.0;
 /// One node that can never reach a server must not merge all of that server's later incidents into one.
 const MAX_EXTENSION: f32 = 600.0;
 const WORST_NODES: usize = 5;
+/// A longer gap between renewals is late: this is a kubelet's usual 10.4 s, and time for one retry.
+pub const LATE_GAP: f32 = 12.0;
+const RENEWAL_PERIOD: f64 = 10.4;
 
 #[derive(Serialize)]
 pub struct FleetIncident {
@@ -32,6 +35,8 @@ pub struct FleetIncident {
     pub ongoing: bool,
     /// How many nodes it touched.
     pub nodes: usize,
+    /// How many of them renewed late.
+    pub late_nodes: usize,
     /// How many nodes gave each verdict.
     pub verdicts: BTreeMap<IncidentKind, usize>,
     /// The servers at fault, first the one that most nodes blamed.
@@ -47,6 +52,10 @@ pub struct FailedServer {
     pub nodes: usize,
     /// The cause that most nodes gave.
     pub cause: Option<Cause>,
+    /// From when the first node saw it fail, to when half of them had seen it work again or their journals end.
+    pub failed_seconds: f64,
+    pub recovered: bool,
+    pub drained_by: Option<Drainer>,
 }
 
 #[derive(Serialize)]
@@ -91,7 +100,7 @@ pub fn incidents(reports: &[NodeReport], most: usize) -> (Vec<FleetIncident>, us
         joins
     });
     groups.sort_by(|a, b| b.observations.len().cmp(&a.observations.len()).then(b.start.total_cmp(&a.start)));
-    let mut incidents: Vec<_> = groups.iter().take(most).map(describe).collect();
+    let mut incidents: Vec<_> = groups.iter().take(most).map(|group| describe(group, reports)).collect();
     incidents.sort_by_key(|incident| incident.start);
     (incidents, groups.len().saturating_sub(most))
 }
@@ -143,19 +152,51 @@ fn most_common<K: Copy>(counts: &BTreeMap<K, usize>) -> Option<K> {
     counts.iter().max_by_key(|(_, nodes)| **nodes).map(|(key, _)| *key)
 }
 
-fn describe(ObservationGroup { start, observations, .. }: &ObservationGroup) -> FleetIncident {
+/// What the nodes saw of one server. Those that do not use it learn late of its failure, and of its return.
+fn describe_server(address: &str, nodes: usize, observations: &[NodeObservation]) -> FailedServer {
+    let is_about_it = |observation: &NodeObservation| observation.node.server_of(observation.incident) == Some(address);
+    let observations: Vec<_> = observations.iter().copied().filter(is_about_it).collect();
+    let incidents = || observations.iter().map(|observation| observation.incident);
+    let recovered = incidents().any(|incident| incident.recovered);
+    let ends = incidents().filter(|incident| incident.recovered == recovered);
+    let end = median(ends.map(|incident| incident.start + f64::from(incident.down)));
+    let start = incidents().map(|incident| incident.start).fold(end, f64::min);
+    FailedServer {
+        address: address.into(),
+        nodes,
+        cause: most_common(&nodes_by(&observations, |observation| observation.incident.cause)),
+        failed_seconds: rounded(end - start),
+        recovered,
+        drained_by: most_common(&nodes_by(&observations, |observation| observation.incident.drained_by)),
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len().saturating_sub(1) / 2).copied().unwrap_or_default()
+}
+
+/// Whether too few of the nodes that were `observing` saw trouble that lasted so long for all servers to have had it.
+fn is_local(verdict: IncidentKind, nodes: usize, observing: usize, lasted: f64) -> bool {
+    use IncidentKind::{AllSlow, AllUnreachable, EtcdElection, Overloaded, QuorumLost};
+    // Only a node that renews during the trouble meets it.
+    let is_too_few = nodes as f64 <= observing as f64 * (lasted / RENEWAL_PERIOD).min(1.0) / 2.0;
+    match verdict {
+        AllSlow | AllUnreachable | Overloaded | QuorumLost => is_too_few || (nodes == 1 && observing > 1),
+        EtcdElection => is_too_few,
+        _ => false,
+    }
+}
+
+fn describe(ObservationGroup { start, observations, .. }: &ObservationGroup, reports: &[NodeReport]) -> FleetIncident {
     let verdicts = nodes_by(observations, |NodeObservation { incident, .. }| Some(incident.verdict));
     let verdict = most_common(&verdicts).unwrap_or(IncidentKind::BackendFailed);
     let mut blamed =
         Vec::from_iter(nodes_by(observations, |NodeObservation { node, incident }| node.server_of(incident)));
     blamed.sort_by_key(|(_, nodes)| Reverse(*nodes));
-    let blame = |&(address, nodes): &(&str, usize)| {
-        let causes = nodes_by(observations, |NodeObservation { node, incident }| {
-            incident.cause.filter(|_| node.server_of(incident) == Some(address))
-        });
-        FailedServer { address: address.into(), nodes, cause: most_common(&causes) }
-    };
-    let servers: Vec<_> = blamed.iter().take(8).map(blame).collect();
+    let servers: Vec<_> =
+        blamed.iter().take(8).map(|(address, nodes)| describe_server(address, *nodes, observations)).collect();
 
     let mut gaps = BTreeMap::<&str, f32>::new();
     for NodeObservation { node, incident } in observations {
@@ -163,21 +204,41 @@ fn describe(ObservationGroup { start, observations, .. }: &ObservationGroup) -> 
         *gap = gap.max(incident.gap);
     }
     let nodes = gaps.len();
+    let late_nodes = gaps.values().filter(|gap| **gap > LATE_GAP).count();
     let worst_nodes = longest_gaps(gaps, WORST_NODES);
+    let incidents = || observations.iter().map(|observation| observation.incident);
+    let end = incidents().map(NodeIncident::end).fold(*start, f64::max);
+    let observing =
+        reports.iter().filter(|node| node.span.is_some_and(|(from, to)| from <= *start && to >= *start)).count();
+    let lasted = median(incidents().map(|incident| incident.seconds.into()));
+    let seen = summary(verdict, &servers);
+    let (verdict, summary) = match verdict {
+        _ if is_local(verdict, nodes, observing, lasted) => (
+            IncidentKind::LocalTrouble,
+            format!(
+                "Only {nodes} of {observing} nodes had trouble with all API servers, so the servers were not the cause."
+            ),
+        ),
+        IncidentKind::BackendDrained => {
+            let in_time = verdicts.get(&verdict).copied().unwrap_or_default();
+            (verdict, format!("{seen}. {in_time} of {} left it in time.", count(nodes as u64, "node")))
+        }
+        _ => (verdict, format!("{seen}. {} saw it.", count(nodes as u64, "node"))),
+    };
+    let failed_for = servers.iter().map(|server| server.failed_seconds).fold(0.0, f64::max);
     FleetIncident {
         verdict,
-        summary: format!("{}. {} saw it.", summary(verdict, &servers), count(nodes as u64, "node")),
+        summary,
         start: timestamp(*start),
-        end: timestamp(
-            observations.iter().map(|NodeObservation { incident, .. }| incident.end()).fold(*start, f64::max),
-        ),
+        end: timestamp(if verdict == IncidentKind::BackendFailed { end.max(start + failed_for) } else { end }),
+        late_nodes,
         ongoing: observations.iter().any(|NodeObservation { incident, .. }| incident.ongoing),
         nodes,
         verdicts,
         servers,
         worst_gap_seconds: worst_nodes.first().map(|node| node.gap_seconds),
         worst_nodes,
-        advice: verdict.advice(),
+        advice: verdict.advice(late_nodes == 0 && !incidents().any(|incident| incident.is_partial)),
     }
 }
 
@@ -189,10 +250,20 @@ pub fn longest_gaps<'a>(gaps: impl IntoIterator<Item = (&'a str, f32)>, most: us
     gaps.into_iter().take(most).map(node_gap).collect()
 }
 
+impl FailedServer {
+    pub fn describe(&self) -> String {
+        let Some(cause) = self.cause else { return format!("{} did not serve a request in time", self.address) };
+        let so_far = if self.recovered { "" } else { " so far" };
+        format!("{} {}, for {}{so_far}", self.address, describe_cause(cause), seconds(self.failed_seconds))
+    }
+}
+
 fn summary(verdict: IncidentKind, servers: &[FailedServer]) -> String {
     match (verdict, servers) {
-        (IncidentKind::BackendFailed, [one]) => {
-            format!("{} {}", one.address, one.cause.map_or("did not serve a request in time", describe_cause))
+        (IncidentKind::BackendFailed, [one]) => one.describe(),
+        (IncidentKind::BackendDrained, [one, ..]) => {
+            let by = one.drained_by.unwrap_or(Drainer::Operator).describe();
+            format!("{} was drained by {by} before it stopped", one.address)
         }
         (IncidentKind::BackendFailed, [_, _, ..]) => format!("{} API servers failed together", servers.len()),
         _ => describe_verdict(verdict).into(),
@@ -202,6 +273,9 @@ fn summary(verdict: IncidentKind, servers: &[FailedServer]) -> String {
 pub fn describe_verdict(verdict: IncidentKind) -> &'static str {
     match verdict {
         IncidentKind::BackendFailed => "An API server failed",
+        IncidentKind::BackendDrained => "A drained API server stopped",
+        IncidentKind::HostStarved => "The host was short of CPU",
+        IncidentKind::LocalTrouble => "A few nodes had trouble of their own",
         IncidentKind::EtcdElection => "etcd seems to have elected a new leader",
         IncidentKind::QuorumLost => "etcd seems to have lost its quorum",
         IncidentKind::AllSlow => "All API servers were slow",

@@ -9,13 +9,15 @@ pub mod collect;
 pub mod coverage;
 mod html;
 pub mod inventory;
+mod leader_report;
 mod merge;
 mod node_report;
+pub mod node_status;
 pub mod report;
 mod text;
 
 /// Lists the first few names, as in `a, b, c and 4 more`.
-fn list_names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+pub fn list_names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 8;
     let mut names = names.into_iter();
     let shown = names.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");

@@ -7,7 +7,7 @@ use serde::de::{DeserializeOwned, IntoDeserializer};
 
 use super::truncate;
 use crate::telemetry::record::Cause;
-use crate::tools::report::{IncidentKind, Window};
+use crate::tools::report::{Drainer, IncidentKind, Window};
 
 /// How many of one node's incidents are kept, latest first.
 const MAX_INCIDENTS: usize = 300;
@@ -15,6 +15,8 @@ const MAX_SERVERS: usize = 32;
 const MAX_ADDRESS_CHARS: usize = 64;
 /// How far ahead of ours a node's clock may be.
 const CLOCK_SLACK: f64 = 3600.0;
+/// A running proxy, or else its watchdog, writes more often than this.
+const STOPPED_AFTER: f64 = 60.0;
 /// Records older than this would squeeze everything else off the page.
 const MAX_AGE: f64 = 400.0 * 86_400.0;
 
@@ -26,6 +28,8 @@ pub struct NodeReport {
     pub renewals: u32,
     pub failed: u32,
     pub longest_gap: f32,
+    /// Seconds in which nobody saw whether its Lease was renewed.
+    pub unobserved: f32,
     pub servers: Vec<Box<str>>,
     pub incidents: Vec<NodeIncident>,
     /// Incidents that did not fit, or that this release does not understand.
@@ -45,6 +49,11 @@ pub struct NodeIncident {
     pub cause: Option<Cause>,
     /// For how long from `start` that server was not seen to work.
     pub down: f32,
+    /// It was seen to work again.
+    pub recovered: bool,
+    pub drained_by: Option<Drainer>,
+    /// Some of it was not observed.
+    pub is_partial: bool,
 }
 
 /// The fields of `leasegate report --json` that the fleet's report uses.
@@ -60,6 +69,13 @@ struct RawReport {
     longest_gaps: Vec<RawGap>,
     incidents: Vec<RawIncident>,
     omitted_incidents: u64,
+    /// A report that lacks it has seen nothing of the time in the next two.
+    unobserved_seconds: Option<f64>,
+    #[serde(default)]
+    relayed_seconds: f64,
+    #[serde(default)]
+    direct_seconds: f64,
+    ends_seconds_ago: Option<f64>,
 }
 
 #[derive(Deserialize)]
@@ -87,6 +103,7 @@ struct RawIncident {
     backends: Vec<String>,
     failures: Vec<RawFailure>,
     longest_gap_seconds: Option<f64>,
+    unobserved_seconds: Option<f64>,
 }
 
 #[derive(Deserialize)]
@@ -95,6 +112,7 @@ struct RawFailure {
     cause: Option<String>,
     start: Timestamp,
     duration_seconds: Option<f64>,
+    drained_by: Option<String>,
 }
 
 pub fn unix_seconds(time: Timestamp) -> f64 {
@@ -131,6 +149,13 @@ impl NodeReport {
     ) -> Result<Self> {
         let report: RawReport = serde_json::from_slice(json).context("its answer is no report")?;
         ensure!(report.version == 1, "its report is of format {}: use a later leasegate", report.version);
+        // A journal that has stopped says nothing of the time since. A copy's always has.
+        let after_window =
+            now.zip(window.until).map_or(0.0, |(now, until)| now.duration_since(until).as_secs_f64().max(0.0));
+        let stopped = now.and(report.ends_seconds_ago).map(|ago| ago - after_window).filter(|ago| *ago > STOPPED_AFTER);
+        let longest = now.zip(window.since).map_or(MAX_AGE, |(now, since)| now.duration_since(since).as_secs_f64());
+        let unobserved = report.unobserved_seconds.unwrap_or(report.relayed_seconds + report.direct_seconds);
+        let unobserved = clamp_seconds(unobserved + stopped.unwrap_or(0.0).min(longest));
         let now = unix_seconds(now.or(report.to).unwrap_or_default());
         let until = window.until.map_or(now + CLOCK_SLACK, unix_seconds).min(now + CLOCK_SLACK);
         let since = window.since.map_or(f64::MIN, unix_seconds).max(until - MAX_AGE);
@@ -144,6 +169,7 @@ impl NodeReport {
             renewals: small(report.renewals),
             failed: small(report.requests.failed),
             longest_gap: gaps.map(|gap| clamp_seconds(gap.seconds)).fold(0.0, f32::max),
+            unobserved,
             servers: Vec::new(),
             incidents: Vec::new(),
             omitted: small(report.omitted_incidents),
@@ -174,9 +200,13 @@ impl NodeReport {
             server: None,
             cause: None,
             down: seconds,
+            recovered: true,
+            drained_by: None,
+            is_partial: incident.unobserved_seconds.is_none_or(|unobserved| unobserved > 0.0),
         };
         // Where every backend was slow or out of reach, none of them is at fault.
-        let blames = matches!(verdict, IncidentKind::BackendFailed | IncidentKind::EtcdElection);
+        let blames =
+            matches!(verdict, IncidentKind::BackendFailed | IncidentKind::BackendDrained | IncidentKind::EtcdElection);
         let before = self.incidents.len();
         let last = self.span.map_or(end, |(_, to)| to);
         for address in incident.backends.iter().filter(|_| blames).take(MAX_SERVERS) {
@@ -190,6 +220,8 @@ impl NodeReport {
                 server,
                 cause,
                 down: clamp_seconds(back.min(last).max(end) - start),
+                recovered: failure.is_none_or(|failure| failure.duration_seconds.is_some()),
+                drained_by: failure.and_then(|failure| parse_variant(failure.drained_by.as_deref()?)),
                 ..whole
             });
         }

@@ -4,15 +4,14 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::collect::{CollectedReports, UnansweredNode};
-use super::merge::{self, FleetIncident, NodeGap};
+use super::leader_report::LeaderReport;
+use super::merge::{self, FleetIncident, LATE_GAP, NodeGap};
 use super::node_report::{NodeReport, timestamp};
 use crate::base::terminal::count;
 use crate::tools::report::{rounded, seconds};
 
 const MAX_INCIDENTS: usize = 1000;
 const WORST_NODES: usize = 10;
-/// A longer gap between renewals is late: this is a kubelet's usual 10.4 s, and time for one retry.
-pub const LATE_GAP: f32 = 12.0;
 
 /// The JSON of `leasegate report --fleet --json`.
 #[derive(Serialize)]
@@ -25,9 +24,13 @@ pub struct FleetReport {
     pub(super) failed_requests: u64,
     /// How many nodes had a gap of over [`LATE_GAP`].
     pub(super) late_nodes: usize,
+    /// How many had time in which nobody saw whether their Lease was renewed.
+    pub(super) unobserved_nodes: usize,
     pub(super) worst_nodes: Vec<NodeGap>,
     pub(super) incidents: Vec<FleetIncident>,
     pub(super) omitted_incidents: usize,
+    /// The journals of controllers' proxies and sidecars.
+    pub(super) leaders: Vec<LeaderReport>,
     pub(super) unanswered: Vec<UnansweredNode>,
     pub(super) notes: Vec<String>,
     /// The nodes that answered.
@@ -40,13 +43,15 @@ fn serialize_summaries<S: serde::Serializer>(nodes: &[NodeReport], to: S) -> Res
         let (from, to) = node.span.map(|(from, to)| (timestamp(from), timestamp(to))).unzip();
         serde_json::json!({
             "name": node.node, "from": from, "to": to, "renewals": node.renewals, "failed_requests": node.failed,
-            "longest_gap_seconds": rounded(node.longest_gap.into()),
+            "longest_gap_seconds": rounded(node.longest_gap.into()), "unobserved_seconds": rounded(node.unobserved.into()),
         })
     }))
 }
 
 impl FleetReport {
-    pub fn of(CollectedReports { reports: mut nodes, mut unanswered, absent, mut notes }: CollectedReports) -> Self {
+    pub fn of(collected: CollectedReports) -> Self {
+        let CollectedReports { reports: mut nodes, mut leaders, mut unanswered, absent, mut notes } = collected;
+        leaders.sort_by(|a, b| a.name.cmp(&b.name));
         nodes.sort_by(|a, b| a.node.cmp(&b.node));
         unanswered.sort_by(|a, b| a.name.cmp(&b.name));
         let (incidents, omitted_incidents) = merge::incidents(&nodes, MAX_INCIDENTS);
@@ -65,20 +70,37 @@ impl FleetReport {
             merge::longest_gaps(nodes.iter().map(|node| (node.node.as_str(), node.longest_gap)), WORST_NODES);
         let late_nodes = nodes.iter().filter(|node| node.longest_gap > LATE_GAP).count();
         let answered = count(nodes.len() as u64, "node");
+        let unobserved_nodes = nodes.iter().filter(|node| node.unobserved > 0.0).count();
+        let blindest =
+            nodes.iter().filter(|node| node.unobserved > 0.0).max_by(|a, b| a.unobserved.total_cmp(&b.unobserved));
+        let on_record = if blindest.is_some() { " on record" } else { "" };
         let mut summary = match (worst_nodes.first(), late_nodes) {
             (None, _) if nodes.is_empty() => "No node gave a report.".into(),
             (None, _) => format!("{answered} had no two renewals on record in this time."),
+            (Some(worst), 0) if blindest.is_some() => format!(
+                "Whether every renewal was on time on {answered} is not known. The longest gap on record was {}.",
+                seconds(worst.gap_seconds)
+            ),
             (Some(worst), 0) => {
                 format!("Renewals were fine on {answered}. The longest gap was {}.", seconds(worst.gap_seconds))
             }
             (Some(worst), late) => format!(
-                "Renewals were late on {late} of {answered}. The longest gap was {}, on {}.",
+                "Renewals were late on {late} of {answered}. The longest gap{on_record} was {}, on {}.",
                 seconds(worst.gap_seconds),
                 worst.name
             ),
         };
+        if let Some(blindest) = blindest {
+            let nodes = count(unobserved_nodes as u64, "node");
+            let time = seconds(blindest.unobserved.into());
+            summary += &format!(" Nobody saw the Lease of {nodes} for a time: {time} on {}.", blindest.node);
+        }
+        let troubled = leaders.iter().filter(|leader| !leader.incidents.is_empty()).count();
+        if troubled > 0 {
+            summary += &format!(" {} met trouble.", count(troubled as u64, "controller"));
+        }
         if !unanswered.is_empty() {
-            summary += &format!(" {} did not answer.", count(unanswered.len() as u64, "node"));
+            summary += &format!(" {} could not be read.", count(unanswered.len() as u64, "journal"));
         }
         Self {
             version: 1,
@@ -88,6 +110,8 @@ impl FleetReport {
             renewals: sum(|node| node.renewals),
             failed_requests: sum(|node| node.failed),
             late_nodes,
+            unobserved_nodes,
+            leaders,
             worst_nodes,
             incidents,
             omitted_incidents,

@@ -8,7 +8,7 @@ use super::list_names;
 use super::merge::{FleetIncident, describe_verdict};
 use super::report::FleetReport;
 use crate::base::terminal::{count, plain, table};
-use crate::tools::report::{date, describe_cause, seconds};
+use crate::tools::report::{IncidentKind, date, seconds};
 
 /// More incidents or reasons would scroll the summary off the screen.
 const SHOWN: usize = 20;
@@ -32,6 +32,15 @@ impl Display for FleetReport {
                 writeln!(f, "  - {}", plain(&line))?;
             }
             writeln!(f, "  {}", incident.advice)?;
+        }
+        for leader in &self.leaders {
+            writeln!(f, "\n{}: {}", plain(&leader.name), plain(&leader.summary))?;
+            for incident in &leader.incidents {
+                writeln!(f, "  {}  {}", date(incident.start), plain(&incident.summary))?;
+                for line in &incident.evidence {
+                    writeln!(f, "  - {}", plain(line))?;
+                }
+            }
         }
 
         let mut reasons = BTreeMap::<&str, Vec<&str>>::new();
@@ -61,7 +70,7 @@ impl FleetReport {
 
     pub(super) fn figures(&self) -> [(&'static str, String); 4] {
         [
-            ("Nodes", format!("{} of {} answered", self.nodes.len(), self.nodes.len() + self.unanswered.len())),
+            ("Nodes", format!("{} answered", self.nodes.len())),
             ("Renewals", self.renewals.to_string()),
             ("Failed requests", self.failed_requests.to_string()),
             ("Incidents", (self.incidents.len() + self.omitted_incidents).to_string()),
@@ -85,25 +94,30 @@ impl FleetReport {
 
 impl FleetIncident {
     pub(super) fn when(&self) -> String {
+        // The summary says how long the server failed.
+        if self.is_about_one_server() {
+            return date(self.start);
+        }
         let lasted = seconds(self.end.duration_since(self.start).as_secs_f64());
         format!("{}, for {lasted}{}", date(self.start), if self.ongoing { " so far" } else { "" })
     }
 
     pub(super) fn evidence(&self) -> Vec<String> {
         let nodes = |number: usize| count(number as u64, "node");
-        let servers = self.servers.iter().map(|server| {
-            let how = server.cause.map_or("did not serve a request in time", describe_cause);
-            format!("For {}, {} {how}.", nodes(server.nodes), server.address)
-        });
+        let servers = self.servers.iter().filter(|_| !self.is_about_one_server());
+        let servers = servers.map(|server| format!("For {}, {}.", nodes(server.nodes), server.describe()));
         let others = self.verdicts.iter().filter(|(verdict, _)| **verdict != self.verdict);
         let others =
             others.map(|(verdict, number)| format!("{}, as {} saw it.", describe_verdict(*verdict), nodes(*number)));
         let worst = self.worst_nodes.iter().map(|node| format!("{} on {}", seconds(node.gap_seconds), node.name));
         let worst = Some(worst.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty());
-        // A single failed server is already named in the summary.
-        let is_in_summary =
-            self.verdict == crate::tools::report::IncidentKind::BackendFailed && self.servers.len() == 1;
-        let servers = servers.filter(|_| !is_in_summary);
-        servers.chain(others).chain(worst.map(|list| format!("The longest gaps between renewals: {list}."))).collect()
+        let late = if self.late_nodes == 0 { "none".into() } else { self.late_nodes.to_string() };
+        let cost =
+            worst.map(|list| format!("Nodes that are known to have renewed late: {late}. The longest gaps: {list}."));
+        servers.chain(others).chain(cost).collect()
+    }
+
+    fn is_about_one_server(&self) -> bool {
+        matches!(self.verdict, IncidentKind::BackendFailed | IncidentKind::BackendDrained) && self.servers.len() == 1
     }
 }

@@ -9,15 +9,17 @@ use super::clock::{JournalClock, Moment};
 use super::draw::chart::{ChartSeries, Column, Mark, Tone};
 use super::draw::strip::Strip;
 use super::episode::{self, Episode, RequestGrade};
-use super::format::{rounded, seconds};
-use super::incident::{DraftIncident, IncidentFailure, IncidentKind};
+use super::format::rounded;
+use super::incident::{DraftIncident, Drainer, IncidentFailure, IncidentKind};
 use super::interval::{RenewalInterval, RenewalPeriod};
 use super::journal_end::{HostTime, JournalEnd, MAX_RECORD_GAP};
 use super::latency::Latencies;
-use super::model::{Gap, OverallVerdict, Report};
+use super::model::{Gap, Report};
 use super::reader::JournalEntry;
 use super::slow;
-use super::unproxied::UnproxiedPeriod;
+use super::starvation::Starvation;
+use super::summary::{self, Findings};
+use super::unproxied::{BlindSpell, UnproxiedPeriod};
 use super::window::Window;
 use crate::telemetry::record::{BackendState, BudgetState, Cause, Event, LeaseRequest, Record, Route};
 
@@ -29,6 +31,8 @@ const HANG_DETECTION: f64 = 5.0;
 const DEPARTED_GRACE: f64 = 60.0;
 /// A request is written when it ends, and stamped with when it began, so times run backwards by up to this much.
 const MAX_REORDERING: f64 = 120.0;
+/// A check that a drill held up may end this long after the drill.
+const DRILL_AFTERMATH: f64 = 2.0;
 const MAX_INCIDENTS: usize = 1000;
 const LONGEST_GAPS: usize = 5;
 
@@ -56,6 +60,10 @@ pub struct Analysis {
     interval: Option<RenewalInterval>,
     episode: Option<Episode>,
     unproxied: Option<UnproxiedPeriod>,
+    blind: Option<BlindSpell>,
+    /// The backend of the latest drill, and when that ends.
+    drill: Option<(String, f64)>,
+    starvation: Starvation,
     drafts: VecDeque<DraftIncident>,
     /// How many of the latest `drafts` were made since the last renewal, and so do not have their gap yet.
     since_last_renewal: usize,
@@ -80,7 +88,7 @@ impl Analysis {
         let is_start = matches!(record.event, Event::Start { .. });
         let started = rebooted || is_start;
         self.report.restarts += u64::from(is_start && self.has_run && self.origin.is_some());
-        self.has_run |= !matches!(record.event, Event::Route { .. });
+        self.has_run |= !matches!(record.event, Event::Route { .. } | Event::LeaseSeen { .. });
         let dropped = if let Event::Dropped { count } = record.event { count } else { 0 };
         // A crash may tear the last line before a start. That line must not turn the absence into missing records.
         let lost = skipped.saturating_sub(started.into()).saturating_add(wrongly_skipped);
@@ -111,7 +119,17 @@ impl Analysis {
                 }
             }
             Event::Route { route, reason } => self.route(*route, reason, began),
+            Event::LeaseSeen { age_ms } => self.lease_seen(began, *age_ms as f64 / 1e3),
+            Event::Starved { waited_ms, of_ms } => {
+                self.starvation.record(began.at, *of_ms as f64 / 1e3, *waited_ms as f64 / 1e3);
+            }
+            Event::Drill { backend, seconds, .. } => {
+                self.drill = Some((backend.clone(), began.at + seconds));
+                self.report.drills += u64::from(self.origin.is_some());
+            }
+            Event::DrillEnd { .. } => self.drill = self.drill.take().map(|(backend, _)| (backend, began.at)),
             Event::Start { client, .. } => {
+                self.drill = None;
                 self.budget = BudgetState::Available;
                 self.is_node = client.starts_with("system:node:");
                 self.report.client = Some(client.clone());
@@ -142,7 +160,8 @@ impl Analysis {
             self.origin = Some(began.plus(-lead));
             self.backends.open_window(began.at - lead);
         }
-        if let Some(draft) = self.episode.take_if(|episode| episode.is_over(began.at)).and_then(Episode::conclude) {
+        let over = self.episode.take_if(|episode| episode.is_over(began.at));
+        if let Some(draft) = over.and_then(|episode| episode.conclude(&self.starvation)) {
             self.push_draft(draft);
         }
     }
@@ -177,12 +196,63 @@ impl Analysis {
         let noticed = if self.unproxied.is_some() { at } else { at.plus(-HANG_DETECTION) };
         self.end_unproxied(at, false);
         self.unproxied = UnproxiedPeriod::begin(route, reason, at);
-        // The gap is known only up to here, since renewals on the other route are not recorded.
         if self.unproxied.as_ref().is_some_and(UnproxiedPeriod::has_service) {
-            self.end_interval(noticed, true);
-            for gap in &mut self.report.longest_gaps {
-                gap.ongoing = false;
-            }
+            self.blind.get_or_insert(BlindSpell { from: at, gap_until: noticed, to: None }).to = None;
+            self.excuse_unproxied(noticed, at);
+        }
+    }
+
+    /// The proxy cannot tell what the client sent from `from` to `to`, and that time has an incident of its own.
+    fn excuse_unproxied(&mut self, from: Moment, to: Moment) {
+        if let Some(interval) = &mut self.interval {
+            interval.excuse_client(from, to);
+            interval.interrupted = true;
+        }
+    }
+
+    fn lease_seen(&mut self, at: Moment, age: f64) {
+        let Some((blind, interval)) = self.blind.zip(self.interval.as_ref()) else { return };
+        let renewed = at.plus(-age);
+        let unproxied_until = blind.to.unwrap_or(at);
+        // Two readings of one renewal differ a little.
+        if renewed.at > interval.from.at + 1.0 {
+            self.settle_blind(renewed);
+            self.excuse_unproxied(blind.from, renewed);
+            self.end_interval(renewed, false);
+            self.interval = Some(RenewalInterval::after_renewal(renewed, &self.renewal_period));
+            self.report.observed_renewals += u64::from(self.origin.is_some());
+        }
+        self.excuse_unproxied(blind.from, unproxied_until);
+        self.blind = blind.to.is_none().then_some(BlindSpell { from: at, gap_until: at, to: None });
+    }
+
+    /// The client renewed, or tried to, at `next`. A renewal before that would have been a whole period before.
+    fn settle_blind(&mut self, next: Moment) {
+        let Some((blind, interval)) = self.blind.zip(self.interval.as_ref()) else { return };
+        let could_hide_one = next.at - blind.from.at >= self.renewal_period.usual() * 0.97;
+        if could_hide_one && next.at - interval.from.at > self.renewal_period.limit() {
+            self.give_up_blind(next);
+        }
+        self.blind = None;
+    }
+
+    /// Counts the blind spell as unobserved, up to `latest` at most. The gap that ran into it is known only in part.
+    fn give_up_blind(&mut self, latest: Moment) {
+        let Some(blind) = self.blind.take() else { return };
+        let to = blind.to.filter(|to| to.at < latest.at).unwrap_or(latest);
+        self.end_interval(blind.gap_until, true);
+        for gap in &mut self.report.longest_gaps {
+            gap.ongoing = false;
+        }
+        self.interval = Some(RenewalInterval::first(to, &self.renewal_period));
+        let unobserved = self.origin.map_or(0.0, |origin| (to.at - blind.from.at.max(origin.at)).max(0.0));
+        self.report.unobserved_seconds += unobserved;
+        let is_unproxied =
+            |draft: &&mut DraftIncident| matches!(draft.verdict, IncidentKind::Relayed | IncidentKind::Direct);
+        match (&mut self.unproxied, self.drafts.iter_mut().rev().find(is_unproxied)) {
+            (Some(open), _) if open.has_service() => open.unobserved += unobserved,
+            (_, Some(last)) => last.unobserved += unobserved,
+            _ => {}
         }
     }
 
@@ -198,7 +268,8 @@ impl Analysis {
             Route::Protected | Route::Unserved => {}
         }
         if has_service {
-            self.interval = Some(RenewalInterval::first(to, &self.renewal_period));
+            self.excuse_unproxied(draft.from, to);
+            self.blind = self.blind.map(|blind| BlindSpell { to: Some(to), ..blind });
             self.push_draft(draft);
         } else {
             let is_long = draft.to.at - draft.from.at > BRIEF_STOP;
@@ -208,6 +279,7 @@ impl Analysis {
 
     /// Nothing served the client during `absence`. Unless it `is_long`, it is reported only if it made a renewal late.
     fn excuse_client(&mut self, absence: DraftIncident, is_long: bool) {
+        self.give_up_blind(absence.from);
         let Some(interval) = &mut self.interval else { return };
         interval.excuse_client(absence.from, absence.to);
         if is_long {
@@ -223,7 +295,14 @@ impl Analysis {
         {
             self.end_unproxied(began, false);
         }
-        let grade = RequestGrade::of(request);
+        if request.method == "PUT" && !request.dry_run && self.blind.is_some_and(|blind| blind.to.is_some()) {
+            self.settle_blind(began);
+        }
+        let is_in_drill = self.drill.as_ref().is_some_and(|(_, until)| began.at <= *until);
+        let grade = match RequestGrade::of(request) {
+            RequestGrade::Hedged | RequestGrade::Slow if is_in_drill => RequestGrade::Fine,
+            grade => grade,
+        };
         if grade != RequestGrade::Fine || self.episode.is_some() {
             let untried = |address| request.attempts.iter().all(|attempt| attempt.backend != address);
             let exhausted = grade == RequestGrade::Failed
@@ -275,7 +354,16 @@ impl Analysis {
     }
 
     fn backend(&mut self, address: &str, state: BackendState, cause: Option<Cause>, reason: &str, now: Moment) {
+        let is_staged =
+            self.drill.as_ref().is_some_and(|(staged, until)| staged == address && now.at <= until + DRILL_AFTERMATH);
+        let (state, cause) =
+            if is_staged && cause.is_some() { (BackendState::Unverified, None) } else { (state, cause) };
         let backend = self.backends.advance(address, now.at);
+        match state {
+            BackendState::Draining => backend.drained = backend.drained.or(Drainer::of(reason).map(|by| (by, now.at))),
+            BackendState::Healthy | BackendState::Recovering => backend.drained = None,
+            _ => {}
+        }
         let before = backend.current.state.replace(state);
         // Until the cluster's list is read, a real server that the kubeconfig names is a fallback too.
         backend.entry = state == BackendState::Fallback || (backend.entry && state != BackendState::Healthy);
@@ -305,7 +393,9 @@ impl Analysis {
                 duration_seconds: None,
                 at: now.at,
                 entry: backend.entry,
-                drained: before == Some(BackendState::Draining),
+                drained_by: backend.drained.map(|(by, _)| by),
+                drained_for: backend.drained.map_or(0.0, |(_, since)| now.at - since),
+                was_active: backend.current.active,
             };
             let episode = self.episode.get_or_insert_with(|| Episode::new(now));
             episode.backend_failed(failure, now);
@@ -325,14 +415,19 @@ impl Analysis {
     }
 
     fn end_interval(&mut self, to: Moment, ongoing: bool) {
-        let is_elsewhere = self.unproxied.as_ref().is_some_and(|period| period.has_service() && period.from.at < to.at);
-        let Some(interval) = self.interval.take().filter(|_| !is_elsewhere) else { return };
+        let Some(interval) = self.interval.take() else { return };
         let RenewalInterval { from, renewed, troubled, lost, .. } = interval;
         let gap = (to.at - from.at).max(0.0);
         // Only a kubelet must renew: a controller that never has is a standby.
         let late = gap > interval.limit && (renewed || self.is_node);
         if let Some(mut draft) = if late { interval.explain(to) } else { interval.missing_records() } {
             draft.ongoing = ongoing && draft.to.at >= to.at;
+            let lasted = draft.to.at - draft.from.at;
+            if draft.verdict == IncidentKind::RecordsMissing {
+                self.report.unobserved_seconds +=
+                    self.origin.map_or(0.0, |origin| lasted.min(draft.to.at - origin.at).max(0.0));
+            }
+            self.starvation.explain(&mut draft, lasted - self.renewal_period.usual());
             self.push_draft(draft);
         }
         let known = !(late && lost > 0);
@@ -352,7 +447,11 @@ impl Analysis {
             }
         };
         for draft in self.drafts.iter_mut().rev().take(since_last_renewal) {
-            attribute_gap(&mut draft.longest_gap, draft.verdict == IncidentKind::BackendFailed, draft.to);
+            let of_backends = matches!(draft.verdict, IncidentKind::BackendFailed | IncidentKind::BackendDrained);
+            attribute_gap(&mut draft.longest_gap, of_backends, draft.to);
+        }
+        if let Some(unproxied) = &mut self.unproxied {
+            attribute_gap(&mut unproxied.longest_gap, false, to);
         }
         if let Some(episode) = &mut self.episode {
             attribute_gap(&mut episode.longest_gap, true, episode.to);
@@ -389,10 +488,15 @@ impl Analysis {
         let absent_until = self.close_window();
         let end = absent_until.unwrap_or(last);
         self.end_unproxied(end, true);
-        self.end_interval(end, true);
+        // The watchdog's next read may be just about due.
+        let next_read = self.blind.filter(|blind| end.at - blind.from.at <= self.renewal_period.limit());
+        if next_read.is_none() {
+            self.give_up_blind(end);
+        }
+        self.end_interval(next_read.map_or(end, |blind| blind.gap_until), true);
         if let Some(episode) = self.episode.take() {
             let ongoing = episode.last_request_troubled && absent_until.is_none();
-            if let Some(draft) = episode.conclude() {
+            if let Some(draft) = episode.conclude(&self.starvation) {
                 self.push_draft(DraftIncident { ongoing, ..draft });
             }
         }
@@ -441,48 +545,14 @@ impl Analysis {
         for (draft, number) in drafts.into_iter().zip(1..) {
             let from = draft.from.at - origin.at;
             let to = draft.to.at - origin.at;
-            let incident = draft.into_incident(client);
+            let incident = draft.into_incident(client, end);
             report.chart.marks.push(Mark { from, to, number, title: incident.summary.clone() });
             report.incidents.push(incident);
         }
 
-        let longest = match report.longest_gaps.first().map(|gap| gap.seconds) {
-            gap if self.longest_wait > gap.unwrap_or_default() => {
-                Some(format!(" The longest gap was at least {}.", seconds(self.longest_wait)))
-            }
-            gap => gap.map(|gap| format!(" The longest gap was {}.", seconds(gap))),
-        };
-        let elsewhere = [(report.relayed_seconds, "was relayed"), (report.direct_seconds, "connected directly")];
-        let elsewhere = elsewhere.iter().filter(|(time, _)| *time > 0.0);
-        let elsewhere: String = elsewhere
-            .map(|(time, how)| {
-                format!(" For {} the {client} {how}, and its renewals are not on record.", seconds(*time))
-            })
-            .collect();
-        let longest = longest.unwrap_or_default() + &elsewhere;
-        let lacks_records = report.incidents.iter().any(|incident| incident.verdict == IncidentKind::RecordsMissing);
-        (report.verdict, report.summary) = match (report.renewals, self.late) {
-            (0, _) if self.origin.is_none() => {
-                (OverallVerdict::NoRenewals, "The journal has no record of this time.".into())
-            }
-            (0, _) if lacks_records => {
-                (OverallVerdict::NoRenewals, "No renewal is on record, but records are missing.".into())
-            }
-            (0, _) => (
-                OverallVerdict::NoRenewals,
-                format!("The {client} made no renewal through the proxy in this time.{elsewhere}"),
-            ),
-            (_, true) => (OverallVerdict::RenewalsLate, format!("Renewals were late.{longest}")),
-            (_, false) if lacks_records => (
-                OverallVerdict::RenewalsFine,
-                format!("The renewals on record were fine, but records are missing.{longest}"),
-            ),
-            (_, false) => {
-                let symptom = if self.is_node { "the node turned NotReady" } else { "it lost its lead" };
-                let suspect = if self.is_node { "the controller manager" } else { "the client's own log" };
-                (OverallVerdict::RenewalsFine, format!("Renewals were fine.{longest} If {symptom}, look at {suspect}."))
-            }
-        };
+        report.unobserved_seconds = rounded(report.unobserved_seconds);
+        let findings = Findings { is_node: self.is_node, late: self.late, longest_wait: self.longest_wait };
+        (report.verdict, report.summary) = summary::of(&report, findings);
         report
     }
 }

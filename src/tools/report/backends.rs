@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::draw::chart::{ChartLane, ChartState};
 use super::draw::strip::Strip;
+use super::incident::Drainer;
 use super::latency::Latencies;
 use super::model::BackendSummary;
 use crate::telemetry::record::{Attempt, BackendState, Outcome};
@@ -28,6 +29,8 @@ pub struct BackendHistory {
     pub entry: bool,
     /// When it last left the cluster's list.
     pub departed: f64,
+    /// Who has drained it, and since when.
+    pub drained: Option<(Drainer, f64)>,
     drawn_until: f64,
     last_seen: f64,
     last_state: Option<BackendState>,

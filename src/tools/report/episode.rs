@@ -5,6 +5,7 @@ use super::format::seconds;
 use super::incident::{DraftIncident, IncidentFailure, IncidentKind, own_conflicts};
 use super::slow;
 use super::stalls::{self, StorageStalls};
+use super::starvation::Starvation;
 use crate::base::terminal::count;
 use crate::telemetry::record::{BudgetState, Cause, LeaseRequest, Outcome};
 
@@ -87,6 +88,8 @@ pub struct Episode {
     own_conflicts: u64,
     stalls: StorageStalls,
     slowest: f64,
+    /// The time that troubled requests took, all together.
+    delay: f64,
     /// The backend and Audit-ID of the slowest request's first attempt.
     slowest_audit: Option<(String, String)>,
     last_error: Option<String>,
@@ -148,6 +151,7 @@ impl Episode {
                 }
             }
         }
+        self.delay += request.latency_ms / 1e3;
         if request.latency_ms / 1e3 > self.slowest {
             self.slowest = request.latency_ms / 1e3;
             self.slowest_audit =
@@ -168,16 +172,22 @@ impl Episode {
         }
     }
 
-    pub fn conclude(mut self) -> Option<DraftIncident> {
+    pub fn conclude(mut self, starvation: &Starvation) -> Option<DraftIncident> {
         if !self.serious {
             return None;
         }
-        let verdict = self.verdict();
+        let mut verdict = self.verdict();
         // The kubeconfig's server fails with whichever server it hides.
         if matches!(verdict, IncidentKind::BackendFailed | IncidentKind::EtcdElection)
             && self.failures.iter().any(|failure| !failure.entry)
         {
             self.failures.retain(|failure| !failure.entry);
+        }
+        let had_left = |failure: &IncidentFailure| failure.drained_by.is_some() && !failure.was_active;
+        let is_planned =
+            !self.failures.is_empty() && self.failures.iter().all(had_left) && self.slow + self.failed == 0;
+        if verdict == IncidentKind::BackendFailed && is_planned && self.suspects.is_empty() {
+            verdict = IncidentKind::BackendDrained;
         }
         let mut backends: Vec<String> = Vec::new();
         // Servers that only waited for the new leader are not the one that was replaced.
@@ -200,8 +210,8 @@ impl Episode {
         }
         let evidence = self.evidence(verdict);
         let longest_stall = self.stalls.longest;
-        let Self { from, to, failures, longest_gap, .. } = self;
-        Some(DraftIncident {
+        let Self { from, to, failures, longest_gap, delay, throttled, .. } = self;
+        let mut draft = DraftIncident {
             verdict,
             from,
             to,
@@ -210,8 +220,13 @@ impl Episode {
             failures,
             longest_gap,
             longest_stall,
+            unobserved: 0.0,
             evidence,
-        })
+        };
+        if throttled == 0 {
+            starvation.explain(&mut draft, delay.min(to.at - from.at));
+        }
+        Some(draft)
     }
 
     fn verdict(&self) -> IncidentKind {

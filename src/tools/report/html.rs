@@ -38,7 +38,7 @@ impl Report {
         let good = match self.verdict {
             OverallVerdict::RenewalsFine => Some(true),
             OverallVerdict::RenewalsLate => Some(false),
-            OverallVerdict::NoRenewals => None,
+            OverallVerdict::NoRenewals | OverallVerdict::RenewalsUnknown => None,
         };
         page("leasegate report", &self.scope(), (&self.summary, good), body, &self.notes)
     }

@@ -12,6 +12,7 @@ use crate::telemetry::record::Cause;
 #[serde(rename_all = "snake_case")]
 pub enum IncidentKind {
     BackendFailed,
+    BackendDrained,
     EtcdElection,
     QuorumLost,
     AllSlow,
@@ -21,11 +22,26 @@ pub enum IncidentKind {
     ClientSilent,
     ProxyNotRunning,
     HostRebooted,
+    HostStarved,
+    /// Only in a fleet's report: what a few nodes blamed on all servers, the others did not see.
+    LocalTrouble,
     Relayed,
     Direct,
     RenewalsRejected,
     RecordsMissing,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Drainer {
+    Coordinator,
+    Operator,
+}
+
+/// A kubelet's gap that is longer than this was late.
+const LATE_GAP: f64 = 15.0;
+/// No boot or upgrade keeps a client from its proxy for longer.
+const USUAL_ABSENCE: f64 = 600.0;
 
 #[derive(Serialize)]
 pub struct Incident {
@@ -33,7 +49,11 @@ pub struct Incident {
     pub summary: String,
     pub start: Timestamp,
     pub end: Timestamp,
+    /// How long this client met trouble, which may be far less than a server's failure lasted.
     pub duration_seconds: f64,
+    /// How long the servers at fault failed. `None` unless the journal shows all of them working again.
+    pub failed_seconds: Option<f64>,
+    pub unobserved_seconds: f64,
     /// It had not ended when the journal did.
     pub ongoing: bool,
     pub backends: Vec<String>,
@@ -59,8 +79,14 @@ pub struct IncidentFailure {
     /// The backend is the kubeconfig's server.
     #[serde(skip)]
     pub entry: bool,
+    /// Who had drained it before it failed.
+    pub drained_by: Option<Drainer>,
+    /// For how long.
     #[serde(skip)]
-    pub drained: bool,
+    pub drained_for: f64,
+    /// It still took this client's new requests.
+    #[serde(skip)]
+    pub was_active: bool,
 }
 
 /// An incident that later records may still add to.
@@ -74,6 +100,7 @@ pub struct DraftIncident {
     pub longest_gap: Option<f64>,
     /// The longest time, in seconds, for which requests stalled on every backend.
     pub longest_stall: f64,
+    pub unobserved: f64,
     pub evidence: Vec<String>,
 }
 
@@ -88,41 +115,78 @@ impl DraftIncident {
             failures: Vec::new(),
             longest_gap: None,
             longest_stall: 0.0,
+            unobserved: 0.0,
             evidence: vec![evidence],
         }
     }
 
-    /// `client` is what to call the program behind the proxy.
-    pub fn into_incident(self, client: &str) -> Incident {
-        let summary = self.summary(client);
-        let cost = self.longest_gap.map(|gap| format!("The Lease went at most {} without a renewal.", seconds(gap)));
-        let cost = if self.ongoing && self.verdict != IncidentKind::BackendFailed { None } else { cost };
+    /// `client` is what to call the program behind the proxy, and `end` is where the report ends.
+    pub fn into_incident(self, client: &str, end: Moment) -> Incident {
+        let summary = self.summary(client, end);
+        let cost = self.cost();
+        let is_harmless = self.unobserved == 0.0
+            && self.longest_gap.is_none_or(|gap| gap <= LATE_GAP)
+            && self.to.at - self.from.at <= USUAL_ABSENCE;
         Incident {
             verdict: self.verdict,
             summary,
             start: self.from.time,
             end: self.to.time,
             duration_seconds: rounded(self.to.at - self.from.at),
+            failed_seconds: self.failed_seconds(),
+            unobserved_seconds: rounded(self.unobserved),
             ongoing: self.ongoing,
             evidence: self.failures.iter().map(IncidentFailure::describe).chain(self.evidence).chain(cost).collect(),
-            advice: self.verdict.advice(),
+            advice: self.verdict.advice(is_harmless),
             backends: self.backends,
             failures: self.failures,
             longest_gap_seconds: self.longest_gap.map(rounded),
         }
     }
 
-    fn summary(&self, client: &str) -> String {
+    fn cost(&self) -> Option<String> {
+        use IncidentKind::{BackendDrained, BackendFailed, Direct, Relayed};
+        let gap = self.longest_gap.map(seconds);
+        if self.unobserved > 0.0 {
+            let known = gap.map(|gap| format!(" It went at least {gap} without a renewal.")).unwrap_or_default();
+            return Some(format!("For {} nobody saw whether the Lease was renewed.{known}", seconds(self.unobserved)));
+        }
+        let is_known = !self.ongoing || matches!(self.verdict, BackendFailed | BackendDrained | Relayed | Direct);
+        gap.filter(|_| is_known).map(|gap| format!("The Lease went at most {gap} without a renewal."))
+    }
+
+    fn failed_seconds(&self) -> Option<f64> {
+        let ends = self.failures.iter().map(|failure| Some(failure.at + failure.duration_seconds?));
+        let end = ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(f64::max)?;
+        Some(rounded(end - self.failures.first()?.at))
+    }
+
+    fn summary(&self, client: &str, end: Moment) -> String {
         let so_far = if self.ongoing { " so far" } else { "" };
         let lasting = format!("for {}{so_far}", seconds(self.to.at - self.from.at));
         let stalled = format!("No backend could serve the Lease for {}{so_far}", seconds(self.longest_stall));
+        let failed_for = match (self.failed_seconds(), self.failures.first()) {
+            (Some(time), _) => format!(" That lasted {}.", seconds(time)),
+            (None, Some(first)) => {
+                format!(" That was not over {} later, where the report ends.", seconds(end.at - first.at))
+            }
+            (None, None) => String::new(),
+        };
         match (self.verdict, self.backends.as_slice()) {
+            (IncidentKind::BackendDrained, drained) => {
+                let by = self.failures.first().and_then(|failure| failure.drained_by).unwrap_or(Drainer::Operator);
+                let drained = drained.join(", ");
+                format!("{drained} was drained by {} before it stopped. The {client} had left in time.", by.describe())
+            }
+            (IncidentKind::HostStarved | IncidentKind::LocalTrouble, _) => {
+                format!("This host was short of CPU, and delayed the {client} {lasting}.")
+            }
             (IncidentKind::BackendFailed, [one]) => match self.failures.first().and_then(|failure| failure.cause) {
-                Some(cause) => format!("One backend failed: {one} {}.", describe_cause(cause)),
+                Some(cause) => format!("One backend failed: {one} {}.{failed_for}", describe_cause(cause)),
                 None => format!("One backend failed: {one} did not serve a request in time."),
             },
             (IncidentKind::BackendFailed, several) => {
-                format!("{} backends failed: {}.", several.len(), several.join(", "))
+                format!("{} backends failed: {}.{failed_for}", several.len(), several.join(", "))
             }
             (IncidentKind::EtcdElection, [one]) => {
                 format!("{stalled}, as when etcd elects a leader in place of {one}'s host.")
@@ -144,9 +208,34 @@ impl DraftIncident {
     }
 }
 
-impl IncidentKind {
-    pub fn advice(self) -> &'static str {
+impl Drainer {
+    /// `reason` is that of a backend's change to `draining`. A server that is only shutting down has neither.
+    pub fn of(reason: &str) -> Option<Self> {
+        match reason {
+            _ if reason.contains("is cordoned") => Some(Self::Coordinator),
+            _ => reason.contains("drained by").then_some(Self::Operator),
+        }
+    }
+
+    pub fn describe(self) -> &'static str {
         match self {
+            Self::Coordinator => "the coordinator, for a cordon,",
+            Self::Operator => "an operator",
+        }
+    }
+}
+
+impl IncidentKind {
+    /// It `is_harmless` if it was brief, and the renewals in it are known to have been on time.
+    pub fn advice(self, is_harmless: bool) -> &'static str {
+        match self {
+            Self::BackendDrained => "Nothing needs to be done.",
+            Self::HostStarved => "Look at what used this host's CPU, not at the API servers.",
+            Self::LocalTrouble => "Look at those nodes' CPU and network first, not at etcd.",
+            Self::Relayed if !is_harmless => {
+                "The relay protects nothing. Read the proxy's log and the watchdog's for why the proxy was away."
+            }
+            Self::Direct if !is_harmless => "Nothing protected it. Run `leasegate status` on the host.",
             Self::BackendFailed => "Unless it was being replaced, read that server's log and its etcd member's.",
             Self::EtcdElection => {
                 "One election is normal when a host goes. If they recur, look at etcd's disks and network."
@@ -174,7 +263,8 @@ impl IncidentKind {
 impl IncidentFailure {
     fn describe(&self) -> String {
         let Self { backend, reason, .. } = self;
-        let drained = if self.drained { ", already drained," } else { "" };
+        let drained = self.drained_by.map(|_| format!(", drained {} before,", seconds(self.drained_for)));
+        let drained = drained.unwrap_or_default();
         let end = match self.duration_seconds {
             Some(duration) => format!("passed a check again after {}", seconds(duration)),
             None => "was not seen to work again".into(),

@@ -36,6 +36,11 @@ impl RenewalPeriod {
 
     /// The longest that the client may take to renew without being late.
     pub fn limit(&self) -> f64 {
+        let period = self.usual();
+        (period * 1.5).max(period + 5.0)
+    }
+
+    pub fn usual(&self) -> f64 {
         let mut sorted = [0.0; Self::WINDOW];
         let sorted = &mut sorted[..self.recent.len()];
         for (slot, gap) in sorted.iter_mut().zip(&self.recent) {
@@ -43,8 +48,7 @@ impl RenewalPeriod {
         }
         sorted.sort_unstable_by(f64::total_cmp);
         // The lower quartile: a run of late renewals must not become the norm.
-        let period = sorted.get(sorted.len() / 4).copied().unwrap_or_default();
-        (period * 1.5).max(period + 5.0)
+        sorted.get(sorted.len() / 4).copied().unwrap_or_default()
     }
 }
 

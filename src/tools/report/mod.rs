@@ -21,6 +21,8 @@ mod read;
 mod reader;
 mod slow;
 mod stalls;
+mod starvation;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -28,6 +30,6 @@ mod unproxied;
 mod window;
 
 pub use self::format::{date, rounded, seconds};
-pub use self::incident::{IncidentKind, describe_cause};
+pub use self::incident::{Drainer, IncidentKind, describe_cause};
 pub use self::model::Report;
 pub use self::window::Window;

@@ -36,9 +36,14 @@ pub struct Report {
     pub omitted_incidents: u64,
     pub restarts: u64,
     pub reboots: u64,
-    /// Time on the host's relay, and on the client's own kubeconfig. Renewals in it are not on record.
+    /// Time on the host's relay, and on the client's own kubeconfig.
     pub relayed_seconds: f64,
     pub direct_seconds: f64,
+    /// Renewals in that time, which the watchdog saw on the Lease. They are not in `renewals`.
+    pub observed_renewals: u64,
+    /// Time in which nobody saw whether the Lease was renewed.
+    pub unobserved_seconds: f64,
+    pub drills: u64,
     pub clock_steps: u64,
     pub damaged_lines: u64,
     pub dropped_records: u64,
@@ -52,6 +57,8 @@ pub struct Report {
 pub enum OverallVerdict {
     RenewalsFine,
     RenewalsLate,
+    /// None on record was late, but some of the time is not on record.
+    RenewalsUnknown,
     #[default]
     NoRenewals,
 }

@@ -33,7 +33,7 @@ impl Report {
         let first_records = JournalReader::new(&files).take(500).map_while(Result::ok).map(|entry| entry.record);
         let mut analysis = Analysis::new(window, RenewalPeriod::learn(first_records));
         let mut reader = JournalReader::new(&files);
-        // The watchdog records no renewals, so its damaged lines do not count as missing records.
+        // A read of the Lease that is lost leaves time unobserved, so damaged lines here are no missing records.
         let host_entries = JournalReader::new(&host_files).map_while(Result::ok);
         let mut merger = RecordMerger::new(host_entries.map(|entry| JournalEntry { skipped: 0, ..entry }));
         reader.visit_all(|entry| merger.visit(entry, |entry| analysis.observe(entry)))?;
@@ -60,6 +60,8 @@ impl Report {
             (self.damaged_lines, "damaged line", "skipped"),
             (newer, "line", "from a later release skipped; read this journal with that release"),
             (self.dropped_records, "record", "dropped by the proxy; check that its disk is not full"),
+            (self.drills, "drill", "staged a fault, which is no incident"),
+            (self.observed_renewals, "renewal", "that did not pass through the proxy seen by the watchdog"),
             (self.restarts, "restart", "of the proxy"),
             (self.reboots, "reboot", "of the host"),
             (self.clock_steps, "step", "of the wall clock; durations are not affected"),

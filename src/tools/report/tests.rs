@@ -400,7 +400,7 @@ fn until_is_not_reached_by_a_clock_that_was_ahead_for_a_while() {
     journal.epoch -= 86_400.0;
     let journal = journal.renew(4);
     let report = journal.report_until(journal.time());
-    assert_eq!((report.renewals, report.verdict), (10, RenewalsFine));
+    assert_eq!((report.renewals, report.verdict), (10, RenewalsUnknown), "{report}");
 }
 
 #[test]
@@ -487,7 +487,7 @@ fn dropped_records_are_an_incident_however_few_and_across_a_restart() {
     assert_eq!(drop_records(JournalBuilder::new(), 2.0).renew(3).incident(RecordsMissing).duration_seconds, 2.0);
     drop_records(JournalBuilder::of("system:kube-scheduler", "kube-system"), 20.0).idle(2).incident(RecordsMissing);
     let unrecorded = drop_records(JournalBuilder::of("system:node:w", "kube-node-lease"), 300.0).report();
-    assert_eq!(unrecorded.summary, "No renewal is on record, but records are missing.");
+    assert_eq!(unrecorded.summary, "No renewal is on record. For 5m records are missing, or nobody saw the Lease.");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Time in which the client did not go through the proxy, so that the journal has none of its renewals.
+//! Time in which the client did not go through the proxy, so that only the watchdog saw its renewals.
 
 use super::clock::Moment;
 use super::incident::{DraftIncident, IncidentKind};
@@ -11,7 +11,20 @@ const MAX_REASON_CHARS: usize = 300;
 pub struct UnproxiedPeriod {
     pub route: Route,
     pub from: Moment,
+    pub longest_gap: Option<f64>,
+    pub unobserved: f64,
     reason: String,
+}
+
+/// Time in which the Lease may have been renewed with no record of it, unless a later read rules that out.
+#[derive(Clone, Copy)]
+pub struct BlindSpell {
+    /// Every renewal up to here is known.
+    pub from: Moment,
+    /// The same, less any time that the watchdog took to notice that the proxy hung.
+    pub gap_until: Moment,
+    /// When the client returned to the proxy, or lost its route.
+    pub to: Option<Moment>,
 }
 
 impl UnproxiedPeriod {
@@ -20,6 +33,8 @@ impl UnproxiedPeriod {
         (route != Route::Protected).then(|| Self {
             route,
             from,
+            longest_gap: None,
+            unobserved: 0.0,
             reason: reason.chars().take(MAX_REASON_CHARS).collect(),
         })
     }
@@ -40,6 +55,8 @@ impl UnproxiedPeriod {
             Route::Direct => IncidentKind::Direct,
             Route::Protected | Route::Unserved => IncidentKind::ProxyNotRunning,
         };
-        DraftIncident::new(verdict, self.from, self.from.later(to), format!("The watchdog's reason: {}.", self.reason))
+        let evidence = format!("The watchdog's reason: {}.", self.reason);
+        let draft = DraftIncident::new(verdict, self.from, self.from.later(to), evidence);
+        DraftIncident { longest_gap: self.longest_gap, unobserved: self.unobserved, ..draft }
     }
 }

@@ -24,10 +24,14 @@ use crate::upstream::routing::race;
 
 /// Where the list can be read, best first. Nodes may only get the Endpoints, and the controller manager may only list
 /// EndpointSlices.
-const SOURCES: [&str; 2] = [
+const SOURCES: [&str; 3] = [
     "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes",
+    NAMED_SLICE,
     "/api/v1/namespaces/default/endpoints/kubernetes",
 ];
+/// Every service account may read this one, which is the API servers' own. No other user is asked to.
+const NAMED_SLICE: &str =
+    "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?fieldSelector=metadata.name%3Dkubernetes";
 /// How long a source that was denied is left alone while another works.
 const DENIED_PAUSE: Duration = Duration::from_secs(600);
 /// A read waits for the load budget for at most this many of its usual intervals.
@@ -41,7 +45,7 @@ fn from_cache(source: &str) -> String {
 
 /// The list as one server gives it, if this user may read it.
 pub async fn ask(server: &Direct) -> Option<Vec<SocketAddr>> {
-    for source in SOURCES {
+    for source in SOURCES.into_iter().filter(|source| *source != NAMED_SLICE) {
         if let Some(answer) =
             server.get(&from_cache(source)).await.ok().filter(|answer| answer.status() == StatusCode::OK)
         {
@@ -119,7 +123,9 @@ impl ServerListPoller {
     /// Reads the list, and returns it with the index of the source that gave it.
     async fn read(&self, first_source: usize) -> Result<(usize, Vec<SocketAddr>), ListError> {
         let mut empty = Err(ListError::Denied);
-        for (index, source) in SOURCES.iter().enumerate().skip(first_source) {
+        let is_account = self.internal.reloader.current().client.starts_with("system:serviceaccount:");
+        let sources = SOURCES.iter().enumerate().skip(first_source);
+        for (index, source) in sources.filter(|(_, source)| is_account || **source != NAMED_SLICE) {
             let answer = self.get(&from_cache(source)).await.ok_or(ListError::Unanswered)?;
             match (answer.status().as_u16(), server_list::parse(answer.body())) {
                 (200, Some(listed)) if listed.is_empty() => empty = Ok((index, listed)),

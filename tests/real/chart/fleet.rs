@@ -27,7 +27,7 @@ impl<'a> Fleet<'a> {
         operator.start_controllers();
         let registry = Registry::start(lab);
         for image in images {
-            image.push(lab, &registry);
+            image.push(&registry);
         }
         let start_worker = |number| Self::start_worker(lab, &format!("worker-{number}"));
         let machines = std::thread::scope(|scope| {

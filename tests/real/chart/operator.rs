@@ -23,20 +23,13 @@ pub enum Image {
 }
 
 impl Image {
-    pub fn push(self, lab: &Lab, registry: &Registry) {
+    pub fn push(self, registry: &Registry) {
         let (tag, filter) = match self {
             Image::Good => ("good", "cat".to_owned()),
             Image::Newer => ("newer", format!("LC_ALL=C sed s/{}/{NEWER_PREFIX}/g", &BUILD[..NEWER_PREFIX.len()])),
             Image::Bad => ("bad", BREAK_BINARY.to_owned()),
         };
-        let leasegate = binary();
-        let archive = format!("{}/{tag}.tar", lab.dir().display());
-        lab.desk.sh(&format!(
-            "cd /run; strip -o stripped {leasegate}; {filter} stripped >{tag}
-             {leasegate} image --binary {tag} --name localhost/leasegate:{tag} -o {archive}; rm stripped {tag}"
-        ));
-        registry.push(&archive, &format!("leasegate:{tag}"));
-        std::fs::remove_file(archive).unwrap();
+        registry.push_binary(tag, &filter);
     }
 }
 

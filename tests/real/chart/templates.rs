@@ -51,17 +51,24 @@ fn the_monitor_names_ports_that_the_pods_have_and_the_rules_are_the_shipped_ones
     let values = format!("{EVERYTHING},metrics.podMonitor.enabled=true,metrics.prometheusRule.enabled=true");
     let monitor = objects(&values, "PodMonitor").remove(0);
     let mut ports = Vec::new();
-    for set in objects(&values, "DaemonSet") {
+    for set in [objects(&values, "DaemonSet"), objects(&values, "Deployment")].concat() {
         let pod = &set["spec"]["template"];
-        let selector = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap();
-        assert!(selector.iter().all(|(key, value)| pod["metadata"]["labels"][key] == *value));
+        let selector = &monitor["spec"]["selector"]["matchExpressions"][0];
+        assert!(
+            selector["values"]
+                .as_array()
+                .unwrap()
+                .contains(&pod["metadata"]["labels"][selector["key"].as_str().unwrap()])
+        );
         let named = pod["spec"]["containers"][0]["ports"].as_array().into_iter().flatten();
         ports.extend(named.map(|port| port["name"].clone()));
     }
     let endpoints = monitor["spec"]["podMetricsEndpoints"].as_array().unwrap();
-    assert!(endpoints.len() == 3 && endpoints.iter().all(|endpoint| ports.contains(&endpoint["port"])), "{ports:?}");
+    assert!(endpoints.len() == 4 && endpoints.iter().all(|endpoint| ports.contains(&endpoint["port"])), "{ports:?}");
     let rules: Value = serde_saphyr::from_str(include_str!("../../../deploy/monitoring/alerts.yaml")).unwrap();
     assert_eq!(objects(&values, "PrometheusRule")[0]["spec"], rules);
+    let linked = render(&format!("{values},metrics.prometheusRule.runbookUrl=https://wiki.invalid/book"));
+    assert!(linked.contains("https://wiki.invalid/book#leasegateserverfailed") && !linked.contains("docs/runbook.md"));
 }
 
 #[test]

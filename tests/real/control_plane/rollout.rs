@@ -68,11 +68,9 @@ fn a_rollout_is_invisible_to_its_clients_and_the_proxy_restarts_from_its_remembe
     while !old.is_empty() {
         let new = lab.add_server();
         hosts.push(Components::start(&lab, &new, &release));
-        if old.len() == 3 {
-            // No new server can resume a watch from before its own start. In a real rollout, minutes pass here, and
-            // the bookmark that comes once a minute brings each watch up to date.
-            lab.leases.wait_for_renewals("worker", 7);
-        }
+        // No new server can resume a watch from before its own start. In a real rollout, minutes pass here, and the
+        // bookmark that comes once a minute brings each watch up to date.
+        lab.leases.wait_for_renewals("worker", 7);
         // The worst order: whichever old server the proxy likes best goes next.
         let leaving = proxy.ranking(&lab).into_iter().find(|s| old.iter().any(|o| o.ip == s.ip)).unwrap();
         remove_member(&lab, &leaving, &new);

@@ -110,6 +110,10 @@ impl Coordinated {
         Api::new(&self.worker, self.listener(replica), &self.bundle(), None)
     }
 
+    pub fn metrics(&self, replica: usize) -> String {
+        self.lab.desk.http_get((self.pods[replica].ip, 9444).into(), "/metrics").unwrap().body
+    }
+
     pub fn webhook(&self) -> Value {
         self.lab.api().get(REGISTRATION).json()["webhooks"][0].clone()
     }

@@ -15,8 +15,12 @@ fn the_lookout_suspects_a_server_whose_watches_stall() {
     let lab = Lab::with_relays(2);
     start_lookout(&lab);
     assert_eq!(lab.api().send("POST", LEASES, &json!({"metadata": {"name": "worker"}})).status, 201);
-    let order = |verb| lab.desk.run(&[binary(), verb, "192.0.2.1:6443", "--kubeconfig", &lab.admin_kubeconfig()]);
-    order("drain");
+    let order = |verb| {
+        lab.desk.run(
+            &[&[binary()], &words(verb)[..], &["192.0.2.1:6443", "--kubeconfig", &lab.admin_kubeconfig()]].concat(),
+        )
+    };
+    order("drain --force");
 
     let victim = lab.servers()[0].clone();
     let stall = suspicion_after(&lab, Fault::WatchStall, &victim);

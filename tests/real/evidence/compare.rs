@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, Signal, binary, secs, sleep_until, wait_until};
+use crate::lab::{Fault, Host, KUBELET_CONF, Lab, Process, Signal, binary, secs, sleep_until, wait_until, words};
 
 const FLEET: [(&str, &str); 4] = [("direct-1", "no"), ("direct-2", "no"), ("proxied-1", "yes"), ("proxied-2", "yes")];
 
@@ -46,6 +46,44 @@ fn under_storage_loss_only_the_direct_side_stalls_on_one_node_and_across_the_fle
     // An observer that stayed on the victim would be blind for all 38 s.
     assert!(fleet["blind_seconds"].as_f64() < Some(30.0), "{fleet:#}");
     eprintln!("fleet: {} Blind for {} s.", fleet["summary"], fleet["blind_seconds"]);
+}
+
+#[test]
+fn a_drills_figures_agree_with_those_of_the_real_faults() {
+    let lab = Lab::start(2);
+    let (node, proxy) = lab.proxied_node("proxied");
+    lab.leases.wait_until_seen("proxied", secs(60));
+    let settle = || {
+        wait_until("calm", secs(200), || {
+            let budget = proxy.status()["load_budget"].take();
+            lab.servers().iter().all(|server| proxy.backend(server)["state"] == "healthy")
+                && budget["left"].as_u64() > Some(30)
+        });
+    };
+    for fault in [Fault::StorageLoss, Fault::PowerOff] {
+        settle();
+        let line = format!("{} drill --fault {fault} --for 15s --json --state-dir {}", binary(), proxy.state_dir);
+        let staged: Value = serde_json::from_str(&node.run(&words(&line))).unwrap();
+
+        settle();
+        let victim = proxy.active(&lab);
+        lab.float_to(&victim);
+        let compare = Compare::start(&node, &format!("--state-dir {}", proxy.state_dir));
+        std::thread::sleep(secs(2));
+        let since = jiff::Timestamp::now();
+        lab.strike(fault, std::slice::from_ref(&victim));
+        // A drill stages no floating address that moves.
+        lab.steer_to(&victim);
+        sleep_until(since + secs(15));
+        let real = compare.finish();
+        lab.heal();
+        for side in ["direct", "proxied"] {
+            let [staged, real] = [&staged, &real].map(|result| worst_gap(result, side));
+            eprintln!("{fault}, {side}: a gap of {staged:.2} s in the drill, and {real:.2} s under the real fault");
+            assert!((staged - real).abs() < 1.5, "{fault}, {side}: {staged} s against {real} s");
+        }
+        assert_eq!(staged["verdict"], real["verdict"]);
+    }
 }
 
 #[test]

@@ -41,7 +41,9 @@ fn promtool_passes_the_rules_the_dashboards_queries_and_the_scrape_configuration
 
     // Debian builds promtool without Kubernetes discovery.
     let mut config: Value = serde_saphyr::from_str(&read("prometheus.yaml")).unwrap();
-    config["scrape_configs"][0].as_object_mut().unwrap().remove("kubernetes_sd_configs").unwrap();
+    for job in config["scrape_configs"].as_array_mut().unwrap() {
+        job.as_object_mut().unwrap().remove("kubernetes_sd_configs").unwrap();
+    }
     config["rule_files"][0] = format!("{SHIPPED}/alerts.yaml").into();
     check("config", config);
 }

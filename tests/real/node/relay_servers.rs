@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::machine::{KUBELET, Machine};
 use super::renewals::{LONGEST_GAP_WITH_HANG, assert_renews_through};
-use crate::lab::{FLOATING, Fault, KUBELET_CONF, Lab, Signal, secs, wait_until, words};
+use crate::lab::{FLOATING, Fault, KUBELET_CONF, Lab, Signal, binary, secs, wait_until, words};
 
 const PROXY: &str = "leasegate.service";
 
@@ -20,7 +20,9 @@ fn a_proxy_that_has_died_again_and_again_gets_the_port_when_the_relays_server_lo
         machine.wait_for_state("protected");
         machine.systemd.process(PROXY).unwrap().signal(Signal::KILL);
         let reason = format!("once it has worked for {hold_down} s");
-        wait_until(&reason, secs(30), || machine.leasegate(&["status"]).contains(&reason));
+        wait_until(&reason, secs(30), || {
+            String::from_utf8_lossy(&machine.output(&[binary(), "status"]).stdout).contains(&reason)
+        });
     }
 
     assert_renews_through(&lab, "worker", "a storage loss under the relay", LONGEST_GAP_WITH_HANG, || {
@@ -53,4 +55,26 @@ fn a_kubelet_that_names_one_servers_address_is_relayed_to_no_other() {
     lab.leases.wait_for_renewals("worker", 1);
     assert!(healed.duration_until(Timestamp::now()).unsigned_abs() < LONGEST_GAP_WITH_HANG);
     assert!(!machine.systemd.process(KUBELET).unwrap().log().contains("x509: certificate is valid for"));
+}
+
+#[test]
+fn the_report_knows_the_gap_of_a_node_that_was_relayed() {
+    let lab = Lab::start(1);
+    let machine = Machine::joined(&lab, "worker");
+    machine.leasegate(&["install", "--systemd"]);
+    machine.wait_for_renewal_through_proxy();
+    machine.run(&["systemctl", "stop", PROXY]);
+    machine.wait_for_state("relayed");
+    lab.leases.wait_for_renewals("worker", 1);
+    let since = Timestamp::now();
+    lab.etcd().signal(Signal::STOP);
+    std::thread::sleep(secs(35));
+    lab.etcd().signal(Signal::CONT);
+    lab.leases.wait_for_renewals("worker", 3);
+
+    let real = lab.leases.longest_gap("worker", since).as_secs_f64();
+    eprint!("A gap of {real:.1} s:\n{}", machine.leasegate(&["report"]));
+    let report: serde_json::Value = serde_json::from_str(&machine.leasegate(&["report", "--json"])).unwrap();
+    let reported = report["longest_gaps"][0]["seconds"].as_f64().unwrap();
+    assert!((reported - real).abs() < 2.0 && report["verdict"] == "renewals_late", "{real}: {report:#}");
 }

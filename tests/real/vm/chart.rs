@@ -18,7 +18,7 @@ fn the_previous_releases_chart_is_upgraded_with_no_restart_then_made_a_unit_and_
     let operator = Operator::new(&lab);
     operator.start_controllers();
     let registry = Registry::start(&lab);
-    Image::Good.push(&lab, &registry);
+    Image::Good.push(&registry);
 
     let roll = |line: &str, set: &str, state: &str| {
         let since = Timestamp::now();

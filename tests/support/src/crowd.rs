@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -55,7 +55,7 @@ impl Member {
             }),
             lease: json!({"metadata": {"name": name, "managedFields": [{"time": now}]}, "spec": {"renewTime": now}}),
             pod: json!({
-                "metadata": {"name": name, "labels": {"app.kubernetes.io/name": "leasegate-installer"}},
+                "metadata": {"name": name, "namespace": "kube-system", "labels": {"app.kubernetes.io/name": "leasegate-installer"}},
                 "spec": {"nodeName": name, "containers": [{"image": "leasegate:1"}]},
                 "status": {"containerStatuses": [{"ready": true, "state": {"running": {}}}]},
             }),
@@ -72,6 +72,8 @@ pub struct Crowd {
     /// How long a node takes to answer.
     delay: Duration,
     running: AtomicUsize,
+    /// Statuses for the next requests for a later page of a list, last first.
+    pub page_refusals: Mutex<Vec<u16>>,
     /// The most execs that have run at once.
     pub most_running: AtomicUsize,
 }
@@ -87,6 +89,8 @@ impl Crowd {
                 ("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", lease),
                 ("/api/v1/namespaces/kube-system/pods", pod),
                 ("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases", Value::Null),
+                ("/api/v1/pods", Value::Null),
+                ("/api/v1/namespaces/kube-system/configmaps", Value::Null),
             ] {
                 let list = crowd.lists.entry(path).or_default();
                 if !item.is_null() {
@@ -123,9 +127,14 @@ impl Crowd {
         let plain = |status: u16, body: String| Response::builder().status(status).body(body.into()).unwrap();
         let path = request.uri().path();
         if let Some(items) = self.lists.get(path) {
-            let query: HashMap<_, _> = form_urlencoded::parse(request.uri().query().unwrap().as_bytes()).collect();
+            let query = request.uri().query().unwrap_or_default();
+            let query: HashMap<_, _> = form_urlencoded::parse(query.as_bytes()).collect();
+            if let Some(status) = query.get("continue").and_then(|_| self.page_refusals.lock().unwrap().pop()) {
+                let body = json!({"kind": "Status", "code": status}).to_string();
+                return Response::builder().status(status).header("retry-after", "1").body(body.into()).unwrap();
+            }
             let from = query.get("continue").map_or(0, |text| text.parse().unwrap());
-            let to = items.len().min(from + query["limit"].parse::<usize>().unwrap());
+            let to = items.len().min(from + query.get("limit").map_or(items.len(), |text| text.parse().unwrap()));
             let next = if to < items.len() { to.to_string() } else { String::new() };
             return plain(
                 200,

@@ -16,23 +16,26 @@ pub fn diagnose(facts: &Facts) -> Vec<DoctorFinding> {
     let running = facts.server_leases.iter().filter(|lease| lease.renewed).count();
     let stopped = facts.server_leases.iter().filter(|lease| !lease.renewed && lease.age_seconds > SERVER_STOPPED_AFTER);
     let stopped: Vec<_> = stopped.collect();
+    let entry_works = entries.iter().any(|entry| entry.storage_ms.is_some());
     // Servers that all renew their Leases, or all hide behind a working entry, are only beyond our firewall.
     let hidden = match running {
-        0 => unreachable == servers.len() && entries.iter().any(|entry| entry.storage_ms.is_some()),
+        0 => unreachable == servers.len() && entry_works,
         running => running >= servers.len(),
     };
 
     let mut findings = Vec::new();
     for server in &servers {
-        findings.extend(match &server.unreachable {
-            Some(why) if hidden => {
+        // Credentials that a gateway takes may mean nothing to the servers behind it.
+        let all_deny = entry_works && servers.iter().all(|server| server.denied.is_some());
+        findings.extend(match server.unreachable.as_ref().filter(|_| hidden).or(server.denied.as_ref().filter(|_| all_deny)) {
+            Some(why) => {
                 let message = format!(
                     "API server {} seems to run, but cannot be examined from here ({why}). Run the doctor on a node.",
                     server.label()
                 );
-                Some(DoctorFinding::warning("server_hidden", server.address, message))
+                Some(DoctorFinding::warning("server_hidden", &server.address, message))
             }
-            _ => main_finding(server, "API server"),
+            None => main_finding(server, "API server"),
         });
     }
     // A name's other address may be of a family that this host lacks.
@@ -77,6 +80,8 @@ fn main_finding(server: &ServerFacts, noun: &str) -> Option<DoctorFinding> {
             "server_denies",
             format!("refuses these credentials, which should be an administrator's: {why}"),
         )
+    } else if server.throttled {
+        (Severity::Warning, "server_overloaded", "is full, and answers reads with 429".into())
     } else if let Some(why) = &server.storage_error {
         let what = format!(
             "answers, but cannot read from etcd{checks}: {why}. Clients that are connected to it stay and hang"

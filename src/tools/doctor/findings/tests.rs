@@ -27,7 +27,7 @@ fn healthy(servers: u8) -> Facts {
         version: Some("v1.34.3".into()),
         ready: Some(true),
         storage_ms: Some(3.0),
-        ..ServerFacts::new(([192, 0, 2, number], 6443).into())
+        ..ServerFacts::new(std::net::SocketAddr::from(([192, 0, 2, number], 6443)).into())
     };
     let lease = Some(fresh("w", "w", 40.0));
     Facts {
@@ -44,13 +44,18 @@ fn healthy(servers: u8) -> Facts {
         }],
         leaders: vec![fresh("kube-controller-manager", "cp-1", 15.0)],
         unread: Vec::new(),
+        notices: Default::default(),
+        workloads: Vec::new(),
     }
 }
 
 fn cut_off(facts: &mut Facts, index: usize) {
     let old = &facts.servers[index];
-    facts.servers[index] =
-        ServerFacts { entry: old.entry, unreachable: Some("no answer".into()), ..ServerFacts::new(old.address) };
+    facts.servers[index] = ServerFacts {
+        entry: old.entry,
+        unreachable: Some("no answer".into()),
+        ..ServerFacts::new(old.address.clone())
+    };
 }
 
 fn power_off(facts: &mut Facts, index: usize) {

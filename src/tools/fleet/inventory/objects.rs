@@ -1,57 +1,10 @@
-//! Lists objects a page at a time, with only the fields that the inventory reads. Whole Nodes take too much memory.
+//! The fields that the inventory reads. Whole Nodes take too much memory.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
-use kube::client::Body;
-use kube::core::Status;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
-
-use crate::policy::reply;
-
-const PAGE_SIZE: &str = "500";
-const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// Hands each item to `visit`, with the API server's time.
-pub async fn list<T: DeserializeOwned>(
-    client: &kube::Client,
-    path: &str,
-    selector: Option<&str>,
-    mut visit: impl FnMut(T, Timestamp),
-) -> Result<()> {
-    #[derive(Deserialize)]
-    struct ListPage<T> {
-        metadata: ListedMetadata,
-        items: Vec<T>,
-    }
-    let mut next = String::new();
-    loop {
-        let pairs = [("limit", PAGE_SIZE), ("continue", &next), ("labelSelector", selector.unwrap_or_default())];
-        let given = pairs.into_iter().filter(|(_, value)| !value.is_empty());
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
-        let read = async {
-            let request = http::Request::get(format!("{path}?{query}")).body(Body::empty())?;
-            let (head, body) = client.send(request).await?.into_parts();
-            anyhow::Ok((head, body.collect_bytes().await?))
-        };
-        let (head, body) = tokio::time::timeout(PAGE_TIMEOUT, read).await.context("no answer")??;
-        if !head.status.is_success() {
-            bail!(serde_json::from_slice::<Status>(&body).map_or(head.status.to_string(), |status| status.message));
-        }
-        let page: ListPage<T> = serde_json::from_slice(&body)?;
-        let now = reply::date(&head.headers).unwrap_or_else(Timestamp::now);
-        for item in page.items {
-            visit(item, now);
-        }
-        next = page.metadata.next;
-        if next.is_empty() {
-            return Ok(());
-        }
-    }
-}
+use serde::de::IgnoredAny;
 
 /// A node writes its own times, and one that is out of range must not fail the whole list.
 fn lenient<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Option<Timestamp>, D::Error> {
@@ -62,11 +15,10 @@ fn lenient<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Option<Timestamp>,
 #[serde(default, rename_all = "camelCase")]
 pub struct ListedMetadata {
     pub name: String,
+    pub namespace: String,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     managed_fields: Vec<ManagedFieldsEntry>,
-    #[serde(rename = "continue")]
-    next: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -153,18 +105,24 @@ pub struct ListedPod {
 pub struct ListedPodSpec {
     pub node_name: String,
     pub containers: Vec<ListedContainer>,
+    pub init_containers: Vec<ListedContainer>,
+    pub image_pull_secrets: Vec<serde_json::Value>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct ListedContainer {
+    pub name: String,
     pub image: String,
     pub args: Vec<String>,
+    #[serde(rename = "volumeMounts")]
+    pub volume_mounts: Vec<ListedMount>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ListedPodStatus {
+    pub phase: String,
     pub container_statuses: Vec<ListedContainerStatus>,
     pub init_container_statuses: Vec<ListedContainerStatus>,
 }
@@ -181,4 +139,28 @@ pub struct ListedContainerStatus {
 #[serde(default)]
 pub struct ListedContainerState {
     pub running: Option<IgnoredAny>,
+    pub waiting: Option<ListedWait>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ListedMount {
+    pub name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ListedWait {
+    pub reason: String,
+}
+
+impl ListedPod {
+    /// The image that keeps it from running, if one cannot be pulled.
+    pub fn unpullable_image(&self) -> Option<&str> {
+        let is_about_image = |wait: &ListedWait| wait.reason.contains("Image") || wait.reason == "RegistryUnavailable";
+        let mut statuses = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
+        let stuck = statuses.find(|status| status.state.waiting.as_ref().is_some_and(is_about_image))?;
+        let mut containers = self.spec.init_containers.iter().chain(&self.spec.containers);
+        containers.find(|container| container.name == stuck.name).map(|container| container.image.as_str())
+    }
 }

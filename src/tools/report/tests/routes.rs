@@ -21,7 +21,7 @@ impl JournalBuilder {
 }
 
 #[test]
-fn time_on_the_relay_is_no_gap_and_blames_nobody() {
+fn time_on_the_relay_that_nobody_observed_is_no_gap_and_is_not_called_fine() {
     for (unnoticed, stops) in [(9.9, true), (0.1, false), (15.0, false)] {
         let journal = JournalBuilder::new().wait(unnoticed);
         let journal = if stops { journal.put(json!({"kind": "stop"})) } else { journal };
@@ -29,10 +29,10 @@ fn time_on_the_relay_is_no_gap_and_blames_nobody() {
         let report = journal.report();
         assert_eq!(
             (report.verdict, report.relayed_seconds.round(), report.restarts),
-            (RenewalsFine, 97.0, 1),
+            (RenewalsUnknown, 97.0, 1),
             "{report}"
         );
-        assert!(report.longest_gaps[0].seconds < 11.0 && report.summary.contains("not on record"), "{report}");
+        assert!(report.longest_gaps[0].seconds < 11.0 && report.summary.contains("nobody saw"), "{report}");
         assert!(!journal.incident(Relayed).ongoing);
     }
 }
@@ -51,7 +51,7 @@ fn a_client_that_was_sent_direct_is_charged_only_for_the_time_with_no_route() {
 #[test]
 fn a_relay_that_still_serves_is_reported_even_if_no_proxy_ever_ran() {
     let mut journal = JournalBuilder::new().unproxied("relayed", 40);
-    for verdict in [RenewalsFine, NoRenewals] {
+    for verdict in [RenewalsUnknown, NoRenewals] {
         let incident = journal.incident(Relayed);
         assert_eq!(
             (incident.ongoing, incident.duration_seconds.round(), journal.report().verdict),
@@ -79,7 +79,7 @@ fn a_reboot_stands_between_the_relays_of_the_shutdown_and_the_boot_whatever_the_
         let journal = journal.unproxied("relayed", 1).start().wait(6.0).route("protected").renew(3);
         assert_eq!(journal.verdicts(), [Relayed, HostRebooted, Relayed], "{}", journal.report());
         assert_eq!((journal.report().reboots, journal.report().relayed_seconds.round()), (1, 51.0));
-        assert_eq!(journal.report().summary.contains("late. The longest gap was at least"), away > 0.0);
+        assert_eq!(journal.report().summary.contains("The longest gap was at least"), away > 0.0);
     }
 }
 

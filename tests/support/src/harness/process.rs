@@ -133,7 +133,7 @@ pub fn free_address() -> SocketAddr {
 /// A command that inherits no kubeconfig, proxy or service account.
 pub fn isolated(program: &str) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", "/usr/bin:/bin");
+    command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", "/nonexistent");
     command
 }
 

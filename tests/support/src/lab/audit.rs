@@ -31,6 +31,8 @@ pub struct Request {
     pub source: String,
     pub user: String,
     pub agent: String,
+    /// Tells a service account's tokens apart.
+    pub credential: String,
     /// `get`, `list`, `watch`, `update` and so on.
     pub verb: String,
     pub uri: String,
@@ -75,6 +77,7 @@ fn parse(server: &str, line: &str) -> Option<Request> {
         source: text(event["sourceIPs"].as_array()?.last()?),
         user: text(&event["user"]["username"]),
         agent: text(&event["userAgent"]),
+        credential: text(&event["user"]["extra"]["authentication.kubernetes.io/credential-id"][0]),
         verb: text(&event["verb"]),
         uri: text(&event["requestURI"]),
     })

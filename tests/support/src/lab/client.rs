@@ -88,6 +88,11 @@ impl Client {
         let socket = host.sandbox.dir.join(format!("{id}.sock"));
         let argv = [&["kubectl", "proxy", "--unix-socket", socket.to_str().unwrap()], kubectl_args].concat();
         let process = host.spawn(&format!("client-{node}-{id}"), &argv);
+        Client::at(socket, process, node)
+    }
+
+    /// For a `kubectl proxy` that something else has started. `process` must print its log.
+    pub fn at(socket: PathBuf, process: Process, node: &str) -> Client {
         let client = Client { process, socket, node: node.to_owned(), tasks: JoinSet::new(), log: Arc::default() };
         let lease = json!({"metadata": {"name": node}, "spec": {"holderIdentity": node, "leaseDurationSeconds": 40}});
         wait_until(&format!("the client of {node}"), secs(60), || {

@@ -104,11 +104,21 @@ impl Node {
         kubelet.insert(self.spawn("kubelet", &[&words(&line), args].concat())).clone()
     }
 
+    /// `environment` is empty, or an `env` command that sets a pod's variables. With no kubeconfig, kube-proxy finds the
+    /// cluster by those, as a network agent does.
+    pub fn start_kube_proxy(&self, environment: &str, flags: &str) -> Process {
+        let line = format!(
+            "{environment} kube-proxy --proxy-mode=iptables --conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 \
+         --conntrack-tcp-timeout-close-wait=0 --iptables-localhost-nodeports=false --oom-score-adj=0 {flags}"
+        );
+        self.spawn("kube-proxy", &words(&line))
+    }
+
     pub fn kubelet(&self) -> Process {
         self.kubelet.lock().unwrap().clone().expect("no kubelet was started")
     }
 
-    /// Starts containerd at its usual socket, once, with [`BUSYBOX`] loaded. Pods need `hostNetwork`.
+    /// Starts containerd at its usual socket, once, with [`BUSYBOX`] loaded. Only a `PodNode` has a pod network.
     pub fn start_containerd(&self) -> &Process {
         self.containerd.get_or_init(|| {
             self.write("/etc/containerd/config.toml", CONTAINERD_CONFIG.replace("SANDBOX", BUSYBOX));

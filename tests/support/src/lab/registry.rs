@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::wait::{secs, wait_until};
-use super::{Host, Lab};
+use super::{Host, Lab, binary};
 
 /// The name by which nodes know it. No resolver does.
 pub const REGISTRY: &str = "registry.lab.invalid";
@@ -28,10 +28,22 @@ impl Registry {
     }
 
     /// Pushes an OCI archive as `name`, such as `leasegate:1`, as the manual has an operator do.
-    pub fn push(&self, archive: &str, name: &str) {
+    fn push(&self, archive: &str, name: &str) {
         let flags =
             "--quiet --insecure-policy --dest-tls-verify=false --dest-compress-format=gzip --dest-compress-level=1";
         self.desk.sh(&format!("skopeo copy {flags} oci-archive:{archive} docker://{ADDRESS}/{name}"));
+    }
+
+    /// Pushes the binary under test as `leasegate:TAG`, after passing it through the command `filter`.
+    pub fn push_binary(&self, tag: &str, filter: &str) {
+        let leasegate = binary();
+        let archive = format!("{}/{tag}.tar", self.desk.sandbox.dir.display());
+        self.desk.sh(&format!(
+            "cd /run; strip -o stripped {leasegate}; {filter} stripped >{tag}
+             {leasegate} image --binary {tag} --name localhost/leasegate:{tag} -o {archive}; rm stripped {tag}"
+        ));
+        self.push(&archive, &format!("leasegate:{tag}"));
+        std::fs::remove_file(archive).unwrap();
     }
 
     /// The path and the content of the file that sends a node's containerd here.

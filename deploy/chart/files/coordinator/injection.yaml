@@ -1,0 +1,1 @@
+../../../coordinator/injection.yaml
