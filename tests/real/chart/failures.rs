@@ -17,7 +17,7 @@ fn one_node_that_fails_does_not_hold_up_one_that_joins_later() {
     stuck.boot(&lab);
     wait_until("its failure", secs(200), || {
         std::thread::sleep(secs(2));
-        fleet.operator.status()["notes"].to_string().contains("failed on stuck")
+        fleet.operator.status()["problems"].to_string().contains("failed on stuck")
     });
 
     Fleet::start_worker(&lab, "later");

@@ -68,6 +68,7 @@ fn kubectl_python_and_kube_pass_through_as_any_user_and_still_do_with_the_next_t
     manifest["spec"]["restartPolicy"] = "Never".into();
     let began = Timestamp::now();
     let pod = cluster.create("team", &manifest);
+    pod.wait_for_phase("Running");
     wait_until("each client to be served", secs(120), || served(&pod, began) == names.map(String::from).into());
 
     // A kubelet that restarts asks for a new token, and writes it as it does when one is due.
@@ -142,9 +143,9 @@ fn a_job_ends_a_last_request_is_served_a_policy_holds_and_a_bypass_shows() {
 
     // No network plugin here enforces policies, so these rules do what the strictest would.
     let fence = |rule: &str| {
-        cluster.node.nft(&format!("add rule ip policy forward ip saddr 10.88.0.0/24 tcp dport 6443 {rule} drop"))
+        cluster.node.nft(&format!("add rule ip fence passing ip saddr 10.88.0.0/24 tcp dport 6443 {rule} drop"))
     };
-    cluster.node.nft("add table ip policy; add chain ip policy forward { type filter hook forward priority -1; }");
+    cluster.node.nft("add table ip fence; add chain ip fence passing { type filter hook forward priority -1; }");
     let outcome = |name: &str, phase: &str| -> Value {
         let script = "for i in 1 2 3; do timeout 8 kubectl get lease held; sleep 2; done";
         let mut manifest = cluster.manifest(name, &[PodNode::container("main", script)]);

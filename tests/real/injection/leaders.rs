@@ -71,15 +71,17 @@ fn survive(faults: [Fault; 2]) {
     client.keep_watching(3);
     lab.wait_for_caches();
 
-    for fault in faults {
+    // Watches that open with the pod go through the Service, and may be on another server than its renewals.
+    for (fault, verb) in faults.into_iter().flat_map(|fault| [(fault, "watch"), (fault, "update")]) {
         lab.heal();
         let sidecar = operators[0].sidecar();
         sidecar.wait_for_healthy(3);
-        let victim = [sidecar.active(lab)];
+        let mut requests = lab.requests(Timestamp::MIN).into_iter().filter(|it| it.user.contains(":one:") && !it.is_own());
+        let last = requests.rfind(|it| it.verb == verb && (verb != "watch" || it.uri.contains("/default/services"))).unwrap();
+        let victim = [lab.servers().into_iter().find(|server| server.name == last.server).unwrap()];
         lab.prepare(fault, &victim);
         let direct = direct_leader_on(&cluster, &victim[0]);
         let _ticks = tick(lab.servers().iter().find(|server| server.ip != victim[0].ip).unwrap());
-        assert!(sidecar.watches_on(lab, &victim[0]) > 0, "the fault would miss the watches");
         client.reset();
         let since = Timestamp::now();
         lab.strike(fault, &victim);
@@ -88,7 +90,7 @@ fn survive(faults: [Fault; 2]) {
 
         let seen = client.experience();
         let gaps = operators.each_ref().map(|operator| lab.leases.longest_gap(&operator.name, since));
-        eprintln!("{fault}: longest gaps {gaps:.2?}, watches deaf for {:.2} s", seen.worst_silence);
+        eprintln!("{fault}, of the server with its last {verb}: longest gaps {gaps:.2?}, watches deaf for {:.2} s", seen.worst_silence);
         assert!(gaps.iter().all(|gap| *gap <= LIMIT) && !operators.iter().any(has_lost), "{fault}: {gaps:?}");
         assert!(seen.worst_silence <= LIMIT.as_secs_f64() && seen.relists == 0, "{fault}: {seen:?}");
         for namespace in ["one", "two"] {
