@@ -20,6 +20,8 @@
 //! - **watchdog**: the process on the host that watches an installed proxy.
 //! - **relay**: passes TCP on unopened. The watchdog's takes the proxy's port while the proxy is away.
 //! - **installer**: the chart's pod on each node. It waits for a **turn**, and has the host run `install`.
+//! - **sidecar**: the proxy in an operator's pod. The coordinator's **injector** adds it to labelled pods.
+//! - **drill**: a fault that is **staged** for one node's proxy, and that no server suffers.
 //! - **journal**: the record, on local disk, of every lease request and every change of a backend's state.
 
 // Nothing may block the request thread or the supervisor: see clippy.toml. The modules that are excused run in neither,

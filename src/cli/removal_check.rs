@@ -25,7 +25,7 @@ pub async fn run(_: RemovalCheckArgs) -> anyhow::Result<ExitCode> {
     let done = status.number_ready.min(status.updated_number_scheduled.unwrap_or(0));
     ensure!(
         status.observed_generation == set.metadata.generation && done == status.desired_number_scheduled,
-        "leasegate is still on the nodes: the removal has finished on {done} of {}, and `leasegate status --fleet` \
+        "the removal has finished on {done} of {} nodes, so the others still run leasegate; `leasegate status --fleet` \
          says why. To go on with it, run `helm rollback` to the current revision, which Helm needs after this refusal. \
          To uninstall the chart and leave leasegate there, add --no-hooks.",
         status.desired_number_scheduled

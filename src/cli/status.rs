@@ -33,7 +33,8 @@ const EXIT_ROLLOUT: u8 = 7;
 /// The first line begins with `protected`, `relayed`, `direct`, `not installed` or `unknown`. The exit status is 0 if a
 /// proxy answers, and 1 if none does.
 ///
-/// With --node, it shows the same of another node. With --fleet, it shows how every node of a cluster stands, by what each says on its Node object.
+/// With --node, it shows the same of another node. With --fleet, it shows how every node of a cluster stands, by what
+/// each says on its Node object.
 #[derive(clap::Args)]
 pub struct StatusArgs {
     /// The proxy's state directory

@@ -1,16 +1,16 @@
 //! What an operator does to a node with no SSH.
 
-use super::fleet::Fleet;
+use super::fleet::{Fleet, INSTALLERS};
 use super::operator::Image;
 use crate::lab::{Lab, Signal, binary, secs, signal, wait_for, wait_until, words};
 
 #[test]
 fn a_node_is_asked_drilled_and_waited_for_as_a_pod_and_as_a_unit() {
     let lab = Lab::start(2);
-    lab.register_control_plane();
     let fleet = Fleet::start(&lab, 1, &[Image::Good]);
     let (operator, machine) = (&fleet.operator, &fleet.machines[0]);
     fleet.install();
+    lab.register_control_plane();
 
     let in_pod = lab.kubectl(&words("-n kube-system exec leasegate-worker-1 -- /leasegate status"));
     assert_eq!(in_pod.lines().next(), machine.leasegate(&["status"]).lines().next());
@@ -19,7 +19,7 @@ fn a_node_is_asked_drilled_and_waited_for_as_a_pod_and_as_a_unit() {
 
     for run_as in ["pod", "unit"] {
         operator.helm(&format!("upgrade leasegate CHART --reuse-values --set runAs={run_as}"));
-        fleet.wait_until_running(Image::Good);
+        operator.wait_for_rollout(INSTALLERS, 1);
         machine.wait_for_state("protected");
         machine.wait_for_healthy_servers(&lab);
         let table = operator.leasegate("status --node worker-1");

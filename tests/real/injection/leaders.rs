@@ -76,8 +76,10 @@ fn survive(faults: [Fault; 2]) {
         lab.heal();
         let sidecar = operators[0].sidecar();
         sidecar.wait_for_healthy(3);
-        let mut requests = lab.requests(Timestamp::MIN).into_iter().filter(|it| it.user.contains(":one:") && !it.is_own());
-        let last = requests.rfind(|it| it.verb == verb && (verb != "watch" || it.uri.contains("/default/services"))).unwrap();
+        let mut requests =
+            lab.requests(Timestamp::MIN).into_iter().filter(|it| it.user.contains(":one:") && !it.is_own());
+        let last =
+            requests.rfind(|it| it.verb == verb && (verb != "watch" || it.uri.contains("/default/services"))).unwrap();
         let victim = [lab.servers().into_iter().find(|server| server.name == last.server).unwrap()];
         lab.prepare(fault, &victim);
         let direct = direct_leader_on(&cluster, &victim[0]);
@@ -90,7 +92,10 @@ fn survive(faults: [Fault; 2]) {
 
         let seen = client.experience();
         let gaps = operators.each_ref().map(|operator| lab.leases.longest_gap(&operator.name, since));
-        eprintln!("{fault}, of the server with its last {verb}: longest gaps {gaps:.2?}, watches deaf for {:.2} s", seen.worst_silence);
+        eprintln!(
+            "{fault}, of the server with its last {verb}: longest gaps {gaps:.2?}, watches deaf for {:.2} s",
+            seen.worst_silence
+        );
         assert!(gaps.iter().all(|gap| *gap <= LIMIT) && !operators.iter().any(has_lost), "{fault}: {gaps:?}");
         assert!(seen.worst_silence <= LIMIT.as_secs_f64() && seen.relists == 0, "{fault}: {seen:?}");
         for namespace in ["one", "two"] {
@@ -111,12 +116,13 @@ fn one_label_protects_an_operator_that_the_doctor_names_and_its_journal_outlives
     let spec = json!({"selector": {"matchLabels": {"app": "manager"}}, "template": template});
     lab.apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "manager", "namespace": "capi"}, "spec": spec}).to_string());
     lab.leases.wait_for_renewals("manager", 1);
-    let diagnose = || {
-        let output = lab.desk.output(&[binary(), "doctor", "--kubeconfig", &lab.admin_kubeconfig(), "-o", "json"]);
-        serde_json::from_slice::<Value>(&output.stdout).unwrap()
+    let doctor = |more: &[&str]| {
+        lab.desk.output(&[&[binary(), "doctor", "--kubeconfig", &lab.admin_kubeconfig()], more].concat())
     };
+    let diagnose = || serde_json::from_slice::<Value>(&doctor(&["-o", "json"]).stdout).unwrap();
     let before = diagnose();
     assert!(!before["leaders"].to_string().contains("leasegate-"), "{before:#}");
+    eprint!("{}", String::from_utf8_lossy(&doctor(&[]).stdout));
     let workload = &before["workloads"][0];
     assert!(workload["name"] == "deployment/manager" && workload["protected"] == false, "{before:#}");
     lab.desk.sh(&format!("export KUBECONFIG={}; {}", lab.admin_kubeconfig(), workload["advice"].as_str().unwrap()));
@@ -143,10 +149,4 @@ fn one_label_protects_an_operator_that_the_doctor_names_and_its_journal_outlives
     let report = operator.json("report --fleet")["leaders"][0].take();
     assert_eq!(report["name"], format!("capi/{}", pod.name), "{report:#}");
     assert!(report["incidents"].to_string().contains("etcd"), "{report:#}");
-    eprint!(
-        "{}",
-        String::from_utf8_lossy(
-            &lab.desk.output(&[binary(), "doctor", "--kubeconfig", &lab.admin_kubeconfig()]).stdout
-        )
-    );
 }

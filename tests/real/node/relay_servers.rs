@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::machine::{KUBELET, Machine};
+use super::machine::{KUBELET, KUBELET_GROUP, Machine};
 use super::renewals::{LONGEST_GAP_WITH_HANG, assert_renews_through};
 use crate::lab::{FLOATING, Fault, KUBELET_CONF, Lab, Signal, binary, secs, wait_until, words};
 
@@ -67,9 +67,12 @@ fn the_report_knows_the_gap_of_a_node_that_was_relayed() {
     machine.wait_for_state("relayed");
     lab.leases.wait_for_renewals("worker", 1);
     let since = Timestamp::now();
-    lab.etcd().signal(Signal::STOP);
+    machine.nft(&format!(
+        "add table inet mute; add chain inet mute out {{ type filter hook output priority -1; }}; \
+         add rule inet mute out meta skgid {KUBELET_GROUP} tcp dport 7443 reject with tcp reset"
+    ));
     std::thread::sleep(secs(35));
-    lab.etcd().signal(Signal::CONT);
+    machine.nft("delete table inet mute");
     lab.leases.wait_for_renewals("worker", 3);
 
     let real = lab.leases.longest_gap("worker", since).as_secs_f64();
