@@ -10,6 +10,7 @@ use super::defaults::STATE_DIR;
 use super::output::Output;
 use super::progress;
 use crate::base::signals::StopSignal;
+use crate::k8s::objects::is_name;
 use crate::policy::classify::LeaseName;
 use crate::telemetry::control;
 use crate::tools::compare::fleet::Fleet;
@@ -152,9 +153,6 @@ fn parse_time(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn parse_lease(text: &str) -> Result<LeaseName, &'static str> {
-    let is_name = |part: &str| {
-        part.starts_with(char::is_alphanumeric) && part.bytes().all(|c| c.is_ascii_alphanumeric() || b"-.".contains(&c))
-    };
     match text.split_once('/') {
         Some((namespace, name)) if is_name(namespace) && is_name(name) => {
             Ok(LeaseName { namespace: namespace.into(), name: name.into() })

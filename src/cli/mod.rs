@@ -101,7 +101,10 @@ pub fn main() -> ExitCode {
         move || -> Box<dyn Write> { if unattended { Box::new(log::LogWriter) } else { Box::new(std::io::stderr()) } };
     let stderr = tracing_subscriber::fmt::layer().with_writer(writer).log_internal_errors(false);
     let stderr = stderr.with_target(false).with_ansi(std::io::stderr().is_terminal());
-    tracing_subscriber::registry().with(stderr.with_filter(cli.log)).init();
+    // h2 warns of harmless frames, such as those that leasegate's own clients send to repeat an acknowledgement.
+    let wants_h2 = cli.log.would_enable("h2", &tracing::Level::DEBUG);
+    let filter = if wants_h2 { cli.log } else { cli.log.with_target("h2", tracing::level_filters::LevelFilter::OFF) };
+    tracing_subscriber::registry().with(stderr.with_filter(filter)).init();
 
     run(cli.command).unwrap_or_else(|error| {
         // `leasegate report | head` is no failure.

@@ -9,6 +9,7 @@ use prometheus::IntCounterVec;
 
 use crate::base::terminal::plain;
 use crate::k8s::client::{ApiClient, within};
+use crate::k8s::objects::is_name;
 use crate::policy::injection::{self, NamespaceRules, PodForm, SidecarImage};
 
 /// Within the webhook's timeout, with time for a read to fail over.
@@ -54,7 +55,7 @@ impl Injector {
 
     /// From the server's cache, which is where admission reads them too.
     async fn rules_of(&self, namespace: &str) -> anyhow::Result<NamespaceRules> {
-        ensure!(namespace.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-'), "that is no namespace");
+        ensure!(is_name(namespace), "that is no namespace");
         let list = async |kind| {
             self.client.get_json(&format!("/api/v1/namespaces/{namespace}/{kind}?resourceVersion=0")).await
         };

@@ -54,7 +54,8 @@ impl Reconciler {
     pub async fn reconcile(&self) -> anyhow::Result<()> {
         let api = Api::<Node>::all(self.client.clone());
         let (drains, hosts) = publish::edit(&self.client, async |drains, now| {
-            let drained = drains.iter().filter_map(|drain| drain.node.clone()).filter(|name| is_node_name(name));
+            // A person may have edited the drains, and the name goes into a URL.
+            let drained = drains.iter().filter_map(|drain| drain.node.clone()).filter(|name| objects::is_name(name));
             let mut names: BTreeSet<_> = drained.collect();
             for watch in &self.watches {
                 names.extend(watch.borrow().hosts.keys().cloned());
@@ -119,10 +120,4 @@ impl Reconciler {
         }
         std::future::pending().await
     }
-}
-
-/// A person may have edited the drains, and the name goes into a URL.
-fn is_node_name(name: &str) -> bool {
-    name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
 }

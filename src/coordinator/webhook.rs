@@ -158,9 +158,7 @@ impl Webhook {
 
     /// Returns when the change may go through. Of the review, only the Node's name is trusted.
     async fn publish(&self, name: &str, cordons: bool) -> anyhow::Result<Instant> {
-        let is_name =
-            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
-        anyhow::ensure!(is_name, "that is not the name of a Node");
+        anyhow::ensure!(objects::is_name(name), "that is not the name of a Node");
         let (node, _) = objects::read(&Api::<Node>::all(self.client.clone()), name).await?;
         let Some(host) = node.as_ref().and_then(ControlPlaneHost::of) else { return Ok(Instant::now()) };
         let hold = publish::edit(&self.client, async |drains, now| {

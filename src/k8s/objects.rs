@@ -27,6 +27,12 @@ const CREATOR: &str = "leasegate-create";
 /// Each lost race is another writer's success, so this many can race and all succeed.
 const MAX_ATTEMPTS: usize = 20;
 
+/// Whether text from outside can stand as an object's name in a URL, a selector or a shell command.
+pub fn is_name(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
+}
+
 pub trait NamedObject: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned {}
 impl<K: Resource<DynamicType = ()> + Clone + Debug + Default + Serialize + DeserializeOwned> NamedObject for K {}
 

@@ -1,5 +1,7 @@
 //! `drill` on one node.
 
+use std::collections::BTreeSet;
+
 use crate::*;
 
 fn start_drill(rig: &Rig, more: &[&str]) -> BackgroundCommand {
@@ -28,7 +30,9 @@ async fn the_proxy_wins_a_staged_fault_that_no_server_suffers_and_no_report_call
         let gap = |side: &str| number(&result[side]["worst_gap_seconds"]);
         assert!(gap("direct") >= 7.5 && gap("proxied") < gap("direct"), "{result:#}");
         assert_mentions(&rig.read("page.html"), &["The fault was staged"]);
-        assert_eq!(rig.cluster.seen(|request| request.method != "GET" && !request.has("dryRun=All")).len(), 2);
+        // Either of the test's renewals may have been hedged.
+        let writes = rig.cluster.seen(|request| request.method != "GET" && !request.has("dryRun=All"));
+        assert_eq!(writes.iter().filter_map(|write| write.body()).collect::<BTreeSet<_>>().len(), 2);
 
         rig.until_state(&server, "healthy").await;
         rig.stop().await;

@@ -84,6 +84,12 @@ fn workloads(workloads: &[WorkloadFacts]) -> String {
         |workload: &WorkloadFacts| Some(plain(&format!("  {}: {}", name(workload), workload.advice.as_ref()?)));
     lines.extend(workloads.iter().filter_map(advice));
     lines.dedup();
+    if workloads.iter().any(|workload| !workload.protected) {
+        lines.push(
+            "  The label needs leasegate's chart, and Kubernetes 1.30 or later. Otherwise use `leasegate inject`."
+                .into(),
+        );
+    }
     lines.join("\n")
 }
 

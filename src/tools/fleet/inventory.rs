@@ -15,6 +15,7 @@ pub use self::pods::{InstallerPod, NodePods, SidecarPod};
 use super::{list_names, truncate};
 use crate::base::terminal::span;
 use crate::k8s::client::ApiClient;
+use crate::k8s::objects::is_name;
 use crate::node::condition;
 use crate::node::installer::turns::RolloutStop;
 use crate::policy::drain::{NAMESPACE, is_control_plane};
@@ -59,10 +60,8 @@ pub struct Inventory {
 impl InventoryNode {
     /// Reads one node alone, and nothing of how it stands.
     pub async fn pods_of(client: &kube::Client, name: &str) -> Result<NodePods> {
-        let is_name =
-            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
         let mut exists = false;
-        if is_name {
+        if is_name(name) {
             let named = format!("metadata.name={name}");
             let visit = |node: ListedNode, _| exists |= node.metadata.name == name;
             let listed = list(client, "/api/v1/nodes", &[("fieldSelector", &named)], visit).await;

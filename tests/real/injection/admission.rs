@@ -42,6 +42,10 @@ fn reviews(lab: &Lab) -> u64 {
 fn only_labelled_pods_change_they_stay_admissible_and_no_coordinator_keeps_one_out() {
     let cluster = PodNode::start(Layout::of(1));
     let lab = &cluster.lab;
+    if !PodNode::has_injector() {
+        assert_eq!(lab.kubectl(&words("get mutatingwebhookconfigurations -o name")), "");
+        return;
+    }
     let with_label = |value: &str| json!({"metadata": {"labels": {"leasegate/inject": value}}});
     cluster.namespace("on", json!({"leasegate/inject": "true", "pod-security.kubernetes.io/enforce": "restricted"}));
     cluster.namespace("off", json!({"leasegate/inject": "false"}));

@@ -105,14 +105,7 @@ fn a_job_ends_a_last_request_is_served_a_policy_holds_and_a_bypass_shows() {
         cluster.manifest("job", &[PodNode::container("main", "kubectl -n team get lease held")])["spec"].take();
     spec["restartPolicy"] = "Never".into();
     let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "job"}, "spec": {"template": {"spec": spec}}});
-    let injected = lab.desk.run(&[
-        binary(),
-        "inject",
-        &lab.file("job.json", &job.to_string()),
-        "--image",
-        &format!("{REGISTRY}/leasegate:good"),
-    ]);
-    lab.kubectl(&["-n=plain", "create", "--validate=strict", "-f", &lab.file("job.yaml", &injected)]);
+    lab.kubectl(&["-n=plain", "create", "--validate=strict", "-f", &lab.file("job.yaml", &cluster.inject(&job))]);
 
     let leaver =
         start("leaver", "trap 'sleep 2; kubectl create -f /lab/last.json; exit' TERM; echo ready; sleep 999 & wait");

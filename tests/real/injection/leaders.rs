@@ -114,7 +114,9 @@ fn one_label_protects_an_operator_that_the_doctor_names_and_its_journal_outlives
     let pod = cluster.manifest("manager", &[leader("capi", "manager")]);
     let template = json!({"metadata": {"labels": {"app": "manager"}}, "spec": pod["spec"]});
     let spec = json!({"selector": {"matchLabels": {"app": "manager"}}, "template": template});
-    lab.apply(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "manager", "namespace": "capi"}, "spec": spec}).to_string());
+    let metadata = json!({"name": "manager", "namespace": "capi"});
+    let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec});
+    lab.apply(&deployment.to_string());
     lab.leases.wait_for_renewals("manager", 1);
     let doctor = |more: &[&str]| {
         lab.desk.output(&[&[binary(), "doctor", "--kubeconfig", &lab.admin_kubeconfig()], more].concat())
@@ -125,7 +127,11 @@ fn one_label_protects_an_operator_that_the_doctor_names_and_its_journal_outlives
     eprint!("{}", String::from_utf8_lossy(&doctor(&[]).stdout));
     let workload = &before["workloads"][0];
     assert!(workload["name"] == "deployment/manager" && workload["protected"] == false, "{before:#}");
-    lab.desk.sh(&format!("export KUBECONFIG={}; {}", lab.admin_kubeconfig(), workload["advice"].as_str().unwrap()));
+    if PodNode::has_injector() {
+        lab.desk.sh(&format!("export KUBECONFIG={}; {}", lab.admin_kubeconfig(), workload["advice"].as_str().unwrap()));
+    } else {
+        lab.apply(&cluster.inject(&deployment));
+    }
     let lease = || lab.api().get("/apis/coordination.k8s.io/v1/namespaces/capi/leases/manager").json()["spec"].take();
     wait_until("the new pod to lead", secs(120), || {
         lease()["leaseTransitions"].as_u64() > Some(0) && lease()["holderIdentity"] != ""

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::host::run_everywhere;
 use super::wait::{secs, wait_for, wait_until};
-use super::{BUSYBOX, KUBELET_CONF, Lab, Layout, Node, Proxy, REGISTRY, Registry, Release, words};
+use super::{BUSYBOX, KUBELET_CONF, Lab, Layout, Node, Proxy, REGISTRY, Registry, Release, binary, words};
 
 const SUBNET: &str = "10.88.0.0/24";
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/chart");
@@ -59,6 +59,9 @@ impl PodNode {
         lab.kubectl(&words("-n kube-system rollout status deployment/leasegate-coordinator --timeout=200s"));
 
         let this = PodNode { node, lab };
+        if !Self::has_injector() {
+            return this;
+        }
         let mut probe = this.manifest("probe", &[Self::container("main", "true")]);
         probe["metadata"]["labels"]["leasegate/inject"] = "true".into();
         for server in this.lab.servers() {
@@ -68,6 +71,17 @@ impl PodNode {
             });
         }
         this
+    }
+
+    /// The chart leaves the webhook out where no admission policy could confine it.
+    pub fn has_injector() -> bool {
+        Release::under_test().minor() >= 30
+    }
+
+    /// The YAML that `leasegate inject` makes of it.
+    pub fn inject(&self, manifest: &Value) -> String {
+        let file = self.lab.file("manifest.json", &manifest.to_string());
+        self.lab.desk.run(&[binary(), "inject", &file, "--image", &format!("{REGISTRY}/leasegate:good")])
     }
 
     /// Its default service account may hold Leases, and do what a scheduler does.
@@ -122,10 +136,17 @@ impl PodNode {
         })
     }
 
+    /// With no injector, `leasegate inject` does for a labelled namespace what the webhook would.
     #[track_caller]
     pub fn create(&self, namespace: &str, manifest: &Value) -> Pod<'_> {
-        let reply = self.lab.api().send("POST", &format!("/api/v1/namespaces/{namespace}/pods"), manifest);
-        assert_eq!(reply.status, 201, "{reply:?}");
+        let path = format!("/api/v1/namespaces/{namespace}");
+        if !Self::has_injector() && self.lab.api().get(&path).json()["metadata"]["labels"]["leasegate/inject"] == "true"
+        {
+            self.lab.kubectl(&["-n", namespace, "create", "-f", &self.lab.file("pod.yaml", &self.inject(manifest))]);
+        } else {
+            let reply = self.lab.api().send("POST", &format!("{path}/pods"), manifest);
+            assert_eq!(reply.status, 201, "{reply:?}");
+        }
         self.pod(namespace, manifest["metadata"]["name"].as_str().unwrap())
     }
 
