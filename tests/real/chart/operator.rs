@@ -94,8 +94,10 @@ impl<'a> Operator<'a> {
     pub fn has_rolled_out(&self, name: &str, nodes: usize) -> bool {
         let set = self.lab.api().get(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{name}")).json();
         let counts = ["desiredNumberScheduled", "updatedNumberScheduled", "numberAvailable"];
-        set["status"]["observedGeneration"] == set["metadata"]["generation"]
-            && counts.iter().all(|count| set["status"][count] == nodes)
+        // The server leaves out a count of zero.
+        set["metadata"]["generation"].is_number()
+            && set["status"]["observedGeneration"] == set["metadata"]["generation"]
+            && counts.iter().all(|count| set["status"][count].as_u64().unwrap_or(0) == nodes as u64)
     }
 
     #[track_caller]

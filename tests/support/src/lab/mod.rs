@@ -66,12 +66,15 @@ pub use workload::{RepeatedRequest, Tally};
 pub const FLOATING: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 2, 1)), 6443);
 /// The `kubernetes` Service. See [`Lab::route_service`].
 pub const SERVICE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(10, 77, 1, 1)), 443);
-const WATCHED_BY_KUBELETS: [&str; 5] = [
+/// By kubelets and kube-proxy. Older releases lack the last.
+const WATCHED_BY_NODES: [&str; 7] = [
     "/api/v1/services",
     "/api/v1/nodes",
     "/api/v1/pods",
     "/apis/storage.k8s.io/v1/csidrivers",
     "/apis/node.k8s.io/v1/runtimeclasses",
+    "/apis/discovery.k8s.io/v1/endpointslices",
+    "/apis/networking.k8s.io/v1/servicecidrs",
 ];
 
 pub struct Lab {
@@ -197,9 +200,10 @@ impl Lab {
         };
         let servers = self.sound_servers();
         let [first, _, ..] = &servers[..] else { return };
-        let now = version(first, WATCHED_BY_KUBELETS[0]);
+        let now = version(first, WATCHED_BY_NODES[0]);
         // Each resource has a cache of its own, which etcd moves on only once it has been quiet for a while.
-        for resource in WATCHED_BY_KUBELETS {
+        let is_served = |resource: &&str| servers.iter().all(|it| it.api().get(resource).status != 404);
+        for resource in WATCHED_BY_NODES.into_iter().filter(is_served) {
             let cached = format!("{resource}?resourceVersion=0");
             wait_until("the servers' caches", secs(60), || servers.iter().all(|it| version(it, &cached) >= now));
         }
