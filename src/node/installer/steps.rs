@@ -49,6 +49,13 @@ impl<Connect: AsyncFn(&TurnFacts) -> Result<Turns>> Installer<Connect> {
             let turns = (self.connect)(&facts(host).await).await?;
             persist(async || self.await_job(&runner, &turns, turns.find_own().await?).await.map(Ok)).await;
         }
+        // The fallback may install the node while this pod waits, and a mount does not follow a link that changes.
+        for state_dir in self.task.spec.clients.iter().map(|&client| setup::state_dir(host, client)) {
+            if !host.has(&state_dir) {
+                // If the place cannot be written, the install's check says so.
+                _ = host.make_dir(&state_dir.join("journal"));
+            }
+        }
         link_journal(host)?;
         Ok(if self.is_up_to_date(host)? {
             NodeProgress::UpToDate
