@@ -88,6 +88,7 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     trial::set(args.trial);
+    meter::uncache(lab::binary());
     let failed = measure(&args);
 
     page::write(args.parts.is_empty() || args.parts == ["page"]);

@@ -25,6 +25,13 @@ pub fn pss(pids: &[u32]) -> f64 {
     pids.iter().map(of_one).sum::<f64>() / 1024.0
 }
 
+/// A linker leaves a program in the page cache in large pieces, which are mapped whole. A node reads it from disk.
+pub fn uncache(program: &str) {
+    let file = fs::File::open(program).unwrap();
+    file.sync_all().unwrap();
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+}
+
 /// Packets and bytes over a host's link, both ways.
 pub fn traffic(host: &Host) -> (f64, f64) {
     let table = network_table(host, "dev");
