@@ -89,9 +89,11 @@ fn round(race_lab: &RaceLab, scenario: Option<Fault>, window: Duration) -> Optio
         lab.restore_quorum();
         struck..Timestamp::now()
     });
-    let end = Instant::now() + window;
+    let waiting_since = Instant::now();
     let elected = witness.map(|witness| election::wait(lab, witness));
-    sleep(end.saturating_duration_since(Instant::now()));
+    // Members that were apart can take longer than the window to reach each other again.
+    let window_start = outage.as_ref().and(elected).unwrap_or(waiting_since);
+    sleep((window_start + window).saturating_duration_since(Instant::now()));
 
     let proxy = slice::from_ref(&lineup.proxy);
     let after = |elected: Instant| {
