@@ -90,7 +90,7 @@ impl RelaySession {
     /// Returns at the moment at which to close it. client-go then resumes its watches on a new connection.
     pub async fn ends(&self, splice: &Splice<'_>) -> RelayCloseReason {
         let failed = async {
-            tokio::select! { biased; () = self.leave_signals.wait(Leave::Now) => {}, () = self.conn.abandoned() => {} }
+            self.fails().await;
             tokio::select! {
                 biased;
                 () = self.wait_until_idle(splice, FAILED_IDLE_WAIT) => {}
@@ -103,7 +103,13 @@ impl RelaySession {
             sleep(self.config.drain_spread.mul_f64(fastrand::f64())).await;
             self.wait_until_idle(splice, DRAINED_IDLE_WAIT).await;
         };
-        tokio::select! { biased; () = failed => RelayCloseReason::Failed, () = drained => RelayCloseReason::Drained }
+        tokio::select! { biased; () = failed => {}, () = drained => {} }
+        // A failure starts both waits, and either may see the idle moment first.
+        if self.fails().now_or_never().is_some() { RelayCloseReason::Failed } else { RelayCloseReason::Drained }
+    }
+
+    async fn fails(&self) {
+        tokio::select! { biased; () = self.leave_signals.wait(Leave::Now) => {}, () = self.conn.abandoned() => {} }
     }
 
     /// Returns when a proxy that is stopping should close the connection. Its other requests get time to finish too.

@@ -58,6 +58,23 @@ async fn a_caller_keeps_its_identity_and_leaves_a_backend_that_fails_in_any_way(
 }
 
 #[tokio::test]
+async fn connections_that_wait_on_a_failed_backend_are_not_counted_as_drained() {
+    let (rig, client, _) = relaying(2, &[HEDGING, ("watch_min_age", "0s")]).await;
+    let [first, _] = rig.ranked().await;
+    let mut watches = Vec::new();
+    for _ in 0..16 {
+        watches.push(Watch::open(&relayed_caller(&rig).await).await);
+    }
+    first.fail(MockFault::StalledCache);
+    let ends = watches.iter_mut().map(async |watch| while let WatchItem::Event(_) = watch.next().await {});
+    tokio::select! {
+        _ = soon("the last end", futures_util::future::join_all(ends)) => {}
+        () = rig.renew_for(&client, ms(600_000)) => {}
+    }
+    assert_eq!((closed_count(&rig, "failed").await, closed_count(&rig, "drained").await), (16.0, 0.0));
+}
+
+#[tokio::test]
 async fn a_dial_that_fails_is_not_seen_by_the_caller() {
     let (rig, ..) = relaying(2, &[NO_PROBES, NO_STANDBY_PROBES, NO_DISCOVERY]).await;
     let [first, second] = rig.ranked().await;
