@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 
 use crate::*;
 
+/// A drill is refused if the proxy changes server during its warm-up. On a loaded machine an early hedge would cause that.
+const LATE_HEDGING: (&str, &str) = ("hedge_delay_min", "2s");
+
 fn start_drill(rig: &Rig, more: &[&str]) -> BackgroundCommand {
     BackgroundCommand::start(&[&["drill", "--state-dir", &rig.name("state"), "--json"], more].concat())
 }
@@ -15,7 +18,7 @@ async fn until_staged(rig: &Rig) {
 #[tokio::test]
 async fn the_proxy_wins_a_staged_fault_that_no_server_suffers_and_no_report_calls_an_incident() {
     futures_util::future::join_all(["storage-loss", "power-off"].map(|fault| async move {
-        let (mut rig, kubelet) = Rig::running(2, &[HEDGING]).await;
+        let (mut rig, kubelet) = Rig::running(2, &[LATE_HEDGING]).await;
         let server = rig.active().await;
         rig.renew(&kubelet).await;
         let mut drill = start_drill(&rig, &["--fault", fault, "--for=8s", "--html", &rig.name("page.html")]);
@@ -60,7 +63,7 @@ async fn it_is_refused_with_no_second_sound_server() {
 
 #[tokio::test]
 async fn real_trouble_stops_it_and_gives_the_staged_server_back() {
-    let (rig, kubelet) = Rig::running(2, &[HEDGING]).await;
+    let (rig, kubelet) = Rig::running(2, &[LATE_HEDGING]).await;
     let [staged, spare] = rig.ranked().await;
     let mut drill = start_drill(&rig, &["--for=5m"]);
     until_staged(&rig).await;
@@ -73,7 +76,7 @@ async fn real_trouble_stops_it_and_gives_the_staged_server_back() {
 
 #[tokio::test]
 async fn it_ends_on_time_though_the_command_is_killed() {
-    let (rig, _) = Rig::running(2, &[HEDGING]).await;
+    let (rig, _) = Rig::running(2, &[LATE_HEDGING]).await;
     let server = rig.active().await;
     let mut drill = start_drill(&rig, &["--for=5s"]);
     until_staged(&rig).await;
