@@ -11,6 +11,7 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
@@ -18,7 +19,7 @@ use tower::BoxError;
 
 use super::credentials::Credentials;
 use super::direct::Direct;
-use super::transport::Failure;
+use super::transport::{Download, Failure};
 use crate::base::terminal::span;
 use crate::policy::probe::{ProbeReading, ServerProbe};
 
@@ -63,32 +64,46 @@ pub async fn patiently<T, F: Future<Output = Result<T, ApiError>>>(call: impl Fn
 }
 
 impl ApiClient {
-    /// A client with one connection to one server. It never fails over or redials: replace it when it breaks.
+    /// A client for one server. It never fails over. Like client-go, it sends a request again on a new connection if
+    /// the server provably did not take it, as after the GOAWAY that follows a 401.
     pub async fn connect(credentials: Arc<Credentials>, address: SocketAddr) -> Result<Self, ApiError> {
-        Ok(Direct::open(credentials, address).await?.into())
+        let current = Arc::new(Mutex::new(Direct::open(credentials.clone(), address).await?));
+        Ok(Self::over(move |request| {
+            let (current, credentials) = (current.clone(), credentials.clone());
+            async move {
+                let direct = current.lock().clone();
+                match direct.send(request.clone()).await {
+                    Err(failure) if !failure.may_have_run() => {}
+                    result => return result,
+                }
+                // Shared only afterwards, so that no other request can draw a second GOAWAY ahead of this one.
+                let fresh = Direct::open(credentials, address).await?;
+                let response = fresh.send(request).await?;
+                *current.lock() = fresh;
+                Ok(response)
+            }
+        }))
     }
 
-    /// Like [`Self::connect`], but the first call dials.
+    /// A client with one connection, which its first call dials. It never redials: replace it when it breaks.
     pub fn connect_lazily(credentials: Arc<Credentials>, address: SocketAddr) -> Self {
         let connection = Arc::new(OnceCell::new());
-        Self::over(move || {
-            let connection = connection.clone();
-            let credentials = credentials.clone();
-            async move { connection.get_or_try_init(|| Direct::open(credentials, address)).await.cloned() }
+        Self::over(move |request| {
+            let (connection, credentials) = (connection.clone(), credentials.clone());
+            async move { connection.get_or_try_init(|| Direct::open(credentials, address)).await?.send(request).await }
         })
     }
 
-    fn over<F>(connection: impl Fn() -> F + Send + 'static) -> Self
+    fn over<F>(send: impl Fn(Request<Bytes>) -> F + Clone + Send + 'static) -> Self
     where
-        F: Future<Output = Result<Direct, Failure>> + Send + 'static,
+        F: Future<Output = Result<Response<Download>, Failure>> + Send + 'static,
     {
         let service = tower::service_fn(move |request: Request<Body>| {
-            let connection = connection();
+            let send = send.clone();
             async move {
                 let (head, body) = request.into_parts();
                 let request = Request::from_parts(head, body.collect_bytes().await?);
-                let direct = connection.await?;
-                Ok::<_, BoxError>(direct.send(request).await?)
+                Ok::<_, BoxError>(send(request).await?)
             }
         });
         kube::Client::new(service, "default").into()
@@ -145,7 +160,10 @@ impl ApiClient {
 
 impl From<Direct> for ApiClient {
     fn from(direct: Direct) -> Self {
-        Self::over(move || std::future::ready(Ok(direct.clone())))
+        Self::over(move |request| {
+            let direct = direct.clone();
+            async move { direct.send(request).await }
+        })
     }
 }
 

@@ -105,6 +105,30 @@ async fn credentials_that_cannot_work_are_refused_by_name() {
 }
 
 #[tokio::test]
+async fn a_request_that_the_server_did_not_take_is_sent_again() {
+    let cluster = MockCluster::start(1).await.unwrap();
+    cluster.script(Script::when(|seen| seen.has("/readyz"), Action::ResetStream(h2::Reason::REFUSED_STREAM)));
+    assert_row(&check(node_of(&cluster), &[]).await.succeeds(&[]), cluster.servers[0].address(), &[" ok "]);
+}
+
+#[tokio::test]
+async fn a_server_that_sends_goaway_between_two_requests_passes() {
+    let cluster = MockCluster::start(1).await.unwrap();
+    let release = tokio_util::sync::CancellationToken::new();
+    cluster.script(Script::when(|seen| seen.has("/api"), Action::Hold(release.clone())).always());
+    let go_away = async {
+        while cluster.seen(|seen| seen.has("/api")).is_empty() {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+        cluster.servers[0].go_away();
+        tokio::task::yield_now().await;
+        release.cancel();
+    };
+    let (result, ()) = tokio::join!(check(node_of(&cluster), &[]), go_away);
+    assert_row(&result.succeeds(&[]), cluster.servers[0].address(), &[" ok "]);
+}
+
+#[tokio::test]
 async fn a_port_in_use_is_a_failure_but_for_the_relays() {
     let cluster = MockCluster::start(2).await.unwrap();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -14,7 +14,6 @@ use crate::base::terminal;
 use crate::health::state::{Blame, Cause};
 use crate::k8s::client::{ApiClient, ApiError, within};
 use crate::k8s::credentials::Credentials;
-use crate::k8s::direct::Direct;
 use crate::k8s::resolve::{self, HostPort};
 use crate::node::setup::Setup;
 use crate::policy::probe::{ProbeOutcome, ServerProbe};
@@ -125,16 +124,14 @@ struct ServerResult {
 }
 
 async fn probe_server(credentials: &Arc<Credentials>, address: SocketAddr) -> ServerResult {
-    let open = async { Ok(Direct::open(credentials.clone(), address).await?) };
-    let direct = match within(TIMEOUT, open).await {
-        Ok(direct) => direct,
+    let client = match within(TIMEOUT, ApiClient::connect(credentials.clone(), address)).await {
+        Ok(client) => client,
         Err(error) => return ServerResult { address, outcome: Err(explain(error)), version: None, listed: Vec::new() },
     };
-    let client = ApiClient::from(direct.clone());
     // A server that has lost etcd still knows the others.
     let (outcome, listed, version) = tokio::join!(
         within(TIMEOUT, check_access_and_readiness(&client)),
-        timeout(TIMEOUT, discovery::ask(&direct)),
+        timeout(TIMEOUT, discovery::ask(&client)),
         within(TIMEOUT, client.probe(ServerProbe::Version)),
     );
     let version = version.ok().and_then(|(_, response)| ServerVersion::parse(response.body()));

@@ -13,7 +13,7 @@ use crate::base::backoff::{backoff, jittered, rest};
 use crate::base::config::Live;
 use crate::health::assessment::Assessment;
 use crate::health::{CONFIRMING_READS, DEPARTURE, HealthEvent};
-use crate::k8s::direct::Direct;
+use crate::k8s::client::ApiClient;
 use crate::policy::hedge::{Hedge, Trigger};
 use crate::policy::load::Urgency;
 use crate::policy::reply::Reply;
@@ -44,7 +44,7 @@ fn from_cache(source: &str) -> String {
 }
 
 /// The list as one server gives it, if this user may read it.
-pub async fn ask(server: &Direct) -> Option<Vec<SocketAddr>> {
+pub async fn ask(server: &ApiClient) -> Option<Vec<SocketAddr>> {
     for source in SOURCES.into_iter().filter(|source| *source != NAMED_SLICE) {
         if let Some(answer) =
             server.get(&from_cache(source)).await.ok().filter(|answer| answer.status() == StatusCode::OK)
