@@ -48,6 +48,8 @@ impl Registry {
 
     /// The path and the content of the file that sends a node's containerd here.
     pub fn hosts_file() -> (String, String) {
-        (format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"), format!("server = \"http://{ADDRESS}\"\n"))
+        // containerd 1.6 ignores a file that has no `host` table.
+        let content = format!("server = \"http://{ADDRESS}\"\n[host.\"http://{ADDRESS}\"]\n");
+        (format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"), content)
     }
 }
