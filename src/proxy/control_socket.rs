@@ -46,7 +46,9 @@ async fn accept_commands(state: &Arc<ProxyState>, monitoring: &Arc<Monitoring>, 
         let monitoring = monitoring.clone();
         match listener.accept().await {
             Ok((stream, _)) => {
-                _ = tokio::spawn(control::answer(stream, move |command| execute(&state, &monitoring, command)))
+                _ = tokio::spawn(control::answer(stream, async move |command| {
+                    execute(&state, &monitoring, command).await
+                }))
             }
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
@@ -62,16 +64,19 @@ async fn wait_until_deleted(state: &ProxyState) {
     }
 }
 
-fn execute(
+async fn execute(
     state: &Arc<ProxyState>,
     monitoring: &Monitoring,
     command: ControlCommand,
 ) -> anyhow::Result<serde_json::Value> {
     let parse = |address: String| address.parse().map_err(|error: String| anyhow!(error));
+    let drains = &state.backends.drains;
     Ok(match command {
         ControlCommand::Status => serde_json::to_value(monitoring.status())?,
-        ControlCommand::Drain { address, lasts } => state.backends.drains.drain(&parse(address)?, lasts)?.into(),
-        ControlCommand::Undrain { address } => state.backends.drains.undrain(&parse(address)?)?.into(),
+        ControlCommand::Drain { address, lasts } => {
+            drains.once_stored(drains.drain(&parse(address)?, lasts)?).await.into()
+        }
+        ControlCommand::Undrain { address } => drains.once_stored(drains.undrain(&parse(address)?)?).await.into(),
         ControlCommand::Drill { backend, fault, lasts } => drill::begin(state, backend, fault, lasts)?.into(),
         ControlCommand::EndDrill => {
             state.drill_is_cancelled.store(true, Relaxed);

@@ -123,9 +123,9 @@ pub async fn is_deleted(dir: PathBuf) -> bool {
 }
 
 /// Reads one command from `stream`, and writes back the result of `handle`.
-pub async fn answer(mut stream: UnixStream, handle: impl FnOnce(ControlCommand) -> anyhow::Result<Value>) {
+pub async fn answer(mut stream: UnixStream, handle: impl AsyncFnOnce(ControlCommand) -> anyhow::Result<Value>) {
     let exchange = async {
-        let result = read(&mut stream).await.map_err(anyhow::Error::from).and_then(handle);
+        let result = async { handle(read(&mut stream).await?).await }.await;
         write(&mut stream, &result.map_err(|error| format!("{error:#}"))).await
     };
     _ = timeout(EXCHANGE_TIMEOUT, exchange).await;
@@ -155,7 +155,7 @@ mod tests {
     async fn status_from(reply: Value) -> anyhow::Result<Status> {
         let dir = tempfile::tempdir().unwrap();
         let listener = bind(dir.path().to_owned()).await.unwrap();
-        let proxy = async { answer(listener.accept().await.unwrap().0, |_| Ok(reply)).await };
+        let proxy = async { answer(listener.accept().await.unwrap().0, async |_| Ok(reply)).await };
         tokio::join!(status(dir.path()), proxy).0
     }
 

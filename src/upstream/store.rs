@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use crate::base::disk::offload;
 use crate::base::handover::Handover;
@@ -26,13 +26,21 @@ pub struct StateStore {
     handover: Handover,
     unwritten: Mutex<BTreeMap<&'static str, Value>>,
     changed: Notify,
+    /// Whether all that was saved is on the disk. It changes only while `unwritten` is locked.
+    is_written: watch::Sender<bool>,
 }
 
 impl StateStore {
     /// Loads the documents that the previous serving process handed over, and otherwise the files.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn open(dir: &Path, handover: Handover) -> Arc<Self> {
-        let this = Self { dir: dir.to_owned(), handover, unwritten: Mutex::default(), changed: Notify::new() };
+        let this = Self {
+            dir: dir.to_owned(),
+            handover,
+            unwritten: Mutex::default(),
+            changed: Notify::new(),
+            is_written: watch::Sender::new(true),
+        };
         for name in [BACKENDS, DRAINS] {
             let path = dir.join(name);
             match this.handover.recall(name) {
@@ -52,8 +60,22 @@ impl StateStore {
     /// Returns at once. [`Self::write`] takes it to the disk.
     pub(super) fn save(&self, name: &'static str, document: Value) {
         self.handover.keep(name, &document);
-        self.unwritten.lock().insert(name, document);
+        let mut unwritten = self.unwritten.lock();
+        unwritten.insert(name, document);
+        self.is_written.send_replace(false);
         self.changed.notify_one();
+    }
+
+    /// Returns when all that was saved is on the disk, which on a sick one is never.
+    pub(super) async fn until_written(&self) {
+        _ = self.is_written.subscribe().wait_for(|is_written| *is_written).await;
+    }
+
+    /// The writer calls this only after it has finished with the previous document.
+    fn next_unwritten(&self) -> Option<(&'static str, Value)> {
+        let mut unwritten = self.unwritten.lock();
+        self.is_written.send_replace(unwritten.is_empty());
+        unwritten.pop_first()
     }
 
     /// Writes saved documents to the disk, for ever. Of a run of failures, only the first is logged.
@@ -61,7 +83,7 @@ impl StateStore {
     pub(super) async fn write(self: Arc<Self>) {
         let mut failing = false;
         loop {
-            let Some((name, document)) = self.unwritten.lock().pop_first() else {
+            let Some((name, document)) = self.next_unwritten() else {
                 self.changed.notified().await;
                 continue;
             };

@@ -81,6 +81,19 @@ async fn a_drain_survives_a_restart() {
 }
 
 #[tokio::test]
+async fn a_change_that_cannot_reach_the_disk_holds_and_the_command_says_so() {
+    let (rig, _) = Rig::running(2, &[]).await;
+    let first = rig.active().await;
+    std::fs::create_dir(rig.name("state/drains.json")).unwrap();
+    for (command, state) in [("drain", "draining"), ("undrain", "healthy")] {
+        let output = rig.ask(&[command, &first.address().to_string()]).await;
+        assert!(output.success, "{}", output.stderr);
+        assert_mentions(&output.stdout, &["not on the disk yet"]);
+        rig.until_state(&first, state).await;
+    }
+}
+
+#[tokio::test]
 async fn a_drain_expires() {
     let (rig, _) = Rig::running(2, &[]).await;
     let first = rig.active().await;

@@ -201,7 +201,7 @@ async fn serve_control_socket(shared: Arc<WatchdogState>) {
         let shared = shared.clone();
         match listener.accept().await {
             Ok((stream, _)) => {
-                tokio::spawn(control::answer(stream, move |_| Ok(serde_json::to_value(&*shared.view.lock())?)));
+                tokio::spawn(control::answer(stream, async move |_| Ok(serde_json::to_value(&*shared.view.lock())?)));
             }
             Err(_) => sleep(TICK).await,
         }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::base::config::Live;
 use crate::base::network::Network;
@@ -19,6 +19,9 @@ use crate::policy::drain::Drain;
 use crate::upstream::backend::Backend;
 use crate::upstream::monitor::Monitor;
 use crate::upstream::store::{self, StateStore};
+
+/// How long a command waits for the disk. It must answer within the control socket's time limit.
+const WRITE_WAIT: Duration = Duration::from_secs(3);
 
 pub struct DrainTable {
     monitor: Arc<Monitor>,
@@ -109,6 +112,18 @@ impl DrainTable {
             }
             (false, true) => Ok(format!("{target} is no longer drained on this node")),
             (false, false) => Ok(format!("{target} was not drained on this node")),
+        }
+    }
+
+    /// Holds an operator's `answer` back until the change would survive a restart, or else adds that it would not.
+    pub async fn once_stored(&self, answer: String) -> String {
+        match &self.store {
+            Some(store) if timeout(WRITE_WAIT, store.until_written()).await.is_err() => {
+                format!(
+                    "{answer}; a restart may forget this, because it is not on the disk yet: check the state directory"
+                )
+            }
+            _ => answer,
         }
     }
 
