@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 
 use crate::base::disk::offload;
 use crate::base::handover::Handover;
@@ -25,7 +25,6 @@ pub struct StateStore {
     /// Has the latest of each document, under its file's name.
     handover: Handover,
     unwritten: Mutex<BTreeMap<&'static str, Value>>,
-    changed: Notify,
     /// Whether all that was saved is on the disk. It changes only while `unwritten` is locked.
     is_written: watch::Sender<bool>,
 }
@@ -34,13 +33,8 @@ impl StateStore {
     /// Loads the documents that the previous serving process handed over, and otherwise the files.
     #[expect(clippy::disallowed_methods, reason = "offloaded")]
     pub async fn open(dir: &Path, handover: Handover) -> Arc<Self> {
-        let this = Self {
-            dir: dir.to_owned(),
-            handover,
-            unwritten: Mutex::default(),
-            changed: Notify::new(),
-            is_written: watch::Sender::new(true),
-        };
+        let this =
+            Self { dir: dir.to_owned(), handover, unwritten: Mutex::default(), is_written: watch::Sender::new(true) };
         for name in [BACKENDS, DRAINS] {
             let path = dir.join(name);
             match this.handover.recall(name) {
@@ -63,7 +57,6 @@ impl StateStore {
         let mut unwritten = self.unwritten.lock();
         unwritten.insert(name, document);
         self.is_written.send_replace(false);
-        self.changed.notify_one();
     }
 
     /// Returns when all that was saved is on the disk, which on a sick one is never.
@@ -84,7 +77,7 @@ impl StateStore {
         let mut failing = false;
         loop {
             let Some((name, document)) = self.next_unwritten() else {
-                self.changed.notified().await;
+                _ = self.is_written.subscribe().wait_for(|is_written| !is_written).await;
                 continue;
             };
             let path = self.dir.join(name);
