@@ -4,6 +4,7 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use leasegate::mock::{Action, Authority, Discovery, KubeconfigBuilder, MockCluster, MockFault, Script};
+use support::harness::until;
 
 use crate::fixture::{CommandResult, LEASEGATE};
 
@@ -117,9 +118,7 @@ async fn a_server_that_sends_goaway_between_two_requests_passes() {
     let release = tokio_util::sync::CancellationToken::new();
     cluster.script(Script::when(|seen| seen.has("/api"), Action::Hold(release.clone())).always());
     let go_away = async {
-        while cluster.seen(|seen| seen.has("/api")).is_empty() {
-            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
-        }
+        until("the first request arrives", async || !cluster.seen(|seen| seen.has("/api")).is_empty()).await;
         cluster.servers[0].go_away();
         tokio::task::yield_now().await;
         release.cancel();
